@@ -1,0 +1,45 @@
+"""Cross-validate PyTorch models on many worker processes, with the same result bit for bit.
+
+The names in `__all__` are the public API. Each is imported when it is first used, so that the command line
+starts at once.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from parallel_trainer.errors import InputError, TrainerError, TrainingError
+from parallel_trainer.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from parallel_trainer.api import *  # noqa: F403
+
+__all__ = [  # noqa: F405
+    "Comparison",
+    "Event",
+    "FoldResult",
+    "InputError",
+    "ModelInfo",
+    "Predictions",
+    "RunResult",
+    "TrainerError",
+    "TrainingError",
+    "TrialResult",
+    "__version__",
+    "compare",
+    "export",
+    "predict",
+    "report",
+    "sweep",
+    "test",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("parallel_trainer.api"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,22 @@
+"""The program's entry point."""
+
+import os
+import sys
+
+from parallel_trainer.environment import coordinator_environment
+
+
+def main() -> None:
+    environment = coordinator_environment()
+    # The hash seed can only be set from outside, so start again; under a debugger, make do without it.
+    if environment != dict(os.environ) and sys.gettrace() is None and not sys.flags.inspect:
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
+    os.environ.update(environment)
+
+    from parallel_trainer.commands import program
+
+    program(prog_name="parallel-trainer" if sys.argv[0].endswith("__main__.py") else None)
+
+
+if __name__ == "__main__":
+    main()

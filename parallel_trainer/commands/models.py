@@ -1,0 +1,70 @@
+"""`test`, `predict` and `export`: the commands that use a run's saved models."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from parallel_trainer.commands import options
+from parallel_trainer.commands.output import Answer, answering
+from parallel_trainer.errors import counted, listing
+from parallel_trainer.experiment.requests import ModelRequest, checked_threads
+
+_fold = options.fold(None, "One fold's model, or `all` for the final model. Default: every finished fold.")
+
+
+@click.command()
+@options.run
+@_fold
+@click.option("--epoch", type=options.number_or("best"), metavar="E", help="A snapshot's epoch, or `best`.")
+@click.option("--data", type=options.PATH, metavar="FILE", help="Score this file as the test set.")
+@options.trial
+@options.threads
+@options.overrides
+@answering
+def test(epoch: Any, data: Path | None, threads: int | None, **choice: Any) -> Answer:
+    """Score saved models, without training."""
+    request = ModelRequest(threads=checked_threads(threads), **choice)
+
+    from parallel_trainer.experiment.testing import test_models
+    from parallel_trainer.terminal.progress import Display
+    from parallel_trainer.terminal.results import run_text
+
+    result = test_models(request, epoch, data, Display())
+    return Answer(result.to_dict(), run_text(result))
+
+
+@click.command()
+@options.run
+@click.argument("data", type=options.PATH)
+@click.option("--output", type=options.PATH, required=True, metavar="FILE", help="A .csv or .h5 file to write.")
+@_fold
+@options.trial
+@options.threads
+@options.overrides
+@answering
+def predict(data: Path, output: Path, threads: int | None, **choice: Any) -> Answer:
+    """Predict new rows with one fold's model, or the mean of all."""
+    request = ModelRequest(threads=checked_threads(threads), **choice)
+
+    from parallel_trainer.experiment.prediction import predict_rows
+    from parallel_trainer.terminal.progress import Display
+
+    result = predict_rows(request, data, output, Display())
+    models = f"the mean of folds {listing(result.folds)}" if len(result.folds) > 1 else f"fold {result.folds[0]}"
+    return Answer(result.to_dict(), f"Wrote {counted(result.predictions, 'row')} to {output}, from {models}.")
+
+
+@click.command()
+@options.run
+@click.option("--output", type=options.PATH, required=True, metavar="DIR", help="A new folder to write.")
+@_fold
+@options.trial
+@answering
+def export(output: Path, **choice: Any) -> Answer:
+    """Write weights and preprocessing, for use without this package."""
+    from parallel_trainer.experiment.export import export_models
+    from parallel_trainer.terminal.progress import Display
+
+    export_models(ModelRequest(**choice), output, Display())
+    return Answer({"run": str(choice["run"]), "output": str(output)}, f"Wrote {output}. Its load.py shows how to use it.")

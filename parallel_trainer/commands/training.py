@@ -1,0 +1,63 @@
+"""`train` and `sweep`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from parallel_trainer.commands import options
+from parallel_trainer.commands.output import Answer, answering
+from parallel_trainer.config.loading import check_config, read_config
+from parallel_trainer.experiment.requests import FoldLabel, train_request
+
+
+def _training_options(command: options.Command) -> options.Command:
+    shared = [
+        options.config,
+        options.threads,
+        options.trial,
+        options.overrides,
+        click.option("--out", type=options.PATH, metavar="DIR", help="The run folder. Default: runs/NAME-HASH."),
+        click.option("--fresh", is_flag=True, help="Train again, into a new numbered folder. Deletes nothing."),
+        click.option("--debug", is_flag=True, help="One process, no checkpoints, and exceptions left to a debugger."),
+        click.option("--accept-platform", is_flag=True, help="Continue a run that began on another platform."),
+    ]
+    for option in reversed(shared):
+        command = option(command)
+    return command
+
+
+@click.command()
+@options.fold(1, "The fold, from 1 (the default), or `all` for every row outside the test set.")
+@_training_options
+@answering
+def train(fold: FoldLabel, **arguments: Any) -> Answer:
+    """Train one fold.
+
+    Without CONFIG, the built-in digits experiment runs. The same command again continues the run.
+    """
+    return _run(folds=[fold], sweep=False, **arguments)
+
+
+@click.command()
+@click.option("--folds", type=options.number_list, metavar="1-3,5", help="The folds to train. Default: all.")
+@_training_options
+@answering
+def sweep(**arguments: Any) -> Answer:
+    """Train every fold of every trial.
+
+    Without CONFIG, the built-in digits experiment runs. The same command again continues the run.
+    """
+    return _run(sweep=True, **arguments)
+
+
+def _run(config: Path | None, overrides: dict[str, Any], **arguments: Any) -> Answer:
+    request = train_request(check_config(read_config(config), overrides), **arguments)
+
+    from parallel_trainer.experiment.run import run_experiment
+    from parallel_trainer.terminal.progress import Display
+    from parallel_trainer.terminal.results import run_text
+
+    with Display() as display:
+        result = run_experiment(request, display)
+    return Answer(result.to_dict(), run_text(result), result.ok)

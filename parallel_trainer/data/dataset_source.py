@@ -1,0 +1,127 @@
+"""Data from the user's map-style `Dataset`. Items are read under the shard's address, never ahead."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, default_collate
+
+from parallel_trainer.config.schema import Config
+from parallel_trainer.config.sections import Part
+from parallel_trainer.data.array_source import read_column, read_groups
+from parallel_trainer.data.arrays import plain, values_digest
+from parallel_trainer.data.files import ArrayFile
+from parallel_trainer.data.scaling import infer_channels
+from parallel_trainer.data.source import Collate, Description, Scalings
+from parallel_trainer.data.targets import Targets, interpret
+from parallel_trainer.data.tensors import as_pair, reseed
+from parallel_trainer.errors import InputError
+from parallel_trainer.parts.library import Library, check_arguments, takes
+from parallel_trainer.parts.object_digest import object_digest
+from parallel_trainer.seeds import Purpose, seed_globals
+
+_KEY = "data.dataset"
+_SAMPLE_ITEMS = 32
+
+
+class DatasetSource:
+    """`table` holds row-aligned targets and groups, which spares reading every item to split the rows."""
+
+    slow = False
+
+    def __init__(self, library: Library, config: Config, table: ArrayFile | None, collate: Collate | None) -> None:
+        assert config.data.dataset is not None
+        self._datasets = _build(library, config.data.dataset)
+        self._collate = collate
+        rows = len(self._datasets[False])
+        picked = np.unique(np.linspace(0, rows - 1, _SAMPLE_ITEMS).astype(np.int64))
+        sample = [self._item(row) for row in picked]
+        inputs, target = self.assemble(sample[:1], (), torch.float32)
+        values = self._all_targets(table, config, rows, target)
+        if values is not None:
+            targets = interpret(values, config, encode=False)
+        elif isinstance(target, torch.Tensor):
+            targets = replace(interpret(target.numpy(), config, encode=False), values=None)
+        else:
+            targets = Targets(config.data.task or "regression", (), 1)
+        shapes = _row_shapes(inputs)
+        groups = read_groups(table, config.data.groups, rows) if table else None
+        self.description = Description(
+            rows,
+            shapes,
+            config.data.channels or infer_channels(shapes[0] if shapes else ()),
+            targets,
+            groups,
+            object_digest([rows, sample, values_digest(values, groups)]),
+        )
+
+    def fit(self, rows: np.ndarray) -> Scalings:
+        return []
+
+    def fetch(self, rows: np.ndarray, training: bool, seed: int) -> list[Any]:
+        dataset = self._datasets[training]
+        reseed(dataset, seed)
+        return [dataset[row] for row in rows.tolist()]
+
+    def assemble(self, fetched: list[Any], scalings: Scalings, dtype: torch.dtype) -> tuple[Any, Any]:
+        if self._collate is not None:
+            return as_pair(self._collate(fetched), dtype, "data.collate")
+        try:
+            inputs, target = as_pair(default_collate(fetched), dtype, _KEY)
+        except (TypeError, RuntimeError) as error:
+            raise InputError(f"The dataset's items cannot be stacked: {error}\nSet data.collate.", _KEY) from None
+        return tuple(inputs) if isinstance(fetched[0][0], tuple) else inputs, target
+
+    def _item(self, row: int) -> Any:
+        return self.fetch(np.array([row]), False, seed_globals(0, Purpose.DATASET, row))[0]
+
+    def _all_targets(self, table: ArrayFile | None, config: Config, rows: int, first: Any) -> np.ndarray | None:
+        name = config.data.targets
+        if table is not None and (name != "y" or name in table.names()):
+            return read_column(table, name, rows, "data.targets")
+        if not isinstance(first, torch.Tensor) or first.numel() != 1:
+            return None
+        listed = getattr(self._datasets[False], "targets", None)
+        if listed is None or len(listed) != rows:
+            items = ([self._item(row)] for row in range(rows))
+            pairs = (item[0] if self._collate is None else self._collate(item) for item in items)
+            listed = np.concatenate([np.asarray(pair[1]).reshape(-1) for pair in pairs])
+        return plain(listed, "targets") if len(listed) == rows else None
+
+
+def _build(library: Library, part: Part) -> dict[bool, Any]:
+    """Return the dataset for training (True) and for evaluation (False)."""
+    found = library.find(part, _KEY)
+    if not inspect.isclass(found) and hasattr(found, "__getitem__"):
+        datasets = {True: found, False: found}
+    else:
+        check_arguments(found, part, _KEY, complete=True, supplied="training")
+        datasets = {}
+        for training in (False, True):
+            seed_globals(0, Purpose.DATASET)
+            if takes(found, "training"):
+                datasets[training] = found(**{**part.args, "training": training})
+            else:
+                datasets[training] = datasets[False] if training else found(**part.args)
+    for dataset in datasets.values():
+        if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__") or not len(dataset):
+            raise InputError(
+                f"{part.name} gave a {type(dataset).__name__} without rows to index. Folds need a map-style "
+                "Dataset: one with __getitem__, and a __len__ above 0.",
+                _KEY,
+            )
+    if len(datasets[True]) != len(datasets[False]):
+        raise InputError(
+            f"{part.name} has {len(datasets[True])} rows in training and {len(datasets[False])} in evaluation. "
+            "Give the same rows in both modes: the split decides which are held out.",
+            _KEY,
+        )
+    return datasets
+
+
+def _row_shapes(inputs: Any) -> tuple[tuple[int, ...], ...]:
+    values = inputs.values() if isinstance(inputs, Mapping) else inputs if type(inputs) is tuple else [inputs]
+    return tuple(tuple(value.shape[1:]) for value in values if isinstance(value, torch.Tensor))

@@ -1,0 +1,57 @@
+"""Builds the source that a config's `data` section describes."""
+
+from contextlib import nullcontext
+from pathlib import Path
+
+from parallel_trainer.config.built_in import DIGITS
+from parallel_trainer.config.schema import Config
+from parallel_trainer.config.sections import is_object
+from parallel_trainer.data.array_source import ArraySource
+from parallel_trainer.data.dataset_source import DatasetSource
+from parallel_trainer.data.files import Location, open_arrays
+from parallel_trainer.data.source import Collate, Source
+from parallel_trainer.data.targets import Targets
+from parallel_trainer.errors import InputError
+from parallel_trainer.parts.library import Library
+
+
+def locate(path: str, library: Library, key: str) -> Location:
+    if is_object(path):
+        return library.object(path, key)
+    return path if path == DIGITS else library.folder / Path(path).expanduser()
+
+
+def load_source(config: Config, library: Library) -> Source:
+    path = config.data.path
+    with open_arrays(locate(path, library, "data.path"), "data.path") if path else nullcontext() as file:
+        if config.data.dataset is not None:
+            return DatasetSource(library, config, file, _collate(config, library))
+        assert file is not None
+        return ArraySource(file, config, _collate(config, library))
+
+
+def load_like(
+    location: Location,
+    config: Config,
+    library: Library,
+    input_shapes: tuple[tuple[int, ...], ...],
+    known: Targets,
+    *,
+    key: str,
+    labelled: bool = True,
+) -> Source:
+    """Load other rows, such as a test set, as the resolved `config` loaded the training data."""
+    config = config.model_copy(update={"data": config.data.model_copy(update={"groups": None})})
+    with open_arrays(location, key) as file:
+        source = ArraySource(file, config, _collate(config, library), known, labelled=labelled)
+    if source.description.input_shapes != input_shapes:
+        raise InputError(
+            f"Rows of {file.label} have the shapes {list(source.description.input_shapes)}, but the training "
+            f"data's have {list(input_shapes)}. Prepare both in the same way.",
+            key,
+        )
+    return source
+
+
+def _collate(config: Config, library: Library) -> Collate | None:
+    return library.function(config.data.collate, "data.collate") if config.data.collate else None

@@ -1,0 +1,43 @@
+"""What training needs from data, wherever it comes from."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from parallel_trainer.config.schema import Channels
+from parallel_trainer.data.scaling import Scaling
+from parallel_trainer.data.targets import Targets
+
+Scalings = Sequence[Scaling | None]
+"""A fold's normalisation: an entry for each input array."""
+
+Collate = Callable[[list[Any]], Any]
+
+
+@dataclass(frozen=True)
+class Description:
+    rows: int
+    input_shapes: tuple[tuple[int, ...], ...]
+    channels: Channels
+    targets: Targets
+    groups: np.ndarray | None
+    digest: str
+
+
+class Source(Protocol):
+    description: Description
+
+    slow: bool
+    """Whether `fetch` waits on a disk. It then draws no random numbers, and may run ahead on a thread."""
+
+    def fit(self, rows: np.ndarray) -> Scalings:
+        """Fit a fold's preprocessing on its training rows."""
+
+    def fetch(self, rows: np.ndarray, training: bool, seed: int) -> Any:
+        """Read rows. `seed` is for generators of the source's own."""
+
+    def assemble(self, fetched: Any, scalings: Scalings, dtype: torch.dtype) -> tuple[Any, Any]:
+        """Turn what `fetch` gave into `(inputs, target)`, which the caller may overwrite."""

@@ -1,0 +1,145 @@
+"""Works out the task from the targets, and turns the user's labels into class indices."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from parallel_trainer.config.schema import Config, Task
+from parallel_trainer.errors import InputError, listing
+
+_FEW_LABELS = 20
+
+
+@dataclass(frozen=True)
+class Targets:
+    task: Task
+    shape: tuple[int, ...]  # of one row's target
+    outputs: int  # the number of values that a model should give for one row
+    classes: tuple[Any, ...] | None = None
+    ignore_index: int = -100
+    values: np.ndarray | None = None  # as the loss gets them; None if only a Dataset's items know
+
+    @property
+    def strata(self) -> np.ndarray | None:
+        """One class for each row, where rows have one."""
+        if self.task != "classification" or self.values is None:
+            return None
+        if self.values.dtype.kind == "f" and self.values.ndim == 2:
+            return self.values.argmax(axis=1)
+        return self.values if self.values.ndim == 1 else None
+
+    @property
+    def default_loss(self) -> str:
+        losses = {"classification": "cross_entropy", "multilabel": "binary_cross_entropy", "regression": "mse"}
+        return losses[self.task]
+
+
+def interpret(values: np.ndarray, config: Config, *, encode: bool = True) -> Targets:
+    """Interpret an array of targets. Without `encode`, whole numbers are taken to be class indices already."""
+    loss = config.loss.name if config.loss else None
+    ignored = config.loss.args.get("ignore_index", -100) if config.loss else -100
+    task = config.data.task or _infer_task(values, loss, ignored, floats_are_labels=encode)
+    if task != "classification":
+        _check_numbers(values, task)
+        return Targets(task, values.shape[1:], math.prod(values.shape[1:]), values=values.astype(np.float64))
+    if values.size == len(values) and encode:
+        targets = _labels(values.reshape(-1), config.data.classes, ignored)
+    else:
+        targets = _indices(values, ignored)
+    if loss != "binary_cross_entropy":
+        return targets
+    if targets.outputs > 2:
+        message = f"binary_cross_entropy needs two classes, but there are {targets.outputs}. Use cross_entropy."
+        raise InputError(message, "loss")
+    return replace(targets, outputs=1)
+
+
+def _infer_task(values: np.ndarray, loss: str | None, ignored: int, *, floats_are_labels: bool) -> Task:
+    one_per_row = values.size == len(values)
+    if loss in ("mse", "l1"):
+        return "regression"
+    if loss == "cross_entropy" or values.dtype.kind == "U":
+        return "classification"
+    if loss == "binary_cross_entropy":
+        return "classification" if one_per_row else "multilabel"
+    if not one_per_row:
+        if not np.isin(values, (0, 1)).all():
+            return "regression"
+        return "classification" if _are_probabilities(values) else "multilabel"
+    labels = np.unique(values[values != ignored])
+    if not _are_whole(labels) or (values.dtype.kind == "f" and not floats_are_labels):
+        return "regression"
+    if len(labels) <= _FEW_LABELS:
+        return "classification"
+    counted_off = labels[0] in (0, 1) and labels[-1] - labels[0] + 1 == len(labels) <= len(values) / 2
+    return "classification" if counted_off else "regression"
+
+
+def _labels(values: np.ndarray, classes: Sequence[Any] | None, ignored: int) -> Targets:
+    """Encode one label per row."""
+    if values.dtype.kind == "f":
+        if classes is None and not _are_whole(values):
+            raise InputError(
+                "The targets are not whole numbers, so they cannot be classes. "
+                "Use a regression loss such as mse, or list the labels in data.classes.",
+                "data.targets",
+            )
+        values = values.astype(np.int64) if _are_whole(values) else values
+    found, positions = np.unique(values, return_inverse=True)
+    labels = found.tolist()
+    if classes is None:
+        classes = [label for label in labels if label != ignored]
+        if values.dtype.kind in "iu" and 0 <= ignored < len(classes):
+            # The ignored label would collide with an index, so every label is its own index, as in PyTorch.
+            return _indices(values, ignored)
+    indices = {label: index for index, label in enumerate(classes)}
+    if len(indices) < max(2, len(classes)):
+        message = f"Classification needs two or more different classes, but has: {listing(classes)}."
+        raise InputError(f"{message} Check data.targets and data.classes.", "data.targets")
+    if unknown := [label for label in labels if label not in indices and label != ignored]:
+        raise InputError(
+            f"The targets hold {listing(map(repr, unknown))}, but the classes are {listing(map(repr, classes))}. "
+            "Correct the labels, or list them all in data.classes.",
+            "data.targets",
+        )
+    encoded = np.array([ignored if label == ignored else indices[label] for label in labels], dtype=np.int64)
+    return Targets("classification", (), len(classes), tuple(classes), ignored, encoded[positions])
+
+
+def _indices(values: np.ndarray, ignored: int) -> Targets:
+    """Take targets that need no encoding: class indices of any shape, or rows of probabilities."""
+    if values.dtype.kind == "U" and values.size == len(values):
+        return _labels(values.reshape(-1), None, ignored)
+    if _are_probabilities(values):
+        count, values = values.shape[1], values.astype(np.float64)
+    elif _are_whole(values) and (values[values != ignored] >= 0).all():
+        values = values.astype(np.int64)
+        count = int(values[values != ignored].max(initial=1)) + 1
+    else:
+        raise InputError(
+            "These targets are used as they are, so they must be class indices from 0, or rows of "
+            "probabilities. Renumber them, set loss.args.ignore_index, or set data.task to regression.",
+            "data.targets",
+        )
+    values = values.reshape(-1) if values.size == len(values) else values
+    return Targets("classification", values.shape[1:], count, tuple(range(count)), ignored, values)
+
+
+def _check_numbers(values: np.ndarray, task: Task) -> None:
+    if values.dtype.kind == "U":
+        raise InputError(f"The targets are text, but {task} needs numbers. Use cross_entropy.", "data.targets")
+    if task == "multilabel" and not (values.min() >= 0 and values.max() <= 1):
+        raise InputError("Multi-label targets must lie from 0 to 1. Recode them.", "data.targets")
+
+
+def _are_whole(values: np.ndarray) -> bool:
+    return values.dtype.kind in "biu" or (values.dtype.kind == "f" and bool((values == values.round()).all()))
+
+
+def _are_probabilities(values: np.ndarray) -> bool:
+    if values.ndim != 2 or values.shape[1] < 2 or values.dtype.kind == "U":
+        return False
+    return bool(values.min() >= 0 and np.allclose(values.sum(axis=1), 1, atol=1e-3))

@@ -1,0 +1,46 @@
+"""A fold on this machine: inline while it has one worker, and on processes from the round that it gets more."""
+
+from collections.abc import Sequence
+from typing import Self
+
+from parallel_trainer.engine.host import Host
+from parallel_trainer.engine.inline import InlineEngine
+from parallel_trainer.engine.processes import ProcessEngine
+from parallel_trainer.engine.shared import SharedFile
+from parallel_trainer.engine.template import Template
+from parallel_trainer.training.fold import Fold
+from parallel_trainer.training.network import Network
+from parallel_trainer.training.partial import Partial
+from parallel_trainer.training.work import Clock, Round, Scored, Shard
+
+
+class LocalEngine:
+    """Owns the fold's network and its memory. With `isolate`, even a single worker is a process of its own."""
+
+    def __init__(self, fold: Fold, host: Host, template: Template | None, *, isolate: bool = False) -> None:
+        self.clock = Clock()
+        model = fold.build_model()
+        self._weights = SharedFile()
+        self.network = Network(model, fold.trial.dtype, self._weights.tensor)
+        self._host = host
+        self._isolate = isolate
+        self._inline = InlineEngine(fold, self.network, host, self.clock)
+        self._processes = template and ProcessEngine(fold, self.network, self._weights, template, host, self.clock)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._processes:
+            self._processes.close()
+        self._inline.close()
+        self._weights.close()
+
+    def gradients(self, round_: Round, upcoming: Round) -> list[Partial]:
+        return self._current().gradients(round_, upcoming)
+
+    def evaluate(self, shards: Sequence[Shard]) -> list[Scored]:
+        return self._current().evaluate(shards)
+
+    def _current(self) -> InlineEngine | ProcessEngine:
+        return self._processes if self._processes and (self._isolate or self._host.workers > 1) else self._inline

@@ -1,0 +1,45 @@
+"""The messages of a round, as plain tuples: they pickle in microseconds, and hold no tensor."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from parallel_trainer.data.folds import FoldId, FoldRows
+from parallel_trainer.data.source import Scalings
+from parallel_trainer.training.batch_norm import Moments
+from parallel_trainer.training.partial import Gradient, Partial, Vectors
+from parallel_trainer.training.work import Shard
+
+Packed = tuple[Any, ...]
+
+
+class Opening(NamedTuple):
+    """A worker's first message: all that it needs to rebuild the fold from the trials that it inherited."""
+
+    trial: int
+    fold: FoldId
+    rows: FoldRows
+    scalings: Scalings
+    nbytes: int
+
+
+def pack_shards(shards: Iterable[Shard]) -> list[Packed]:
+    return [(int(shard.subset), *shard[1:5], shard.rows.tobytes()) for shard in shards]
+
+
+def unpack_shards(packed: Iterable[Packed]) -> list[Shard]:
+    return [Shard._make((*fields, np.frombuffer(rows, np.int64))) for *fields, rows in packed]
+
+
+def pack_partial(partial: Partial) -> Packed:
+    """Gradients stay where they are, in the worker's shared vectors; only their numbers travel."""
+    gradients = [(lane, vector.number, mask) for lane, (vector, mask) in partial.gradients.items()]
+    moments = list(map(tuple, partial.moments))
+    return partial.start, partial.stop, partial.totals, gradients, moments, partial.buffers, partial.diverged
+
+
+def unpack_partial(packed: Packed, vectors: Vectors) -> Partial:
+    start, stop, totals, numbered, moments, buffers, diverged = packed
+    gradients = {lane: Gradient(vectors[number], mask) for lane, number, mask in numbered}
+    return Partial(start, stop, totals, gradients, list(map(Moments._make, moments)), buffers, diverged)

@@ -1,0 +1,249 @@
+"""Takes one fold from wherever it was left to its result, saving and reporting on the way."""
+
+import time
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from parallel_trainer.data.folds import FoldId
+from parallel_trainer.engine.host import Host
+from parallel_trainer.engine.local import LocalEngine
+from parallel_trainer.engine.template import Template
+from parallel_trainer.errors import InputError, Stopped, StorageError, portable
+from parallel_trainer.experiment.events import Advance, Emit, Event, Message, Notice
+from parallel_trainer.experiment.preparation import Experiment
+from parallel_trainer.experiment.recording import too_few_epochs
+from parallel_trainer.experiment.results import FoldResult
+from parallel_trainer.experiment.signals import StopRequest
+from parallel_trainer.experiment.stored import blank_result, store_result, stored_result
+from parallel_trainer.experiment.warm_start import apply_warm_start
+from parallel_trainer.objectives.terms import loss_figures
+from parallel_trainer.optim.optimizer import Optimizer
+from parallel_trainer.runs.array_files import write_arrays
+from parallel_trainer.runs.checkpoint import Checkpoints
+from parallel_trainer.runs.folder import RunFolder
+from parallel_trainer.runs.preprocessing import write_preprocessing
+from parallel_trainer.runs.tensor_files import write_tensors
+from parallel_trainer.runs.tensorboard import TensorBoard
+from parallel_trainer.training.evaluation import Evaluation, evaluate
+from parallel_trainer.training.fingerprint import fingerprint
+from parallel_trainer.training.fold import Fold
+from parallel_trainer.training.loop import EpochEnd, train
+from parallel_trainer.training.loss_check import check_loss
+from parallel_trainer.training.state import FoldState
+from parallel_trainer.training.trial import Trial
+from parallel_trainer.training.work import Subset
+
+_ADVANCE_SECONDS = 0.1
+
+
+class Job(NamedTuple):
+    trial: int
+    fold: FoldId
+
+
+class FoldHost(Host, Protocol):
+    def emit(self, message: Message) -> None: ...
+
+
+class LocalHost:
+    """Hosts a fold in the process that the user started."""
+
+    def __init__(self, workers: int, stop: StopRequest, emit: Emit) -> None:
+        self.workers = workers
+        self._stop = stop
+        self._emit = emit
+
+    def check(self) -> None:
+        self._stop.check()
+
+    def emit(self, message: Message) -> None:
+        self._emit(message)
+
+    def warn(self, message: str) -> None:
+        self._emit(Notice(message, warning=True))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What every process of a run inherits."""
+
+    experiment: Experiment
+    folder: RunFolder
+    debug: bool = False
+
+    @property
+    def trials(self) -> dict[int, Trial]:
+        return self.experiment.trials
+
+    def stored(self, job: Job) -> FoldResult:
+        return stored_result(self.folder, *job, self.trials[job.trial].config.train.epochs)
+
+    def event(self, job: Job, epoch: int, **details: Any) -> Event:
+        kind: Any = "fold" if "result" in details else "epoch"
+        settings = self.experiment.checked.points[job.trial - 1]
+        return Event(kind, self.folder.path, job.trial, job.fold.label, job.fold.nested or None, settings, epoch, **details)
+
+
+class Outcome(NamedTuple):
+    result: FoldResult
+    bad_input: bool = False
+
+
+def run_fold(plan: Plan, job: Job, host: FoldHost, template: Template | None, *, isolate: bool = False) -> Outcome:
+    """Train a fold. Its failure is an outcome; only a stop or a full disk, which concern every fold, is raised."""
+    folder = plan.folder.fold(*job)
+    with ExitStack() as held:
+        locked = False
+        try:
+            held.enter_context(folder.locked())
+            locked = True
+            if (stored := plan.stored(job)).status == "finished":  # by another command, while this one queued
+                return Outcome(stored)
+            fold = plan.experiment.fold(*job)
+            with LocalEngine(fold, host, template, isolate=isolate) as engine:
+                return Outcome(_FoldRun(plan, fold, engine, host).run())
+        except (Stopped, StorageError):
+            raise
+        except Exception as error:
+            if plan.debug and not isinstance(error, InputError):
+                raise
+            bad_input = isinstance(error, InputError)
+            text = str(plan.experiment.checked.located(error) if isinstance(error, InputError) else portable(error))
+            failed = replace(blank_result(*job), status="failed", error=text)
+            if locked and (folder.result() or {}).get("status") != "finished":  # keep a shorter run's result
+                store_result(folder, failed)
+            return Outcome(failed, bad_input)
+
+
+class _FoldRun:
+    def __init__(self, plan: Plan, fold: Fold, engine: LocalEngine, host: FoldHost) -> None:
+        self._plan, self._fold, self._engine, self._host = plan, fold, engine, host
+        self._job = Job(fold.trial.number, fold.id)
+        self._folder = plan.folder.fold(*self._job)
+        self._checkpoints = Checkpoints(self._folder.path)
+        network = engine.network
+        self._state = FoldState(network, Optimizer(fold.config.optimizer, network.layout, network.weights))
+        self._saved_at = time.monotonic()
+        self._last: EpochEnd | None = None
+
+    def run(self) -> FoldResult:
+        self._start()
+        try:
+            self._train()
+        except Stopped:
+            self._save()
+            raise
+        self._save()
+        return self._finish()
+
+    def _start(self) -> None:
+        fold, state, config = self._fold, self._state, self._fold.config
+        if saved := self._checkpoints.load(self._host.warn):
+            state.restore(*saved)
+            reached = state.progress.epoch + bool(state.progress.batch)
+            if reached > config.train.epochs:
+                raise too_few_epochs(self._folder.path, reached, config.train.epochs)
+            done = f"{state.progress.steps:,} of {config.train.epochs * fold.batches_per_epoch:,} steps"
+            self._host.emit(Notice(f"Resuming {self._folder.path} after {done}."))
+        else:
+            if config.warm_start:
+                apply_warm_start(fold, state, self._plan.experiment.warm_weights[fold.trial.number])
+            state.progress.initial_fingerprint = fingerprint(state.network.state_dict())
+            if warning := check_loss(fold, self._engine, state.progress.epoch + 1):
+                self._host.warn(warning)
+        if self._plan.stored(self._job).status == "failed":
+            self._folder.result_file.unlink()
+        if state.progress.history or self._folder.history_file.exists():
+            self._folder.write_history(state.progress.history)
+
+    def _train(self) -> None:
+        config, progress = self._fold.config, self._state.progress
+        reported_at = 0.0
+        with ExitStack() as stack:
+            board = None
+            if config.logging.tensorboard:
+                board = stack.enter_context(closing(TensorBoard(self._folder.path / "tensorboard", progress.history)))
+            for ended in stack.enter_context(closing(train(self._fold, self._state, self._engine))):
+                if ended is not None:
+                    self._end_epoch(ended, board)
+                now = time.monotonic()
+                if now - self._saved_at >= config.checkpoint.every_seconds:
+                    self._save()
+                if ended is None and now - reported_at >= _ADVANCE_SECONDS:
+                    reported_at = now
+                    self._report()
+                self._host.check()
+
+    def _end_epoch(self, ended: EpochEnd, board: TensorBoard | None) -> None:
+        self._last, epoch, config = ended, ended.line["epoch"], self._fold.config.checkpoint
+        self._folder.append_history(ended.line)
+        if board is not None:
+            board.add(ended.line)
+        if config.snapshot_every and epoch % config.snapshot_every == 0:
+            write_tensors(self._folder.snapshot(epoch), self._state.network.state_dict())
+            for old in self._folder.snapshot_epochs()[: -config.keep_last] if config.keep_last else ():
+                self._folder.snapshot(old).unlink()
+        self._host.emit(self._plan.event(self._job, epoch, history=ended.line))
+
+    def _report(self) -> None:
+        fold, progress, epochs = self._fold, self._state.progress, self._fold.config.train.epochs
+        loss, total = loss_figures(progress.totals)["loss"], epochs * fold.batches_per_epoch
+        self._host.emit(Advance(fold.trial.number, str(fold.id), progress.epoch + 1, epochs, progress.steps, total, loss))
+
+    def _save(self) -> None:
+        if not self._plan.debug:
+            self._checkpoints.save(*self._state.export())
+        self._saved_at = time.monotonic()
+
+    def _finish(self) -> FoldResult:
+        """Score the reported model and write its files. The state is spent afterwards."""
+        fold, folder, state, progress = self._fold, self._folder, self._state, self._state.progress
+        epoch = progress.epoch
+        if fold.config.evaluation.report == "best" and progress.best_epoch is not None:
+            state.network.load(state.best)
+            epoch = progress.best_epoch
+        held_out = self._last.evaluation if self._last and epoch == progress.epoch and not len(fold.rows.inner) else None
+        held_out = held_out or score(fold, self._engine, Subset.HELD_OUT, fold.rows.held_out, epoch)
+        test = score(fold, self._engine, Subset.TEST, test_rows(fold, self._plan.experiment.splits.test), epoch)
+        weights = state.network.state_dict()
+        result = replace(
+            blank_result(*self._job),
+            status="finished",
+            epochs=progress.epoch,
+            fingerprint=fingerprint(weights, held_out and held_out.outputs),
+            metrics=held_out and held_out.figures,
+            test_metrics=test and test.figures,
+            reported_epoch=epoch,
+            best_epoch=progress.best_epoch,
+            stopped_early=progress.stopped_early,
+            optimistic=fold.config.chooses_epoch and not len(fold.rows.inner),
+            initial_fingerprint=progress.initial_fingerprint,
+        )
+        folder.result_file.unlink(missing_ok=True)
+        write_tensors(folder.weights, weights)
+        write_preprocessing(folder.preprocessing, fold)
+        classes = fold.trial.source.description.targets.classes
+        for path, scored in ((folder.predictions, held_out), (folder.test_predictions, test)):
+            if scored is not None:
+                write_arrays(path, {"rows": scored.rows, "outputs": scored.outputs, "targets": scored.targets, "classes": classes})
+        if progress.best_epoch not in (None, epoch):
+            state.network.load(state.best)
+            write_tensors(folder.best_weights, state.network.state_dict())
+        else:
+            folder.best_weights.unlink(missing_ok=True)
+        store_result(folder, result)
+        return self._plan.stored(self._job)
+
+
+def score(fold: Fold, engine: LocalEngine, subset: Subset, rows: np.ndarray, epoch: int) -> Evaluation | None:
+    return evaluate(fold, engine, subset, rows, epoch) if len(rows) else None
+
+
+def test_rows(fold: Fold, set_aside: np.ndarray) -> np.ndarray:
+    """Return the rows of the test set. A nested fold has none: it only serves to choose a trial."""
+    if fold.id.nested:
+        return set_aside[:0]
+    return np.arange(fold.trial.test_source.description.rows) if fold.trial.test_source else set_aside

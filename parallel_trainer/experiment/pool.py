@@ -1,0 +1,191 @@
+"""Several folds through one pool of workers.
+
+    supervisor ── job, number of workers ──▶ runner 1 (trains a whole fold, with no barrier)
+               ◀── events, outcome ──────────┘
+               ── more workers ────────────▶ runner 2 ──▶ worker, worker, …
+
+While folds outnumber workers, each runner computes its own shards. When a runner has no fold left to take, it
+leaves, and its place goes to a fold that is still running, whose runner then coordinates workers of its own.
+A runner that dies is replaced, and its fold goes on from its last checkpoint.
+"""
+
+import select
+import signal
+import time
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from parallel_trainer.engine.channel import Channel
+from parallel_trainer.engine.template import Child, Template
+from parallel_trainer.engine.watchdog import TICK_SECONDS, Watchdog
+from parallel_trainer.errors import Stopped, TrainerError
+from parallel_trainer.experiment.events import Advance, Emit, Event, Message, Notice, name_fold
+from parallel_trainer.experiment.fold_run import Job, Outcome, Plan, run_fold
+from parallel_trainer.experiment.signals import StopRequest
+from parallel_trainer.experiment.stored import blank_result
+
+_MAX_TRIES = 10  # generous: a try may cover hours, and a shard that always crashes is caught sooner
+
+
+class _Order(NamedTuple):
+    job: Job
+    workers: int
+    isolate: bool
+
+
+@dataclass(eq=False)
+class _Runner:
+    child: Child
+    watchdog: Watchdog
+    job: Job
+    workers: int = 1
+    messages: int = 0
+
+
+class Pool:
+    """`appetites` gives, for each fold in the order of training, the most workers that it can feed."""
+
+    def __init__(
+        self, plan: Plan, appetites: Mapping[Job, int], threads: int, template: Template, stop: StopRequest, emit: Emit
+    ) -> None:
+        self._appetites, self._threads, self._template, self._stop, self._emit = appetites, threads, template, stop, emit
+        self._timeout_seconds = plan.trials[1].config.workers.timeout_seconds
+        self._several_trials = len(plan.trials) > 1
+        self._queue = deque(appetites)
+        self._runners: list[_Runner] = []
+        self._idle: list[Child] = []
+        self._deaths: Counter[Job] = Counter()
+        self._error: TrainerError | None = None
+
+    def run(self) -> Iterator[tuple[Job, Outcome]]:
+        """Yield each fold's outcome. On a stop or a full disk, have every runner save, and then raise."""
+        try:
+            while self._runners or self._queue:
+                if self._stop.signal_number is not None:
+                    self._wind_down(Stopped(self._stop.signal_number))
+                self._deal()
+                yield from self._listen()
+        finally:
+            for child in [*self._idle, *(runner.child for runner in self._runners)]:
+                child.end()
+        if self._error is not None:
+            raise self._error
+
+    def _deal(self) -> None:
+        """Give free workers a waiting fold or, if there is none, to the running folds that have the fewest."""
+        free = self._threads - sum(runner.workers for runner in self._runners)
+        before = {runner: runner.workers for runner in self._runners}
+        while free and self._queue:
+            child = self._idle.pop() if self._idle else self._template.start(_serve)
+            child.channel.socket.settimeout(self._timeout_seconds)
+            self._runners.append(_Runner(child, Watchdog(self._timeout_seconds), self._queue.popleft()))
+            free -= 1
+        while self._idle:
+            self._idle.pop().end()
+        while free and (hungry := [r for r in self._runners if r.workers < self._appetites[r.job]]):
+            min(hungry, key=lambda runner: runner.workers).workers += 1
+            free -= 1
+        for runner in self._runners:
+            if runner not in before:
+                # After a death, shards go to a process of their own, so that one which crashes can be named.
+                _tell(runner, _Order(runner.job, runner.workers, isolate=self._deaths[runner.job] > 0))
+            elif runner.workers != before[runner]:
+                _tell(runner, runner.workers)
+
+    def _listen(self) -> Iterator[tuple[Job, Outcome]]:
+        poller, started = select.poll(), time.monotonic()
+        for runner in self._runners:
+            poller.register(runner.child.channel.socket, select.POLLIN)
+            poller.register(runner.child.status, select.POLLIN)
+        ready = dict(poller.poll(TICK_SECONDS * 1000 if self._runners else 0))
+        waited = min(time.monotonic() - started, TICK_SECONDS)
+        for runner in list(self._runners):
+            if runner.child.channel.socket.fileno() in ready:
+                yield from self._hear(runner)
+            elif runner.child.status.fileno() in ready:
+                yield from self._lose(runner)
+            # A runner with workers has its own watchdog, and keeps reporting while it waits for them.
+            elif (verdict := runner.watchdog.tick(runner.messages, waited)) == "slow":
+                self._emit(Notice(f"{self._name(runner)} {runner.watchdog.warning}", warning=True))
+            elif verdict == "hung":
+                yield from self._lose(runner, runner.watchdog.sentence)
+
+    def _hear(self, runner: _Runner) -> Iterator[tuple[Job, Outcome]]:
+        try:
+            message = runner.child.channel.receive()
+        except OSError:
+            yield from self._lose(runner)
+            return
+        runner.messages += 1
+        if isinstance(message, Outcome | TrainerError):
+            self._runners.remove(runner)
+            self._idle.append(runner.child)
+            if isinstance(message, Outcome):
+                yield runner.job, message
+            else:
+                self._wind_down(message)
+        elif isinstance(message, Notice | Advance | Event):
+            self._emit(message)
+
+    def _lose(self, runner: _Runner, cause: str | None = None) -> Iterator[tuple[Job, Outcome]]:
+        self._runners.remove(runner)
+        ending = runner.child.end()
+        text = f"{self._name(runner)} {cause or ending}."
+        self._deaths[runner.job] += 1
+        if self._deaths[runner.job] >= _MAX_TRIES:
+            error = f"{text} It was the last of {_MAX_TRIES} tries. If memory ran out, lower --threads."
+            yield runner.job, Outcome(replace(blank_result(*runner.job), status="failed", error=error))
+        elif self._error is None:
+            self._emit(Notice(f"{text} A new one goes on from the fold's last checkpoint.", warning=True))
+            self._queue.appendleft(runner.job)
+
+    def _wind_down(self, error: TrainerError) -> None:
+        if self._error is None:
+            self._error = error
+            self._queue.clear()
+            for runner in self._runners:
+                _tell(runner, error if isinstance(error, Stopped) else Stopped(signal.SIGTERM))
+
+    def _name(self, runner: _Runner) -> str:
+        return f"The worker of {name_fold(*runner.job, self._several_trials)} (pid {runner.child.pid})"
+
+
+def _tell(runner: _Runner, message: Any) -> None:
+    with suppress(OSError):  # its death shows in the next wait
+        runner.child.channel.send(message)
+
+
+class _RunnerHost:
+    def __init__(self, channel: Channel, workers: int) -> None:
+        self.workers = workers
+        self._channel = channel
+        self._checked_at = time.monotonic()
+
+    def emit(self, message: Message) -> None:
+        self._channel.send(message)
+
+    def warn(self, message: str) -> None:
+        self.emit(Notice(message, warning=True))
+
+    def check(self) -> None:
+        if (now := time.monotonic()) - self._checked_at < TICK_SECONDS:
+            return
+        self._checked_at = now
+        self._channel.send(None)  # a sign of life
+        while self._channel.ready():
+            if isinstance(message := self._channel.receive(), Stopped):
+                raise message
+            self.workers = message
+
+
+def _serve(channel: Channel, template: Template) -> None:
+    while True:
+        if isinstance(order := channel.receive(), _Order):  # anything else was meant for a fold that has ended
+            try:
+                host = _RunnerHost(channel, order.workers)
+                channel.send(run_fold(template.context, order.job, host, template, isolate=order.isolate))
+            except TrainerError as error:
+                channel.send(error)

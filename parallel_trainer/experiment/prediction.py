@@ -1,0 +1,46 @@
+"""`predict`: one fold's model, or the mean of all, on rows that need no targets."""
+
+from pathlib import Path
+
+import numpy as np
+
+from parallel_trainer.data.files import Location
+from parallel_trainer.errors import InputError
+from parallel_trainer.experiment.events import Emit
+from parallel_trainer.experiment.labelling import as_columns, labelled
+from parallel_trainer.experiment.outcomes import Predictions
+from parallel_trainer.experiment.requests import ModelRequest
+from parallel_trainer.experiment.saved_models import SavedModels
+from parallel_trainer.objectives.readings import estimates
+from parallel_trainer.runs.array_files import write_arrays
+from parallel_trainer.runs.csv_file import write_csv
+from parallel_trainer.training.evaluation import evaluate
+from parallel_trainer.training.trial import load_trial
+from parallel_trainer.training.work import Subset
+
+
+def predict_rows(request: ModelRequest, data: Location, output: Path | None, emit: Emit) -> Predictions:
+    saved = SavedModels(request, emit)
+    if output is not None:
+        _check_output(output, [data, saved.library.folder / (saved.config.data.path or "")])
+    source = saved.other_rows(data, labelled=False)
+    trial = load_trial(saved.number, saved.config, source, None, saved.library)
+    rows, targets = np.arange(source.description.rows), saved.preprocessing.targets
+    total = np.zeros(())
+    for model, fold, engine in saved.revive(trial, saved.models, len(rows)):
+        total = total + estimates(evaluate(fold, engine, Subset.UNLABELLED, rows, model.epoch).outputs, targets.task)
+    arrays = labelled(total / len(saved.models), targets)
+    if output is not None and output.suffix.lower() == ".csv":
+        if (columns := as_columns({"rows": rows, **arrays})) is None:
+            raise InputError("These predictions have too many values per row for CSV. Write them to an .h5 file.")
+        write_csv(output, columns)
+    elif output is not None:
+        write_arrays(output, {"rows": rows, **arrays})
+    return Predictions(saved.run.path, saved.number, [model.fold.label for model in saved.models], output, **arrays)
+
+
+def _check_output(output: Path, inputs: list[Location]) -> None:
+    if output.suffix.lower() not in (".csv", ".h5", ".hdf5") or output.is_dir():
+        raise InputError(f"{output} must be a file whose name ends in .csv, .h5 or .hdf5.")
+    if any(isinstance(path, Path) and path.resolve() == output.resolve() for path in inputs):
+        raise InputError(f"{output} holds the data, which would be lost. Choose another --output.")

@@ -1,0 +1,145 @@
+"""Finds or makes an experiment's run folder, and refuses one that the experiment cannot continue."""
+
+import datetime
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from parallel_trainer.errors import InputError
+from parallel_trainer.experiment.identity import differences, experiment_hash, identity_of
+from parallel_trainer.experiment.preparation import Experiment
+from parallel_trainer.experiment.requests import TrainRequest
+from parallel_trainer.runs.array_files import write_splits
+from parallel_trainer.runs.checkpoint import Checkpoints
+from parallel_trainer.runs.files import write_bytes, write_text
+from parallel_trainer.runs.folder import FORMAT, RunFolder
+from parallel_trainer.runs.placement import Placement
+from parallel_trainer.runs.provenance import current_platform, git_state, surroundings
+from parallel_trainer.runs.tensor_files import write_tensors
+from parallel_trainer.version import VERSION
+
+
+def open_run(experiment: Experiment, request: TrainRequest, say: Callable[[str], None]) -> RunFolder:
+    """Return the folder to train in. An existing one supplies the splits: splitters change between releases."""
+    identity = identity_of(experiment)
+    digest, name = experiment_hash(identity), experiment.checked.file.name
+    placement = Placement(request.out or Path("runs", f"{name}-{digest[:8]}"))
+    with placement.locked():
+        folder = placement.fresh() if request.fresh else placement.current(digest)
+        if folder.exists() and folder.record["experiment"] == digest:
+            experiment.splits = folder.splits()
+            return folder
+        if folder.exists():
+            _clear_if_untrained(folder, identity)
+        elif request.out is None and (earlier := placement.latest_named(name)):
+            if changes := differences(earlier.record["identity"], identity):
+                say(f"This is a new experiment. Since {earlier.path}: {'; '.join(changes)}.")
+        with folder.locked():
+            record = {
+                "format": FORMAT,
+                "version": VERSION,
+                "number": placement.next_number(),
+                "name": name,
+                "created": _now(),
+                "experiment": digest,
+                "fresh_of": placement.base.name if folder.path != placement.base else None,
+                "identity": identity,
+            }
+            _create(folder, experiment, record)
+    return folder
+
+
+def refuse_fewer_epochs(folder: RunFolder, experiment: Experiment) -> None:
+    for number, trial in experiment.trials.items():
+        epochs = trial.config.train.epochs
+        for fold in folder.started_folds(number) if epochs < folder.config(number).train.epochs else ():
+            if (history := folder.fold(number, fold).history()) and history[-1]["epoch"] > epochs:
+                raise too_few_epochs(folder.fold(number, fold).path, history[-1]["epoch"], epochs)
+
+
+def too_few_epochs(path: Path, reached: int, epochs: int) -> InputError:
+    return InputError(
+        f"{path} has already reached epoch {reached}, and train.epochs is {epochs}. "
+        f"Set it to {reached} or more, or start again with --fresh.",
+        "train.epochs",
+    )
+
+
+def continue_run(folder: RunFolder, experiment: Experiment, *, accept_platform: bool) -> None:
+    """Bring the record up to date before more training: the platform, the epochs, and where things lie."""
+    with folder.locked():
+        record, platform = folder.record, current_platform()
+        last = (record["platform_changes"] or [record])[-1]["platform"]
+        if changes := differences(last, platform):
+            if not accept_platform:
+                raise InputError(
+                    f"{folder.path} was trained on another platform ({'; '.join(changes)}), so its result could "
+                    "not be repeated. Go back to that platform, start again with --fresh, or go on all the same "
+                    "with --accept-platform."
+                )
+            record["platform_changes"].append({"accepted": _now(), "changes": changes, "platform": platform})
+        outdated = [trial for number, trial in experiment.trials.items() if trial.config != folder.config(number)]
+        for trial in outdated:
+            if trial.config.train.epochs != folder.config(trial.number).train.epochs:
+                for path in folder.trial_path(trial.number).glob("out-of-fold.*"):
+                    path.unlink()
+            folder.write_config(trial.number, trial.config)
+        if changes or outdated or record["config_folder"] != str(experiment.checked.file.folder):
+            folder.write_record(record | _write_given(folder, experiment))
+
+
+def _create(folder: RunFolder, experiment: Experiment, record: dict[str, Any]) -> None:
+    for number, trial in experiment.trials.items():
+        folder.write_config(number, trial.config)
+    write_splits(folder.splits_file, experiment.splits)
+    for warm in {warm.digest: warm for warm in experiment.warm_weights.values()}.values():
+        write_tensors(folder.path / "warm-start" / f"{warm.digest}.safetensors", warm.tensors)
+    git, diff = git_state(experiment.checked.file.folder)
+    if diff:
+        write_text(folder.path / "git.diff", diff)
+    trials = [
+        {
+            "trial": number,
+            "settings": point,
+            "data": experiment.trials[number].source.description.digest,
+            "warm_start": warm.digest if (warm := experiment.warm_weights.get(number)) else None,
+        }
+        for number, point in enumerate(experiment.checked.points, 1)
+    ]
+    platform = {"platform": current_platform(), "platform_changes": [], **surroundings()}
+    folder.write_record({**record, **_write_given(folder, experiment), "trials": trials, "git": git, **platform})
+
+
+def _write_given(folder: RunFolder, experiment: Experiment) -> dict[str, Any]:
+    """Copy the config and the user's code as they were given, and return the record's entries for them."""
+    file, library = experiment.checked.file, experiment.library
+    write_text(folder.path / "config.yaml", file.text)
+    code: dict[str, dict[str, Any]] = {}
+    for path, module in library.user_modules.items():
+        name = module.replace(".", "/") + ("/__init__.py" if path.name == "__init__.py" else ".py")
+        while name in code:
+            name = name.removesuffix(".py") + "_.py"
+        write_bytes(folder.code / name, path.read_bytes())
+        code[name] = {"from": str(path), "named": [named for named, at in library.files.items() if at == path]}
+    return {"config_folder": str(file.folder), "overrides": dict(experiment.checked.overrides), "code": code}
+
+
+def _clear_if_untrained(folder: RunFolder, identity: dict[str, Any]) -> None:
+    """Let a corrected experiment take over a folder where every fold failed before it had anything to keep."""
+    folds = [folder.fold(trial, fold) for trial in folder.trial_numbers for fold in folder.started_folds(trial)]
+    if not folds or not all(
+        (fold.result() or {}).get("status") == "failed" and not fold.history() and not Checkpoints(fold.path).exist()
+        for fold in folds
+    ):
+        changes = "".join(f"  {change}\n" for change in differences(folder.record["identity"], identity))
+        raise InputError(f"{folder.path} holds another experiment:\n{changes}Choose another --out, or add --fresh.")
+    stale = [folder.code, folder.path / "warm-start", *map(folder.trial_path, folder.trial_numbers)]
+    for path in (folder.record_file, folder.path / "git.diff", folder.path / "summary.json"):
+        path.unlink(missing_ok=True)
+    for path in stale:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _now() -> str:
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")

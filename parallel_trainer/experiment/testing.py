@@ -1,0 +1,77 @@
+"""`test`: scores saved models, without training and without writing anything."""
+
+from dataclasses import replace
+from typing import Literal
+
+from parallel_trainer.data.files import Location
+from parallel_trainer.data.folds import NO_ROWS
+from parallel_trainer.data.loading import load_source
+from parallel_trainer.errors import InputError, listing
+from parallel_trainer.experiment.events import Emit
+from parallel_trainer.experiment.fold_run import score, test_rows
+from parallel_trainer.experiment.preparation import load_test_source
+from parallel_trainer.experiment.requests import ModelRequest
+from parallel_trainer.experiment.results import RunResult
+from parallel_trainer.experiment.saved_models import SavedModel, SavedModels
+from parallel_trainer.experiment.summary import summarise
+from parallel_trainer.training.fingerprint import fingerprint
+from parallel_trainer.training.trial import Trial, load_trial
+from parallel_trainer.training.work import Subset
+
+Epoch = int | Literal["best"] | None
+
+
+def test_models(request: ModelRequest, epoch: Epoch, data: Location | None, emit: Emit) -> RunResult:
+    """Score each fold's held-out rows and the test set or, if `data` is given, that as the test set."""
+    saved = SavedModels(request, emit)
+    models = [_at_epoch(saved, model, epoch) for model in saved.models]
+    if data is None:
+        trial = _recorded_trial(saved)
+    else:
+        source = saved.other_rows(data, labelled=True)
+        trial = load_trial(saved.number, saved.config, source, source, saved.library)
+    results = []
+    for model, fold, engine in saved.revive(trial, models, trial.source.description.rows // saved.splits.count):
+        rows = saved.splits.folds[model.fold].held_out if data is None else NO_ROWS
+        held_out = score(fold, engine, Subset.HELD_OUT, rows, model.epoch)
+        test = score(fold, engine, Subset.TEST, test_rows(fold, saved.splits.test), model.epoch)
+        results.append(
+            replace(
+                model.result,
+                fingerprint=fingerprint(engine.network.state_dict(), held_out and held_out.outputs),
+                metrics=held_out and held_out.figures,
+                test_metrics=test and test.figures,
+                weights=model.weights,
+                predictions=None,
+                reported_epoch=model.epoch,
+                optimistic=model.result.optimistic or (epoch == "best" and not saved.config.split.inner),
+            )
+        )
+    return summarise(saved.run, results)
+
+
+def _recorded_trial(saved: SavedModels) -> Trial:
+    moved = "If it has moved, add --set data.path=FILE. To score other rows, use --data FILE."
+    try:
+        source = load_source(saved.config, saved.library)
+    except InputError as error:
+        raise InputError(f"{error}\n{moved}") from None
+    if source.description.digest != saved.run.record["trials"][saved.number - 1]["data"]:
+        raise InputError(f"The data's values are not those that {saved.run.path} was trained on. {moved}")
+    test_source = load_test_source(saved.config, source, saved.library)
+    return load_trial(saved.number, saved.config, source, test_source, saved.library)
+
+
+def _at_epoch(saved: SavedModels, model: SavedModel, epoch: Epoch) -> SavedModel:
+    folder, best = saved.run.fold(saved.number, model.fold), model.result.best_epoch
+    kept = {number: folder.snapshot(number) for number in folder.snapshot_epochs()}
+    if best is not None:
+        kept[best] = folder.best_weights
+    kept[model.epoch] = folder.weights
+    wanted = model.epoch if epoch is None else best if epoch == "best" else epoch
+    if wanted is None or wanted not in kept:
+        raise InputError(
+            f"Fold {model.fold} has no weights for epoch {epoch}; it has {listing(sorted(kept), limit=20)}. "
+            "Train with checkpoint.snapshot_every to keep more."
+        )
+    return replace(model, weights=kept[wanted], epoch=wanted)

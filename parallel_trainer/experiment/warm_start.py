@@ -1,0 +1,142 @@
+"""Initial weights from a file or from another run. A key that does not fit is listed, never skipped."""
+
+import pickle
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+
+from parallel_trainer.config.schema import WarmStart
+from parallel_trainer.data.folds import FoldId
+from parallel_trainer.errors import InputError, listing
+from parallel_trainer.runs.checkpoint import Checkpoints, read_checkpoint
+from parallel_trainer.runs.fold_folder import FoldFolder
+from parallel_trainer.runs.folder import RunFolder
+from parallel_trainer.runs.tensor_files import read_tensors
+from parallel_trainer.training.fingerprint import hash_tensors
+from parallel_trainer.training.fold import Fold, matching
+from parallel_trainer.training.state import FoldState, group_of
+
+_KEY = "warm_start.path"
+_ANY_FOLD = "any"
+_WRAPPERS = ("module.", "_orig_mod.")  # from DistributedDataParallel and torch.compile
+
+
+@dataclass(frozen=True)
+class WarmWeights:
+    """Tensors named `<fold>/model/<key>` and `<fold>/optimizer/<key>`, as the run folder's copy holds them."""
+
+    tensors: dict[str, Tensor]
+    digest: str
+
+    @classmethod
+    def of(cls, tensors: dict[str, Tensor]) -> "WarmWeights":
+        digest = xxhash.xxh3_128()
+        hash_tensors(digest, tensors)
+        return cls(tensors, digest.hexdigest())
+
+
+def load_warm_weights(config: WarmStart, folder: Path) -> WarmWeights:
+    path = folder / Path(config.path).expanduser()
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Paths in a config are relative to its folder.", _KEY)
+    if path.is_dir():
+        return WarmWeights.of(_from_run(RunFolder.open(path), config))
+    if config.fold or config.trial or config.optimizer:
+        raise InputError("warm_start's fold, trial and optimizer need a run folder, but its path is a file.", _KEY)
+    return WarmWeights.of({f"{_ANY_FOLD}/model/{name}": tensor for name, tensor in _from_file(path).items()})
+
+
+def apply_warm_start(fold: Fold, state: FoldState, warm: WarmWeights) -> None:
+    config = fold.config.warm_start
+    assert config is not None
+    tensors = group_of(warm.tensors, _ANY_FOLD) or group_of(warm.tensors, str(fold.id))
+    if not tensors:
+        raise InputError(f"{config.path} has no finished fold {fold.id}. Train it, or set warm_start.fold.", _KEY)
+    own, given = state.network.state_dict(), group_of(tensors, "model")
+    for prefix in _WRAPPERS:
+        if all(name.startswith(prefix) for name in given) and not all(name.startswith(prefix) for name in own):
+            given = {name.removeprefix(prefix): tensor for name, tensor in given.items()}
+    ignored = matching(config.ignore, own | given, "warm_start.ignore")
+    given = {name: tensor for name, tensor in given.items() if name not in ignored}
+    _check_keys({name: tensor for name, tensor in own.items() if name not in ignored}, given, config.path)
+    state.network.edit(lambda model: model.load_state_dict(given, strict=False))
+    if config.optimizer:
+        moments = {k: v for k, v in group_of(tensors, "optimizer").items() if k.partition("/")[2] not in ignored}
+        try:
+            state.optimizer.load_state_dict(moments)
+        except KeyError as error:
+            message = f"The optimizer of {config.path} has no {error}. Use the same optimizer as that run."
+            raise InputError(message, "warm_start.optimizer") from None
+    state.progress.epoch = config.first_epoch - 1
+    state.progress.steps = state.progress.epoch * fold.batches_per_epoch
+
+
+def _check_keys(own: Mapping[str, Tensor], given: Mapping[str, Tensor], source: str) -> None:
+    loaded = {own[name].data_ptr() for name in given if name in own}  # a tied weight is often saved once
+    mismatches = {
+        "missing from it": [name for name in own if name not in given and own[name].data_ptr() not in loaded],
+        "not in the model": [name for name in given if name not in own],
+        "of another shape": [
+            f"{name} {tuple(tensor.shape)} for {tuple(own[name].shape)}"
+            for name, tensor in given.items()
+            if name in own and tensor.shape != own[name].shape
+        ],
+    }
+    if lines := [f"  {kind}: {listing(names, limit=40)}\n" for kind, names in mismatches.items() if names]:
+        cure = "Correct the model, or list what should not be loaded in warm_start.ignore."
+        raise InputError(f"{source} does not fit the model.\n{''.join(lines)}{cure}", _KEY)
+
+
+def _from_file(path: Path) -> Mapping[str, Tensor]:
+    with path.open("rb") as file:
+        if file.read(9)[8:] == b"{":
+            return read_tensors(path)
+    try:
+        content: Any = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, OSError, ValueError):
+        content = None
+    for wrapper in ("state_dict", "model_state_dict", "model"):
+        if isinstance(content, Mapping) and isinstance(content.get(wrapper), Mapping):
+            content = content[wrapper]
+    if not isinstance(content, Mapping) or not content or not all(map(torch.is_tensor, content.values())):
+        raise InputError(
+            f"{path} is neither safetensors nor a state dict that loads without running code. "
+            "Save it again with torch.save(model.state_dict(), path).",
+            _KEY,
+        )
+    return content
+
+
+def _from_run(run: RunFolder, config: WarmStart) -> dict[str, Tensor]:
+    count = len(run.trial_numbers)
+    if (config.trial is None and count > 1) or (config.trial or 1) > count:
+        raise InputError(f"Set warm_start.trial to one of {run.path}'s trials, 1 to {count}.", "warm_start")
+    trial = config.trial or 1
+    folds = {_ANY_FOLD: FoldId.parse(str(config.fold))} if config.fold else {str(f): f for f in run.started_folds(trial)}
+    tensors = {}
+    for label, fold in folds.items():
+        folder = run.fold(trial, fold)
+        if (result := folder.result()) and result["status"] == "finished":
+            tensors |= {f"{label}/model/{name}": tensor for name, tensor in read_tensors(folder.weights).items()}
+            if config.optimizer:
+                tensors |= {f"{label}/optimizer/{k}": v for k, v in _optimizer_state(folder, result).items()}
+    if not tensors:
+        raise InputError(f"{run.path} has no finished fold {config.fold or 'yet'}. Train it first.", _KEY)
+    return tensors
+
+
+def _optimizer_state(folder: FoldFolder, result: Mapping[str, Any]) -> dict[str, Tensor]:
+    path = Checkpoints(folder.path).newest
+    saved = read_checkpoint(path) if path.exists() else None
+    if saved is None or (saved[1]["epoch"], saved[1]["batch"]) != (result["reported_epoch"], 0):
+        raise InputError(
+            f"{folder.path} has no optimizer state for its reported epoch: only the last epoch's is kept. "
+            "Set warm_start.optimizer to false.",
+            "warm_start.optimizer",
+        )
+    return group_of(saved[0], "optimizer")

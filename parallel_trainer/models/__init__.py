@@ -1,0 +1,1 @@
+"""The built-in models, and what a model's factory is told about the data."""

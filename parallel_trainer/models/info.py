@@ -1,0 +1,28 @@
+"""What a model's factory is told about the data."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from parallel_trainer.config.schema import Channels, Task
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """Given to a factory that has a parameter called `info`. Shapes are of one row."""
+
+    input_shapes: tuple[tuple[int, ...], ...]
+    """One shape for each input; of the first item, for a `Dataset`."""
+    channels: Channels
+    """Where the first input keeps its channels."""
+    target_shape: tuple[int, ...]
+    task: Task
+    classes: tuple[Any, ...] | None
+    """The user's labels, in the order of the outputs; None unless the task is classification."""
+    outputs: int
+    """How many values the model should give for one row."""
+    fold: int | Literal["all"]
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """The shape of the first input."""
+        return self.input_shapes[0]

@@ -1,0 +1,1 @@
+"""Optimizers and schedules over one flat vector of weights."""

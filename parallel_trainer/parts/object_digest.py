@@ -1,0 +1,95 @@
+"""A digest of a Python object by its content, for parts that have no file, such as a notebook's classes.
+
+It follows code, closures and the globals that the code names, and leaves out what differs between two
+sittings: file names, line numbers and addresses. So an edit makes a new experiment and a rerun does not.
+"""
+
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from parallel_trainer.parts.library import user_file
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, type(Ellipsis))
+_CLASS_NOISE = {"__dict__", "__weakref__", "__module__", "__firstlineno__", "__slotnames__", "_abc_impl"}
+
+
+def object_digest(value: Any) -> str:
+    digest = xxhash.xxh3_128()
+    seen: dict[int, tuple[int, Any]] = {}  # holds each object, so that its id is not used again
+    pending = [value]
+    while pending:
+        item = pending.pop()
+        if type(item) in _PLAIN:
+            digest.update(repr(item).encode() + b",")
+        elif isinstance(item, memoryview):
+            digest.update(item)
+        elif id(item) in seen:
+            digest.update(b"@%d," % seen[id(item)][0])
+        else:
+            if not isinstance(item, tuple | frozenset):  # whether equal constants are shared is an accident
+                seen[id(item)] = len(seen), item
+            contents = list(_contents(item))
+            digest.update(f"{type(item).__name__}/{len(contents)},".encode())
+            pending += reversed(contents)
+    return digest.hexdigest()
+
+
+def _contents(item: Any) -> Iterator[Any]:
+    if isinstance(item, torch.Tensor):
+        yield from (str(item.dtype), item.requires_grad, tuple(item.shape))
+        if not isinstance(item, torch.nn.parameter.UninitializedTensorMixin):
+            yield item.detach().to_dense().reshape(-1).contiguous().view(torch.uint8).numpy().data
+    elif isinstance(item, np.ndarray) and not item.dtype.hasobject:
+        yield from (item.dtype.str, item.shape, np.ascontiguousarray(item).reshape(-1).view(np.uint8).data)
+    elif type(item) in (list, tuple):
+        yield from item
+    elif type(item) in (set, frozenset):
+        yield from sorted(map(object_digest, item))
+    elif isinstance(item, types.MappingProxyType) or type(item) is dict:
+        yield from item.items()
+    elif isinstance(item, types.ModuleType):
+        yield from (item.__name__, path.read_bytes() if (path := user_file(item)) else None)
+    elif isinstance(item, type | types.FunctionType) and _is_installed(item):
+        yield from (item.__module__, item.__qualname__)
+    else:
+        yield from _code_contents(item)
+
+
+def _code_contents(item: Any) -> Iterator[Any]:
+    if isinstance(item, types.CodeType):
+        yield from (item.co_code, item.co_names, item.co_varnames, item.co_consts)
+    elif isinstance(item, types.FunctionType):
+        yield from (item.__code__, item.__defaults__, item.__kwdefaults__, *(item.__closure__ or ()))
+        names = sorted(_names(item.__code__) - {"__name__", "__file__", "__doc__"})
+        yield from ((name, item.__globals__[name]) for name in names if name in item.__globals__)
+    elif isinstance(item, types.CellType):
+        yield item.cell_contents if item != types.CellType() else None
+    elif isinstance(item, type):
+        yield from (item.__name__, item.__bases__)
+        yield from sorted((name, value) for name, value in vars(item).items() if name not in _CLASS_NOISE)
+    elif isinstance(item, property):
+        yield from (item.fget, item.fset)
+    elif isinstance(item, staticmethod | classmethod):
+        yield item.__func__
+    else:
+        try:
+            recipe = item.__reduce_ex__(4)
+        except Exception:  # an open file or a lock: it has no content to follow
+            recipe = ()
+        yield from (list(part) if isinstance(part, Iterator) else part for part in recipe)
+
+
+def _is_installed(item: Any) -> bool:
+    module = sys.modules.get(item.__module__)
+    return item.__module__ != "__main__" and module is not None and user_file(module) is None
+
+
+def _names(code: types.CodeType) -> set[str]:
+    inner = (_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return set(code.co_names).union(*inner)

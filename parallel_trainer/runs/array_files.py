@@ -1,0 +1,61 @@
+"""Nested dicts of arrays as HDF5 files: predictions and splits."""
+
+import io
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from parallel_trainer.data.folds import FoldId, FoldRows, Splits
+from parallel_trainer.runs.files import unreadable, write_bytes
+
+_SIDES = ("train", "held_out", "inner")
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+    """Write arrays as datasets and dicts as groups; None is left out."""
+    # Built in memory: HDF5 copes badly with a disk that fills up under it.
+    buffer = io.BytesIO()
+    with h5py.File(buffer, "w") as file:
+        _store(file, arrays)
+    write_bytes(path, buffer.getvalue())
+
+
+def read_arrays(path: Path) -> dict[str, Any]:
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            return _fetch(file)
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+
+def write_splits(path: Path, splits: Splits) -> None:
+    folds = {f"fold-{fold}": {side: getattr(rows, side) for side in _SIDES} for fold, rows in splits.folds.items()}
+    write_arrays(path, {"test": splits.test, **folds})
+
+
+def read_splits(path: Path) -> Splits:
+    arrays = read_arrays(path)
+    test = arrays.pop("test")
+    folds = {FoldId.parse(name.removeprefix("fold-")): FoldRows(**sides) for name, sides in arrays.items()}
+    return Splits(dict(sorted(folds.items())), test)
+
+
+def _store(group: h5py.Group, arrays: Mapping[str, Any]) -> None:
+    for name, value in arrays.items():
+        if isinstance(value, Mapping):
+            _store(group.create_group(name), value)
+        elif value is not None:
+            array = np.asarray(value)
+            group[name] = array.astype(h5py.string_dtype()) if array.dtype.kind == "U" else array
+
+
+def _fetch(group: h5py.Group) -> dict[str, Any]:
+    def value(item: Any) -> Any:
+        if isinstance(item, h5py.Group):
+            return _fetch(item)
+        return item.asstr()[()].astype(str) if item.dtype.hasobject else item[()]
+
+    return {name: value(item) for name, item in group.items()}

@@ -1,0 +1,73 @@
+"""One fold's folder. Only the holder of its lock writes to it, and result.json is written last."""
+
+import json
+import os
+import socket
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from parallel_trainer.errors import InputError
+from parallel_trainer.runs.files import read_json, storing, write_text
+
+# A process that was just killed may hold the lock for a moment longer.
+_LOCK_PATIENCE_SECONDS = 1.0
+
+
+class FoldFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.result_file = path / "result.json"
+        self.weights = path / "weights.safetensors"
+        self.best_weights = path / "best.safetensors"
+        self.predictions = path / "predictions.h5"
+        self.test_predictions = path / "test-predictions.h5"
+        self.preprocessing = path / "preprocessing.json"
+        self.history_file = path / "history.jsonl"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Hold the fold. The system releases the lock when its holder dies, so none is ever stale."""
+        lock, holder = FileLock(self.path / ".lock"), self.path / ".holder"
+        try:
+            with storing(self.path), suppress(Timeout):
+                self.path.mkdir(parents=True, exist_ok=True)
+                lock.acquire(timeout=_LOCK_PATIENCE_SECONDS)
+                holder.write_text(f"process {os.getpid()} on {socket.gethostname()}")
+            if not lock.is_locked:
+                who = holder.read_text() if holder.exists() else "another process"
+                raise InputError(f"{self.path} is being trained by {who}. Wait for it, or pick another fold.")
+            yield
+        finally:
+            if lock.is_locked:
+                holder.unlink(missing_ok=True)
+                lock.release()
+
+    def result(self) -> dict[str, Any] | None:
+        return read_json(self.result_file) if self.result_file.exists() else None
+
+    def history(self) -> list[dict[str, Any]]:
+        """Return the lines that are whole: a crash may have cut the last one short."""
+        lines = []
+        with suppress(FileNotFoundError, ValueError):
+            for line in self.history_file.read_bytes().splitlines():
+                lines.append(json.loads(line))
+        return lines
+
+    def write_history(self, lines: Iterable[Mapping[str, Any]]) -> None:
+        write_text(self.history_file, "".join(json.dumps(line) + "\n" for line in lines))
+
+    def append_history(self, line: Mapping[str, Any]) -> None:
+        # Not synced: the checkpoint holds the history too, and a resume writes this file again from it.
+        with storing(self.history_file), self.history_file.open("a") as file:
+            file.write(json.dumps(line) + "\n")
+
+    def snapshot(self, epoch: int) -> Path:
+        return self.path / "snapshots" / f"epoch-{epoch:04d}.safetensors"
+
+    def snapshot_epochs(self) -> list[int]:
+        names = (path.stem.removeprefix("epoch-") for path in self.path.glob("snapshots/epoch-*.safetensors"))
+        return sorted(int(name) for name in names if name.isdecimal())

@@ -1,0 +1,62 @@
+"""What a run records of its surroundings: the platform, the installed packages and the state of git."""
+
+import os
+import platform
+import subprocess
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_PACKAGES_THAT_MOVE_BITS = ("numpy", "scipy", "scikit-learn", "pillow")
+_VARIABLES_THAT_MOVE_BITS = (
+    "ATEN_CPU_CAPABILITY",
+    "MKL_CBWR",
+    "MKL_ENABLE_INSTRUCTIONS",
+    "ONEDNN_MAX_CPU_ISA",
+    "NPY_DISABLE_CPU_FEATURES",
+)
+
+
+def current_platform() -> dict[str, str]:
+    """Return all that the promise counts as the platform."""
+    found = {"torch": str(torch.__version__)}
+    for package in _PACKAGES_THAT_MOVE_BITS:
+        with suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    found |= {"machine": platform.machine(), "cpu": _cpu(), "kernels": torch.backends.cpu.get_cpu_capability()}
+    return found | {name: os.environ[name] for name in _VARIABLES_THAT_MOVE_BITS if name in os.environ}
+
+
+def surroundings() -> dict[str, Any]:
+    """Return what is worth knowing later, but does not have to match for a resume."""
+    # The folder's name gives the version. Parsing each package's metadata takes a tenth of a second.
+    folders = (getattr(package, "_path", Path()).name for package in metadata.distributions())
+    packages = dict(name.removesuffix(".dist-info").split("-", 1) for name in folders if name.endswith(".dist-info"))
+    system = f"{platform.system()} {platform.release()}"
+    return {"python": platform.python_version(), "system": system, "packages": dict(sorted(packages.items()))}
+
+
+def git_state(folder: Path) -> tuple[dict[str, str] | None, str]:
+    """Return the commit and status of the repository that holds `folder`, if any, and its uncommitted diff."""
+
+    def git(*arguments: str) -> str:
+        command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
+        done = subprocess.run(command, capture_output=True, check=True, timeout=30, stdin=subprocess.DEVNULL)
+        return done.stdout.decode(errors="replace")
+
+    try:
+        state = {"commit": git("rev-parse", "HEAD").strip(), "status": git("status", "--porcelain")}
+        return state, git("diff", "--no-color", "--no-ext-diff", "HEAD") if state["status"] else ""
+    except (OSError, subprocess.SubprocessError):
+        return None, ""
+
+
+def _cpu() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith(("model name", "CPU part")):
+                return line.partition(":")[2].strip()
+    return platform.processor()

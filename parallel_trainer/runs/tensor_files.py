@@ -1,0 +1,27 @@
+"""Named tensors as safetensors files."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import safetensors.torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from parallel_trainer.runs.files import unreadable, write_bytes
+
+
+def encode(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
+    # Copies: safetensors refuses tensors that share memory, as tied weights and views of a flat vector do.
+    copies = {name: tensor.detach().contiguous().clone() for name, tensor in tensors.items()}
+    return safetensors.torch.save(copies, metadata)
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    write_bytes(path, encode(tensors, {"format": "pt"}))
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    try:
+        return safetensors.torch.load(path.read_bytes())
+    except (OSError, SafetensorError) as error:
+        raise unreadable(path, error) from None

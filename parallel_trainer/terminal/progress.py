@@ -1,0 +1,112 @@
+"""A run's progress on stderr: a live display on a terminal or in a notebook, and plain lines elsewhere."""
+
+import sys
+import time
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.text import Text
+
+from parallel_trainer.errors import plain_text
+from parallel_trainer.experiment.events import Advance, Event, Message, Notice, Planned, describe, name_fold, spell_figure
+
+_REFRESH_SECONDS = 0.1
+_QUIET_SECONDS = 10.0  # between the plain lines of a sweep's epochs, or of one long epoch
+_MOST_BARS = 16
+
+
+class Display:
+    """Call it with each message. It has no thread of its own, so the coordinator stays safe to fork."""
+
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, soft_wrap=True)
+        self._bars: Progress | None = None
+        self._plan = Planned(1, False)
+        self._overall: TaskID | None = None
+        self._tasks: dict[tuple[int, str], TaskID] = {}
+        self._first_seen: dict[tuple[int, str], tuple[float, int]] = {}
+        self._shares: dict[tuple[int, str], float] = {}
+        self._shown_at = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bars is not None:
+            self._bars.stop()
+
+    def __call__(self, message: Message) -> None:
+        if isinstance(message, Planned):
+            self._begin(message)
+        elif isinstance(message, Advance):
+            self._advance(message)
+        elif isinstance(message, Notice):
+            self._print(describe(message), "yellow" if message.warning else "")
+        elif message.result is not None:
+            self._end_fold(message)
+        elif self._bars is None and (self._plan.folds == 1 or self._waited(_QUIET_SECONDS)):
+            self._print(describe(message))
+
+    def _begin(self, plan: Planned) -> None:
+        self._plan = plan
+        if not (self._console.is_jupyter or (sys.stderr.isatty() and not self._console.is_dumb_terminal)):
+            return
+        self._bars = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=None),
+            TaskProgressColumn(),
+            TextColumn("{task.fields[detail]}", markup=False),
+            TimeRemainingColumn(),
+            console=self._console,
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        if plan.folds > 1:
+            self._overall = self._bars.add_task(f"{plan.folds} folds", total=plan.folds, detail="")
+        self._bars.start()
+
+    def _advance(self, step: Advance) -> None:
+        key, now = (step.trial, step.fold), time.monotonic()
+        since, first_steps = self._first_seen.setdefault(key, (now, step.steps))
+        rate = (step.steps - first_steps) / (now - since) if now > since else 0.0
+        title = f"{name_fold(*key, self._plan.several_trials)} epoch {step.epoch}/{step.epochs}"
+        detail = f"{rate:.1f} batches/s  loss {spell_figure(step.loss)}"
+        self._shares[key] = step.steps / step.total_steps
+        if self._bars is None:
+            if rate > 0 and self._waited(_QUIET_SECONDS):
+                self._print(f"{title}: {self._shares[key]:.0%}  {detail}  {(step.total_steps - step.steps) / rate:.0f} s left")
+            return
+        if key not in self._tasks and len(self._tasks) < _MOST_BARS:
+            self._tasks[key] = self._bars.add_task(title, total=step.total_steps, completed=step.steps, detail="")
+        if key in self._tasks:
+            self._bars.update(self._tasks[key], description=title, completed=step.steps, detail=detail)
+        self._refresh(self._bars)
+
+    def _end_fold(self, event: Event) -> None:
+        key = event.trial, event.label
+        self._shares[key] = 1.0
+        if self._bars is not None:
+            if key in self._tasks:
+                self._bars.remove_task(self._tasks.pop(key))
+            self._refresh(self._bars)
+        self._print(describe(event), "red" if event.result and event.result.error else "")
+
+    def _refresh(self, bars: Progress) -> None:
+        if self._waited(_REFRESH_SECONDS):
+            if self._overall is not None:
+                bars.update(self._overall, completed=sum(self._shares.values()))
+            bars.refresh()
+            self._shown_at = time.monotonic()
+
+    def _waited(self, seconds: float) -> bool:
+        return time.monotonic() - self._shown_at >= seconds
+
+    def _print(self, text: str, style: str = "") -> None:
+        if self._bars is None:
+            print(plain_text(text), file=sys.stderr, flush=True)
+        else:
+            self._console.print(Text(plain_text(text), style))
+        self._shown_at = time.monotonic()

@@ -1,0 +1,89 @@
+"""BatchNorm under sharding: a layer normalises over its shard, and its running statistics follow the batch."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+
+class Moments(NamedTuple):
+    """What one call of one layer saw of one shard."""
+
+    layer: int
+    call: int
+    values_per_channel: int
+    mean_and_variance: bytes  # the variance is unbiased
+
+
+class BatchNorms:
+    """Makes a model's BatchNorm layers report their shard's moments, in place of updating their buffers."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.layers = [
+            layer for layer in model.modules() if isinstance(layer, _BatchNorm) and layer.running_mean is not None
+        ]
+        self._seen: list[Moments] = []
+        self._calls: dict[int, int] = {}
+        for number, layer in enumerate(self.layers):
+            layer.forward = self._recording(number, layer)  # type: ignore[method-assign]
+
+    def collect(self) -> list[Moments]:
+        """Return what the layers saw since the last call."""
+        seen, self._seen, self._calls = self._seen, [], {}
+        return seen
+
+    def advance(self, moments: Iterable[Moments], published: Callable[[nn.Module, str], np.ndarray]) -> None:
+        """Advance the running statistics by one batch, given its shards' moments in shard order."""
+        calls: dict[tuple[int, int], list[Moments]] = {}
+        for entry in moments:
+            calls.setdefault((entry.layer, entry.call), []).append(entry)
+        for (number, _), entries in sorted(calls.items()):
+            layer = self.layers[number]
+            mean, variance = published(layer, "running_mean"), published(layer, "running_var")
+            batches = published(layer, "num_batches_tracked")
+            batches += 1
+            momentum = 1 / int(batches) if layer.momentum is None else layer.momentum
+            batch_mean, batch_variance = _pooled(entries, mean.dtype)
+            mean += momentum * (batch_mean - mean)
+            variance += momentum * (batch_variance - variance)
+
+    def _recording(self, number: int, layer: _BatchNorm) -> Callable[..., Any]:
+        forward, buffers, attributes = layer.forward, layer._buffers, vars(layer)
+        assert layer.running_mean is not None
+        scratch = layer.running_mean.new_zeros(2, layer.running_mean.numel())
+        array = scratch.numpy()
+        stand_ins = {"running_mean": scratch[0], "running_var": scratch[1], "num_batches_tracked": None}
+
+        def recording(inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
+            if not (layer.training and layer.track_running_stats):
+                return forward(inputs, *args, **kwargs)
+            # With a momentum of 1, the kernel leaves the moments that it computed anyway in the stand-ins.
+            own, momentum = dict(buffers), layer.momentum
+            array.fill(0)
+            buffers.update(stand_ins)
+            attributes["momentum"] = 1.0
+            try:
+                outputs = forward(inputs, *args, **kwargs)
+            finally:
+                buffers.update(own)
+                attributes["momentum"] = momentum
+            call = self._calls[number] = self._calls.get(number, 0) + 1
+            if count := inputs.numel() // array.shape[1]:
+                self._seen.append(Moments(number, call, count, array.tobytes()))
+            return outputs
+
+        return recording
+
+
+def _pooled(entries: list[Moments], dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """Return the mean and unbiased variance of all the shards' values together."""
+    joined = np.frombuffer(b"".join(entry.mean_and_variance for entry in entries), dtype)
+    means, variances = joined.astype(np.float64).reshape(len(entries), 2, -1).swapaxes(0, 1)
+    if len(entries) == 1:
+        return means[0], variances[0]
+    counts = np.array([[entry.values_per_channel] for entry in entries], dtype=np.float64)
+    total = counts.sum()
+    mean = (counts * means).sum(axis=0) / total
+    return mean, ((counts - 1) * variances + counts * np.square(means - mean)).sum(axis=0) / (total - 1)

@@ -1,0 +1,120 @@
+"""What a run of neighbouring shards contributes to its batch, and how two contributions are added."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from parallel_trainer.errors import InputError
+from parallel_trainer.objectives.terms import Totals, add_totals
+from parallel_trainer.optim.layout import Layout
+from parallel_trainer.training.batch_norm import Moments
+
+Lane = tuple[str, ...]
+"""The names of loss terms that are divided by the same weight, and so share one gradient."""
+
+
+class Vector:
+    """Room for one flat gradient."""
+
+    def __init__(self, number: int, flat: Tensor, layout: Layout) -> None:
+        self.number = number
+        self.flat = flat
+        self._layout = layout
+
+    @functools.cached_property
+    def views(self) -> list[Tensor]:
+        return self._layout.views(self.flat)
+
+
+class Vectors:
+    """Vectors that are made when first needed and then used again, round after round."""
+
+    def __init__(self, layout: Layout, allocate: Callable[[int], Tensor] | None = None) -> None:
+        self.layout = layout
+        self._allocate = allocate or (lambda number: torch.zeros(layout.size, dtype=layout.dtype))
+        self._all: list[Vector] = []
+        self._free: list[Vector] = []
+
+    def __getitem__(self, number: int) -> Vector:
+        while len(self._all) <= number:
+            self._all.append(Vector(len(self._all), self._allocate(len(self._all)), self.layout))
+        return self._all[number]
+
+    def take(self) -> Vector:
+        return self._free.pop() if self._free else self[len(self._all)]
+
+    def give_back(self, vector: Vector) -> None:
+        self._free.append(vector)
+
+    def give_back_all(self) -> None:
+        self._free = self._all[::-1]
+
+
+class Gradient(NamedTuple):
+    vector: Vector
+    mask: int  # the parameters that have a gradient; the rest of the vector is stale, and stands for zeros
+
+
+@dataclass(slots=True)
+class Partial:
+    """The sum over shards `start` to `stop - 1` of one batch."""
+
+    start: int
+    stop: int
+    totals: Totals
+    gradients: dict[Lane, Gradient]
+    moments: list[Moments]
+    buffers: dict[str, bytes]  # the new value of each buffer that a shard changed
+    diverged: int | None  # the first shard whose loss was NaN or infinite
+
+
+def add_partials(left: Partial, right: Partial, layout: Layout, spent: Vectors | None = None) -> Partial:
+    """Add `right` into `left`. Vectors that are no longer needed go back to `spent`."""
+    left.stop = right.stop
+    add_totals(left.totals, right.totals)
+    for lane, gradient in right.gradients.items():
+        if lane in left.gradients:
+            left.gradients[lane] = _add(left.gradients[lane], gradient, layout)
+            if spent is not None:
+                spent.give_back(gradient.vector)
+        else:
+            left.gradients[lane] = gradient
+    left.moments += right.moments
+    left.buffers = right.buffers | left.buffers
+    if left.diverged is None:
+        left.diverged = right.diverged
+    return left
+
+
+def mean_gradient(batch: Partial, layout: Layout) -> Gradient | None:
+    """Divide each lane by its total weight, in place, and add the lanes. None if nothing has weight."""
+    total = None
+    for lane in sorted(batch.gradients):
+        gradient, weight = batch.gradients[lane], batch.totals[lane[0]][1]
+        if any(batch.totals[name][1] != weight for name in lane):
+            raise InputError(
+                f"The terms {', '.join(lane)} do not cover the same rows of a batch. "
+                "Return a term that some shards lack as a pair (sum, weight).",
+                "loss",
+            )
+        if weight:
+            for part in layout.parts(gradient.vector.flat, gradient.mask):
+                part.div_(weight)
+            total = gradient if total is None else _add(total, gradient, layout)
+    return total
+
+
+def _add(left: Gradient, right: Gradient, layout: Layout) -> Gradient:
+    mine, theirs = left.vector.flat, right.vector.flat
+    both = left.mask & right.mask
+    for into, part in zip(layout.parts(mine, both), layout.parts(theirs, both), strict=True):
+        into.add_(part)
+    if both == right.mask:
+        return left
+    for span in layout.spans(right.mask & ~both):
+        mine[span] = theirs[span]
+    return Gradient(left.vector, left.mask | right.mask)

@@ -1,0 +1,45 @@
+"""Reads a shard's rows. For a slow source, a thread fetches the coming shards while this one is computed."""
+
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from parallel_trainer.data.tensors import as_pair, reseed
+from parallel_trainer.training.fold import Fold
+from parallel_trainer.training.work import Shard, Subset
+
+_MOST_AHEAD = 64  # shards
+
+
+class Reader:
+    def __init__(self, fold: Fold) -> None:
+        self._trial = fold.trial
+        self._dtype = fold.trial.dtype
+        self._scalings = fold.scalings
+        self._thread = ThreadPoolExecutor(1, "prefetch") if fold.trial.source.slow else None
+        self._ahead: dict[bytes, Future[Any]] = {}
+
+    def expect(self, shards: Iterable[Shard]) -> None:
+        """Begin to fetch training shards that will be read soon, in this order, and forget any others."""
+        if self._thread is None:
+            return
+        earlier, self._ahead = self._ahead, {}
+        for shard, _ in zip(shards, range(_MOST_AHEAD), strict=False):
+            key = shard.rows.tobytes()
+            self._ahead[key] = earlier.get(key) or self._thread.submit(self._trial.source.fetch, shard.rows, True, 0)
+
+    def read(self, shard: Shard, seed: int) -> tuple[Any, Any]:
+        """Return `(inputs, target)`. All that may draw random numbers runs here, on the caller's thread."""
+        trial, training = self._trial, shard.subset == Subset.TRAINING
+        source = trial.test_source if shard.subset == Subset.TEST and trial.test_source else trial.source
+        ahead = self._ahead.pop(shard.rows.tobytes(), None) if self._ahead and training else None
+        fetched = ahead.result() if ahead else source.fetch(shard.rows, training, seed)
+        pair = source.assemble(fetched, self._scalings, self._dtype)
+        if not training or trial.transform is None:
+            return pair
+        reseed(trial.transform, seed ^ 0x9E3779B9)  # not the dataset's seed, or both would draw alike
+        return as_pair(trial.transform(*pair), self._dtype, "data.transform")
+
+    def close(self) -> None:
+        if self._thread is not None:
+            self._thread.shutdown(cancel_futures=True)
