@@ -1,6 +1,9 @@
-"""Settings that take effect only if they are in place before the interpreter or torch starts."""
+"""What a process needs from the system: variables that must be set before it starts, CPUs, and a leash."""
 
+import ctypes
 import os
+import signal
+import sys
 
 # Math libraries sum in an order that depends on their thread count, and user code that walks a set of
 # strings depends on the hash seed.
@@ -15,6 +18,8 @@ PINNED = {
 # By default glibc hands each large activation back to the kernel, and faults it in again a shard later.
 _TUNING = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 
+_PR_SET_PDEATHSIG = 1
+
 
 def coordinator_environment() -> dict[str, str]:
     """Return the environment variables that a coordinator must be started with."""
@@ -26,3 +31,9 @@ def usable_cpus() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def die_with_parent() -> None:
+    """On Linux, have the kernel kill this process, even if it is stopped or busy, when its parent dies."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -67,4 +67,6 @@ def export(output: Path, **choice: Any) -> Answer:
     from parallel_trainer.terminal.progress import Display
 
     export_models(ModelRequest(**choice), output, Display())
-    return Answer({"run": str(choice["run"]), "output": str(output)}, f"Wrote {output}. Its load.py shows how to use it.")
+    return Answer(
+        {"run": str(choice["run"]), "output": str(output)}, f"Wrote {output}. Its load.py shows how to use it."
+    )

@@ -5,8 +5,8 @@ data:
   normalize: standard
 model:
   name: cnn
-  args: {channels: [16, 32], dropout: 0.25}
+  args: {channels: [32, 64], dropout: 0.25}
 metrics: [accuracy]
 split: {kind: stratified, folds: 5}
 train: {epochs: 20, batch_size: 128, shard_size: 16}  # 8 shards a round, so up to 8 workers
-optimizer: {name: adamw, lr: 0.005}
+optimizer: {name: adamw, lr: 0.002}

@@ -30,7 +30,7 @@ def flatten(value: Any, prefix: str = "") -> dict[str, Any]:
     """Return nested mappings as one mapping of dotted keys."""
     if not isinstance(value, Mapping) or (prefix and not value):
         return {prefix: value}
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, item in value.items():
         flat |= flatten(item, f"{prefix}.{key}" if prefix else str(key))
     return flat

@@ -12,22 +12,13 @@ from parallel_trainer.errors import suggest
 Task = Literal["classification", "multilabel", "regression"]
 Channels = Literal["first", "last", "none"]
 SplitKind = Literal[
-    "kfold",
-    "stratified",
-    "group",
-    "stratified_group",
-    "leave_one_group_out",
-    "time_series",
-    "holdout",
-    "given",
+    "kfold", "stratified", "group", "stratified_group", "leave_one_group_out", "time_series", "holdout", "given"
 ]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Data(Section):
-    path: str | None = Field(
-        None, description=f"An HDF5 or NPZ file, relative to the config, or `{built_in.DIGITS}`."
-    )
+    path: str | None = Field(None, description=f"An HDF5 or NPZ file, relative to the config, or `{built_in.DIGITS}`.")
     inputs: str | Annotated[list[str], Field(min_length=1)] | None = Field(
         None, description="The input array, or a list that becomes `forward`'s arguments. Default: `x`."
     )
@@ -102,9 +93,7 @@ class Split(Section):
     folds: int | None = Field(None, ge=2, le=10_000, description="The number of folds. Default: 5.")
     seed: int = Field(0, ge=0, lt=2**32, description="Seeds the splits alone; it does not follow `seed`.")
     repeats: int = Field(1, ge=1, le=1000, description="Times the split is drawn; fold numbers run on.")
-    test: Fraction | str = Field(
-        0.0, description="A test set: a fraction of the rows, or a file with the same arrays."
-    )
+    test: Fraction | str = Field(0.0, description="A test set: a fraction of the rows, or a file with the same arrays.")
     inner: Fraction = Field(0.0, description="The fraction of each fold's training rows that picks the epoch.")
     nested: int | None = Field(
         None, ge=2, le=100, description="Folds within each fold that pick the trial (nested cross-validation)."

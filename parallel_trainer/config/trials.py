@@ -41,7 +41,7 @@ class Distribution(Section):
             return self.choice[int(share * len(self.choice))]
         if self.integer:
             return self.integer[0] + int(share * (self.integer[1] - self.integer[0] + 1))
-        low, high = self.uniform or self.log_uniform or ()
+        low, high = self.uniform or self.log_uniform or []
         value = low + share * (high - low) if self.uniform else low * (high / low) ** share
         return min(max(float(f"{value:.4g}"), low), high)
 

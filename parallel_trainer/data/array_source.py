@@ -19,7 +19,13 @@ class ArraySource:
     """`known` is the task of the data that a model was trained on, when these are other rows for it."""
 
     def __init__(
-        self, file: ArrayFile, config: Config, collate: Collate | None, known: Targets | None = None, *, labelled: bool = True
+        self,
+        file: ArrayFile,
+        config: Config,
+        collate: Collate | None,
+        known: Targets | None = None,
+        *,
+        labelled: bool = True,
     ) -> None:
         data = config.data
         if data.targets in data.input_names:

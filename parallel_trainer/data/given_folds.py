@@ -16,9 +16,7 @@ from parallel_trainer.parts.library import Library
 from parallel_trainer.seeds import Purpose, seed_globals
 
 
-def given_folds(
-    config: Config, source: Source, library: Library, splitter: Splitter, rows: np.ndarray
-) -> list[Pair]:
+def given_folds(config: Config, source: Source, library: Library, splitter: Splitter, rows: np.ndarray) -> list[Pair]:
     """Return the given folds, cut down to `rows`."""
     split, total = config.split, source.description.rows
     if split.column is not None:

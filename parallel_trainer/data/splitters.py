@@ -39,7 +39,9 @@ class Splitter:
             what = f'"{self.groups_name}" has' if self.groups is not None else "there are"
             unit = counted(available, "row" if self.groups is None else "group")
             other = ", or group by another column" if self.groups is not None else ""
-            raise InputError(f"{key} is {count}, but {what} only {unit}.\nSet {key} to {available} or fewer{other}.", key)
+            raise InputError(
+                f"{key} is {count}, but {what} only {unit}.\nSet {key} to {available} or fewer{other}.", key
+            )
         if self.config.kind == "time_series":
             return self.apply(model_selection.TimeSeriesSplit(count, gap=self.config.gap), rows, key)
         kind = self.config.kind if self.config.kind in _K_FOLDS else default_kind(self.strata, self.groups)

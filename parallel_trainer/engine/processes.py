@@ -95,7 +95,7 @@ class ProcessEngine:
         seats, spin = self._seats[:count], len(self._seats) <= self._cpus
         for index, seat in enumerate(seats):
             seat.shards = _share(shards, index, count)
-            seat.message = wire.pack_shards(seat.shards), wire.pack_shards(_share(upcoming, index, count)), spin
+            seat.message = (wire.pack_shards(seat.shards), wire.pack_shards(_share(upcoming, index, count)), spin)
             self._send(seat)
         pending, reading, busy = set(seats), 0.0, 0.0
         while pending:

@@ -53,5 +53,7 @@ class Desk:
         self.file = file
         page = mmap.ALLOCATIONGRANULARITY
         stride = -(-layout.nbytes // page) * page
-        self.vectors = Vectors(layout, lambda number: file.tensor(layout.nbytes, page + number * stride).view(layout.dtype))
+        self.vectors = Vectors(
+            layout, lambda number: file.tensor(layout.nbytes, page + number * stride).view(layout.dtype)
+        )
         self.place = memoryview(file.map(8)).cast("q")  # [0]: which of its shards it is computing, or IDLE

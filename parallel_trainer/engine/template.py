@@ -10,14 +10,12 @@ the data with it. Any child may ask for children too. Ownership is by socket: wh
 closes, for whatever reason, the template kills that child; when the owner goes, it kills them all.
 """
 
-import ctypes
 import gc
 import os
 import pickle
 import signal
 import socket
 import struct
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import wait
@@ -27,12 +25,12 @@ from typing import Any
 import torch.multiprocessing
 
 from parallel_trainer.engine.channel import Channel
+from parallel_trainer.environment import die_with_parent
 from parallel_trainer.errors import TrainingError
 
 _FORK = torch.multiprocessing.get_context("fork")
 _NUMBER = struct.Struct("q")
 _PATIENCE_SECONDS = 60  # with the template itself
-_PR_SET_PDEATHSIG = 1
 
 Target = Callable[[Channel, "Template"], None]
 
@@ -145,12 +143,6 @@ class Template:
             other.close()
         with suppress(ConnectionError):  # the owner has gone
             target(Channel(channel), self)
-
-
-def die_with_parent() -> None:
-    """On Linux, have the kernel kill this process, even if it is stopped or busy, when its parent dies."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _bury(child: BaseProcess, status: socket.socket) -> None:

@@ -33,5 +33,3 @@ class Audience:
         self._display(message)
         if isinstance(message, Event):
             call_back(self.callbacks, message, self.emit)
-
-

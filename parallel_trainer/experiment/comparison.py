@@ -36,7 +36,14 @@ class _Entrant:
         scores = [[_figure(by_fold[fold], metric, self.run) for fold in folds] for by_fold in self.results.values()]
         by_fold = [statistics.fmean(column) for column in zip(*scores, strict=True)]
         trials, spread = list(self.results), std_of([statistics.fmean(row) for row in scores])
-        return Side(self.run.path, trials, settings_without_seed(self.run, trials[0]), by_fold, statistics.fmean(by_fold), spread)
+        return Side(
+            self.run.path,
+            trials,
+            settings_without_seed(self.run, trials[0]),
+            by_fold,
+            statistics.fmean(by_fold),
+            spread,
+        )
 
 
 def compare_runs(run_a: Path, run_b: Path, trial_a: int | None, trial_b: int | None, metric: str | None) -> Comparison:
@@ -53,7 +60,9 @@ def compare_runs(run_a: Path, run_b: Path, trial_a: int | None, trial_b: int | N
     difference, interval, t, p = corrected_t_test([y - x for x, y in zip(a.scores, b.scores, strict=True)], ratio)
     higher = config.higher_is_better(metric)
     cautions = _cautions([first, second], [a, b], metric, len(folds), splits.count, difference)
-    return Comparison(metric, higher, folds, a, b, difference, interval, t, p, _verdict(difference, p, higher), cautions)
+    return Comparison(
+        metric, higher, folds, a, b, difference, interval, t, p, _verdict(difference, p, higher), cautions
+    )
 
 
 def corrected_t_test(
@@ -69,7 +78,7 @@ def corrected_t_test(
     if error <= 1e-12 * abs(mean):  # no spread to judge the difference by
         return mean, None, None, None
     margin = float(stats.t.ppf(1 - _LEVEL / 2, count - 1)) * error
-    return mean, (mean - margin, mean + margin), mean / error, float(2 * stats.t.sf(abs(mean / error), count - 1))
+    return (mean, (mean - margin, mean + margin), mean / error, float(2 * stats.t.sf(abs(mean / error), count - 1)))
 
 
 def _entrant(path: Path, trial: int | None) -> _Entrant:
@@ -107,9 +116,18 @@ def _check_same_folds(first: _Entrant, second: _Entrant, splits: Splits, fold: i
     names = f"{first.run.path} and {second.run.path}"
     mine, theirs = sides(splits), sides(second.run.splits())
     if len(mine) != len(theirs) or not all(map(np.array_equal, mine, theirs)):
-        raise InputError(f"{names} have different folds, so they cannot be paired. Give both the same data and `split`.")
-    a, b = (read_arrays(e.run.fold(next(iter(e.results)), FoldId(fold)).predictions).get("targets") for e in (first, second))
-    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and a.size == b.size and not np.allclose(a.ravel(), b.ravel()):
+        raise InputError(
+            f"{names} have different folds, so they cannot be paired. Give both the same data and `split`."
+        )
+    a, b = (
+        read_arrays(e.run.fold(next(iter(e.results)), FoldId(fold)).predictions).get("targets") for e in (first, second)
+    )
+    if (
+        isinstance(a, np.ndarray)
+        and isinstance(b, np.ndarray)
+        and a.size == b.size
+        and not np.allclose(a.ravel(), b.ravel())
+    ):
         raise InputError(f"{names} have different targets in the same rows, so they cannot be paired.")
 
 
@@ -123,7 +141,9 @@ def _verdict(difference: float, p: float | None, higher_is_better: bool | None) 
     return f"{'B' if (difference > 0) == higher_is_better else 'A'} is better, by more than noise."
 
 
-def _cautions(entrants: list[_Entrant], sides: list[Side], metric: str, used: int, total: int, difference: float) -> list[str]:
+def _cautions(
+    entrants: list[_Entrant], sides: list[Side], metric: str, used: int, total: int, difference: float
+) -> list[str]:
     cautions = []
     if any(side.seed_std is None for side in sides):
         cautions.append(

@@ -41,8 +41,12 @@ def _export_code(saved: SavedModels, output: Path, emit: Emit) -> dict[str, Any]
     part, known, record = saved.config.model, saved.preprocessing, saved.run.record
     if part.is_built_in:
         targets, channels = known.targets, saved.config.data.channels or "first"
-        info = ModelInfo(known.input_shapes, channels, targets.shape, targets.task, targets.classes, targets.outputs, "all")
-        write_text(output / "code" / "exported_model.py", source_code(saved.library.find(part, "model")(info, **part.args)))
+        info = ModelInfo(
+            known.input_shapes, channels, targets.shape, targets.task, targets.classes, targets.outputs, "all"
+        )
+        write_text(
+            output / "code" / "exported_model.py", source_code(saved.library.find(part, "model")(info, **part.args))
+        )
         return {"factory": "exported_model:build", "args": {}}
     if is_object(part.name):
         emit(Notice("The model was a Python object, so pass an instance of it to load.py's functions."))

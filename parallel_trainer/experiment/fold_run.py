@@ -84,7 +84,9 @@ class Plan:
     def event(self, job: Job, epoch: int, **details: Any) -> Event:
         kind: Any = "fold" if "result" in details else "epoch"
         settings = self.experiment.checked.points[job.trial - 1]
-        return Event(kind, self.folder.path, job.trial, job.fold.label, job.fold.nested or None, settings, epoch, **details)
+        return Event(
+            kind, self.folder.path, job.trial, job.fold.label, job.fold.nested or None, settings, epoch, **details
+        )
 
 
 class Outcome(NamedTuple):
@@ -191,7 +193,9 @@ class _FoldRun:
     def _report(self) -> None:
         fold, progress, epochs = self._fold, self._state.progress, self._fold.config.train.epochs
         loss, total = loss_figures(progress.totals)["loss"], epochs * fold.batches_per_epoch
-        self._host.emit(Advance(fold.trial.number, str(fold.id), progress.epoch + 1, epochs, progress.steps, total, loss))
+        self._host.emit(
+            Advance(fold.trial.number, str(fold.id), progress.epoch + 1, epochs, progress.steps, total, loss)
+        )
 
     def _save(self) -> None:
         if not self._plan.debug:
@@ -205,7 +209,9 @@ class _FoldRun:
         if fold.config.evaluation.report == "best" and progress.best_epoch is not None:
             state.network.load(state.best)
             epoch = progress.best_epoch
-        held_out = self._last.evaluation if self._last and epoch == progress.epoch and not len(fold.rows.inner) else None
+        held_out = (
+            self._last.evaluation if self._last and epoch == progress.epoch and not len(fold.rows.inner) else None
+        )
         held_out = held_out or score(fold, self._engine, Subset.HELD_OUT, fold.rows.held_out, epoch)
         test = score(fold, self._engine, Subset.TEST, test_rows(fold, self._plan.experiment.splits.test), epoch)
         weights = state.network.state_dict()
@@ -214,8 +220,8 @@ class _FoldRun:
             status="finished",
             epochs=progress.epoch,
             fingerprint=fingerprint(weights, held_out and held_out.outputs),
-            metrics=held_out and held_out.figures,
-            test_metrics=test and test.figures,
+            metrics=held_out.figures if held_out else None,
+            test_metrics=test.figures if test else None,
             reported_epoch=epoch,
             best_epoch=progress.best_epoch,
             stopped_early=progress.stopped_early,
@@ -228,7 +234,10 @@ class _FoldRun:
         classes = fold.trial.source.description.targets.classes
         for path, scored in ((folder.predictions, held_out), (folder.test_predictions, test)):
             if scored is not None:
-                write_arrays(path, {"rows": scored.rows, "outputs": scored.outputs, "targets": scored.targets, "classes": classes})
+                write_arrays(
+                    path,
+                    {"rows": scored.rows, "outputs": scored.outputs, "targets": scored.targets, "classes": classes},
+                )
         if progress.best_epoch not in (None, epoch):
             state.network.load(state.best)
             write_tensors(folder.best_weights, state.network.state_dict())

@@ -61,7 +61,9 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
         return spell(mapping[key])[:80] if key in mapping else "the default"
 
     return [
-        f"{key.removeprefix(_DIGEST)} changed" if key.startswith(_DIGEST) else f"{key}: {value(old, key)} → {value(new, key)}"
+        f"{key.removeprefix(_DIGEST)} changed"
+        if key.startswith(_DIGEST)
+        else f"{key}: {value(old, key)} → {value(new, key)}"
         for key in sorted({*old, *new})
         if json.dumps(old.get(key)) != json.dumps(new.get(key))
     ]

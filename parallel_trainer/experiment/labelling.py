@@ -31,7 +31,13 @@ def target_labels(values: np.ndarray, targets: Targets) -> np.ndarray:
 
 def as_columns(arrays: dict[str, Any]) -> dict[str, np.ndarray] | None:
     """Spread arrays over named columns; None if a row is more than a short vector."""
-    singular = {"rows": "row", "folds": "fold", "targets": "target", "predictions": "prediction", "probabilities": "probability"}
+    singular = {
+        "rows": "row",
+        "folds": "fold",
+        "targets": "target",
+        "predictions": "prediction",
+        "probabilities": "probability",
+    }
     columns = {}
     for name, heading in singular.items():
         if (array := arrays.get(name)) is None:

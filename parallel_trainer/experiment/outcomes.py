@@ -23,7 +23,13 @@ class Predictions:
     def to_dict(self) -> dict[str, Any]:
         """Return what `--json` prints."""
         output = self.output and str(self.output)
-        return {"run": str(self.run), "trial": self.trial, "folds": self.folds, "rows": len(self.predictions), "output": output}
+        return {
+            "run": str(self.run),
+            "trial": self.trial,
+            "folds": self.folds,
+            "rows": len(self.predictions),
+            "output": output,
+        }
 
 
 @dataclass(frozen=True)

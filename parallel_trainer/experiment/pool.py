@@ -51,7 +51,13 @@ class Pool:
     def __init__(
         self, plan: Plan, appetites: Mapping[Job, int], threads: int, template: Template, stop: StopRequest, emit: Emit
     ) -> None:
-        self._appetites, self._threads, self._template, self._stop, self._emit = appetites, threads, template, stop, emit
+        self._appetites, self._threads, self._template, self._stop, self._emit = (
+            appetites,
+            threads,
+            template,
+            stop,
+            emit,
+        )
         self._timeout_seconds = plan.trials[1].config.workers.timeout_seconds
         self._several_trials = len(plan.trials) > 1
         self._queue = deque(appetites)

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import numpy as np
 
-from parallel_trainer.data.files import Location
+from parallel_trainer.config.schema import Loss
 from parallel_trainer.errors import InputError
 from parallel_trainer.experiment.events import Emit
 from parallel_trainer.experiment.labelling import as_columns, labelled
 from parallel_trainer.experiment.outcomes import Predictions
 from parallel_trainer.experiment.requests import ModelRequest
-from parallel_trainer.experiment.saved_models import SavedModels
+from parallel_trainer.experiment.saved_models import NewRows, SavedModels
 from parallel_trainer.objectives.readings import estimates
 from parallel_trainer.runs.array_files import write_arrays
 from parallel_trainer.runs.csv_file import write_csv
@@ -19,12 +19,13 @@ from parallel_trainer.training.trial import load_trial
 from parallel_trainer.training.work import Subset
 
 
-def predict_rows(request: ModelRequest, data: Location, output: Path | None, emit: Emit) -> Predictions:
+def predict_rows(request: ModelRequest, data: NewRows, output: Path | None, emit: Emit) -> Predictions:
     saved = SavedModels(request, emit)
     if output is not None:
         _check_output(output, [data, saved.library.folder / (saved.config.data.path or "")])
     source = saved.other_rows(data, labelled=False)
-    trial = load_trial(saved.number, saved.config, source, None, saved.library)
+    unscored = saved.config.model_copy(update={"loss": Loss(name="mse"), "metrics": []})  # neither is called
+    trial = load_trial(saved.number, unscored, source, None, saved.library)
     rows, targets = np.arange(source.description.rows), saved.preprocessing.targets
     total = np.zeros(())
     for model, fold, engine in saved.revive(trial, saved.models, len(rows)):
@@ -39,7 +40,7 @@ def predict_rows(request: ModelRequest, data: Location, output: Path | None, emi
     return Predictions(saved.run.path, saved.number, [model.fold.label for model in saved.models], output, **arrays)
 
 
-def _check_output(output: Path, inputs: list[Location]) -> None:
+def _check_output(output: Path, inputs: list[NewRows]) -> None:
     if output.suffix.lower() not in (".csv", ".h5", ".hdf5") or output.is_dir():
         raise InputError(f"{output} must be a file whose name ends in .csv, .h5 or .hdf5.")
     if any(isinstance(path, Path) and path.resolve() == output.resolve() for path in inputs):

@@ -100,6 +100,10 @@ def summarise_data(trial: Trial) -> str:
     shapes = " and ".join("×".join(map(str, shape)) or "1" for shape in data.input_shapes)
     if data.input_shapes and len(data.input_shapes[0]) > 1:
         shapes += f", channels {data.channels}"
-    task = f"{data.targets.task} ({listing(data.targets.classes, limit=12)})" if data.targets.classes else data.targets.task
+    task = (
+        f"{data.targets.task} ({listing(data.targets.classes, limit=12)})"
+        if data.targets.classes
+        else data.targets.task
+    )
     rows = counted(data.rows, "row") + (f" of {shapes}" if shapes else "")
     return f"Data: {rows}; {task}; loss {config.loss.name}; {config.split.kind} split."

@@ -32,9 +32,9 @@ def open_run(experiment: Experiment, request: TrainRequest, say: Callable[[str],
             return folder
         if folder.exists():
             _clear_if_untrained(folder, identity)
-        elif request.out is None and (earlier := placement.latest_named(name)):
-            if changes := differences(earlier.record["identity"], identity):
-                say(f"This is a new experiment. Since {earlier.path}: {'; '.join(changes)}.")
+        earlier = placement.latest_named(name) if request.out is None and not placement.base.exists() else None
+        if earlier and (changes := differences(earlier.record["identity"], identity)):
+            say(f"This is a new experiment. Since {earlier.path}: {'; '.join(changes)}.")
         with folder.locked():
             record = {
                 "format": FORMAT,
@@ -103,7 +103,7 @@ def _create(folder: RunFolder, experiment: Experiment, record: dict[str, Any]) -
             "trial": number,
             "settings": point,
             "data": experiment.trials[number].source.description.digest,
-            "warm_start": warm.digest if (warm := experiment.warm_weights.get(number)) else None,
+            "warm_start": getattr(experiment.warm_weights.get(number), "digest", None),
         }
         for number, point in enumerate(experiment.checked.points, 1)
     ]

@@ -38,6 +38,9 @@ from parallel_trainer.runs.tensor_files import read_tensors
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.trial import Trial
 
+NewRows = Location | tuple[np.ndarray, ...]
+"""A file, named arrays, or the inputs and then any targets by position."""
+
 
 @dataclass(frozen=True)
 class SavedModel:
@@ -54,7 +57,7 @@ class SavedModels:
         torch.set_num_threads(1)
         self.run = RunFolder.open(request.run)
         self.number = pick_trial(request.trial, len(self.run.trial_numbers))
-        self.config = overridden(self.run.config(self.number), request)
+        self.config = _without_training_parts(overridden(self.run.config(self.number), request))
         self.splits = self.run.splits()
         self.library = recorded_library(self.run, request, emit)
         self._request, self._emit = request, emit
@@ -63,13 +66,22 @@ class SavedModels:
         if changes := differences(self.run.record["platform"], current_platform()):
             emit(Notice(f"The platform is not the run's ({'; '.join(changes)}), so last digits may differ.", True))
 
-    def other_rows(self, location: Location, *, labelled: bool) -> Source:
+    def other_rows(self, location: NewRows, *, labelled: bool) -> Source:
         if self.config.data.dataset is not None:
             raise InputError("This run's rows come from data.dataset, so its models cannot read a file of arrays.")
-        known = self.preprocessing
-        return load_like(location, self.config, self.library, known.input_shapes, known.targets, key="DATA", labelled=labelled)
+        known, config = self.preprocessing, self.config
+        if isinstance(location, tuple):
+            names = [*config.data.input_names, *[config.data.targets] * labelled]
+            if len(names) != len(location):
+                raise InputError(f"The run needs the arrays {listing(names)}, but was given {len(location)}.")
+            location = dict(zip(names, location, strict=True))
+        return load_like(
+            location, config, self.library, known.input_shapes, known.targets, key="DATA", labelled=labelled
+        )
 
-    def revive(self, trial: Trial, models: list[SavedModel], rows: int) -> Iterator[tuple[SavedModel, Fold, LocalEngine]]:
+    def revive(
+        self, trial: Trial, models: list[SavedModel], rows: int
+    ) -> Iterator[tuple[SavedModel, Fold, LocalEngine]]:
         """Yield each model on an engine, with its own fold's preprocessing, to score about `rows` rows."""
         threads = max(1, min(self._request.threads, rows // self.config.evaluation.shard_size))
         with ExitStack() as stack:
@@ -98,18 +110,28 @@ class SavedModels:
             others = f" Finished: {listing(finished)}." if finished else ""
             raise InputError(f"{self.run.path} has {which}. Train it first.{others}")
         if self._request.fold is None and chosen != [ALL] and len(chosen) < self.splits.count:
-            self._emit(Notice(f"Only {len(chosen)} of {self.splits.count} folds are finished: {listing(chosen)}.", True))
+            self._emit(
+                Notice(f"Only {len(chosen)} of {self.splits.count} folds are finished: {listing(chosen)}.", True)
+            )
         folders = {fold: self.run.fold(self.number, fold) for fold in chosen}
         return [SavedModel(f, finished[f], folders[f].weights, finished[f].reported_epoch or 0) for f in chosen]
 
 
 def overridden(config: Config, request: ModelRequest) -> Config:
     """Apply `--set`, which may only say where things lie now."""
-    movable = {"data.path", "data.inputs", "data.targets", "data.preload", "split.test", *(key for key, _ in config.parts())}
+    movable = {
+        "data.path",
+        "data.inputs",
+        "data.targets",
+        "data.groups",
+        "data.preload",
+        "split.test",
+        *(key for key, _ in config.parts()),
+    }
     settings = {}
     for key, value in request.overrides.items():
         if key not in movable:
-            raise InputError(f"--set {key} would change the experiment. A saved run takes only: {listing(sorted(movable), limit=20)}.")
+            raise InputError(f"--set {key} would change the run. It takes only: {listing(sorted(movable), limit=20)}.")
         settings[f"{key}.name" if isinstance(value, str) and key in dict(config.parts()) else key] = value
         if key in ("data.path", "split.test") and isinstance(value, str) and Path(value).exists():
             settings[key] = str(Path(value).absolute())
@@ -119,6 +141,13 @@ def overridden(config: Config, request: ModelRequest) -> Config:
         raise InputError("\n".join(message for _, message in explain(error))) from None
     types = dict(zip(changed.data.input_names, config.data.input_types.values(), strict=False))
     return changed.model_copy(update={"data": changed.data.model_copy(update={"input_types": types})})
+
+
+def _without_training_parts(config: Config) -> Config:
+    data = config.data.model_copy(update={"transform": None})
+    return config.model_copy(
+        update={"data": data, "optimizer": config.optimizer.model_copy(update={"constraint": None})}
+    )
 
 
 def recorded_library(run: RunFolder, request: ModelRequest, emit: Emit, *, copies_only: bool = False) -> Library:

@@ -60,7 +60,11 @@ def write_summary(run: RunFolder) -> None:
 
     def relative(folds: list[FoldResult]) -> list[FoldResult]:
         return [
-            replace(f, weights=f.weights and f.weights.relative_to(run.path), predictions=f.predictions and f.predictions.relative_to(run.path))
+            replace(
+                f,
+                weights=f.weights and f.weights.relative_to(run.path),
+                predictions=f.predictions and f.predictions.relative_to(run.path),
+            )
             for f in folds
         ]
 
@@ -73,11 +77,15 @@ def _trial(number: int, settings: dict[str, Any], folds: list[FoldResult]) -> Tr
     def over_folds(each: list[Figures | None]) -> tuple[Figures, Figures]:
         names = dict.fromkeys(name for figures in each for name in figures or {})
         columns = {name: [(figures or {}).get(name) for figures in each] for name in names}
-        return {n: mean_of(values) for n, values in columns.items()}, {n: std_of(values) for n, values in columns.items()}
+        return {n: mean_of(values) for n, values in columns.items()}, {
+            n: std_of(values) for n, values in columns.items()
+        }
 
     folds = [fold for fold in folds if fold.fold != "all"] or folds
     test_mean, test_std = over_folds([fold.test_metrics for fold in folds])
-    return TrialResult(number, settings, *over_folds([fold.metrics for fold in folds]), test_mean or None, test_std or None)
+    return TrialResult(
+        number, settings, *over_folds([fold.metrics for fold in folds]), test_mean or None, test_std or None
+    )
 
 
 class _Contest:
@@ -99,7 +107,9 @@ class _Contest:
             by_fold = [self._mean(trials, [fold]) for fold in self._folds]
             by_seed = [self._mean([trial], self._folds) for trial in trials]
             settings = settings_without_seed(self._run, trials[0])
-            candidates.append(Candidate(None, trials, settings, self._metric, mean_of(by_fold), std_of(by_fold), std_of(by_seed)))
+            candidates.append(
+                Candidate(None, trials, settings, self._metric, mean_of(by_fold), std_of(by_fold), std_of(by_seed))
+            )
         candidates.sort(key=lambda candidate: (candidate.mean is None, self._sign * (candidate.mean or 0)))
         return [replace(c, rank=None if c.mean is None else rank) for rank, c in enumerate(candidates, 1)]
 
@@ -114,5 +124,9 @@ class _Contest:
         scores = [choice["score"] for choice in choices]
         return NestedScore(self._metric, mean_of(scores), std_of(scores), choices)
 
-    def _mean(self, trials: Sequence[int], folds: Sequence[int], nested: Sequence[int | None] = (None,)) -> float | None:
-        return mean_of([self._scores.get((trial, fold, inner)) for trial in trials for fold in folds for inner in nested])
+    def _mean(
+        self, trials: Sequence[int], folds: Sequence[int], nested: Sequence[int | None] = (None,)
+    ) -> float | None:
+        return mean_of(
+            [self._scores.get((trial, fold, inner)) for trial in trials for fold in folds for inner in nested]
+        )

@@ -17,7 +17,7 @@ class Table(NamedTuple):
 def fold_table(result: RunResult, trial: TrialResult) -> Table:
     """Return a row for each of a trial's folds, and one for their mean and spread."""
     folds = [fold for fold in result.folds if fold.trial == trial.trial]
-    names, test_names = list(trial.mean), list(dict.fromkeys(name for f in folds for name in f.test_metrics or {}))
+    names, test_names = (list(trial.mean), list(dict.fromkeys(name for f in folds for name in f.test_metrics or {})))
 
     def row(fold: FoldResult) -> list[str]:
         if fold.status != "finished":
@@ -56,7 +56,7 @@ def remarks(result: RunResult) -> Iterator[str]:
     if failed := [f"trial {fold.trial} fold {fold.label}" for fold in folds if fold.status == "failed"]:
         yield f"Failed: {', '.join(failed)}. A trial with a failed fold has no mean and no rank."
     if any(fold.optimistic and fold.metrics for fold in result.folds):
-        yield "These scores are optimistic: the held-out fold chose the epoch. Set split.inner, such as 0.1, to cure that."
+        yield "These scores are optimistic: the held-out fold chose the epoch. Set split.inner to cure that."
     if result.nested:
         score = spell_figure(result.nested.mean, result.nested.std)
         yield f"Nested cross-validation gives the search an unbiased {result.nested.metric} of {score}."

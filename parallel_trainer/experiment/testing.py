@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Literal
 
-from parallel_trainer.data.files import Location
 from parallel_trainer.data.folds import NO_ROWS
 from parallel_trainer.data.loading import load_source
 from parallel_trainer.errors import InputError, listing
@@ -12,7 +11,7 @@ from parallel_trainer.experiment.fold_run import score, test_rows
 from parallel_trainer.experiment.preparation import load_test_source
 from parallel_trainer.experiment.requests import ModelRequest
 from parallel_trainer.experiment.results import RunResult
-from parallel_trainer.experiment.saved_models import SavedModel, SavedModels
+from parallel_trainer.experiment.saved_models import NewRows, SavedModel, SavedModels
 from parallel_trainer.experiment.summary import summarise
 from parallel_trainer.training.fingerprint import fingerprint
 from parallel_trainer.training.trial import Trial, load_trial
@@ -21,7 +20,7 @@ from parallel_trainer.training.work import Subset
 Epoch = int | Literal["best"] | None
 
 
-def test_models(request: ModelRequest, epoch: Epoch, data: Location | None, emit: Emit) -> RunResult:
+def test_models(request: ModelRequest, epoch: Epoch, data: NewRows | None, emit: Emit) -> RunResult:
     """Score each fold's held-out rows and the test set or, if `data` is given, that as the test set."""
     saved = SavedModels(request, emit)
     models = [_at_epoch(saved, model, epoch) for model in saved.models]
@@ -39,8 +38,8 @@ def test_models(request: ModelRequest, epoch: Epoch, data: Location | None, emit
             replace(
                 model.result,
                 fingerprint=fingerprint(engine.network.state_dict(), held_out and held_out.outputs),
-                metrics=held_out and held_out.figures,
-                test_metrics=test and test.figures,
+                metrics=held_out.figures if held_out else None,
+                test_metrics=test.figures if test else None,
                 weights=model.weights,
                 predictions=None,
                 reported_epoch=model.epoch,

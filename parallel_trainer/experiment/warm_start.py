@@ -117,8 +117,10 @@ def _from_run(run: RunFolder, config: WarmStart) -> dict[str, Tensor]:
     if (config.trial is None and count > 1) or (config.trial or 1) > count:
         raise InputError(f"Set warm_start.trial to one of {run.path}'s trials, 1 to {count}.", "warm_start")
     trial = config.trial or 1
-    folds = {_ANY_FOLD: FoldId.parse(str(config.fold))} if config.fold else {str(f): f for f in run.started_folds(trial)}
-    tensors = {}
+    folds = (
+        {_ANY_FOLD: FoldId.parse(str(config.fold))} if config.fold else {str(f): f for f in run.started_folds(trial)}
+    )
+    tensors: dict[str, Tensor] = {}
     for label, fold in folds.items():
         folder = run.fold(trial, fold)
         if (result := folder.result()) and result["status"] == "finished":

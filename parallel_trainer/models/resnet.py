@@ -8,9 +8,7 @@ from parallel_trainer.models.info import ModelInfo
 from parallel_trainer.models.layers import Axes, Residual, checked_sizes, dropout_layers
 
 
-def resnet(
-    info: ModelInfo, channels: Sequence[int] = (16, 32, 64), blocks: int = 1, dropout: float = 0.0
-) -> nn.Module:
+def resnet(info: ModelInfo, channels: Sequence[int] = (16, 32, 64), blocks: int = 1, dropout: float = 0.0) -> nn.Module:
     """A stage of `blocks` residual blocks for each width; every stage after the first halves the size."""
     axes = Axes(info, "resnet")
     sizes = checked_sizes(channels, "channels")

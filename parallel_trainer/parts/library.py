@@ -41,9 +41,10 @@ class Library:
     def object(self, name: str, key: str) -> Any:
         """Return what was handed to the Python API under a name such as `<model>`."""
         if name not in self.objects:
+            argument = "data" if key in ("data.path", "data.dataset") else key
             raise InputError(
                 f"{key} was a Python object, which a run folder does not store. "
-                f'Use the Python API, and pass it again with set={{"{key}": ...}}.'
+                f'Use the Python API, and pass it again with set={{"{argument}": ...}}.'
             )
         return self.objects[name]
 
@@ -68,7 +69,8 @@ class Library:
         check_arguments(found, part, key, complete=inspect.isclass(found))
         if inspect.isclass(found):
             seed_globals(0, Purpose.IMPORT)
-            return found(**part.args)
+            instance: Any = found(**part.args)
+            return instance
         return functools.partial(found, **part.args) if part.args else found
 
     def _import(self, location: str, key: str) -> ModuleType:

@@ -43,7 +43,7 @@ def object_digest(value: Any) -> str:
 def _contents(item: Any) -> Iterator[Any]:
     if isinstance(item, torch.Tensor):
         yield from (str(item.dtype), item.requires_grad, tuple(item.shape))
-        if not isinstance(item, torch.nn.parameter.UninitializedTensorMixin):
+        if not torch.nn.parameter.is_lazy(item):
             yield item.detach().to_dense().reshape(-1).contiguous().view(torch.uint8).numpy().data
     elif isinstance(item, np.ndarray) and not item.dtype.hasobject:
         yield from (item.dtype.str, item.shape, np.ascontiguousarray(item).reshape(-1).view(np.uint8).data)

@@ -23,7 +23,6 @@ from parallel_trainer.version import VERSION
 FORMAT = 1
 
 
-
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -31,7 +31,9 @@ class Placement:
                 self._home = self.base
             held = FileLock(self._home / ".run-number.lock").acquire()
         except OSError as error:
-            raise InputError(f"Cannot make the run folder {self.base}: {error.strerror}. Choose another --out.") from None
+            raise InputError(
+                f"Cannot make the run folder {self.base}: {error.strerror}. Choose another --out."
+            ) from None
         with held:
             yield
 
@@ -81,5 +83,7 @@ def _usable(folder: RunFolder) -> RunFolder:
     if not folder.exists() and not folder.lock_file.exists():
         for name in _OUR_NAMES:
             if (folder.path / name).exists():
-                raise InputError(f"{folder.path} is not a run folder, and its {name} would be lost. Choose another --out.")
+                raise InputError(
+                    f"{folder.path} is not a run folder, and its {name} would be lost. Choose another --out."
+                )
     return folder

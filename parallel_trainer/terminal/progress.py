@@ -9,7 +9,16 @@ from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextC
 from rich.text import Text
 
 from parallel_trainer.errors import plain_text
-from parallel_trainer.experiment.events import Advance, Event, Message, Notice, Planned, describe, name_fold, spell_figure
+from parallel_trainer.experiment.events import (
+    Advance,
+    Event,
+    Message,
+    Notice,
+    Planned,
+    describe,
+    name_fold,
+    spell_figure,
+)
 
 _REFRESH_SECONDS = 0.1
 _QUIET_SECONDS = 10.0  # between the plain lines of a sweep's epochs, or of one long epoch
@@ -77,7 +86,9 @@ class Display:
         self._shares[key] = step.steps / step.total_steps
         if self._bars is None:
             if rate > 0 and self._waited(_QUIET_SECONDS):
-                self._print(f"{title}: {self._shares[key]:.0%}  {detail}  {(step.total_steps - step.steps) / rate:.0f} s left")
+                self._print(
+                    f"{title}: {self._shares[key]:.0%}  {detail}  {(step.total_steps - step.steps) / rate:.0f} s left"
+                )
             return
         if key not in self._tasks and len(self._tasks) < _MOST_BARS:
             self._tasks[key] = self._bars.add_task(title, total=step.total_steps, completed=step.steps, detail="")

@@ -36,12 +36,17 @@ def comparison_text(comparison: Comparison) -> str:
     lines.append(f"B − A over {counted(comparison.folds, 'fold')}: {comparison.difference:+.4g}")
     if comparison.interval:
         low, high = comparison.interval
-        lines.append(f"95% interval {low:+.4g} to {high:+.4g}; corrected t = {comparison.t:.2f}, p = {comparison.p:.3g}")
+        lines.append(
+            f"95% interval {low:+.4g} to {high:+.4g}; corrected t = {comparison.t:.2f}, p = {comparison.p:.3g}"
+        )
     return "\n".join([*lines, comparison.verdict, *comparison.cautions])
 
 
 def table_text(table: Table) -> str:
     rows = [[" ".join(plain_text(cell).split()) for cell in row] for row in (table.header, *table.rows)]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(c + " " * (width - cell_len(c)) for c, width in zip(row, widths, strict=True)).rstrip() for row in rows]
+    lines = [
+        "  ".join(c + " " * (width - cell_len(c)) for c, width in zip(row, widths, strict=True)).rstrip()
+        for row in rows
+    ]
     return "\n".join([table.title, *lines] if table.title else lines)

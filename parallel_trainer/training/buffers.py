@@ -25,7 +25,9 @@ class Buffers:
         }
         sizes = [buffer.numel() * self._type(buffer).itemsize for buffer in self._initial.values()]
         starts = [0, *itertools.accumulate(-(-size // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for size in sizes)]
-        self._spans = {name: slice(at, at + size) for name, at, size in zip(names.values(), starts, sizes, strict=False)}
+        self._spans = {
+            name: slice(at, at + size) for name, at, size in zip(names.values(), starts, sizes, strict=False)
+        }
         self.nbytes = starts[-1]
 
     def attach(self, memory: Tensor, *, publish: bool) -> None:
@@ -35,7 +37,8 @@ class Buffers:
         self._live = self._views(private)
         self._published_bytes, self._live_bytes = memory.numpy(), private.numpy()
         self._slots = [
-            (module._buffers, attribute, self._live.get(name or "")) for (module, attribute), name in self._places.items()
+            (module._buffers, attribute, self._live.get(name or ""))
+            for (module, attribute), name in self._places.items()
         ]
         self._arrays: dict[tuple[nn.Module, str], np.ndarray] = {}
         if publish:

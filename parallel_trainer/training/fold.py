@@ -88,7 +88,13 @@ class Fold:
         data = self.trial.source.description
         targets = data.targets
         return ModelInfo(
-            data.input_shapes, data.channels, targets.shape, targets.task, targets.classes, targets.outputs, self.id.label
+            data.input_shapes,
+            data.channels,
+            targets.shape,
+            targets.task,
+            targets.classes,
+            targets.outputs,
+            self.id.label,
         )
 
     def _materialise(self, model: nn.Module, seed: int) -> None:

@@ -26,7 +26,9 @@ from parallel_trainer.training.work import Clock, Scored, Shard, Subset
 class Computer:
     """Computes shards in this process. `before_shard` is told of each, and may raise to abandon the work."""
 
-    def __init__(self, fold: Fold, network: Network, vectors: Vectors, before_shard: Callable[[Shard], None], clock: Clock) -> None:
+    def __init__(
+        self, fold: Fold, network: Network, vectors: Vectors, before_shard: Callable[[Shard], None], clock: Clock
+    ) -> None:
         self.reader = Reader(fold)
         self._clock = clock
         self._fold = fold

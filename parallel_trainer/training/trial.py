@@ -42,7 +42,7 @@ def load_trial(number: int, config: Config, source: Source, test_source: Source 
     assert config.loss is not None
 
     def optional(part: Part | None, key: str) -> Function | None:
-        return part and library.function(part, key)
+        return library.function(part, key) if part else None
 
     factory = library.find(config.model, "model")
     if not isinstance(factory, nn.Module):

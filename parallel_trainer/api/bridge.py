@@ -1,0 +1,119 @@
+"""Runs a coordinator in a fresh interpreter, and brings back its messages and its result.
+
+The caller's process may have used threads, CUDA or another hash seed, and has generators of its own. A fresh
+interpreter sees none of that, changes none of it, and never imports the caller's `__main__`.
+"""
+
+import importlib
+import pickle
+import random
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+
+from parallel_trainer.engine.channel import Channel
+from parallel_trainer.environment import coordinator_environment, die_with_parent
+from parallel_trainer.errors import InputError, Stopped, TrainerError, TrainingError, portable
+from parallel_trainer.experiment.events import Emit
+from parallel_trainer.experiment.signals import STOP_SIGNALS, leave_at_once
+
+_START = "import sys; sys.path[:] = sys.argv[2:]; import parallel_trainer.api.bridge as b; b.serve(int(sys.argv[1]))"
+
+
+class _Returned(NamedTuple):
+    value: Any
+
+
+def call_elsewhere(function: str, arguments: tuple[Any, ...], emit: Emit) -> Any:
+    """Return `function(*arguments, emit)`, where `function` is `module:name` within `experiment`."""
+    try:
+        payload = cloudpickle.dumps(arguments)
+    except Exception as error:
+        raise InputError(
+            f"An object in the config cannot be sent to the workers: {error}. "
+            "Open files, locks and the like must be made inside the function that uses them."
+        ) from None
+    ours, theirs = socket.socketpair()
+    with theirs:
+        # In a session of its own, so that a Ctrl-C reaches it once, from here.
+        process = subprocess.Popen(
+            [sys.executable, "-c", _START, str(theirs.fileno()), *map(str, sys.path)],
+            env=coordinator_environment(),
+            stdin=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,
+        )
+    channel = Channel(ours)
+    try:
+        channel.send((function, payload))
+        while not isinstance(message := channel.receive(), _Returned | TrainerError):
+            emit(message)
+        process.wait()
+    except ConnectionError:
+        raise TrainingError(f"The coordinator ended with status {process.wait()}. Call again to continue.") from None
+    except KeyboardInterrupt:
+        process.send_signal(signal.SIGINT)
+        while ours.recv(2**16):  # until it has saved and gone
+            pass
+        raise
+    finally:
+        ours.close()
+        process.kill()
+        process.wait()
+    if isinstance(message, TrainerError):
+        raise message
+    return message.value
+
+
+def call_here(function: str, arguments: tuple[Any, ...], emit: Emit) -> Any:
+    """As `call_elsewhere`, but in this process, where a debugger can follow."""
+    with _callers_state_kept():
+        return _find(function)(*arguments, emit)
+
+
+def serve(descriptor: int) -> None:
+    die_with_parent()
+    for number in STOP_SIGNALS:
+        signal.signal(number, leave_at_once)
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    channel = Channel(socket.socket(fileno=descriptor))
+    with suppress(ConnectionError):
+        function, payload = channel.receive()
+        try:
+            reply: _Returned | TrainerError = _Returned(_find(function)(*pickle.loads(payload), channel.send))
+        except Exception as error:
+            reply = portable(error)
+        channel.send(reply)
+        if isinstance(reply, Stopped):
+            sys.exit(reply.exit_status)
+
+
+def _find(function: str) -> Any:
+    module, _, name = function.partition(":")
+    return getattr(importlib.import_module(f"parallel_trainer.experiment.{module}"), name)
+
+
+@contextmanager
+def _callers_state_kept() -> Iterator[None]:
+    import torch
+
+    threads, dtype, path = torch.get_num_threads(), torch.get_default_dtype(), list(sys.path)
+    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.enable_grad():
+            yield
+    finally:
+        torch.set_num_threads(threads)
+        torch.set_default_dtype(dtype)
+        sys.path[:] = path
+        torch.set_rng_state(states[0])
+        np.random.set_state(states[1])
+        random.setstate(states[2])

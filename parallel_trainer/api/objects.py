@@ -1,0 +1,111 @@
+"""Turns a config that holds Python objects into plain data, and a table of the objects that it names."""
+
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from parallel_trainer.config import yaml_text
+from parallel_trainer.config.loading import ConfigFile, read_config
+from parallel_trainer.errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+_CALLED = ("model", "loss", "metrics", "dataset", "collate", "transform", "constraint", "callbacks", "name")
+
+
+class Objects:
+    def __init__(self) -> None:
+        self.named: dict[str, Any] = {}
+
+    def add(self, value: Any, label: str) -> str:
+        """Return the name, such as `<model>`, that stands for `value` in a config."""
+        for name, known in self.named.items():
+            if known is value:
+                return name
+        name, count = f"<{label}>", 1
+        while name in self.named:
+            name = f"<{label} {(count := count + 1)}>"
+        self.named[name] = value
+        return name
+
+    def plain(self, value: Any, key: str = "", depth: int = 0) -> Any:
+        """Return `value` with NumPy's numbers, tuples and paths made plain, and the user's parts named."""
+        if depth > yaml_text.MAX_DEPTH:
+            raise InputError(f"The config is nested more than {yaml_text.MAX_DEPTH} levels deep. Flatten it.")
+        if isinstance(value, os.PathLike):
+            return os.fspath(Path(value).absolute())
+        if isinstance(value, Mapping):
+            return {name: self.plain(item, f"{key}.{name}".lstrip("."), depth + 1) for name, item in value.items()}
+        if isinstance(value, list | tuple | range):
+            return [self.plain(item, key, depth + 1) for item in value]
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if ".args." in key or key.rpartition(".")[2] not in _CALLED:
+            raise InputError(
+                f"{key} is a {type(value).__name__}, which a config cannot hold. Use numbers, text, lists and "
+                "dicts, or bind it to the part with functools.partial."
+            )
+        label = getattr(value, "__name__", type(value).__name__).strip("<>")
+        return _import_path(value) or self.add(value, label)
+
+    def arrays(self, data: Any, groups: Any = None) -> dict[str, Any]:
+        """Return the `data` keys for a file, `(x, y)`, a mapping of arrays, or a Dataset."""
+        settings: dict[str, Any] = {}
+        if isinstance(data, str | os.PathLike):
+            if groups is not None and not isinstance(groups, str):
+                raise InputError("With data in a file, `groups` must be the name of one of its arrays.")
+            settings["data.path"] = data if str(data).startswith("builtin:") else self.plain(Path(data))
+            return settings | ({"data.groups": groups} if groups else {})
+        arrays: dict[str, Any] = {}
+        if isinstance(data, Mapping):
+            arrays = dict(data)
+        elif isinstance(data, tuple) and len(data) == 2:
+            arrays = {**inputs_by_name(data[0]), "y": data[1]}
+            settings |= {"data.inputs": list(arrays)[:-1], "data.targets": "y"}
+        elif hasattr(data, "shape") or not (hasattr(data, "__getitem__") or callable(data)):
+            raise InputError("`data` must be a pair (x, y), a mapping of arrays, a Dataset, or a file's path.")
+        else:
+            settings |= {"data.dataset": self.add(data, "dataset"), "data.path": None}
+        if groups is not None:
+            arrays |= {} if isinstance(groups, str) else {"groups": groups}
+            settings["data.groups"] = groups if isinstance(groups, str) else "groups"
+        if arrays:
+            settings["data.path"] = self.add({name: as_array(array) for name, array in arrays.items()}, "arrays")
+        return settings
+
+
+def config_file(config: PathLike | Mapping[str, Any] | None, objects: Objects, *, built_in: bool) -> ConfigFile:
+    if isinstance(config, str | os.PathLike):
+        return read_config(Path(config))
+    if config is None and built_in:
+        return read_config(None)
+    if not isinstance(config, Mapping | None):
+        raise InputError("`config` must be a path or a dict. Give a model as model=, and data as data=.")
+    document = objects.plain(config or {})
+    return ConfigFile("experiment", Path.cwd(), yaml_text.dump(document), document)
+
+
+def inputs_by_name(inputs: Any) -> dict[str, Any]:
+    """Name one array "x", and a tuple of them "x1", "x2", …"""
+    return {f"x{at}": array for at, array in enumerate(inputs, 1)} if isinstance(inputs, tuple) else {"x": inputs}
+
+
+def as_array(values: Any) -> np.ndarray:
+    try:
+        return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"The data cannot be made an array: {error}. Pad its rows, or use a Dataset.") from None
+
+
+def _import_path(value: Any) -> str | None:
+    """Name what can be imported by name, so that the run folder can find it again."""
+    module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", "")
+    loaded = sys.modules.get(module or "")
+    importable = module != "__main__" and getattr(loaded, "__file__", None) and getattr(loaded, name, None) is value
+    return f"{module}:{name}" if importable else None
