@@ -18,7 +18,7 @@ from parallel_trainer.experiment.recording import too_few_epochs
 from parallel_trainer.experiment.results import FoldResult
 from parallel_trainer.experiment.signals import StopRequest
 from parallel_trainer.experiment.stored import blank_result, store_result, stored_result
-from parallel_trainer.experiment.warm_start import apply_warm_start
+from parallel_trainer.experiment.warm_start import apply_warm_start, leak_warning
 from parallel_trainer.objectives.terms import loss_figures
 from parallel_trainer.optim.optimizer import Optimizer
 from parallel_trainer.runs.array_files import write_arrays
@@ -152,7 +152,10 @@ class _FoldRun:
             self._host.emit(Notice(f"Resuming {self._folder.path} after {done}."))
         else:
             if config.warm_start:
-                apply_warm_start(fold, state, self._plan.experiment.warm_weights[fold.trial.number])
+                warm = self._plan.experiment.warm_weights[fold.trial.number]
+                apply_warm_start(fold, state, warm)
+                if warning := leak_warning(fold, warm):
+                    self._host.warn(warning)
             state.progress.initial_fingerprint = fingerprint(state.network.state_dict())
             if warning := check_loss(fold, self._engine, state.progress.epoch + 1):
                 self._host.warn(warning)

@@ -61,7 +61,12 @@ def prepare(checked: CheckedConfig, objects: Mapping[str, Any], warn: Callable[[
         tensorboard.check_installed()
     splits = draw_splits(first.config, first.source, library, warn)
     by_trial = {n: warm[repr(trial.config.warm_start)] for n, trial in trials.items() if trial.config.warm_start}
-    return Experiment(checked, library, trials, splits, by_trial)
+    experiment = Experiment(checked, library, trials, splits, by_trial)
+    # A built-in model checks its arguments as it is built. The user's own may be slow or fail, so it waits its turn.
+    for trial in {repr((t.config.model, t.config.data)): t for t in trials.values()}.values():
+        if trial.config.model.is_built_in:
+            experiment.outline(trial.number, ALL).build_model()
+    return experiment
 
 
 def load_test_source(config: Config, source: Source, library: Library) -> Source | None:

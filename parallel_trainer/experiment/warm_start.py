@@ -1,11 +1,13 @@
 """Initial weights from a file or from another run. A key that does not fit is listed, never skipped."""
 
+import functools
 import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
@@ -31,13 +33,13 @@ class WarmWeights:
     """Tensors named `<fold>/model/<key>` and `<fold>/optimizer/<key>`, as the run folder's copy holds them."""
 
     tensors: dict[str, Tensor]
-    digest: str
+    run: RunFolder | None = None  # that they came from
 
-    @classmethod
-    def of(cls, tensors: dict[str, Tensor]) -> "WarmWeights":
+    @functools.cached_property
+    def digest(self) -> str:
         digest = xxhash.xxh3_128()
-        hash_tensors(digest, tensors)
-        return cls(tensors, digest.hexdigest())
+        hash_tensors(digest, self.tensors)
+        return digest.hexdigest()
 
 
 def load_warm_weights(config: WarmStart, folder: Path) -> WarmWeights:
@@ -45,10 +47,11 @@ def load_warm_weights(config: WarmStart, folder: Path) -> WarmWeights:
     if not path.exists():
         raise InputError(f"{path} does not exist. Paths in a config are relative to its folder.", _KEY)
     if path.is_dir():
-        return WarmWeights.of(_from_run(RunFolder.open(path), config))
+        run = RunFolder.open(path)
+        return WarmWeights(_from_run(run, config), run)
     if config.fold or config.trial or config.optimizer:
         raise InputError("warm_start's fold, trial and optimizer need a run folder, but its path is a file.", _KEY)
-    return WarmWeights.of({f"{_ANY_FOLD}/model/{name}": tensor for name, tensor in _from_file(path).items()})
+    return WarmWeights({f"{_ANY_FOLD}/model/{name}": tensor for name, tensor in _from_file(path).items()})
 
 
 def apply_warm_start(fold: Fold, state: FoldState, warm: WarmWeights) -> None:
@@ -74,6 +77,22 @@ def apply_warm_start(fold: Fold, state: FoldState, warm: WarmWeights) -> None:
             raise InputError(message, "warm_start.optimizer") from None
     state.progress.epoch = config.first_epoch - 1
     state.progress.steps = state.progress.epoch * fold.batches_per_epoch
+
+
+def leak_warning(fold: Fold, warm: WarmWeights) -> str | None:
+    """Say so if the initial weights were trained on rows that this fold holds out."""
+    config = fold.config.warm_start
+    if warm.run is None or config is None:
+        return None
+    if warm.run.record["trials"][(config.trial or 1) - 1]["data"] != fold.trial.source.description.digest:
+        return None
+    earlier = warm.run.splits().folds[FoldId.parse(str(config.fold or fold.id))]
+    if not len(seen := np.intersect1d(earlier.train, fold.rows.held_out)):
+        return None
+    return (
+        f"The warm start was trained on {len(seen)} of fold {fold.id}'s held-out rows, so its score will be "
+        "too good. Use the same split in both runs, and leave warm_start.fold unset."
+    )
 
 
 def _check_keys(own: Mapping[str, Tensor], given: Mapping[str, Tensor], source: str) -> None:

@@ -14,7 +14,7 @@ from parallel_trainer.config.sections import Part
 from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.data.source import Source
 from parallel_trainer.data.targets import Targets
-from parallel_trainer.errors import InputError, suggest
+from parallel_trainer.errors import InputError, listing, suggest
 from parallel_trainer.parts.library import Library, check_arguments
 
 Function = Callable[..., Any]
@@ -91,6 +91,7 @@ def resolve(config: Config, source: Source, library: Library) -> Config:
             "optimizer": config.optimizer.model_copy(update=config.optimizer.settings),
         }
     )
+    _check_class_weights(resolved, targets)
     _check_figures(resolved, targets)
     return resolved
 
@@ -108,6 +109,13 @@ def default_arguments(part: Part, library: Library, key: str) -> dict[str, Any]:
 
 def _with_default_arguments(part: Part, library: Library, key: str) -> Part:
     return part.model_copy(update={"args": default_arguments(part, library, key) | part.args})
+
+
+def _check_class_weights(config: Config, targets: Targets) -> None:
+    weights = config.loss.args["weight"] if config.loss and config.loss.name == "cross_entropy" else None
+    if isinstance(weights, list) and config.data.classes and len(weights) < targets.outputs:
+        message = f"loss.args.weight has {len(weights)} numbers, but there are {targets.outputs} classes."
+        raise InputError(f"{message} Give one for each of: {listing(config.data.classes)}.", "loss.args.weight")
 
 
 def _check_figures(config: Config, targets: Targets) -> None:

@@ -1,0 +1,1 @@
+"""Speed and memory, measured beside the peers. docs/performance.md has the figures."""

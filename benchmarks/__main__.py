@@ -1,0 +1,29 @@
+"""python -m benchmarks [SUITE …] [--repeats N]"""
+
+import argparse
+import importlib
+import tempfile
+from pathlib import Path
+
+from parallel_trainer.environment import usable_cpus
+from parallel_trainer.runs.provenance import current_platform
+
+SUITES = ("throughput", "built_in")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Runs ours and the peers in turn.")
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"Any of {', '.join(SUITES)}. Default: all.")
+    parser.add_argument("--repeats", type=int, default=5)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"there is no suite {min(unknown)}")
+    platform = current_platform()
+    print(f"{platform['cpu']}, {usable_cpus()} cores, torch {platform['torch']}; medians of {arguments.repeats}")
+    for name in arguments.suites or SUITES:
+        with tempfile.TemporaryDirectory() as scratch:
+            print(f"\n## {name}\n", flush=True)
+            importlib.import_module(f"benchmarks.{name}").run(Path(scratch), arguments.repeats)
+
+
+main()

@@ -1,0 +1,123 @@
+"""The promise, as a matrix. Every feature has a row here; every row runs on 1, 2, 3 and 8 workers and resumes."""
+
+import signal
+
+import h5py
+import numpy as np
+import pytest
+
+from tests.lab import blobs, part, signal_after
+
+LONG = {"train": {"epochs": 13, "batch_size": 16, "shard_size": 2}}  # 104 steps on 128 rows
+IMAGES, SEQUENCES = blobs(192, (1, 6, 6)), blobs(192, (5, 6))
+TOKENS = {"x": np.random.default_rng(0).integers(7, size=(96, 5)), "y": np.arange(96) % 7}
+VALUES = {"x": blobs()["x"], "y": blobs()["x"][:, :2] * 1.5}
+
+CASES = {
+    f"{name}, {batches} a round": (data, {**LONG, "model": part(model), "train.batches_per_round": batches})
+    for name, model, data in [
+        ("cnn", "models:cnn", IMAGES),
+        ("lstm", "models:Lstm", SEQUENCES),
+        ("transformer", "models:Transformer", SEQUENCES),
+    ]
+    for batches in (1, 4)
+} | {
+    "noise and sleeps": (blobs(192), {**LONG, "model": part("models:Noisy")}),
+    "built-in cnn, normalised": (IMAGES, {"model": "cnn", "data.normalize": "standard"}),
+    "built-in resnet": (IMAGES, {"model": {"name": "resnet", "args": {"channels": [4, 8]}}, "train.epochs": 1}),
+    "uneven shards": (blobs(100), {"train": {"epochs": 2, "batch_size": 23, "shard_size": 3, "batches_per_round": 2}}),
+    "float64, in order": (None, {"train.precision": "float64", "train.shuffle": False, "train.drop_last": True}),
+    "bfloat16": (IMAGES, {"model": part("models:cnn"), "train.precision": "bfloat16", "train.epochs": 1}),
+    "sgd, clipped": (
+        None,
+        {"optimizer": {"name": "sgd", "lr": 0.1, "momentum": 0.9, "clip_norm": 0.5, "clip_value": 0.2}},
+    ),
+    "adamw, cosine": (None, {"optimizer": {"amsgrad": True}, "schedule": {"name": "cosine", "warmup": 0.2}}),
+    "adadelta, constrained": (None, {"optimizer": {"name": "adadelta", "constraint": part("models:cap_rows")}}),
+    "class weights": (
+        None,
+        {"loss": {"name": "cross_entropy", "args": {"weight": [1, 2, 0.3], "label_smoothing": 0.1}}},
+    ),
+    "regression": (VALUES, {"loss": "l1", "metrics": ["rmse", "r2"]}),
+    "several labels": ({**VALUES, "y": VALUES["y"] > 0}, {"metrics": ["f1", "log_loss"]}),
+    "named losses": (None, {"model": part("models:Named"), "loss": part("objectives:named"), "metrics": []}),
+    "own metric": (None, {"metrics": [part("objectives:margins")]}),
+    "missing gradients": (
+        {**blobs(), "x": blobs()["x"] + 200 * (np.arange(96) % 17 == 0)[:, None]},
+        {"model": part("models:Heads")},
+    ),
+    "tied weights": (TOKENS, {"model": {"name": part("models:Tokens"), "args": {"tied": True}}}),
+    "sparse embedding": (TOKENS, {"model": {"name": part("models:Tokens"), "args": {"sparse": True}}}),
+    "lazy layers": (None, {"model": part("models:lazy")}),
+    "parametrized": (None, {"model": part("models:parametrized")}),
+    "complex weights": (None, {"model": part("models:Spectral")}),
+    "buffers and set_epoch": (None, {"model": part("models:Stateful"), "train.batches_per_round": 2}),
+    "transform": (None, {"data.transform": part("pipelines:jitter")}),
+    "transform with its own generator": (None, {"data.transform": part("pipelines:OwnGenerator")}),
+    "dataset": (None, {"data": {"dataset": part("pipelines:Points")}}),
+    "keyword inputs": (
+        None,
+        {"data.collate": part("pipelines:as_keywords"), "model": {"name": part("models:Named"), "output": "logits"}},
+    ),
+    "ragged outputs": (
+        None,
+        {
+            "data": {"dataset": part("pipelines:Sentences"), "collate": part("pipelines:pad")},
+            "model": part("models:PerToken"),
+            "loss": "cross_entropy",
+            "metrics": [],
+            "evaluation.shard_size": 2,
+        },
+    ),
+    "read ahead from disk": (
+        None,
+        {"data": {"path": "data.h5", "preload": False}, "data.transform": part("pipelines:jitter")},
+    ),
+    "best epoch, inner and test splits": (
+        None,
+        {
+            "split": {"folds": 3, "inner": 0.2, "test": 0.1},
+            "train.epochs": 9,
+            "optimizer.lr": 0.3,
+            "evaluation.report": "best",
+            "early_stopping.patience": 2,
+        },
+    ),
+    "warm start, frozen layer": (None, {"warm_start.path": "earlier", "model.frozen": ["0"]}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_any_number_of_workers_and_a_resume_give_the_same_bits(lab, case):
+    data, settings = CASES[case]
+    data = data or blobs()
+    lab.data(**data)
+    with h5py.File(lab.path / "data.h5", "w") as file:
+        file.update(data)
+    if "warm_start.path" in settings:
+        lab.train(out="earlier")
+    lab.config(settings)
+
+    reference = lab.train(threads=1)
+    assert reference.fold["fingerprint"] != reference.fold["initial_fingerprint"]
+    for threads in (2, 3, 8):
+        assert lab.train(threads=threads).bits() == reference.bits(), f"{threads} workers"
+
+    lab.train(threads=2, out="stopped", hook=signal_after(3), status=128 + signal.SIGINT)
+    resumed = lab.train(threads=3, out="stopped")
+    assert "Resuming" in resumed.stderr
+    assert resumed.bits() == reference.bits()
+
+
+def test_the_comparison_notices_another_shard_size(lab):
+    assert lab.train().bits() != lab.train(settings={"train.shard_size": 8}).bits()
+
+
+def test_debug_and_checkpoint_cadence_change_nothing(lab):
+    lab.data(**IMAGES)
+    lab.config({"model": part("models:cnn")})
+    reference = lab.train(threads=3)
+    assert lab.train(settings={"checkpoint.every_seconds": 0}).bits() == reference.bits()
+    debugged = lab.train("--debug", threads=3)
+    assert (debugged.fold["fingerprint"], debugged.history) == (reference.fold["fingerprint"], reference.history)
+    assert not list(debugged.folder.glob("checkpoint*"))

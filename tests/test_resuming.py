@@ -1,0 +1,398 @@
+"""Stops, crashes and damage: the same command again ends on the bits of an undisturbed run."""
+
+import errno
+import itertools
+import json
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from safetensors.numpy import load_file
+
+from parallel_trainer.engine import wire
+from parallel_trainer.engine.channel import Channel
+from parallel_trainer.experiment import recording
+from parallel_trainer.runs.checkpoint import Checkpoints
+from parallel_trainer.training.shard import Computer
+from tests import chaos
+from tests.lab import ROOT, Lab, after_steps, blobs, history_of, part, signal_after, wait_for
+
+SETTINGS = {"model": part("models:Noisy"), "train.epochs": 3}
+ROUNDS = 12
+EVERY_ROUND = {"checkpoint.every_seconds": 0}
+
+
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    with Lab(tmp_path_factory.mktemp("undisturbed")) as lab:
+        lab.config(SETTINGS)
+        return lab.train().bits()
+
+
+@pytest.fixture
+def lab(lab):
+    lab.config(SETTINGS)
+    return lab
+
+
+def once(name, action):
+    """Call `action` in the first process that gets here."""
+    try:
+        os.close(os.open(name, os.O_CREAT | os.O_EXCL))
+    except FileExistsError:
+        return
+    action()
+
+
+def on_call(owner, name, count, action):
+    """Return a hook that calls `action`, once in all, at a process's `count`-th call of a function."""
+
+    def hook():
+        original, counter = getattr(owner, name), itertools.count(1)
+
+        def patched(*args, **kwargs):
+            if next(counter) == count:
+                once("struck", action)
+            return original(*args, **kwargs)
+
+        setattr(owner, name, patched)
+
+    return hook
+
+
+def suicide(number=signal.SIGKILL):
+    return lambda: os.kill(os.getpid(), number)
+
+
+def pause():
+    """Say that the moment has come, and wait until the test has acted."""
+    Path("paused").touch()
+    wait_for(Path("go").exists)
+
+
+def paused(lab, steps=5, **options):
+    running = lab.start(*lab.arguments(out="run", **options), hook=after_steps(steps, pause))
+    wait_for((lab.path / "paused").exists)
+    return running
+
+
+@pytest.mark.parametrize("last_round", range(1, ROUNDS + 1))
+def test_resuming_after_any_round_on_other_workers(lab, expected, last_round):
+    lab.train(threads=1 + last_round % 3, out="run", hook=signal_after(last_round), status=130)
+    assert not (lab.path / "run/trial-1/fold-1/result.json").exists()
+    resumed = lab.train(threads=1 + (last_round + 1) % 3, out="run")
+    assert f"after {last_round} of {ROUNDS} steps" in resumed.stderr
+    assert resumed.bits() == expected
+
+
+def test_patience_and_the_best_epoch_survive_a_kill(lab):
+    lab.config(
+        {
+            "optimizer.lr": 0.3,
+            "train.epochs": 40,
+            "early_stopping.patience": 3,
+            "evaluation.report": "best",
+            **EVERY_ROUND,
+        }
+    )
+    whole = lab.train()
+    best = whole.fold["best_epoch"]
+    assert (whole.fold["epochs"], whole.fold["reported_epoch"], whole.fold["stopped_early"]) == (best + 3, best, True)
+    assert whole.fold["metrics"]["loss"] == min(line["validation"]["loss"] for line in whole.history)
+    lab.train(threads=2, out="run", hook=signal_after(4 * (best + 2) + 1, signal.SIGKILL), status=-9)
+    assert lab.train(threads=3, out="run").bits() == whole.bits()
+
+
+def hand_in_half():
+    def send(channel, message):
+        channel.socket.sendall((1000).to_bytes(8, "little") + b"half a message")
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    Channel.send = send
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [
+        on_call(Computer, "__init__", 1, suicide()),
+        on_call(Computer, "_take_gradient", 7, suicide()),
+        on_call(Computer, "_take_gradient", 7, lambda: os._exit(3)),
+        on_call(Computer, "evaluate", 3, suicide()),
+        on_call(wire, "pack_partial", 5, hand_in_half),
+    ],
+    ids=["starting", "computing", "by exit", "evaluating", "handing in"],
+)
+def test_a_worker_that_dies_is_replaced(lab, expected, hook):
+    done = lab.train(threads=2, hook=hook)
+    assert "A new one" in done.stderr
+    assert done.bits() == expected
+
+
+@pytest.mark.parametrize("victims", [slice(2, 3), slice(2, None), slice(1, 2)], ids=["one", "all", "template"])
+def test_killing_workers_during_the_update(lab, expected, victims):
+    running = paused(lab, threads=3)
+    for pid in running.processes()[victims]:
+        os.kill(pid, signal.SIGKILL)
+    (lab.path / "go").touch()
+    done = running.wait()
+    assert "A new one" in done.stderr
+    assert done.bits() == expected
+
+
+def test_a_stopped_worker_is_named_and_then_replaced(lab, expected):
+    running = paused(lab, threads=2, settings={"workers.timeout_seconds": 2})
+    victim = running.processes()[-1]
+    os.kill(victim, signal.SIGSTOP)
+    (lab.path / "go").touch()
+    done = running.wait()
+    assert f"(pid {victim}) has made no progress" in done.stderr
+    assert f"(pid {victim}) made no progress for 2 s" in done.stderr
+    assert done.bits() == expected
+
+
+@pytest.mark.parametrize(
+    ("send", "number", "status"),
+    [
+        (os.killpg, signal.SIGINT, 130),
+        (os.killpg, signal.SIGTERM, 143),
+        (os.kill, signal.SIGTERM, 143),
+        (os.kill, signal.SIGKILL, -9),
+    ],
+)
+def test_a_signal_leaves_nothing_behind_and_the_run_resumes(lab, expected, send, number, status):
+    shared_before = set(Path("/dev/shm").glob("*"))
+    running = paused(lab, threads=3)
+    assert len(running.processes()) == 5
+    os.kill(running.processes()[-1], signal.SIGSTOP)  # not even a hung worker delays it, or outlives it
+    send(running.pid, number)
+    (lab.path / "go").touch()
+    assert running.wait().status == status
+    assert set(Path("/dev/shm").glob("*")) <= shared_before
+    resumed = lab.train(threads=2, out="run")
+    assert ("Resuming" in resumed.stderr) == (number != signal.SIGKILL)
+    assert resumed.bits() == expected
+
+
+def test_a_second_ctrl_c_leaves_at_once(lab, expected):
+    running = paused(lab, threads=2, settings=EVERY_ROUND)
+    os.killpg(running.pid, signal.SIGINT)
+    wait_for(lambda: "Saving" in running.stderr)
+    os.killpg(running.pid, signal.SIGINT)
+    assert running.wait().status == 130
+    resumed = lab.train(out="run")
+    assert "after 4 of" in resumed.stderr
+    assert resumed.bits() == expected
+
+
+def test_a_kill_at_each_stage_of_each_save(lab, expected):
+    """Every file is synced and renamed, so dying before the n-th of those calls covers the whole run's stages."""
+
+    def die_at(count):
+        def hook():
+            counter = itertools.count(1)
+
+            def guard(original):
+                return lambda *args: suicide()() if next(counter) == count else original(*args)
+
+            os.fsync, os.replace = guard(os.fsync), guard(os.replace)
+
+        return hook
+
+    lab.train(out="run", hook=signal_after(2), status=130)
+    shutil.copytree(lab.path / "run", lab.path / "stopped")
+    for resuming in (False, True):
+        for count in itertools.count(1):
+            shutil.rmtree(lab.path / "run")
+            if resuming:
+                shutil.copytree(lab.path / "stopped", lab.path / "run")
+            if lab.start(*lab.arguments(out="run"), hook=die_at(count)).wait().status == 0:
+                break
+            assert lab.train(out="run").bits() == expected, count
+        assert count > 15
+
+
+@pytest.mark.parametrize("damage", ["cut", "empty", "tensor byte", "header byte", "both"])
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(lab, expected, damage):
+    lab.train(out="run", settings=EVERY_ROUND, hook=signal_after(7, signal.SIGKILL), status=-9)
+    checkpoints = Checkpoints(lab.path / "run/trial-1/fold-1")
+    content = checkpoints.newest.read_bytes()
+    damaged = {
+        "tensor byte": content[:-1] + bytes([content[-1] ^ 1]),
+        "header byte": content.replace(b'steps\\": 6', b'steps\\": 7'),
+        "cut": content[:-10],
+    }.get(damage, b"")
+    assert damaged != content
+    checkpoints.newest.write_bytes(damaged)
+    if damage == "both":
+        checkpoints.previous.write_bytes(b"")
+    resumed = lab.train(threads=2, out="run")
+    assert "checkpoint.safetensors is damaged" in resumed.stderr
+    assert ("Going on from the start" if damage == "both" else "after 5 of") in resumed.stderr
+    assert resumed.bits() == expected
+
+
+def fill_the_disk():
+    def fsync(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    os.fsync = fsync
+
+
+def limit_file_size():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+
+
+@pytest.mark.parametrize(("action", "cause"), [(fill_the_disk, "No space left"), (limit_file_size, "File too large")])
+def test_a_full_disk_gets_a_plain_message_and_spares_the_older_checkpoint(lab, expected, action, cause):
+    failed = lab.train(out="run", settings=EVERY_ROUND, hook=after_steps(6, action), status=1)
+    assert cause in failed.stderr
+    assert "Traceback" not in failed.stderr
+    resumed = lab.train(out="run")
+    assert "after 5 of" in resumed.stderr
+    assert resumed.bits() == expected
+
+
+def test_a_model_of_100_mb_needs_nothing_from_dev_shm(lab):
+    lab.config(
+        {
+            "model.args.hidden": [5000, 5000],
+            "optimizer": "sgd",
+            "train": {"epochs": 1, "batch_size": 64, "shard_size": 32},
+        }
+    )
+    running = paused(lab, steps=1, threads=2)
+    for pid in running.processes():
+        assert "/dev/shm" not in Path(f"/proc/{pid}/maps").read_text()
+    running.kill()
+    small_shm = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=64m none /dev/shm && exec "$@"', "-"]
+    if shutil.which("unshare") and subprocess.run([*small_shm, "true"], capture_output=True).returncode == 0:
+        command = [*small_shm, sys.executable, ROOT / "cli.py", *map(str, lab.arguments(threads=2))]
+        assert subprocess.run(command, cwd=lab.path, capture_output=True).returncode == 0
+
+
+@pytest.mark.parametrize("change", ["setting", "data", "code", "imported code"])
+def test_a_changed_experiment_is_refused_by_out_and_gets_a_new_default_folder(lab, change):
+    lab.write("sizes.py", "CLASSES = 3\n")
+    lab.write("net.py", "import torch, sizes\ndef build(): return torch.nn.Linear(6, sizes.CLASSES)\n")
+    lab.config({"model": "net.py:build"})
+    first = lab.train(out=None)
+    if change == "data":
+        data = blobs()
+        data["x"][50, 3] += 0.001
+        lab.data(**data)
+    elif change == "setting":
+        lab.config({"model": "net.py:build", "optimizer.lr": 0.02})
+    else:
+        file = lab.path / ("net.py" if change == "code" else "sizes.py")
+        file.write_text(file.read_text() + "# edited\n")
+    shown = {
+        "setting": "optimizer.lr: 0.01 → 0.02",
+        "data": "the data's values changed",
+        "code": "the code in net.py changed",
+        "imported code": "the code in sizes.py changed",
+    }[change]
+    assert lab.refusal(out=first.run).splitlines()[1:-1] == [f"  {shown}"]
+    second = lab.train(out=None)
+    assert second.run != first.run
+    assert shown in second.stderr
+
+
+def test_a_changed_platform_is_refused_unless_it_is_accepted(lab, expected):
+    def upgrade():
+        platform = recording.current_platform()
+        recording.current_platform = lambda: platform | {"torch": "9.9"}
+
+    lab.train(out="run", hook=signal_after(3), status=130)
+    message = lab.train(out="run", hook=upgrade, status=2).json["error"]
+    assert "→ 9.9" in message
+    assert "--accept-platform" in message
+    assert lab.train("--accept-platform", out="run", hook=upgrade).bits() == expected
+    (change,) = json.loads((lab.path / "run/run.json").read_text())["platform_changes"]
+    assert change["platform"]["torch"] == "9.9"
+
+
+def test_two_commands_share_a_folder_but_not_a_fold(lab, expected):
+    first = paused(lab)
+    assert f"process {first.pid} on" in lab.refusal(out="run")
+    assert lab.train("--fold", 2, out="run").fold["status"] == "finished"
+    (lab.path / "go").touch()
+    assert first.wait().bits() == expected
+    assert len(json.loads((lab.path / "run/summary.json").read_text())["folds"]) == 2
+
+
+@pytest.mark.parametrize("settings", [{}, {"evaluation.every": 2, "evaluation.report": "best"}])
+def test_more_epochs_extend_a_finished_run_and_fewer_are_refused(lab, settings):
+    lab.config(SETTINGS | settings)
+    short = lab.train(out=None)
+    longer = lab.train(out=None, threads=2, settings={"train.epochs": 6})
+    assert longer.run == short.run
+    assert "Resuming" in longer.stderr
+    assert longer.bits() == lab.train(settings={"train.epochs": 6}).bits()
+    assert "already reached epoch 6" in lab.refusal(out=None)
+
+
+def test_epochs_are_part_of_the_experiment_when_a_schedule_uses_them(lab):
+    lab.config({"schedule": "cosine"})
+    lab.train(out="run")
+    assert "train.epochs: 2 → 3" in lab.refusal(out="run", settings={"train.epochs": 3})
+
+
+def test_a_finished_fold_is_reported_not_trained_even_after_a_move(lab, expected):
+    lab.train(out="run")
+    (lab.path / "run").rename(lab.path / "moved")
+    again = lab.train(out="moved", hook=after_steps(1, suicide()))
+    assert "already finished" in again.stderr
+    assert again.bits() == expected
+
+
+@pytest.mark.parametrize("out", [None, "run"])
+def test_fresh_makes_a_numbered_folder_that_later_commands_continue(lab, expected, out):
+    first = lab.train(out=out)
+    lab.train("--fresh", out=out, hook=signal_after(2), status=130)
+    continued = lab.train(out=out)
+    assert continued.run.name == f"{first.run.name}-2"
+    assert "Resuming" in continued.stderr
+    assert continued.bits() == first.bits() == expected
+
+
+def test_snapshots_are_numbered_and_only_the_last_are_kept(lab):
+    done = lab.train(settings={"train.epochs": 7, "checkpoint": {"snapshot_every": 2, "keep_last": 2}})
+    assert sorted(path.name for path in (done.folder / "snapshots").iterdir()) == [
+        "epoch-0004.safetensors",
+        "epoch-0006.safetensors",
+    ]
+    at_4 = lab.train(settings={"train.epochs": 4})
+    snapshot = load_file(done.folder / "snapshots/epoch-0004.safetensors")
+    assert {name: value.tobytes() for name, value in snapshot.items()} == {
+        name: value.tobytes() for name, value in at_4.weights.items()
+    }
+
+
+def test_checkpoints_follow_the_clock(lab):
+    def slow_round():
+        time.sleep(0.6)
+
+    def hook():
+        after_steps(3, slow_round)()
+        after_steps(4, suicide())()
+
+    lab.train(out="run", settings={"checkpoint.every_seconds": 0.5}, hook=hook, status=-9)
+    assert "after 3 of" in lab.train(out="run").stderr
+
+
+def test_a_history_line_cut_short_is_not_repeated(lab, expected):
+    lab.train(out="run", hook=signal_after(6), status=130)
+    with (lab.path / "run/trial-1/fold-1/history.jsonl").open("a") as file:
+        file.write('{"epoch": 2, "ste')
+    assert lab.train(out="run").bits() == expected
+    assert [line["epoch"] for line in history_of(lab.path / "run/trial-1/fold-1")] == [1, 2, 3]
+
+
+def test_random_kills(tmp_path):
+    assert chaos.run(tmp_path, kills=20, seed=0).kills.total() >= 20
