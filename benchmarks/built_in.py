@@ -40,7 +40,7 @@ def run(scratch: Path, repeats: int) -> None:
 def watch(epochs: int) -> Figures:
     """Train with a stopwatch on the bookkeeping. A difference of two whole runs would drown in their noise."""
     from parallel_trainer.config.loading import check_config, read_config
-    from parallel_trainer.experiment.fold_run import _FoldRun
+    from parallel_trainer.experiment.fold_run import FoldRun
     from parallel_trainer.experiment.requests import TrainRequest
     from parallel_trainer.experiment.run import run_experiment
     from parallel_trainer.terminal.progress import Display
@@ -57,14 +57,14 @@ def watch(epochs: int) -> Figures:
 
         return wrapper
 
-    def finish(fold_run: _FoldRun, original: Callable[[_FoldRun], Any] = _FoldRun._finish) -> Any:
+    def finish(fold_run: FoldRun, original: Callable[[FoldRun], Any] = FoldRun._finish) -> Any:
         family = [psutil.Process(), *psutil.Process().children(recursive=True)]
         figures["mebibytes"] = sum(process.memory_full_info().pss for process in family) / 2**20
         return original(fold_run)
 
-    for owner, name in ((_FoldRun, "_save"), (_FoldRun, "_end_epoch"), (_FoldRun, "_report"), (loop, "_end_epoch")):
+    for owner, name in ((FoldRun, "_save"), (FoldRun, "_end_epoch"), (FoldRun, "_report"), (loop, "_end_epoch")):
         setattr(owner, name, timed(getattr(owner, name), "bookkeeping"))
-    _FoldRun._train, _FoldRun._finish = timed(_FoldRun._train, "training"), finish
+    FoldRun._train, FoldRun._finish = timed(FoldRun._train, "training"), finish
     config = check_config(read_config(None), {"train.epochs": epochs})
     run_experiment(TrainRequest(config, [3], [1], threads=8, fresh=True), Display())
     return {"overhead": figures["bookkeeping"] / figures["training"], "mebibytes": figures["mebibytes"]}

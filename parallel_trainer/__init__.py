@@ -5,6 +5,7 @@ starts at once.
 """
 
 import importlib
+import random
 from typing import TYPE_CHECKING, Any
 
 from parallel_trainer.errors import InputError, TrainerError, TrainingError
@@ -38,7 +39,10 @@ __all__ = [  # noqa: F405
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module("parallel_trainer.api"), name)
+    state = random.getstate()  # importing rich draws from the caller's generator
+    api = importlib.import_module("parallel_trainer.api")
+    random.setstate(state)
+    return getattr(api, name)
 
 
 def __dir__() -> list[str]:

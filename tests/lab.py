@@ -250,11 +250,25 @@ class Lab:
     def sweep(self, *more, status=0, hook=None, **options):
         return self.command(*self.arguments("sweep", *more, **options), status=status, hook=hook)
 
-    def refusal(self, *more, command="train", **options):
+    def refusal(self, *more, command="train", hook=None, **options):
         """Return the message for bad input, having checked its status and that it has no traceback."""
-        done = self.command(*self.arguments(command, *more, **options), status=2)
+        done = self.command(*self.arguments(command, *more, **options), status=2, hook=hook)
         assert "Traceback" not in done.stderr
         return done.json["error"]
+
+    def check_promise(self, threads=(2, 3, 8), stops=(3,)):
+        """Check that config.yaml gives one worker's bits on others, and after stops at these steps."""
+        reference = self.train(threads=1)
+        assert reference.fold["fingerprint"] != reference.fold["initial_fingerprint"]
+        for count in threads:
+            assert self.train(threads=count).bits() == reference.bits(), f"{count} workers"
+        out = f"stopped{next(self._numbers)}"
+        for before, stop in itertools.pairwise([0, *stops]):
+            self.train(threads=2, out=out, hook=signal_after(stop - before), status=128 + signal.SIGINT)
+        resumed = self.train(threads=3, out=out)
+        assert "Resuming" in resumed.stderr
+        assert resumed.bits() == reference.bits()
+        return reference
 
     def python(self, *arguments, environment=None, status=0):
         """Run a new interpreter, for what a fork cannot show."""

@@ -14,7 +14,9 @@ CLEAN = "data:\n  path: data.npz\nmodel: mlp\ntrain: {epochs: 1}\noptimizer:\n  
 SPELLINGS = {
     "1e-3": CLEAN.replace("0.001", "1e-3").encode(),
     "1.0e-3": CLEAN.replace("0.001", "1.0e-3").encode(),
-    "order and comments": b"# caf\xe9\noptimizer: {lr: 0.001, name: sgd}  # x\ntrain: {epochs: 1}\nmodel: mlp\ndata: {path: data.npz}",
+    "order and comments": (
+        b"# caf\xe9\noptimizer: {lr: 0.001, name: sgd}  # x\ntrain: {epochs: 1}\nmodel: mlp\ndata: {path: data.npz}"
+    ),
     "CRLF and a BOM": codecs.BOM_UTF8 + CLEAN.replace("\n", "\r\n").encode(),
     "UTF-16": CLEAN.encode("utf-16"),
     "defaults spelt out": CLEAN.replace("mlp", "{name: mlp, args: {dropout: 0}}").encode()

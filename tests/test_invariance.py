@@ -1,12 +1,10 @@
-"""The promise, as a matrix. Every feature has a row here; every row runs on 1, 2, 3 and 8 workers and resumes."""
-
-import signal
+"""The promise, as a matrix. Every feature has a row here, or calls `Lab.check_promise` beside its own tests."""
 
 import h5py
 import numpy as np
 import pytest
 
-from tests.lab import blobs, part, signal_after
+from tests.lab import blobs, part
 
 LONG = {"train": {"epochs": 13, "batch_size": 16, "shard_size": 2}}  # 104 steps on 128 rows
 IMAGES, SEQUENCES = blobs(192, (1, 6, 6)), blobs(192, (5, 6))
@@ -97,16 +95,7 @@ def test_any_number_of_workers_and_a_resume_give_the_same_bits(lab, case):
     if "warm_start.path" in settings:
         lab.train(out="earlier")
     lab.config(settings)
-
-    reference = lab.train(threads=1)
-    assert reference.fold["fingerprint"] != reference.fold["initial_fingerprint"]
-    for threads in (2, 3, 8):
-        assert lab.train(threads=threads).bits() == reference.bits(), f"{threads} workers"
-
-    lab.train(threads=2, out="stopped", hook=signal_after(3), status=128 + signal.SIGINT)
-    resumed = lab.train(threads=3, out="stopped")
-    assert "Resuming" in resumed.stderr
-    assert resumed.bits() == reference.bits()
+    lab.check_promise()
 
 
 def test_the_comparison_notices_another_shard_size(lab):

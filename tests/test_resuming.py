@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 from safetensors.numpy import load_file
 
-from parallel_trainer.engine import wire
+from parallel_trainer.engine import wire, worker
 from parallel_trainer.engine.channel import Channel
 from parallel_trainer.experiment import recording
 from parallel_trainer.runs.checkpoint import Checkpoints
@@ -120,7 +120,7 @@ def hand_in_half():
 @pytest.mark.parametrize(
     "hook",
     [
-        on_call(Computer, "__init__", 1, suicide()),
+        on_call(worker._Worker, "__init__", 1, suicide()),
         on_call(Computer, "_take_gradient", 7, suicide()),
         on_call(Computer, "_take_gradient", 7, lambda: os._exit(3)),
         on_call(Computer, "evaluate", 3, suicide()),

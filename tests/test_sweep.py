@@ -102,7 +102,7 @@ def test_free_workers_join_the_fold_that_is_still_running(lab):
 def test_a_failed_fold_is_shown_and_the_others_go_on(lab):
     lab.write(
         "net.py",
-        "import torch\ndef build(info, bad):\n    assert info.fold != bad, 'no luck'\n    return torch.nn.Linear(6, 3)\n",
+        "import torch\ndef build(info, bad):\n assert info.fold != bad, 'no luck'\n return torch.nn.Linear(6, 3)\n",
     )
     lab.config({"model": {"name": "net.py:build"}, "grid": {"model.args.bad": [2, 0]}})
     answer = lab.sweep(threads=2, status=1).json
@@ -115,7 +115,7 @@ def test_a_failed_fold_is_shown_and_the_others_go_on(lab):
 
 def test_a_fold_held_by_another_command_is_left_to_it(lab):
     def hook():
-        fold_run._FoldRun._train = lambda _: (lab.path / "held").touch() or time.sleep(100)
+        fold_run.FoldRun._train = lambda _: (lab.path / "held").touch() or time.sleep(100)
 
     holder = lab.start(*lab.arguments("train", "--fold", 2, out="run"), hook=hook)
     wait_for((lab.path / "held").exists)

@@ -8,7 +8,16 @@ import click
 from parallel_trainer.commands import options
 from parallel_trainer.commands.output import Answer, answering
 from parallel_trainer.config.loading import check_config, read_config
+from parallel_trainer.errors import InputError
 from parallel_trainer.experiment.requests import FoldLabel, train_request
+
+_SHORT_FORMS = {
+    "epochs": "train.epochs",
+    "batch_size": "train.batch_size",
+    "seed": "seed",
+    "patience": "early_stopping.patience",
+    "strategy": "strategy",
+}
 
 
 def _training_options(command: options.Command) -> options.Command:
@@ -17,6 +26,10 @@ def _training_options(command: options.Command) -> options.Command:
         options.threads,
         options.trial,
         options.overrides,
+        *(
+            click.option(f"--{name.replace('_', '-')}", type=int, metavar="N", help=f"Short for --set {key}=N.")
+            for name, key in _SHORT_FORMS.items()
+        ),
         click.option("--out", type=options.PATH, metavar="DIR", help="The run folder. Default: runs/NAME-HASH."),
         click.option("--fresh", is_flag=True, help="Train again, into a new numbered folder. Deletes nothing."),
         click.option("--debug", is_flag=True, help="One process, no checkpoints, and exceptions left to a debugger."),
@@ -52,6 +65,9 @@ def sweep(**arguments: Any) -> Answer:
 
 
 def _run(config: Path | None, overrides: dict[str, Any], **arguments: Any) -> Answer:
+    for name, key in _SHORT_FORMS.items():
+        if (value := arguments.pop(name)) is not None and overrides.setdefault(key, value) != value:
+            raise InputError(f"--{name.replace('_', '-')} and --set {key} disagree. Give one of them.")
     request = train_request(check_config(read_config(config), overrides), **arguments)
 
     from parallel_trainer.experiment.run import run_experiment

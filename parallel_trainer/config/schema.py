@@ -1,67 +1,14 @@
-"""Every config key, with its type, default and description. docs/config.md is made from this file."""
+"""One trial's settings: every key with its type, default and description. docs/config.md is made from them."""
 
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from parallel_trainer.config import built_in
-from parallel_trainer.config.sections import Named, Part, Section
-from parallel_trainer.errors import suggest
-
-Task = Literal["classification", "multilabel", "regression"]
-Channels = Literal["first", "last", "none"]
-SplitKind = Literal[
-    "kfold", "stratified", "group", "stratified_group", "leave_one_group_out", "time_series", "holdout", "given"
-]
-Fraction = Annotated[float, Field(ge=0, lt=1)]
-
-
-class Data(Section):
-    path: str | None = Field(None, description=f"An HDF5 or NPZ file, relative to the config, or `{built_in.DIGITS}`.")
-    inputs: str | Annotated[list[str], Field(min_length=1)] | None = Field(
-        None, description="The input array, or a list that becomes `forward`'s arguments. Default: `x`."
-    )
-    targets: str = Field("y", description="The array of targets.")
-    groups: str | None = Field(
-        None, description="An array of group labels. A group never lies on both sides of any split."
-    )
-    task: Task | None = Field(None, description="Default: inferred from the loss and the targets.")
-    classes: list[int | float | str | bool] | None = Field(
-        None, description="The labels, in the order of the model's outputs. Default: those found, sorted."
-    )
-    input_types: dict[str, Literal["float", "integer"]] = Field(
-        {}, description="What the model is given, by array. Default: signed and wide integers stay integers."
-    )
-    normalize: Literal["none", "standard"] = Field(
-        "none", description="`standard`: zero mean and unit variance, fitted on the fold's training rows."
-    )
-    channels: Channels | None = Field(
-        None, description="The channel axis of inputs with three or more axes. Default: from their shape."
-    )
-    preload: bool | None = Field(
-        None, description="`false` leaves HDF5 inputs on disk and reads ahead. Default: load up to 2 GiB."
-    )
-    dataset: Part | None = Field(None, description="Gives a map-style `Dataset` of `(inputs, target)`.")
-    collate: Part | None = Field(None, description="Turns one shard's items into `(inputs, target)`.")
-    transform: Part | None = Field(None, description="`f(inputs, target)`, applied to training shards.")
-
-    @model_validator(mode="after")
-    def _check_source(self) -> Self:
-        if self.dataset is None:
-            if self.path is None:
-                raise ValueError("there is no data. Set data.path to a file, or data.dataset to a Dataset.")
-            return self
-        for key in ("inputs", "input_types", "normalize", "preload", "classes"):
-            if getattr(self, key) != Data.model_fields[key].default:
-                raise ValueError(f"{key} has no effect on a Dataset, which makes its own items. Remove it.")
-        if self.groups is not None and self.path is None:
-            raise ValueError("groups names an array, so data.path must name the file that holds it.")
-        return self
-
-    @property
-    def input_names(self) -> list[str]:
-        return self.inputs if isinstance(self.inputs, list) else [self.inputs or "x"]
+from parallel_trainer.config.data import Data, Split
+from parallel_trainer.config.optimization import EarlyStopping, Optimizer, Schedule
+from parallel_trainer.config.sections import Part, Section
 
 
 class Model(Part):
@@ -88,46 +35,6 @@ class Metric(Part):
         return self.label or self.name.strip("<>").rpartition(":")[2]
 
 
-class Split(Section):
-    kind: SplitKind | None = Field(None, description="Default: follows from the targets and `data.groups`.")
-    folds: int | None = Field(None, ge=2, le=10_000, description="The number of folds. Default: 5.")
-    seed: int = Field(0, ge=0, lt=2**32, description="Seeds the splits alone; it does not follow `seed`.")
-    repeats: int = Field(1, ge=1, le=1000, description="Times the split is drawn; fold numbers run on.")
-    test: Fraction | str = Field(0.0, description="A test set: a fraction of the rows, or a file with the same arrays.")
-    inner: Fraction = Field(0.0, description="The fraction of each fold's training rows that picks the epoch.")
-    nested: int | None = Field(
-        None, ge=2, le=100, description="Folds within each fold that pick the trial (nested cross-validation)."
-    )
-    holdout: Annotated[float, Field(gt=0, lt=1)] | None = Field(
-        None, description="For `holdout`: the fraction held out. Default: 0.2."
-    )
-    gap: int = Field(0, ge=0, description="For `time_series`: rows left out before each held-out block.")
-    column: str | None = Field(None, description="For `given`: the array with each row's fold.")
-    path: str | None = Field(None, description="For `given`: a file with `train_idx` and `test_idx`.")
-
-    @model_validator(mode="after")
-    def _check_kind(self) -> Self:
-        kind = self.kind or self.implied_kind
-        if kind == "given" and (self.column is None) == (self.path is None):
-            raise ValueError("given folds come from split.column or from split.path. Set one of them.")
-        ignored = {
-            "folds": kind in ("leave_one_group_out", "holdout", "given"),
-            "repeats": kind in ("leave_one_group_out", "time_series", "given"),
-            "holdout": kind != "holdout",
-            "gap": kind != "time_series",
-            "column": kind != "given",
-            "path": kind != "given",
-        }
-        for key, is_ignored in ignored.items():
-            if is_ignored and getattr(self, key) != Split.model_fields[key].default:
-                raise ValueError(f"{key} has no effect on a {kind or 'k-fold'} split. Remove it or change kind.")
-        return self
-
-    @property
-    def implied_kind(self) -> SplitKind | None:
-        return "given" if self.column or self.path else "holdout" if self.holdout else None
-
-
 class Train(Section):
     epochs: int = Field(20, ge=1, description="Passes over the training rows.")
     batch_size: int = Field(64, ge=1, description="Rows per optimizer step.")
@@ -140,6 +47,7 @@ class Train(Section):
     precision: Literal["float32", "float64", "bfloat16"] = Field(
         "float32", description="`bfloat16` is autocast over float32 weights."
     )
+    portable: bool = Field(False, description="The same bits on any x86-64 CPU with AVX2, at a cost in speed.")
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
@@ -157,63 +65,6 @@ class Evaluation(Section):
     monitor: str = Field("loss", description="The figure that picks the best epoch: `loss` or a metric.")
     report: Literal["last", "best"] = Field("last", description="The epoch whose model is the result.")
     rank_by: str | None = Field(None, description="The figure that ranks trials. Default: the first metric.")
-
-
-class EarlyStopping(Section):
-    patience: int = Field(5, ge=1, description="Epochs without a new best before the fold stops.")
-    min_delta: float = Field(0.0, ge=0, description="How much better a new best must be.")
-
-
-class Optimizer(Named):
-    name: str = Field("adamw", description="`sgd`, `adam`, `adamw` or `adadelta`, with PyTorch's defaults.")
-    lr: float | None = Field(None, ge=0, description="The learning rate.")
-    weight_decay: float | None = Field(None, ge=0, description="Decoupled for `adamw`, L2 for the others.")
-    momentum: float | None = Field(None, ge=0, description="For `sgd`.")
-    dampening: float | None = Field(None, ge=0, description="For `sgd`.")
-    nesterov: bool | None = Field(None, description="For `sgd`.")
-    betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)] | None = Field(
-        None, description="For `adam` and `adamw`."
-    )
-    amsgrad: bool | None = Field(None, description="For `adam` and `adamw`.")
-    eps: float | None = Field(None, gt=0, description="For `adam`, `adamw` and `adadelta`.")
-    rho: float | None = Field(None, ge=0, le=1, description="For `adadelta`.")
-    clip_value: float | None = Field(None, gt=0, description="Clamps each element of a batch's gradient.")
-    clip_norm: float | None = Field(None, gt=0, description="Caps the gradient's norm, after `clip_value`.")
-    constraint: Part | None = Field(None, description="`f(model)`, run after each step.")
-
-    @field_validator("name")
-    @classmethod
-    def _check_name(cls, name: str) -> str:
-        if name not in built_in.OPTIMIZERS:
-            raise ValueError(f'"{name}" is not an optimizer. {suggest(name, built_in.OPTIMIZERS)}')
-        return name
-
-    @model_validator(mode="after")
-    def _check_settings(self) -> Self:
-        for owner, settings in built_in.OPTIMIZERS.items():
-            for key in settings:
-                if getattr(self, key) is not None and key not in built_in.OPTIMIZERS[self.name]:
-                    raise ValueError(f"{self.name} has no {key}. Remove it, or set optimizer.name to {owner}.")
-        if self.nesterov and (not self.momentum or self.dampening):
-            raise ValueError("nesterov needs a momentum above 0 and no dampening.")
-        return self
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """This optimizer's own settings, with defaults filled in."""
-        given = self.model_dump(exclude_none=True)
-        return {key: given.get(key, default) for key, default in built_in.OPTIMIZERS[self.name].items()}
-
-
-class Schedule(Named):
-    name: Literal["fixed", "cosine", "linear"] = Field(
-        description="`cosine` and `linear` fall from `optimizer.lr` to 0 over the run, step by step."
-    )
-    warmup: Fraction = Field(0.0, description="The fraction of all steps over which the rate first rises.")
-
-    @property
-    def uses_total(self) -> bool:
-        return self.name != "fixed" or self.warmup > 0
 
 
 class WarmStart(Section):

@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from parallel_trainer.errors import suggest
 
 _REFERENCE = re.compile(r"(.+\.py|[^\W\d][\w.]*):[^\W\d][\w.]*")
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
 def is_object(name: str) -> bool:

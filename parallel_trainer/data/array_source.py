@@ -1,6 +1,7 @@
 """Data as arrays whose first axis is the row."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -79,6 +80,9 @@ class ArraySource:
             return tensors[0] if len(tensors) == 1 else tensors, target
         items = zip(tensors[0] if len(tensors) == 1 else zip(*tensors, strict=True), target, strict=True)
         return as_pair(self._collate(list(items)), dtype, "data.collate")
+
+    def restore(self, rows: np.ndarray, outputs: Any, targets: Any, scalings: Scalings) -> tuple[Any, Any]:
+        return outputs, targets
 
 
 def read_column(file: ArrayFile, name: str, rows: int, key: str) -> np.ndarray:

@@ -75,6 +75,9 @@ class DatasetSource:
             raise InputError(f"The dataset's items cannot be stacked: {error}\nSet data.collate.", _KEY) from None
         return tuple(inputs) if isinstance(fetched[0][0], tuple) else inputs, target
 
+    def restore(self, rows: np.ndarray, outputs: Any, targets: Any, scalings: Scalings) -> tuple[Any, Any]:
+        return outputs, targets
+
     def _item(self, row: int) -> Any:
         return self.fetch(np.array([row]), False, seed_globals(0, Purpose.DATASET, row))[0]
 

@@ -2,8 +2,10 @@
 
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 from parallel_trainer.config.built_in import DIGITS
+from parallel_trainer.config.data import Data
 from parallel_trainer.config.schema import Config
 from parallel_trainer.config.sections import is_object
 from parallel_trainer.data.array_source import ArraySource
@@ -28,6 +30,18 @@ def load_source(config: Config, library: Library) -> Source:
             return DatasetSource(library, config, file, _collate(config, library))
         assert file is not None
         return ArraySource(file, config, _collate(config, library))
+
+
+def resolve_data(data: Data, source: Source) -> Data:
+    """Fill in the defaults that followed from the data."""
+    targets = source.description.targets
+    found: dict[str, Any] = {"task": targets.task, "channels": source.description.channels}
+    if isinstance(source, ArraySource):
+        names = data.input_names
+        found["inputs"] = names if len(names) > 1 else names[0]
+        found["input_types"] = {n: "float" if f else "integer" for n, f in zip(names, source.floats, strict=True)}
+        found["classes"] = list(targets.classes) if targets.classes and not targets.shape else None
+    return data.model_copy(update=found)
 
 
 def load_like(

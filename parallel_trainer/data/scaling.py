@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from parallel_trainer.config.schema import Channels
+from parallel_trainer.config.data import Channels
 from parallel_trainer.data.arrays import blocks
 
 

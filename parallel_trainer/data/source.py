@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from parallel_trainer.config.schema import Channels
+from parallel_trainer.config.data import Channels
 from parallel_trainer.data.scaling import Scaling
 from parallel_trainer.data.targets import Targets
 
@@ -41,3 +41,6 @@ class Source(Protocol):
 
     def assemble(self, fetched: Any, scalings: Scalings, dtype: torch.dtype) -> tuple[Any, Any]:
         """Turn what `fetch` gave into `(inputs, target)`, which the caller may overwrite."""
+
+    def restore(self, rows: np.ndarray, outputs: Any, targets: Any, scalings: Scalings) -> tuple[Any, Any]:
+        """Bring a scored shard's outputs and targets, as arrays or dicts of them, back to the user's units."""

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from parallel_trainer.config.schema import Config, Split
+from parallel_trainer.config.data import Split
+from parallel_trainer.config.schema import Config
 from parallel_trainer.data.folds import ALL, NO_ROWS, FoldId, FoldRows, Splits
 from parallel_trainer.data.given_folds import given_folds
 from parallel_trainer.data.source import Description, Source

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from sklearn import model_selection
 
-from parallel_trainer.config.schema import Split
+from parallel_trainer.config.data import Split
 from parallel_trainer.errors import InputError, counted
 
 Pair = tuple[np.ndarray, np.ndarray]

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from parallel_trainer.config.schema import Config, Task
+from parallel_trainer.config.data import Task
+from parallel_trainer.config.schema import Config
 from parallel_trainer.errors import InputError, listing
 
 _FEW_LABELS = 20

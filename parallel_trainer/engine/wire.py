@@ -25,21 +25,22 @@ class Opening(NamedTuple):
 
 
 def pack_shards(shards: Iterable[Shard]) -> list[Packed]:
-    return [(int(shard.subset), *shard[1:5], shard.rows.tobytes()) for shard in shards]
+    return [(int(shard.subset), *shard[1:5], *shard[6:], shard.rows.tobytes()) for shard in shards]
 
 
 def unpack_shards(packed: Iterable[Packed]) -> list[Shard]:
-    return [Shard._make((*fields, np.frombuffer(rows, np.int64))) for *fields, rows in packed]
+    return [Shard._make((*fields[:5], np.frombuffer(rows, np.int64), *fields[5:])) for *fields, rows in packed]
 
 
 def pack_partial(partial: Partial) -> Packed:
     """Gradients stay where they are, in the worker's shared vectors; only their numbers travel."""
     gradients = [(lane, vector.number, mask) for lane, (vector, mask) in partial.gradients.items()]
     moments = list(map(tuple, partial.moments))
-    return partial.start, partial.stop, partial.totals, gradients, moments, partial.buffers, partial.diverged
+    rest = partial.buffers, partial.diverged, partial.notes
+    return partial.start, partial.stop, partial.totals, gradients, moments, *rest
 
 
 def unpack_partial(packed: Packed, vectors: Vectors) -> Partial:
-    start, stop, totals, numbered, moments, buffers, diverged = packed
+    start, stop, totals, numbered, moments, *rest = packed
     gradients = {lane: Gradient(vectors[number], mask) for lane, number, mask in numbered}
-    return Partial(start, stop, totals, gradients, list(map(Moments._make, moments)), buffers, diverged)
+    return Partial(start, stop, totals, gradients, list(map(Moments._make, moments)), *rest)

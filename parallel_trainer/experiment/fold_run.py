@@ -2,28 +2,21 @@
 
 import time
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from dataclasses import replace
 
 import numpy as np
 
-from parallel_trainer.data.folds import FoldId
-from parallel_trainer.engine.host import Host
-from parallel_trainer.engine.local import LocalEngine
-from parallel_trainer.engine.template import Template
-from parallel_trainer.errors import InputError, Stopped, StorageError, portable
-from parallel_trainer.experiment.events import Advance, Emit, Event, Message, Notice
-from parallel_trainer.experiment.preparation import Experiment
+from parallel_trainer.errors import Stopped
+from parallel_trainer.experiment.events import Advance, Notice
+from parallel_trainer.experiment.plan import FoldHost, Job, Plan
 from parallel_trainer.experiment.recording import too_few_epochs
 from parallel_trainer.experiment.results import FoldResult
-from parallel_trainer.experiment.signals import StopRequest
-from parallel_trainer.experiment.stored import blank_result, store_result, stored_result
+from parallel_trainer.experiment.stored import blank_result, store_result
 from parallel_trainer.experiment.warm_start import apply_warm_start, leak_warning
 from parallel_trainer.objectives.terms import loss_figures
 from parallel_trainer.optim.optimizer import Optimizer
 from parallel_trainer.runs.array_files import write_arrays
 from parallel_trainer.runs.checkpoint import Checkpoints
-from parallel_trainer.runs.folder import RunFolder
 from parallel_trainer.runs.preprocessing import write_preprocessing
 from parallel_trainer.runs.tensor_files import write_tensors
 from parallel_trainer.runs.tensorboard import TensorBoard
@@ -32,101 +25,19 @@ from parallel_trainer.training.fingerprint import fingerprint
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.loop import EpochEnd, train
 from parallel_trainer.training.loss_check import check_loss
+from parallel_trainer.training.network import Network
 from parallel_trainer.training.state import FoldState
-from parallel_trainer.training.trial import Trial
-from parallel_trainer.training.work import Subset
+from parallel_trainer.training.work import Engine, Subset
 
 _ADVANCE_SECONDS = 0.1
 
 
-class Job(NamedTuple):
-    trial: int
-    fold: FoldId
-
-
-class FoldHost(Host, Protocol):
-    def emit(self, message: Message) -> None: ...
-
-
-class LocalHost:
-    """Hosts a fold in the process that the user started."""
-
-    def __init__(self, workers: int, stop: StopRequest, emit: Emit) -> None:
-        self.workers = workers
-        self._stop = stop
-        self._emit = emit
-
-    def check(self) -> None:
-        self._stop.check()
-
-    def emit(self, message: Message) -> None:
-        self._emit(message)
-
-    def warn(self, message: str) -> None:
-        self._emit(Notice(message, warning=True))
-
-
-@dataclass(frozen=True)
-class Plan:
-    """What every process of a run inherits."""
-
-    experiment: Experiment
-    folder: RunFolder
-    debug: bool = False
-
-    @property
-    def trials(self) -> dict[int, Trial]:
-        return self.experiment.trials
-
-    def stored(self, job: Job) -> FoldResult:
-        return stored_result(self.folder, *job, self.trials[job.trial].config.train.epochs)
-
-    def event(self, job: Job, epoch: int, **details: Any) -> Event:
-        kind: Any = "fold" if "result" in details else "epoch"
-        settings = self.experiment.checked.points[job.trial - 1]
-        return Event(
-            kind, self.folder.path, job.trial, job.fold.label, job.fold.nested or None, settings, epoch, **details
-        )
-
-
-class Outcome(NamedTuple):
-    result: FoldResult
-    bad_input: bool = False
-
-
-def run_fold(plan: Plan, job: Job, host: FoldHost, template: Template | None, *, isolate: bool = False) -> Outcome:
-    """Train a fold. Its failure is an outcome; only a stop or a full disk, which concern every fold, is raised."""
-    folder = plan.folder.fold(*job)
-    with ExitStack() as held:
-        locked = False
-        try:
-            held.enter_context(folder.locked())
-            locked = True
-            if (stored := plan.stored(job)).status == "finished":  # by another command, while this one queued
-                return Outcome(stored)
-            fold = plan.experiment.fold(*job)
-            with LocalEngine(fold, host, template, isolate=isolate) as engine:
-                return Outcome(_FoldRun(plan, fold, engine, host).run())
-        except (Stopped, StorageError):
-            raise
-        except Exception as error:
-            if plan.debug and not isinstance(error, InputError):
-                raise
-            bad_input = isinstance(error, InputError)
-            text = str(plan.experiment.checked.located(error) if isinstance(error, InputError) else portable(error))
-            failed = replace(blank_result(*job), status="failed", error=text)
-            if locked and (folder.result() or {}).get("status") != "finished":  # keep a shorter run's result
-                store_result(folder, failed)
-            return Outcome(failed, bad_input)
-
-
-class _FoldRun:
-    def __init__(self, plan: Plan, fold: Fold, engine: LocalEngine, host: FoldHost) -> None:
+class FoldRun:
+    def __init__(self, plan: Plan, fold: Fold, network: Network, engine: Engine, host: FoldHost) -> None:
         self._plan, self._fold, self._engine, self._host = plan, fold, engine, host
         self._job = Job(fold.trial.number, fold.id)
         self._folder = plan.folder.fold(*self._job)
         self._checkpoints = Checkpoints(self._folder.path)
-        network = engine.network
         self._state = FoldState(network, Optimizer(fold.config.optimizer, network.layout, network.weights))
         self._saved_at = time.monotonic()
         self._last: EpochEnd | None = None
@@ -250,7 +161,7 @@ class _FoldRun:
         return self._plan.stored(self._job)
 
 
-def score(fold: Fold, engine: LocalEngine, subset: Subset, rows: np.ndarray, epoch: int) -> Evaluation | None:
+def score(fold: Fold, engine: Engine, subset: Subset, rows: np.ndarray, epoch: int) -> Evaluation | None:
     return evaluate(fold, engine, subset, rows, epoch) if len(rows) else None
 
 

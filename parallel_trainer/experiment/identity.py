@@ -12,6 +12,7 @@ from typing import Any
 
 import xxhash
 
+from parallel_trainer.config.data import Data
 from parallel_trainer.config.keys import flatten, spell
 from parallel_trainer.config.sections import is_object
 from parallel_trainer.data.arrays import values_digest
@@ -21,7 +22,7 @@ from parallel_trainer.training.trial import Trial, default_arguments
 
 # Where things lie and what they are called, and settings that cannot move a bit.
 _LEFT_OUT: dict[str, Any] = {
-    "data": {"path", "inputs", "targets", "groups", "input_types", "preload"},
+    "data": Data.outside_the_experiment,
     "split": {"path", "column"},
     "warm_start": {"path", "trial"},
     "checkpoint": True,

@@ -23,7 +23,8 @@ from parallel_trainer.engine.template import Child, Template
 from parallel_trainer.engine.watchdog import TICK_SECONDS, Watchdog
 from parallel_trainer.errors import Stopped, TrainerError
 from parallel_trainer.experiment.events import Advance, Emit, Event, Message, Notice, name_fold
-from parallel_trainer.experiment.fold_run import Job, Outcome, Plan, run_fold
+from parallel_trainer.experiment.jobs import Outcome, run_fold
+from parallel_trainer.experiment.plan import Job, Plan
 from parallel_trainer.experiment.signals import StopRequest
 from parallel_trainer.experiment.stored import blank_result
 

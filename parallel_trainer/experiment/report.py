@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from parallel_trainer.config.sections import is_object
 from parallel_trainer.data.folds import FoldId
 from parallel_trainer.errors import InputError
 from parallel_trainer.experiment import charts
@@ -117,7 +118,9 @@ def _label_counts(reading: Reading) -> Table:
 
 def _command(run: RunFolder) -> str | None:
     """Return the command that trains the run again; None if it came from Python objects."""
-    if '"<' in json.dumps([run.config(1).model_dump(include={"data", "model", "split"}), run.record["overrides"]]):
+    config = run.config(1)
+    names = [config.data.path, config.split.path, *(part.name for _, part in config.parts())]
+    if any(map(is_object, filter(None, names))):
         return None
     words = ["parallel-trainer", "sweep", "config.yaml", "--fresh"]
     for key, value in run.record["overrides"].items():

@@ -8,8 +8,9 @@ from parallel_trainer.engine.template import Template
 from parallel_trainer.errors import InputError, TrainerError, counted
 from parallel_trainer.experiment.audience import Audience
 from parallel_trainer.experiment.events import Emit, Planned
-from parallel_trainer.experiment.fold_run import Job, LocalHost, Outcome, Plan, run_fold
+from parallel_trainer.experiment.jobs import Outcome, run_fold
 from parallel_trainer.experiment.out_of_fold import write_out_of_fold
+from parallel_trainer.experiment.plan import Job, LocalHost, Plan
 from parallel_trainer.experiment.pool import Pool
 from parallel_trainer.experiment.preparation import check_fold, prepare, summarise_data
 from parallel_trainer.experiment.recording import continue_run, open_run, refuse_fewer_epochs

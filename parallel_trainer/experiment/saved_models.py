@@ -23,8 +23,8 @@ from parallel_trainer.engine.local import LocalEngine
 from parallel_trainer.engine.template import Template
 from parallel_trainer.errors import InputError, listing
 from parallel_trainer.experiment.events import Emit, Notice
-from parallel_trainer.experiment.fold_run import LocalHost
 from parallel_trainer.experiment.identity import differences
+from parallel_trainer.experiment.plan import LocalHost
 from parallel_trainer.experiment.requests import ModelRequest, pick_trial
 from parallel_trainer.experiment.results import FoldResult
 from parallel_trainer.experiment.run import pick_fold

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from parallel_trainer.config.schema import Channels, Task
+from parallel_trainer.config.data import Channels, Task
 
 
 @dataclass(frozen=True)

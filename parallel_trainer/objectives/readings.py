@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from parallel_trainer.config.schema import Task
+from parallel_trainer.config.data import Task
 from parallel_trainer.errors import InputError
 
 

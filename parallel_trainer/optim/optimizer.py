@@ -6,13 +6,13 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from parallel_trainer.config import schema
+from parallel_trainer.config import optimization
 from parallel_trainer.optim.layout import Layout
 from parallel_trainer.optim.rules import RULES
 
 
 class Optimizer:
-    def __init__(self, config: schema.Optimizer, layout: Layout, weights: Tensor) -> None:
+    def __init__(self, config: optimization.Optimizer, layout: Layout, weights: Tensor) -> None:
         settings = config.settings
         self.lr: float = settings.pop("lr")
         self._config = config

@@ -67,7 +67,7 @@ class Adam:
             state[:1],
             state[1:2],
             state[2:],
-            [torch.scalar_tensor(count, dtype=torch.float32)],
+            [torch.scalar_tensor(count, dtype=torch.float32, device=weights.device)],
             lr=lr,
             beta1=self.betas[0],
             beta2=self.betas[1],

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from parallel_trainer.config.schema import Schedule
+from parallel_trainer.config.optimization import Schedule
 
 # Each maps the share of the run that has passed since the warm-up to a factor on the learning rate.
 _SHAPES: dict[str, Callable[[float], float]] = {

@@ -25,7 +25,7 @@ def fingerprint(state_dict: Mapping[str, Tensor], outputs: Any = None) -> str:
 def hash_tensors(digest: Any, tensors: Mapping[str, Tensor]) -> None:
     """Feed the sorted names, types, shapes and row-major bytes of `tensors` to a hash object."""
     for name in sorted(tensors):
-        tensor = tensors[name].detach()
+        tensor = tensors[name].detach().cpu()
         kind, shape = str(tensor.dtype).removeprefix("torch."), ",".join(map(str, tensor.shape))
         digest.update(f"{name}\0{kind}\0{shape}\0".encode())
         if tensor.numel():

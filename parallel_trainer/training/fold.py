@@ -56,7 +56,9 @@ class Fold:
             round_ = []
             for batch in range(first, min(first + train.batches_per_round, self.batches_per_epoch)):
                 pieces = cut(rows[self.batch_cuts[batch] : self.batch_cuts[batch + 1]], train.shard_size or 0)
-                round_.append([Shard(0, epoch, batch, at, len(pieces), piece) for at, piece in enumerate(pieces)])
+                round_.append(
+                    [Shard(0, epoch, batch, at, len(pieces), piece, epoch) for at, piece in enumerate(pieces)]
+                )
             yield round_
 
     def evaluation_shards(self, subset: Subset, rows: np.ndarray, epoch: int) -> list[Shard]:

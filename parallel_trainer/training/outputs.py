@@ -13,7 +13,7 @@ def to_arrays(value: Any) -> Any:
     """Copy out the tensors in a value. Sequences become dicts with the keys "0", "1", …; the rest is dropped."""
     if isinstance(value, Tensor):
         value = value.detach().float() if value.dtype == torch.bfloat16 else value.detach()
-        return np.atleast_1d(value.to_dense().numpy().copy())
+        return np.atleast_1d(value.to_dense().cpu().numpy().copy())
     if dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
         value = vars(value)
     elif isinstance(value, tuple | list):

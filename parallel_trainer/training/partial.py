@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -70,6 +70,7 @@ class Partial:
     moments: list[Moments]
     buffers: dict[str, bytes]  # the new value of each buffer that a shard changed
     diverged: int | None  # the first shard whose loss was NaN or infinite
+    notes: list[Any]  # plain data that shards hand back, such as carried state, in shard order
 
 
 def add_partials(left: Partial, right: Partial, layout: Layout, spent: Vectors | None = None) -> Partial:
@@ -84,6 +85,7 @@ def add_partials(left: Partial, right: Partial, layout: Layout, spent: Vectors |
         else:
             left.gradients[lane] = gradient
     left.moments += right.moments
+    left.notes += right.notes
     left.buffers = right.buffers | left.buffers
     if left.diverged is None:
         left.diverged = right.diverged

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+import torch
+
 from parallel_trainer.data.tensors import as_pair, reseed
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.work import Shard, Subset
@@ -12,7 +14,8 @@ _MOST_AHEAD = 64  # shards
 
 
 class Reader:
-    def __init__(self, fold: Fold) -> None:
+    def __init__(self, fold: Fold, device: torch.device) -> None:
+        self._device = device
         self._trial = fold.trial
         self._dtype = fold.trial.dtype
         self._scalings = fold.scalings
@@ -31,7 +34,7 @@ class Reader:
     def read(self, shard: Shard, seed: int) -> tuple[Any, Any]:
         """Return `(inputs, target)`. All that may draw random numbers runs here, on the caller's thread."""
         trial, training = self._trial, shard.subset == Subset.TRAINING
-        source = trial.test_source if shard.subset == Subset.TEST and trial.test_source else trial.source
+        source = trial.source_of(shard.subset)
         ahead = self._ahead.pop(shard.rows.tobytes(), None) if self._ahead and training else None
         fetched = ahead.result() if ahead else source.fetch(shard.rows, training, seed)
         pair = source.assemble(fetched, self._scalings, self._dtype)
@@ -39,6 +42,9 @@ class Reader:
             return pair
         reseed(trial.transform, seed ^ 0x9E3779B9)  # not the dataset's seed, or both would draw alike
         return as_pair(trial.transform(*pair), self._dtype, "data.transform")
+
+    def restore(self, shard: Shard, outputs: Any, targets: Any) -> tuple[Any, Any]:
+        return self._trial.source_of(shard.subset).restore(shard.rows, outputs, targets, self._scalings)
 
     def close(self) -> None:
         if self._thread is not None:

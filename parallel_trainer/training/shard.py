@@ -29,7 +29,7 @@ class Computer:
     def __init__(
         self, fold: Fold, network: Network, vectors: Vectors, before_shard: Callable[[Shard], None], clock: Clock
     ) -> None:
-        self.reader = Reader(fold)
+        self.reader = Reader(fold, network.weights.device)
         self._clock = clock
         self._fold = fold
         self._network = network
@@ -50,7 +50,8 @@ class Computer:
         totals = {term.name: (term.total.item() if _counts(term) else 0.0, term.weight) for term in terms}
         if shard.subset == Subset.LOSS_CHECK:
             return Scored(totals, None, None)
-        return Scored(totals, to_arrays(output), None if shard.subset == Subset.UNLABELLED else to_arrays(target))
+        outputs, targets = self.reader.restore(shard, to_arrays(output), to_arrays(target))
+        return Scored(totals, outputs, None if shard.subset == Subset.UNLABELLED else targets)
 
     def _train(self, shard: Shard) -> Partial:
         terms = self._forward(shard)[2]
@@ -78,6 +79,7 @@ class Computer:
             network.batch_norms.collect(),
             network.buffers.changes(),
             None if all(math.isfinite(total) for total, _ in totals.values()) else shard.place,
+            [],
         )
 
     def _forward(self, shard: Shard) -> tuple[Any, Any, list[Term]]:
@@ -91,7 +93,7 @@ class Computer:
         if torch.get_num_threads() != 1:
             torch.set_num_threads(1)
         if training:
-            seed = fold.seed(Purpose.TRAINING, shard.epoch, shard.batch, shard.place)
+            seed = fold.seed(Purpose.TRAINING, shard.epochs_run, shard.batch, shard.place)
         else:
             seed = fold.seed(Purpose.EVALUATION, shard.epoch, shard.subset, shard.place)
         versions = network.versions()
@@ -99,7 +101,7 @@ class Computer:
             started = time.perf_counter()
             inputs, target = self.reader.read(shard, seed)
             self._clock.reading += time.perf_counter() - started
-            with torch.autocast("cpu", torch.bfloat16) if self._autocast else nullcontext():
+            with torch.autocast(network.weights.device.type, torch.bfloat16) if self._autocast else nullcontext():
                 output = _field(call(network.model, inputs), fold.config.model.output)
                 value = {} if shard.subset == Subset.UNLABELLED else fold.trial.loss(output, target)
         except Exception as error:

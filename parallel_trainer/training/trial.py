@@ -11,11 +11,12 @@ from torch import nn
 from parallel_trainer.config.built_in import REGRESSION_METRICS
 from parallel_trainer.config.schema import Config, Loss, Metric
 from parallel_trainer.config.sections import Part
-from parallel_trainer.data.array_source import ArraySource
+from parallel_trainer.data.loading import resolve_data
 from parallel_trainer.data.source import Source
 from parallel_trainer.data.targets import Targets
 from parallel_trainer.errors import InputError, listing, suggest
 from parallel_trainer.parts.library import Library, check_arguments
+from parallel_trainer.training.work import Subset
 
 Function = Callable[..., Any]
 
@@ -35,6 +36,9 @@ class Trial:
     @property
     def dtype(self) -> torch.dtype:
         return torch.float64 if self.config.train.precision == "float64" else torch.float32
+
+    def source_of(self, subset: int) -> Source:
+        return self.test_source if subset == Subset.TEST and self.test_source else self.source
 
 
 def load_trial(number: int, config: Config, source: Source, test_source: Source | None, library: Library) -> Trial:
@@ -69,12 +73,6 @@ def load_trial(number: int, config: Config, source: Source, test_source: Source 
 def resolve(config: Config, source: Source, library: Library) -> Config:
     """Fill in the defaults that depend on the data or on other settings, apart from the split's."""
     targets = source.description.targets
-    data: dict[str, Any] = {"task": targets.task, "channels": source.description.channels}
-    if isinstance(source, ArraySource):
-        names = config.data.input_names
-        data["inputs"] = names if len(names) > 1 else names[0]
-        data["input_types"] = {n: "float" if f else "integer" for n, f in zip(names, source.floats, strict=True)}
-        data["classes"] = list(targets.classes) if targets.classes and not targets.shape else None
     metrics = config.metrics
     if metrics is None:
         known = targets.values is not None or bool(targets.shape)
@@ -82,7 +80,7 @@ def resolve(config: Config, source: Source, library: Library) -> Config:
     ranking = config.evaluation.rank_by or next((m.title for m in metrics if m.is_built_in or m.better), "loss")
     resolved = config.model_copy(
         update={
-            "data": config.data.model_copy(update=data),
+            "data": resolve_data(config.data, source),
             "model": _with_default_arguments(config.model, library, "model"),
             "loss": _with_default_arguments(config.loss or Loss(name=targets.default_loss), library, "loss"),
             "metrics": metrics,
@@ -130,7 +128,7 @@ def _check_figures(config: Config, targets: Targets) -> None:
             raise InputError(message, f"metrics.{index}")
     titles = ["loss", *(metric.title for metric in config.metrics or [])]
     for key, figure in (("monitor", config.evaluation.monitor), ("rank_by", config.evaluation.rank_by or "loss")):
-        if figure.partition("/")[0] not in titles:
+        if not any(f"{figure}/".startswith(f"{title}/") for title in titles):
             message = f'evaluation.{key} is "{figure}", which is not among the metrics. {suggest(figure, titles)}'
             raise InputError(message, f"evaluation.{key}")
         if config.higher_is_better(figure) is None:

@@ -30,6 +30,8 @@ class Shard(NamedTuple):
     place: int  # within the batch, from 0
     siblings: int  # the number of shards in the batch
     rows: np.ndarray
+    epochs_run: int = 0  # for training: `epoch`, plus any epochs that were rolled back. It is part of the address
+    given: Any = None  # plain data that the shard needs beside its rows, such as carried state
 
     def __str__(self) -> str:
         where = f"batch {self.batch + 1}" if self.subset == Subset.TRAINING else "evaluation"
