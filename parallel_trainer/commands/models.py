@@ -52,7 +52,7 @@ def predict(data: Path, output: Path, threads: int | None, **choice: Any) -> Ans
 
     result = predict_rows(request, data, output, Display())
     models = f"the mean of folds {listing(result.folds)}" if len(result.folds) > 1 else f"fold {result.folds[0]}"
-    return Answer(result.to_dict(), f"Wrote {counted(result.predictions, 'row')} to {output}, from {models}.")
+    return Answer(result.to_dict(), f"Wrote {counted(result.rows, 'row')} to {output}, from {models}.")
 
 
 @click.command()

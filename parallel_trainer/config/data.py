@@ -1,6 +1,6 @@
 """The config's `data` and `split` sections."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -12,19 +12,30 @@ Channels = Literal["first", "last", "none"]
 SplitKind = Literal[
     "kfold", "stratified", "group", "stratified_group", "leave_one_group_out", "time_series", "holdout", "given"
 ]
+Names = Annotated[list[str], Field(min_length=1)]
 
 
 class Data(Section):
-    outside_the_experiment: ClassVar[set[str]] = {"path", "inputs", "targets", "groups", "input_types", "preload"}
-    """Keys that say where things lie or what they are called. The data counts by its values."""
+    outside_the_experiment: ClassVar[set[str]] = {
+        *("path", "inputs", "targets", "groups", "weights", "id", "input_types", "preload"),
+    }
+    """Keys that say where things lie, what they are called or how they are read. The data counts by its values."""
 
     path: str | None = Field(None, description=f"An HDF5 or NPZ file, relative to the config, or `{built_in.DIGITS}`.")
-    inputs: str | Annotated[list[str], Field(min_length=1)] | None = Field(
-        None, description="The input array, or a list that becomes `forward`'s arguments. Default: `x`."
+    inputs: str | Names | Annotated[dict[str, str], Field(min_length=1)] | None = Field(
+        None,
+        description="An array; a list, which becomes `forward`'s arguments; or a mapping from its keywords. "
+        "Default: `x`.",
     )
-    targets: str = Field("y", description="The array of targets.")
+    targets: str | Names | Annotated[dict[str, str], Field(min_length=1)] = Field(
+        "y", description="An array or column; a list, which becomes one matrix; or a mapping, which becomes a dict."
+    )
     groups: str | None = Field(
-        None, description="An array of group labels. A group never lies on both sides of any split."
+        None, description="An array or column of group labels. A group never lies on both sides of any split."
+    )
+    weights: str | None = Field(None, description="An array or column of row weights, for the loss and the metrics.")
+    id: str | None = Field(
+        None, description="An array or column that names the rows. It is copied to every file of predictions."
     )
     task: Task | None = Field(None, description="Default: inferred from the loss and the targets.")
     classes: list[int | float | str | bool] | None = Field(
@@ -35,6 +46,9 @@ class Data(Section):
     )
     normalize: Literal["none", "standard"] = Field(
         "none", description="`standard`: zero mean and unit variance, fitted on the fold's training rows."
+    )
+    normalize_targets: Literal["none", "standard"] = Field(
+        "none", description="The same for regression targets. Metrics and predictions stay in the data's units."
     )
     channels: Channels | None = Field(
         None, description="The channel axis of inputs with three or more axes. Default: from their shape."
@@ -52,16 +66,34 @@ class Data(Section):
             if self.path is None:
                 raise ValueError("there is no data. Set data.path to a file, or data.dataset to a Dataset.")
             return self
-        for key in ("inputs", "input_types", "normalize", "preload", "classes"):
+        for key in ("inputs", "input_types", "normalize", "normalize_targets", "preload", "classes"):
             if getattr(self, key) != Data.model_fields[key].default:
                 raise ValueError(f"{key} has no effect on a Dataset, which makes its own items. Remove it.")
-        if self.groups is not None and self.path is None:
-            raise ValueError("groups names an array, so data.path must name the file that holds it.")
+        if isinstance(self.targets, dict):
+            raise ValueError("a mapping of targets has no effect on a Dataset. Let its items hold a dict.")
+        for key in ("groups", "weights", "id"):
+            if getattr(self, key) is not None and self.path is None:
+                raise ValueError(f"{key} names an array or column, so data.path must name the file that holds it.")
         return self
 
     @property
     def input_names(self) -> list[str]:
-        return self.inputs if isinstance(self.inputs, list) else [self.inputs or "x"]
+        return _names(self.inputs or "x")
+
+    @property
+    def target_names(self) -> list[str]:
+        return _names(self.targets)
+
+    @property
+    def keywords(self) -> list[str] | None:
+        """The keywords under which `forward` gets its inputs; None if it gets them by position."""
+        return list(self.inputs) if isinstance(self.inputs, dict) else None
+
+
+def _names(value: Any) -> list[str]:
+    if isinstance(value, str):
+        return [value]
+    return [name for item in (value.values() if isinstance(value, dict) else value) for name in _names(item)]
 
 
 class Split(Section):

@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset, default_collate
 
 from parallel_trainer.config.schema import Config
 from parallel_trainer.config.sections import Part
-from parallel_trainer.data.array_source import read_column, read_groups
+from parallel_trainer.data import row_facts
 from parallel_trainer.data.arrays import plain, values_digest
 from parallel_trainer.data.files import ArrayFile
 from parallel_trainer.data.scaling import infer_channels
@@ -28,7 +28,7 @@ _SAMPLE_ITEMS = 32
 
 
 class DatasetSource:
-    """`table` holds row-aligned targets and groups, which spares reading every item to split the rows."""
+    """`table` holds row-aligned targets, groups, weights and ids, which spares reading every item to split the rows."""
 
     slow = False
 
@@ -48,14 +48,21 @@ class DatasetSource:
         else:
             targets = Targets(config.data.task or "regression", (), 1)
         shapes = _row_shapes(inputs)
-        groups = read_groups(table, config.data.groups, rows) if table else None
+        groups = weights = ids = None
+        if table is not None:
+            groups = row_facts.read_groups(table, config.data.groups, rows)
+            weights = row_facts.read_weights(table, config.data.weights, rows)
+            ids = row_facts.read_ids(table, config.data.id, rows)
+        facts = values_digest(values, groups, *([] if weights is None else [weights]))
         self.description = Description(
             rows,
             shapes,
             config.data.channels or infer_channels(shapes[0] if shapes else ()),
             targets,
             groups,
-            object_digest([rows, sample, values_digest(values, groups)]),
+            object_digest([rows, sample, facts]),
+            weights,
+            ids,
         )
 
     def fit(self, rows: np.ndarray) -> Scalings:
@@ -84,7 +91,7 @@ class DatasetSource:
     def _all_targets(self, table: ArrayFile | None, config: Config, rows: int, first: Any) -> np.ndarray | None:
         name = config.data.targets
         if table is not None and (name != "y" or name in table.names()):
-            return read_column(table, name, rows, "data.targets")
+            return row_facts.read_targets(table, config.data, rows)
         if not isinstance(first, torch.Tensor) or first.numel() != 1:
             return None
         listed = getattr(self._datasets[False], "targets", None)

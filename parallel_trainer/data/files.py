@@ -35,6 +35,9 @@ class ArrayFile:
     def names(self) -> list[str]:
         return self._container.names()
 
+    def has(self, name: str) -> bool:
+        return name.lstrip("/") in self.names()
+
     def read(self, name: str, key: str, *, preload: bool | None = True) -> np.ndarray:
         """Return the array called `name`, which the config key `key` asked for."""
         try:

@@ -6,9 +6,10 @@ import numpy as np
 
 from parallel_trainer.config.schema import Config
 from parallel_trainer.config.sections import is_object
-from parallel_trainer.data.array_source import ArraySource, read_labels
+from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.data.files import open_arrays
 from parallel_trainer.data.loading import locate
+from parallel_trainer.data.row_facts import read_labels
 from parallel_trainer.data.source import Source
 from parallel_trainer.data.splitters import Pair, Splitter
 from parallel_trainer.errors import InputError

@@ -10,7 +10,7 @@ from parallel_trainer.config.schema import Config
 from parallel_trainer.config.sections import is_object
 from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.data.dataset_source import DatasetSource
-from parallel_trainer.data.files import Location, open_arrays
+from parallel_trainer.data.files import ArrayFile, Location, open_arrays
 from parallel_trainer.data.source import Collate, Source
 from parallel_trainer.data.targets import Targets
 from parallel_trainer.errors import InputError
@@ -38,7 +38,7 @@ def resolve_data(data: Data, source: Source) -> Data:
     found: dict[str, Any] = {"task": targets.task, "channels": source.description.channels}
     if isinstance(source, ArraySource):
         names = data.input_names
-        found["inputs"] = names if len(names) > 1 else names[0]
+        found["inputs"] = data.inputs if data.keywords else names if len(names) > 1 else names[0]
         found["input_types"] = {n: "float" if f else "integer" for n, f in zip(names, source.floats, strict=True)}
         found["classes"] = list(targets.classes) if targets.classes and not targets.shape else None
     return data.model_copy(update=found)
@@ -55,8 +55,8 @@ def load_like(
     labelled: bool = True,
 ) -> Source:
     """Load other rows, such as a test set, as the resolved `config` loaded the training data."""
-    config = config.model_copy(update={"data": config.data.model_copy(update={"groups": None})})
     with open_arrays(location, key) as file:
+        config = config.model_copy(update={"data": _as_far_as_present(config.data, file, labelled)})
         source = ArraySource(file, config, _collate(config, library), known, labelled=labelled)
     if source.description.input_shapes != input_shapes:
         raise InputError(
@@ -65,6 +65,13 @@ def load_like(
             key,
         )
     return source
+
+
+def _as_far_as_present(data: Data, file: ArrayFile, labelled: bool) -> Data:
+    """Other rows are not split, so they need no groups; they may come with ids and weights or without."""
+    ids = data.id if data.id and file.has(data.id) else None
+    weights = data.weights if labelled and data.weights and file.has(data.weights) else None
+    return data.model_copy(update={"groups": None, "id": ids, "weights": weights})
 
 
 def _collate(config: Config, library: Library) -> Collate | None:

@@ -12,7 +12,7 @@ from parallel_trainer.data.scaling import Scaling
 from parallel_trainer.data.targets import Targets
 
 Scalings = Sequence[Scaling | None]
-"""A fold's normalisation: an entry for each input array."""
+"""A fold's normalisation: an entry for each input and then, if they are scaled, one for the targets."""
 
 Collate = Callable[[list[Any]], Any]
 
@@ -25,6 +25,8 @@ class Description:
     targets: Targets
     groups: np.ndarray | None
     digest: str
+    weights: np.ndarray | None = None  # float64, finite and at least 0; part of the digest
+    ids: np.ndarray | None = None  # numbers or text; part of no digest
 
 
 class Source(Protocol):

@@ -4,8 +4,19 @@ from typing import Any
 
 import numpy as np
 
+from parallel_trainer.config.data import Data
 from parallel_trainer.data.targets import Targets
 from parallel_trainer.objectives.readings import decisions
+from parallel_trainer.training.outputs import leaves
+
+_HEADINGS = {
+    "rows": "row",
+    "folds": "fold",
+    "weights": "weight",
+    "targets": "target",
+    "predictions": "prediction",
+    "probabilities": "probability",
+}
 
 
 def labelled(estimates: np.ndarray, targets: Targets) -> dict[str, Any]:
@@ -29,25 +40,20 @@ def target_labels(values: np.ndarray, targets: Targets) -> np.ndarray:
     return np.array([labels.get(value, value) for value in values.tolist()])
 
 
-def as_columns(arrays: dict[str, Any]) -> dict[str, np.ndarray] | None:
+def as_columns(arrays: dict[str, Any], data: Data) -> dict[str, np.ndarray] | None:
     """Spread arrays over named columns; None if a row is more than a short vector."""
-    singular = {
-        "rows": "row",
-        "folds": "fold",
-        "targets": "target",
-        "predictions": "prediction",
-        "probabilities": "probability",
-    }
-    columns = {}
-    for name, heading in singular.items():
-        if (array := arrays.get(name)) is None:
-            continue
-        if len(array) != len(arrays["rows"]) or array[0].size > 10_000 or (name == "probabilities" and array.ndim > 2):
-            return None
-        table = array.reshape(len(array), -1)
-        if table.shape[1] == 1:
-            columns[heading] = table[:, 0]
-        else:
-            labels = arrays["classes"] if name == "probabilities" and "classes" in arrays else range(table.shape[1])
-            columns |= {f"{heading}_{label}": column for label, column in zip(labels, table.T, strict=False)}
-    return columns
+    columns: dict[str, np.ndarray] = {}
+    for name, heading in _HEADINGS.items():
+        for title, array in leaves(arrays.get(name), heading):
+            too_deep = name == "probabilities" and array.ndim > 2
+            if len(array) != len(arrays["rows"]) or array[0].size > 10_000 or too_deep:
+                return None
+            table = array.reshape(len(array), -1)
+            labels = data.target_names if len(data.target_names) == table.shape[1] else range(table.shape[1])
+            labels = arrays["classes"] if name == "probabilities" and "classes" in arrays else labels
+            titles = [title] if table.shape[1] == 1 else [f"{title}_{label}" for label in labels]
+            columns |= dict(zip(titles, table.T, strict=False))
+    if data.id is None or arrays.get("ids") is None:
+        return columns
+    # The id keeps the user's name even where that is one of ours, such as "row".
+    return {data.id: arrays["ids"]} | {f"{t}_" if t == data.id else t: column for t, column in columns.items()}

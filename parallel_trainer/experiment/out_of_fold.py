@@ -29,7 +29,7 @@ def write_out_of_fold(run: RunFolder, trial: int, fold_count: int) -> None:
         targets = read_preprocessing(run.fold(trial, folds[0]).preprocessing).targets
         arrays |= labelled(estimates(arrays["outputs"], targets.task), targets)
         truth = target_labels(arrays["targets"], targets) if isinstance(arrays["targets"], np.ndarray) else None
-        if columns := as_columns(arrays | {"targets": truth}):
+        if columns := as_columns(arrays | {"targets": truth}, run.config(trial).data):
             write_csv(path.with_suffix(".csv"), columns)
     write_arrays(path, arrays)
 
@@ -39,7 +39,7 @@ def gather(run: RunFolder, trial: int, folds: Sequence[FoldId]) -> dict[str, Any
     pieces = []
     for fold in folds:
         stored = read_arrays(run.fold(trial, fold).predictions)
-        piece = {name: stored.get(name) for name in ("rows", "outputs", "targets")}
+        piece = {name: stored.get(name) for name in ("rows", "outputs", "targets", "ids", "weights")}
         if any(len(array) != len(stored["rows"]) for _, array in leaves(piece, "")):
             return None
         pieces.append(piece | {"folds": np.full(len(stored["rows"]), fold.number)})

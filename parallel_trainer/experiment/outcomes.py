@@ -15,10 +15,15 @@ class Predictions:
     folds: list[int | Literal["all"]]
     """The folds whose probabilities or values were averaged."""
     output: Path | None
-    predictions: "np.ndarray"
-    """The user's own labels, 0 and 1 for each of several labels, or values."""
+    rows: int
+    predictions: Any
+    """An array of the user's own labels, of 0 and 1 for each of several labels, or of values.
+
+    For a model that gives a dict, a dict of its mean raw outputs."""
     probabilities: "np.ndarray | None" = None
     classes: "np.ndarray | None" = None
+    ids: "np.ndarray | None" = None
+    """Each row's `data.id`, where the rows came with one."""
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `--json` prints."""
@@ -27,7 +32,7 @@ class Predictions:
             "run": str(self.run),
             "trial": self.trial,
             "folds": self.folds,
-            "rows": len(self.predictions),
+            "rows": self.rows,
             "output": output,
         }
 

@@ -1,6 +1,7 @@
 """`predict`: one fold's model, or the mean of all, on rows that need no targets."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,8 @@ from parallel_trainer.training.evaluation import evaluate
 from parallel_trainer.training.trial import load_trial
 from parallel_trainer.training.work import Subset
 
+_RAGGED_LAYOUT = ("offsets", "shapes")
+
 
 def predict_rows(request: ModelRequest, data: NewRows, output: Path | None, emit: Emit) -> Predictions:
     saved = SavedModels(request, emit)
@@ -27,17 +30,38 @@ def predict_rows(request: ModelRequest, data: NewRows, output: Path | None, emit
     unscored = saved.config.model_copy(update={"loss": Loss(name="mse"), "metrics": []})  # neither is called
     trial = load_trial(saved.number, unscored, source, None, saved.library)
     rows, targets = np.arange(source.description.rows), saved.preprocessing.targets
-    total = np.zeros(())
+    total: Any = None
     for model, fold, engine in saved.revive(trial, saved.models, len(rows)):
-        total = total + estimates(evaluate(fold, engine, Subset.UNLABELLED, rows, model.epoch).outputs, targets.task)
-    arrays = labelled(total / len(saved.models), targets)
+        outputs = evaluate(fold, engine, Subset.UNLABELLED, rows, model.epoch).outputs
+        total = _add(total, outputs if isinstance(outputs, dict) else estimates(outputs, targets.task))
+    mean = _divide(total, len(saved.models))
+    # Only the user's loss knows what the fields of a dict mean, so they are averaged as they are.
+    arrays: dict[str, Any] = {"predictions": mean} if isinstance(mean, dict) else labelled(mean, targets)
+    arrays["ids"] = source.description.ids
     if output is not None and output.suffix.lower() == ".csv":
-        if (columns := as_columns({"rows": rows, **arrays})) is None:
+        if (columns := as_columns({"rows": rows, **arrays}, saved.config.data)) is None:
             raise InputError("These predictions have too many values per row for CSV. Write them to an .h5 file.")
         write_csv(output, columns)
     elif output is not None:
         write_arrays(output, {"rows": rows, **arrays})
-    return Predictions(saved.run.path, saved.number, [model.fold.label for model in saved.models], output, **arrays)
+    folds = [model.fold.label for model in saved.models]
+    return Predictions(saved.run.path, saved.number, folds, output, len(rows), **arrays)
+
+
+def _add(total: Any, more: Any) -> Any:
+    if not isinstance(more, dict):
+        return more.astype(np.float64) if total is None else total + more
+    return {
+        key: item if key in _RAGGED_LAYOUT else _add(total and total[key], item)
+        for key, item in more.items()
+        if item is not None
+    }
+
+
+def _divide(total: Any, count: int) -> Any:
+    if not isinstance(total, dict):
+        return total / count
+    return {key: item if key in _RAGGED_LAYOUT else _divide(item, count) for key, item in total.items()}
 
 
 def _check_output(output: Path, inputs: list[NewRows]) -> None:

@@ -71,7 +71,7 @@ class SavedModels:
             raise InputError("This run's rows come from data.dataset, so its models cannot read a file of arrays.")
         known, config = self.preprocessing, self.config
         if isinstance(location, tuple):
-            names = [*config.data.input_names, *[config.data.targets] * labelled]
+            names = [*config.data.input_names, *config.data.target_names * labelled]
             if len(names) != len(location):
                 raise InputError(f"The run needs the arrays {listing(names)}, but was given {len(location)}.")
             location = dict(zip(names, location, strict=True))
@@ -124,6 +124,8 @@ def overridden(config: Config, request: ModelRequest) -> Config:
         "data.inputs",
         "data.targets",
         "data.groups",
+        "data.weights",
+        "data.id",
         "data.preload",
         "split.test",
         *(key for key, _ in config.parts()),

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -22,14 +23,11 @@ class Preprocessing:
 def write_preprocessing(path: Path, fold: Fold) -> None:
     data, description = fold.config.data, fold.trial.source.description
     inputs = [
-        {
-            "name": name,
-            "type": data.input_types[name],
-            "mean": scaling and scaling.mean.tolist(),
-            "std": scaling and scaling.std.tolist(),
-        }
-        for name, scaling in zip(data.input_names, fold.scalings, strict=False)  # a Dataset has no scalings
+        {"name": name, "type": kind, **_entry(scaling)}
+        for (name, kind), scaling in zip(data.input_types.items(), fold.scalings, strict=False)  # a Dataset has none
     ]
+    for entry, keyword in zip(inputs, data.keywords or (), strict=False):
+        entry["keyword"] = keyword
     targets = description.targets
     content = {
         "inputs": inputs,
@@ -39,6 +37,7 @@ def write_preprocessing(path: Path, fold: Fold) -> None:
         "task": targets.task,
         "classes": targets.classes,
         "target_shape": targets.shape,
+        "target_scaling": _entry(fold.scalings[-1]) if data.normalize_targets != "none" else None,
         "outputs": targets.outputs,
         "ignore_index": targets.ignore_index,
     }
@@ -50,6 +49,14 @@ def read_preprocessing(path: Path) -> Preprocessing:
     classes = content["classes"] and tuple(content["classes"])
     return Preprocessing(
         tuple(map(tuple, content["input_shapes"])),
-        [None if i["mean"] is None else Scaling(np.array(i["mean"]), np.array(i["std"])) for i in content["inputs"]],
+        [_scaling(entry) for entry in [*content["inputs"], content.get("target_scaling")] if entry],
         Targets(content["task"], tuple(content["target_shape"]), content["outputs"], classes, content["ignore_index"]),
     )
+
+
+def _entry(scaling: Scaling | None) -> dict[str, Any]:
+    return {"mean": scaling and scaling.mean.tolist(), "std": scaling and scaling.std.tolist()}
+
+
+def _scaling(entry: dict[str, Any]) -> Scaling | None:
+    return None if entry["mean"] is None else Scaling(np.array(entry["mean"]), np.array(entry["std"]))
