@@ -18,12 +18,21 @@ PINNED = {
 # By default glibc hands each large activation back to the kernel, and faults it in again a shard later.
 _TUNING = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 
+# Asked in the usual way, torch.cuda.is_available() in a model's file would leave the workers unable to use a GPU.
+_TUNING["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+
 _PR_SET_PDEATHSIG = 1
 
 
 def coordinator_environment() -> dict[str, str]:
     """Return the environment variables that a coordinator must be started with."""
     return {**_TUNING, **os.environ, **PINNED}
+
+
+def launched_ranks() -> tuple[int, int]:
+    """Return this process's rank and the number of ranks: 0 and 1, unless torchrun or its like started it."""
+    rank, count = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    return (int(rank), int(count)) if rank.isdecimal() and count.isdecimal() and "MASTER_ADDR" in os.environ else (0, 1)
 
 
 def usable_cpus() -> int:

@@ -6,10 +6,10 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack
 
-from parallel_trainer.api.bridge import call_elsewhere, call_here
 from parallel_trainer.api.objects import Objects, PathLike, as_array, config_file, inputs_by_name
 from parallel_trainer.config.loading import check_config
 from parallel_trainer.errors import TrainingError
+from parallel_trainer.experiment.bridge import call_elsewhere, call_here
 from parallel_trainer.experiment.events import Callback, Event, Message, Notice, call_back
 from parallel_trainer.experiment.outcomes import Comparison, Predictions
 from parallel_trainer.experiment.requests import FoldLabel, ModelRequest, checked_threads, train_request
@@ -35,6 +35,8 @@ class TrainOptions(TypedDict, total=False):
     """Config keys to override, such as `{"train.epochs": 5}`."""
     trial: int | None
     threads: int | None
+    gpus: Iterable[int] | int | str | None
+    """GPU numbers, or text such as "0-3" or "all"."""
     out: PathLike | None
     fresh: bool
     debug: bool
@@ -52,17 +54,26 @@ def train(config: ConfigLike = None, *, fold: FoldLabel = 1, **options: Unpack[T
     `config` is a YAML file or a dict, in which parts may be Python objects. With neither `config` nor `data`,
     the built-in digits experiment runs.
     """
-    result = _train(config, [fold], options, sweep=False)
+    result = _train(config, [fold], options, False)
     if not result.ok:
         raise TrainingError(result.folds[0].error)
     return result
 
 
 def sweep(
-    config: ConfigLike = None, *, folds: Iterable[int] | None = None, **options: Unpack[TrainOptions]
+    config: ConfigLike = None,
+    *,
+    folds: Iterable[int] | None = None,
+    scheduler: Any = None,
+    **options: Unpack[TrainOptions],
 ) -> RunResult:
-    """Train every fold of every trial. A failed fold does not raise: see `RunResult.ok`."""
-    return _train(config, None if folds is None else [int(fold) for fold in folds], options, sweep=True)
+    """Train every fold of every trial. A failed fold does not raise: see `RunResult.ok`.
+
+    `scheduler` is a Dask scheduler's address or file, or a Dask cluster or client.
+    """
+    scheduler = getattr(scheduler, "scheduler_address", None) or getattr(scheduler, "scheduler", scheduler)
+    address = None if scheduler is None else str(getattr(scheduler, "address", scheduler))
+    return _train(config, None if folds is None else [int(fold) for fold in folds], options, True, address)
 
 
 def test(
@@ -79,7 +90,7 @@ def test(
     request = _model_request(run, fold, trial, threads, set)
     if isinstance(data, tuple):
         data = (*inputs_by_name(data[0]).values(), *data[1:])
-    return call_elsewhere("testing:test_models", (request, epoch, _location(data)), Display())
+    return call_elsewhere("experiment.testing:test_models", (request, epoch, _location(data)), Display())
 
 
 def predict(
@@ -94,12 +105,14 @@ def predict(
 ) -> Predictions:
     """Predict `data` (a file, an array, a tuple or mapping of arrays) with one fold's model or the mean of all."""
     arguments = _model_request(run, fold, trial, threads, set), _location(data), output and Path(output)
-    return call_elsewhere("prediction:predict_rows", arguments, Display())
+    return call_elsewhere("experiment.prediction:predict_rows", arguments, Display())
 
 
 def export(run: Run, output: PathLike, *, fold: FoldLabel | None = None, trial: int | None = None) -> Path:
     """Write weights, preprocessing and a loader that does not need this package. Returns the folder."""
-    return call_elsewhere("export:export_models", (_model_request(run, fold, trial, 1, None), Path(output)), Display())
+    return call_elsewhere(
+        "experiment.export:export_models", (_model_request(run, fold, trial, 1, None), Path(output)), Display()
+    )
 
 
 def compare(
@@ -125,7 +138,13 @@ def report(run: Run, *, output: PathLike | None = None, trial: int | None = None
 test.__test__ = False  # type: ignore[attr-defined]  # or pytest would collect it wherever it is imported
 
 
-def _train(config: ConfigLike, folds: Sequence[FoldLabel] | None, options: TrainOptions, *, sweep: bool) -> RunResult:
+def _train(
+    config: ConfigLike,
+    folds: Sequence[FoldLabel] | None,
+    options: TrainOptions,
+    sweep: bool,
+    scheduler: str | None = None,
+) -> RunResult:
     if unknown := options.keys() - TrainOptions.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}; config keys go in `config` or in `set`")
     objects = Objects()
@@ -137,6 +156,8 @@ def _train(config: ConfigLike, folds: Sequence[FoldLabel] | None, options: Train
         folds=folds,
         trial=options.get("trial"),
         threads=options.get("threads"),
+        gpus=options.get("gpus"),
+        scheduler=scheduler,
         out=Path(out) if (out := options.get("out")) else None,
         fresh=options.get("fresh", False),
         debug=options.get("debug", False),
@@ -152,7 +173,7 @@ def _train(config: ConfigLike, folds: Sequence[FoldLabel] | None, options: Train
             call_back(callbacks, message, display)
 
     with display if loud else nullcontext():
-        return (call_here if request.debug else call_elsewhere)("run:run_experiment", (request,), emit)
+        return (call_here if request.debug else call_elsewhere)("experiment.run:run_experiment", (request,), emit)
 
 
 def _overrides(options: TrainOptions, objects: Objects) -> dict[str, Any]:

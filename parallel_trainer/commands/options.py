@@ -14,8 +14,6 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 PATH = click.Path(path_type=Path)
 
-_MOST_LISTED = 1_000_000
-
 
 def number_or(word: str) -> Callable[[str], Any]:
     """Return an option type for a whole number or one word."""
@@ -27,18 +25,6 @@ def number_or(word: str) -> Callable[[str], Any]:
             raise ValueError(f'"{text}" is neither a whole number nor "{word}".') from None
 
     return convert
-
-
-def number_list(text: str) -> list[int]:
-    """Parse "1-3,5"."""
-    numbers: list[int] = []
-    for piece in text.split(","):
-        first, dash, last = (part.strip() for part in piece.partition("-"))
-        last = last if dash else first
-        if not (first.isdecimal() and last.isdecimal() and 0 <= int(last) - int(first) < _MOST_LISTED):
-            raise ValueError(f'"{text}" is not a list of numbers and rising ranges, such as 1-3,5.')
-        numbers += range(int(first), int(last) + 1)
-    return numbers
 
 
 def fold(default: FoldLabel | None, text: str) -> Callable[[Command], Command]:
@@ -58,6 +44,7 @@ trial = click.option("--trial", type=int, metavar="N", help="Pick one of several
 threads = click.option(
     "--threads", "--workers", type=int, metavar="N", help="Worker processes. Default: the CPUs this process may use."
 )
+gpus = click.option("--gpus", metavar="0,1", help="GPUs to train on: 0,1 or 0-3 or all. By default a worker on each.")
 overrides = click.option(
     "--set", "overrides", multiple=True, callback=_overrides, metavar="KEY=VALUE", help="Set a config key. Repeatable."
 )

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import click
 
+from parallel_trainer.environment import launched_ranks
 from parallel_trainer.errors import Stopped, TrainerError, plain_text, portable
 from parallel_trainer.experiment.signals import STOP_SIGNALS, leave_at_once
 
@@ -50,7 +51,10 @@ def answering(command: Callable[..., Answer]) -> Callable[..., int]:
             signal.signal(number, leave_at_once)
         # Whatever the user's code prints, from Python or from C, goes to stderr.
         sys.stdout.flush()
-        with os.fdopen(os.dup(1), "w", errors="backslashreplace") as stdout:
+        rank = launched_ranks()[0]  # of torchrun's ranks, the first answers, and one on each machine shows an error
+        with os.fdopen(
+            os.open(os.devnull, os.O_WRONLY) if rank else os.dup(1), "w", errors="backslashreplace"
+        ) as stdout:
             if not debug or as_json:
                 os.dup2(2, 1)
                 sys.stdout = sys.stderr
@@ -60,7 +64,8 @@ def answering(command: Callable[..., Answer]) -> Callable[..., int]:
                 if debug and not isinstance(raised, TrainerError):
                     raise
                 error = portable(raised)
-                print(plain_text(f"{error}" if isinstance(error, Stopped) else f"Error: {error}"), file=sys.stderr)
+                if not rank or os.environ.get("LOCAL_RANK", "0") == "0":
+                    print(plain_text(f"{error}" if isinstance(error, Stopped) else f"Error: {error}"), file=sys.stderr)
                 if as_json:
                     print(json.dumps({"error": str(error), "exit_status": error.exit_status}), file=stdout)
                 return error.exit_status

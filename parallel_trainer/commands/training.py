@@ -9,7 +9,7 @@ from parallel_trainer.commands import options
 from parallel_trainer.commands.output import Answer, answering
 from parallel_trainer.config.loading import check_config, read_config
 from parallel_trainer.errors import InputError
-from parallel_trainer.experiment.requests import FoldLabel, train_request
+from parallel_trainer.experiment.requests import FoldLabel, number_list, train_request
 
 _SHORT_FORMS = {
     "epochs": "train.epochs",
@@ -24,6 +24,7 @@ def _training_options(command: options.Command) -> options.Command:
     shared = [
         options.config,
         options.threads,
+        options.gpus,
         options.trial,
         options.overrides,
         *(
@@ -53,7 +54,8 @@ def train(fold: FoldLabel, **arguments: Any) -> Answer:
 
 
 @click.command()
-@click.option("--folds", type=options.number_list, metavar="1-3,5", help="The folds to train. Default: all.")
+@click.option("--folds", type=number_list, metavar="1-3,5", help="The folds to train. Default: all.")
+@click.option("--scheduler", metavar="ADDRESS", help="Train the folds on the Dask cluster of this scheduler.")
 @_training_options
 @answering
 def sweep(**arguments: Any) -> Answer:

@@ -1,6 +1,10 @@
 """A round in one process: the reference, and what `--debug` and a single worker use."""
 
-from collections.abc import Sequence
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+
+import torch
 
 from parallel_trainer.engine.host import Host
 from parallel_trainer.training.fold import Fold
@@ -13,7 +17,7 @@ from parallel_trainer.training.work import Clock, Round, Scored, Shard
 class InlineEngine:
     def __init__(self, fold: Fold, network: Network, host: Host, clock: Clock) -> None:
         self.clock = clock
-        self._vectors = Vectors(network.layout)
+        self._vectors = Vectors(network.layout, lambda number: torch.zeros_like(network.weights))
         self._computer = Computer(fold, network, self._vectors, lambda shard: host.check(), clock)
 
     def gradients(self, round_: Round, upcoming: Round) -> list[Partial]:
@@ -26,3 +30,15 @@ class InlineEngine:
 
     def close(self) -> None:
         self._computer.reader.close()
+
+
+def share(shards: Sequence[Shard], index: int, count: int) -> Sequence[Shard]:
+    """Return the run of neighbouring shards that falls to one of `count` workers."""
+    return shards[len(shards) * index // count : len(shards) * (index + 1) // count]
+
+
+def run_sums(computer: Computer, shards: Sequence[Shard]) -> Iterator[tuple[int, Partial]]:
+    """Compute a run of shards, which may span batches. Yield its nodes of the tree, each with its batch."""
+    for (batch, leaves), run in itertools.groupby(shards, operator.attrgetter("batch", "siblings")):
+        for node in computer.sums(run, leaves):
+            yield batch, node

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Self
 
+from parallel_trainer.engine.devices import build_network
 from parallel_trainer.engine.host import Host
 from parallel_trainer.engine.inline import InlineEngine
 from parallel_trainer.engine.processes import ProcessEngine
 from parallel_trainer.engine.shared import SharedFile
 from parallel_trainer.engine.template import Template
 from parallel_trainer.training.fold import Fold
-from parallel_trainer.training.network import Network
 from parallel_trainer.training.partial import Partial
 from parallel_trainer.training.work import Clock, Round, Scored, Shard
 
@@ -19,9 +19,8 @@ class LocalEngine:
 
     def __init__(self, fold: Fold, host: Host, template: Template | None, *, isolate: bool = False) -> None:
         self.clock = Clock()
-        model = fold.build_model()
         self._weights = SharedFile()
-        self.network = Network(model, fold.trial.dtype, self._weights.tensor)
+        self.network = build_network(fold, host.gpus[0] if host.gpus else None, self._weights.tensor)
         self._host = host
         self._isolate = isolate
         self._inline = InlineEngine(fold, self.network, host, self.clock)
@@ -41,6 +40,9 @@ class LocalEngine:
 
     def evaluate(self, shards: Sequence[Shard]) -> list[Scored]:
         return self._current().evaluate(shards)
+
+    def worker_pids(self) -> list[int]:
+        return self._processes.pids() if self._processes else []
 
     def _current(self) -> InlineEngine | ProcessEngine:
         return self._processes if self._processes and (self._isolate or self._host.workers > 1) else self._inline

@@ -8,7 +8,8 @@
     adds the rest of the tree ◀─── desk k ◀─── (the gradients themselves)
 
 The wait is the barrier. Workers only read the weights, so when one dies or hangs, a new one is simply sent the
-same shards. The coordinator owns every shared block, and computes no shard.
+same shards. The coordinator owns every shared block, and computes no shard. On GPUs, `lending` takes the
+place of shared memory for the weights and the gradients.
 """
 
 import functools
@@ -20,9 +21,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from parallel_trainer.data.folds import NO_ROWS, FoldRows
 from parallel_trainer.engine import wire, worker
 from parallel_trainer.engine.host import Host
+from parallel_trainer.engine.inline import share
+from parallel_trainer.engine.lending import DeviceMemory, Loans, Wanted
 from parallel_trainer.engine.shared import Desk, SharedFile
 from parallel_trainer.engine.template import Child, Template
 from parallel_trainer.engine.watchdog import MAX_TRIES, TICK_SECONDS, Watchdog
@@ -42,6 +44,7 @@ class _Seat:
     number: int
     desk: Desk
     watchdog: Watchdog
+    loans: Loans | None
     child: Child | None = None
     shards: Sequence[Shard] = ()
     message: Any = None
@@ -60,8 +63,8 @@ class ProcessEngine:
         self._add = functools.partial(add_partials, layout=network.layout)
         self._timeout_seconds = fold.config.workers.timeout_seconds
         self._reads_ahead = fold.trial.source.slow
-        rows, nbytes = FoldRows(fold.rows.train[:2], NO_ROWS), network.layout.nbytes + network.buffers.nbytes
-        self._opening = wire.Opening(fold.trial.number, fold.id, rows, fold.scalings, nbytes)
+        self._opening = wire.Opening.of(fold, network)
+        self._on_gpus = DeviceMemory(network, host.gpus[0]) if host.gpus else None
         self._cpus = usable_cpus()
         self._seats: list[_Seat] = []
         self._poller = select.poll()
@@ -73,11 +76,16 @@ class ProcessEngine:
         nodes: dict[int, list[Partial]] = {batch[0].batch: [] for batch in round_}
         for seat in self._compute([shard for batch in round_ for shard in batch], coming):
             for batch, packed in seat.results:
-                nodes[batch].append(wire.unpack_partial(packed, seat.desk.vectors))
+                nodes[batch].append(node := wire.unpack_partial(packed, (seat.loans or seat.desk).vectors))
+                if self._on_gpus and seat.loans:
+                    self._on_gpus.bring_home(node, seat.loans.device)
         return [add_siblings(nodes[batch[0].batch], len(batch), self._add)[0] for batch in round_]
 
     def evaluate(self, shards: Sequence[Shard]) -> list[Scored]:
         return [scored for seat in self._compute(shards, []) for scored in seat.results]
+
+    def pids(self) -> list[int]:
+        return [seat.child.pid for seat in self._seats if seat.child]
 
     def close(self) -> None:
         for seat in self._seats:
@@ -91,11 +99,14 @@ class ProcessEngine:
         count = min(self._host.workers, len(shards))
         while len(self._seats) < count:
             desk = Desk(SharedFile(), self._layout)
-            self._seats.append(_Seat(len(self._seats) + 1, desk, Watchdog(self._timeout_seconds)))
+            loans = Loans(self._on_gpus, self._host.gpus[len(self._seats)]) if self._on_gpus else None
+            self._seats.append(_Seat(len(self._seats) + 1, desk, Watchdog(self._timeout_seconds), loans))
+        if self._on_gpus:
+            self._on_gpus.publish()
         seats, spin = self._seats[:count], len(self._seats) <= self._cpus
         for index, seat in enumerate(seats):
-            seat.shards = _share(shards, index, count)
-            seat.message = (wire.pack_shards(seat.shards), wire.pack_shards(_share(upcoming, index, count)), spin)
+            seat.shards = share(shards, index, count)
+            seat.message = (wire.pack_shards(seat.shards), wire.pack_shards(share(upcoming, index, count)), spin)
             self._send(seat)
         pending, reading, busy = set(seats), 0.0, 0.0
         while pending:
@@ -123,11 +134,11 @@ class ProcessEngine:
         with suppress(OSError):  # a worker that cannot be reached is dead or hung, and the wait finds that out
             if opening:
                 seat.child.channel.send_descriptors([self._weights.descriptor, seat.desk.file.descriptor])
-                seat.child.channel.send(self._opening)
+                seat.child.channel.send(self._opening._replace(device=seat.loans.device if seat.loans else None))
             seat.child.channel.send(seat.message)
 
     def _receive(self, seat: _Seat, descriptor: int, pending: set[_Seat]) -> Any:
-        """Return a worker's reply, or None if what woke us was its death."""
+        """Return a worker's reply, or None if what woke us was its death or a request for memory."""
         assert seat.child is not None
         try:
             reply = seat.child.channel.receive() if descriptor != seat.child.status.fileno() else None
@@ -135,6 +146,10 @@ class ProcessEngine:
             reply = None
         if isinstance(reply, TrainerError):
             raise reply
+        if seat.loans and isinstance(reply, Wanted):
+            with suppress(ConnectionError):
+                seat.child.channel.send(seat.loans.lend(reply))
+            return None
         if reply is None and seat in pending:
             self._replace(seat)
         elif reply is None:
@@ -171,11 +186,10 @@ class ProcessEngine:
         for source in (child.channel.socket, child.status):
             self._poller.unregister(source)
             del self._by_descriptor[source.fileno()]
-        return child.end()
-
-
-def _share(shards: Sequence[Shard], index: int, count: int) -> Sequence[Shard]:
-    return shards[len(shards) * index // count : len(shards) * (index + 1) // count]
+        ending = child.end()
+        if seat.loans:
+            seat.loans.write_off()
+        return ending
 
 
 def _name(seat: _Seat) -> str:

@@ -1,14 +1,18 @@
 """The messages of a round, as plain tuples: they pickle in microseconds, and hold no tensor."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from parallel_trainer.data.folds import FoldId, FoldRows
+from parallel_trainer.data.folds import NO_ROWS, FoldId, FoldRows
 from parallel_trainer.data.source import Scalings
+from parallel_trainer.errors import TrainingError
 from parallel_trainer.training.batch_norm import Moments
+from parallel_trainer.training.fold import Fold
+from parallel_trainer.training.network import Network
 from parallel_trainer.training.partial import Gradient, Partial, Vectors
+from parallel_trainer.training.trial import Trial
 from parallel_trainer.training.work import Shard
 
 Packed = tuple[Any, ...]
@@ -22,6 +26,20 @@ class Opening(NamedTuple):
     rows: FoldRows
     scalings: Scalings
     nbytes: int
+    device: str | None = None
+
+    @classmethod
+    def of(cls, fold: Fold, network: Network) -> "Opening":
+        rows = FoldRows(fold.rows.train[:2], NO_ROWS)  # for lazy layers
+        return cls(fold.trial.number, fold.id, rows, fold.scalings, network.layout.nbytes + network.buffers.nbytes)
+
+    def rebuild(self, trials: Mapping[int, Trial]) -> Fold:
+        return Fold(trials[self.trial], self.fold, self.rows, self.scalings)
+
+    def check_size(self, nbytes: int) -> int:
+        if nbytes != self.nbytes:
+            raise TrainingError("The model's factory built another model in a worker. It must not keep state.")
+        return nbytes
 
 
 def pack_shards(shards: Iterable[Shard]) -> list[Packed]:

@@ -4,7 +4,10 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple
 
+from parallel_trainer.engine.devices import explained
+from parallel_trainer.engine.distributed import DistributedEngine
 from parallel_trainer.engine.local import LocalEngine
+from parallel_trainer.engine.ranks import Ranks
 from parallel_trainer.engine.template import Template
 from parallel_trainer.errors import InputError, Stopped, StorageError, portable
 from parallel_trainer.experiment.fold_run import FoldRun
@@ -18,7 +21,15 @@ class Outcome(NamedTuple):
     bad_input: bool = False
 
 
-def run_fold(plan: Plan, job: Job, host: FoldHost, template: Template | None, *, isolate: bool = False) -> Outcome:
+def run_fold(
+    plan: Plan,
+    job: Job,
+    host: FoldHost,
+    template: Template | None,
+    *,
+    isolate: bool = False,
+    ranks: Ranks | None = None,
+) -> Outcome:
     """Train a fold. Its failure is an outcome; only a stop or a full disk, which concern every fold, is raised."""
     folder = plan.folder.fold(*job)
     with ExitStack() as held:
@@ -29,11 +40,15 @@ def run_fold(plan: Plan, job: Job, host: FoldHost, template: Template | None, *,
             if (stored := plan.stored(job)).status == "finished":  # by another command, while this one queued
                 return Outcome(stored)
             fold = plan.experiment.fold(*job)
-            with LocalEngine(fold, host, template, isolate=isolate) as engine:
+            engine = (
+                DistributedEngine(fold, host, ranks) if ranks else LocalEngine(fold, host, template, isolate=isolate)
+            )
+            with engine:
                 return Outcome(FoldRun(plan, fold, engine.network, engine, host).run())
         except (Stopped, StorageError):
             raise
-        except Exception as error:
+        except Exception as raised:
+            error = explained(raised)
             if plan.debug and not isinstance(error, InputError):
                 raise
             bad_input = isinstance(error, InputError)

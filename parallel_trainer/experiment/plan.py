@@ -1,5 +1,6 @@
 """What every process of a run knows: the plan, its jobs, and the host that a job runs under."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -26,13 +27,14 @@ class FoldHost(Host, Protocol):
 class LocalHost:
     """Hosts a fold in the process that the user started."""
 
-    def __init__(self, workers: int, stop: StopRequest, emit: Emit) -> None:
+    def __init__(self, workers: int, stop: StopRequest, emit: Emit, gpus: Sequence[str] = ()) -> None:
         self.workers = workers
-        self._stop = stop
+        self.gpus = gpus
+        self.stop = stop
         self._emit = emit
 
     def check(self) -> None:
-        self._stop.check()
+        self.stop.check()
 
     def emit(self, message: Message) -> None:
         self._emit(message)

@@ -6,14 +6,15 @@
 
 While folds outnumber workers, each runner computes its own shards. When a runner has no fold left to take, it
 leaves, and its place goes to a fold that is still running, whose runner then coordinates workers of its own.
-A runner that dies is replaced, and its fold goes on from its last checkpoint.
+A runner that dies is replaced, and its fold goes on from its last checkpoint. On GPUs, each place for a worker
+belongs to one of them, so that folds are spread over all.
 """
 
 import select
 import signal
 import time
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -22,18 +23,22 @@ from parallel_trainer.engine.channel import Channel
 from parallel_trainer.engine.template import Child, Template
 from parallel_trainer.engine.watchdog import TICK_SECONDS, Watchdog
 from parallel_trainer.errors import Stopped, TrainerError
-from parallel_trainer.experiment.events import Advance, Emit, Event, Message, Notice, name_fold
+from parallel_trainer.experiment.events import Advance, Event, Message, Notice, name_fold
 from parallel_trainer.experiment.jobs import Outcome, run_fold
-from parallel_trainer.experiment.plan import Job, Plan
-from parallel_trainer.experiment.signals import StopRequest
+from parallel_trainer.experiment.plan import Job, LocalHost, Plan
 from parallel_trainer.experiment.stored import blank_result
 
 _MAX_TRIES = 10  # generous: a try may cover hours, and a shard that always crashes is caught sooner
 
 
+class _Allowance(NamedTuple):
+    workers: int
+    gpus: Sequence[str]
+
+
 class _Order(NamedTuple):
     job: Job
-    workers: int
+    allowance: _Allowance
     isolate: bool
 
 
@@ -42,28 +47,21 @@ class _Runner:
     child: Child
     watchdog: Watchdog
     job: Job
-    workers: int = 1
+    places: list[int]  # one for each of its workers
     messages: int = 0
 
 
 class Pool:
     """`appetites` gives, for each fold in the order of training, the most workers that it can feed."""
 
-    def __init__(
-        self, plan: Plan, appetites: Mapping[Job, int], threads: int, template: Template, stop: StopRequest, emit: Emit
-    ) -> None:
-        self._appetites, self._threads, self._template, self._stop, self._emit = (
-            appetites,
-            threads,
-            template,
-            stop,
-            emit,
-        )
+    def __init__(self, plan: Plan, appetites: Mapping[Job, int], template: Template, host: LocalHost) -> None:
+        self._appetites, self._template = appetites, template
+        self._threads, self._gpus, self._stop, self._emit = host.workers, host.gpus, host.stop, host.emit
         self._timeout_seconds = plan.trials[1].config.workers.timeout_seconds
         self._several_trials = len(plan.trials) > 1
         self._queue = deque(appetites)
         self._runners: list[_Runner] = []
-        self._idle: list[Child] = []
+        self._idle: dict[int, Child] = {}  # by their place, since a process stays on its GPU
         self._deaths: Counter[Job] = Counter()
         self._error: TrainerError | None = None
 
@@ -76,31 +74,34 @@ class Pool:
                 self._deal()
                 yield from self._listen()
         finally:
-            for child in [*self._idle, *(runner.child for runner in self._runners)]:
+            for child in [*self._idle.values(), *(runner.child for runner in self._runners)]:
                 child.end()
         if self._error is not None:
             raise self._error
 
     def _deal(self) -> None:
         """Give free workers a waiting fold or, if there is none, to the running folds that have the fewest."""
-        free = self._threads - sum(runner.workers for runner in self._runners)
-        before = {runner: runner.workers for runner in self._runners}
+        taken = {place for runner in self._runners for place in runner.places}
+        free = deque(place for place in range(self._threads) if place not in taken)
+        before = {runner: len(runner.places) for runner in self._runners}
         while free and self._queue:
-            child = self._idle.pop() if self._idle else self._template.start(_serve)
+            place = free.popleft()
+            child = self._idle.pop(place, None) or self._template.start(_serve)
             child.channel.socket.settimeout(self._timeout_seconds)
-            self._runners.append(_Runner(child, Watchdog(self._timeout_seconds), self._queue.popleft()))
-            free -= 1
+            self._runners.append(_Runner(child, Watchdog(self._timeout_seconds), self._queue.popleft(), [place]))
         while self._idle:
-            self._idle.pop().end()
-        while free and (hungry := [r for r in self._runners if r.workers < self._appetites[r.job]]):
-            min(hungry, key=lambda runner: runner.workers).workers += 1
-            free -= 1
+            self._idle.popitem()[1].end()
+        while free and (hungry := [r for r in self._runners if len(r.places) < self._appetites[r.job]]):
+            min(hungry, key=lambda runner: len(runner.places)).places.append(free.popleft())
         for runner in self._runners:
             if runner not in before:
                 # After a death, shards go to a process of their own, so that one which crashes can be named.
-                _tell(runner, _Order(runner.job, runner.workers, isolate=self._deaths[runner.job] > 0))
-            elif runner.workers != before[runner]:
-                _tell(runner, runner.workers)
+                _tell(runner, _Order(runner.job, self._allowance(runner), isolate=self._deaths[runner.job] > 0))
+            elif len(runner.places) != before[runner]:
+                _tell(runner, self._allowance(runner))
+
+    def _allowance(self, runner: _Runner) -> _Allowance:
+        return _Allowance(len(runner.places), [self._gpus[place] for place in runner.places if self._gpus])
 
     def _listen(self) -> Iterator[tuple[Job, Outcome]]:
         poller, started = select.poll(), time.monotonic()
@@ -129,7 +130,10 @@ class Pool:
         runner.messages += 1
         if isinstance(message, Outcome | TrainerError):
             self._runners.remove(runner)
-            self._idle.append(runner.child)
+            if self._gpus and not (isinstance(message, Outcome) and message.result.status == "finished"):
+                runner.child.end()  # after some errors, CUDA refuses all further work
+            else:
+                self._idle[runner.places[0]] = runner.child
             if isinstance(message, Outcome):
                 yield runner.job, message
             else:
@@ -166,8 +170,8 @@ def _tell(runner: _Runner, message: Any) -> None:
 
 
 class _RunnerHost:
-    def __init__(self, channel: Channel, workers: int) -> None:
-        self.workers = workers
+    def __init__(self, channel: Channel, allowance: _Allowance) -> None:
+        self.workers, self.gpus = allowance
         self._channel = channel
         self._checked_at = time.monotonic()
 
@@ -185,14 +189,14 @@ class _RunnerHost:
         while self._channel.ready():
             if isinstance(message := self._channel.receive(), Stopped):
                 raise message
-            self.workers = message
+            self.workers, self.gpus = message
 
 
 def _serve(channel: Channel, template: Template) -> None:
     while True:
         if isinstance(order := channel.receive(), _Order):  # anything else was meant for a fold that has ended
             try:
-                host = _RunnerHost(channel, order.workers)
+                host = _RunnerHost(channel, order.allowance)
                 channel.send(run_fold(template.context, order.job, host, template, isolate=order.isolate))
             except TrainerError as error:
                 channel.send(error)

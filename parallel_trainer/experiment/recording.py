@@ -20,7 +20,14 @@ from parallel_trainer.runs.tensor_files import write_tensors
 from parallel_trainer.version import VERSION
 
 
-def open_run(experiment: Experiment, request: TrainRequest, say: Callable[[str], None]) -> RunFolder:
+def platform_with(gpus: dict[str, str]) -> dict[str, str]:
+    """Return this machine's platform, given what its GPUs add."""
+    return current_platform() | gpus
+
+
+def open_run(
+    experiment: Experiment, request: TrainRequest, platform: dict[str, str], say: Callable[[str], None]
+) -> RunFolder:
     """Return the folder to train in. An existing one supplies the splits: splitters change between releases."""
     identity = identity_of(experiment)
     digest, name = experiment_hash(identity), experiment.checked.file.name
@@ -46,7 +53,7 @@ def open_run(experiment: Experiment, request: TrainRequest, say: Callable[[str],
                 "fresh_of": placement.base.name if folder.path != placement.base else None,
                 "identity": identity,
             }
-            _create(folder, experiment, record)
+            _create(folder, experiment, record, platform)
     return folder
 
 
@@ -66,10 +73,10 @@ def too_few_epochs(path: Path, reached: int, epochs: int) -> InputError:
     )
 
 
-def continue_run(folder: RunFolder, experiment: Experiment, *, accept_platform: bool) -> None:
+def continue_run(folder: RunFolder, experiment: Experiment, platform: dict[str, str], *, accept_platform: bool) -> None:
     """Bring the record up to date before more training: the platform, the epochs, and where things lie."""
     with folder.locked():
-        record, platform = folder.record, current_platform()
+        record = folder.record
         last = (record["platform_changes"] or [record])[-1]["platform"]
         if changes := differences(last, platform):
             if not accept_platform:
@@ -89,7 +96,7 @@ def continue_run(folder: RunFolder, experiment: Experiment, *, accept_platform: 
             folder.write_record(record | _write_given(folder, experiment))
 
 
-def _create(folder: RunFolder, experiment: Experiment, record: dict[str, Any]) -> None:
+def _create(folder: RunFolder, experiment: Experiment, record: dict[str, Any], platform: dict[str, str]) -> None:
     for number, trial in experiment.trials.items():
         folder.write_config(number, trial.config)
     write_splits(folder.splits_file, experiment.splits)
@@ -107,8 +114,8 @@ def _create(folder: RunFolder, experiment: Experiment, record: dict[str, Any]) -
         }
         for number, point in enumerate(experiment.checked.points, 1)
     ]
-    platform = {"platform": current_platform(), "platform_changes": [], **surroundings()}
-    folder.write_record({**record, **_write_given(folder, experiment), "trials": trials, "git": git, **platform})
+    found = {"platform": platform, "platform_changes": [], **surroundings()}
+    folder.write_record({**record, **_write_given(folder, experiment), "trials": trials, "git": git, **found})
 
 
 def _write_given(folder: RunFolder, experiment: Experiment) -> dict[str, Any]:

@@ -1,17 +1,21 @@
 """What a command asks for. Importing this module is cheap, so that a mistake never waits for torch."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from parallel_trainer.config.loading import CheckedConfig
-from parallel_trainer.environment import usable_cpus
+from parallel_trainer.environment import launched_ranks, usable_cpus
 from parallel_trainer.errors import InputError
 
 MAX_THREADS = 1024
 
 FoldLabel = int | Literal["all"]
+GpuChoice = Sequence[int] | Literal["all"] | None
+
+_MOST_LISTED = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -19,13 +23,19 @@ class TrainRequest:
     config: CheckedConfig
     folds: Sequence[FoldLabel] | None  # None: every fold, and the nested folds within them
     trials: Sequence[int]
-    threads: int
+    threads: int | None  # None: one for each GPU, or else for each CPU
     out: Path | None = None
     fresh: bool = False
     debug: bool = False
     accept_platform: bool = False
     sweep: bool = False
     objects: Mapping[str, Any] = field(default_factory=dict)
+    gpus: GpuChoice = None
+    scheduler: str | None = None
+
+    @property
+    def portable(self) -> bool:
+        return self.config.trials[0].train.portable
 
 
 @dataclass(frozen=True)
@@ -48,6 +58,31 @@ def checked_threads(threads: int | None) -> int:
     return threads
 
 
+def checked_gpus(gpus: Iterable[int] | int | str | None) -> GpuChoice:
+    if gpus is None or (isinstance(gpus, str) and gpus == "all"):
+        return None if gpus is None else "all"
+    text = str(gpus) if isinstance(gpus, str) or not isinstance(gpus, Iterable) else ",".join(map(str, gpus))
+    try:
+        numbers = number_list(text)
+    except ValueError:
+        raise InputError(f'--gpus is "{text}". Give GPU numbers from 0, such as 0,1 or 0-3, or "all".') from None
+    if len(set(numbers)) < len(numbers):
+        raise InputError(f"--gpus {text} names a GPU twice. To put several workers on one, raise --threads.")
+    return numbers
+
+
+def number_list(text: str) -> list[int]:
+    """Parse "1-3,5"."""
+    numbers: list[int] = []
+    for piece in text.split(","):
+        first, dash, last = (part.strip() for part in piece.partition("-"))
+        last = last if dash else first
+        if not (first.isdecimal() and last.isdecimal() and 0 <= int(last) - int(first) < _MOST_LISTED):
+            raise ValueError(f'"{text}" is not a list of numbers and rising ranges, such as 1-3,5.')
+        numbers += range(int(first), int(last) + 1)
+    return numbers
+
+
 def pick_trial(trial: int | None, count: int) -> int:
     if trial is None and count > 1:
         raise InputError(f"There are {count} trials. Pick one with --trial, from 1 to {count}.")
@@ -57,8 +92,17 @@ def pick_trial(trial: int | None, count: int) -> int:
 
 
 def train_request(
-    config: CheckedConfig, *, sweep: bool, trial: int | None, threads: int | None, **options: Any
+    config: CheckedConfig, *, sweep: bool, trial: int | None, threads: int | None, gpus: Any = None, **options: Any
 ) -> TrainRequest:
     count = len(config.trials)
     trials = list(range(1, count + 1)) if sweep and trial is None else [pick_trial(trial, count)]
-    return TrainRequest(config, trials=trials, threads=checked_threads(threads), sweep=sweep, **options)
+    if options.get("scheduler") is not None:
+        if options.get("debug") or launched_ranks()[1] > 1:
+            raise InputError(
+                "--scheduler trains on the cluster's workers, so it goes with neither --debug nor torchrun."
+            )
+        threads = 1 if threads is None and gpus is None else threads  # a Dask worker has a task for each core
+    if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":  # the first attempt has made the fresh folder
+        options["fresh"] = False
+    threads = None if threads is None else checked_threads(threads)
+    return TrainRequest(config, trials=trials, threads=threads, sweep=sweep, gpus=checked_gpus(gpus), **options)

@@ -12,7 +12,7 @@ from parallel_trainer.runs.files import unreadable, write_bytes
 
 def encode(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
     # Copies: safetensors refuses tensors that share memory, as tied weights and views of a flat vector do.
-    copies = {name: tensor.detach().contiguous().clone() for name, tensor in tensors.items()}
+    copies = {name: tensor.detach().contiguous().to("cpu", copy=True) for name, tensor in tensors.items()}
     return safetensors.torch.save(copies, metadata)
 
 

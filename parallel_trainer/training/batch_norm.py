@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -24,7 +25,7 @@ class BatchNorms:
         self.layers = [
             layer for layer in model.modules() if isinstance(layer, _BatchNorm) and layer.running_mean is not None
         ]
-        self._seen: list[Moments] = []
+        self._seen: list[tuple[int, int, int, Tensor]] = []
         self._calls: dict[int, int] = {}
         for number, layer in enumerate(self.layers):
             layer.forward = self._recording(number, layer)  # type: ignore[method-assign]
@@ -32,7 +33,10 @@ class BatchNorms:
     def collect(self) -> list[Moments]:
         """Return what the layers saw since the last call."""
         seen, self._seen, self._calls = self._seen, [], {}
-        return seen
+        arrays = [entry[3] for entry in seen]
+        if arrays and not arrays[0].is_cpu:  # in one piece: each copy from a GPU waits for all its kernels
+            arrays = list(torch.cat(arrays, dim=1).cpu().split([array.shape[1] for array in arrays], dim=1))
+        return [Moments(*entry[:3], array.numpy().tobytes()) for entry, array in zip(seen, arrays, strict=True)]
 
     def advance(self, moments: Iterable[Moments], published: Callable[[nn.Module, str], np.ndarray]) -> None:
         """Advance the running statistics by one batch, given its shards' moments in shard order."""
@@ -52,17 +56,16 @@ class BatchNorms:
     def _recording(self, number: int, layer: _BatchNorm) -> Callable[..., Any]:
         forward, buffers, attributes = layer.forward, layer._buffers, vars(layer)
         assert layer.running_mean is not None
-        scratch = layer.running_mean.new_zeros(2, layer.running_mean.numel())
-        array = scratch.numpy()
-        stand_ins = {"running_mean": scratch[0], "running_var": scratch[1], "num_batches_tracked": None}
+        like, channels = layer.running_mean, layer.running_mean.numel()
 
         def recording(inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
             if not (layer.training and layer.track_running_stats):
                 return forward(inputs, *args, **kwargs)
             # With a momentum of 1, the kernel leaves the moments that it computed anyway in the stand-ins.
             own, momentum = dict(buffers), layer.momentum
-            array.fill(0)
-            buffers.update(stand_ins)
+            scratch = like.new_zeros(2, channels)
+            buffers["running_mean"], buffers["running_var"] = scratch.unbind()
+            buffers["num_batches_tracked"] = None
             attributes["momentum"] = 1.0
             try:
                 outputs = forward(inputs, *args, **kwargs)
@@ -70,8 +73,8 @@ class BatchNorms:
                 buffers.update(own)
                 attributes["momentum"] = momentum
             call = self._calls[number] = self._calls.get(number, 0) + 1
-            if count := inputs.numel() // array.shape[1]:
-                self._seen.append(Moments(number, call, count, array.tobytes()))
+            if count := inputs.numel() // channels:
+                self._seen.append((number, call, count, scratch))
             return outputs
 
         return recording

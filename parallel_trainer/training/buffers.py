@@ -1,4 +1,7 @@
-"""A model's buffers, twice over: the published values, and a private copy that a shard may scribble on."""
+"""A model's buffers, twice over: the published values, and a private copy that a shard may scribble on.
+
+The published values are always in the CPU's memory. The private copy is where the weights are.
+"""
 
 import itertools
 from collections.abc import Mapping
@@ -10,6 +13,36 @@ from torch import Tensor, nn
 from parallel_trainer.errors import InputError
 
 _ALIGNMENT_BYTES = 64
+
+
+class _PrivateCopy:
+    def __init__(self, published: Tensor, live: Tensor) -> None:
+        self._published, self._live = published.numpy(), live.numpy()
+
+    def reset(self) -> None:
+        self._live[:] = self._published
+
+    def if_changed(self) -> np.ndarray | None:
+        return None if (self._live == self._published).all() else self._live
+
+
+class _DeviceCopy:
+    """Bytes cross to the device only when the published ones have changed, and back only when a shard changed some."""
+
+    def __init__(self, published: Tensor, live: Tensor) -> None:
+        self._published, self._live = published, live
+        self._sent, self._mirror = torch.zeros_like(published), torch.zeros_like(live)
+
+    def reset(self) -> None:
+        self._live.copy_(self._current_mirror())
+
+    def if_changed(self) -> np.ndarray | None:
+        return None if torch.equal(self._live, self._current_mirror()) else self._live.cpu().numpy()
+
+    def _current_mirror(self) -> Tensor:
+        if not np.array_equal(self._sent.numpy(), self._published.numpy()):
+            self._mirror.copy_(self._sent.copy_(self._published))
+        return self._mirror
 
 
 class Buffers:
@@ -30,12 +63,14 @@ class Buffers:
         }
         self.nbytes = starts[-1]
 
-    def attach(self, memory: Tensor, *, publish: bool) -> None:
+    def attach(self, memory: Tensor, device: torch.device | None, *, publish: bool) -> None:
         """Use `memory` for the published values; with `publish`, fill it from the model."""
-        private = torch.zeros_like(memory)
+        private = torch.zeros_like(memory, device=device)
+        self.memory = memory
+        self._copy = _PrivateCopy(memory, private) if device is None else _DeviceCopy(memory, private)
         self.published = self._views(memory)
         self._live = self._views(private)
-        self._published_bytes, self._live_bytes = memory.numpy(), private.numpy()
+        self._published_bytes = memory.numpy()
         self._slots = [
             (module._buffers, attribute, self._live.get(name or ""))
             for (module, attribute), name in self._places.items()
@@ -50,7 +85,7 @@ class Buffers:
     def reset(self) -> None:
         """Give the model the published values."""
         if self._slots:
-            self._live_bytes[:] = self._published_bytes
+            self._copy.reset()
             for buffers, attribute, live in self._slots:
                 buffers[attribute] = live
 
@@ -61,9 +96,9 @@ class Buffers:
         for (buffers, attribute, live), place in zip(self._slots, self._places, strict=True):
             if buffers.get(attribute) is not live:
                 self._take_over(*place)
-        if (self._live_bytes == self._published_bytes).all():
+        if (live_bytes := self._copy.if_changed()) is None:
             return {}
-        values = {name: self._live_bytes[span].tobytes() for name, span in self._spans.items()}
+        values = {name: live_bytes[span].tobytes() for name, span in self._spans.items()}
         return {name: new for name, new in values.items() if new != self._published_bytes[self._spans[name]].tobytes()}
 
     def publish(self, changes: Mapping[str, bytes]) -> None:

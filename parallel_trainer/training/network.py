@@ -30,7 +30,10 @@ def private_memory(nbytes: int) -> Tensor:
 
 
 class Network:
-    """`allocate(nbytes)` gives the block. With `publish`, it is filled from the model; otherwise it is kept."""
+    """`allocate(nbytes)` gives the block. With `publish`, it is filled from the model; otherwise it is kept.
+
+    With `on_device(nbytes)`, the weights lie where that says, and the block holds the published buffers alone.
+    """
 
     def __init__(
         self,
@@ -39,6 +42,7 @@ class Network:
         allocate: Callable[[int], Tensor] = private_memory,
         *,
         publish: bool = True,
+        on_device: Callable[[int], Tensor] | None = None,
     ) -> None:
         self.model = model
         named = {name: p for name, p in model.named_parameters() if p.is_floating_point() or p.is_complex()}
@@ -47,7 +51,7 @@ class Network:
         self.layout = Layout(named, dtype)
         self.buffers = Buffers(model, dtype)
         memory = allocate(self.layout.nbytes + self.buffers.nbytes)
-        self.weights = memory[: self.layout.nbytes].view(dtype)
+        self.weights = (on_device(self.layout.nbytes) if on_device else memory[: self.layout.nbytes]).view(dtype)
         for parameter, view in zip(self.parameters, self.layout.views(self.weights), strict=True):
             if publish:
                 view.copy_(parameter.detach())
@@ -55,7 +59,10 @@ class Network:
             torch._C.TensorBase.data.__set__(parameter, view)  # type: ignore[attr-defined]
             if type(parameter) is nn.Parameter:
                 parameter.__class__ = _Watched
-        self.buffers.attach(memory[self.layout.nbytes :], publish=publish)
+        for parameter in model.parameters() if on_device else ():
+            if parameter.device != self.weights.device:  # of whole numbers, and so outside the layout
+                parameter.data = parameter.data.to(self.weights.device)
+        self.buffers.attach(memory[self.layout.nbytes :], self.weights.device if on_device else None, publish=publish)
         self.batch_norms = BatchNorms(model)
         self._modules = list(model.modules())
         self._owners = [

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from parallel_trainer.data.tensors import as_pair, reseed
+from parallel_trainer.training.feeding import Feeder
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.work import Shard, Subset
 
@@ -15,7 +16,7 @@ _MOST_AHEAD = 64  # shards
 
 class Reader:
     def __init__(self, fold: Fold, device: torch.device) -> None:
-        self._device = device
+        self._feeder = None if device == torch.device("cpu") else Feeder(fold, device)
         self._trial = fold.trial
         self._dtype = fold.trial.dtype
         self._scalings = fold.scalings
@@ -32,7 +33,14 @@ class Reader:
             self._ahead[key] = earlier.get(key) or self._thread.submit(self._trial.source.fetch, shard.rows, True, 0)
 
     def read(self, shard: Shard, seed: int) -> tuple[Any, Any]:
-        """Return `(inputs, target)`. All that may draw random numbers runs here, on the caller's thread."""
+        """Return `(inputs, target)` on the device. All that may draw random numbers runs on the caller's thread."""
+        if self._feeder is None:
+            return self._read(shard, seed)
+        if self._feeder.holds_rows and self._trial.source_of(shard.subset) is self._trial.source:
+            return self._feeder.gather(shard.rows)
+        return self._feeder.upload(self._read(shard, seed))
+
+    def _read(self, shard: Shard, seed: int) -> tuple[Any, Any]:
         trial, training = self._trial, shard.subset == Subset.TRAINING
         source = trial.source_of(shard.subset)
         ahead = self._ahead.pop(shard.rows.tobytes(), None) if self._ahead and training else None

@@ -18,28 +18,36 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
+from parallel_trainer import errors
 from parallel_trainer.engine.channel import Channel
 from parallel_trainer.environment import coordinator_environment, die_with_parent
-from parallel_trainer.errors import InputError, Stopped, TrainerError, TrainingError, portable
+from parallel_trainer.errors import InputError, Stopped, TrainerError, TrainingError
 from parallel_trainer.experiment.events import Emit
 from parallel_trainer.experiment.signals import STOP_SIGNALS, leave_at_once
 
-_START = "import sys; sys.path[:] = sys.argv[2:]; import parallel_trainer.api.bridge as b; b.serve(int(sys.argv[1]))"
+_START = "import sys; sys.path[:] = sys.argv[2:]; import parallel_trainer.experiment.bridge as b; b.serve()"
 
 
 class _Returned(NamedTuple):
     value: Any
 
 
-def call_elsewhere(function: str, arguments: tuple[Any, ...], emit: Emit) -> Any:
-    """Return `function(*arguments, emit)`, where `function` is `module:name` within `experiment`."""
+def packed(arguments: tuple[Any, ...]) -> bytes:
     try:
-        payload = cloudpickle.dumps(arguments)
+        return cloudpickle.dumps(arguments)
     except Exception as error:
         raise InputError(
             f"An object in the config cannot be sent to the workers: {error}. "
             "Open files, locks and the like must be made inside the function that uses them."
         ) from None
+
+
+def call_elsewhere(function: str, arguments: tuple[Any, ...], emit: Emit, *, portable: bool = False) -> Any:
+    """Return `function(*arguments, emit)`, where `function` is `module:name` within this package.
+
+    If `emit` raises `Stopped`, the function is told to stop, as by Ctrl-C.
+    """
+    payload = packed(arguments)
     ours, theirs = socket.socketpair()
     with theirs:
         # In a session of its own, so that a Ctrl-C reaches it once, from here.
@@ -58,7 +66,7 @@ def call_elsewhere(function: str, arguments: tuple[Any, ...], emit: Emit) -> Any
         process.wait()
     except ConnectionError:
         raise TrainingError(f"The coordinator ended with status {process.wait()}. Call again to continue.") from None
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, Stopped):
         process.send_signal(signal.SIGINT)
         while ours.recv(2**16):  # until it has saved and gone
             pass
@@ -78,18 +86,18 @@ def call_here(function: str, arguments: tuple[Any, ...], emit: Emit) -> Any:
         return _find(function)(*arguments, emit)
 
 
-def serve(descriptor: int) -> None:
+def serve() -> None:
     die_with_parent()
     for number in STOP_SIGNALS:
         signal.signal(number, leave_at_once)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    channel = Channel(socket.socket(fileno=descriptor))
+    channel = Channel(socket.socket(fileno=int(sys.argv[1])))
     with suppress(ConnectionError):
         function, payload = channel.receive()
         try:
             reply: _Returned | TrainerError = _Returned(_find(function)(*pickle.loads(payload), channel.send))
         except Exception as error:
-            reply = portable(error)
+            reply = errors.portable(error)
         channel.send(reply)
         if isinstance(reply, Stopped):
             sys.exit(reply.exit_status)
@@ -97,7 +105,7 @@ def serve(descriptor: int) -> None:
 
 def _find(function: str) -> Any:
     module, _, name = function.partition(":")
-    return getattr(importlib.import_module(f"parallel_trainer.experiment.{module}"), name)
+    return getattr(importlib.import_module(f"parallel_trainer.{module}"), name)
 
 
 @contextmanager

@@ -1,0 +1,98 @@
+"""How flat vectors cross between ranks: in slices, so that no link carries much more than an all-reduce's load.
+
+An all-reduce adds in an order that depends on the number of ranks. Here each rank receives one slice of every
+node of the tree, and adds those slices in the tree. An element's additions are thus the same as on one machine.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from parallel_trainer.engine.ranks import Ranks
+from parallel_trainer.training.tree import add_siblings
+
+_ALIGNMENT = 64  # elements
+
+
+class Sum(NamedTuple):
+    """One gradient to be added: a lane of a batch."""
+
+    leaves: int
+    first: int
+    last: int  # elements outside first:last have no gradient in any node
+    nodes: list[tuple[int, int, int, int | None]]  # in order: start, stop, rank, and that rank's vector, if any
+
+
+@dataclass(slots=True)
+class _Piece:
+    start: int
+    stop: int
+    values: Tensor | None
+
+
+def spread(ranks: Ranks, vectors: Sequence[Tensor]) -> None:
+    """Give every rank rank 0's values: it sends each a slice, and they pass the slices to each other."""
+    servers = range(1, ranks.count)
+    slices = [dict(zip(servers, _cut(vector, 0, len(vector), len(servers)), strict=True)) for vector in vectors]
+    if ranks.rank == 0:
+        ranks.move([(rank, each[rank]) for each in slices for rank in servers], ())
+        return
+    ranks.move((), [(0, each[ranks.rank]) for each in slices])
+    peers = [rank for rank in servers if rank != ranks.rank]
+    ranks.move(
+        [(rank, each[ranks.rank]) for each in slices for rank in peers],
+        [(rank, each[rank]) for each in slices for rank in peers],
+    )
+
+
+def add_up(ranks: Ranks, sums: Sequence[Sum], own: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+    """Leave each sum in its vector of `results`, which rank 0 alone gives. This rank's `own` vectors are spent."""
+    me, owners = ranks.rank, adders(ranks.count)
+    sends, receipts, trees = [], [], []
+    for total in sums:
+        pieces = []
+        for start, stop, rank, number in total.nodes:
+            values = None
+            if number is not None and rank == me:
+                slices = _cut(own[number], total.first, total.last, owners)
+                sends += [(owner, part) for owner, part in enumerate(slices) if owner != me]
+                values = slices[me] if me < owners else None
+            elif number is not None and me < owners:
+                values = torch.empty_like(_cut(own[0], total.first, total.last, owners)[me])
+                receipts.append((rank, values))
+            pieces.append(_Piece(start, stop, values))
+        trees.append(pieces)
+    ranks.move(sends, receipts)
+    if me >= owners:
+        return
+    added = [add_siblings(pieces, total.leaves, _add)[0].values for total, pieces in zip(sums, trees, strict=True)]
+    mine = [values for values in added if values is not None]
+    if me:
+        ranks.move([(0, values) for values in mine], ())
+        return
+    targets = [_cut(result, total.first, total.last, owners) for total, result in zip(sums, results, strict=True)]
+    for slices, values in zip(targets, mine, strict=True):
+        if slices[0].data_ptr() != values.data_ptr():
+            slices[0].copy_(values)
+    ranks.move((), [(owner, slices[owner]) for slices in targets for owner in range(1, owners)])
+
+
+def adders(ranks: int) -> int:
+    """Return how many ranks, from rank 0 on, add a slice. Of two, the second need only hand its gradient over."""
+    return 1 if ranks == 2 else ranks
+
+
+def _cut(vector: Tensor, first: int, last: int, count: int) -> list[Tensor]:
+    blocks = -(-(last - first) // _ALIGNMENT)
+    bounds = [min(first + blocks * index // count * _ALIGNMENT, last) for index in range(count + 1)]
+    return [vector[start:stop] for start, stop in itertools.pairwise(bounds)]
+
+
+def _add(left: _Piece, right: _Piece) -> _Piece:
+    if left.values is not None and right.values is not None:
+        left.values.add_(right.values)
+    return _Piece(left.start, right.stop, right.values if left.values is None else left.values)

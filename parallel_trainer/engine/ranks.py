@@ -1,0 +1,116 @@
+"""The processes that torchrun starts, and the bytes that pass between them. Nothing here adds anything."""
+
+import datetime
+import os
+import pickle
+import signal
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from parallel_trainer.engine.devices import use
+from parallel_trainer.errors import Stopped, TrainingError
+
+Transfers = Iterable[tuple[int, Tensor]]
+"""Tensors, each with the rank that it goes to or comes from. Between two ranks, they are matched in order."""
+
+_FRAME_BYTES = 2048  # a message's first piece, whose size the receiver must know
+_HEADER_BYTES = 8
+_START_SECONDS = 1800  # for ranks to appear, and to load their data
+
+
+class RankLost(Stopped):
+    """It counts as a stop, so that rank 0 saves the fold first."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(signal.SIGTERM)
+        self.args, self.exit_status = (cause,), 1
+
+    def __str__(self) -> str:
+        return (
+            f"A rank was lost, or was silent for longer than workers.timeout_seconds ({self.args[0]}).\n"
+            "Start the same command again, on any number of ranks, to continue."
+        )
+
+
+class Ranks:
+    """Messages and CPU tensors go by gloo, and tensors on GPUs by NCCL."""
+
+    def __init__(self) -> None:
+        timeout = datetime.timedelta(seconds=_START_SECONDS)
+        try:
+            store, rank, count = next(dist.rendezvous("env://", timeout=timeout))
+            # torchrun's store outlives a restart and a call of the Python API, and their addresses must not be read.
+            attempt = f"parallel-trainer/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
+            store = dist.PrefixStore(f"{attempt}/{store.add(f'{attempt}/calls of {rank}', 1)}", store)
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=timeout)
+        except (RuntimeError, ValueError) as error:
+            raise TrainingError(
+                f"Rank {os.environ['RANK']} cannot reach the others: {error}\nCheck torchrun's address and port, "
+                "and name the network interface in GLOO_SOCKET_IFNAME."
+            ) from None
+        self.rank, self.count = rank, count
+        self.others = [other for other in range(count) if other != rank]
+        self.device: str | None = None
+        self.sent_bytes = 0
+        self.patience_seconds: float = _START_SECONDS
+        self._on_gpus: Any = None
+
+    def use_gpu(self, device: str) -> None:
+        """Every rank must call this, or none."""
+        self.device = device
+        if torch.device(device).type == "cuda":
+            use(torch.device(device))
+            self._on_gpus = dist.new_group(backend="nccl")
+            # A group's first operation must be one of all its ranks.
+            dist.all_reduce(torch.zeros(1, device=device), group=self._on_gpus)
+
+    def close(self) -> None:
+        dist.destroy_process_group()
+
+    def tell(self, messages: Mapping[int, Any]) -> None:
+        sends = []
+        for rank, message in messages.items():
+            payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+            content = (len(payload).to_bytes(_HEADER_BYTES, "little") + payload).ljust(_FRAME_BYTES, b"\0")
+            whole = torch.frombuffer(bytearray(content), dtype=torch.uint8)
+            sends += [(rank, whole[:_FRAME_BYTES]), (rank, whole[_FRAME_BYTES:])]
+        self.move(sends, ())
+
+    def hear(self, ranks: Sequence[int]) -> list[Any]:
+        """Return the next message of each of these ranks."""
+        frames = [np.empty(_FRAME_BYTES, np.uint8) for _ in ranks]
+        self.move((), zip(ranks, map(torch.from_numpy, frames), strict=True))
+        sizes = [_HEADER_BYTES + int.from_bytes(frame[:_HEADER_BYTES].tobytes(), "little") for frame in frames]
+        rests = [np.empty(max(size - _FRAME_BYTES, 0), np.uint8) for size in sizes]
+        self.move((), zip(ranks, map(torch.from_numpy, rests), strict=True))
+        return [pickle.loads(b"".join([a[_HEADER_BYTES:].data, b.data])) for a, b in zip(frames, rests, strict=True)]
+
+    def move(self, sends: Transfers, receipts: Transfers) -> None:
+        """Make all these transfers at once, and wait for them. Empty tensors are left out, at both ends."""
+        operations: dict[bool, list[dist.P2POp]] = {}
+        for function, transfers in ((dist.irecv, receipts), (dist.isend, sends)):
+            for rank, tensor in transfers:
+                if tensor.numel():
+                    group = self._on_gpus if tensor.is_cuda else None
+                    operations.setdefault(tensor.is_cuda, []).append(dist.P2POp(function, tensor, rank, group))
+                    self.sent_bytes += tensor.nbytes * (function is dist.isend)
+        with _noticing_loss():
+            for work in [work for batch in operations.values() for work in dist.batch_isend_irecv(batch)]:
+                work.wait(datetime.timedelta(seconds=self.patience_seconds))
+
+
+@contextmanager
+def _noticing_loss() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        # Gloo puts its own file and line first, and advice last.
+        raise RankLost(str(error).split("] ", 1)[-1].split(". ")[0].strip()) from None

@@ -1,0 +1,145 @@
+"""One fold on several ranks. Most tests fork the ranks with torchrun's variables; the last runs torchrun."""
+
+import os
+import signal
+import socket
+
+import numpy as np
+import pytest
+import torch.distributed
+
+from parallel_trainer.experiment import recording
+from parallel_trainer.training.shard import Computer
+from tests.lab import ROOT, blobs, part, signal_after
+from tests.test_invariance import CASES
+
+# BatchNorm, dropout, and 5 shards a batch, which neither 2 nor 3 ranks divide.
+UNEVEN = {"model": part("models:cnn"), "train": {"epochs": 3, "batch_size": 20, "shard_size": 4}}
+
+_kept = []
+
+
+@pytest.fixture
+def images(lab):
+    lab.data(**blobs(96, (1, 6, 6)))
+    lab.config(UNEVEN)
+    return lab
+
+
+def on_ranks(lab, count, *more, hooks=None, command="train", **options):
+    """Run a command on `count` ranks, and return how each ended."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    port, arguments = listener.getsockname()[1], lab.arguments(command, *more, **options)
+
+    def start(rank):
+        def hook():
+            place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
+            address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
+            os.environ.update({name: str(value) for name, value in (place | address).items()})
+            os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+            if rank == 0:
+                options = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
+                _kept.append(torch.distributed.TCPStore("127.0.0.1", port, is_master=True, **options))
+            if own := (hooks or {}).get(rank):
+                own()
+
+        return lab.start(*arguments, hook=hook)
+
+    with listener:
+        started = list(map(start, range(count)))
+    return [running.wait() for running in started]
+
+
+def agreed(ranks, status=0):
+    """Return rank 0's ending, having checked that the others ended alike and printed nothing."""
+    assert [rank.status for rank in ranks] == [status] * len(ranks), "\n".join(rank.stderr for rank in ranks)
+    assert not any(rank.stdout for rank in ranks[1:])
+    return ranks[0]
+
+
+def in_shard(count, number):
+    """Return a hook that signals its own rank as it begins its `count`th training shard."""
+
+    def hook():
+        train, seen = Computer._train, []
+
+        def counting(computer, shard):
+            seen.append(shard)
+            if len(seen) == count:
+                os.kill(os.getpid(), number)
+            return train(computer, shard)
+
+        Computer._train = counting
+
+    return hook
+
+
+def test_any_number_of_ranks_gives_the_bits_of_one_machine(images):
+    expected = images.train().bits()
+    for count in (1, 2, 3, 6):
+        done = agreed(on_ranks(images, count))
+        assert done.bits() == expected, f"{count} ranks"
+        assert ("Using 5 of 6 ranks" in done.stderr) == (count == 6)
+
+
+@pytest.mark.parametrize(
+    "case", ["uneven shards", "missing gradients", "named losses", "buffers and set_epoch", "adadelta, constrained"]
+)
+def test_ranks_carry_all_that_a_round_holds(lab, case):
+    data, settings = CASES[case]
+    lab.data(**data or blobs())
+    lab.config(settings)
+    assert agreed(on_ranks(lab, 3)).bits() == lab.train().bits()
+
+
+def test_a_sweep_trains_fold_after_fold_on_all_ranks(lab):
+    assert agreed(on_ranks(lab, 2, command="sweep")).bits() == lab.sweep().bits()
+
+
+@pytest.mark.parametrize(("victim", "number"), [(2, signal.SIGKILL), (0, signal.SIGKILL)])
+def test_a_run_that_lost_a_rank_resumes_on_fewer(images, victim, number):
+    often = {"checkpoint.every_seconds": 0} if victim == 0 else {}
+    ranks = on_ranks(images, 3, out="run", hooks={victim: in_shard(6, number)}, settings=often)
+    assert [rank.status for rank in ranks] == [-number if rank == victim else 1 for rank in range(3)]
+    assert victim == 0 or "A rank was lost" in ranks[0].json["error"]
+    resumed = agreed(on_ranks(images, 2, out="run"))
+    assert "Resuming" in resumed.stderr
+    assert resumed.bits() == images.train().bits()
+
+
+def test_a_signal_to_every_rank_ends_in_a_checkpoint(images):
+    hooks = {0: signal_after(3, signal.SIGTERM), 1: in_shard(2, signal.SIGTERM)}
+    agreed(on_ranks(images, 2, out="run", hooks=hooks), 128 + signal.SIGTERM)
+    resumed = images.train(out="run", threads=2)
+    assert "after 3 of" in resumed.stderr
+    assert resumed.bits() == images.train().bits()
+
+
+def test_ranks_with_other_data_or_another_platform_are_refused(lab):
+    def elsewhere():
+        platform = recording.current_platform()
+        recording.current_platform = lambda: platform | {"torch": "9.9"}
+        os.chdir("other")
+
+    (lab.path / "other").mkdir()
+    (lab.path / "other/config.yaml").write_text((lab.path / "config.yaml").read_text())
+    np.savez(lab.path / "other/data.npz", **blobs(seed=1))
+    error = agreed(on_ranks(lab, 2, out="run", hooks={1: elsewhere}), 2).json["error"]
+    assert "rank 1, the data's values changed; torch: " in error
+    assert not (lab.path / "run").exists()
+
+
+def test_an_exception_on_another_rank_keeps_its_traceback(lab):
+    data = blobs()
+    data["x"][lab.train().predictions["rows"][-1]] = 1000  # the last shard of the evaluation is the last rank's
+    lab.data(**data)
+    lab.config({"model": {"name": part("models:Failing"), "args": {"how": "raise"}}})
+    error = agreed(on_ranks(lab, 2), 1).fold["error"]
+    assert "models.py" in error
+    assert "the user's own mistake" in error
+
+
+def test_torchrun_gives_the_bits_of_one_machine(images):
+    arguments = images.arguments("train")
+    done = images.python("-m", "tests.loopback_torchrun", "--nproc-per-node", 2, ROOT / "cli.py", *arguments)
+    assert done.bits() == images.train().bits()
