@@ -62,7 +62,7 @@ def watch(epochs: int) -> Figures:
         figures["mebibytes"] = sum(process.memory_full_info().pss for process in family) / 2**20
         return original(fold_run)
 
-    for owner, name in ((FoldRun, "_save"), (FoldRun, "_end_epoch"), (FoldRun, "_report"), (loop, "_end_epoch")):
+    for owner, name in ((FoldRun, "_save"), (FoldRun, "_end_epoch"), (FoldRun, "_report"), (loop, "end_epoch")):
         setattr(owner, name, timed(getattr(owner, name), "bookkeeping"))
     FoldRun._train, FoldRun._finish = timed(FoldRun._train, "training"), finish
     config = check_config(read_config(None), {"train.epochs": epochs})

@@ -22,6 +22,9 @@ class Purpose(IntEnum):
     CONSTRAINT = 8
     METRICS = 9
     SPLIT = 10
+    INITIALISER = 11
+    SAMPLER = 12
+    STEP = 13
 
 
 def entropy(seed: int, purpose: Purpose, *place: int) -> int:
@@ -43,4 +46,6 @@ def seed_globals(seed: int, purpose: Purpose, *place: int) -> int:
     torch.default_generator.manual_seed(bits & 0xFFFFFFFF)
     np.random.seed(bits >> 32 & 0xFFFFFFFF)
     random.seed(bits >> 64 & 0xFFFFFFFF)
+    if torch.cuda.is_initialized():  # a Philox generator, so it may share the others' bits
+        torch.cuda.default_generators[torch.cuda.current_device()].manual_seed(bits & 2**63 - 1)
     return bits >> 96

@@ -19,6 +19,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import psutil
+import torch._dynamo  # noqa: F401  # or every fork that meets torch.optim would spend seconds on it
 from safetensors.numpy import load_file
 
 import parallel_trainer.experiment.run

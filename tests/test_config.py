@@ -162,4 +162,4 @@ def test_shipped_configs_are_valid(path):
 
 
 def test_every_optimizer_in_the_schema_has_a_rule():
-    assert built_in.OPTIMIZERS.keys() == RULES.keys()
+    assert built_in.OPTIMIZERS.keys() == RULES.keys() | built_in.LINE_SEARCHES

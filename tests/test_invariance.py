@@ -81,6 +81,39 @@ CASES = {
             "early_stopping.patience": 2,
         },
     ),
+    "row weights": ({**blobs(), "w": np.arange(96) % 5}, {"data.weights": "w", "metrics": ["accuracy", "f1"]}),
+    "moving average, thawing": (None, {"train.ema": 0.9, "layers": [{"name": "0", "train_from_epoch": 2}]}),
+    "layer rules, initialisers, ties": (
+        None,
+        {
+            "model": {"name": part("models:deep"), "init": "he", "tie": [["3", "4"]], "dropout": 0.3},
+            "layers": [{"type": "Linear", "index": -1, "lr_factor": 3, "init": {"name": "gauss", "std": 0.01}}],
+            "optimizer": {"name": "sgd", "lr": 0.01, "weight_decay": 0.1, "caffe_biases": True},
+        },
+    ),
+    "endless stream, augmented, with training metrics": (
+        IMAGES,
+        {"train.epoch_size": 11, "train.metrics": True, "data.transform": "flip_and_crop"},
+    ),
+    "balanced sampler": (None, {"sampler": "balanced"}),
+    "sampler with replacement": (None, {"sampler": {"name": "permuted", "replacement": True}}),
+    "the model's own losses": (
+        None,
+        {"model": part("models:OwnLosses"), "loss": {"name": "model", "args": {"targets_as": "targets"}}},
+    ),
+    "towers": (
+        {"x": SEQUENCES["x"], "e": SEQUENCES["x"][:, :2], "y": SEQUENCES["y"] % 2},
+        {
+            "data.targets": {"embeddings": "e", "outcomes": "y"},
+            "model": {"name": "towers", "args": {"hidden": 4, "slots": 2, "dropout": 0.2, "gated": True}},
+            "loss": "cosine_embedding",
+            "train.epochs": 1,
+        },
+    ),
+    "dice, per row, no outputs kept": (
+        {"x": IMAGES["x"][:96], "y": np.digitize(IMAGES["x"][:96, 0], [-1, 1])},
+        {"model": part("models:segmenter"), "loss": "dice", "evaluation.outputs": False, "evaluation.max_shards": 2},
+    ),
     "warm start, frozen layer": (None, {"warm_start.path": "earlier", "model.frozen": ["0"]}),
 }
 

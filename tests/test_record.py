@@ -47,9 +47,8 @@ def test_the_record(lab):
         assert (done.run / "code" / name).read_bytes() == (PARTS / name).read_bytes()
     assert "fold 1 epoch 2" in (done.run / "log.txt").read_text()
     line = json.loads((done.folder / "history.jsonl").read_text().splitlines()[0])
-    assert line.keys() == {"epoch", "steps", "lr", "train", "validation", "best", "fingerprint", "seconds"}
-    total, *shares = line["seconds"].values()
-    assert list(line["seconds"]) == ["total", "reading", "computing", "waiting"]
+    assert line.keys() == {"epoch", "regime", "steps", "lr", "train", "validation", "best", "fingerprint", "seconds"}
+    total, *shares = (line["seconds"][name] for name in ("total", "reading", "computing", "waiting"))
     assert min(shares) > 0
     assert sum(shares) == pytest.approx(total, abs=1e-5)
     kinds = {path.suffix for path in done.run.rglob("*") if path.is_file() and not path.name.startswith(".")}

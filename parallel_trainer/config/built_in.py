@@ -9,6 +9,7 @@ MODELS = {
     "mlp": "parallel_trainer.models.mlp:mlp",
     "cnn": "parallel_trainer.models.cnn:cnn",
     "resnet": "parallel_trainer.models.resnet:resnet",
+    "towers": "parallel_trainer.models.towers:towers",
 }
 
 LOSSES = {
@@ -16,7 +17,12 @@ LOSSES = {
     "binary_cross_entropy": "parallel_trainer.objectives.losses:BinaryCrossEntropy",
     "mse": "parallel_trainer.objectives.losses:mse",
     "l1": "parallel_trainer.objectives.losses:l1",
+    "dice": "parallel_trainer.objectives.dice:dice_loss",
+    "cosine_embedding": "parallel_trainer.objectives.losses:CosineEmbedding",
+    "model": "parallel_trainer.objectives.losses:FromModel",
 }
+
+TRANSFORMS = {"flip_and_crop": "parallel_trainer.data.augment:FlipAndCrop"}
 
 METRICS = {
     "accuracy": "parallel_trainer.objectives.metrics:accuracy",
@@ -25,21 +31,33 @@ METRICS = {
     "f1": "parallel_trainer.objectives.metrics:f1",
     "roc_auc": "parallel_trainer.objectives.metrics:roc_auc",
     "average_precision": "parallel_trainer.objectives.metrics:average_precision",
+    "interpolated_map": "parallel_trainer.objectives.metrics:interpolated_map",
     "log_loss": "parallel_trainer.objectives.metrics:log_loss",
     "rmse": "parallel_trainer.objectives.metrics:rmse",
     "mae": "parallel_trainer.objectives.metrics:mae",
     "r2": "parallel_trainer.objectives.metrics:r2",
+    "dice": "parallel_trainer.objectives.dice:dice",
+    "mpjpe": "parallel_trainer.objectives.pose:mpjpe",
 }
 REGRESSION_METRICS = {"rmse", "mae", "r2"}
-LOWER_IS_BETTER = {"top_k_error", "log_loss", "rmse", "mae"}
+LOWER_IS_BETTER = {"top_k_error", "log_loss", "rmse", "mae", "mpjpe"}
+# Means over rows, which workers compute shard by shard. The others need all the rows at once.
+PER_ROW_METRICS = {"accuracy", "top_k_error", "log_loss", "mae", "dice"}
+# Called as a user's metric is, with outputs and targets, whatever the task.
+TASK_FREE_METRICS = {"dice", "mpjpe"}
 
 # Each optimizer's settings, with PyTorch's defaults.
 _ADAM = {"lr": 1e-3, "betas": [0.9, 0.999], "eps": 1e-8, "amsgrad": False}
 OPTIMIZERS: dict[str, dict[str, Any]] = {
     "sgd": {"lr": 1e-3, "momentum": 0.0, "dampening": 0.0, "nesterov": False, "weight_decay": 0.0},
+    "caffe_sgd": {"lr": 1e-3, "momentum": 0.0, "weight_decay": 0.0},
+    "asgd": {"lr": 1e-2, "weight_decay": 0.0},
     "adam": {**_ADAM, "weight_decay": 0.0},
     "adamw": {**_ADAM, "weight_decay": 1e-2},
     "adadelta": {"lr": 1.0, "rho": 0.9, "eps": 1e-6, "weight_decay": 0.0},
+    "lbfgs": {"lr": 1.0, "max_iter": 20, "history_size": 10, "line_search_fn": None, "weight_decay": 0.0},
+    "cg": {"max_iter": 20, "weight_decay": 0.0},
 }
+LINE_SEARCHES = {"lbfgs", "cg"}
 
 DIGITS = "builtin:digits"

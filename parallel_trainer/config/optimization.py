@@ -1,24 +1,42 @@
-"""The config's sections on how weights are updated."""
+"""The config's sections on how weights are updated, and when training backs off or stops."""
 
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from parallel_trainer.config import built_in
-from parallel_trainer.config.sections import Fraction, Named, Part, Section
-from parallel_trainer.errors import suggest
+from parallel_trainer.config.sections import Fraction, Named, Part, Section, is_reference
+from parallel_trainer.errors import listing, suggest
+
+_OWN_SETTINGS = list(dict.fromkeys(key for settings in built_in.OPTIMIZERS.values() for key in settings))
+
+
+class Regime(Section):
+    lr: float = Field(ge=0, description="Takes the place of `optimizer.lr`.")
+    momentum: float | None = Field(None, ge=0, description="Default: unchanged.")
 
 
 class EarlyStopping(Section):
-    patience: int = Field(5, ge=1, description="Epochs without a new best before the fold stops.")
+    patience: int = Field(5, ge=1, description="Epochs without a new best before the fold backs off or stops.")
     min_delta: float = Field(0.0, ge=0, description="How much better a new best must be.")
+    regimes: list[Regime] = Field([], description="Tried in turn, each from the best epoch, before the fold stops.")
+    optimizer: Literal["rolled_back", "kept"] = Field(
+        "rolled_back", description="`kept`: a new regime keeps the rejected epoch's optimizer state and step count."
+    )
 
 
 class Optimizer(Named):
-    name: str = Field("adamw", description="`sgd`, `adam`, `adamw` or `adadelta`, with PyTorch's defaults.")
+    name: str = Field(
+        "adamw",
+        description=f"One of {listing(f'`{n}`' for n in built_in.OPTIMIZERS)}, or a `torch.optim` class's path.",
+    )
+    args: dict[str, Any] = Field({}, description="More keyword arguments, for an optimizer named by its path.")
     lr: float | None = Field(None, ge=0, description="The learning rate.")
-    weight_decay: float | None = Field(None, ge=0, description="Decoupled for `adamw`, L2 for the others.")
-    momentum: float | None = Field(None, ge=0, description="For `sgd`.")
+    weight_decay: float | None = Field(None, ge=0, description="Decoupled for `adamw`, L2 for the other built-ins.")
+    momentum: float | None = Field(None, ge=0, description="For `sgd` and `caffe_sgd`.")
+    momentum_growth: float = Field(
+        0.0, ge=0, description="After n steps, momentum is m·(1 + n·growth), up to 0.999999."
+    )
     dampening: float | None = Field(None, ge=0, description="For `sgd`.")
     nesterov: bool | None = Field(None, description="For `sgd`.")
     betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)] | None = Field(
@@ -27,6 +45,17 @@ class Optimizer(Named):
     amsgrad: bool | None = Field(None, description="For `adam` and `adamw`.")
     eps: float | None = Field(None, gt=0, description="For `adam`, `adamw` and `adadelta`.")
     rho: float | None = Field(None, ge=0, le=1, description="For `adadelta`.")
+    max_iter: int | None = Field(None, ge=1, description="For `lbfgs` and `cg`: iterations on each batch.")
+    history_size: int | None = Field(None, ge=1, description="For `lbfgs`.")
+    line_search_fn: Literal["strong_wolfe"] | None = Field(None, description="For `lbfgs`.")
+    average_from_epoch: int | None = Field(
+        None, ge=1, description="Report the running mean of the weights, begun at this epoch's second step."
+    )
+    decay_until_epoch: int | None = Field(None, ge=0, description="The last epoch with weight decay.")
+    caffe_biases: bool = Field(
+        False,
+        description="Unless `layers` says otherwise, a bias has twice its weight's gradient factor, and no decay.",
+    )
     clip_value: float | None = Field(None, gt=0, description="Clamps each element of a batch's gradient.")
     clip_norm: float | None = Field(None, gt=0, description="Caps the gradient's norm, after `clip_value`.")
     constraint: Part | None = Field(None, description="`f(model)`, run after each step.")
@@ -34,33 +63,77 @@ class Optimizer(Named):
     @field_validator("name")
     @classmethod
     def _check_name(cls, name: str) -> str:
-        if name not in built_in.OPTIMIZERS:
-            raise ValueError(f'"{name}" is not an optimizer. {suggest(name, built_in.OPTIMIZERS)}')
+        if name not in built_in.OPTIMIZERS and not is_reference(name):
+            advice = f"{suggest(name, built_in.OPTIMIZERS)} Name any other by its path, as in torch.optim:RMSprop."
+            raise ValueError(f'"{name}" is not an optimizer. {advice}')
         return name
 
     @model_validator(mode="after")
     def _check_settings(self) -> Self:
+        if self.part is not None:
+            return self
+        if self.args:
+            raise ValueError(f"{self.name} is built in, and takes no args. Write them as keys of optimizer.")
         for owner, settings in built_in.OPTIMIZERS.items():
             for key in settings:
                 if getattr(self, key) is not None and key not in built_in.OPTIMIZERS[self.name]:
                     raise ValueError(f"{self.name} has no {key}. Remove it, or set optimizer.name to {owner}.")
         if self.nesterov and (not self.momentum or self.dampening):
             raise ValueError("nesterov needs a momentum above 0 and no dampening.")
+        if self.momentum_growth and not self.momentum:
+            raise ValueError("momentum_growth needs a momentum above 0, and an optimizer that has one.")
         return self
 
     @property
-    def settings(self) -> dict[str, Any]:
-        """This optimizer's own settings, with defaults filled in."""
-        given = self.model_dump(exclude_none=True)
-        return {key: given.get(key, default) for key, default in built_in.OPTIMIZERS[self.name].items()}
-
-
-class Schedule(Named):
-    name: Literal["fixed", "cosine", "linear"] = Field(
-        description="`cosine` and `linear` fall from `optimizer.lr` to 0 over the run, step by step."
-    )
-    warmup: Fraction = Field(0.0, description="The fraction of all steps over which the rate first rises.")
+    def part(self) -> Part | None:
+        """The class and its arguments, for an optimizer that is named by its path."""
+        if self.name in built_in.OPTIMIZERS:
+            return None
+        return Part(name=self.name, args=self.model_dump(include=set(_OWN_SETTINGS), exclude_none=True) | self.args)
 
     @property
-    def uses_total(self) -> bool:
-        return self.name != "fixed" or self.warmup > 0
+    def settings(self) -> dict[str, Any]:
+        """A built-in optimizer's own settings, with defaults filled in."""
+        given = self.model_dump(exclude_none=True)
+        return {key: given.get(key, default) for key, default in built_in.OPTIMIZERS.get(self.name, {}).items()}
+
+    @property
+    def first_averaged_epoch(self) -> int | None:
+        return self.average_from_epoch or (1 if self.name == "asgd" else None)
+
+
+class Init(Named):
+    name: Literal["he", "nin", "gauss", "uniform"] = Field(description="`he`, `nin`, `gauss` or `uniform`.")
+    std: float | None = Field(None, ge=0, description="For `gauss`: the weights' standard deviation.")
+    bias: float = Field(0.0, description="For `gauss`: the biases' constant.")
+    bound: float | None = Field(None, ge=0, description="For `uniform`: all parameters lie within ± this.")
+
+    @model_validator(mode="after")
+    def _check_settings(self) -> Self:
+        for name, key in (("gauss", "std"), ("uniform", "bound")):
+            if (self.name == name) != (getattr(self, key) is not None):
+                raise ValueError(f"{name} needs {key}, and no other initialiser takes it.")
+        if self.bias and self.name != "gauss":
+            raise ValueError(f"{self.name} takes no bias. Remove it, or use gauss.")
+        return self
+
+
+class LayerRule(Section):
+    name: str | None = Field(None, description="Picks layers or parameters by name; `*` is a wildcard.")
+    type: str | None = Field(None, description="Picks layers by class, as in `Conv2d` or `*Norm*`.")
+    index: int | None = Field(None, description="Picks one of the layers of that type: 1 is the first, -1 the last.")
+    parameters: Literal["weight", "bias"] | None = Field(None, description="Picks weights or biases. Default: both.")
+    lr_factor: float | None = Field(None, ge=0, description="Scales the whole step, decay included.")
+    gradient_factor: float | None = Field(None, description="Scales the gradient, after clipping and before decay.")
+    decay_factor: float | None = Field(None, ge=0, description="Scales `optimizer.weight_decay`.")
+    train_from_epoch: int | None = Field(None, ge=1, description="Frozen before this epoch.")
+    init: Init | None = Field(None, description="An initialiser, applied after `model.init`.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.index is not None and (self.type is None or self.index == 0):
+            raise ValueError("index counts the layers of a type from 1, or from -1 at the end. Set both.")
+        effects = ("lr_factor", "gradient_factor", "decay_factor", "train_from_epoch", "init")
+        if all(getattr(self, key) is None for key in effects):
+            raise ValueError(f"the rule does nothing. Give it one of: {listing(effects)}.")
+        return self

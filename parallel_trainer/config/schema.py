@@ -1,14 +1,18 @@
 """One trial's settings: every key with its type, default and description. docs/config.md is made from them."""
 
 from collections.abc import Iterator, Mapping
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 from parallel_trainer.config import built_in
+from parallel_trainer.config.conflicts import conflicts
 from parallel_trainer.config.data import Data, Split
-from parallel_trainer.config.optimization import EarlyStopping, Optimizer, Schedule
+from parallel_trainer.config.optimization import EarlyStopping, Init, LayerRule, Optimizer
+from parallel_trainer.config.sampling import Sampler
+from parallel_trainer.config.schedule import Schedule
 from parallel_trainer.config.sections import Part, Section
+from parallel_trainer.config.strategies import with_strategy
 
 
 class Model(Part):
@@ -16,6 +20,11 @@ class Model(Part):
 
     output: str | int | None = Field(None, description="The field or position of the output to use.")
     frozen: list[str] = Field([], description="Layers or parameters that are not trained; `*` is a wildcard.")
+    init: Init | None = Field(None, description="An initialiser for every layer. Default: the model's own.")
+    tie: list[Annotated[list[str], Field(min_length=2)]] = Field(
+        [], description="Lists of layers, or of parameters, that share the first one's weights."
+    )
+    dropout: float | None = Field(None, ge=0, lt=1, description="One rate, forced on every dropout layer.")
 
 
 class Loss(Part):
@@ -29,6 +38,17 @@ class Metric(Part):
     better: Literal["higher", "lower"] | None = Field(
         None, description="Needed for your own metric to choose an epoch or rank trials."
     )
+    per_row: bool = Field(False, description="Call your own metric on each shard, in the workers, and average.")
+
+    @model_validator(mode="after")
+    def _check_per_row(self) -> Self:
+        if self.per_row and self.is_built_in and self.name not in built_in.PER_ROW_METRICS:
+            raise ValueError(f"{self.name} is not a mean over rows. Remove per_row.")
+        return self
+
+    @property
+    def is_per_row(self) -> bool:
+        return self.per_row or self.name in built_in.PER_ROW_METRICS
 
     @property
     def title(self) -> str:
@@ -37,6 +57,9 @@ class Metric(Part):
 
 class Train(Section):
     epochs: int = Field(20, ge=1, description="Passes over the training rows.")
+    epoch_size: int | None = Field(
+        None, ge=1, description="Batches per epoch, from an endless stream. Default: one pass over the rows."
+    )
     batch_size: int = Field(64, ge=1, description="Rows per optimizer step.")
     shard_size: int | None = Field(
         None, ge=1, description="Rows that one worker computes at a time. Default: `batch_size`."
@@ -47,6 +70,8 @@ class Train(Section):
     precision: Literal["float32", "float64", "bfloat16"] = Field(
         "float32", description="`bfloat16` is autocast over float32 weights."
     )
+    ema: float | None = Field(None, gt=0, lt=1, description="Report a moving average of the weights, with this decay.")
+    metrics: bool = Field(False, description="Log the metrics that are means over rows for the training pass too.")
     portable: bool = Field(False, description="The same bits on any x86-64 CPU with AVX2, at a cost in speed.")
 
     @model_validator(mode="after")
@@ -65,6 +90,10 @@ class Evaluation(Section):
     monitor: str = Field("loss", description="The figure that picks the best epoch: `loss` or a metric.")
     report: Literal["last", "best"] = Field("last", description="The epoch whose model is the result.")
     rank_by: str | None = Field(None, description="The figure that ranks trials. Default: the first metric.")
+    outputs: bool = Field(True, description="`false` keeps no outputs or targets. They are still fingerprinted.")
+    max_shards: int | None = Field(
+        None, ge=1, description="Caps the evaluations between epochs. The reported model is scored on every row."
+    )
 
 
 class WarmStart(Section):
@@ -111,23 +140,33 @@ class Config(Section):
     split: Split = Split()
     train: Train = Train()
     evaluation: Evaluation = Evaluation()
+    sampler: Sampler | None = None
+    strategy: int | None = Field(None, ge=1, le=3, description="Sets `optimizer`, `schedule` and the regimes at once.")
     early_stopping: EarlyStopping | None = None
     optimizer: Optimizer = Optimizer()
     schedule: Schedule | None = None
+    layers: list[LayerRule] = Field([], description="Rules for single layers. A later rule overrides an earlier one.")
     warm_start: WarmStart | None = None
     checkpoint: Checkpoint = Checkpoint()
     workers: Workers = Workers()
     logging: Logging = Logging()
     callbacks: list[Part] = Field([], description="`f(event)`, called after each epoch and fold.")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _spell_out_strategy(cls, document: Any) -> Any:
+        return with_strategy(document)
+
     @model_validator(mode="after")
     def _check_across_sections(self) -> Self:
-        titles = ["loss", *(metric.title for metric in self.metrics or [])]
-        if repeated := [title for title in titles if titles.count(title) > 1]:
-            raise ValueError(f'two figures are called "{repeated[0]}". Give the metric a label of its own.')
-        if self.warm_start and self.warm_start.first_epoch > self.train.epochs:
-            raise ValueError("warm_start.first_epoch lies past train.epochs. Raise train.epochs.")
+        if found := list(conflicts(self)):
+            raise ValueError(" Also, ".join(found))
         return self
+
+    @property
+    def is_endless(self) -> bool:
+        """Whether batches come from a stream that keeps its place between epochs."""
+        return self.sampler is not None or self.train.epoch_size is not None
 
     @property
     def chooses_epoch(self) -> bool:
@@ -142,6 +181,8 @@ class Config(Section):
             "data.dataset": self.data.dataset,
             "data.collate": self.data.collate,
             "data.transform": self.data.transform,
+            "optimizer": self.optimizer.part,
+            "schedule": self.schedule.part if self.schedule else None,
             "optimizer.constraint": self.optimizer.constraint,
             **{f"metrics.{index}": metric for index, metric in enumerate(self.metrics or [])},
         }

@@ -18,6 +18,11 @@ def is_object(name: str) -> bool:
     return name.startswith("<") and name.endswith(">")
 
 
+def is_reference(name: str) -> bool:
+    """Tell whether a name is `file.py:callable`, `package.module:callable` or an object."""
+    return is_object(name) or bool(_REFERENCE.fullmatch(name))
+
+
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
@@ -40,7 +45,7 @@ class Part(Named):
     @field_validator("name")
     @classmethod
     def _check_name(cls, name: str) -> str:
-        if name in cls.built_in or is_object(name) or _REFERENCE.fullmatch(name):
+        if name in cls.built_in or is_reference(name):
             return name
         own = "Name your own code as file.py:callable or package.module:callable."
         if cls.built_in and not name.endswith(".py"):

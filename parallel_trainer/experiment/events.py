@@ -81,13 +81,22 @@ def describe(message: Notice | Event) -> str:
     if line := message.history:
         words = [f"{name} epoch {message.epoch}:", spell_figures(line["train"], "train ")]
         words += [spell_figures(line["validation"] or {}), f"lr {line['lr']:.3g}"]
-        return "  ".join(filter(None, [*words, f"{line['seconds']['total']:.2f} s", "*" * line["best"]]))
+        words += [f"regime {line['regime']}" * (line["regime"] > 1), _spell_seconds(line["seconds"])]
+        return "  ".join(filter(None, [*words, "*" * line["best"]]))
     result = message.result
     assert result is not None
     if result.error:
         return f"{name} failed: {result.error}"
     figures = filter(None, [spell_figures(result.metrics or {}), spell_figures(result.test_metrics or {}, "test ")])
     return "  ".join([f"{name} finished after epoch {result.epochs}:", *figures, f"fingerprint {result.fingerprint}"])
+
+
+def _spell_seconds(seconds: Mapping[str, float]) -> str:
+    text = f"{seconds['total']:.2f} s"
+    if "step_total" in seconds:
+        total, reading, computing = (1000 * seconds[f"step_{name}"] for name in ("total", "reading", "computing"))
+        text += f" ({total:.1f} ms a step: {reading:.1f} reading, {computing:.1f} computing)"
+    return f"{text}, {seconds['left']:.0f} s left"
 
 
 def spell_figures(figures: Figures, prefix: str = "") -> str:

@@ -3,6 +3,7 @@
 import time
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -14,16 +15,16 @@ from parallel_trainer.experiment.results import FoldResult
 from parallel_trainer.experiment.stored import blank_result, store_result
 from parallel_trainer.experiment.warm_start import apply_warm_start, leak_warning
 from parallel_trainer.objectives.terms import loss_figures
-from parallel_trainer.optim.optimizer import Optimizer
 from parallel_trainer.runs.array_files import write_arrays
 from parallel_trainer.runs.checkpoint import Checkpoints
 from parallel_trainer.runs.preprocessing import write_preprocessing
 from parallel_trainer.runs.tensor_files import write_tensors
 from parallel_trainer.runs.tensorboard import TensorBoard
+from parallel_trainer.training.epochs import EpochEnd
 from parallel_trainer.training.evaluation import Evaluation, evaluate
 from parallel_trainer.training.fingerprint import fingerprint
 from parallel_trainer.training.fold import Fold
-from parallel_trainer.training.loop import EpochEnd, train
+from parallel_trainer.training.loop import train
 from parallel_trainer.training.loss_check import check_loss
 from parallel_trainer.training.network import Network
 from parallel_trainer.training.state import FoldState
@@ -34,11 +35,12 @@ _ADVANCE_SECONDS = 0.1
 
 class FoldRun:
     def __init__(self, plan: Plan, fold: Fold, network: Network, engine: Engine, host: FoldHost) -> None:
-        self._plan, self._fold, self._engine, self._host = plan, fold, engine, host
+        self._plan, self._engine, self._host = plan, engine, host
         self._job = Job(fold.trial.number, fold.id)
         self._folder = plan.folder.fold(*self._job)
+        self._fold = replace(fold, scratch=self._folder.path)
         self._checkpoints = Checkpoints(self._folder.path)
-        self._state = FoldState(network, Optimizer(fold.config.optimizer, network.layout, network.weights))
+        self._state = FoldState(fold, network)
         self._saved_at = time.monotonic()
         self._last: EpochEnd | None = None
 
@@ -50,16 +52,18 @@ class FoldRun:
             self._save()
             raise
         self._save()
-        return self._finish()
+        with self._state.average.in_place_of_weights():
+            return self._finish()
 
     def _start(self) -> None:
         fold, state, config = self._fold, self._state, self._fold.config
         if saved := self._checkpoints.load(self._host.warn):
             state.restore(*saved)
-            reached = state.progress.epoch + bool(state.progress.batch)
+            progress = state.progress
+            reached = max([progress.epoch + bool(progress.batch), *(line["epoch"] for line in progress.history)])
             if reached > config.train.epochs:
                 raise too_few_epochs(self._folder.path, reached, config.train.epochs)
-            done = f"{state.progress.steps:,} of {config.train.epochs * fold.batches_per_epoch:,} steps"
+            done = f"{self._place:,} of {config.train.epochs * fold.batches_per_epoch:,} steps"
             self._host.emit(Notice(f"Resuming {self._folder.path} after {done}."))
         else:
             if config.warm_start:
@@ -74,6 +78,11 @@ class FoldRun:
             self._folder.result_file.unlink()
         if state.progress.history or self._folder.history_file.exists():
             self._folder.write_history(state.progress.history)
+
+    @property
+    def _place(self) -> int:
+        """The steps that lie behind the fold, not counting those that a regime rolled back."""
+        return self._state.progress.epoch * self._fold.batches_per_epoch + self._state.progress.batch
 
     def _train(self) -> None:
         config, progress = self._fold.config, self._state.progress
@@ -98,18 +107,17 @@ class FoldRun:
         self._folder.append_history(ended.line)
         if board is not None:
             board.add(ended.line)
-        if config.snapshot_every and epoch % config.snapshot_every == 0:
-            write_tensors(self._folder.snapshot(epoch), self._state.network.state_dict())
-            for old in self._folder.snapshot_epochs()[: -config.keep_last] if config.keep_last else ():
-                self._folder.snapshot(old).unlink()
+        if config.snapshot_every:
+            if epoch % config.snapshot_every == 0:
+                with self._state.average.in_place_of_weights():
+                    self._folder.write_snapshot(self._state.network.state_dict(), self._state.progress.history)
+            self._folder.prune_snapshots(epoch, config.keep_last)
         self._host.emit(self._plan.event(self._job, epoch, history=ended.line))
 
     def _report(self) -> None:
         fold, progress, epochs = self._fold, self._state.progress, self._fold.config.train.epochs
         loss, total = loss_figures(progress.totals)["loss"], epochs * fold.batches_per_epoch
-        self._host.emit(
-            Advance(fold.trial.number, str(fold.id), progress.epoch + 1, epochs, progress.steps, total, loss)
-        )
+        self._host.emit(Advance(fold.trial.number, str(fold.id), progress.epoch + 1, epochs, self._place, total, loss))
 
     def _save(self) -> None:
         if not self._plan.debug:
@@ -123,9 +131,8 @@ class FoldRun:
         if fold.config.evaluation.report == "best" and progress.best_epoch is not None:
             state.network.load(state.best)
             epoch = progress.best_epoch
-        held_out = (
-            self._last.evaluation if self._last and epoch == progress.epoch and not len(fold.rows.inner) else None
-        )
+        is_known = epoch == progress.epoch and not len(fold.rows.inner) and not fold.config.evaluation.max_shards
+        held_out = self._last.evaluation if self._last and is_known else None
         held_out = held_out or score(fold, self._engine, Subset.HELD_OUT, fold.rows.held_out, epoch)
         test = score(fold, self._engine, Subset.TEST, test_rows(fold, self._plan.experiment.splits.test), epoch)
         weights = state.network.state_dict()
@@ -145,13 +152,10 @@ class FoldRun:
         folder.result_file.unlink(missing_ok=True)
         write_tensors(folder.weights, weights)
         write_preprocessing(folder.preprocessing, fold)
-        classes = fold.trial.source.description.targets.classes
-        for path, scored in ((folder.predictions, held_out), (folder.test_predictions, test)):
-            if scored is not None:
-                write_arrays(
-                    path,
-                    {"rows": scored.rows, "outputs": scored.outputs, "targets": scored.targets, "classes": classes},
-                )
+        if held_out:
+            write_arrays(folder.predictions, _predictions(fold, Subset.HELD_OUT, held_out))
+        if test:
+            write_arrays(folder.test_predictions, _predictions(fold, Subset.TEST, test))
         if progress.best_epoch not in (None, epoch):
             state.network.load(state.best)
             write_tensors(folder.best_weights, state.network.state_dict())
@@ -159,6 +163,18 @@ class FoldRun:
             folder.best_weights.unlink(missing_ok=True)
         store_result(folder, result)
         return self._plan.stored(self._job)
+
+
+def _predictions(fold: Fold, subset: Subset, scored: Evaluation) -> dict[str, Any]:
+    data = fold.trial.source_of(subset).description
+    return {
+        "rows": scored.rows,
+        "ids": None if data.ids is None else data.ids[scored.rows],
+        "weights": fold.trial.row_weights(subset, scored.rows),
+        "outputs": scored.outputs if fold.config.evaluation.outputs else None,
+        "targets": scored.targets,
+        "classes": data.targets.classes,
+    }
 
 
 def score(fold: Fold, engine: Engine, subset: Subset, rows: np.ndarray, epoch: int) -> Evaluation | None:

@@ -25,6 +25,7 @@ _LEFT_OUT: dict[str, Any] = {
     "data": Data.outside_the_experiment,
     "split": {"path", "column"},
     "warm_start": {"path", "trial"},
+    "strategy": True,  # it counts by the settings that it stands for
     "checkpoint": True,
     "workers": True,
     "logging": True,

@@ -1,7 +1,10 @@
-"""The built-in losses. Each gives `(sum, weight)`, so that shards add up to the unsplit batch's mean."""
+"""The built-in losses. Each gives `(sum, weight)` or a value per row, so that shards add up to the unsplit batch.
+
+`weights`, where a loss takes them, are the rows' weights from `data.weights`.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from parallel_trainer.errors import InputError
+from parallel_trainer.objectives.terms import spread
 
 
 class CrossEntropy:
@@ -25,8 +29,8 @@ class CrossEntropy:
         self._ignore_index = ignore_index
         self._smoothing = label_smoothing
 
-    def __call__(self, output: Tensor, target: Tensor) -> tuple[Tensor, float]:
-        output = _tensor(output)
+    def __call__(self, output: Tensor, target: Tensor, weights: Tensor | None = None) -> tuple[Tensor, float]:
+        output = output_tensor(output)
         try:
             weight = None if self._weight is None else self._weight.to(output.device, output.dtype)
             total = functional.cross_entropy(
@@ -34,7 +38,7 @@ class CrossEntropy:
                 target,
                 weight,
                 ignore_index=self._ignore_index,
-                reduction="sum",
+                reduction=_reduction(weights),
                 label_smoothing=self._smoothing,
             )
         except (RuntimeError, IndexError, ValueError) as error:
@@ -45,8 +49,11 @@ class CrossEntropy:
                 "loss",
             ) from None
         if target.is_floating_point():
-            return total, target.numel() // target.shape[1]
+            return _summed(total, weights, target.numel() // target.shape[1])
         counts = target.ne(self._ignore_index)
+        if weights is not None:
+            shares = counts if weight is None else weight[target * counts] * counts
+            return (total * spread(weights, total)).sum(), float((shares * spread(weights, total)).sum())
         if self._weight is None:
             return total, int(counts.count_nonzero())
         return total, float(self._weight[target[counts].cpu()].sum())
@@ -58,22 +65,76 @@ class BinaryCrossEntropy:
     def __init__(self, pos_weight: float | Sequence[float] | None = None) -> None:
         self._pos_weight = _weights(pos_weight, "pos_weight")
 
-    def __call__(self, output: Tensor, target: Tensor) -> tuple[Tensor, float]:
+    def __call__(self, output: Tensor, target: Tensor, weights: Tensor | None = None) -> tuple[Tensor, float]:
         output, target = _paired(output, target, "binary_cross_entropy")
         weight = None if self._pos_weight is None else self._pos_weight.to(output.device, output.dtype)
-        total = functional.binary_cross_entropy_with_logits(output, target, pos_weight=weight, reduction="sum")
-        return total, target.numel()
+        total = functional.binary_cross_entropy_with_logits(
+            output, target, pos_weight=weight, reduction=_reduction(weights)
+        )
+        return _summed(total, weights, target.numel())
 
 
-def mse(output: Tensor, target: Tensor) -> tuple[Tensor, float]:
-    return functional.mse_loss(*_paired(output, target, "mse"), reduction="sum"), target.numel()
+def mse(output: Tensor, target: Tensor, weights: Tensor | None = None) -> tuple[Tensor, float]:
+    total = functional.mse_loss(*_paired(output, target, "mse"), reduction=_reduction(weights))
+    return _summed(total, weights, target.numel())
 
 
-def l1(output: Tensor, target: Tensor) -> tuple[Tensor, float]:
-    return functional.l1_loss(*_paired(output, target, "l1"), reduction="sum"), target.numel()
+def l1(output: Tensor, target: Tensor, weights: Tensor | None = None) -> tuple[Tensor, float]:
+    total = functional.l1_loss(*_paired(output, target, "l1"), reduction=_reduction(weights))
+    return _summed(total, weights, target.numel())
 
 
-def _tensor(output: Any) -> Tensor:
+class CosineEmbedding:
+    """For each row, the sum over its slots of `torch.nn.CosineEmbeddingLoss`, with the row's outcome in every slot.
+
+    The target is a dict of `embeddings` and `outcomes`. Or the model gives a pair (predictions, embeddings), and
+    the target is the outcomes. Both are (rows, slots, size) or (rows, size); an outcome above 0 means alike.
+    """
+
+    def __init__(self, margin: float = 0.25) -> None:
+        if type(margin) not in (int, float) or not -1 <= margin <= 1:
+            raise InputError("margin must be a number from -1 to 1.", "loss.args.margin")
+        self._margin = margin
+
+    def __call__(self, output: Any, target: Any) -> Tensor:
+        if isinstance(target, Mapping) and {"embeddings", "outcomes"} <= target.keys():
+            output, target = (output, target["embeddings"]), target["outcomes"]
+        if not isinstance(output, tuple | list) or len(output) != 2 or output[0].shape != output[1].shape:
+            raise InputError(
+                "cosine_embedding needs predictions and embeddings of one shape. Set data.targets to "
+                "{embeddings: NAME, outcomes: NAME}, or have the model give both as a pair.",
+                "loss",
+            )
+        rows, size = len(target), output[0].shape[-1]
+        first, second = (output_tensor(side).reshape(-1, size) for side in output)
+        outcomes = torch.where(target.reshape(rows) > 0, 1, -1).repeat_interleave(len(first) // rows)
+        losses = functional.cosine_embedding_loss(first, second, outcomes, self._margin, reduction="none")
+        return losses.view(rows, -1).sum(dim=1)
+
+
+class FromModel:
+    """Declares that the model computes its own loss, in any form that a loss may return.
+
+    `field` is where its output holds that. Without it the whole output is the loss in training, and the
+    predictions in evaluation. `targets_as` is the keyword under which `forward` is given the target.
+    """
+
+    def __init__(self, field: str | int | None = None, targets_as: str | None = None) -> None:
+        self.field = field
+        self.targets_as = targets_as
+
+
+def _reduction(weights: Tensor | None) -> str:
+    return "sum" if weights is None else "none"
+
+
+def _summed(total: Tensor, weights: Tensor | None, count: int) -> tuple[Tensor, float]:
+    if weights is None:
+        return total, count
+    return (total * spread(weights, total)).sum(), float(weights.sum()) * (count // len(weights))
+
+
+def output_tensor(output: Any) -> Tensor:
     if not isinstance(output, Tensor):
         raise InputError(
             f"The model gives a {type(output).__name__}, but the loss needs a tensor. "
@@ -85,7 +146,7 @@ def _tensor(output: Any) -> Tensor:
 
 def _paired(output: Any, target: Tensor, name: str) -> tuple[Tensor, Tensor]:
     """Give the output the target's shape. Broadcasting (N, 1) against (N,) would silently score N² pairs."""
-    output = _tensor(output)
+    output = output_tensor(output)
     if output.shape != target.shape:
         flat = output.ndim == 2 and output.numel() == target.numel() and len(output) == len(target)
         if not flat and output.squeeze().shape != target.squeeze().shape:

@@ -44,23 +44,26 @@ class Reading:
     task: Task
     estimates: np.ndarray  # (cases, classes or labels or values)
     truth: np.ndarray  # (cases,) class indices for classification; otherwise as `estimates`
+    weights: np.ndarray | None = None  # (cases,)
 
     @property
     def decisions(self) -> np.ndarray:
         return decisions(self.estimates, self.task)
 
 
-def read(outputs: Any, targets: Any, task: Task, ignore_index: int) -> Reading:
+def read(outputs: Any, targets: Any, task: Task, ignore_index: int, weights: np.ndarray | None = None) -> Reading:
+    """`weights` are of the rows. A row may hold many cases, such as pixels or tokens."""
     values = estimates(outputs, task)
     if isinstance(targets, np.ndarray) and task != "classification" and values.size == targets.size:
-        return Reading(task, values.reshape(len(targets), -1), targets.reshape(len(targets), -1))
+        return Reading(task, values.reshape(len(targets), -1), targets.reshape(len(targets), -1), weights)
     if isinstance(targets, np.ndarray) and task == "classification":
         soft = targets.shape == values.shape and targets.dtype.kind == "f"
         truth = (targets.argmax(axis=1) if soft else targets).reshape(-1).astype(np.int64)
         values = np.moveaxis(values, 1, -1).reshape(-1, values.shape[1])
         counts = truth != ignore_index
         if len(values) == len(truth) and truth[counts].max(initial=0) < values.shape[1]:
-            return Reading(task, values[counts], truth[counts])
+            each = None if weights is None else weights.repeat(len(truth) // len(weights))[counts]
+            return Reading(task, values[counts], truth[counts], each)
     raise InputError(
         f"Outputs of shape {outputs.shape} cannot be scored as {task} against targets of shape "
         f"{getattr(targets, 'shape', '(not an array)')}. Check the model's last layer and data.task, "

@@ -16,14 +16,20 @@ class Term(NamedTuple):
     name: str
     total: Tensor
     weight: float
-    by_rows: bool  # its weight is the number of rows, whatever the rows hold
+    by_rows: bool  # its weight is that of the rows, whatever the rows hold
 
 
-def terms_of(value: Any, rows: int) -> list[Term]:
-    """Read the value that a loss gave for a shard of `rows` rows."""
-    if isinstance(value, Mapping):
-        return [_term(f"loss/{name}", item, rows) for name, item in value.items()]
-    return [_term("loss", value, rows)]
+def terms_of(value: Any, rows: int, weights: Tensor | None = None) -> list[Term]:
+    """Read the value that a loss gave for a shard of `rows` rows, and apply row `weights` that it did not see."""
+    named = {f"loss/{name}": item for name, item in value.items()} if isinstance(value, Mapping) else {"loss": value}
+    return [
+        _term(name, item, rows) if weights is None else _weighted(name, item, weights) for name, item in named.items()
+    ]
+
+
+def spread(weights: Tensor, values: Tensor) -> Tensor:
+    """Shape the rows' weights to broadcast against values whose first axis is the row."""
+    return weights.view(-1, *[1] * (values.ndim - 1))
 
 
 def add_totals(totals: Totals, more: Totals) -> None:
@@ -37,6 +43,17 @@ def loss_figures(totals: Totals) -> dict[str, float | None]:
     means = {name: total / weight if weight else None for name, (total, weight) in sorted(totals.items())}
     defined = [mean for mean in means.values() if mean is not None]
     return {"loss": sum(defined) if defined else None, **means}
+
+
+def _weighted(name: str, value: Any, weights: Tensor) -> Term:
+    if not isinstance(value, Tensor) or value.shape[:1] != weights.shape:
+        raise InputError(
+            f"{name} is already summed over the rows, so data.weights cannot be applied to it. Return a value "
+            "per row, or give the loss a parameter called `weights` and return the pair (sum, weight).",
+            "loss",
+        )
+    weight = float(weights.sum()) * (value.numel() // len(weights))
+    return Term(name, (value * spread(weights, value)).sum(), weight, by_rows=value.ndim == 1)
 
 
 def _term(name: str, value: Any, rows: int) -> Term:

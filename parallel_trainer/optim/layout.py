@@ -22,6 +22,7 @@ class Layout:
         self._forms = [torch.empty_like(value, device="meta") for value in parameters.values()]
         lengths = (form.numel() * (1 + form.is_complex()) for form in self._forms)
         self.offsets = [0, *itertools.accumulate(-(-length // _ALIGNMENT) * _ALIGNMENT for length in lengths)]
+        self.everything = (1 << len(self.names)) - 1  # a mask
         self.size = self.offsets[-1]
         self.nbytes = self.size * dtype.itemsize
         self.spans = functools.lru_cache(maxsize=256)(self._spans)
@@ -47,6 +48,6 @@ class Layout:
 
     def parts(self, flat: Tensor, mask: int) -> list[Tensor]:
         """Return the parts of `flat` that hold the parameters in `mask`."""
-        if mask + 1 == 1 << len(self.names):
+        if mask == self.everything:
             return [flat]
         return [flat[span] for span in self.spans(mask)]

@@ -1,74 +1,92 @@
-"""One optimizer step over the flat weights, which leaves parameters without a gradient alone."""
+"""One optimizer step: clip the gradient, apply the layers' factors, and hand it to the method."""
 
+import functools
+import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from parallel_trainer.config import optimization
+from parallel_trainer.config.conflicts import line_search_conflicts
+from parallel_trainer.config.schema import Config
+from parallel_trainer.errors import InputError
+from parallel_trainer.optim.borrowed import BorrowedMethod
+from parallel_trainer.optim.flat import FlatMethod
 from parallel_trainer.optim.layout import Layout
-from parallel_trainer.optim.rules import RULES
+from parallel_trainer.optim.line_search import ClosureMethod, ConjugateGradients
+from parallel_trainer.optim.method import Again, Factors, Groups, Method, Slope, grouped
+from parallel_trainer.optim.rules import RULES, Rates, Rule
 
 
 class Optimizer:
-    def __init__(self, config: optimization.Optimizer, layout: Layout, weights: Tensor) -> None:
-        settings = config.settings
-        self.lr: float = settings.pop("lr")
-        self._config = config
-        self._rule = RULES[config.name](**settings)
-        self._layout = layout
-        self._weights = weights
-        self._state = [torch.zeros_like(weights) for _ in self._rule.slots]
-        # Parameters that have taken equally many steps are stepped together: {their mask: that count}.
-        self._cohorts = {(1 << len(layout.names)) - 1: 0}
+    """`borrowed` is the class that the config names by its path, if it does."""
 
-    def step(self, gradient: Tensor, mask: int, lr: float) -> None:
-        """Clip the flat `gradient` in place, then step the parameters in `mask`."""
-        parts = self._layout.parts
-        if self._config.clip_value or self._config.clip_norm:
-            self._clip(parts(gradient, mask))
-        masks: dict[int, int] = {}
-        for members, count in self._cohorts.items():
-            if idle := members & ~mask:
-                masks[count] = masks.get(count, 0) | idle
-            if active := members & mask:
-                masks[count + 1] = masks.get(count + 1, 0) | active
-                vectors = [parts(vector, active) for vector in (self._weights, gradient, *self._state)]
-                for weights, part, *state in zip(*vectors, strict=True):
-                    self._rule.step(weights, part, state, lr, count + 1)
-        self._cohorts = {members: count for count, members in masks.items()}
+    def __init__(
+        self, config: Config, borrowed: Any, factors: Sequence[Factors], layout: Layout, weights: Tensor
+    ) -> None:
+        self._config = config.optimizer
+        self._layout = layout
+        groups = grouped(factors)
+        self._scaled = [(own.gradient, mask) for own, mask in groups.items() if own.gradient != 1]
+        self.method = _method(config, borrowed, groups, layout, weights)
+
+    def step(self, slope: Slope, rates: Rates, again: Again) -> None:
+        """Step the parameters that have a gradient, which is overwritten."""
+        self.method.step(self._prepared(slope), rates, lambda: self._prepared(again()))
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Return views of the state as `<slot>/<parameter>`, for the parameters that have been stepped."""
-        tensors = {}
-        views = [self._layout.views(vector) for vector in self._state]
-        for members, count in self._cohorts.items():
-            for index in self._layout.members(members if count else 0):
-                name = self._layout.names[index]
-                tensors[f"step/{name}"] = torch.tensor(count)
-                for slot, slot_views in zip(self._rule.slots, views, strict=True):
-                    tensors[f"{slot}/{name}"] = slot_views[index]
-        return tensors
+        return self.method.state_dict()
 
     def load_state_dict(self, tensors: Mapping[str, Tensor]) -> None:
-        """Take over what `state_dict` gave. Raises KeyError for the state of another rule."""
-        masks: dict[int, int] = {}
-        views = [self._layout.views(vector.zero_()) for vector in self._state]
-        for index, name in enumerate(self._layout.names):
-            count = int(tensors.get(f"step/{name}", 0))
-            masks[count] = masks.get(count, 0) | 1 << index
-            for slot, slot_views in zip(self._rule.slots, views, strict=True):
-                if count:
-                    slot_views[index].copy_(tensors[f"{slot}/{name}"])
-        self._cohorts = {members: count for count, members in masks.items()}
+        self.method.load_state_dict(tensors)
 
-    def _clip(self, parts: list[Tensor]) -> None:
+    def _prepared(self, slope: Slope) -> Slope:
         if limit := self._config.clip_value:
-            for part in parts:
+            for part in self._layout.parts(slope.gradient, slope.mask):
                 part.clamp_(-limit, limit)
         if limit := self._config.clip_norm:
+            parts = self._layout.parts(slope.gradient, slope.mask)
             norm = math.hypot(*(float(torch.linalg.vector_norm(part, dtype=torch.float64)) for part in parts))
             if (factor := limit / (norm + 1e-6)) < 1:
                 for part in parts:
                     part.mul_(factor)
+        for factor, mask in self._scaled:
+            for part in self._layout.parts(slope.gradient, slope.mask & mask):
+                part.mul_(factor)
+        return slope
+
+
+def rule_of(config: Config) -> tuple[Rule, Rates]:
+    """Return a built-in rule, and the rates that it is configured with."""
+    settings = config.optimizer.settings
+    momentum = settings["betas"][0] if "betas" in settings else settings.get("momentum", 0.0)
+    rates = Rates(settings.pop("lr"), momentum, settings.pop("weight_decay"))
+    if config.optimizer.name == "adadelta":
+        settings["portable"] = config.train.portable
+    return RULES[config.optimizer.name](**settings), rates
+
+
+def needs_closure(borrowed: Any) -> bool:
+    step = getattr(borrowed, "step", None)
+    closure = inspect.signature(step).parameters.get("closure") if callable(step) else None
+    return closure is not None and closure.default is closure.empty
+
+
+def _method(config: Config, borrowed: Any, groups: Groups, layout: Layout, weights: Tensor) -> Method:
+    name, part = config.optimizer.name, config.optimizer.part
+    if name in RULES:
+        return FlatMethod(*rule_of(config), groups, layout, weights)
+    settings = dict(part.args) if part else config.optimizer.settings
+    if name == "cg":
+        return ConjugateGradients(settings["max_iter"], settings["weight_decay"], groups, layout, weights)
+    if part and not needs_closure(borrowed):
+        return BorrowedMethod(functools.partial(borrowed, **settings), groups, layout, weights)
+    for conflict in line_search_conflicts(config):
+        raise InputError(conflict, "optimizer")
+    decay = settings.pop("weight_decay", 0.0)
+    if part is None:
+        # Torch rounds this limit down, which ends a step of two iterations after the first.
+        settings["max_eval"] = math.ceil(1.25 * settings["max_iter"])
+    return ClosureMethod(functools.partial(borrowed or torch.optim.LBFGS, **settings), decay, groups, layout, weights)

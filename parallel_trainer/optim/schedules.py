@@ -1,23 +1,134 @@
-"""Learning-rate schedules, as pure functions of the step, so that they need no state."""
+"""The rates of each step. Built-in schedules are pure functions of the place in the run, and need no state."""
 
+import itertools
 import math
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
-from parallel_trainer.config.optimization import Schedule
+import torch
+from torch import Tensor
 
-# Each maps the share of the run that has passed since the warm-up to a factor on the learning rate.
-_SHAPES: dict[str, Callable[[float], float]] = {
-    "fixed": lambda share: 1.0,
-    "linear": lambda share: 1.0 - share,
-    "cosine": lambda share: (1.0 + math.cos(math.pi * share)) / 2,
+from parallel_trainer.config.schedule import RUN_LENGTHS, Schedule
+from parallel_trainer.config.schema import Config
+from parallel_trainer.errors import InputError
+from parallel_trainer.optim.borrowed import rates_of
+from parallel_trainer.optim.packing import pack, unpack
+from parallel_trainer.optim.rules import Rates
+
+_MOST_MOMENTUM = 0.999999
+
+
+class _Place(NamedTuple):
+    n: int  # steps taken
+    e: int  # the epoch, from 1
+    epochs: int
+    share: float  # of the steps after the warm-up that have been taken
+    gamma: float
+    size: int
+
+
+_FACTORS: dict[str, Callable[[_Place, Schedule], float]] = {
+    "linear": lambda at, _: 1.0 - at.share,
+    "cosine": lambda at, _: (1.0 + math.cos(math.pi * at.share)) / 2,
+    "inv": lambda at, _: 1 / (1 + at.n * at.gamma),
+    "step": lambda at, _: at.gamma ** (at.n // at.size),
+    "estep": lambda at, _: at.gamma ** ((at.e - 1) // at.size),
+    "expep": lambda at, _: at.gamma ** ((at.e - 1) / at.size),
+    "poly": lambda at, _: max(0.0, 1 - at.n / at.size) ** at.gamma,
+    "milestones": lambda at, own: at.gamma ** sum(at.e >= epoch for epoch in own.milestones or ()),
+    "fractions": lambda at, own: at.gamma ** sum((at.e - 1) / at.epochs >= share for share in own.fractions or ()),
 }
 
 
-def lr_factor(schedule: Schedule | None, steps_taken: int, total_steps: int) -> float:
-    """Return the factor on the learning rate for the next step."""
-    if schedule is None:
-        return 1.0
-    warmup_steps = round(schedule.warmup * total_steps)
-    if steps_taken < warmup_steps:
-        return (steps_taken + 1) / warmup_steps
-    return _SHAPES[schedule.name]((steps_taken - warmup_steps) / (total_steps - warmup_steps))
+class Pace:
+    """`base` are the optimizer's own rates; `borrowed` is the scheduler class that the config names, if it does."""
+
+    def __init__(self, config: Config, base: Rates, batches_per_epoch: int, borrowed: Any) -> None:
+        self._config = config
+        self._schedule = config.schedule
+        self._listed = config.schedule.rates if config.schedule else []
+        self._base = base._replace(lr=self._listed[0][1]) if self._listed else base
+        self._total = config.train.epochs * batches_per_epoch
+        self._scheduler = _Scheduler(config, base, self._total, borrowed) if borrowed else None
+
+    def rates(self, steps: int, epoch: int, regime: int) -> Rates:
+        """Return the rates for the step after `steps`, when `regime` later regimes have been taken."""
+        optimizer, stopping = self._config.optimizer, self._config.early_stopping
+        lr, momentum, decay = self._base
+        if self._scheduler:
+            momentum = self._scheduler.rates.momentum
+        for taken in stopping.regimes[:regime] if stopping else ():
+            lr, momentum = taken.lr, momentum if taken.momentum is None else taken.momentum
+        if optimizer.momentum_growth:
+            momentum = min(_MOST_MOMENTUM, momentum * (1 + steps * optimizer.momentum_growth))
+        if optimizer.decay_until_epoch is not None and epoch > optimizer.decay_until_epoch:
+            decay = 0.0
+        return Rates(self._scheduled(self._schedule, lr, steps, epoch) if self._schedule else lr, momentum, decay)
+
+    def empties_momentum(self, epoch: int) -> bool:
+        """Whether a listed rate begins with this epoch. In a `sched_` name, only a new rate counts."""
+        rates = self._listed
+        same = self._schedule and self._schedule.name == "starts"
+        return any(first == epoch and (same or lr != old) for (_, old), (first, lr) in itertools.pairwise(rates))
+
+    def after(self, unit: str, figure: float | None = None) -> None:
+        """Note the end of a "step" or an "epoch", with the monitored figure if it was evaluated."""
+        if self._scheduler:
+            self._scheduler.after(unit, figure)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return self._scheduler.state_dict() if self._scheduler else {}
+
+    def load_state_dict(self, tensors: Mapping[str, Tensor]) -> None:
+        if self._scheduler:
+            self._scheduler.load_state_dict(tensors)
+
+    def _scheduled(self, schedule: Schedule, lr: float, steps: int, epoch: int) -> float:
+        warmup = round(schedule.warmup * self._total)
+        if self._scheduler or self._listed:  # they give rates of their own, which a regime scales
+            own = self._scheduler.rates.lr if self._scheduler else [r for e, r in self._listed if e <= epoch][-1]
+            lr = own * (lr / self._base.lr if self._base.lr else 1.0)
+        elif schedule.name in _FACTORS:
+            share = min(1.0, max(0, steps - warmup) / max(1, self._total - warmup))
+            gamma, size = 0.1 if schedule.gamma is None else schedule.gamma, schedule.step_size or self._total
+            lr *= _FACTORS[schedule.name](_Place(steps, epoch, self._config.train.epochs, share, gamma, size), schedule)
+        return lr * ((steps + 1) / warmup) if steps < warmup else lr
+
+
+class _Scheduler:
+    """A `torch.optim.lr_scheduler` class. It drives a stand-in optimizer, whose rates are then read off."""
+
+    def __init__(self, config: Config, base: Rates, total_steps: int, kind: Any) -> None:
+        assert config.schedule is not None
+        self._unit = config.schedule.per or "epoch"
+        lengths = dict(zip(RUN_LENGTHS, (total_steps, config.train.epochs), strict=True))
+        args = {k: lengths.get(v, v) if isinstance(v, str) else v for k, v in (config.schedule.args or {}).items()}
+        defaults = {"lr": base.lr, **({"momentum": base.momentum} if base.momentum else {})}
+        optimizer = torch.optim.Optimizer([torch.zeros(1)], defaults)
+        self._group = optimizer.param_groups[0]
+        try:
+            self._scheduler = kind(optimizer, **args)
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{config.schedule.name} refused its args: {error}. Correct them.", "schedule") from None
+        self._watches = isinstance(self._scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
+        if self._watches and self._unit == "step":
+            raise InputError("This scheduler follows evaluation.monitor, so it steps per epoch.", "schedule.per")
+
+    @property
+    def rates(self) -> Rates:
+        return rates_of(self._group)
+
+    def after(self, unit: str, figure: float | None) -> None:
+        if unit == self._unit and not (self._watches and figure is None):
+            with warnings.catch_warnings(action="ignore", category=UserWarning):  # that the stand-in never stepped
+                self._scheduler.step(*[figure] * self._watches)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        group = {key: value for key, value in self._group.items() if key != "params"}
+        return pack([self._scheduler.state_dict(), group], "schedule")
+
+    def load_state_dict(self, tensors: Mapping[str, Tensor]) -> None:
+        state, group = unpack(tensors, torch.device("cpu"))
+        self._scheduler.load_state_dict(state)
+        self._group.update(group)

@@ -1,6 +1,7 @@
 """Nested dicts of arrays as HDF5 files: predictions and splits."""
 
 import io
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,18 +10,26 @@ import h5py
 import numpy as np
 
 from parallel_trainer.data.folds import FoldId, FoldRows, Splits
-from parallel_trainer.runs.files import unreadable, write_bytes
+from parallel_trainer.runs.files import unreadable, writing
+from parallel_trainer.training.outputs import leaves
+from parallel_trainer.training.spool import MEMORY_BYTES, in_blocks
 
 _SIDES = ("train", "held_out", "inner")
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
     """Write arrays as datasets and dicts as groups; None is left out."""
-    # Built in memory: HDF5 copes badly with a disk that fills up under it.
-    buffer = io.BytesIO()
-    with h5py.File(buffer, "w") as file:
-        _store(file, arrays)
-    write_bytes(path, buffer.getvalue())
+    # HDF5 copes badly with a disk that fills up under it. So a small file is built in memory, and a large one
+    # claims its space first.
+    nbytes = sum(np.asarray(array).nbytes for _, array in leaves(dict(arrays), ""))
+    with writing(path) as target:
+        buffer = io.BytesIO() if nbytes < MEMORY_BYTES else None
+        if buffer is None:
+            os.posix_fallocate(target.fileno(), 0, nbytes + 2**20)
+        with h5py.File(buffer or target, "w") as file:
+            _store(file, arrays)
+        if buffer:
+            target.write(buffer.getbuffer())
 
 
 def read_arrays(path: Path) -> dict[str, Any]:
@@ -47,6 +56,10 @@ def _store(group: h5py.Group, arrays: Mapping[str, Any]) -> None:
     for name, value in arrays.items():
         if isinstance(value, Mapping):
             _store(group.create_group(name), value)
+        elif isinstance(value, np.memmap):
+            dataset = group.create_dataset(name, value.shape, value.dtype)
+            for rows, block in in_blocks(value):
+                dataset[rows] = block
         elif value is not None:
             array = np.asarray(value)
             group[name] = array.astype(h5py.string_dtype()) if array.dtype.kind == "U" else array

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from parallel_trainer.errors import InputError, StorageError
 
@@ -23,15 +23,22 @@ def storing(path: Path) -> Iterator[None]:
 
 
 def write_bytes(path: Path, content: bytes, *, keep_old_as: Path | None = None) -> None:
+    with writing(path, keep_old_as=keep_old_as) as file:
+        file.write(content)
+
+
+@contextmanager
+def writing(path: Path, *, keep_old_as: Path | None = None) -> Iterator[BinaryIO]:
+    """Yield a file that takes the place of `path` once it is whole."""
     aside = path.with_name(f".{path.name}.partial")
     with storing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with aside.open("wb") as file:
-                file.write(content)
+            with aside.open("w+b") as file:
+                yield file
                 file.flush()
                 os.fsync(file.fileno())
-        except OSError:
+        except Exception:
             aside.unlink(missing_ok=True)
             raise
         if keep_old_as is not None and path.exists():

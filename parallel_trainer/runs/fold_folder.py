@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from torch import Tensor
 
 from parallel_trainer.errors import InputError
-from parallel_trainer.runs.files import read_json, storing, write_text
+from parallel_trainer.runs.files import read_json, storing, write_bytes, write_text
+from parallel_trainer.runs.tensor_files import encode
 
 # A process that was just killed may hold the lock for a moment longer.
 _LOCK_PATIENCE_SECONDS = 1.0
@@ -67,6 +69,17 @@ class FoldFolder:
 
     def snapshot(self, epoch: int) -> Path:
         return self.path / "snapshots" / f"epoch-{epoch:04d}.safetensors"
+
+    def write_snapshot(self, weights: Mapping[str, Tensor], history: list[dict[str, Any]]) -> None:
+        """Save the last epoch's weights, with the scores so far as the file's metadata."""
+        scores = [{key: value for key, value in line.items() if key != "seconds"} for line in history]
+        write_bytes(self.snapshot(history[-1]["epoch"]), encode(weights, {"history": json.dumps(scores)}))
+
+    def prune_snapshots(self, epoch: int, keep_last: int | None) -> None:
+        """Delete the oldest, and those past `epoch`, which a regime has rolled back."""
+        epochs = self.snapshot_epochs()
+        for number in set(epochs) - set([number for number in epochs if number <= epoch][-(keep_last or 0) :]):
+            self.snapshot(number).unlink()
 
     def snapshot_epochs(self) -> list[int]:
         names = (path.stem.removeprefix("epoch-") for path in self.path.glob("snapshots/epoch-*.safetensors"))

@@ -1,23 +1,20 @@
 """Scores rows: every row once, in shards of a fixed size, joined in row order."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
-from parallel_trainer.errors import InputError, TrainingError
-from parallel_trainer.objectives.readings import read
+from parallel_trainer.errors import TrainingError
 from parallel_trainer.objectives.terms import Totals, add_totals, loss_figures
 from parallel_trainer.seeds import Purpose
 from parallel_trainer.training.fold import Fold
-from parallel_trainer.training.outputs import join, map_leaves
-from parallel_trainer.training.work import Engine, Subset
-
-Figures = dict[str, float | None]
-"""Losses and metrics by name. An undefined figure is None."""
+from parallel_trainer.training.outputs import leaves
+from parallel_trainer.training.scoring import Figures, metric_figures
+from parallel_trainer.training.spool import MEMORY_BYTES, Spool
+from parallel_trainer.training.work import Engine, Scored, Shard, Subset
 
 
 @dataclass(frozen=True)
@@ -28,20 +25,33 @@ class Evaluation:
     figures: Figures
 
 
-def evaluate(fold: Fold, engine: Engine, subset: Subset, rows: np.ndarray, epoch: int) -> Evaluation:
-    """Score `rows` with the current weights, which are those of `epoch`."""
+def evaluate(
+    fold: Fold, engine: Engine, subset: Subset, rows: np.ndarray, epoch: int, most_shards: int | None = None
+) -> Evaluation:
+    """Score `rows` with the current weights, which are those of `epoch`; or only some shards, evenly spread."""
     shards = fold.evaluation_shards(subset, rows, epoch)
-    scored = engine.evaluate(shards)
+    if most_shards and most_shards < len(shards):
+        shards = [shards[at * len(shards) // most_shards] for at in range(most_shards)]
+    return summed_up(fold, subset, epoch, zip(shards, _scored(fold, engine, shards), strict=True))
+
+
+def summed_up(fold: Fold, subset: Subset, epoch: int, pieces: Iterator[tuple[Shard, Scored]]) -> Evaluation:
     totals: Totals = {}
-    for shard, piece in zip(shards, scored, strict=True):
+    scores: Totals = {}
+    spool = Spool(fold.scratch)
+    for shard, piece in pieces:
         if not all(math.isfinite(total) for total, _ in piece.totals.values()):
             raise diverged(shard)
         add_totals(totals, piece.totals)
-    outputs, targets = join([piece.outputs for piece in scored]), join([piece.targets for piece in scored])
+        add_totals(scores, piece.scores)
+        spool.add({"rows": shard.rows, "outputs": piece.outputs, "targets": piece.targets})
+    rows, outputs, targets = spool.joined().values()
     if subset == Subset.UNLABELLED:
         return Evaluation(rows, outputs, None, {})
-    fold.seed(Purpose.METRICS, epoch, subset)
-    return Evaluation(rows, outputs, targets, loss_figures(totals) | _metrics(fold, outputs, targets))
+    if not all(metric.is_built_in for metric, _ in fold.trial.metrics):
+        fold.seed(Purpose.METRICS, epoch, subset)
+    metrics = metric_figures(fold.trial, scores, outputs, targets, fold.trial.row_weights(subset, rows))
+    return Evaluation(rows, outputs, targets, (loss_figures(totals) if totals else {}) | metrics)
 
 
 def diverged(where: object) -> TrainingError:
@@ -51,25 +61,14 @@ def diverged(where: object) -> TrainingError:
     )
 
 
-def _metrics(fold: Fold, outputs: Any, targets: Any) -> Figures:
-    kind = fold.trial.source.description.targets
-    figures: Figures = {}
-    reading = None
-    for metric, function in fold.trial.metrics:
-        if metric.is_built_in:
-            reading = reading or read(outputs, targets, kind.task, kind.ignore_index)
-            value = function(reading) if len(reading.truth) else math.nan
-        else:
-            value = function(map_leaves(torch.tensor, outputs), map_leaves(torch.tensor, targets))
-        named = {f"{metric.title}/{k}": v for k, v in value.items()} if isinstance(value, Mapping) else None
-        for name, figure in (named or {metric.title: value}).items():
-            figures[name] = _number(name, figure)
-    return figures
-
-
-def _number(name: str, value: Any) -> float | None:
-    try:
-        return None if value is None or not math.isfinite(value) else float(value)
-    except (TypeError, ValueError, RuntimeError):
-        message = f"The metric {name} gave a {type(value).__name__}. Return a number, or a dict of numbers."
-        raise InputError(message, "metrics") from None
+def _scored(fold: Fold, engine: Engine, shards: Sequence[Shard]) -> Iterator[Scored]:
+    """Ask for only as many shards at a time as fit in memory. Their size is learnt from the first two."""
+    subset, done = shards[0].subset, 0
+    while done < len(shards):
+        size = fold.output_bytes.get(subset)
+        pieces = engine.evaluate(shards[done : done + max(2, 2 * MEMORY_BYTES // size if size else 0)])
+        done += len(pieces)
+        sizes = (sum(array.nbytes for _, array in leaves({0: p.outputs, 1: p.targets}, "")) for p in pieces)
+        fold.output_bytes[subset] = max(size or 1, *sizes)
+        while pieces:
+            yield pieces.pop(0)

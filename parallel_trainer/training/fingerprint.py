@@ -9,16 +9,19 @@ import torch
 from torch import Tensor
 
 from parallel_trainer.training.outputs import leaves
+from parallel_trainer.training.spool import in_blocks
 
 assert sys.byteorder == "little"
 
 
 def fingerprint(state_dict: Mapping[str, Tensor], outputs: Any = None) -> str:
     """Return the SHA-256 of a model's weights and buffers and, if given, its held-out outputs."""
-    tensors = {f"weights/{name}": tensor for name, tensor in state_dict.items()}
-    tensors |= {name: torch.from_numpy(array) for name, array in leaves(outputs, "outputs")}
     digest = hashlib.sha256()
-    hash_tensors(digest, tensors)
+    for name, array in sorted(leaves(outputs, "outputs")):
+        digest.update(_heading(name, array.dtype, array.shape))
+        for _, block in in_blocks(array):
+            digest.update(block.tobytes())
+    hash_tensors(digest, {f"weights/{name}": tensor for name, tensor in state_dict.items()})
     return digest.hexdigest()
 
 
@@ -26,7 +29,10 @@ def hash_tensors(digest: Any, tensors: Mapping[str, Tensor]) -> None:
     """Feed the sorted names, types, shapes and row-major bytes of `tensors` to a hash object."""
     for name in sorted(tensors):
         tensor = tensors[name].detach().cpu()
-        kind, shape = str(tensor.dtype).removeprefix("torch."), ",".join(map(str, tensor.shape))
-        digest.update(f"{name}\0{kind}\0{shape}\0".encode())
+        digest.update(_heading(name, tensor.dtype, tensor.shape))
         if tensor.numel():
             digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+
+
+def _heading(name: str, dtype: object, shape: tuple[int, ...]) -> bytes:
+    return f"{name}\0{str(dtype).removeprefix('torch.')}\0{','.join(map(str, shape))}\0".encode()

@@ -1,11 +1,12 @@
 """One fold of one trial: its rows, its preprocessing, its initial model and its rounds."""
 
 import copy
-import fnmatch
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 from torch import nn
 
 from parallel_trainer.config.schema import Config
+from parallel_trainer.data import samplers
 from parallel_trainer.data.batches import batch_cuts, cut
 from parallel_trainer.data.folds import FoldId, FoldRows
 from parallel_trainer.data.source import Scalings
@@ -20,6 +22,8 @@ from parallel_trainer.errors import InputError, listing
 from parallel_trainer.models.info import ModelInfo
 from parallel_trainer.parts.library import takes
 from parallel_trainer.seeds import Purpose, generator_for, seed_globals
+from parallel_trainer.training.layer_rules import matching as matching
+from parallel_trainer.training.model_edits import edit_model
 from parallel_trainer.training.trial import Trial
 from parallel_trainer.training.work import Round, Shard, Subset
 
@@ -30,6 +34,8 @@ class Fold:
     id: FoldId
     rows: FoldRows
     scalings: Scalings
+    scratch: Path | None = None  # where outputs that outgrow memory wait. Default: the system's temporary folder
+    output_bytes: dict[int, int] = field(default_factory=dict)  # by subset, of the largest shard evaluated so far
 
     @property
     def config(self) -> Config:
@@ -43,23 +49,50 @@ class Fold:
     def batch_cuts(self) -> list[int]:
         return batch_cuts(len(self.rows.train), self.config.train)
 
-    @property
+    @functools.cached_property
     def batches_per_epoch(self) -> int:
+        train = self.config.train
+        if self.config.is_endless:
+            return train.epoch_size or math.ceil(len(self.rows.train) / train.batch_size)
         return len(self.batch_cuts) - 1
 
-    def rounds(self, epoch: int, first_batch: int = 0) -> Iterator[Round]:
-        """Yield an epoch's rounds, from `first_batch` on."""
-        train, rows = self.config.train, self.rows.train
-        if train.shuffle:
-            rows = generator_for(self.config.seed, Purpose.SHUFFLE, *self.id, epoch).permutation(rows)
-        for first in range(first_batch, self.batches_per_epoch, train.batches_per_round):
-            round_ = []
-            for batch in range(first, min(first + train.batches_per_round, self.batches_per_epoch)):
-                pieces = cut(rows[self.batch_cuts[batch] : self.batch_cuts[batch + 1]], train.shard_size or 0)
-                round_.append(
-                    [Shard(0, epoch, batch, at, len(pieces), piece, epoch) for at, piece in enumerate(pieces)]
-                )
-            yield round_
+    def rounds(self, epoch: int, first_batch: int = 0, epochs_run: int | None = None) -> Iterator[Round]:
+        """Yield an epoch's rounds, from `first_batch` on. An epoch that is run again gets other batches."""
+        train, epochs_run, round_ = self.config.train, epochs_run or epoch, []
+        for batch, rows in enumerate(self._batches(epochs_run, first_batch), first_batch):
+            pieces = cut(rows, train.shard_size or 0)
+            round_.append([Shard(0, epoch, batch, at, len(pieces), own, epochs_run) for at, own in enumerate(pieces)])
+            if len(round_) == train.batches_per_round or batch + 1 == self.batches_per_epoch:
+                yield round_
+                round_ = []
+
+    def shuffled(self, epochs_run: int) -> np.ndarray:
+        """Return the training rows in the order of one pass."""
+        if not self.config.train.shuffle:
+            return self.rows.train
+        return generator_for(self.config.seed, Purpose.SHUFFLE, *self.id, epochs_run).permutation(self.rows.train)
+
+    def _batches(self, epochs_run: int, first: int) -> Iterator[np.ndarray]:
+        if self.config.is_endless:
+            before = (epochs_run - 1) * self.batches_per_epoch
+            return (self._stream[before + batch] for batch in range(first, self.batches_per_epoch))
+        rows = self.shuffled(epochs_run)
+        return (rows[start:stop] for start, stop in itertools.pairwise(self.batch_cuts[first:]))
+
+    @functools.cached_property
+    def _stream(self) -> samplers.Stream[np.ndarray]:
+        config, rows, size = self.config, self.rows.train, self.config.train.batch_size
+
+        def start() -> Iterator[np.ndarray]:
+            chance = generator_for(config.seed, Purpose.SAMPLER, *self.id)
+            if config.sampler and config.sampler.name == "balanced":
+                targets = self.trial.source.description.targets
+                return samplers.balanced(rows, size, chance, targets, config.sampler.background_weight)
+            if config.sampler and config.sampler.replacement:
+                return samplers.with_replacement(rows, size, chance)
+            return samplers.passes(rows, size, chance if config.train.shuffle else None)
+
+        return samplers.Stream(start)
 
     def evaluation_shards(self, subset: Subset, rows: np.ndarray, epoch: int) -> list[Shard]:
         pieces = cut(rows, self.config.evaluation.shard_size)
@@ -78,11 +111,7 @@ class Fold:
             raise InputError(f"{part.name} must give an nn.Module, but gave a {type(model).__name__}.", "model")
         if any(map(nn.parameter.is_lazy, itertools.chain(model.parameters(), model.buffers()))):
             self._materialise(model, extra_seed)
-        parameters = dict(model.named_parameters(remove_duplicate=False))
-        for name in matching(part.frozen, parameters, "model.frozen"):
-            parameters[name].requires_grad_(False)
-        if not any(parameter.requires_grad for parameter in parameters.values()):
-            raise InputError("The model has no parameter to train. Check model.frozen and the model.", "model")
+        edit_model(model, self.config, functools.partial(self.seed, Purpose.INITIALISER))
         return model
 
     @property
@@ -110,18 +139,7 @@ class Fold:
             raise InputError(f"A forward pass left {listing(lazy)} without a size. Give these layers one.", "model")
 
 
-def call(model: nn.Module, inputs: Any) -> Any:
+def call(model: nn.Module, inputs: Any, **more: Any) -> Any:
     if isinstance(inputs, tuple):
-        return model(*inputs)
-    return model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
-
-
-def matching(patterns: Iterable[str], names: Iterable[str], key: str) -> set[str]:
-    """Return the names that a pattern matches, itself or as the layer that holds them."""
-    names, matched = list(names), set()
-    for pattern in patterns:
-        found = [n for n in names if fnmatch.fnmatchcase(n, pattern) or fnmatch.fnmatchcase(n, f"{pattern}.*")]
-        if not found:
-            raise InputError(f'"{pattern}" in {key} matches nothing. The names are: {listing(names, limit=20)}.', key)
-        matched.update(found)
-    return matched
+        return model(*inputs, **more)
+    return model(**inputs, **more) if isinstance(inputs, Mapping) else model(inputs, **more)

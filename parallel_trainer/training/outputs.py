@@ -38,9 +38,12 @@ def join(pieces: Sequence[Any]) -> Any:
         return {key: join([piece.get(key) for piece in pieces]) for key in keys}
     if all(piece.shape[1:] == pieces[0].shape[1:] for piece in pieces):
         return np.concatenate(pieces)
-    shapes = np.array([piece.shape[1:] for piece in pieces for _ in piece], dtype=np.int64)
-    offsets = np.concatenate([[0], shapes.prod(axis=1).cumsum()])
-    return {"values": np.concatenate([piece.reshape(-1) for piece in pieces]), "offsets": offsets, "shapes": shapes}
+    return ragged(np.concatenate([piece.reshape(-1) for piece in pieces]), [piece.shape for piece in pieces])
+
+
+def ragged(values: np.ndarray, piece_shapes: Sequence[tuple[int, ...]]) -> dict[str, np.ndarray]:
+    shapes = np.array([shape[1:] for shape in piece_shapes for _ in range(shape[0])], dtype=np.int64)
+    return {"values": values, "offsets": np.concatenate([[0], shapes.prod(axis=1).cumsum()]), "shapes": shapes}
 
 
 def leaves(value: Any, name: str) -> Iterator[tuple[str, np.ndarray]]:

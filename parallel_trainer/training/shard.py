@@ -4,23 +4,24 @@ import functools
 import math
 import operator
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from parallel_trainer.errors import InputError, listing
-from parallel_trainer.objectives.terms import Term, Totals, terms_of
+from parallel_trainer.objectives.terms import Term, Totals
 from parallel_trainer.seeds import Purpose
-from parallel_trainer.training.fold import Fold, call
+from parallel_trainer.training.fold import Fold
+from parallel_trainer.training.layer_rules import by_parameter
 from parallel_trainer.training.network import Network
 from parallel_trainer.training.outputs import to_arrays
 from parallel_trainer.training.partial import Gradient, Lane, Partial, Vectors, add_partials
+from parallel_trainer.training.passes import Pass, forward
 from parallel_trainer.training.reader import Reader
+from parallel_trainer.training.scoring import shard_scores
 from parallel_trainer.training.tree import add_siblings
-from parallel_trainer.training.work import Clock, Scored, Shard, Subset
+from parallel_trainer.training.work import Clock, Note, Scored, Shard, Subset
 
 
 class Computer:
@@ -45,21 +46,27 @@ class Computer:
 
     def evaluate(self, shard: Shard) -> Scored:
         with torch.no_grad():
-            output, target, terms = self._forward(shard)
+            done = self._forward(shard)
         self._network.batch_norms.collect()
-        totals = {term.name: (term.total.item() if _counts(term) else 0.0, term.weight) for term in terms}
-        if shard.subset == Subset.LOSS_CHECK:
-            return Scored(totals, None, None)
-        outputs, targets = self.reader.restore(shard, to_arrays(output), to_arrays(target))
-        return Scored(totals, outputs, None if shard.subset == Subset.UNLABELLED else targets)
+        totals = _totals(done.terms)
+        return (
+            Scored(totals, None, None, {}) if shard.subset == Subset.LOSS_CHECK else self._scored(shard, done, totals)
+        )
+
+    def _scored(self, shard: Shard, done: Pass, totals: Totals) -> Scored:
+        trial = self._fold.trial
+        outputs, targets = self.reader.restore(shard, to_arrays(done.output), to_arrays(done.target))
+        if shard.subset == Subset.UNLABELLED:
+            return Scored(totals, outputs, None, {})
+        scores = shard_scores(trial, outputs, targets, len(shard.rows), trial.row_weights(shard.subset, shard.rows))
+        return Scored(totals, outputs, targets if trial.config.evaluation.outputs else None, scores)
 
     def _train(self, shard: Shard) -> Partial:
-        terms = self._forward(shard)[2]
-        totals: Totals = {term.name: (0.0, term.weight) for term in terms}
+        done = self._forward(shard)
+        terms = done.terms
         by_rows = tuple(sorted(term.name for term in terms if term.by_rows))
         lanes: dict[Lane, list[Tensor]] = {}
         for term in filter(_counts, terms):
-            totals[term.name] = term.total.item(), term.weight
             if term.total.requires_grad:
                 lanes.setdefault(by_rows if term.by_rows else (term.name,), []).append(term.total)
         gradients = {}
@@ -70,7 +77,10 @@ class Computer:
                 error.add_note(f"Raised in the backward pass of {shard}.")
                 raise
             gradients[lane] = self._take_gradient()
-        network = self._network
+        network, totals = (
+            self._network,
+            _totals(terms),
+        )  # only now, or a GPU would be waited for before its backward pass
         return Partial(
             shard.place,
             shard.place + 1,
@@ -79,10 +89,10 @@ class Computer:
             network.batch_norms.collect(),
             network.buffers.changes(),
             None if all(math.isfinite(total) for total, _ in totals.values()) else shard.place,
-            [],
+            [Note(self._scored(shard, done, totals).scores)] if self._fold.config.train.metrics else [],
         )
 
-    def _forward(self, shard: Shard) -> tuple[Any, Any, list[Term]]:
+    def _forward(self, shard: Shard) -> Pass:
         self._before_shard(shard)
         fold, network, training = self._fold, self._network, shard.subset == Subset.TRAINING
         if shard.epoch != self._epoch:
@@ -99,16 +109,17 @@ class Computer:
         versions = network.versions()
         try:
             started = time.perf_counter()
-            inputs, target = self.reader.read(shard, seed)
+            pair = self.reader.read(shard, seed)
+            own = fold.trial.row_weights(shard.subset, shard.rows)
+            weights = None if own is None else network.weights.new_tensor(own)
             self._clock.reading += time.perf_counter() - started
             with torch.autocast(network.weights.device.type, torch.bfloat16) if self._autocast else nullcontext():
-                output = _field(call(network.model, inputs), fold.config.model.output)
-                value = {} if shard.subset == Subset.UNLABELLED else fold.trial.loss(output, target)
+                done = forward(fold.trial, network.model, pair, len(shard.rows), weights, shard.subset)
         except Exception as error:
             error.add_note(f"Raised in {shard}.")
             raise
         network.refuse_writes(versions, "The forward pass")
-        return output, target, terms_of(value, len(shard.rows))
+        return done
 
     def _take_gradient(self) -> Gradient:
         """Move the parameters' gradients into a flat vector."""
@@ -125,7 +136,9 @@ class Computer:
 
 
 def announce_epoch(fold: Fold, network: Network, epoch: int) -> None:
-    """Call the model's `set_epoch`, if it has one. What it does to buffers is not published."""
+    """Thaw the layers that are due, and call the model's `set_epoch`. What that does to buffers is not published."""
+    for parameter, first_epoch in by_parameter(fold.config, network.model, "train_from_epoch").items():
+        parameter.requires_grad_(epoch >= first_epoch)
     if callable(set_epoch := getattr(network.model, "set_epoch", None)):
         network.buffers.reset()
         versions = network.versions()
@@ -136,18 +149,10 @@ def announce_epoch(fold: Fold, network: Network, epoch: int) -> None:
         network.forget_mode()
 
 
+def _totals(terms: list[Term]) -> Totals:
+    return {term.name: (term.total.item() if _counts(term) else 0.0, term.weight) for term in terms}
+
+
 def _counts(term: Term) -> bool:
     """Tell a term with something to add from the 0, or 0/0, of a shard that has no valid target."""
     return term.weight > 0 or abs(term.total.item()) > 0
-
-
-def _field(output: Any, field: str | int | None) -> Any:
-    if field is None:
-        return output
-    try:
-        by_key = isinstance(output, Mapping) or (isinstance(field, int) and not isinstance(output, Tensor))
-        return output[field] if by_key else getattr(output, str(field))
-    except (LookupError, AttributeError, TypeError):
-        has = f" with {listing(output)}" if isinstance(output, Mapping) else ""
-        message = f"model.output is {field!r}, but the model gives a {type(output).__name__}{has}. Correct it."
-        raise InputError(message, "model.output") from None

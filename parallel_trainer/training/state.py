@@ -1,14 +1,20 @@
 """All that a fold needs to go on from a round's boundary."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
 from parallel_trainer.objectives.terms import Totals
+from parallel_trainer.optim.average import Average
 from parallel_trainer.optim.optimizer import Optimizer
+from parallel_trainer.optim.schedules import Pace
+from parallel_trainer.training.fold import Fold
+from parallel_trainer.training.layer_rules import factors_of
 from parallel_trainer.training.network import Network
+
+Tensors = dict[str, Tensor]
 
 
 @dataclass
@@ -18,41 +24,91 @@ class Progress:
     initial_fingerprint: str = ""
     epoch: int = 0  # epochs finished
     batch: int = 0  # batches finished in the epoch after that
-    steps: int = 0
+    steps: int = 0  # as the optimizer and the schedule count them
     announced_epoch: int = 0  # the last epoch whose `set_epoch` has had its effect on the buffers
     lr: float = 0.0  # of the last step
     totals: Totals = field(default_factory=dict)  # this epoch's training loss so far
+    scores: Totals = field(default_factory=dict)  # its training-pass metrics
     seconds: dict[str, float] = field(default_factory=dict)  # and its time
     best_epoch: int | None = None
     best_value: float | None = None
+    best_steps: int = 0
+    regime: int = 0  # later regimes taken
+    backing_off: bool = False  # the next epoch begins with the next regime
+    rejected_epochs: int = 0  # that regimes have rolled back
     stopped_early: bool = False
     history: list[dict[str, Any]] = field(default_factory=list)
 
 
-@dataclass
 class FoldState:
-    network: Network
-    optimizer: Optimizer
-    progress: Progress = field(default_factory=Progress)
-    best: dict[str, Tensor] = field(default_factory=dict)  # the best epoch's weights and buffers
+    def __init__(self, fold: Fold, network: Network) -> None:
+        config, trial = fold.config, fold.trial
+        factors = factors_of(config, network.model, network.parameters)
+        self.network = network
+        self.optimizer = Optimizer(config, trial.optimizer, factors, network.layout, network.weights)
+        self.pace = Pace(config, self.optimizer.method.rates, fold.batches_per_epoch, trial.scheduler)
+        self.average = Average(config, network.layout, network.weights)
+        self.progress = Progress()
+        self.best: Tensors = {}  # the best epoch's weights and buffers, as they were evaluated
+        self._rollback: Tensors = {}  # and all that training needs to go on from there
+        self._stopping = config.early_stopping
 
     def remember_best(self, epoch: int, value: float) -> None:
-        self.progress.best_epoch, self.progress.best_value = epoch, value
-        self.best = {name: tensor.clone() for name, tensor in self.network.tensors().items()}
+        progress = self.progress
+        progress.best_epoch, progress.best_value, progress.best_steps = epoch, value, progress.steps
+        with self.average.in_place_of_weights():
+            self.best = _copied(self.network.tensors())
+        if self.has_regime_left:
+            self._rollback = _copied(self._tensors())
 
-    def export(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """Return views of the tensors, and the rest as plain data."""
-        groups = {"model": self.network.tensors(), "optimizer": self.optimizer.state_dict(), "best": self.best}
-        tensors = {f"{group}/{name}": tensor for group, named in groups.items() for name, tensor in named.items()}
-        return tensors, asdict(self.progress)
+    @property
+    def has_regime_left(self) -> bool:
+        return self._stopping is not None and self.progress.regime < len(self._stopping.regimes)
+
+    def take_next_regime(self) -> None:
+        """Go back to the end of the best epoch."""
+        progress = self.progress
+        assert progress.best_epoch is not None and self._stopping is not None
+        keeps_optimizer = self._stopping.optimizer == "kept"
+        self._load(self._rollback, optimizer=not keeps_optimizer)
+        progress.steps = progress.steps if keeps_optimizer else progress.best_steps
+        progress.rejected_epochs += progress.epoch - progress.best_epoch
+        progress.epoch = progress.announced_epoch = progress.best_epoch
+        progress.regime, progress.backing_off = progress.regime + 1, False
+
+    def export(self) -> tuple[Tensors, dict[str, Any]]:
+        """Return views of the tensors, and of the rest as plain data."""
+        return self._tensors() | _prefixed(best=self.best, rollback=self._rollback), vars(self.progress)
 
     def restore(self, tensors: Mapping[str, Tensor], progress: Mapping[str, Any]) -> None:
-        self.network.load(group_of(tensors, "model"))
-        self.optimizer.load_state_dict(group_of(tensors, "optimizer"))
-        self.best = group_of(tensors, "best")
+        self._load(tensors, optimizer=True)
+        self.best, self._rollback = group_of(tensors, "best"), group_of(tensors, "rollback")
         self.progress = Progress(**progress)
 
+    def _tensors(self) -> Tensors:
+        return _prefixed(
+            model=self.network.tensors(),
+            optimizer=self.optimizer.state_dict(),
+            schedule=self.pace.state_dict(),
+            average=self.average.state_dict(),
+        )
 
-def group_of(tensors: Mapping[str, Tensor], group: str) -> dict[str, Tensor]:
+    def _load(self, tensors: Mapping[str, Tensor], *, optimizer: bool) -> None:
+        self.network.load(group_of(tensors, "model"))
+        self.average.load_state_dict(group_of(tensors, "average"))
+        if optimizer:
+            self.optimizer.load_state_dict(group_of(tensors, "optimizer"))
+            self.pace.load_state_dict(group_of(tensors, "schedule"))
+
+
+def group_of(tensors: Mapping[str, Tensor], group: str) -> Tensors:
     prefix = f"{group}/"
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def _prefixed(**groups: Mapping[str, Tensor]) -> Tensors:
+    return {f"{group}/{name}": tensor for group, named in groups.items() for name, tensor in named.items()}
+
+
+def _copied(tensors: Mapping[str, Tensor]) -> Tensors:
+    return {name: tensor.clone() for name, tensor in tensors.items()}

@@ -1,21 +1,25 @@
 """A trial: one config with every default filled in, its data loaded and its parts found."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
-from parallel_trainer.config.built_in import REGRESSION_METRICS
+from parallel_trainer.config.built_in import REGRESSION_METRICS, TASK_FREE_METRICS
 from parallel_trainer.config.schema import Config, Loss, Metric
 from parallel_trainer.config.sections import Part
 from parallel_trainer.data.loading import resolve_data
 from parallel_trainer.data.source import Source
 from parallel_trainer.data.targets import Targets
 from parallel_trainer.errors import InputError, listing, suggest
-from parallel_trainer.parts.library import Library, check_arguments
+from parallel_trainer.objectives.losses import FromModel
+from parallel_trainer.optim.optimizer import needs_closure
+from parallel_trainer.parts.library import Library, check_arguments, takes
 from parallel_trainer.training.work import Subset
 
 Function = Callable[..., Any]
@@ -28,10 +32,12 @@ class Trial:
     source: Source
     test_source: Source | None
     factory: Function | nn.Module
-    loss: Function
+    loss: Function | FromModel
     metrics: list[tuple[Metric, Function]]
     transform: Function | None
     constraint: Function | None
+    optimizer: Any  # the class, if it is named by its path
+    scheduler: Any
 
     @property
     def dtype(self) -> torch.dtype:
@@ -40,6 +46,15 @@ class Trial:
     def source_of(self, subset: int) -> Source:
         return self.test_source if subset == Subset.TEST and self.test_source else self.source
 
+    def row_weights(self, subset: int, rows: np.ndarray) -> np.ndarray | None:
+        weights = self.source_of(subset).description.weights
+        return None if weights is None else weights[rows]
+
+    @functools.cached_property
+    def loss_takes_weights(self) -> bool:
+        assert not isinstance(self.loss, FromModel) and self.config.loss is not None
+        return takes(getattr(self.loss, "forward", self.loss), "weights") and "weights" not in self.config.loss.args
+
 
 def load_trial(number: int, config: Config, source: Source, test_source: Source | None, library: Library) -> Trial:
     """Find the parts of a resolved config."""
@@ -47,6 +62,15 @@ def load_trial(number: int, config: Config, source: Source, test_source: Source 
 
     def optional(part: Part | None, key: str) -> Function | None:
         return library.function(part, key) if part else None
+
+    def borrowed(part: Part | None, key: str) -> Any:
+        if part is None:
+            return None
+        found = library.find(part, key)
+        # The decay of a line search is ours to add, whether or not its class knows of any.
+        own = {name: value for name, value in part.args.items() if name != "weight_decay" or not needs_closure(found)}
+        check_arguments(found, part.model_copy(update={"args": own}), key, complete=False)
+        return found
 
     factory = library.find(config.model, "model")
     if not isinstance(factory, nn.Module):
@@ -62,6 +86,8 @@ def load_trial(number: int, config: Config, source: Source, test_source: Source 
         [(metric, library.function(metric, f"metrics.{at}")) for at, metric in enumerate(config.metrics or [])],
         optional(config.data.transform, "data.transform"),
         optional(config.optimizer.constraint, "optimizer.constraint"),
+        borrowed(config.optimizer.part, "optimizer"),
+        borrowed(config.schedule.part if config.schedule else None, "schedule"),
     )
     if isinstance(loss, nn.Module):
         if any(parameter.requires_grad for parameter in loss.parameters()):
@@ -73,10 +99,8 @@ def load_trial(number: int, config: Config, source: Source, test_source: Source 
 def resolve(config: Config, source: Source, library: Library) -> Config:
     """Fill in the defaults that depend on the data or on other settings, apart from the split's."""
     targets = source.description.targets
-    metrics = config.metrics
-    if metrics is None:
-        known = targets.values is not None or bool(targets.shape)
-        metrics = [Metric(name="rmse" if targets.task == "regression" else "accuracy")] if known else []
+    metrics = _default_metrics(config, targets) if config.metrics is None else config.metrics
+    listed = {"lr": config.schedule.rates[0][1]} if config.schedule and config.schedule.rates else {}
     ranking = config.evaluation.rank_by or next((m.title for m in metrics if m.is_built_in or m.better), "loss")
     resolved = config.model_copy(
         update={
@@ -86,7 +110,7 @@ def resolve(config: Config, source: Source, library: Library) -> Config:
             "metrics": metrics,
             "train": config.train.model_copy(update={"shard_size": config.train.shard_size or config.train.batch_size}),
             "evaluation": config.evaluation.model_copy(update={"rank_by": ranking}),
-            "optimizer": config.optimizer.model_copy(update=config.optimizer.settings),
+            "optimizer": config.optimizer.model_copy(update=config.optimizer.settings | listed),
         }
     )
     _check_class_weights(resolved, targets)
@@ -101,8 +125,19 @@ def default_arguments(part: Part, library: Library, key: str) -> dict[str, Any]:
     return {
         name: list(parameter.default) if isinstance(parameter.default, tuple) else parameter.default
         for name, parameter in inspect.signature(library.find(part, key)).parameters.items()
-        if parameter.default is not parameter.empty
+        if parameter.default is not parameter.empty and name != "weights"
     }
+
+
+def _default_metrics(config: Config, targets: Targets) -> list[Metric]:
+    loss = config.loss.name if config.loss else None
+    if loss == "dice":
+        return [Metric(name="dice")]
+    if loss == "cosine_embedding" or (loss == "model" and config.model.output is None):
+        return []
+    if targets.values is None and not targets.shape:
+        return []
+    return [Metric(name="accuracy" if targets.task != "regression" else "rmse" if config.evaluation.outputs else "mae")]
 
 
 def _with_default_arguments(part: Part, library: Library, key: str) -> Part:
@@ -118,7 +153,7 @@ def _check_class_weights(config: Config, targets: Targets) -> None:
 
 def _check_figures(config: Config, targets: Targets) -> None:
     for index, metric in enumerate(config.metrics or []):
-        if not metric.is_built_in:
+        if not metric.is_built_in or metric.name in TASK_FREE_METRICS:
             continue
         single_label = metric.name in ("top_k_error", "balanced_accuracy")
         if (metric.name in REGRESSION_METRICS) != (targets.task == "regression") or (
@@ -126,6 +161,12 @@ def _check_figures(config: Config, targets: Targets) -> None:
         ):
             message = f"{metric.name} does not apply to {targets.task}. Choose another metric, or set data.task."
             raise InputError(message, f"metrics.{index}")
+    if config.train.metrics and not any(metric.is_per_row for metric in config.metrics or []):
+        message = "train.metrics logs the metrics that are means over rows, such as accuracy or mae, but there is none."
+        raise InputError(f"{message} Add one, or remove train.metrics.", "train.metrics")
+    if config.train.metrics and config.loss and config.loss.name == "model" and config.loss.args["field"] is None:
+        message = "In training the model gives only losses, so train.metrics has no outputs. Set loss.args.field."
+        raise InputError(message, "train.metrics")
     titles = ["loss", *(metric.title for metric in config.metrics or [])]
     for key, figure in (("monitor", config.evaluation.monitor), ("rank_by", config.evaluation.rank_by or "loss")):
         if not any(f"{figure}/".startswith(f"{title}/") for title in titles):

@@ -48,6 +48,13 @@ class Scored(NamedTuple):
     totals: Totals
     outputs: Any
     targets: Any
+    scores: Totals  # of the per-row metrics
+
+
+class Note(NamedTuple):
+    """What a training shard hands back beside its gradient."""
+
+    scores: Totals
 
 
 @dataclass(slots=True)

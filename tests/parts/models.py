@@ -173,3 +173,32 @@ class Failing(nn.Linear):
 def cap_rows(model, norm=0.5):
     last = list(model.modules())[-1]
     last.weight.data = torch.renorm(last.weight.data, 2, 0, norm)
+
+
+class OwnLosses(Named):
+    """Takes dicts, gives named losses in training, and predictions in evaluation."""
+
+    def forward(self, x, targets):
+        outputs = super().forward(x)
+        if not self.training:
+            return outputs
+        chosen = targets == 0
+        masked = (outputs["extra"][:, 0] - 1)[chosen].square().sum(), chosen.sum()
+        return {"class": nn.functional.cross_entropy(outputs["logits"], targets, reduction="none"), "masked": masked}
+
+
+class LossBesideLogits(Named):
+    """As Hugging Face's models do."""
+
+    def forward(self, x, labels=None):
+        logits = super().forward(x)["logits"]
+        return {"logits": logits} | ({} if labels is None else {"loss": nn.functional.cross_entropy(logits, labels)})
+
+
+def segmenter(classes=3):
+    return nn.Sequential(nn.Conv2d(1, 4, 3, padding=1), nn.Tanh(), nn.Conv2d(4, classes, 1))
+
+
+def deep():
+    layers = nn.Linear(6, 200), nn.LayerNorm(200), nn.Dropout(0.1), nn.Linear(200, 200), nn.Linear(200, 200)
+    return nn.Sequential(*layers, nn.Linear(200, 3))

@@ -37,3 +37,11 @@ def named(output, target):
 def margins(outputs, targets):
     top = outputs.topk(2).values
     return {"mean": (top[:, 0] - top[:, 1]).mean(), "right": (outputs.argmax(1) == targets).sum()}
+
+
+def told_weights(output, target, weights):
+    return (per_row(output, target) * weights).sum(), weights.sum()
+
+
+def confidence(outputs, targets):
+    return outputs.double().softmax(1).amax(1)

@@ -1,0 +1,51 @@
+"""Settings from different sections that cannot work together."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from parallel_trainer.config import built_in
+
+if TYPE_CHECKING:
+    from parallel_trainer.config.schema import Config
+
+
+def conflicts(config: "Config") -> Iterator[str]:
+    """Yield a sentence for each, with its cure."""
+    titles = ["loss", *(metric.title for metric in config.metrics or [])]
+    if repeated := [title for title in titles if titles.count(title) > 1]:
+        yield f'two figures are called "{repeated[0]}". Give the metric a label of its own.'
+    if config.warm_start and config.warm_start.first_epoch > config.train.epochs:
+        yield "warm_start.first_epoch lies past train.epochs. Raise train.epochs."
+    if config.train.ema and config.optimizer.first_averaged_epoch:
+        yield "train.ema and the optimizer's running mean both average the weights. Keep one of them."
+    if config.train.drop_last and config.is_endless:
+        yield "train.drop_last has no effect on an endless stream, whose batches are all full. Remove it."
+    if config.sampler and not config.train.shuffle:
+        yield "train.shuffle has no effect beside a sampler, which decides the order. Remove it."
+    if not config.evaluation.outputs and (joined := [m.title for m in config.metrics or [] if not m.is_per_row]):
+        yield f"{joined[0]} needs all the outputs, but evaluation.outputs is false. Use a metric with per_row: true."
+    yield from _optimizer_conflicts(config)
+
+
+def _optimizer_conflicts(config: "Config") -> Iterator[str]:
+    optimizer, schedule = config.optimizer, config.schedule
+    regimes = config.early_stopping.regimes if config.early_stopping else []
+    if optimizer.name in built_in.LINE_SEARCHES:
+        yield from line_search_conflicts(config)
+    if optimizer.name == "cg" and (schedule or regimes):
+        yield "cg has no learning rate for a schedule or a regime to set. Remove them, or use lbfgs."
+    has_momentum = optimizer.momentum or optimizer.args.get("momentum")
+    if not has_momentum and any(regime.momentum is not None for regime in regimes):
+        yield f"a regime sets a momentum, but {optimizer.name} has none. Remove it, or set optimizer.momentum above 0."
+    if schedule and schedule.last_epoch is not None and schedule.last_epoch < config.train.epochs:
+        yield f"{schedule.name} ends before epoch {config.train.epochs}. Lengthen it, or lower train.epochs."
+    if schedule and schedule.rates and optimizer.lr not in (None, schedule.rates[0][1]):
+        yield f"optimizer.lr has no effect, since {schedule.name} lists the rates. Remove it."
+
+
+def line_search_conflicts(config: "Config") -> Iterator[str]:
+    name = config.optimizer.name
+    if config.train.batches_per_round > 1:
+        yield f"{name} computes each batch again as it moves the weights. Set train.batches_per_round to 1."
+    if any(rule.lr_factor is not None for rule in config.layers):
+        yield f"{name} takes one step for all layers, so lr_factor cannot apply. Remove it from layers."

@@ -1,0 +1,63 @@
+"""Endless streams of rows. A stream is a pure function of its generator, so its place is one number."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from parallel_trainer.data.targets import Targets
+from parallel_trainer.errors import InputError
+
+Item = TypeVar("Item")
+
+
+class Stream(Generic[Item]):
+    """Gives a stream's items by their place. It finds a place by running the stream from its start."""
+
+    def __init__(self, start: Callable[[], Iterator[Item]]) -> None:
+        self._start = start
+        self._items, self._place = start(), 0
+
+    def __getitem__(self, place: int) -> Item:
+        if place < self._place:
+            self._items, self._place = self._start(), 0
+        item = next(itertools.islice(self._items, place - self._place, None))
+        self._place = place + 1
+        return item
+
+
+def passes(rows: np.ndarray, size: int, chance: np.random.Generator | None) -> Iterator[np.ndarray]:
+    """Yield `size` rows at a time, shuffling them again whenever they run out, also within a batch."""
+    waiting = rows[:0]
+    while True:
+        while len(waiting) < size:
+            waiting = np.concatenate([waiting, rows if chance is None else chance.permutation(rows)])
+        yield waiting[:size]
+        waiting = waiting[size:]
+
+
+def with_replacement(rows: np.ndarray, size: int, chance: np.random.Generator) -> Iterator[np.ndarray]:
+    while True:
+        yield chance.choice(rows, size)
+
+
+def balanced(
+    rows: np.ndarray, size: int, chance: np.random.Generator, targets: Targets, background_weight: float
+) -> Iterator[np.ndarray]:
+    """Draw a class, and then the next row of that class's shuffled list."""
+    if (strata := targets.strata) is not None:
+        members = [strata[rows] == index for index in range(len(targets.classes or ()))]
+    elif targets.task == "multilabel" and targets.values is not None:
+        members = list(targets.values[rows].reshape(len(rows), -1).T > 0.5)
+    else:
+        raise InputError("The balanced sampler needs classes or labels. Use permuted.", "sampler")
+    members.append(~np.any(members, axis=0))
+    weights = np.array([1.0] * (len(members) - 1) + [background_weight]) * np.any(members, axis=1)
+    if not weights.any():
+        raise InputError("No training row has a label. Set sampler.background_weight above 0.", "sampler")
+    lists = [passes(rows[member], 1, chance) for member in members]
+    while True:
+        yield np.concatenate(
+            [next(lists[drawn]) for drawn in chance.choice(len(lists), size, p=weights / weights.sum())]
+        )

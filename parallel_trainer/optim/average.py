@@ -1,0 +1,57 @@
+"""An average of the weights over steps, which is evaluated and saved in their place."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from parallel_trainer.config.schema import Config
+from parallel_trainer.optim.layout import Layout
+
+
+class Average:
+    """Exponential from the initial weights, or the plain mean from a chosen epoch's second step; or none."""
+
+    def __init__(self, config: Config, layout: Layout, weights: Tensor) -> None:
+        self._decay = config.train.ema
+        self._first_epoch = config.optimizer.first_averaged_epoch
+        self._layout = layout
+        self._weights = weights
+        self._vector: Tensor | None = None
+        self._count = 0
+
+    def before_step(self) -> None:
+        if self._decay and self._vector is None:
+            self._vector = self._weights.clone()
+
+    def after_step(self, epoch: int, batch: int) -> None:
+        """`batch` counts from 0."""
+        if self._decay or (self._first_epoch and (epoch, batch) > (self._first_epoch, 0)):
+            self._count += 1
+            if self._vector is None:
+                self._vector = self._weights.clone()
+            self._vector.lerp_(self._weights, 1 - self._decay if self._decay else 1 / self._count)
+
+    @contextmanager
+    def in_place_of_weights(self) -> Iterator[None]:
+        if self._vector is None:
+            yield
+            return
+        own = self._weights.clone()
+        self._weights.copy_(self._vector)
+        try:
+            yield
+        finally:
+            self._weights.copy_(own)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        if self._vector is None:
+            return {}
+        views = zip(self._layout.names, self._layout.views(self._vector), strict=True)
+        return {"count": torch.tensor(self._count), **{f"weights/{name}": view for name, view in views}}
+
+    def load_state_dict(self, tensors: Mapping[str, Tensor]) -> None:
+        self._vector, self._count = torch.zeros_like(self._weights) if tensors else None, int(tensors.get("count", 0))
+        for name, view in self.state_dict().items():
+            view.copy_(tensors[name])

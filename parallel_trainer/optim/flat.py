@@ -1,0 +1,66 @@
+"""Steps the flat weights by a built-in rule, and leaves parameters without a gradient alone."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from parallel_trainer.optim.layout import Layout
+from parallel_trainer.optim.method import Again, Groups, Slope
+from parallel_trainer.optim.rules import SGD, Rates, Rule
+
+
+class FlatMethod:
+    def __init__(self, rule: Rule, rates: Rates, groups: Groups, layout: Layout, weights: Tensor) -> None:
+        self.rates = rates
+        self._rule = rule
+        self._groups = groups
+        self._layout = layout
+        self._weights = weights
+        self._state = [torch.zeros_like(weights) for _ in rule.slots]
+        # Parameters that have taken equally many steps are stepped together: {their mask: that count}.
+        self._cohorts = {layout.everything: 0}
+
+    def step(self, slope: Slope, rates: Rates, again: Again) -> None:
+        parts = self._layout.parts
+        masks: dict[int, int] = {}
+        for members, count in self._cohorts.items():
+            if idle := members & ~slope.mask:
+                masks[count] = masks.get(count, 0) | idle
+            for factors, group in self._groups.items():
+                if active := members & slope.mask & group:
+                    masks[count + 1] = masks.get(count + 1, 0) | active
+                    weights, gradients, *state = (
+                        parts(v, active) for v in (self._weights, slope.gradient, *self._state)
+                    )
+                    self._rule.step(weights, gradients, state, factors.applied(rates), count + 1)
+        self._cohorts = {members: count for count, members in masks.items()}
+
+    def forget_momentum(self) -> None:
+        if isinstance(self._rule, SGD):
+            self.load_state_dict({})
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Return views of the state as `<slot>/<parameter>`, for the parameters that have been stepped."""
+        tensors = {}
+        views = [self._layout.views(vector) for vector in self._state]
+        for members, count in self._cohorts.items():
+            for index in self._layout.members(members if count else 0):
+                name = self._layout.names[index]
+                tensors[f"step/{name}"] = torch.tensor(count)
+                for slot, slot_views in zip(self._rule.slots, views, strict=True):
+                    tensors[f"{slot}/{name}"] = slot_views[index]
+        return tensors
+
+    def load_state_dict(self, tensors: Mapping[str, Tensor]) -> None:
+        if tensors and not any(name.startswith("step/") for name in tensors):
+            raise KeyError("step")
+        masks: dict[int, int] = {}
+        views = [self._layout.views(vector.zero_()) for vector in self._state]
+        for index, name in enumerate(self._layout.names):
+            count = int(tensors.get(f"step/{name}", 0))
+            masks[count] = masks.get(count, 0) | 1 << index
+            for slot, slot_views in zip(self._rule.slots, views, strict=True):
+                if count:
+                    slot_views[index].copy_(tensors[f"{slot}/{name}"])
+        self._cohorts = {members: count for count, members in masks.items()}

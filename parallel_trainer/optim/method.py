@@ -1,0 +1,56 @@
+"""What every way of stepping the weights has in common."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from parallel_trainer.optim.rules import Rates
+
+
+class Factors(NamedTuple):
+    """What the layer rules say of one parameter."""
+
+    lr: float = 1.0
+    gradient: float = 1.0
+    decay: float = 1.0
+
+    def applied(self, rates: Rates) -> Rates:
+        return Rates(rates.lr * self.lr, rates.momentum, rates.weight_decay * self.decay)
+
+
+Groups = Mapping[Factors, int]
+"""For each set of factors, the mask of the parameters that have it."""
+
+
+class Slope(NamedTuple):
+    """A batch's loss and flat gradient at the current weights. Outside `mask`, the gradient is stale."""
+
+    loss: float
+    gradient: Tensor
+    mask: int
+
+
+Again = Callable[[], Slope]
+"""Computes the same batch again, at the weights as they are now. It spoils any earlier `Slope`."""
+
+
+class Method(Protocol):
+    rates: Rates
+    """Those that it was configured with."""
+
+    def step(self, slope: Slope, rates: Rates, again: Again) -> None: ...
+
+    def forget_momentum(self) -> None: ...
+
+    def state_dict(self) -> dict[str, Tensor]: ...
+
+    def load_state_dict(self, tensors: Mapping[str, Tensor]) -> None:
+        """Take over what `state_dict` gave. Raises KeyError for the state of another method."""
+
+
+def grouped(factors: Sequence[Factors]) -> Groups:
+    groups: dict[Factors, int] = {}
+    for index, own in enumerate(factors):
+        groups[own] = groups.get(own, 0) | 1 << index
+    return groups

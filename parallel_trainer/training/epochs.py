@@ -1,0 +1,88 @@
+"""What happens between epochs: validation, the best epoch, backing off, and the line of history."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from parallel_trainer.errors import TrainingError
+from parallel_trainer.objectives.terms import loss_figures
+from parallel_trainer.training.evaluation import Evaluation, evaluate
+from parallel_trainer.training.fingerprint import fingerprint
+from parallel_trainer.training.fold import Fold
+from parallel_trainer.training.scoring import mean_figures
+from parallel_trainer.training.shard import announce_epoch
+from parallel_trainer.training.state import FoldState
+from parallel_trainer.training.work import Engine, Subset
+
+
+@dataclass(frozen=True)
+class EpochEnd:
+    line: dict[str, Any]  # of the history
+    evaluation: Evaluation | None
+
+
+def begin_epoch(fold: Fold, state: FoldState) -> int:
+    """Begin the next epoch, or take it up again, and return its number."""
+    network, progress = state.network, state.progress
+    if progress.backing_off:
+        state.take_next_regime()
+    epoch = progress.epoch + 1
+    network.buffers.reset()
+    announce_epoch(fold, network, epoch)
+    if progress.announced_epoch != epoch:
+        network.buffers.publish(network.buffers.changes())
+        if state.pace.empties_momentum(epoch):
+            state.optimizer.method.forget_momentum()
+        progress.announced_epoch = epoch
+    return epoch
+
+
+def validate(fold: Fold, state: FoldState, engine: Engine, epoch: int) -> Evaluation | None:
+    """Score the rows that may steer training: the inner split if there is one, or else the held-out fold."""
+    subset, rows = (Subset.INNER, fold.rows.inner) if len(fold.rows.inner) else (Subset.HELD_OUT, fold.rows.held_out)
+    if epoch % fold.config.evaluation.every or not len(rows):
+        return None
+    with state.average.in_place_of_weights():
+        return evaluate(fold, engine, subset, rows, epoch, fold.config.evaluation.max_shards)
+
+
+def end_epoch(fold: Fold, state: FoldState, epoch: int, evaluation: Evaluation | None) -> EpochEnd:
+    progress, value = state.progress, evaluation.figures.get(fold.config.evaluation.monitor) if evaluation else None
+    state.pace.after("epoch", value)
+    if evaluation is not None:
+        _track_best(fold, state, epoch, value)
+    with state.average.in_place_of_weights():
+        digest = fingerprint(state.network.state_dict(), evaluation and evaluation.outputs)
+    line = {
+        "epoch": epoch,
+        "regime": progress.regime + 1,
+        "steps": progress.steps,
+        "lr": progress.lr,
+        "train": loss_figures(progress.totals) | mean_figures(progress.scores),
+        "validation": evaluation and evaluation.figures,
+        "best": progress.best_epoch == epoch,
+        "fingerprint": digest,
+        "seconds": {name: round(seconds, 6) for name, seconds in progress.seconds.items()},
+    }
+    progress.history.append(line)
+    progress.epoch, progress.batch, progress.totals, progress.scores, progress.seconds = epoch, 0, {}, {}, {}
+    return EpochEnd(line, evaluation)
+
+
+def _track_best(fold: Fold, state: FoldState, epoch: int, value: float | None) -> None:
+    config, progress = fold.config, state.progress
+    monitor, stopping = config.evaluation.monitor, config.early_stopping
+    if value is None:
+        if config.chooses_epoch:
+            raise TrainingError(
+                f"{monitor} is undefined on this fold's validation rows, so it cannot choose an epoch. "
+                "Set evaluation.monitor to another figure, or use fewer folds."
+            )
+        return
+    if progress.best_value is None or progress.best_epoch is None:
+        state.remember_best(epoch, value)
+        return
+    gain = value - progress.best_value if config.higher_is_better(monitor) else progress.best_value - value
+    if gain > (stopping.min_delta if stopping else 0):
+        state.remember_best(epoch, value)
+    elif stopping and epoch - progress.best_epoch >= stopping.patience:
+        progress.backing_off, progress.stopped_early = state.has_regime_left, not state.has_regime_left
