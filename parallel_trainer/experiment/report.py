@@ -119,7 +119,7 @@ def _label_counts(reading: Reading) -> Table:
 def _command(run: RunFolder) -> str | None:
     """Return the command that trains the run again; None if it came from Python objects."""
     config = run.config(1)
-    names = [config.data.path, config.split.path, *(part.name for _, part in config.parts())]
+    names = [str(config.data.path), config.split.path, *(part.name for _, part in config.parts())]
     if any(map(is_object, filter(None, names))):
         return None
     words = ["parallel-trainer", "sweep", "config.yaml", "--fresh"]
