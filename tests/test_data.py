@@ -26,7 +26,7 @@ def test_how_an_array_is_stored_changes_neither_the_result_nor_the_experiment(la
     for options in ({}, {"compression": "gzip"}, {"compression": "lzf"}, {"dtype": ">f4"}, {"dtype": "f8"}):
         write_h5(lab.path / "data.h5", y=Y.astype(">i2"), **options)
         for preload in (True, False):
-            settings = {"data.path": "data.h5", "data.inputs": "set/x", "data.preload": preload}
+            settings = {"data.path": "data.h5", "data.inputs": "set/x", "data.preload": preload, "data.cache": "c"}
             done = lab.train("--fresh", out=None, settings=settings)
             assert done.run.name.startswith(first.run.name)
             assert done.bits() == first.bits(), options
@@ -133,10 +133,11 @@ def test_bad_arrays_are_refused(lab, arrays, words):
 
 
 @pytest.mark.parametrize(
-    ("name", "words"), [("data.npz", "cut off"), ("data.h5", "cut off"), ("config.yaml", "neither HDF5")]
+    ("name", "words"), [("data.npz", "cut off"), ("data.h5", "cut off"), ("picture.bmp", "neither HDF5")]
 )
 def test_a_cut_off_or_foreign_file_is_refused(lab, name, words):
     write_h5(lab.path / "data.h5")
+    (lab.path / "picture.bmp").write_bytes(b"BM" + bytes(range(256)))
     (lab.path / "bad").write_bytes((lab.path / name).read_bytes()[:1000])
     assert words in lab.refusal(settings={"data.path": "bad"})
 

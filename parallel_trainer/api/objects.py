@@ -55,13 +55,15 @@ class Objects:
         return _import_path(value) or self.add(value, label)
 
     def arrays(self, data: Any, groups: Any = None) -> dict[str, Any]:
-        """Return the `data` keys for a file, `(x, y)`, a mapping of arrays, or a Dataset."""
+        """Return the `data` keys for a file, `(x, y)`, a mapping of arrays, a DataFrame, or a Dataset."""
         settings: dict[str, Any] = {}
         if isinstance(data, str | os.PathLike):
             if groups is not None and not isinstance(groups, str):
                 raise InputError("With data in a file, `groups` must be the name of one of its arrays.")
             settings["data.path"] = data if str(data).startswith("builtin:") else self.plain(Path(data))
             return settings | ({"data.groups": groups} if groups else {})
+        if is_frame(data) or (isinstance(data, tuple) and len(data) == 2 and is_frame(data[0])):
+            return self._table(data, groups)
         arrays: dict[str, Any] = {}
         if isinstance(data, Mapping):
             arrays = dict(data)
@@ -69,7 +71,7 @@ class Objects:
             arrays = {**inputs_by_name(data[0]), "y": data[1]}
             settings |= {"data.inputs": list(arrays)[:-1], "data.targets": "y"}
         elif hasattr(data, "shape") or not (hasattr(data, "__getitem__") or callable(data)):
-            raise InputError("`data` must be a pair (x, y), a mapping of arrays, a Dataset, or a file's path.")
+            raise InputError("`data` must be a pair (x, y), a mapping of arrays, a DataFrame, a Dataset or a path.")
         else:
             settings |= {"data.dataset": self.add(data, "dataset"), "data.path": None}
         if groups is not None:
@@ -78,6 +80,23 @@ class Objects:
         if arrays:
             settings["data.path"] = self.add({name: as_array(array) for name, array in arrays.items()}, "arrays")
         return settings
+
+    def _table(self, data: Any, groups: Any) -> dict[str, Any]:
+        """Join a DataFrame, any targets and any groups by position, as scikit-learn does."""
+        frame, settings = (data[0] if isinstance(data, tuple) else data).rename(columns=str), {}
+        added: dict[str, Any] = {}
+        if isinstance(data, tuple):
+            added = _target_columns(data[1])
+            settings["data.targets"] = list(added) if len(added) > 1 else next(iter(added))
+        if groups is not None:
+            settings["data.groups"] = groups if isinstance(groups, str) else "groups"
+            added |= {} if isinstance(groups, str) else {"groups": as_array(groups)}
+        for name, values in added.items():
+            if name in frame.columns:
+                raise InputError(f'The DataFrame has a column "{name}" already. Drop it, or name it in the config.')
+            if len(values) != len(frame):
+                raise InputError(f'"{name}" has {len(values):,} rows, but the DataFrame has {len(frame):,}.')
+        return settings | {"data.path": self.add(frame.assign(**added), "table")}
 
 
 def config_file(config: PathLike | Mapping[str, Any] | None, objects: Objects, *, built_in: bool) -> ConfigFile:
@@ -96,11 +115,40 @@ def inputs_by_name(inputs: Any) -> dict[str, Any]:
     return {f"x{at}": array for at, array in enumerate(inputs, 1)} if isinstance(inputs, tuple) else {"x": inputs}
 
 
+def is_frame(value: Any) -> bool:
+    return "pandas" in sys.modules and isinstance(value, sys.modules["pandas"].DataFrame)
+
+
+def new_rows(data: Any) -> Any:
+    """Return the data of `predict` or `test` as a path, a mapping or tuple of arrays, a DataFrame or a Dataset."""
+    if data is None or isinstance(data, str | os.PathLike):
+        return data and Path(data)
+    if isinstance(data, Mapping):
+        return {name: as_array(array) for name, array in data.items()}
+    if isinstance(data, tuple):
+        return tuple(item if is_frame(item) else as_array(item) for item in data)
+    return (as_array(data),) if not is_frame(data) and (isinstance(data, list) or hasattr(data, "shape")) else data
+
+
 def as_array(values: Any) -> np.ndarray:
+    """Return an array; a list of rows that differ in length becomes an array of arrays."""
     try:
+        if isinstance(values, list) and values and all(hasattr(row, "shape") or type(row) is list for row in values):
+            rows = [np.asarray(row) for row in values]
+            if len({row.shape for row in rows}) > 1:
+                return np.fromiter(rows, dtype=object, count=len(rows))
         return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"The data cannot be made an array: {error}. Pad its rows, or use a Dataset.") from None
+
+
+def _target_columns(targets: Any) -> dict[str, Any]:
+    if is_frame(targets):
+        return {str(name): column.to_numpy() for name, column in targets.items()}
+    array, name = as_array(targets), getattr(targets, "name", None)
+    if array.ndim == 1:
+        return {"y" if name is None else str(name): array}
+    return {f"y{at}": column for at, column in enumerate(array.reshape(len(array), -1).T, 1)}
 
 
 def _import_path(value: Any) -> str | None:

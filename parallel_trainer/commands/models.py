@@ -17,7 +17,7 @@ _fold = options.fold(None, "One fold's model, or `all` for the final model. Defa
 @options.run
 @_fold
 @click.option("--epoch", type=options.number_or("best"), metavar="E", help="A snapshot's epoch, or `best`.")
-@click.option("--data", type=options.PATH, metavar="FILE", help="Score this file as the test set.")
+@click.option("--data", type=options.PATH, metavar="DATA", help="Score other rows, given as for predict.")
 @options.trial
 @options.threads
 @options.overrides
@@ -44,7 +44,11 @@ def test(epoch: Any, data: Path | None, threads: int | None, **choice: Any) -> A
 @options.overrides
 @answering
 def predict(data: Path, output: Path, threads: int | None, **choice: Any) -> Answer:
-    """Predict new rows with one fold's model, or the mean of all."""
+    """Predict new rows with one fold's model, or the mean of all.
+
+    DATA is a file or folder like the run's own. For a run with data.dataset, it is a Dataset named as
+    file.py:callable, or a path that the run's own factory is given in place of its old one.
+    """
     request = ModelRequest(threads=checked_threads(threads), **choice)
 
     from parallel_trainer.experiment.prediction import predict_rows

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from parallel_trainer.config import built_in
 from parallel_trainer.config.sections import Fraction, Part, Section
@@ -15,18 +15,59 @@ SplitKind = Literal[
 Names = Annotated[list[str], Field(min_length=1)]
 
 
+class TableFormat(Section):
+    """How a table is written, for the rare file that leaves it in doubt."""
+
+    name: str | None = Field(None, description="The sheet of a workbook, or the table or group in an HDF5 file.")
+    delimiter: str | None = Field(None, min_length=1, max_length=1, description="Default: found in the file.")
+    decimal: Literal[".", ","] | None = Field(None, description="The decimal mark. Default: found in the file.")
+    encoding: str | None = Field(None, description="Default: UTF-8, UTF-16 or Windows-1252, as found.")
+    header: bool | None = Field(None, description="Whether a row names the columns. Without one they are 1, 2, …")
+    skip: int | None = Field(None, ge=0, description="Lines above the table. Default: those of a title.")
+    missing: list[str | int | float] = Field([], description="Cells that mean no value, beside `NA`, `?` and the like.")
+
+    @field_validator("delimiter")
+    @classmethod
+    def _check_delimiter(cls, delimiter: str | None) -> str | None:
+        if delimiter in ('"', "\n", "\r"):
+            raise ValueError("a quote or a line break cannot part cells. Choose another character.")
+        return delimiter
+
+
+class Images(Section):
+    size: Annotated[list[Annotated[int, Field(ge=1, le=16_384)]], Field(min_length=2, max_length=2)] | None = Field(
+        None, description="`[height, width]`, or one number. Default: the commonest, cut down to a side of 224."
+    )
+    mode: Literal["rgb", "gray", "float"] | None = Field(
+        None, description="`float` keeps the values of 16-bit and float images. Default: what the images need."
+    )
+    fit: Literal["stretch", "crop", "pad"] = Field("stretch", description="For an image of other proportions.")
+    folder: str | None = Field(None, description="Where a table's image paths start, relative to the table.")
+
+    @field_validator("size", mode="before")
+    @classmethod
+    def _square(cls, size: Any) -> Any:
+        return [size, size] if type(size) is int else size
+
+
 class Data(Section):
     outside_the_experiment: ClassVar[set[str]] = {
-        *("path", "inputs", "targets", "groups", "weights", "id", "input_types", "preload"),
+        *("path", "inputs", "exclude", "targets", "groups", "weights", "id", "categorical", "input_types"),
+        *("row_axis", "table", "images", "allow_pickle", "preload", "cache"),
     }
     """Keys that say where things lie, what they are called or how they are read. The data counts by its values."""
 
-    path: str | None = Field(None, description=f"An HDF5 or NPZ file, relative to the config, or `{built_in.DIGITS}`.")
-    inputs: str | Names | Annotated[dict[str, str], Field(min_length=1)] | None = Field(
+    path: str | Names | None = Field(
         None,
-        description="An array; a list, which becomes `forward`'s arguments; or a mapping from its keywords. "
-        "Default: `x`.",
+        description="A file of arrays, a table or a folder of images, relative to the config; several files, as a "
+        f"list or a pattern; or `{built_in.DIGITS}`.",
     )
+    inputs: str | Names | Annotated[dict[str, str | Names], Field(min_length=1)] | None = Field(
+        None,
+        description="An array or column; a list, whose arrays become `forward`'s arguments and whose columns one "
+        "matrix; or a mapping from its keywords. Default: `x`, or every column that has no other role.",
+    )
+    exclude: list[str] = Field([], description="Columns to leave out of the default inputs.")
     targets: str | Names | Annotated[dict[str, str], Field(min_length=1)] = Field(
         "y", description="An array or column; a list, which becomes one matrix; or a mapping, which becomes a dict."
     )
@@ -41,6 +82,9 @@ class Data(Section):
     classes: list[int | float | str | bool] | None = Field(
         None, description="The labels, in the order of the model's outputs. Default: those found, sorted."
     )
+    categorical: list[str] | dict[str, list[str]] = Field(
+        [], description="Columns that hold categories, or a mapping to their labels. Columns of text always do."
+    )
     input_types: dict[str, Literal["float", "integer"]] = Field(
         {}, description="What the model is given, by array. Default: signed and wide integers stay integers."
     )
@@ -53,20 +97,35 @@ class Data(Section):
     channels: Channels | None = Field(
         None, description="The channel axis of inputs with three or more axes. Default: from their shape."
     )
+    row_axis: int | dict[str, int] = Field(0, description="The axis along which rows lie, or one for each array.")
+    table: TableFormat = TableFormat()
+    images: Images = Images()
+    allow_pickle: bool = Field(False, description="Read pickled objects, which can run any code. For trusted files.")
     preload: bool | None = Field(
-        None, description="`false` leaves HDF5 inputs on disk and reads ahead. Default: load up to 2 GiB."
+        None, description="`false` leaves inputs on disk and reads ahead. Default: load arrays of up to 256 MiB."
+    )
+    cache: bool | str = Field(
+        True, description="A folder for unpacked copies of large inputs, or `false` to keep none between runs."
     )
     dataset: Part | None = Field(None, description="Gives a map-style `Dataset` of `(inputs, target)`.")
     collate: Part | None = Field(None, description="Turns one shard's items into `(inputs, target)`.")
     transform: Part | None = Field(None, description="`f(inputs, target)`, applied to training shards.")
 
+    @field_validator("inputs", "exclude", "targets", "groups", "weights", "id", "categorical", mode="before")
+    @classmethod
+    def _numbers_as_names(cls, value: Any) -> Any:
+        return _as_names(value)
+
     @model_validator(mode="after")
     def _check_source(self) -> Self:
+        if self.inputs is not None and (both := set(self.exclude) & set(self.input_names)):
+            raise ValueError(f'"{min(both)}" is in both inputs and exclude. Remove it from one.')
         if self.dataset is None:
             if self.path is None:
                 raise ValueError("there is no data. Set data.path to a file, or data.dataset to a Dataset.")
             return self
-        for key in ("inputs", "input_types", "normalize", "normalize_targets", "preload", "classes"):
+        unused = ("inputs", "exclude", "input_types", "normalize", "normalize_targets", "preload", "classes", "images")
+        for key in unused:
             if getattr(self, key) != Data.model_fields[key].default:
                 raise ValueError(f"{key} has no effect on a Dataset, which makes its own items. Remove it.")
         if isinstance(self.targets, dict):
@@ -75,6 +134,10 @@ class Data(Section):
             if getattr(self, key) is not None and self.path is None:
                 raise ValueError(f"{key} names an array or column, so data.path must name the file that holds it.")
         return self
+
+    @property
+    def paths(self) -> list[str]:
+        return _names(self.path or [])
 
     @property
     def input_names(self) -> list[str]:
@@ -88,6 +151,13 @@ class Data(Section):
     def keywords(self) -> list[str] | None:
         """The keywords under which `forward` gets its inputs; None if it gets them by position."""
         return list(self.inputs) if isinstance(self.inputs, dict) else None
+
+
+def _as_names(value: Any) -> Any:
+    """Let a column without a header be named by its bare number."""
+    if isinstance(value, dict):
+        return {_as_names(key): _as_names(item) for key, item in value.items()}
+    return list(map(_as_names, value)) if isinstance(value, list) else str(value) if type(value) is int else value
 
 
 def _names(value: Any) -> list[str]:
@@ -110,8 +180,13 @@ class Split(Section):
         None, description="For `holdout`: the fraction held out. Default: 0.2."
     )
     gap: int = Field(0, ge=0, description="For `time_series`: rows left out before each held-out block.")
-    column: str | None = Field(None, description="For `given`: the array with each row's fold.")
+    column: str | None = Field(None, description="For `given`: the array or column with each row's fold.")
     path: str | None = Field(None, description="For `given`: a file with `train_idx` and `test_idx`.")
+
+    @field_validator("column", mode="before")
+    @classmethod
+    def _number_as_name(cls, value: Any) -> Any:
+        return _as_names(value)
 
     @model_validator(mode="after")
     def _check_kind(self) -> Self:

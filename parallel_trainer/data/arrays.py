@@ -1,6 +1,7 @@
 """Checks and digests that go by an array's values, never by how it is stored."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,13 @@ import xxhash
 
 from parallel_trainer.errors import InputError
 
+PICKLE_CURE = (
+    "Unpickling can run any code. Save it as plain numbers or text or, if you trust the file, set "
+    "data.allow_pickle to true."
+)
+
 _BLOCK_VALUES = 2**20
+_MOST_PADDED_BYTES = 8 * 2**30
 
 
 def blocks(rows: int, values_per_row: int) -> Iterator[slice]:
@@ -38,6 +45,35 @@ def plain(values: Any, name: str) -> np.ndarray:
     if array.dtype.kind not in "biufU":
         raise InputError(f'"{name}" holds {array.dtype} values. Store it as real numbers or as text.')
     return np.ascontiguousarray(array, dtype=array.dtype.newbyteorder("="))
+
+
+def object_array(rows: Sequence[np.ndarray]) -> np.ndarray:
+    return np.fromiter(rows, dtype=object, count=len(rows))
+
+
+def is_ragged(array: np.ndarray) -> bool:
+    """Tell an array that holds an array, of any length, for each row."""
+    is_list = array.dtype == object and array.ndim == 1 and len(array) > 0
+    return is_list and all(isinstance(row, np.ndarray | list) for row in array)
+
+
+def padded(array: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return ragged rows with zeros after their ends, and their lengths."""
+    rows = list(map(np.asarray, array))
+    filled = [row for row in rows if row.size] or rows
+    if len({row.shape[1:] for row in filled}) > 1 or any(row.dtype.kind not in "biuf" for row in filled):
+        raise InputError(f'The rows of "{name}" must be numbers, and may differ in their first axis only.')
+    lengths = np.array(list(map(len, rows)), dtype=np.int64)
+    shape, dtype = (len(rows), int(lengths.max()), *filled[0].shape[1:]), np.result_type(*{r.dtype for r in filled})
+    if math.prod(shape) * dtype.itemsize > _MOST_PADDED_BYTES:
+        raise InputError(
+            f'"{name}" would be over the limit of {_MOST_PADDED_BYTES >> 30} GiB once padded to its longest row, of '
+            f"{shape[1]:,}. Cut the long rows, or use data.dataset with data.collate."
+        )
+    values = np.zeros(shape, dtype)
+    for at in np.flatnonzero(lengths):
+        values[at, : lengths[at]] = rows[at]
+    return values, lengths
 
 
 def check_finite(array: np.ndarray, name: str, key: str) -> None:

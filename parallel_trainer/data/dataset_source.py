@@ -28,20 +28,34 @@ _SAMPLE_ITEMS = 32
 
 
 class DatasetSource:
-    """`table` holds row-aligned targets, groups, weights and ids, which spares reading every item to split the rows."""
+    """`table` holds row-aligned targets, groups, weights and ids, which spares reading every item to split.
+
+    `known` is the task of the data that a model was trained on, when these are other rows for it.
+    """
 
     slow = False
 
-    def __init__(self, library: Library, config: Config, table: ArrayFile | None, collate: Collate | None) -> None:
+    def __init__(
+        self,
+        library: Library,
+        config: Config,
+        table: ArrayFile | None,
+        collate: Collate | None,
+        known: Targets | None = None,
+        *,
+        labelled: bool = True,
+    ) -> None:
         assert config.data.dataset is not None
-        self._datasets = _build(library, config.data.dataset)
-        self._collate = collate
+        self._datasets = _build(library, config.data.dataset, for_training=known is None)
+        self._collate, self._labelled = collate, labelled
         rows = len(self._datasets[False])
         picked = np.unique(np.linspace(0, rows - 1, _SAMPLE_ITEMS).astype(np.int64))
         sample = [self._item(row) for row in picked]
         inputs, target = self.assemble(sample[:1], (), torch.float32)
-        values = self._all_targets(table, config, rows, target)
-        if values is not None:
+        values = self._all_targets(table, config, rows, target) if known is None else None
+        if known is not None:
+            targets = known
+        elif values is not None:
             targets = interpret(values, config, encode=False)
         elif isinstance(target, torch.Tensor):
             targets = replace(interpret(target.numpy(), config, encode=False), values=None)
@@ -71,7 +85,8 @@ class DatasetSource:
     def fetch(self, rows: np.ndarray, training: bool, seed: int) -> list[Any]:
         dataset = self._datasets[training]
         reseed(dataset, seed)
-        return [dataset[row] for row in rows.tolist()]
+        items = [dataset[row] for row in rows.tolist()]
+        return items if self._labelled or self._collate else list(map(_with_target, items))
 
     def assemble(self, fetched: list[Any], scalings: Scalings, dtype: torch.dtype) -> tuple[Any, Any]:
         if self._collate is not None:
@@ -90,7 +105,7 @@ class DatasetSource:
 
     def _all_targets(self, table: ArrayFile | None, config: Config, rows: int, first: Any) -> np.ndarray | None:
         name = config.data.targets
-        if table is not None and (name != "y" or name in table.names()):
+        if table is not None and (name != "y" or table.has("y")):
             return row_facts.read_targets(table, config.data, rows)
         if not isinstance(first, torch.Tensor) or first.numel() != 1:
             return None
@@ -102,7 +117,14 @@ class DatasetSource:
         return plain(listed, "targets") if len(listed) == rows else None
 
 
-def _build(library: Library, part: Part) -> dict[bool, Any]:
+def _with_target(item: Any) -> Any:
+    """Let an item that is only to be predicted be its inputs alone."""
+    if not isinstance(item, tuple | list):
+        return item, 0
+    return (item[0], 0) if len(item) <= 2 else (tuple(item), 0)
+
+
+def _build(library: Library, part: Part, *, for_training: bool) -> dict[bool, Any]:
     """Return the dataset for training (True) and for evaluation (False)."""
     found = library.find(part, _KEY)
     if not inspect.isclass(found) and hasattr(found, "__getitem__"):
@@ -112,7 +134,7 @@ def _build(library: Library, part: Part) -> dict[bool, Any]:
         datasets = {}
         for training in (False, True):
             seed_globals(0, Purpose.DATASET)
-            if takes(found, "training"):
+            if takes(found, "training") and (for_training or not training):
                 datasets[training] = found(**{**part.args, "training": training})
             else:
                 datasets[training] = datasets[False] if training else found(**part.args)

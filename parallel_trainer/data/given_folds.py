@@ -8,7 +8,7 @@ from parallel_trainer.config.schema import Config
 from parallel_trainer.config.sections import is_object
 from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.data.files import open_arrays
-from parallel_trainer.data.loading import locate
+from parallel_trainer.data.loading import locate, open_data
 from parallel_trainer.data.row_facts import read_labels
 from parallel_trainer.data.source import Source
 from parallel_trainer.data.splitters import Pair, Splitter
@@ -23,7 +23,7 @@ def given_folds(config: Config, source: Source, library: Library, splitter: Spli
     if split.column is not None:
         if config.data.path is None:
             raise InputError("split.column names an array, so data.path must name its file.", "split.column")
-        with open_arrays(locate(config.data.path, library, "data.path"), "data.path") as file:
+        with open_data(config.data, library) as file:
             column = read_labels(file, split.column, total, "split.column")[rows]
         # As in scikit-learn's PredefinedSplit, -1 marks rows that are never held out.
         return [(rows[column != fold], rows[column == fold]) for fold in np.unique(column).tolist() if fold != -1]
@@ -33,7 +33,8 @@ def given_folds(config: Config, source: Source, library: Library, splitter: Spli
         pairs = library.object(split.path, "split.path")
         if hasattr(pairs, "split"):
             seed_globals(split.seed, Purpose.SPLIT)  # for a splitter that shuffles without a random_state
-            features = source.inputs[0][rows] if isinstance(source, ArraySource) and not source.slow else None
+            first = source.inputs[0].values if isinstance(source, ArraySource) else None
+            features = None if first is None or isinstance(first, np.memmap) else first[rows]
             return splitter.apply(pairs, rows, "split.path", features)
     else:
         with open_arrays(locate(split.path, library, "split.path"), "split.path") as file:

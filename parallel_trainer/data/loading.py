@@ -1,31 +1,42 @@
 """Builds the source that a config's `data` section describes."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from parallel_trainer.config.built_in import DIGITS
 from parallel_trainer.config.data import Data
 from parallel_trainer.config.schema import Config
-from parallel_trainer.config.sections import is_object
+from parallel_trainer.config.sections import Part, is_object
 from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.data.dataset_source import DatasetSource
 from parallel_trainer.data.files import ArrayFile, Location, open_arrays
 from parallel_trainer.data.source import Collate, Source
+from parallel_trainer.data.table import Table
 from parallel_trainer.data.targets import Targets
 from parallel_trainer.errors import InputError
 from parallel_trainer.parts.library import Library
 
 
-def locate(path: str, library: Library, key: str) -> Location:
+def locate(path: str | list[str], library: Library, key: str) -> Location:
+    if isinstance(path, list):
+        return [library.folder / Path(name).expanduser() for name in path]
     if is_object(path):
         return library.object(path, key)
     return path if path == DIGITS else library.folder / Path(path).expanduser()
 
 
+def open_data(
+    data: Data, library: Library, location: Location = None, key: str = "data.path"
+) -> AbstractContextManager[ArrayFile]:
+    """Open `data.path`, or another place that is written in the same way."""
+    if isinstance(data.cache, str):
+        data = data.model_copy(update={"cache": str(library.folder / Path(data.cache).expanduser())})
+    return open_arrays(locate(data.path or "", library, key) if location is None else location, key, data)
+
+
 def load_source(config: Config, library: Library) -> Source:
-    path = config.data.path
-    with open_arrays(locate(path, library, "data.path"), "data.path") if path else nullcontext() as file:
+    with open_data(config.data, library) if config.data.path else nullcontext() as file:
         if config.data.dataset is not None:
             return DatasetSource(library, config, file, _collate(config, library))
         assert file is not None
@@ -37,11 +48,13 @@ def resolve_data(data: Data, source: Source) -> Data:
     targets = source.description.targets
     found: dict[str, Any] = {"task": targets.task, "channels": source.description.channels}
     if isinstance(source, ArraySource):
-        names = data.input_names
-        found["inputs"] = data.inputs if data.keywords else names if len(names) > 1 else names[0]
-        found["input_types"] = {n: "float" if f else "integer" for n, f in zip(names, source.floats, strict=True)}
+        found |= source.found
         found["classes"] = list(targets.classes) if targets.classes and not targets.shape else None
     return data.model_copy(update=found)
+
+
+def warnings_of(source: Source | None) -> list[str]:
+    return source.warnings if isinstance(source, ArraySource) else []
 
 
 def load_like(
@@ -55,22 +68,50 @@ def load_like(
     labelled: bool = True,
 ) -> Source:
     """Load other rows, such as a test set, as the resolved `config` loaded the training data."""
-    with open_arrays(location, key) as file:
+    with open_data(config.data, library, location, key) as file:
+        if file.table and not file.table.has_header:
+            _check_positions(file.table, config.data, key)
         config = config.model_copy(update={"data": _as_far_as_present(config.data, file, labelled)})
         source = ArraySource(file, config, _collate(config, library), known, labelled=labelled)
-    if source.description.input_shapes != input_shapes:
+    free = [int(entry.lengths is not None) for entry in source.inputs]  # padded rows may have any length
+    shapes = source.description.input_shapes
+    if len(shapes) != len(input_shapes) or any(
+        a[n:] != b[n:] for a, b, n in zip(shapes, input_shapes, free, strict=True)
+    ):
         raise InputError(
-            f"Rows of {file.label} have the shapes {list(source.description.input_shapes)}, but the training "
-            f"data's have {list(input_shapes)}. Prepare both in the same way.",
+            f"Rows of {file.label} have the shapes {list(shapes)}, but the training data's have "
+            f"{list(input_shapes)}. Prepare both in the same way.",
             key,
         )
     return source
 
 
-def _as_far_as_present(data: Data, file: ArrayFile, labelled: bool) -> Data:
+def load_dataset_like(
+    part: Part, table: Location, config: Config, library: Library, known: Targets, *, labelled: bool
+) -> Source:
+    """Load other rows for a model that was trained on a Dataset. `table` may hold their ids and weights."""
+    with nullcontext() if table is None else open_data(config.data, library, table, "DATA") as file:
+        data = _as_far_as_present(config.data, file, labelled).model_copy(update={"dataset": part})
+        config = config.model_copy(update={"data": data})
+        return DatasetSource(library, config, file, _collate(config, library), known, labelled=labelled)
+
+
+def _check_positions(table: Table, data: Data, key: str) -> None:
+    """Without a header a column is known by its place, so only targets at the very end may be left out."""
+    kept = [*data.input_names, *data.exclude, data.id, data.groups, data.weights]
+    needed = max(int(name) if name and name.isdecimal() else 0 for name in kept)
+    if len(table.columns) < needed:
+        raise InputError(
+            f"{table.files[0][0]} has no header and {len(table.columns)} columns, but the training data had at least "
+            f"{needed}. Keep every column in its place, and leave the targets' cells empty.",
+            key,
+        )
+
+
+def _as_far_as_present(data: Data, file: ArrayFile | None, labelled: bool) -> Data:
     """Other rows are not split, so they need no groups; they may come with ids and weights or without."""
-    ids = data.id if data.id and file.has(data.id) else None
-    weights = data.weights if labelled and data.weights and file.has(data.weights) else None
+    ids = data.id if file and data.id and file.has(data.id) else None
+    weights = data.weights if file and labelled and data.weights and file.has(data.weights) else None
     return data.model_copy(update={"groups": None, "id": ids, "weights": weights})
 
 

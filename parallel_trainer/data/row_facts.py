@@ -1,10 +1,14 @@
 """What a file says of each row beside its inputs: targets, group, weight and id."""
 
+from collections.abc import Iterable
+from contextlib import suppress
+
 import numpy as np
 
 from parallel_trainer.config.data import Data
 from parallel_trainer.data.arrays import check_finite
 from parallel_trainer.data.files import ArrayFile
+from parallel_trainer.data.table import Table
 from parallel_trainer.errors import InputError
 
 
@@ -27,6 +31,8 @@ def read_labels(file: ArrayFile, name: str, rows: int, key: str) -> np.ndarray:
 def read_targets(file: ArrayFile, data: Data, rows: int) -> np.ndarray:
     """Return the one array of targets, or a list of them side by side."""
     names = data.target_names
+    if len(names) == 1 and file.table:
+        return _table_targets(file.table, names[0], data, rows)
     if len(names) == 1:
         return read_column(file, names[0], rows, "data.targets")
     return np.hstack([_numbers(file, name, rows).reshape(rows, -1) for name in names])
@@ -39,10 +45,20 @@ def read_named_targets(file: ArrayFile, names: dict[str, str], rows: int) -> dic
 
 
 def read_groups(file: ArrayFile, name: str | None, rows: int) -> np.ndarray | None:
+    if name is not None and file.table:
+        with suppress(InputError):  # "7" beside "7b" is a label like any other
+            return read_labels(file, name, rows, "data.groups")
+        groups = file.table.column(name, "data.groups").values("data.groups", as_labels=True)
+        check_rows(groups, name, rows, "data.groups")
+        return groups
     return None if name is None else read_labels(file, name, rows, "data.groups")
 
 
 def read_ids(file: ArrayFile, name: str | None, rows: int) -> np.ndarray | None:
+    if name is not None and file.table:
+        ids = file.table.column(name, "data.id").names()
+        check_rows(ids, name, rows, "data.id")
+        return ids
     return None if name is None else read_labels(file, name, rows, "data.id")
 
 
@@ -65,9 +81,30 @@ def check_rows(array: np.ndarray, name: str, rows: int, key: str) -> None:
     if len(array) != rows:
         raise InputError(
             f'"{name}" has {len(array):,} rows, but the inputs have {rows:,}: row {min(len(array), rows)} is '
-            "the first without a partner. Every array needs the same rows along its first axis.",
+            "the first without a partner. Every array needs the same rows, along its first axis or data.row_axis.",
             key,
         )
+
+
+def case_twins(labels: Iterable[str]) -> str | None:
+    """Name two labels that differ only in letter case, if there are any."""
+    seen: dict[str, str] = {}
+    for label in labels:
+        if seen.setdefault(label.casefold(), label) != label:
+            return f'"{seen[label.casefold()]}" and "{label}"'
+    return None
+
+
+def _table_targets(table: Table, name: str, data: Data, rows: int) -> np.ndarray:
+    key = "data.targets"
+    column = table.column(name, key)
+    listed = any(table.find(other) is column for other in data.categorical)
+    values = column.values(key, as_labels=listed or any(isinstance(label, str) for label in data.classes or ()))
+    check_rows(values, name, rows, key)
+    if values.dtype.kind == "U" and not (data.classes or table.verbatim) and (twins := case_twins(np.unique(values))):
+        message = f'Column "{column.name}" has both {twins}. Spell them alike, or list every class in data.classes.'
+        raise InputError(message, key)
+    return values
 
 
 def _numbers(file: ArrayFile, name: str, rows: int) -> np.ndarray:

@@ -15,6 +15,7 @@ class Scaling:
 
     mean: np.ndarray
     std: np.ndarray
+    lengths: str | None = None  # the input that says where each row's padding starts; padding stays 0
 
     def apply(self, rows: np.ndarray) -> np.ndarray:
         centred = rows - self.mean
@@ -46,3 +47,10 @@ def fit_scaling(array: np.ndarray, rows: np.ndarray, channels: Channels) -> Scal
     std = np.sqrt(squares / count)
     std[std <= np.abs(mean) * count * np.finfo(np.float64).eps] = 1.0
     return Scaling(mean[0], std[0])
+
+
+def fit_padded_scaling(array: np.ndarray, lengths: np.ndarray, lengths_name: str) -> Scaling:
+    """Fit per channel, on the steps that are not padding."""
+    steps = array[np.arange(array.shape[1]) < lengths[:, None]] if lengths.any() else array[:, 0]
+    flat = fit_scaling(steps.reshape(len(steps), -1), np.arange(len(steps)), "first")
+    return Scaling(flat.mean.reshape(array.shape[2:]), flat.std.reshape(array.shape[2:]), lengths_name)

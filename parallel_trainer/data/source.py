@@ -8,11 +8,12 @@ import numpy as np
 import torch
 
 from parallel_trainer.config.data import Channels
+from parallel_trainer.data.encoding import Encoding
 from parallel_trainer.data.scaling import Scaling
 from parallel_trainer.data.targets import Targets
 
-Scalings = Sequence[Scaling | None]
-"""A fold's normalisation: an entry for each input and then, if they are scaled, one for the targets."""
+Scalings = Sequence[Scaling | Encoding | None]
+"""A fold's preprocessing: an entry for each input and then, if they are scaled, one for the targets."""
 
 Collate = Callable[[list[Any]], Any]
 

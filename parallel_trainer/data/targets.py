@@ -62,7 +62,7 @@ def _infer_task(values: np.ndarray, loss: str | None, ignored: int, *, floats_ar
     one_per_row = values.size == len(values)
     if loss in ("mse", "l1"):
         return "regression"
-    if loss == "cross_entropy" or values.dtype.kind == "U":
+    if loss == "cross_entropy" or (loss == "dice" and _are_whole(values)) or values.dtype.kind == "U":
         return "classification"
     if loss == "binary_cross_entropy":
         return "classification" if one_per_row else "multilabel"

@@ -5,13 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from parallel_trainer.config.schema import Loss
+from parallel_trainer.config.schema import Config, Loss
+from parallel_trainer.data.files import expand
 from parallel_trainer.errors import InputError
 from parallel_trainer.experiment.events import Emit
 from parallel_trainer.experiment.labelling import as_columns, labelled
+from parallel_trainer.experiment.new_rows import NewRows
 from parallel_trainer.experiment.outcomes import Predictions
 from parallel_trainer.experiment.requests import ModelRequest
-from parallel_trainer.experiment.saved_models import NewRows, SavedModels
+from parallel_trainer.experiment.saved_models import SavedModels
 from parallel_trainer.objectives.readings import estimates
 from parallel_trainer.runs.array_files import write_arrays
 from parallel_trainer.runs.csv_file import write_csv
@@ -25,7 +27,7 @@ _RAGGED_LAYOUT = ("offsets", "shapes")
 def predict_rows(request: ModelRequest, data: NewRows, output: Path | None, emit: Emit) -> Predictions:
     saved = SavedModels(request, emit)
     if output is not None:
-        _check_output(output, [data, saved.library.folder / (saved.config.data.path or "")])
+        _check_output(output, [data, *(saved.library.folder / path for path in _data_paths(saved.config))])
     source = saved.other_rows(data, labelled=False)
     unscored = saved.config.model_copy(update={"loss": Loss(name="mse"), "metrics": []})  # neither is called
     trial = load_trial(saved.number, unscored, source, None, saved.library)
@@ -64,8 +66,12 @@ def _divide(total: Any, count: int) -> Any:
     return {key: item if key in _RAGGED_LAYOUT else _divide(item, count) for key, item in total.items()}
 
 
+def _data_paths(config: Config) -> list[str]:
+    return [*config.data.paths, *(path for path in [config.split.test] if isinstance(path, str))]
+
+
 def _check_output(output: Path, inputs: list[NewRows]) -> None:
     if output.suffix.lower() not in (".csv", ".h5", ".hdf5") or output.is_dir():
         raise InputError(f"{output} must be a file whose name ends in .csv, .h5 or .hdf5.")
-    if any(isinstance(path, Path) and path.resolve() == output.resolve() for path in inputs):
+    if output.resolve() in [path.resolve() for path in expand([path for path in inputs if isinstance(path, Path)])]:
         raise InputError(f"{output} holds the data, which would be lost. Choose another --output.")

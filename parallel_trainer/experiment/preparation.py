@@ -9,7 +9,7 @@ import torch
 from parallel_trainer.config.loading import CheckedConfig
 from parallel_trainer.config.schema import Config
 from parallel_trainer.data.folds import ALL, FoldId, Splits
-from parallel_trainer.data.loading import load_like, load_source, locate
+from parallel_trainer.data.loading import load_like, load_source, locate, warnings_of
 from parallel_trainer.data.source import Source
 from parallel_trainer.data.splits import draw_splits, resolve_split
 from parallel_trainer.errors import InputError, counted, listing
@@ -51,6 +51,8 @@ def prepare(checked: CheckedConfig, objects: Mapping[str, Any], warn: Callable[[
         config = resolve(given, source, library).model_copy(update={"split": split})
         if key not in sources:
             sources[key] = source, load_test_source(config, source, library)
+            for warning in (*warnings_of(source), *warnings_of(sources[key][1])):
+                warn(warning)
         trials[number] = load_trial(number, config, *sources[key], library)
         if config.warm_start and repr(config.warm_start) not in warm:
             warm[repr(config.warm_start)] = load_warm_weights(config.warm_start, library.folder)

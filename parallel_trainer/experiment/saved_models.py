@@ -7,23 +7,25 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
 from pydantic import ValidationError
 
+from parallel_trainer.config.data import TableFormat
 from parallel_trainer.config.keys import with_settings
 from parallel_trainer.config.mistakes import explain
 from parallel_trainer.config.schema import Config
-from parallel_trainer.data.files import Location
 from parallel_trainer.data.folds import ALL, NO_ROWS, FoldId, FoldRows
-from parallel_trainer.data.loading import load_like
+from parallel_trainer.data.loading import warnings_of
 from parallel_trainer.data.source import Source
 from parallel_trainer.engine.local import LocalEngine
 from parallel_trainer.engine.template import Template
 from parallel_trainer.errors import InputError, listing
 from parallel_trainer.experiment.events import Emit, Notice
 from parallel_trainer.experiment.identity import differences
+from parallel_trainer.experiment.new_rows import NewRows, load_new_rows
 from parallel_trainer.experiment.plan import LocalHost
 from parallel_trainer.experiment.requests import ModelRequest, pick_trial
 from parallel_trainer.experiment.results import FoldResult
@@ -37,9 +39,6 @@ from parallel_trainer.runs.provenance import current_platform
 from parallel_trainer.runs.tensor_files import read_tensors
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.trial import Trial
-
-NewRows = Location | tuple[np.ndarray, ...]
-"""A file, named arrays, or the inputs and then any targets by position."""
 
 
 @dataclass(frozen=True)
@@ -67,17 +66,11 @@ class SavedModels:
             emit(Notice(f"The platform is not the run's ({'; '.join(changes)}), so last digits may differ.", True))
 
     def other_rows(self, location: NewRows, *, labelled: bool) -> Source:
-        if self.config.data.dataset is not None:
-            raise InputError("This run's rows come from data.dataset, so its models cannot read a file of arrays.")
-        known, config = self.preprocessing, self.config
-        if isinstance(location, tuple):
-            names = [*config.data.input_names, *config.data.target_names * labelled]
-            if len(names) != len(location):
-                raise InputError(f"The run needs the arrays {listing(names)}, but was given {len(location)}.")
-            location = dict(zip(names, location, strict=True))
-        return load_like(
-            location, config, self.library, known.input_shapes, known.targets, key="DATA", labelled=labelled
-        )
+        request, config, known = self._request, self.config, self.preprocessing
+        source = load_new_rows(location, config, self.library, known, request.overrides, labelled=labelled)
+        for warning in warnings_of(source):
+            self._emit(Notice(warning, warning=True))
+        return source
 
     def revive(
         self, trial: Trial, models: list[SavedModel], rows: int
@@ -127,13 +120,18 @@ def overridden(config: Config, request: ModelRequest) -> Config:
         "data.weights",
         "data.id",
         "data.preload",
+        "data.cache",
+        "data.row_axis",
+        "data.allow_pickle",
+        "data.images.folder",
+        *(f"data.table.{key}" for key in TableFormat.model_fields),
         "split.test",
         *(key for key, _ in config.parts()),
     }
     settings = {}
     for key, value in request.overrides.items():
         if key not in movable:
-            raise InputError(f"--set {key} would change the run. It takes only: {listing(sorted(movable), limit=20)}.")
+            raise InputError(f"--set {key} would change the run. It takes only: {listing(sorted(movable), limit=40)}.")
         settings[f"{key}.name" if isinstance(value, str) and key in dict(config.parts()) else key] = value
         if key in ("data.path", "split.test") and isinstance(value, str) and Path(value).exists():
             settings[key] = str(Path(value).absolute())
@@ -141,8 +139,16 @@ def overridden(config: Config, request: ModelRequest) -> Config:
         changed = Config.model_validate(with_settings(config.model_dump(), settings))
     except ValidationError as error:
         raise InputError("\n".join(message for _, message in explain(error))) from None
-    types = dict(zip(changed.data.input_names, config.data.input_types.values(), strict=False))
-    return changed.model_copy(update={"data": changed.data.model_copy(update={"input_types": types})})
+    if len(changed.data.input_names) != len(config.data.input_names):
+        raise InputError(f"--set data.inputs must name as many as the run has: {listing(config.data.input_names)}.")
+    renamed, old = dict(zip(config.data.input_names, changed.data.input_names, strict=True)), config.data
+    by_name: dict[str, Any] = {"input_types": old.input_types, "categorical": old.categorical}
+    update = {
+        key: {renamed.get(name, name): value for name, value in values.items()}
+        for key, values in by_name.items()
+        if values and isinstance(values, dict)
+    }
+    return changed.model_copy(update={"data": changed.data.model_copy(update=update)})
 
 
 def _without_training_parts(config: Config) -> Config:

@@ -8,10 +8,11 @@ from parallel_trainer.data.loading import load_source
 from parallel_trainer.errors import InputError, listing
 from parallel_trainer.experiment.events import Emit
 from parallel_trainer.experiment.fold_run import score, test_rows
+from parallel_trainer.experiment.new_rows import NewRows
 from parallel_trainer.experiment.preparation import load_test_source
 from parallel_trainer.experiment.requests import ModelRequest
 from parallel_trainer.experiment.results import RunResult
-from parallel_trainer.experiment.saved_models import NewRows, SavedModel, SavedModels
+from parallel_trainer.experiment.saved_models import SavedModel, SavedModels
 from parallel_trainer.experiment.summary import summarise
 from parallel_trainer.training.fingerprint import fingerprint
 from parallel_trainer.training.trial import Trial, load_trial

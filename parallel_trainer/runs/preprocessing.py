@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from parallel_trainer.data.encoding import Encoding
 from parallel_trainer.data.scaling import Scaling
 from parallel_trainer.data.source import Scalings
 from parallel_trainer.data.targets import Targets
@@ -18,6 +19,10 @@ class Preprocessing:
     input_shapes: tuple[tuple[int, ...], ...]
     scalings: Scalings
     targets: Targets
+
+    @property
+    def from_table(self) -> bool:
+        return any(isinstance(scaling, Encoding) for scaling in self.scalings)
 
 
 def write_preprocessing(path: Path, fold: Fold) -> None:
@@ -37,6 +42,8 @@ def write_preprocessing(path: Path, fold: Fold) -> None:
         "task": targets.task,
         "classes": targets.classes,
         "target_shape": targets.shape,
+        "images": data.images.model_dump(exclude={"folder"}) if data.images.size else None,
+        "missing": data.table.missing,
         "target_scaling": _entry(fold.scalings[-1]) if data.normalize_targets != "none" else None,
         "outputs": targets.outputs,
         "ignore_index": targets.ignore_index,
@@ -54,9 +61,32 @@ def read_preprocessing(path: Path) -> Preprocessing:
     )
 
 
-def _entry(scaling: Scaling | None) -> dict[str, Any]:
-    return {"mean": scaling and scaling.mean.tolist(), "std": scaling and scaling.std.tolist()}
+def _entry(scaling: Scaling | Encoding | None) -> dict[str, Any]:
+    if isinstance(scaling, Encoding):
+        return {"columns": _columns(scaling), **_entry(scaling.scaling)}
+    entry: dict[str, Any] = {"mean": scaling and scaling.mean.tolist(), "std": scaling and scaling.std.tolist()}
+    return entry | ({"lengths": scaling.lengths} if scaling and scaling.lengths else {})
 
 
-def _scaling(entry: dict[str, Any]) -> Scaling | None:
-    return None if entry["mean"] is None else Scaling(np.array(entry["mean"]), np.array(entry["std"]))
+def _columns(encoding: Encoding) -> list[dict[str, Any]]:
+    fills, seen = iter(encoding.fill.tolist()), iter(encoding.seen.tolist())
+    return [
+        {"name": name, "categories": labels, "unseen": [label for label in labels if not next(seen)]}
+        if (labels := encoding.categories.get(name))
+        else {"name": name, "fill": next(fills)}
+        for name in encoding.columns
+    ]
+
+
+def _scaling(entry: dict[str, Any]) -> Scaling | Encoding | None:
+    mean, columns = entry["mean"], entry.get("columns")
+    scaling = None if mean is None else Scaling(np.array(mean), np.array(entry["std"]), entry.get("lengths"))
+    if columns is None:
+        return scaling
+    return Encoding(
+        [column["name"] for column in columns],
+        {column["name"]: column["categories"] for column in columns if "categories" in column},
+        np.array([column["fill"] for column in columns if "fill" in column]),
+        scaling,
+        np.array([label not in column["unseen"] for column in columns for label in column.get("categories", ())], bool),
+    )

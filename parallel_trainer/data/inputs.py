@@ -1,0 +1,206 @@
+"""Reads what `data.inputs` names: one input for each argument of the model."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from parallel_trainer.config.data import Channels, Data
+from parallel_trainer.config.schema import Config
+from parallel_trainer.data import images
+from parallel_trainer.data.arrays import check_finite
+from parallel_trainer.data.encoding import Categories, Encoding, fit_encoding, widths
+from parallel_trainer.data.files import LENGTHS, ArrayFile
+from parallel_trainer.data.row_facts import case_twins, check_rows
+from parallel_trainer.data.scaling import Scaling, fit_padded_scaling, fit_scaling
+from parallel_trainer.data.table import Column, Table
+from parallel_trainer.errors import InputError, counted, listing, suggest
+
+MAX_CATEGORIES = 1000
+
+_KEY = "data.inputs"
+_FEW_CATEGORIES = 20
+
+
+@dataclass(frozen=True)
+class Input:
+    names: list[str]  # an array, or the columns of a matrix
+    values: np.ndarray
+    is_float: bool
+    categories: Categories | None = None  # None unless these are columns
+    lengths: np.ndarray | None = None  # if the rows were padded
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of a row as the model gets it."""
+        return self.values.shape[1:] if self.categories is None else (sum(widths(self.names, self.categories)),)
+
+    @property
+    def layout(self) -> np.ndarray | None:
+        """How many categories each column has, if any has some: their indices mean nothing without it."""
+        return np.array([len(self.categories.get(name, ())) for name in self.names]) if self.categories else None
+
+    def fit(self, rows: np.ndarray, channels: Channels, *, normalize: bool) -> Scaling | Encoding | None:
+        if self.categories is not None:
+            return fit_encoding(self.values[rows], self.names, self.categories, normalize=normalize and self.is_float)
+        if not (normalize and self.is_float):
+            return None
+        if self.lengths is not None:
+            return fit_padded_scaling(self.values[rows], self.lengths[rows], self.names[0] + LENGTHS)
+        return fit_scaling(self.values, rows, channels)
+
+
+class Inputs:
+    """The inputs, the settings that followed from the data, and what the user should hear of."""
+
+    def __init__(self, file: ArrayFile, config: Config, *, other_rows: bool) -> None:
+        self._file, self._data, self._other_rows = file, config.data, other_rows
+        self._fold_column = config.split.column
+        self.found: dict[str, Any] = {}
+        self.warnings: list[str] = list(file.table.remarks) if file.table else []
+        keywords, inputs = self._from_table(file.table) if file.table else self._from_arrays()
+        self.keywords, self.each = keywords, _typed(inputs, config)
+        for entry in self.each:
+            if entry.categories is not None and not entry.is_float and (np.nan_to_num(entry.values, nan=0.5) % 1).any():
+                message = f"The columns {listing(entry.names)} have gaps or fractions, so they cannot be integers."
+                raise InputError(f"{message} Remove data.input_types.", "data.input_types")
+            check_rows(entry.values, entry.names[0], len(inputs[0].values), _KEY)
+        names = [entry.names if entry.categories is not None else entry.names[0] for entry in inputs]
+        flat = [name for entry in inputs for name in entry.names]
+        by_position = flat if len(flat) > 1 else flat[0]
+        self.found["inputs"] = dict(zip(keywords, names, strict=True)) if keywords else by_position
+        if file.table and file.table.verbatim and config.data.id is None:
+            self.found["id"] = images.FILE_COLUMN
+        self.found["input_types"] = {entry.names[0]: "float" if entry.is_float else "integer" for entry in self.each}
+
+    def _from_arrays(self) -> tuple[list[str] | None, list[Input]]:
+        data, file = self._data, self._file
+        for key in ("exclude", "categorical"):
+            if getattr(data, key):
+                message = f"data.{key} names columns, but {file.label} holds arrays. Remove it, or set data.table.name."
+                raise InputError(message, f"data.{key}")
+        if data.keywords and len(data.keywords) != len(data.input_names):
+            raise InputError("Only a table's columns can be joined into a matrix. Give each keyword one array.", _KEY)
+        keywords, inputs = [], []
+        for keyword, name in zip(data.keywords or data.input_names, data.input_names, strict=True):
+            _check_role(name, [data.id], [] if isinstance(data.targets, dict) else data.target_names)
+            array = file.read(name, _KEY, preload=data.preload)
+            if array.dtype.kind == "U":
+                raise InputError(f'"{name}" holds text. Encode it as numbers, or use data.dataset.', _KEY)
+            check_finite(array, name, _KEY)
+            lengths = file.lengths(name)
+            keywords.append(keyword)
+            inputs.append(Input([name], array, array.dtype.kind in "fb" or array.dtype == np.uint8, lengths=lengths))
+            if lengths is not None and name + LENGTHS not in data.input_names:
+                keywords.append(f"{keyword}_lengths")
+                inputs.append(Input([name + LENGTHS], lengths, False))
+        return keywords if data.keywords else None, inputs
+
+    def _from_table(self, table: Table) -> tuple[list[str] | None, list[Input]]:
+        data = self._data
+        given = data.categorical if isinstance(data.categorical, dict) else dict.fromkeys(data.categorical)
+        self._categorical = {column.name: labels for n, labels in given.items() if (column := self._find(table, n))}
+        if isinstance(data.inputs, dict):
+            groups = [[names] if isinstance(names, str) else names for names in data.inputs.values()]
+        else:
+            names = data.input_names if data.inputs else default_columns(table, data, self._fold_column)
+            pictures = [name for name in names if images.lists_images(table.column(name, _KEY))]
+            groups = [*([name] for name in pictures), [name for name in names if name not in pictures]]
+        inputs = [self._read_columns(table, names) for names in groups if names]
+        self.found["categorical"] = {n: labels for entry in inputs for n, labels in (entry.categories or {}).items()}
+        return data.keywords, inputs
+
+    def _find(self, table: Table, name: str) -> Column | None:
+        return table.find(name) if self._other_rows else table.column(name, "data.categorical")
+
+    def _read_columns(self, table: Table, names: list[str]) -> Input:
+        data, columns = self._data, [table.column(name, _KEY) for name in names]
+        roles = [
+            [c.name for name in role if name and (c := table.find(name))] for role in ([data.id], data.target_names)
+        ]
+        for column in columns:
+            _check_role(column.name, roles[0], [] if isinstance(data.targets, dict) else roles[1])
+        if len(columns) == 1 and images.lists_images(columns[0]):
+            paths = images.image_paths(columns[0], data.images)
+            options = self.found["images"] = images.resolve_images(paths, self.found.get("images", data.images))
+            self.found["channels"] = data.channels or "first"
+            stored = images.stored_images(paths, options)
+            stored = stored.transpose([0, 2, 3, 1]) if data.channels == "last" else stored
+            return Input(names, self._file.realise(stored, names[0], "data.path", data.preload), True)
+        matrix, categories = np.empty((table.rows, len(columns))), {}
+        for at, (name, column) in enumerate(zip(names, columns, strict=True)):
+            # In other rows a column is what it was in training, whatever its few cells look like.
+            if column.name in self._categorical or (column.kind in ("text", "date") and not self._other_rows):
+                categories[name], matrix[:, at] = self._read_categories(column)
+            else:
+                matrix[:, at] = column.numbers(_KEY)
+        return Input(names, matrix, True, categories)
+
+    def _read_categories(self, column: Column) -> tuple[list[str], list[int]]:
+        cells = column.labels().tolist()
+        found = sorted(set(cells))
+        if column.name not in self._categorical and (reason := unfit_as_categories(column)):
+            raise InputError(
+                f'Column "{column.name}" of {self._file.label} {reason}. List it in data.exclude or, if these are '
+                "categories after all, in data.categorical.",
+                _KEY,
+            )
+        labels = self._categorical.get(column.name) or found
+        if len(labels) > MAX_CATEGORIES:
+            message = f'Column "{column.name}" has {len(labels):,} categories, and the limit is {MAX_CATEGORIES:,}.'
+            raise InputError(f"{message} List the ones to keep in data.categorical, or exclude it.", "data.categorical")
+        indices = {label: index for index, label in enumerate(labels)}
+        if unknown := [f'"{label}"' for label in found if label not in indices and label]:
+            self.warnings.append(
+                f'Column "{column.name}" of {self._file.label} has {counted(unknown, "unknown label")}, which the '
+                f"model gets as no category at all: {listing(unknown)}."
+            )
+        elif twins := case_twins(labels):
+            self.warnings.append(f'Column "{column.name}" has both {twins}, which count as two categories.')
+        return labels, [indices.get(cell, -1) for cell in cells]
+
+
+def default_columns(table: Table, data: Data, fold_column: str | None = None) -> list[str]:
+    """Return all columns but those that have another role."""
+    roles: dict[str, Any] = {
+        "targets": data.target_names,
+        "groups": [data.groups],
+        "weights": [data.weights],
+        "id": [data.id],
+    }
+    taken = {table.column(name, f"data.{key}").name for key, names in roles.items() for name in names if name}
+    taken |= {table.column(name, "data.exclude").name for name in data.exclude} | table.aside
+    taken |= {table.column(fold_column, "split.column").name} if fold_column else set()
+    if names := [name for name in table.columns if name not in taken]:
+        return names
+    raise InputError(f"{table.files[0][0]} has no column left for the inputs. Check its delimiter.", _KEY)
+
+
+def unfit_as_categories(column: Column) -> str | None:
+    """Say why a column of text should not become categories unasked."""
+    if column.kind == "date":
+        return "holds dates, which a model needs as numbers"
+    present = column.cells[~column.missing]
+    count = len(set(present))
+    if count > MAX_CATEGORIES or (count > _FEW_CATEGORIES and 2 * count > len(present)):
+        return f"has {count:,} different texts in {len(present):,} rows, like names or free text"
+    return None
+
+
+def _check_role(name: str, ids: list[Any], targets: list[str]) -> None:
+    if name in ids or name in targets:
+        role = "the id" if name in ids else "the targets"
+        raise InputError(f'"{name}" is both an input and {role}. Name another.', _KEY)
+
+
+def _typed(inputs: list[Input], config: Config) -> list[Input]:
+    """Decide which inputs the model gets as floats. Other integers may be token ids or lengths."""
+    floats = [entry.is_float for entry in inputs]
+    if not any(floats) and (config.model.is_built_in or config.data.normalize != "none"):
+        floats[0] = True
+    places = {name: at for at, entry in enumerate(inputs) for name in entry.names}
+    for name, kind in config.data.input_types.items():
+        if name not in places:
+            raise InputError(f'"{name}" is not an input. {suggest(name, places)}', "data.input_types")
+        floats[places[name]] = kind == "float"
+    return [replace(entry, is_float=is_float) for entry, is_float in zip(inputs, floats, strict=True)]
