@@ -1,7 +1,7 @@
 # Gorman and Sejnowski (1988): mines against rocks, with 0 to 24 hidden units. See docs/published.md.
-#   python configs/sonar/prepare.py sonar.csv
+# Save UCI's sonar.all-data beside this file as sonar.csv, and then:
 #   parallel-trainer sweep configs/sonar/sonar.yaml
-data: {path: sonar.npz}
+data: {path: sonar.csv, targets: 61}  # no header: 60 numbers, and then M or R
 model: {name: network.py:build, args: {hidden: 12}}
 loss: network.py:squared_error
 metrics: [accuracy]

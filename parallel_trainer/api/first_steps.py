@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from parallel_trainer.api.bridge import call_elsewhere
 from parallel_trainer.api.objects import PathLike
+from parallel_trainer.experiment.bridge import call_elsewhere
 from parallel_trainer.experiment.inspection import Inspection, inspect_path
 from parallel_trainer.experiment.results import RunResult
 from parallel_trainer.terminal.progress import Display

@@ -19,7 +19,7 @@ from parallel_trainer.errors import InputError, listing
 
 _TARGET_WORDS = {"y", "target", "targets", "label", "labels", "class", "outcome", "response"}
 _INPUT_WORDS = {"x", "data", "input", "inputs", "image", "images", "features"}
-_GROUP_WORDS = {"group", "subject", "patient", "participant", "speaker", "person", "animal", "user", "customer"}
+_GROUP_WORDS = {"group", "subject", "patient", "participant", "speaker", "person", "animal", "user", "customer", "clip"}
 _ID_WORDS = {"id", "ids", "no", "nr", "uuid", "index", "idx"}
 _HELD_OUT_WORDS = {"test", "val", "valid", "validation"}
 _SAMPLE_ROWS, _MOST_COLUMNS = 2000, 500  # of the search for a column that gives the target away
@@ -148,7 +148,7 @@ def _has_many_strays(column: Column) -> bool:
 
 def _array_roles(file: ArrayFile, data: Data) -> Roles:
     roles, given, shapes, refusals = Roles({}), data.model_fields_set, {}, []
-    for name in sorted(file.names(), key=lambda name: bool(set(_words(name)) & _HELD_OUT_WORDS)):
+    for name in sorted(file.names(), key=_likeliest_first):
         try:
             found = file.find(name, "data.path")
             shapes[name] = found.shape, found.dtype.kind != "U"
@@ -156,12 +156,14 @@ def _array_roles(file: ArrayFile, data: Data) -> Roles:
             refusals.append(error)
     targets = data.target_names
     if "targets" not in given:
-        targets = [name for name in shapes if set(_words(name)) & _TARGET_WORDS][:1]
+        targets = [name for name in shapes if set(_words(name)) & _TARGET_WORDS and "names" not in name][:1]
         if not targets:
             message = f"It is not clear which array of {file.label} is the target. Name it with --target."
             raise refusals[0] if refusals else InputError(f"{message} It has: {listing(shapes, limit=30) or 'none'}.")
         if targets != ["y"]:
-            roles.warnings.append(f"The target is taken to be {_quoted(targets)}. If it is not, run init with --target.")
+            roles.warnings.append(
+                f"The target is taken to be {_quoted(targets)}. If it is not, run init with --target."
+            )
     roles.settings["targets"] = targets if len(targets) > 1 else targets[0]
     if "inputs" in given:
         return roles
@@ -170,7 +172,11 @@ def _array_roles(file: ArrayFile, data: Data) -> Roles:
     fitting = [n for n, (shape, numbers) in shapes.items() if numbers and rows in shape and n not in targets]
     fitting.sort(key=lambda name: (not set(_words(name)) & _INPUT_WORDS, -np.prod(shapes[name][0])))
     if not fitting:
-        raise refusals[0] if refusals else InputError(f'{file.label} has no other array with the {rows:,} rows of "{targets[0]}".')
+        raise (
+            refusals[0]
+            if refusals
+            else InputError(f'{file.label} has no other array with the {rows:,} rows of "{targets[0]}".')
+        )
     roles.settings = {"inputs": fitting[0], **roles.settings}
     if (axis := shapes[fitting[0]][0].index(rows)) and "row_axis" not in given:
         roles.settings["row_axis"] = {fitting[0]: axis}
@@ -185,9 +191,15 @@ def _array_roles(file: ArrayFile, data: Data) -> Roles:
                 roles.notes.append(f'Rows with the same "{name}" stay on one side of each split.')
             elif set(_words(name)[-1:]) & _ID_WORDS and len(set(labels)) == rows:
                 roles.settings.setdefault("id", name)
-    if unused := [name for name in others if name not in (*roles.settings.values(), data.groups, data.id, data.weights)]:
+    if unused := [
+        name for name in others if name not in (*roles.settings.values(), data.groups, data.id, data.weights)
+    ]:
         roles.notes.append(f"Not used: {_quoted(unused)}.")
     return roles
+
+
+def _likeliest_first(name: str) -> tuple[bool, int]:
+    return bool(set(_words(name)) & _HELD_OUT_WORDS), len(_words(name))
 
 
 def _words(name: str) -> list[str]:

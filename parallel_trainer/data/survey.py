@@ -58,7 +58,9 @@ def _column(column: Column) -> Entry:
     if images.lists_images(column) and column.name not in column.table.aside:
         options = Images()
         paths = images.image_paths(column, options)
-        return replace(entry, shape=images.stored_images(paths, images.resolve_images(paths, options)).shape, type="image")
+        return replace(
+            entry, shape=images.stored_images(paths, images.resolve_images(paths, options)).shape, type="image"
+        )
     if column.kind != "number":
         return replace(_with_figures(entry, column.labels()[~column.missing]), missing=entry.missing)
     try:

@@ -80,7 +80,9 @@ def _design(source: ArraySource, keys: Any, roles: Roles) -> tuple[dict[str, Any
         keys["images"] = {"size": [max(1, round(side * shrink)) for side in images.size]}
     model, train, steps = _model(first, keys["images"]["size"] if images else first.shape, data.rows)
     shards = train["batch_size"] // train.get("shard_size", train["batch_size"])
-    comment = f"each fold feeds {shards} workers" if shards > 1 else "too small a model to shard: folds feed the workers"
+    comment = (
+        f"each fold feeds {shards} workers" if shards > 1 else "too small a model to shard: folds feed the workers"
+    )
     if first.values.dtype.kind == "i" and first.values.ndim == 2 and first.categories is None:
         roles.warnings.append(
             f'"{first.names[0]}" is taken as measurements. If it holds token ids, choose a model with an embedding.'
@@ -116,7 +118,9 @@ def _metrics(data: Description) -> list[str]:
     if strata is None:
         return {"regression": ["rmse", "r2"], "multilabel": ["f1", "accuracy"]}.get(data.targets.task, ["accuracy"])
     counts = np.unique(strata, return_counts=True)[1]
-    return ["accuracy"] + ["balanced_accuracy"] * bool(counts.max() > 3 * counts.min()) + ["roc_auc"] * (len(counts) == 2)
+    return (
+        ["accuracy"] + ["balanced_accuracy"] * bool(counts.max() > 3 * counts.min()) + ["roc_auc"] * (len(counts) == 2)
+    )
 
 
 def _split(data: Description) -> dict[str, Any]:

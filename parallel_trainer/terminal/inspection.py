@@ -30,7 +30,7 @@ def inspection_text(inspection: Inspection) -> str:
     ]
     blocks = [f"{inspection.path}: {size}"]
     blocks += [table_text(Table("", ["name", "shape", "type", "missing", "values"], rows))] * bool(rows)
-    notes = [*inspection.remarks, *(entry.problem for entry in shown if entry.problem)]
+    notes = [*inspection.remarks, *dict.fromkeys(entry.problem for entry in shown if entry.problem)]
     notes += [f"These are the first {_MOST_ENTRIES}; --json lists all."] * (len(shown) < len(entries))
     return "\n\n".join([*blocks, "\n".join(notes)]).rstrip()
 
