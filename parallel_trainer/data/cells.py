@@ -27,7 +27,10 @@ _DIGITS = {
     for mark, other in (MARKS, MARKS[::-1])
 }
 _MEASURE = re.compile(r"[<>~≈≤≥]=?\s?[-+]?[0-9][0-9.,]*|[-+]?[0-9]+([.,][0-9]+\s?|\s)[^\W\d][\w/]{0,4}|[-+]?(?i:inf)")
-_DATE = re.compile(r"\d{4}[-/]\d\d?[-/]\d\d?([T ].*)?|\d\d?([-/.])(\d\d?|[A-Za-z]{3})\2(\d\d){1,2}( .*)?")
+_DATE = re.compile(
+    r"\d{4}[-/]\d\d?[-/]\d\d?([T ].*)?|\d\d?([-/.])(\d\d?|[A-Za-z]{3})\2(\d\d){1,2}( .*)?"
+    r"|(\d\d?\.? [A-Za-z]{3,9}\.?|[A-Za-z]{3,9}\.? \d\d?,) \d{4}( .*)?"
+)
 
 THOUSANDS_OR_DECIMALS = re.compile(r"[-+]?[1-9][0-9]{0,2}\.[0-9]{3}")
 

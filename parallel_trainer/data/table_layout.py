@@ -14,6 +14,7 @@ Row = tuple[int, list[str]]
 """A line's number, from 1, and its cells without spaces around them."""
 
 _SAMPLE_ROWS = 200
+_TOTALS = ("total", "totals", "grand total", "sum", "summe", "gesamt")
 
 
 def lay_out(grid: list[Row], path: Path, options: TableFormat) -> Table:
@@ -28,6 +29,7 @@ def lay_out(grid: list[Row], path: Path, options: TableFormat) -> Table:
     if not body:
         raise InputError(f"{path} has a header and no rows of data. Check that it is the right file.")
     width = _check_widths(header, body, path)
+    _check_last_row(body, path)
     matrix = np.array([row for _, row in body], dtype=object)
     header = [*header, *[""] * width][:width]
     used = [at for at in range(width) if header[at] or any(matrix[:, at])]
@@ -120,3 +122,10 @@ def _check_widths(header: list[str], body: list[Row], path: Path) -> int:
                 cure = "Put quotes around any cell that holds the delimiter, or name every column."
             raise InputError(f"{path}, line {line} has {counted(row, 'cell')}, but {wanted}. {cure}")
     return width
+
+
+def _check_last_row(body: list[Row], path: Path) -> None:
+    line, row = body[-1]
+    at, cell = next((at, cell) for at, cell in enumerate(row) if cell)
+    if cell.lower().rstrip(":") in _TOTALS and not any(other[at] == cell for _, other in body[:-1]):
+        raise InputError(f'{path}, line {line} looks like a total of the rows above it. Delete it, or rename "{cell}".')
