@@ -49,7 +49,9 @@ def test_bad_weights_are_refused(lab, weights, words):
 
 def test_ids_reach_predictions_under_the_users_name(lab):
     lab.data(x=X, y=Y, patient=IDS)
-    run = lab.train(settings={"data.id": "patient"}).run
+    run = lab.sweep(settings={"data.id": "patient"}).run
+    assert [line["patient"] for line in csv.DictReader((run / "trial-1/out-of-fold.csv").open())] == IDS.tolist()
+    assert read_h5(run / "trial-1/out-of-fold.h5")["ids"].astype(str).tolist() == IDS.tolist()
     np.savez(lab.path / "new.npz", x=X[5:8], patient=IDS[5:8])
     np.savez(lab.path / "bare.npz", x=X[5:8])
     for name, heading, first in (("new", "patient", ["p005", "p006", "p007"]), ("bare", "row", ["0", "1", "2"])):
@@ -91,3 +93,8 @@ def test_scaled_targets_are_scored_in_the_users_units(lab):
     assert scaling["mean"] == pytest.approx([np.delete(y, rows).mean()], rel=1e-12)
     lab.command("predict", done.run, "data.npz", "--output", "out.h5")
     np.testing.assert_allclose(read_h5(lab.path / "out.h5")["predictions"][rows], outputs, rtol=1e-8)
+
+
+def test_a_run_that_keeps_no_outputs_still_lists_its_rows(lab):
+    run = lab.sweep(settings={"evaluation.outputs": False}).run
+    assert read_h5(run / "trial-1/out-of-fold.h5").keys() == {"rows", "folds"}

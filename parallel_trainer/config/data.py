@@ -1,5 +1,6 @@
 """The config's `data` and `split` sections."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -13,6 +14,10 @@ SplitKind = Literal[
     "kfold", "stratified", "group", "stratified_group", "leave_one_group_out", "time_series", "holdout", "given"
 ]
 Names = Annotated[list[str], Field(min_length=1)]
+
+
+class Transform(Part):
+    built_in: ClassVar[Mapping[str, str]] = built_in.TRANSFORMS
 
 
 class TableFormat(Section):
@@ -109,7 +114,7 @@ class Data(Section):
     )
     dataset: Part | None = Field(None, description="Gives a map-style `Dataset` of `(inputs, target)`.")
     collate: Part | None = Field(None, description="Turns one shard's items into `(inputs, target)`.")
-    transform: Part | None = Field(None, description="`f(inputs, target)`, applied to training shards.")
+    transform: Transform | None = Field(None, description="`f(inputs, target)`, applied to training shards.")
 
     @field_validator("inputs", "exclude", "targets", "groups", "weights", "id", "categorical", mode="before")
     @classmethod

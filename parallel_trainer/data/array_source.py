@@ -18,6 +18,8 @@ from parallel_trainer.data.targets import Targets, interpret
 from parallel_trainer.data.tensors import as_pair
 from parallel_trainer.errors import InputError
 
+_TAKE_A_DICT = ("model", "cosine_embedding")
+
 Fetched = tuple[list[np.ndarray], np.ndarray | dict[str, np.ndarray]]
 
 
@@ -112,13 +114,19 @@ class ArraySource:
                 "Set model.output to that tensor, or remove data.normalize_targets.",
                 "data.normalize_targets",
             )
-        restored = outputs.reshape(len(rows), -1) * scaling.std + scaling.mean
-        return restored.reshape(outputs.shape), targets if values is None else values.take(rows, axis=0)
+        if values is None:
+            return scaling.undo(outputs), targets
+        # The originals are free of rounding, but a transform or a collate function may have changed the targets.
+        originals = values.take(rows, axis=0)
+        untouched = np.array_equal(
+            scaling.apply(originals.reshape(len(rows), -1)).astype(targets.dtype).flat, targets.flat
+        )
+        return scaling.undo(outputs), originals if untouched else scaling.undo(targets)
 
     def _read_targets(self, file: ArrayFile, config: Config, rows: int) -> Targets:
         data = config.data
         if isinstance(data.targets, dict):
-            if config.loss is None or config.loss.is_built_in:
+            if config.loss is None or (config.loss.is_built_in and config.loss.name not in _TAKE_A_DICT):
                 message = "A mapping in data.targets gives the loss a dict. Set loss to a function of your own."
                 raise InputError(message, "data.targets")
             self._named_targets = row_facts.read_named_targets(file, data.targets, rows)

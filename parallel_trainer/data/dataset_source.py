@@ -53,14 +53,7 @@ class DatasetSource:
         sample = [self._item(row) for row in picked]
         inputs, target = self.assemble(sample[:1], (), torch.float32)
         values = self._all_targets(table, config, rows, target) if known is None else None
-        if known is not None:
-            targets = known
-        elif values is not None:
-            targets = interpret(values, config, encode=False)
-        elif isinstance(target, torch.Tensor):
-            targets = replace(interpret(target.numpy(), config, encode=False), values=None)
-        else:
-            targets = Targets(config.data.task or "regression", (), 1)
+        targets = known or _interpret(values, target, config)
         shapes = _row_shapes(inputs)
         groups = weights = ids = None
         if table is not None:
@@ -115,6 +108,19 @@ class DatasetSource:
             pairs = (item[0] if self._collate is None else self._collate(item) for item in items)
             listed = np.concatenate([np.asarray(pair[1]).reshape(-1) for pair in pairs])
         return plain(listed, "targets") if len(listed) == rows else None
+
+
+def _interpret(values: np.ndarray | None, first: Any, config: Config) -> Targets:
+    """Tell the task from all the targets or, failing that, from the first item's."""
+    try:
+        if values is not None:
+            return interpret(values, config, encode=False)
+        if isinstance(first, torch.Tensor):
+            return replace(interpret(first.numpy(), config, encode=False), values=None)
+    except InputError:
+        if config.loss is None or config.loss.name not in ("model", "cosine_embedding"):  # these take any target
+            raise
+    return Targets(config.data.task or "regression", (), 1)
 
 
 def _with_target(item: Any) -> Any:

@@ -22,6 +22,10 @@ class Scaling:
         centred /= self.std
         return centred
 
+    def undo(self, rows: np.ndarray) -> np.ndarray:
+        """Reverse a scaling of flat rows, for rows of any shape."""
+        return (rows.reshape(len(rows), -1) * self.std + self.mean).reshape(rows.shape)
+
 
 def infer_channels(row_shape: tuple[int, ...]) -> Channels:
     """Guess the channel axis: none for (28, 28), last for (200, 6) and (32, 32, 3), otherwise first."""

@@ -29,7 +29,9 @@ def predict_rows(request: ModelRequest, data: NewRows, output: Path | None, emit
     if output is not None:
         _check_output(output, [data, *(saved.library.folder / path for path in _data_paths(saved.config))])
     source = saved.other_rows(data, labelled=False)
-    unscored = saved.config.model_copy(update={"loss": Loss(name="mse"), "metrics": []})  # neither is called
+    # No loss or metric is called, so the user's need not be at hand. "model" also says how forward is called.
+    loss = saved.config.loss if saved.config.loss and saved.config.loss.name == "model" else Loss(name="mse")
+    unscored = saved.config.model_copy(update={"loss": loss, "metrics": []})
     trial = load_trial(saved.number, unscored, source, None, saved.library)
     rows, targets = np.arange(source.description.rows), saved.preprocessing.targets
     total: Any = None
