@@ -13,14 +13,22 @@ from parallel_trainer.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from parallel_trainer.api import *  # noqa: F403
+    from parallel_trainer.models.corrective import *  # noqa: F403
+
+_LAYERS = ("CumulativeSum", "InitUpdate", "InputCoupler", "PredictiveCorrective")  # only these import torch
 
 __all__ = [  # noqa: F405
     "Comparison",
+    "CumulativeSum",
     "Event",
     "FoldResult",
+    "InitUpdate",
+    "InputCoupler",
     "InputError",
+    "Inspection",
     "ModelInfo",
     "Predictions",
+    "PredictiveCorrective",
     "RunResult",
     "TrainerError",
     "TrainingError",
@@ -28,6 +36,8 @@ __all__ = [  # noqa: F405
     "__version__",
     "compare",
     "export",
+    "init",
+    "inspect",
     "predict",
     "report",
     "sweep",
@@ -40,9 +50,9 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     state = random.getstate()  # importing rich draws from the caller's generator
-    api = importlib.import_module("parallel_trainer.api")
+    home = importlib.import_module("parallel_trainer.models.corrective" if name in _LAYERS else "parallel_trainer.api")
     random.setstate(state)
-    return getattr(api, name)
+    return getattr(home, name)
 
 
 def __dir__() -> list[str]:

@@ -134,6 +134,6 @@ def test_ctrl_c_in_the_caller_saves_the_run(lab):
 
 
 def test_the_public_names(lab):
-    script = "import json, sys, parallel_trainer as pt; [getattr(pt, n) for n in pt.__all__]"
+    script = "import json, sys, parallel_trainer as pt; [getattr(pt, n) for n in pt.__all__ if n not in pt._LAYERS]"
     script += "; print(json.dumps('torch' in sys.modules))"
     assert json.loads(lab.python("-c", script).stdout) is False

@@ -2,7 +2,7 @@
 
 import click
 
-from parallel_trainer.commands import analysis, models, training
+from parallel_trainer.commands import analysis, first_steps, models, training
 from parallel_trainer.commands.output import Program
 from parallel_trainer.version import VERSION
 
@@ -14,6 +14,8 @@ def program() -> None:
 
 
 for command in (
+    first_steps.inspect,
+    first_steps.init,
     training.train,
     training.sweep,
     models.test,

@@ -9,6 +9,8 @@ MODELS = {
     "mlp": "parallel_trainer.models.mlp:mlp",
     "cnn": "parallel_trainer.models.cnn:cnn",
     "resnet": "parallel_trainer.models.resnet:resnet",
+    "lstm": "parallel_trainer.models.recurrent:lstm",
+    "gru": "parallel_trainer.models.recurrent:gru",
     "towers": "parallel_trainer.models.towers:towers",
 }
 
@@ -61,3 +63,4 @@ OPTIMIZERS: dict[str, dict[str, Any]] = {
 LINE_SEARCHES = {"lbfgs", "cg"}
 
 DIGITS = "builtin:digits"
+CLIPS = "builtin:clips"

@@ -25,6 +25,29 @@ def conflicts(config: "Config") -> Iterator[str]:
     if not config.evaluation.outputs and (joined := [m.title for m in config.metrics or [] if not m.is_per_row]):
         yield f"{joined[0]} needs all the outputs, but evaluation.outputs is false. Use a metric with per_row: true."
     yield from _optimizer_conflicts(config)
+    yield from _sequence_conflicts(config)
+
+
+def _sequence_conflicts(config: "Config") -> Iterator[str]:
+    if config.sequences is None:
+        if config.sampler and config.sampler.name not in ("permuted", "balanced"):
+            yield f"the {config.sampler.name} sampler draws windows of videos. Add a sequences section."
+        return
+    usable = {"path", "task", "classes", "channels", "normalize", "transform"}
+    for key in sorted(config.data.model_dump(exclude_defaults=True).keys() - usable):
+        yield f"data.{key} has no effect on sequences, whose rows are frames and whose groups are videos. Remove it."
+    if config.sequences.pixel_mean and config.data.normalize != "none":
+        yield "sequences.pixel_mean and data.normalize both centre the frames. Keep one of them."
+    if config.loss and config.loss.name == "model":
+        yield "a model's own losses cannot be masked or cut over time. Give the model's outputs to a loss."
+    if config.is_streaming and config.train.batches_per_round > 1:
+        yield "a stream's next chunk needs the state that this one leaves. Set train.batches_per_round to 1."
+    if config.is_streaming and config.sequences.step != 1:
+        yield "a stream visits every frame in turn. Remove sequences.step; sequences.every thins the frames out."
+    if config.sequences.validation and config.split.model_dump(
+        include={"kind", "folds", "holdout"}, exclude_none=True
+    ) not in ({}, {"kind": "given"}):
+        yield "sequences.validation is the only fold, so split's kind, folds and holdout have no effect. Remove them."
 
 
 def _optimizer_conflicts(config: "Config") -> Iterator[str]:

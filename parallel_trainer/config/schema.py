@@ -12,6 +12,7 @@ from parallel_trainer.config.optimization import EarlyStopping, Init, LayerRule,
 from parallel_trainer.config.sampling import Sampler
 from parallel_trainer.config.schedule import Schedule
 from parallel_trainer.config.sections import Part, Section
+from parallel_trainer.config.sequences import Sequences
 from parallel_trainer.config.strategies import with_strategy
 
 
@@ -140,6 +141,7 @@ class Config(Section):
     split: Split = Split()
     train: Train = Train()
     evaluation: Evaluation = Evaluation()
+    sequences: Sequences | None = None
     sampler: Sampler | None = None
     strategy: int | None = Field(None, ge=1, le=3, description="Sets `optimizer`, `schedule` and the regimes at once.")
     early_stopping: EarlyStopping | None = None
@@ -166,7 +168,12 @@ class Config(Section):
     @property
     def is_endless(self) -> bool:
         """Whether batches come from a stream that keeps its place between epochs."""
-        return self.sampler is not None or self.train.epoch_size is not None
+        return bool(self.sampler or self.sequences or self.train.epoch_size)
+
+    @property
+    def is_streaming(self) -> bool:
+        """Whether each batch slot follows one video, and carries the model's state along it."""
+        return self.sampler is not None and self.sampler.name == "sequential"
 
     @property
     def chooses_epoch(self) -> bool:

@@ -17,10 +17,11 @@ class Stream(Generic[Item]):
 
     def __init__(self, start: Callable[[], Iterator[Item]]) -> None:
         self._start = start
-        self._items, self._place = start(), 0
+        self._items: Iterator[Item] | None = None
+        self._place = 0
 
     def __getitem__(self, place: int) -> Item:
-        if place < self._place:
+        if self._items is None or place < self._place:
             self._items, self._place = self._start(), 0
         item = next(itertools.islice(self._items, place - self._place, None))
         self._place = place + 1

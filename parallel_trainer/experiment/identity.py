@@ -26,6 +26,7 @@ _LEFT_OUT: dict[str, Any] = {
     "split": {"path", "column"},
     "warm_start": {"path", "trial"},
     "strategy": True,  # it counts by the settings that it stands for
+    "sequences": {"labels", "index", "validation", "catalogue"},
     "checkpoint": True,
     "workers": True,
     "logging": True,

@@ -21,6 +21,8 @@ class ModelInfo:
     outputs: int
     """How many values the model should give for one row."""
     fold: int | Literal["all"]
+    per_step_outputs: bool = False
+    """The input is a window of `sequences`, and the model may give an output for each of its steps."""
 
     @property
     def input_shape(self) -> tuple[int, ...]:

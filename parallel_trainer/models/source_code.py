@@ -10,17 +10,17 @@ _HEAD = "import torch\nfrom torch import Tensor, nn\n"
 
 def source_code(model: nn.Module) -> str:
     """Return a module whose `build()` gives a model with the same `state_dict()` keys and the same outputs."""
-    own = dict.fromkeys(type(layer) for layer in model.modules() if _is_ours(layer))
+    own = dict.fromkeys(kind for layer in model.modules() for kind in type(layer).__mro__[::-1] if _is_ours(kind))
     build = f"def build():\n    return {textwrap.indent(_expression(model), '    ').lstrip()}\n"
     return "\n\n".join([_HEAD, *map(inspect.getsource, own), build])
 
 
-def _is_ours(layer: nn.Module) -> bool:
-    return type(layer).__module__.startswith(__package__)
+def _is_ours(kind: type) -> bool:
+    return kind.__module__.startswith(__package__)
 
 
 def _expression(layer: nn.Module) -> str:
-    name = type(layer).__name__ if _is_ours(layer) else f"nn.{type(layer).__name__}"
+    name = type(layer).__name__ if _is_ours(type(layer)) else f"nn.{type(layer).__name__}"
     if hasattr(layer, "arguments"):  # it builds its own children from these
         return f"{name}{layer.arguments!r}"
     if children := "".join(f"{_expression(child)},\n" for child in layer.children()):

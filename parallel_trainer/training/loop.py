@@ -27,7 +27,8 @@ def train(fold: Fold, state: FoldState, engine: Engine) -> Generator[EpochEnd | 
         epoch = begin_epoch(fold, state)
         rounds = fold.rounds(epoch, progress.batch, epoch + progress.rejected_epochs)
         with timer.epoch():
-            for round_, upcoming in itertools.pairwise(itertools.chain(rounds, [[]])):
+            for bare, upcoming in itertools.pairwise(itertools.chain(rounds, [[]])):
+                round_ = state.carried.handed_out(bare)
                 _apply(fold, state, engine, round_, engine.gradients(round_, upcoming))
                 timer.count(len(round_))
                 yield None
@@ -55,6 +56,7 @@ def _apply(fold: Fold, state: FoldState, engine: Engine, round_: Round, batches:
         state.average.after_step(progress.epoch + 1, progress.batch)
         state.pace.after("step")
         add_totals(progress.totals, batch.totals)
+        state.carried.take_back(batch.notes)
         for note in batch.notes:
             add_totals(progress.scores, note.scores)
         progress.steps += 1

@@ -23,7 +23,11 @@ _COUPLED = (
 def check_loss(fold: Fold, engine: Engine, epoch: int) -> str | None:
     """Score neighbouring shards apart and together, without dropout; return a warning if the two differ."""
     batch = next(fold.rounds(epoch))[0]
-    if fold.config.loss is None or (fold.config.loss.is_built_in and fold.config.loss.name != "model"):
+    if (
+        fold.config.sequences
+        or fold.config.loss is None
+        or (fold.config.loss.is_built_in and fold.config.loss.name != "model")
+    ):
         return None
     tolerance = {"float64": 1e-10, "float32": 1e-5, "bfloat16": 1e-2}[fold.config.train.precision]
     for left, right in itertools.islice(itertools.pairwise(batch), _MOST_PAIRS):

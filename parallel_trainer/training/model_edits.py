@@ -27,6 +27,8 @@ def edit_model(model: nn.Module, config: Config, seed_initialiser: Callable[[int
                 _initialise(owned, init)
     if config.model.dropout is not None:
         _force_dropout(model, config.model.dropout)
+    if config.sequences and config.sequences.reinitialise_every:
+        _force_restarts(model, config.sequences.reinitialise_every)
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for name in matching(config.model.frozen, parameters, "model.frozen"):
         parameters[name].requires_grad_(False)
@@ -72,3 +74,12 @@ def _force_dropout(model: nn.Module, rate: float) -> None:
         raise InputError(message, "model.dropout")
     for layer, name in places:
         setattr(layer, name, rate)
+
+
+def _force_restarts(model: nn.Module, steps: int) -> None:
+    layers = [layer for layer in model.modules() if hasattr(layer, "reinitialise_every")]
+    if not layers:
+        message = "No layer of the model has an attribute reinitialise_every. Remove the setting."
+        raise InputError(message, "sequences.reinitialise_every")
+    for layer in layers:
+        vars(layer)["reinitialise_every"] = steps

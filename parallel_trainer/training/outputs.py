@@ -31,8 +31,8 @@ def join(pieces: Sequence[Any]) -> Any:
     first axis, its `offsets` and `shapes`.
     """
     pieces = [piece for piece in pieces if piece is not None]
-    if not pieces:
-        return None
+    if len(pieces) < 2:
+        return pieces[0] if pieces else None
     if isinstance(pieces[0], dict):
         keys = dict.fromkeys(key for piece in pieces for key in piece)
         return {key: join([piece.get(key) for piece in pieces]) for key in keys}

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from parallel_trainer.errors import InputError, listing
 from parallel_trainer.objectives.losses import FromModel
 from parallel_trainer.objectives.terms import Term, terms_of
-from parallel_trainer.training.fold import call
+from parallel_trainer.training.stepping import call
 from parallel_trainer.training.trial import Trial
 from parallel_trainer.training.work import Subset
 
@@ -19,6 +19,7 @@ class Pass(NamedTuple):
     output: Any
     target: Any
     terms: list[Term]
+    state: Any = None  # that a recurrent model carries on
 
 
 def forward(

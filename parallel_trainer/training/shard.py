@@ -4,23 +4,25 @@ import functools
 import math
 import operator
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from parallel_trainer.objectives.terms import Term, Totals
+from parallel_trainer.objectives.terms import Term, Totals, add_totals
 from parallel_trainer.seeds import Purpose
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.layer_rules import by_parameter
 from parallel_trainer.training.network import Network
-from parallel_trainer.training.outputs import to_arrays
+from parallel_trainer.training.outputs import join, to_arrays
 from parallel_trainer.training.partial import Gradient, Lane, Partial, Vectors, add_partials
 from parallel_trainer.training.passes import Pass, forward
 from parallel_trainer.training.reader import Reader
 from parallel_trainer.training.scoring import shard_scores
 from parallel_trainer.training.tree import add_siblings
+from parallel_trainer.training.unrolling import WindowReader, unroll
 from parallel_trainer.training.work import Clock, Note, Scored, Shard, Subset
 
 
@@ -30,14 +32,16 @@ class Computer:
     def __init__(
         self, fold: Fold, network: Network, vectors: Vectors, before_shard: Callable[[Shard], None], clock: Clock
     ) -> None:
-        self.reader = Reader(fold, network.weights.device)
+        self.reader = (WindowReader if fold.config.sequences else Reader)(fold, network.weights.device)
         self._clock = clock
         self._fold = fold
         self._network = network
         self._vectors = vectors
         self._before_shard = before_shard
         self._add = functools.partial(add_partials, layout=network.layout, spent=vectors)
-        self._autocast = fold.config.train.precision == "bfloat16"
+        autocast = functools.partial(torch.autocast, network.weights.device.type, torch.bfloat16)
+        self._precision: Callable[[], Any] = autocast if fold.config.train.precision == "bfloat16" else nullcontext
+        self._scores_training, self._streams = fold.config.train.metrics, fold.config.is_streaming
         self._epoch: int | None = None
 
     def sums(self, shards: Iterable[Shard], leaves: int) -> list[Partial]:
@@ -46,28 +50,42 @@ class Computer:
 
     def evaluate(self, shard: Shard) -> Scored:
         with torch.no_grad():
-            done = self._forward(shard)
+            passes = list(self._passes(shard))
         self._network.batch_norms.collect()
-        totals = _totals(done.terms)
+        totals: Totals = {}
+        for done in passes:
+            add_totals(totals, _totals(done.terms))
         return (
-            Scored(totals, None, None, {}) if shard.subset == Subset.LOSS_CHECK else self._scored(shard, done, totals)
+            Scored(totals, None, None, {}) if shard.subset == Subset.LOSS_CHECK else self._scored(shard, passes, totals)
         )
 
-    def _scored(self, shard: Shard, done: Pass, totals: Totals) -> Scored:
+    def _scored(self, shard: Shard, passes: list[Pass], totals: Totals) -> Scored:
         trial = self._fold.trial
-        outputs, targets = self.reader.restore(shard, to_arrays(done.output), to_arrays(done.target))
-        if shard.subset == Subset.UNLABELLED:
+        outputs, targets = join([to_arrays(p.output) for p in passes]), join([to_arrays(p.target) for p in passes])
+        outputs, targets = self.reader.restore(shard, outputs, targets)
+        if shard.subset == Subset.UNLABELLED or outputs is None:
             return Scored(totals, outputs, None, {})
         scores = shard_scores(trial, outputs, targets, len(shard.rows), trial.row_weights(shard.subset, shard.rows))
         return Scored(totals, outputs, targets if trial.config.evaluation.outputs else None, scores)
 
     def _train(self, shard: Shard) -> Partial:
-        done = self._forward(shard)
-        terms = done.terms
-        by_rows = tuple(sorted(term.name for term in terms if term.by_rows))
+        partial, passes = None, []
+        for done in self._passes(shard):
+            own = self._backward(shard, done.terms)
+            partial = own if partial is None else self._add(partial, own)
+            passes.append(done)
+        assert partial is not None
+        partial.moments, partial.buffers = self._network.batch_norms.collect(), self._network.buffers.changes()
+        if self._scores_training or self._streams:
+            scores = self._scored(shard, passes, {}).scores if self._scores_training else {}
+            partial.notes = [Note(scores, to_arrays(passes[-1].state) if self._streams else None)]
+        return partial
+
+    def _backward(self, shard: Shard, terms: list[Term]) -> Partial:
+        by_rows = tuple(sorted([term.name for term in terms if term.by_rows]))
         lanes: dict[Lane, list[Tensor]] = {}
-        for term in filter(_counts, terms):
-            if term.total.requires_grad:
+        for term in terms:
+            if term.total.requires_grad and _counts(term):
                 lanes.setdefault(by_rows if term.by_rows else (term.name,), []).append(term.total)
         gradients = {}
         for count, (lane, sums) in enumerate(lanes.items(), 1):
@@ -77,22 +95,34 @@ class Computer:
                 error.add_note(f"Raised in the backward pass of {shard}.")
                 raise
             gradients[lane] = self._take_gradient()
-        network, totals = (
-            self._network,
-            _totals(terms),
-        )  # only now, or a GPU would be waited for before its backward pass
-        return Partial(
-            shard.place,
-            shard.place + 1,
-            totals,
-            gradients,
-            network.batch_norms.collect(),
-            network.buffers.changes(),
-            None if all(math.isfinite(total) for total, _ in totals.values()) else shard.place,
-            [Note(self._scored(shard, done, totals).scores)] if self._fold.config.train.metrics else [],
-        )
+        totals = _totals(terms)  # only now, or a GPU would be waited for before its backward pass
+        diverged = None if all(math.isfinite(total) for total, _ in totals.values()) else shard.place
+        return Partial(shard.place, shard.place + 1, totals, gradients, [], {}, diverged, [])
 
-    def _forward(self, shard: Shard) -> Pass:
+    def _passes(self, shard: Shard) -> Iterator[Pass]:
+        """Yield the shard's forward passes: one, unless time is cut into stretches."""
+        trial, network, seed = self._fold.trial, self._network, self._begin(shard)
+        versions = network.versions()
+        try:
+            if trial.config.sequences:
+                yield from unroll(
+                    trial, network.model, shard, functools.partial(self._read, seed=seed), self._precision
+                )
+            else:
+                pair, own = self._read(shard, seed), trial.row_weights(shard.subset, shard.rows)
+                weights = None if own is None else network.weights.new_tensor(own)
+                with self._precision():
+                    done = forward(trial, network.model, pair, len(shard.rows), weights, shard.subset)
+                network.refuse_writes(versions, "The forward pass")
+                yield done
+                return
+        except Exception as error:
+            error.add_note(f"Raised in {shard}.")
+            raise
+        network.refuse_writes(versions, "The forward pass")
+
+    def _begin(self, shard: Shard) -> int:
+        """Leave nothing of earlier shards in the model or the generators. Returns a seed for other generators."""
         self._before_shard(shard)
         fold, network, training = self._fold, self._network, shard.subset == Subset.TRAINING
         if shard.epoch != self._epoch:
@@ -103,23 +133,14 @@ class Computer:
         if torch.get_num_threads() != 1:
             torch.set_num_threads(1)
         if training:
-            seed = fold.seed(Purpose.TRAINING, shard.epochs_run, shard.batch, shard.place)
-        else:
-            seed = fold.seed(Purpose.EVALUATION, shard.epoch, shard.subset, shard.place)
-        versions = network.versions()
-        try:
-            started = time.perf_counter()
-            pair = self.reader.read(shard, seed)
-            own = fold.trial.row_weights(shard.subset, shard.rows)
-            weights = None if own is None else network.weights.new_tensor(own)
-            self._clock.reading += time.perf_counter() - started
-            with torch.autocast(network.weights.device.type, torch.bfloat16) if self._autocast else nullcontext():
-                done = forward(fold.trial, network.model, pair, len(shard.rows), weights, shard.subset)
-        except Exception as error:
-            error.add_note(f"Raised in {shard}.")
-            raise
-        network.refuse_writes(versions, "The forward pass")
-        return done
+            return fold.seed(Purpose.TRAINING, shard.epochs_run, shard.batch, shard.place)
+        return fold.seed(Purpose.EVALUATION, shard.epoch, shard.subset, shard.place)
+
+    def _read(self, shard: Shard, seed: int) -> tuple[Any, Any]:
+        started = time.perf_counter()
+        pair = self.reader.read(shard, seed)
+        self._clock.reading += time.perf_counter() - started
+        return pair
 
     def _take_gradient(self) -> Gradient:
         """Move the parameters' gradients into a flat vector."""

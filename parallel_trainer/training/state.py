@@ -10,6 +10,7 @@ from parallel_trainer.objectives.terms import Totals
 from parallel_trainer.optim.average import Average
 from parallel_trainer.optim.optimizer import Optimizer
 from parallel_trainer.optim.schedules import Pace
+from parallel_trainer.training.carried import Carried
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.layer_rules import factors_of
 from parallel_trainer.training.network import Network
@@ -48,6 +49,7 @@ class FoldState:
         self.optimizer = Optimizer(config, trial.optimizer, factors, network.layout, network.weights)
         self.pace = Pace(config, self.optimizer.method.rates, fold.batches_per_epoch, trial.scheduler)
         self.average = Average(config, network.layout, network.weights)
+        self.carried = Carried()
         self.progress = Progress()
         self.best: Tensors = {}  # the best epoch's weights and buffers, as they were evaluated
         self._rollback: Tensors = {}  # and all that training needs to go on from there
@@ -78,11 +80,13 @@ class FoldState:
 
     def export(self) -> tuple[Tensors, dict[str, Any]]:
         """Return views of the tensors, and of the rest as plain data."""
-        return self._tensors() | _prefixed(best=self.best, rollback=self._rollback), vars(self.progress)
+        rest = _prefixed(best=self.best, rollback=self._rollback, carried=self.carried.state_dict())
+        return self._tensors() | rest, vars(self.progress)
 
     def restore(self, tensors: Mapping[str, Tensor], progress: Mapping[str, Any]) -> None:
         self._load(tensors, optimizer=True)
         self.best, self._rollback = group_of(tensors, "best"), group_of(tensors, "rollback")
+        self.carried.load_state_dict(group_of(tensors, "carried"))
         self.progress = Progress(**progress)
 
     def _tensors(self) -> Tensors:

@@ -131,6 +131,8 @@ def default_arguments(part: Part, library: Library, key: str) -> dict[str, Any]:
 
 def _default_metrics(config: Config, targets: Targets) -> list[Metric]:
     loss = config.loss.name if config.loss else None
+    if config.sequences and targets.task == "multilabel":
+        return [Metric(name="interpolated_map")] if config.evaluation.outputs else []
     if loss == "dice":
         return [Metric(name="dice")]
     if loss == "cosine_embedding" or (loss == "model" and config.model.output is None):

@@ -55,6 +55,7 @@ class Note(NamedTuple):
     """What a training shard hands back beside its gradient."""
 
     scores: Totals
+    carried: Any  # a stream's state for the shard's batch slots, as arrays
 
 
 @dataclass(slots=True)
