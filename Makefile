@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install train test lint format benchmark chaos
+.PHONY: install train test lint format benchmark chaos examples gpu-check portable-check
 
 install: $(INSTALLED)
 
@@ -32,3 +32,13 @@ benchmark: install
 
 chaos: install
 	$(BIN)/python -m tests.chaos --kills 200
+
+examples: install
+	$(BIN)/python examples/run.py
+
+# With the torch that the machine already has: .venv holds the CPU build.
+gpu-check:
+	$(PYTHON) -m tests.gpu_check
+
+portable-check: install
+	$(BIN)/python -m tests.portable_check

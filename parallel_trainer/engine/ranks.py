@@ -57,7 +57,6 @@ class Ranks:
         self.rank, self.count = rank, count
         self.others = [other for other in range(count) if other != rank]
         self.device: str | None = None
-        self.sent_bytes = 0
         self.patience_seconds: float = _START_SECONDS
         self._on_gpus: Any = None
 
@@ -99,7 +98,6 @@ class Ranks:
                 if tensor.numel():
                     group = self._on_gpus if tensor.is_cuda else None
                     operations.setdefault(tensor.is_cuda, []).append(dist.P2POp(function, tensor, rank, group))
-                    self.sent_bytes += tensor.nbytes * (function is dist.isend)
         with _noticing_loss():
             for work in [work for batch in operations.values() for work in dist.batch_isend_irecv(batch)]:
                 work.wait(datetime.timedelta(seconds=self.patience_seconds))
