@@ -1,8 +1,9 @@
 """The public functions. Each is a command of the same name, with the flags as keyword arguments."""
 
+import functools
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack
 
@@ -10,18 +11,26 @@ from parallel_trainer.api.objects import Objects, PathLike, as_array, config_fil
 from parallel_trainer.config.loading import check_config
 from parallel_trainer.errors import TrainingError
 from parallel_trainer.experiment.bridge import call_elsewhere, call_here
-from parallel_trainer.experiment.events import Callback, Event, Message, Notice, call_back
+from parallel_trainer.experiment.events import Callback, Emit, Event, Message, Notice, call_back
 from parallel_trainer.experiment.outcomes import Comparison, Predictions
-from parallel_trainer.experiment.requests import FoldLabel, ModelRequest, checked_threads, train_request
-from parallel_trainer.experiment.results import RunResult
+from parallel_trainer.experiment.requests import (
+    FoldLabel,
+    ModelRequest,
+    TrainRequest,
+    checked_fingerprint,
+    checked_threads,
+    train_request,
+)
+from parallel_trainer.experiment.results import RunResult, unexpected
 from parallel_trainer.terminal.progress import Display
 
 ConfigLike = PathLike | Mapping[str, Any] | None
 Run = PathLike | RunResult
+Gpus = Iterable[int] | int | str | None
 
 
-class TrainOptions(TypedDict, total=False):
-    """What `train` and `sweep` both take."""
+class ExperimentOptions(TypedDict, total=False):
+    """What `train`, `sweep` and `verify` all take."""
 
     model: str | Callable[..., Any] | Mapping[str, Any]
     """A factory or class, a built-in name, or an `nn.Module` that every fold starts from a copy of."""
@@ -34,9 +43,16 @@ class TrainOptions(TypedDict, total=False):
     set: Mapping[str, Any]
     """Config keys to override, such as `{"train.epochs": 5}`."""
     trial: int | None
-    threads: int | None
-    gpus: Iterable[int] | int | str | None
+    gpus: Gpus
     """GPU numbers, or text such as "0-3" or "all"."""
+    progress: bool
+    """False shows warnings only."""
+
+
+class TrainOptions(ExperimentOptions, total=False):
+    """What `train` and `sweep` both take."""
+
+    threads: int | None
     out: PathLike | None
     fresh: bool
     debug: bool
@@ -44,8 +60,8 @@ class TrainOptions(TypedDict, total=False):
     accept_platform: bool
     callbacks: Iterable[Callback]
     """Called with an `Event` after each epoch and fold, in the caller's process."""
-    progress: bool
-    """False shows warnings only."""
+    expect: str | None
+    """A fingerprint, or its first digits. Any other result raises `TrainingError`."""
 
 
 def train(config: ConfigLike = None, *, fold: FoldLabel = 1, **options: Unpack[TrainOptions]) -> RunResult:
@@ -54,10 +70,7 @@ def train(config: ConfigLike = None, *, fold: FoldLabel = 1, **options: Unpack[T
     `config` is a YAML file or a dict, in which parts may be Python objects. With neither `config` nor `data`,
     the built-in digits experiment runs.
     """
-    result = _train(config, [fold], options, False)
-    if not result.ok:
-        raise TrainingError(result.folds[0].error)
-    return result
+    return _train(config, options, sweep=False, folds=[fold])
 
 
 def sweep(
@@ -73,7 +86,8 @@ def sweep(
     """
     scheduler = getattr(scheduler, "scheduler_address", None) or getattr(scheduler, "scheduler", scheduler)
     address = None if scheduler is None else str(getattr(scheduler, "address", scheduler))
-    return _train(config, None if folds is None else [int(fold) for fold in folds], options, True, address)
+    numbers = None if folds is None else [int(fold) for fold in folds]
+    return _train(config, options, sweep=True, folds=numbers, scheduler=address)
 
 
 def test(
@@ -87,10 +101,12 @@ def test(
     set: Mapping[str, Any] | None = None,
 ) -> RunResult:
     """Score saved models on their held-out rows and the test set, or on `data`: a file, `(x, y)` or a mapping."""
-    request = _model_request(run, fold, trial, threads, set)
+    request = model_request(run, fold, trial, threads, set)
     if isinstance(data, tuple):
         data = (*inputs_by_name(data[0]).values(), *data[1:])
-    return call_elsewhere("experiment.testing:test_models", (request, epoch, _location(data)), Display())
+    return call_elsewhere(
+        "experiment.testing:test_models", (request, epoch, _location(data)), Display(), portable=request.portable
+    )
 
 
 def predict(
@@ -104,14 +120,14 @@ def predict(
     set: Mapping[str, Any] | None = None,
 ) -> Predictions:
     """Predict `data` (a file, an array, a tuple or mapping of arrays) with one fold's model or the mean of all."""
-    arguments = _model_request(run, fold, trial, threads, set), _location(data), output and Path(output)
-    return call_elsewhere("experiment.prediction:predict_rows", arguments, Display())
+    arguments = model_request(run, fold, trial, threads, set), _location(data), output and Path(output)
+    return call_elsewhere("experiment.prediction:predict_rows", arguments, Display(), portable=arguments[0].portable)
 
 
 def export(run: Run, output: PathLike, *, fold: FoldLabel | None = None, trial: int | None = None) -> Path:
     """Write weights, preprocessing and a loader that does not need this package. Returns the folder."""
     return call_elsewhere(
-        "experiment.export:export_models", (_model_request(run, fold, trial, 1, None), Path(output)), Display()
+        "experiment.export:export_models", (model_request(run, fold, trial, 1, None), Path(output)), Display()
     )
 
 
@@ -125,46 +141,34 @@ def compare(
     """Test whether two runs, or two `trials` of one run, differ by more than noise."""
     from parallel_trainer.experiment.comparison import compare_runs
 
-    return compare_runs(_path(run_a), _path(run_b or run_a), *trials, metric)
+    return compare_runs(run_path(run_a), run_path(run_b or run_a), *trials, metric)
 
 
 def report(run: Run, *, output: PathLike | None = None, trial: int | None = None) -> Path:
     """Write one self-contained HTML page about a run. Returns its path."""
     from parallel_trainer.experiment.report import write_report
 
-    return write_report(_path(run), Path(output) if output else None, trial)
+    return write_report(run_path(run), Path(output) if output else None, trial)
 
 
 test.__test__ = False  # type: ignore[attr-defined]  # or pytest would collect it wherever it is imported
 
 
-def _train(
-    config: ConfigLike,
-    folds: Sequence[FoldLabel] | None,
-    options: TrainOptions,
-    sweep: bool,
-    scheduler: str | None = None,
-) -> RunResult:
-    if unknown := options.keys() - TrainOptions.__annotations__.keys():
+def experiment_request(config: ConfigLike, options: ExperimentOptions, known: type, **choices: Any) -> TrainRequest:
+    """Check a config with the options that shape it. `known` is the TypedDict that lists all options."""
+    if unknown := options.keys() - known.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}; config keys go in `config` or in `set`")
     objects = Objects()
     file = config_file(config, objects, built_in=options.get("data") is None)
-    overrides = _overrides(options, objects)
-    request = train_request(
-        check_config(file, overrides),
-        sweep=sweep,
-        folds=folds,
-        trial=options.get("trial"),
-        threads=options.get("threads"),
-        gpus=options.get("gpus"),
-        scheduler=scheduler,
-        out=Path(out) if (out := options.get("out")) else None,
-        fresh=options.get("fresh", False),
-        debug=options.get("debug", False),
-        accept_platform=options.get("accept_platform", False),
-        objects=objects.named,
+    checked = check_config(file, _overrides(options, objects))
+    return train_request(
+        checked, trial=options.get("trial"), gpus=options.get("gpus"), objects=objects.named, **choices
     )
-    callbacks, loud, display = list(options.get("callbacks", ())), options.get("progress", True), Display()
+
+
+@contextmanager
+def showing(loud: bool, callbacks: Sequence[Callback] = ()) -> Iterator[Emit]:
+    display = Display()
 
     def emit(message: Message) -> None:
         if loud or (isinstance(message, Notice) and message.warning):
@@ -172,11 +176,34 @@ def _train(
         if isinstance(message, Event):
             call_back(callbacks, message, display)
 
-    with display if loud else nullcontext():
-        return (call_here if request.debug else call_elsewhere)("experiment.run:run_experiment", (request,), emit)
+    with display:
+        yield emit
 
 
-def _overrides(options: TrainOptions, objects: Objects) -> dict[str, Any]:
+def _train(config: ConfigLike, options: TrainOptions, **choices: Any) -> RunResult:
+    expected = checked_fingerprint(options.get("expect"))
+    request = experiment_request(
+        config,
+        options,
+        TrainOptions,
+        threads=options.get("threads"),
+        out=Path(out) if (out := options.get("out")) else None,
+        fresh=options.get("fresh", False),
+        debug=options.get("debug", False),
+        accept_platform=options.get("accept_platform", False),
+        **choices,
+    )
+    call = call_here if request.debug else functools.partial(call_elsewhere, portable=request.portable)
+    with showing(options.get("progress", True), list(options.get("callbacks", ()))) as emit:
+        result = call("experiment.run:run_experiment", (request,), emit)
+    if not request.sweep and not result.ok:
+        raise TrainingError(result.folds[0].error)
+    if complaint := unexpected(result.fingerprint, expected):
+        raise TrainingError(f"{result.run}: {complaint}")
+    return result
+
+
+def _overrides(options: ExperimentOptions, objects: Objects) -> dict[str, Any]:
     overrides = objects.plain({"model": options["model"]}) if "model" in options else {}
     groups, splitter = options.get("groups"), options.get("splitter")
     if options.get("data") is not None:
@@ -189,13 +216,13 @@ def _overrides(options: TrainOptions, objects: Objects) -> dict[str, Any]:
     return overrides | objects.plain(options.get("set", {}))
 
 
-def _model_request(
+def model_request(
     run: Run, fold: FoldLabel | None, trial: int | None, threads: int | None, settings: Mapping[str, Any] | None
 ) -> ModelRequest:
     objects, settings = Objects(), dict(settings or {})
     overrides = objects.arrays(settings.pop("data")) if "data" in settings else {}
     overrides |= objects.plain(settings)
-    return ModelRequest(_path(run), fold, trial, checked_threads(threads), overrides, objects.named)
+    return ModelRequest(run_path(run), fold, trial, checked_threads(threads), overrides, objects.named)
 
 
 def _location(data: Any) -> Any:
@@ -206,5 +233,5 @@ def _location(data: Any) -> Any:
     return tuple(map(as_array, inputs_by_name(data).values()))
 
 
-def _path(run: Run) -> Path:
+def run_path(run: Run) -> Path:
     return run.run if isinstance(run, RunResult) else Path(run)

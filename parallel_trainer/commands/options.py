@@ -6,9 +6,10 @@ from typing import Any, TypeVar
 
 import click
 
+from parallel_trainer.commands.calling import enter_portable_mode
 from parallel_trainer.config.loading import parse_overrides
 from parallel_trainer.errors import InputError
-from parallel_trainer.experiment.requests import FoldLabel
+from parallel_trainer.experiment.requests import FoldLabel, was_portable
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -38,13 +39,23 @@ def _overrides(context: click.Context, parameter: click.Parameter, words: tuple[
         raise click.UsageError(str(error)) from None
 
 
+def _in_its_mode(context: click.Context, parameter: click.Parameter, run: Path) -> Path:
+    """A portable run's models give their recorded outputs only in portable mode."""
+    if was_portable(run):
+        enter_portable_mode()
+    return run
+
+
 config = click.argument("config", type=PATH, required=False)
-run = click.argument("run", type=PATH)
+run = click.argument("run", type=PATH, callback=_in_its_mode)
 trial = click.option("--trial", type=int, metavar="N", help="Pick one of several trials.")
 threads = click.option(
     "--threads", "--workers", type=int, metavar="N", help="Worker processes. Default: the CPUs this process may use."
 )
 gpus = click.option("--gpus", metavar="0,1", help="GPUs to train on: 0,1 or 0-3 or all. By default a worker on each.")
+expect = click.option(
+    "--expect", metavar="FINGERPRINT", help="Exit with status 1 unless the fingerprint is this one, or begins so."
+)
 overrides = click.option(
     "--set", "overrides", multiple=True, callback=_overrides, metavar="KEY=VALUE", help="Set a config key. Repeatable."
 )

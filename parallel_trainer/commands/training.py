@@ -1,15 +1,18 @@
 """`train` and `sweep`."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
 import click
 
 from parallel_trainer.commands import options
+from parallel_trainer.commands.calling import call
 from parallel_trainer.commands.output import Answer, answering
 from parallel_trainer.config.loading import check_config, read_config
 from parallel_trainer.errors import InputError
-from parallel_trainer.experiment.requests import FoldLabel, number_list, train_request
+from parallel_trainer.experiment.requests import FoldLabel, checked_fingerprint, number_list, train_request
+from parallel_trainer.experiment.results import unexpected
 
 _SHORT_FORMS = {
     "epochs": "train.epochs",
@@ -35,6 +38,7 @@ def _training_options(command: options.Command) -> options.Command:
         click.option("--fresh", is_flag=True, help="Train again, into a new numbered folder. Deletes nothing."),
         click.option("--debug", is_flag=True, help="One process, no checkpoints, and exceptions left to a debugger."),
         click.option("--accept-platform", is_flag=True, help="Continue a run that began on another platform."),
+        options.expect,
     ]
     for option in reversed(shared):
         command = option(command)
@@ -66,16 +70,17 @@ def sweep(**arguments: Any) -> Answer:
     return _run(sweep=True, **arguments)
 
 
-def _run(config: Path | None, overrides: dict[str, Any], **arguments: Any) -> Answer:
+def _run(config: Path | None, overrides: dict[str, Any], expect: str | None, **arguments: Any) -> Answer:
     for name, key in _SHORT_FORMS.items():
         if (value := arguments.pop(name)) is not None and overrides.setdefault(key, value) != value:
             raise InputError(f"--{name.replace('_', '-')} and --set {key} disagree. Give one of them.")
+    expected = checked_fingerprint(expect)
     request = train_request(check_config(read_config(config), overrides), **arguments)
+    result = call("experiment.run:run_experiment", request, portable=request.portable)
 
-    from parallel_trainer.experiment.run import run_experiment
-    from parallel_trainer.terminal.progress import Display
     from parallel_trainer.terminal.results import run_text
 
-    with Display() as display:
-        result = run_experiment(request, display)
-    return Answer(result.to_dict(), run_text(result), result.ok)
+    if complaint := unexpected(result.fingerprint, expected):
+        print(complaint, file=sys.stderr)
+    checked = {"expected": expected, "as_expected": not complaint} if expected else {}
+    return Answer(result.to_dict() | checked, run_text(result), result.ok and not complaint)

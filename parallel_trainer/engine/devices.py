@@ -14,6 +14,7 @@ import torch
 import torch.multiprocessing
 from torch import Tensor, nn
 
+from parallel_trainer.engine.portable import settle_kernels
 from parallel_trainer.environment import usable_cpus
 from parallel_trainer.errors import InputError, TrainingError, counted, listing
 from parallel_trainer.training.fold import Fold
@@ -106,6 +107,7 @@ def build_network(
 ) -> Network:
     """Build the model on the CPU, and give it weights on `device`, if any: its own, or those that it can `borrow`."""
     model = fold.build_model()
+    settle_kernels()
     if device is None:
         return Network(model, fold.trial.dtype, allocate, publish=publish)
     use(torch.device(device))

@@ -5,12 +5,14 @@ interpreter sees none of that, changes none of it, and never imports the caller'
 """
 
 import importlib
+import io
 import pickle
 import random
 import signal
 import socket
 import subprocess
 import sys
+import types
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
@@ -32,9 +34,18 @@ class _Returned(NamedTuple):
     value: Any
 
 
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # A function that names torch.backends.cudnn drags that module along, and its class is not one that is known.
+        if isinstance(value, types.ModuleType) and type(value) is not types.ModuleType:
+            return importlib.import_module, (value.__name__,)
+        return super().reducer_override(value)
+
+
 def packed(arguments: tuple[Any, ...]) -> bytes:
     try:
-        return cloudpickle.dumps(arguments)
+        _Pickler(content := io.BytesIO()).dump(arguments)
+        return content.getvalue()
     except Exception as error:
         raise InputError(
             f"An object in the config cannot be sent to the workers: {error}. "
@@ -53,7 +64,7 @@ def call_elsewhere(function: str, arguments: tuple[Any, ...], emit: Emit, *, por
         # In a session of its own, so that a Ctrl-C reaches it once, from here.
         process = subprocess.Popen(
             [sys.executable, "-c", _START, str(theirs.fileno()), *map(str, sys.path)],
-            env=coordinator_environment(),
+            env=coordinator_environment(portable=portable),
             stdin=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],
             start_new_session=True,
@@ -83,7 +94,7 @@ def call_elsewhere(function: str, arguments: tuple[Any, ...], emit: Emit, *, por
 def call_here(function: str, arguments: tuple[Any, ...], emit: Emit) -> Any:
     """As `call_elsewhere`, but in this process, where a debugger can follow."""
     with _callers_state_kept():
-        return _find(function)(*arguments, emit)
+        return find(function)(*arguments, emit)
 
 
 def serve() -> None:
@@ -95,7 +106,7 @@ def serve() -> None:
     with suppress(ConnectionError):
         function, payload = channel.receive()
         try:
-            reply: _Returned | TrainerError = _Returned(_find(function)(*pickle.loads(payload), channel.send))
+            reply: _Returned | TrainerError = _Returned(find(function)(*pickle.loads(payload), channel.send))
         except Exception as error:
             reply = errors.portable(error)
         channel.send(reply)
@@ -103,7 +114,7 @@ def serve() -> None:
             sys.exit(reply.exit_status)
 
 
-def _find(function: str) -> Any:
+def find(function: str) -> Any:
     module, _, name = function.partition(":")
     return getattr(importlib.import_module(f"parallel_trainer.{module}"), name)
 

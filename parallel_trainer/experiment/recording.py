@@ -10,6 +10,7 @@ from parallel_trainer.errors import InputError
 from parallel_trainer.experiment.identity import differences, experiment_hash, identity_of
 from parallel_trainer.experiment.preparation import Experiment
 from parallel_trainer.experiment.requests import TrainRequest
+from parallel_trainer.runs import data_digests
 from parallel_trainer.runs.array_files import write_splits
 from parallel_trainer.runs.checkpoint import Checkpoints
 from parallel_trainer.runs.files import write_bytes, write_text
@@ -100,6 +101,7 @@ def _create(folder: RunFolder, experiment: Experiment, record: dict[str, Any], p
     for number, trial in experiment.trials.items():
         folder.write_config(number, trial.config)
     write_splits(folder.splits_file, experiment.splits)
+    data_digests.write_data_digests(folder.path, experiment.trials)
     for warm in {warm.digest: warm for warm in experiment.warm_weights.values()}.values():
         write_tensors(folder.path / "warm-start" / f"{warm.digest}.safetensors", warm.tensors)
     git, diff = git_state(experiment.checked.file.folder)
@@ -142,8 +144,8 @@ def _clear_if_untrained(folder: RunFolder, identity: dict[str, Any]) -> None:
         changes = "".join(f"  {change}\n" for change in differences(folder.record["identity"], identity))
         raise InputError(f"{folder.path} holds another experiment:\n{changes}Choose another --out, or add --fresh.")
     stale = [folder.code, folder.path / "warm-start", *map(folder.trial_path, folder.trial_numbers)]
-    for path in (folder.record_file, folder.path / "git.diff", folder.path / "summary.json"):
-        path.unlink(missing_ok=True)
+    for name in (folder.record_file.name, "git.diff", "summary.json", data_digests.FILE):
+        (folder.path / name).unlink(missing_ok=True)
     for path in stale:
         shutil.rmtree(path, ignore_errors=True)
 

@@ -1,13 +1,15 @@
 """What a command asks for. Importing this module is cheap, so that a mistake never waits for torch."""
 
+import json
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from parallel_trainer.config.loading import CheckedConfig
-from parallel_trainer.environment import launched_ranks, usable_cpus
+from parallel_trainer.environment import launched_ranks, usable_cpus, why_not_portable
 from parallel_trainer.errors import InputError
 
 MAX_THREADS = 1024
@@ -49,6 +51,18 @@ class ModelRequest:
     overrides: Mapping[str, Any] = field(default_factory=dict)
     objects: Mapping[str, Any] = field(default_factory=dict)
 
+    @property
+    def portable(self) -> bool:
+        return was_portable(self.run)
+
+
+def was_portable(run: Path) -> bool:
+    """Tell whether a run was trained in portable mode, and this machine can do the same."""
+    try:
+        return json.loads((run / "trial-1/config.json").read_bytes())["train"]["portable"] and not why_not_portable()
+    except (OSError, ValueError, LookupError, TypeError):  # whoever opens the folder will say what is wrong
+        return False
+
 
 def checked_threads(threads: int | None) -> int:
     if threads is None:
@@ -56,6 +70,17 @@ def checked_threads(threads: int | None) -> int:
     if type(threads) is not int or not 1 <= threads <= MAX_THREADS:
         raise InputError(f"--threads is {threads}, but must be from 1 to {MAX_THREADS}.")
     return threads
+
+
+def checked_counts(counts: Iterable[int] | None) -> list[int]:
+    """Return the worker counts that `verify` tries."""
+    return list(dict.fromkeys(map(checked_threads, counts or ()))) or [1, 2, 3]
+
+
+def checked_fingerprint(text: str | None) -> str | None:
+    if text is not None and not re.fullmatch("[0-9a-f]{8,64}", str(text).lower()):
+        raise InputError(f'--expect is "{text}". Give a fingerprint, or at least its first 8 hexadecimal digits.')
+    return text and text.lower()
 
 
 def checked_gpus(gpus: Iterable[int] | int | str | None) -> GpuChoice:
@@ -94,6 +119,7 @@ def pick_trial(trial: int | None, count: int) -> int:
 def train_request(
     config: CheckedConfig, *, sweep: bool, trial: int | None, threads: int | None, gpus: Any = None, **options: Any
 ) -> TrainRequest:
+    _check_portable(config, on_gpus=gpus is not None)
     count = len(config.trials)
     trials = list(range(1, count + 1)) if sweep and trial is None else [pick_trial(trial, count)]
     if options.get("scheduler") is not None:
@@ -106,3 +132,23 @@ def train_request(
         options["fresh"] = False
     threads = None if threads is None else checked_threads(threads)
     return TrainRequest(config, trials=trials, threads=threads, sweep=sweep, gpus=checked_gpus(gpus), **options)
+
+
+def replay_arguments(
+    request: ModelRequest, threads: int | None, gpus: Any, expect: str | None
+) -> tuple[ModelRequest, int | None, GpuChoice, str | None]:
+    threads = None if threads is None else checked_threads(threads)
+    return request, threads, checked_gpus(gpus), checked_fingerprint(expect)
+
+
+def _check_portable(config: CheckedConfig, *, on_gpus: bool) -> None:
+    wanted = {trial.train.portable for trial in config.trials}
+    if len(wanted) > 1:
+        message = "train.portable holds for a whole process, so it cannot vary. Run one sweep for each value."
+    elif True in wanted and on_gpus:
+        message = "train.portable is for CPUs: each model of GPU gives its own bits. Remove it, or leave --gpus out."
+    elif True in wanted and (reason := why_not_portable()):
+        message = f"train.portable needs Linux on an x86-64 CPU with AVX2 and FMA, but {reason}. Remove it."
+    else:
+        return
+    raise config.located(InputError(message, "train.portable"))

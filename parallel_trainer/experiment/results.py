@@ -122,6 +122,13 @@ class RunResult:
         return {**as_json(self), "fingerprint": self.fingerprint}
 
 
+def unexpected(fingerprint: str | None, expected: str | None) -> str | None:
+    """Return a complaint if a fingerprint does not begin as `--expect` says."""
+    if (fingerprint or "").startswith(expected or ""):
+        return None
+    return f"Expected the fingerprint {expected}, but got {fingerprint or 'none'}. `diff` shows where two runs part."
+
+
 def as_json(result: Any) -> dict[str, Any]:
     """Return a dataclass as plain data, with paths as text."""
     return asdict(result, dict_factory=lambda items: {k: str(v) if isinstance(v, Path) else v for k, v in items})

@@ -4,7 +4,8 @@ import functools
 from collections.abc import Iterable
 
 from parallel_trainer.data.folds import ALL, FoldId, Splits
-from parallel_trainer.environment import launched_ranks
+from parallel_trainer.engine.portable import settle_kernels
+from parallel_trainer.environment import is_portable, launched_ranks
 from parallel_trainer.errors import InputError, TrainerError, counted
 from parallel_trainer.experiment.audience import Audience
 from parallel_trainer.experiment.cluster import Cluster
@@ -37,9 +38,15 @@ def run_experiment(request: TrainRequest, emit: Emit) -> RunResult:
 
 def _place(request: TrainRequest, audience: Audience) -> RunResult:
     """Run on this machine, on torchrun's ranks, or on a cluster."""
+    if request.portable and not is_portable():
+        raise InputError(
+            "train.portable must be set up before torch and NumPy load, so it cannot train in the caller's process. "
+            "Leave debug=True out, or use --debug on the command line."
+        )
     prepared = functools.partial(prepare, request.config, request.objects, audience.warn)
     run = functools.partial(_run, request, audience)
     if request.scheduler is not None:
+        settle_kernels()
         experiment = prepared()
         with Cluster(request, audience.emit) as cluster:
             return run(experiment, Setting(cluster.platform()), cluster)

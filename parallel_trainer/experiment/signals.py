@@ -2,7 +2,8 @@
 
 import os
 import signal
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn, Self
 
 from parallel_trainer.errors import Stopped
@@ -35,6 +36,21 @@ class StopRequest:
             _say("Saving, then stopping. Press Ctrl-C again to leave at once.")
         elif number == signal.SIGINT:
             leave_at_once(number)
+
+
+@contextmanager
+def stops_raised() -> Iterator[None]:
+    """For work with nothing to save, but something to clean up: a signal raises `Stopped` wherever it finds us."""
+
+    def raise_stopped(number: int, frame: object) -> NoReturn:
+        raise Stopped(number)
+
+    earlier = {number: signal.signal(number, raise_stopped) for number in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
 
 
 def leave_at_once(number: int, frame: object = None) -> NoReturn:

@@ -20,7 +20,8 @@ from parallel_trainer.runs.fold_folder import FoldFolder
 from parallel_trainer.runs.folder import RunFolder
 from parallel_trainer.runs.tensor_files import read_tensors
 from parallel_trainer.training.fingerprint import hash_tensors
-from parallel_trainer.training.fold import Fold, matching
+from parallel_trainer.training.fold import Fold
+from parallel_trainer.training.layer_rules import matching
 from parallel_trainer.training.state import FoldState, group_of
 
 _KEY = "warm_start.path"

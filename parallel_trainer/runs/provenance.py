@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from parallel_trainer.environment import is_portable
+
 _PACKAGES_THAT_MOVE_BITS = ("numpy", "scipy", "scikit-learn", "pillow")
 _VARIABLES_THAT_MOVE_BITS = (
     "ATEN_CPU_CAPABILITY",
@@ -27,6 +29,8 @@ def current_platform() -> dict[str, str]:
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
     found |= {"machine": platform.machine(), "cpu": _cpu(), "kernels": torch.backends.cpu.get_cpu_capability()}
+    if is_portable():
+        return found | {"cpu": "any with AVX2 (portable mode)"}
     return found | {name: os.environ[name] for name in _VARIABLES_THAT_MOVE_BITS if name in os.environ}
 
 

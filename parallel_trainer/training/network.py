@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from parallel_trainer.errors import InputError
 from parallel_trainer.optim.layout import Layout
+from parallel_trainer.training import watch
 from parallel_trainer.training.batch_norm import BatchNorms
 from parallel_trainer.training.buffers import Buffers
 
@@ -72,6 +73,8 @@ class Network:
             if parameter is not None
         ]
         self._mode: tuple[bool, list[bool]] | None = None
+        if watch.watcher is not None:
+            watch.watcher.model(model)
 
     def set_mode(self, training: bool) -> None:
         """Call `model.train(training)`, unless every module is still as the last such call left it."""

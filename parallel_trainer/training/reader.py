@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from parallel_trainer.data.tensors import as_pair, reseed
+from parallel_trainer.training import watch
 from parallel_trainer.training.feeding import Feeder
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.work import Shard, Subset
@@ -34,22 +35,26 @@ class Reader:
 
     def read(self, shard: Shard, seed: int) -> tuple[Any, Any]:
         """Return `(inputs, target)` on the device. All that may draw random numbers runs on the caller's thread."""
+        _shown(shard, "rows", shard.rows)
         if self._feeder is None:
-            return self._read(shard, seed)
-        if self._feeder.holds_rows and self._trial.source_of(shard.subset) is self._trial.source:
-            return self._feeder.gather(shard.rows)
-        return self._feeder.upload(self._read(shard, seed))
+            pair = self._read(shard, seed)
+        elif self._feeder.holds_rows and self._trial.source_of(shard.subset) is self._trial.source:
+            pair = self._feeder.gather(shard.rows)
+        else:
+            pair = self._feeder.upload(self._read(shard, seed))
+        return _shown(shard, "data", pair)
 
     def _read(self, shard: Shard, seed: int) -> tuple[Any, Any]:
         trial, training = self._trial, shard.subset == Subset.TRAINING
         source = trial.source_of(shard.subset)
         ahead = self._ahead.pop(shard.rows.tobytes(), None) if self._ahead and training else None
         fetched = ahead.result() if ahead else source.fetch(shard.rows, training, seed)
-        pair = source.assemble(fetched, self._scalings, self._dtype)
+        _shown(shard, "data.dataset", fetched)
+        pair = _shown(shard, "data.collate", source.assemble(fetched, self._scalings, self._dtype))
         if not training or trial.transform is None:
             return pair
         reseed(trial.transform, seed ^ 0x9E3779B9)  # not the dataset's seed, or both would draw alike
-        return as_pair(trial.transform(*pair), self._dtype, "data.transform")
+        return _shown(shard, "data.transform", as_pair(trial.transform(*pair), self._dtype, "data.transform"))
 
     def restore(self, shard: Shard, outputs: Any, targets: Any) -> tuple[Any, Any]:
         return self._trial.source_of(shard.subset).restore(shard.rows, outputs, targets, self._scalings)
@@ -57,3 +62,9 @@ class Reader:
     def close(self) -> None:
         if self._thread is not None:
             self._thread.shutdown(cancel_futures=True)
+
+
+def _shown(shard: Shard, key: str, value: Any) -> Any:
+    if watch.watcher is not None:
+        watch.watcher.data(shard, key, value)
+    return value

@@ -1,0 +1,1 @@
+"""Checks of the promise: `verify` an experiment, `diff` two runs, and `replay` one."""

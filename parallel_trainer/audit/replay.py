@@ -1,0 +1,141 @@
+"""`replay`: trains a run's finished folds again from its record, in a temporary folder, and compares."""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from parallel_trainer.audit.findings import Replay, ReplayedFold
+from parallel_trainer.audit.histories import differing_keys, parting
+from parallel_trainer.config.loading import CheckedConfig, ConfigFile
+from parallel_trainer.config.schema import Config
+from parallel_trainer.config.trials import Sweep
+from parallel_trainer.data.folds import FoldId
+from parallel_trainer.data.loading import load_source
+from parallel_trainer.data.source import Source
+from parallel_trainer.errors import InputError, counted, listing
+from parallel_trainer.experiment.dispatch import train_jobs
+from parallel_trainer.experiment.events import Emit, Event, Message, Notice, Planned, name_fold
+from parallel_trainer.experiment.identity import differences
+from parallel_trainer.experiment.plan import Job, Plan
+from parallel_trainer.experiment.preparation import Experiment, load_test_source
+from parallel_trainer.experiment.requests import GpuChoice, ModelRequest, pick_trial
+from parallel_trainer.experiment.results import FoldResult, RunResult
+from parallel_trainer.experiment.run import pick_fold
+from parallel_trainer.experiment.saved_models import overridden, recorded_library
+from parallel_trainer.experiment.setting import local_setting
+from parallel_trainer.experiment.stored import stored_results
+from parallel_trainer.experiment.warm_start import WarmWeights
+from parallel_trainer.parts.library import Library
+from parallel_trainer.runs.array_files import read_arrays
+from parallel_trainer.runs.fold_folder import FoldFolder
+from parallel_trainer.runs.folder import RunFolder
+from parallel_trainer.runs.tensor_files import read_tensors
+from parallel_trainer.training.fingerprint import fingerprint
+from parallel_trainer.training.trial import load_trial
+
+_MOVED = "If it has moved, give its place with --data PATH."
+
+
+def replay_run(request: ModelRequest, threads: int | None, gpus: GpuChoice, expected: str | None, emit: Emit) -> Replay:
+    """The run's folder is only read."""
+    run, setting = RunFolder.open(request.run), local_setting(gpus)
+    jobs = _finished_jobs(run, request)
+    if platform := differences(run.record["platform"], setting.platform):
+        emit(Notice(f"The platform is not the run's ({'; '.join(platform)}), so the bits may differ.", warning=True))
+    experiment = _recorded_experiment(run, request, sorted({1, *(job.trial for job in jobs)}), emit)
+    unwarned = {job: iter(run.fold(*job).history()) for job in jobs}
+
+    def follow(message: Message) -> None:
+        """Warn of a difference at once: the rest of a long replay may not be worth the wait."""
+        emit(message)
+        if isinstance(message, Event) and message.history:
+            job = Job(message.trial, FoldId.parse(message.label))
+            if differing_keys(next(unwarned[job], {}), message.history):
+                unwarned[job] = iter(())
+                name = name_fold(*job, len(run.trial_numbers) > 1)
+                emit(Notice(f"Epoch {message.epoch} of {name} is not the recorded one.", warning=True))
+
+    with tempfile.TemporaryDirectory("-replay") as scratch:
+        plan, results = Plan(experiment, RunFolder(Path(scratch))), {}
+        emit(Planned(len(jobs), len(run.trial_numbers) > 1))
+        for job, outcome in train_jobs(plan, jobs, threads, setting, follow):
+            results[job] = outcome.result
+            emit(plan.event(job, outcome.result.epochs, result=outcome.result))
+        folds = [_compare(job, run.fold(*job), plan.folder.fold(*job), results[job]) for job in jobs]
+    outer, nested = ([results[job] for job in jobs if bool(job.fold.nested) == kind] for kind in (False, True))
+    return Replay(run.path, RunResult(run.path, outer, [], nested_folds=nested).fingerprint, folds, platform, expected)
+
+
+def _finished_jobs(run: RunFolder, request: ModelRequest) -> list[Job]:
+    count = len(run.trial_numbers)
+    wanted = None if request.fold is None else pick_fold(request.fold, run.splits().count)
+    jobs = [
+        Job(trial, FoldId.parse(result.label))
+        for trial in (run.trial_numbers if request.trial is None else [pick_trial(request.trial, count)])
+        for result in stored_results(run, trial)
+        if result.status == "finished" and wanted in (None, FoldId.parse(result.label))
+    ]
+    if not jobs:
+        which = "no finished fold" if wanted is None else f"not finished fold {wanted}"
+        raise InputError(f"{run.path} has {which}, so there is nothing to compare with. Train it first.")
+    return jobs
+
+
+def _recorded_experiment(run: RunFolder, request: ModelRequest, numbers: list[int], emit: Emit) -> Experiment:
+    torch.set_num_threads(1)
+    library = recorded_library(run, request, emit, copies_only=True)
+    sources: dict[str, tuple[Source, Source | None]] = {}
+    trials, warm = {}, {}
+    for number in numbers:
+        config, entry = overridden(run.config(number), request), run.record["trials"][number - 1]
+        config = config.model_copy(update={"logging": Config.model_fields["logging"].default})
+        if (key := repr((config.data, config.loss, config.model.is_built_in))) not in sources:
+            sources[key] = _sources(run, config, library, entry["data"])
+        trials[number] = load_trial(number, config, *sources[key], library)
+        if entry["warm_start"]:
+            warm[number] = WarmWeights(read_tensors(run.path / "warm-start" / f"{entry['warm_start']}.safetensors"))
+    points = [run.settings(number) for number in run.trial_numbers]
+    file = ConfigFile(run.record["name"], library.folder, "", {}, str(run.path / "config.yaml"))
+    checked = CheckedConfig(file, {}, Sweep(), points, [trial.config for trial in trials.values()])
+    return Experiment(checked, library, trials, run.splits(), warm)
+
+
+def _sources(run: RunFolder, config: Config, library: Library, digest: str) -> tuple[Source, Source | None]:
+    try:
+        source = load_source(config, library)
+    except InputError as error:
+        raise InputError(f"{error}\n{_MOVED}" if error.key == "data.path" else str(error)) from None
+    if source.description.digest != digest:
+        raise InputError(f"The data's values are not those that {run.path} was trained on. {_MOVED}")
+    try:
+        return source, load_test_source(config, source, library)
+    except InputError as error:
+        raise InputError(f"{error}\nIf the test file has moved, add --set split.test=FILE.") from None
+
+
+def _compare(job: Job, recorded: FoldFolder, replayed: FoldFolder, result: FoldResult) -> ReplayedFold:
+    stored = recorded.result() or {}
+    fold = ReplayedFold(job.trial, str(job.fold), result.epochs, stored["fingerprint"], result.fingerprint, None, [])
+    if result.status != "finished":
+        return replace(fold, differences=[f"training failed: {result.error}"])
+    found = []
+    if parted := parting(recorded, replayed, to_the_end=True):
+        found.append(f"epoch {parted[0]}: {listing(parted[1])}" if parted[0] else "the initial weights")
+    if keys := differing_keys(stored, replayed.result() or {}):
+        found.append(f"result.json: {listing(keys)}")
+    if files := list(_changed_files(recorded, replayed)):
+        found.append(f"{counted(files, 'file')}: {listing(files)}")
+    return replace(fold, first_epoch=parted[0] if parted else None, differences=found)
+
+
+def _changed_files(a: FoldFolder, b: FoldFolder) -> Iterator[str]:
+    """By their values: the same values need not be stored in the same bytes."""
+    if fingerprint(read_tensors(a.weights)) != fingerprint(read_tensors(b.weights)):
+        yield a.weights.name
+    for ours, theirs in ((a.predictions, b.predictions), (a.test_predictions, b.test_predictions)):
+        outputs = [read_arrays(path).get("outputs") if path.exists() else None for path in (ours, theirs)]
+        if fingerprint({}, outputs[0]) != fingerprint({}, outputs[1]):
+            yield ours.name
