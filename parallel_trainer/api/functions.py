@@ -1,13 +1,12 @@
 """The public functions. Each is a command of the same name, with the flags as keyword arguments."""
 
 import functools
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack
 
-from parallel_trainer.api.objects import Objects, PathLike, as_array, config_file, inputs_by_name
+from parallel_trainer.api.objects import Objects, PathLike, config_file, inputs_by_name, new_rows
 from parallel_trainer.config.loading import check_config
 from parallel_trainer.errors import TrainingError
 from parallel_trainer.experiment.bridge import call_elsewhere, call_here
@@ -35,7 +34,7 @@ class ExperimentOptions(TypedDict, total=False):
     model: str | Callable[..., Any] | Mapping[str, Any]
     """A factory or class, a built-in name, or an `nn.Module` that every fold starts from a copy of."""
     data: Any
-    """`(x, y)`, `((x1, x2), y)`, a mapping of named arrays, a `Dataset`, or a file's path."""
+    """`(x, y)`, `((x1, x2), y)`, a mapping of named arrays, a DataFrame, a `Dataset`, or a file's path."""
     groups: Any
     """A group label for each row, or the name of such an array."""
     splitter: Any
@@ -105,7 +104,7 @@ def test(
     if isinstance(data, tuple):
         data = (*inputs_by_name(data[0]).values(), *data[1:])
     return call_elsewhere(
-        "experiment.testing:test_models", (request, epoch, _location(data)), Display(), portable=request.portable
+        "experiment.testing:test_models", (request, epoch, new_rows(data)), Display(), portable=request.portable
     )
 
 
@@ -119,8 +118,8 @@ def predict(
     threads: int | None = None,
     set: Mapping[str, Any] | None = None,
 ) -> Predictions:
-    """Predict `data` (a file, an array, a tuple or mapping of arrays) with one fold's model or the mean of all."""
-    arguments = model_request(run, fold, trial, threads, set), _location(data), output and Path(output)
+    """Predict `data` (a file, arrays, a DataFrame or a Dataset) with one fold's model or the mean of all."""
+    arguments = model_request(run, fold, trial, threads, set), new_rows(data), output and Path(output)
     return call_elsewhere("experiment.prediction:predict_rows", arguments, Display(), portable=arguments[0].portable)
 
 
@@ -223,14 +222,6 @@ def model_request(
     overrides = objects.arrays(settings.pop("data")) if "data" in settings else {}
     overrides |= objects.plain(settings)
     return ModelRequest(run_path(run), fold, trial, checked_threads(threads), overrides, objects.named)
-
-
-def _location(data: Any) -> Any:
-    if isinstance(data, Mapping):
-        return {name: as_array(array) for name, array in data.items()}
-    if data is None or isinstance(data, str | os.PathLike):
-        return data and Path(data)
-    return tuple(map(as_array, inputs_by_name(data).values()))
 
 
 def run_path(run: Run) -> Path:
