@@ -77,9 +77,7 @@ def test_init_then_sweep_gives_a_score_and_init_overwrites_nothing(lab):
     done = lab.command("sweep", "shades.yaml", "--folds", 1, "--threads", 1, "--json")
     assert done.fold["metrics"]["accuracy"] == 1
     assert "with 1 finished fold" in lab.command("inspect", done.run).stdout
-    assert lab.command("inspect", done.run, "--json").fold == done.fold | {
-        name: str(lab.path / done.fold[name]) for name in ("weights", "predictions")
-    }
+    assert lab.command("inspect", done.json["run"], "--json").fold == done.fold
     lab.write("shades.yaml", "edited")
     assert "exists already" in lab.command("init", "shades", status=2).stderr
     assert (lab.path / "shades.yaml").read_text() == "edited"

@@ -2,6 +2,7 @@
 
 import csv
 
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -86,3 +87,41 @@ def test_a_table_run_takes_a_dataframe_columns_or_a_matrix(lab):
     expected = predicted(run, lab.path / "t.csv").probabilities
     for data in (frame.iloc[:, ::-1], dict(frame.items()), X):
         np.testing.assert_array_equal(predicted(run, data).probabilities, expected)
+
+
+RAGGED = """
+import torch
+class Net(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(1, 3)
+    def forward(self, steps, steps_lengths):
+        return super().forward(steps.sum(1, keepdim=True) / steps_lengths[:, None])
+"""
+
+
+def test_ragged_rows_keep_the_promise_and_new_ones_may_have_any_length(lab):
+    with h5py.File(lab.path / "a.h5", "w") as file:
+        file["y"], x = Y, file.create_dataset("x", 96, h5py.vlen_dtype(np.float32))
+        for row in range(96):
+            x[row] = 5 + X[row, : 1 + row % 3]
+    lab.write("net.py", RAGGED)
+    lab.config({"data": {"path": "a.h5", "inputs": {"steps": "x"}, "normalize": "standard"}, "model": "net.py:Net"})
+    run = lab.check_promise(threads=(3,)).run
+    ragged, even = predicted(run, [X[0], X[1, :2]]).probabilities, predicted(run, [X[1, :2]]).probabilities
+    np.testing.assert_allclose(ragged[1:], even, atol=1e-6)
+    lab.command("export", run, "--output", "exported")
+    lab.write(
+        "use.py",
+        "import sys, numpy; sys.path.insert(0, 'exported'); import load; "
+        f"print(load.predict(numpy.array({[[*X[1, :2].tolist(), 0]]}), [2])[1].tolist())",
+    )
+    np.testing.assert_allclose(lab.python("use.py").json, even, atol=1e-6)
+
+
+def test_a_category_that_looks_like_a_gap_is_still_itself_in_new_rows(lab):
+    frame = pd.DataFrame({"pain": np.array(["None", "mild", "bad"])[Y], "y": Y})
+    frame.to_csv(lab.path / "t.csv", index=False)
+    run = lab.train(settings={"data.path": "t.csv"}).run
+    np.testing.assert_allclose(
+        predicted(run, frame[:1]).probabilities, predicted(run, frame).probabilities[:1], atol=1e-6
+    )

@@ -1,6 +1,7 @@
 """Opens data as named arrays or as a table. The kind of file is told by its content, not by its name."""
 
 import glob
+import os
 import re
 import zipfile
 import zlib
@@ -16,10 +17,11 @@ from parallel_trainer.config.data import Data
 from parallel_trainer.data import hdf5, table_files
 from parallel_trainer.data.arrays import is_ragged, padded, plain
 from parallel_trainer.data.cache import realise
+from parallel_trainer.data.frames import frame_table, joined_table, named_table
 from parallel_trainer.data.hdf5_tables import find_table
 from parallel_trainer.data.numpy_files import Npys, Npz
 from parallel_trainer.data.stored import Stored, joined
-from parallel_trainer.data.table import Table, frame_table, joined_table, named_table
+from parallel_trainer.data.table import Table
 from parallel_trainer.errors import InputError, listing, suggest
 
 Location = Any
@@ -73,10 +75,10 @@ class ArrayFile:
     def find(self, name: str, key: str) -> np.ndarray | Stored:
         """Return an array with its rows along the first axis, unread if it is of numbers and in a file."""
         whole = name.removesuffix(LENGTHS)
-        if whole != name and whole not in self._lengths and self.has(whole):
-            self.find(whole, key)
-        if whole != name and whole in self._lengths:
-            return self._lengths[whole]
+        if whole != name and not self.has(name) and self.has(whole):
+            shape = () if whole in self._lengths else self.find(whole, key).shape
+            if whole in self._lengths or len(shape) > 1:  # other rows for a model may happen to be of one length
+                return self._lengths[whole] if whole in self._lengths else np.full(shape[0], shape[1])
         parts = [self._load(label, container, name, key) for label, container in self._containers]
         with self._explaining(self.label, name, key):
             if len({part.shape[1:] for part in parts}) > 1:
@@ -163,7 +165,7 @@ def expand(location: Path | str | Sequence[Path]) -> list[Path]:
 
     paths: list[Path] = []
     for path in map(Path, [location] if isinstance(location, Path | str) else location):
-        start = next(parent for parent in (path, *path.parents) if parent.exists())
+        start = next(parent for parent in (path, *path.parents) if os.path.lexists(parent))
         matches = [] if start == path else glob.glob(str(path.relative_to(start)), root_dir=start)  # noqa: PTH207
         paths += [start / name for name in sorted(matches, key=natural)] or [path]
     return paths

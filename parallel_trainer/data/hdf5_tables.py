@@ -13,29 +13,20 @@ import numpy as np
 from parallel_trainer.config.data import Data
 from parallel_trainer.data.arrays import PICKLE_CURE
 from parallel_trainer.data.extras import missing_extra
+from parallel_trainer.data.frames import frame_table, named_table
 from parallel_trainer.data.hdf5 import Hdf5, load_dataset, text_attribute
 from parallel_trainer.data.stored import Stored
-from parallel_trainer.data.table import Table, frame_table, named_table
+from parallel_trainer.data.table import Table
 from parallel_trainer.errors import InputError, listing
 
 
 def find_table(container: Hdf5, path: Path, data: Data) -> Table | None:
     """Return the table that data.table.name picks, or the only thing in the file if that is a table."""
-    name, key = data.table.name, "data.table.name"
-    items = dict(container.items())
-    frames = [name for name, item in items.items() if _kind(item).startswith("frame")]
+    name, key = data.table.name or _only_table(container, path), "data.table.name"
     if name is None:
-        datasets = [name for name, item in items.items() if isinstance(item, h5py.Dataset)]
-        if not frames and len(datasets) == 1 and _is_records(items[datasets[0]]):
-            name = datasets[0]
-        elif not frames or not all(any(n.startswith(f"{frame}/") for frame in frames) for n in datasets):
-            return None
-        elif len(frames) > 1:
-            raise InputError(f"{path} holds several tables: {listing(frames)}. Set {key} to one of them.", key)
-        else:
-            name = frames[0]
-    name = name.strip("/")
-    item: Any = items.get(name) if name else container.file
+        return None
+    items = dict(container.items())
+    item: Any = items.get(name.strip("/")) if name.strip("/") else container.file
     if _kind(item).startswith("frame"):
         columns = _unpickled(path, name) if data.allow_pickle else _frame(item)
     elif _is_records(item):
@@ -48,6 +39,22 @@ def find_table(container: Hdf5, path: Path, data: Data) -> Table | None:
     return (
         named_table(columns, path, data.table) if isinstance(columns, dict) else frame_table(columns, path, data.table)
     )
+
+
+def _only_table(container: Hdf5, path: Path) -> str | None:
+    frames: list[str] = []
+    records: list[str] = []
+    for name, item in container.items():
+        if _kind(item).startswith("frame"):
+            frames.append(name)
+        elif isinstance(item, h5py.Dataset) and not any(name.startswith(f"{frame}/") for frame in frames):
+            if records or not _is_records(item):
+                return None
+            records.append(name)
+    if len(frames) > 1 or (frames and records):
+        message = f"{path} holds several tables: {listing(frames + records)}. Set data.table.name to one of them."
+        raise InputError(message, "data.table.name")
+    return next(iter(frames + records), None)
 
 
 def _kind(item: Any) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from parallel_trainer.config.data import Channels, Data
+from parallel_trainer.config.data import Channels, Data, Images
 from parallel_trainer.config.schema import Config
 from parallel_trainer.data import images
 from parallel_trainer.data.arrays import check_finite
@@ -60,6 +60,9 @@ class Inputs:
         self.warnings: list[str] = list(file.table.remarks) if file.table else []
         keywords, inputs = self._from_table(file.table) if file.table else self._from_arrays()
         self.keywords, self.each = keywords, _typed(inputs, config)
+        if config.data.images != Images() and "images" not in self.found:
+            message = "data.images is for image files, but no input names any. Remove it, or check data.inputs."
+            raise InputError(message, "data.images")
         for entry in self.each:
             if entry.categories is not None and not entry.is_float and (np.nan_to_num(entry.values, nan=0.5) % 1).any():
                 message = f"The columns {listing(entry.names)} have gaps or fractions, so they cannot be integers."
@@ -79,6 +82,8 @@ class Inputs:
             if getattr(data, key):
                 message = f"data.{key} names columns, but {file.label} holds arrays. Remove it, or set data.table.name."
                 raise InputError(message, f"data.{key}")
+        for name in data.row_axis if isinstance(data.row_axis, dict) and not self._other_rows else ():
+            file.find(name, "data.row_axis")
         if data.keywords and len(data.keywords) != len(data.input_names):
             raise InputError("Only a table's columns can be joined into a matrix. Give each keyword one array.", _KEY)
         keywords, inputs = [], []
@@ -98,6 +103,8 @@ class Inputs:
 
     def _from_table(self, table: Table) -> tuple[list[str] | None, list[Input]]:
         data = self._data
+        if data.row_axis:
+            raise InputError(f"{self._file.label} is a table, so data.row_axis has no effect.", "data.row_axis")
         given = data.categorical if isinstance(data.categorical, dict) else dict.fromkeys(data.categorical)
         self._categorical = {column.name: labels for n, labels in given.items() if (column := self._find(table, n))}
         if isinstance(data.inputs, dict):
@@ -137,7 +144,7 @@ class Inputs:
         return Input(names, matrix, True, categories)
 
     def _read_categories(self, column: Column) -> tuple[list[str], list[int]]:
-        cells = column.labels().tolist()
+        cells = column.labels(self._categorical.get(column.name) or ()).tolist()
         found = sorted(set(cells))
         if column.name not in self._categorical and (reason := unfit_as_categories(column)):
             raise InputError(

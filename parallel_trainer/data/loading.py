@@ -10,7 +10,7 @@ from parallel_trainer.config.schema import Config
 from parallel_trainer.config.sections import Part, is_object
 from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.data.dataset_source import DatasetSource
-from parallel_trainer.data.files import ArrayFile, Location, open_arrays
+from parallel_trainer.data.files import LENGTHS, ArrayFile, Location, open_arrays
 from parallel_trainer.data.source import Collate, Source
 from parallel_trainer.data.table import Table
 from parallel_trainer.data.targets import Targets
@@ -73,7 +73,7 @@ def load_like(
             _check_positions(file.table, config.data, key)
         config = config.model_copy(update={"data": _as_far_as_present(config.data, file, labelled)})
         source = ArraySource(file, config, _collate(config, library), known, labelled=labelled)
-    free = [int(entry.lengths is not None) for entry in source.inputs]  # padded rows may have any length
+    free = [int(entry.names[0] + LENGTHS in config.data.input_names) for entry in source.inputs]  # of any length
     shapes = source.description.input_shapes
     if len(shapes) != len(input_shapes) or any(
         a[n:] != b[n:] for a, b, n in zip(shapes, input_shapes, free, strict=True)

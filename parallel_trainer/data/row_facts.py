@@ -99,7 +99,8 @@ def _table_targets(table: Table, name: str, data: Data, rows: int) -> np.ndarray
     key = "data.targets"
     column = table.column(name, key)
     listed = any(table.find(other) is column for other in data.categorical)
-    values = column.values(key, as_labels=listed or any(isinstance(label, str) for label in data.classes or ()))
+    known = [label for label in data.classes or () if isinstance(label, str)]
+    values = column.values(key, as_labels=listed or bool(known), known=known)
     check_rows(values, name, rows, key)
     if values.dtype.kind == "U" and not (data.classes or table.verbatim) and (twins := case_twins(np.unique(values))):
         message = f'Column "{column.name}" has both {twins}. Spell them alike, or list every class in data.classes.'

@@ -2,10 +2,10 @@
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -52,6 +52,7 @@ class Table:
             advice = f"It has: {listing(self.columns, limit=30)}. {advice}"
         else:
             advice = f"It has no header, so its columns are called 1 to {len(self.columns)}."
+            advice += f" Set {key} to a number or, if the first row is a header, data.table.header to true."
         raise InputError(f'{self.files[0][0]} has no column "{name}". {advice}', key)
 
     def place(self, row: int) -> str:
@@ -80,7 +81,7 @@ class Column:
             return "truth" if self.cells.dtype == bool else "number"
         if self.table.verbatim:
             return "text"
-        if self._plain is not None:
+        if self._plain is not None or self._plain_with_commas is not None:
             return "number"
         present = self.cells[~self._blank]
         sample = present[:: max(1, len(present) // 2000)].tolist()
@@ -107,6 +108,8 @@ class Column:
             pointed = (cell for cell in self.cells[~self._blank] if "." in cell)
             decided = any(not cells.THOUSANDS_OR_DECIMALS.fullmatch(cell) for cell in pointed)
             return ["."] if decided else list(cells.MARKS)
+        if self._plain_with_commas is not None and any(cells.number(c, ".") is None for c in self.cells[~self._blank]):
+            return [","]
         counts = {mark: int(np.isfinite(self._parsed(mark)).sum()) for mark in cells.MARKS}
         return [mark for mark, count in counts.items() if count == max(counts.values())]
 
@@ -135,14 +138,17 @@ class Column:
             )
         return np.where(missing | np.isin(values, self._missing_numbers), np.nan, values)
 
-    def labels(self) -> np.ndarray:
-        """Return text, which is empty where a cell is missing."""
+    def labels(self, known: Collection[str] = ()) -> np.ndarray:
+        """Return text, which is empty where a cell is missing. A cell that is a `known` label stays as it is."""
         texts = self.cells.tolist() if self.cells.dtype == object else map(cells.as_text, self.cells.tolist())
         if self.kind == "number":  # pandas writes 1 as 1.0 in a column that has gaps
             texts = (text.removesuffix(".0") for text in texts)
         elif self.kind == "truth":
             texts = map(str.lower, texts)
-        return np.where(self.missing, "", np.array(list(texts), dtype=object))
+        labels = np.where(self.missing, "", np.array(list(texts), dtype=object))
+        if known and self.cells.dtype == object:
+            return np.where(list(map(set(known).__contains__, self.cells)), self.cells, labels)
+        return labels
 
     def names(self) -> np.ndarray:
         """Return the cells just as they are written: as whole numbers only if that changes none."""
@@ -151,12 +157,12 @@ class Column:
         whole = all(map(_WHOLE.fullmatch, self.cells))
         return self.cells.astype(np.int64 if whole else str)
 
-    def values(self, key: str, *, as_labels: bool = False) -> np.ndarray:
+    def values(self, key: str, *, as_labels: bool = False, known: Collection[str] = ()) -> np.ndarray:
         """Return a column that may have no gaps, as whole numbers, reals, truth values or text."""
         if self.table.verbatim:
             return self.names()
         is_text = as_labels or self.kind in ("text", "date")
-        values = self.labels() if is_text else self.numbers(key)
+        values = self.labels(known) if is_text else self.numbers(key)
         if (gaps := values == "" if is_text else np.isnan(values)).any():
             raise self._refusal(
                 int(gaps.argmax()),
@@ -181,10 +187,12 @@ class Column:
     @functools.cached_property
     def _plain(self) -> np.ndarray | None:
         """The numbers, if they are written as a program writes them. That is the usual case, and much faster."""
-        with suppress(ValueError):
-            values = np.where(self._blank, "nan", self.cells).astype(np.float64)
-            return None if "_" in "".join(self.cells) else values
-        return None
+        return _floats(np.where(self._blank, "nan", self.cells))
+
+    @functools.cached_property
+    def _plain_with_commas(self) -> np.ndarray | None:
+        texts = np.where(self._blank, "nan", self.cells)
+        return None if "." in "".join(texts) else _floats(np.array([t.replace(",", ".") for t in texts], dtype=object))
 
     def _among(self, markers: frozenset[str]) -> np.ndarray:
         markers = markers | set(map(str, self.table.options.missing))
@@ -193,6 +201,8 @@ class Column:
     def _parsed(self, mark: cells.Mark) -> np.ndarray:
         if self._plain is not None and (mark == "." or "." not in "".join(self.cells)):
             return self._plain
+        if mark == "," and self._plain_with_commas is not None:
+            return self._plain_with_commas
         known = {cell: cells.number(cell, mark) for cell in set(self.cells)}
         return np.array([known[cell] for cell in self.cells], dtype=np.float64)
 
@@ -217,64 +227,11 @@ class Column:
         return InputError(f'{self.table.place(row)}: column "{self.name}" has {found}, {reason}', key)
 
 
-def named_table(columns: Mapping[str, np.ndarray], path: Path, options: TableFormat) -> Table:
-    """Make a table of typed columns."""
-    lengths = {len(values) for values in columns.values()} or {0}
-    if len(lengths) > 1:
-        raise InputError(f"The columns of {path} differ in length: {listing(sorted(lengths))} rows. Even them out.")
-    return Table({name.strip(): _cells(values) for name, values in columns.items()}, [(path, max(lengths))], options)
-
-
-def frame_table(frame: Any, path: Path, options: TableFormat) -> Table:
-    """Make a table of a pandas DataFrame. A named index is a column too, though not an input by default."""
-    import pandas as pd
-
-    index = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    frame = frame.reset_index(index) if index else frame
-    check_names([str(name).strip() for name in frame.columns], path)
-    columns = {}
-    for name, series in frame.items():
-        if isinstance(series.dtype, np.dtype) and series.dtype.kind in "biuf":
-            columns[str(name)] = series.to_numpy()
-        else:
-            columns[str(name)] = np.where(pd.isna(series), None, series.astype(object))
-    table = named_table(columns, path, options)
-    table.aside = set(map(str, index))
-    return table
-
-
-def joined_table(tables: Sequence[Table]) -> Table:
-    """Put tables with the same columns one below another."""
-    first, columns = tables[0], {}
-    for table in tables[1:]:
-        if odd := [n for a, b in ((first, table), (table, first)) for n in a.columns if not b.find(n)]:
-            message = f"{first.files[0][0]} and {table.files[0][0]} do not both have the columns {listing(odd)}."
-            raise InputError(f"{message} Give all files the same columns.")
-    for name in first.columns:
-        parts = [table.column(name, "data.path").cells for table in tables]
-        if any(part.dtype == object for part in parts):
-            parts = [part if part.dtype == object else _cells(part.astype(object)) for part in parts]
-        columns[name] = np.concatenate(parts)
-    lines = [table.lines for table in tables if table.lines is not None]
-    files = [file for table in tables for file in table.files]
-    whole = Table(columns, files, first.options, np.concatenate(lines) if len(lines) == len(tables) else None)
-    whole.has_header, whole.aside, whole.verbatim = first.has_header, first.aside, first.verbatim
-    whole.point_is_decimal = all(table.point_is_decimal for table in tables)
-    whole.remarks = [remark for table in tables for remark in table.remarks]
-    return whole
-
-
-def check_names(names: Sequence[str], path: Path) -> None:
-    if len(set(names)) < len(names):
-        repeated = next(name for name in names if names.count(name) > 1)
-        raise InputError(f'{path} has two columns called "{repeated}". Rename one.')
-
-
-def _cells(values: np.ndarray) -> np.ndarray:
-    if values.dtype.kind in "biuf":
-        return values
-    items = values.astype(str).tolist() if values.dtype.kind == "M" else values.tolist()
-    return np.array(list(map(cells.as_text, items)), dtype=object)
+def _floats(texts: np.ndarray) -> np.ndarray | None:
+    with suppress(ValueError):
+        values = texts.astype(np.float64)
+        return None if "_" in "".join(texts) else values  # Python reads 1_0 as 10
+    return None
 
 
 def _folded(name: str) -> str:

@@ -19,7 +19,8 @@ from typing import Any
 from parallel_trainer.config.data import TableFormat
 from parallel_trainer.data import cells
 from parallel_trainer.data.extras import missing_extra
-from parallel_trainer.data.table import Table, frame_table
+from parallel_trainer.data.frames import frame_table
+from parallel_trainer.data.table import Table
 from parallel_trainer.data.table_layout import Row, lay_out
 from parallel_trainer.errors import InputError, listing
 

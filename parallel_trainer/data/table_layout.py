@@ -7,7 +7,8 @@ import numpy as np
 
 from parallel_trainer.config.data import TableFormat
 from parallel_trainer.data import cells
-from parallel_trainer.data.table import Table, check_names
+from parallel_trainer.data.frames import check_names
+from parallel_trainer.data.table import Table
 from parallel_trainer.errors import InputError, counted
 
 Row = tuple[int, list[str]]

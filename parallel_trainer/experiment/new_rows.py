@@ -12,6 +12,7 @@ import numpy as np
 from parallel_trainer.config.data import Data
 from parallel_trainer.config.schema import Config
 from parallel_trainer.config.sections import Part
+from parallel_trainer.data.files import LENGTHS
 from parallel_trainer.data.loading import load_dataset_like, load_like, locate, open_data
 from parallel_trainer.data.source import Source
 from parallel_trainer.errors import InputError, listing
@@ -57,7 +58,9 @@ def load_new_rows(
 
 
 def _by_name(given: tuple[Any, ...], data: Data, *, from_table: bool, labelled: bool) -> dict[str, Any]:
-    inputs = [name for name in data.input_names if name.removesuffix("/lengths") not in set(data.input_names) - {name}]
+    inputs = data.input_names
+    if not from_table and len(given) < len(inputs) + labelled:  # lengths follow from the rows themselves
+        inputs = [name for name in inputs if not name.endswith(LENGTHS)]
     named: dict[str, Any] = {}
     if from_table and hasattr(given[0], "columns"):
         named, inputs, given = {str(name): column.to_numpy() for name, column in given[0].items()}, [], given[1:]

@@ -107,6 +107,8 @@ def summarise_data(trial: Trial) -> str:
     shapes = " and ".join("×".join(map(str, shape)) or "1" for shape in data.input_shapes)
     if data.input_shapes and len(data.input_shapes[0]) > 1:
         shapes += f", channels {data.channels}"
+    if config.data.categorical:
+        shapes += f" (categories: {listing(config.data.categorical)})"
     task = (
         f"{data.targets.task} ({listing(data.targets.classes, limit=12)})"
         if data.targets.classes
