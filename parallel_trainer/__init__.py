@@ -20,6 +20,7 @@ _LAYERS = ("CumulativeSum", "InitUpdate", "InputCoupler", "PredictiveCorrective"
 __all__ = [  # noqa: F405
     "Comparison",
     "CumulativeSum",
+    "Difference",
     "Event",
     "FoldResult",
     "InitUpdate",
@@ -29,20 +30,25 @@ __all__ = [  # noqa: F405
     "ModelInfo",
     "Predictions",
     "PredictiveCorrective",
+    "Replay",
     "RunResult",
     "TrainerError",
     "TrainingError",
     "TrialResult",
+    "Verification",
     "__version__",
     "compare",
+    "diff",
     "export",
     "init",
     "inspect",
     "predict",
+    "replay",
     "report",
     "sweep",
     "test",
     "train",
+    "verify",
 ]
 
 

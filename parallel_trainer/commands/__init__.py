@@ -2,7 +2,7 @@
 
 import click
 
-from parallel_trainer.commands import analysis, first_steps, models, training
+from parallel_trainer.commands import analysis, checks, first_steps, models, training
 from parallel_trainer.commands.output import Program
 from parallel_trainer.version import VERSION
 
@@ -18,6 +18,9 @@ for command in (
     first_steps.init,
     training.train,
     training.sweep,
+    checks.verify,
+    checks.diff,
+    checks.replay,
     models.test,
     models.predict,
     models.export,
