@@ -234,3 +234,16 @@ def test_concurrent_runs_build_the_cache_once(tmp_path, capfd):
         each.join()
     assert [each.exitcode for each in runs] == [0] * 4
     assert capfd.readouterr().err.count("Caching") == 1
+
+
+@pytest.mark.parametrize("opening", ["self.file", "h5py.File(PATH)"])
+def test_a_dataset_may_open_the_file_that_holds_its_groups(tmp_path, opening):
+    path = write(tmp_path / "a.h5", x=X, y=Y, who=np.arange(96) // 8)
+    (tmp_path / "rows.py").write_text(
+        f"import h5py\nPATH = {str(path)!r}\n"
+        "class Rows:\n"
+        f"    def __init__(self): self.file = {'h5py.File(PATH)' if opening == 'self.file' else None}\n"
+        "    def __len__(self): return 96\n"
+        f"    def __getitem__(self, row): return {opening}['x'][row], 0\n"
+    )
+    assert load(path, dataset="rows.py:Rows", groups="who").description.groups[-1] == 11

@@ -1,7 +1,8 @@
 """Data from the user's map-style `Dataset`. Items are read under the shard's address, never ahead."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -28,7 +29,7 @@ _SAMPLE_ITEMS = 32
 
 
 class DatasetSource:
-    """`table` holds row-aligned targets, groups, weights and ids, which spares reading every item to split.
+    """`open_table` gives row-aligned targets, groups, weights and ids, which spares reading every item to split.
 
     `known` is the task of the data that a model was trained on, when these are other rows for it.
     """
@@ -39,7 +40,7 @@ class DatasetSource:
         self,
         library: Library,
         config: Config,
-        table: ArrayFile | None,
+        open_table: Callable[[], AbstractContextManager[ArrayFile]] | None,
         collate: Collate | None,
         known: Targets | None = None,
         *,
@@ -52,14 +53,18 @@ class DatasetSource:
         picked = np.unique(np.linspace(0, rows - 1, _SAMPLE_ITEMS).astype(np.int64))
         sample = [self._item(row) for row in picked]
         inputs, target = self.assemble(sample[:1], (), torch.float32)
-        values = self._all_targets(table, config, rows, target) if known is None else None
+        values = groups = weights = ids = None
+        if open_table is not None:
+            with open_table() as table:  # only briefly: the dataset may want to open the same file
+                if known is None and (config.data.targets != "y" or table.has("y")):
+                    values = row_facts.read_targets(table, config.data, rows)
+                groups = row_facts.read_groups(table, config.data.groups, rows)
+                weights = row_facts.read_weights(table, config.data.weights, rows)
+                ids = row_facts.read_ids(table, config.data.id, rows)
+        if values is None and known is None:
+            values = self._all_targets(rows, target)
         targets = known or _interpret(values, target, config)
         shapes = _row_shapes(inputs)
-        groups = weights = ids = None
-        if table is not None:
-            groups = row_facts.read_groups(table, config.data.groups, rows)
-            weights = row_facts.read_weights(table, config.data.weights, rows)
-            ids = row_facts.read_ids(table, config.data.id, rows)
         facts = values_digest(values, groups, *([] if weights is None else [weights]))
         self.description = Description(
             rows,
@@ -96,10 +101,7 @@ class DatasetSource:
     def _item(self, row: int) -> Any:
         return self.fetch(np.array([row]), False, seed_globals(0, Purpose.DATASET, row))[0]
 
-    def _all_targets(self, table: ArrayFile | None, config: Config, rows: int, first: Any) -> np.ndarray | None:
-        name = config.data.targets
-        if table is not None and (name != "y" or table.has("y")):
-            return row_facts.read_targets(table, config.data, rows)
+    def _all_targets(self, rows: int, first: Any) -> np.ndarray | None:
         if not isinstance(first, torch.Tensor) or first.numel() != 1:
             return None
         listed = getattr(self._datasets[False], "targets", None)

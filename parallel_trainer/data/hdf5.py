@@ -24,8 +24,7 @@ def is_hdf5(path: Path) -> bool:
 @contextmanager
 def open_file(path: Path, key: str) -> Iterator["Hdf5"]:
     try:
-        # No lock: many jobs may read one file, and some shared file systems have none to give.
-        file = h5py.File(path, "r", locking=False)
+        file = _open(path)
     except OSError as error:
         message = f"Cannot open {path}: {error}. It may be cut off or still open for writing; copy it again."
         raise InputError(message, key) from None
@@ -136,6 +135,16 @@ def load_dataset(dataset: h5py.Dataset, fields: list[str] | None = None) -> np.n
 def text_attribute(item: Any, name: str) -> str:
     value = item.attrs.get(name)
     return value.decode(errors="replace") if isinstance(value, bytes) else value if isinstance(value, str) else ""
+
+
+def _open(path: Path) -> h5py.File:
+    try:
+        # No lock: many jobs may read one file, and some shared file systems have none to give.
+        return h5py.File(path, "r", locking=False)
+    except OSError as error:
+        if "locking" not in str(error):
+            raise
+    return h5py.File(path, "r")  # the user's code has it open too, and HDF5 wants both opened alike
 
 
 def _follow(group: h5py.Group, name: str) -> Any:

@@ -1,5 +1,6 @@
 """Builds the source that a config's `data` section describes."""
 
+import functools
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -36,10 +37,10 @@ def open_data(
 
 
 def load_source(config: Config, library: Library) -> Source:
-    with open_data(config.data, library) if config.data.path else nullcontext() as file:
-        if config.data.dataset is not None:
-            return DatasetSource(library, config, file, _collate(config, library))
-        assert file is not None
+    opener = functools.partial(open_data, config.data, library)
+    if config.data.dataset is not None:
+        return DatasetSource(library, config, opener if config.data.path else None, _collate(config, library))
+    with opener() as file:
         return ArraySource(file, config, _collate(config, library))
 
 
@@ -90,10 +91,11 @@ def load_dataset_like(
     part: Part, table: Location, config: Config, library: Library, known: Targets, *, labelled: bool
 ) -> Source:
     """Load other rows for a model that was trained on a Dataset. `table` may hold their ids and weights."""
-    with nullcontext() if table is None else open_data(config.data, library, table, "DATA") as file:
+    opener = None if table is None else functools.partial(open_data, config.data, library, table, "DATA")
+    with opener() if opener else nullcontext() as file:
         data = _as_far_as_present(config.data, file, labelled).model_copy(update={"dataset": part})
-        config = config.model_copy(update={"data": data})
-        return DatasetSource(library, config, file, _collate(config, library), known, labelled=labelled)
+    config = config.model_copy(update={"data": data})
+    return DatasetSource(library, config, opener, _collate(config, library), known, labelled=labelled)
 
 
 def _check_positions(table: Table, data: Data, key: str) -> None:

@@ -186,7 +186,10 @@ def _array_roles(file: ArrayFile, data: Data) -> Roles:
             if np.prod(shapes[name][0]) != rows:
                 continue
             labels = file.read(name, "data.path").astype(str).reshape(-1)
-            if _is_group(name, labels) and not (data.groups or "groups" in roles.settings):
+            if _words(name)[-1:] in (["lengths"], ["length"]) and len(shapes[fitting[0]][0]) == 3:
+                roles.settings["inputs"] = [fitting[0], name]
+                others.remove(name)
+            elif _is_group(name, labels) and not (data.groups or "groups" in roles.settings):
                 roles.settings["groups"] = name
                 roles.notes.append(f'Rows with the same "{name}" stay on one side of each split.')
             elif set(_words(name)[-1:]) & _ID_WORDS and len(set(labels)) == rows:

@@ -78,7 +78,7 @@ def _design(source: ArraySource, keys: Any, roles: Roles) -> tuple[dict[str, Any
     if images := source.found.get("images"):
         shrink = min(1, 64 / max(images.size))
         keys["images"] = {"size": [max(1, round(side * shrink)) for side in images.size]}
-    model, train, steps = _model(first, keys["images"]["size"] if images else first.shape, data.rows)
+    model, train, steps = _model(source.inputs, keys["images"]["size"] if images else first.shape, data.rows)
     shards = train["batch_size"] // train.get("shard_size", train["batch_size"])
     comment = (
         f"each fold feeds {shards} workers" if shards > 1 else "too small a model to shard: folds feed the workers"
@@ -100,9 +100,9 @@ def _design(source: ArraySource, keys: Any, roles: Roles) -> tuple[dict[str, Any
     return document, _COMMENTS | {"train": comment}
 
 
-def _model(first: Input, shape: Sequence[int], rows: int) -> tuple[dict[str, Any], dict[str, int], int]:
+def _model(inputs: list[Input], shape: Sequence[int], rows: int) -> tuple[dict[str, Any], dict[str, int], int]:
     """Return a model, the sizes of its batches and shards, and about how many steps it needs."""
-    if first.lengths is not None:
+    if len(inputs) == 2 and inputs[1].shape == ():  # sequences and their lengths
         return {"name": "lstm"}, {"batch_size": 64, "shard_size": 32}, 1000
     if len(shape) > 1:
         halvings = math.ceil(math.log2(max(shape) / 7))
