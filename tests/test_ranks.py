@@ -89,7 +89,7 @@ def test_ranks_carry_all_that_a_round_holds(lab, case):
     data, settings = CASES[case]
     lab.data(**data or blobs())
     lab.config(settings)
-    assert agreed(on_ranks(lab, 3)).bits() == lab.train().bits()
+    assert agreed(on_ranks(lab, 2)).bits() == agreed(on_ranks(lab, 3)).bits() == lab.train().bits()
 
 
 def test_a_sweep_trains_fold_after_fold_on_all_ranks(lab):

@@ -10,6 +10,7 @@
     adds a slice of each sum ◀── slices of nodes ─▶ adds a slice of each sum
     takes the step ◀────────────────────────────── sends that slice
 
+Of two ranks, the second sends its nodes whole along with its reply, which is no more bytes and fewer messages.
 Only rank 0 has an optimizer or writes a file. The others keep nothing from one round to the next.
 """
 
@@ -25,8 +26,9 @@ from parallel_trainer.engine import exchange, wire
 from parallel_trainer.engine.devices import build_network, explained
 from parallel_trainer.engine.host import Host
 from parallel_trainer.engine.inline import run_sums, share
-from parallel_trainer.engine.ranks import Ranks
+from parallel_trainer.engine.ranks import Ranks, Transfers
 from parallel_trainer.errors import TrainerError, portable
+from parallel_trainer.optim.layout import Layout
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.network import Network, private_memory
 from parallel_trainer.training.partial import Gradient, Lane, Partial, Vectors, add_partials
@@ -62,10 +64,21 @@ class _Part:
         self._ranks = ranks
         self._highest = 0
 
+    def published(self, order: _Order) -> list[torch.Tensor]:
+        return [self._network.weights, *[self._network.buffers.memory] * order.with_buffers]
+
+    def whole_nodes(self, reply: Any, peer: int) -> Transfers:
+        """Return the gradients that go with a reply between two ranks. On rank 0, the nodes get vectors of its own."""
+        transfers = []
+        for node in reply if self._ranks.count == 2 and isinstance(reply, list) else ():
+            for lane, (number, mask) in node.vectors.items() if isinstance(node, _Node) else ():
+                vector = self.vectors.take() if peer else self.vectors[number]
+                node.vectors[lane] = vector.number, mask
+                transfers.append((peer, vector.flat[_hull(self._network.layout, mask)]))
+        return transfers
+
     def compute(self, order: _Order) -> list[Any] | TrainerError:
         """An error is returned, not raised: the round must end on every rank before rank 0 acts on it."""
-        network = self._network
-        exchange.spread(self._ranks, [network.weights, *[network.buffers.memory] * order.with_buffers])
         shards = wire.unpack_shards(order.shards)
         self.vectors.give_back_all()
         try:
@@ -116,6 +129,8 @@ class DistributedEngine:
         for rank, results in enumerate(self._compute([shard for batch in round_ for shard in batch], coming)):
             for node in results:
                 nodes[node.batch].append((rank, node))
+        if self._ranks.count == 2:
+            return [self._add_here(nodes[batch[0].batch], len(batch)) for batch in round_]
         started, sums, batches = time.perf_counter(), [], []
         for batch in round_:
             gradients, held = {}, nodes[batch[0].batch]
@@ -141,11 +156,20 @@ class DistributedEngine:
             now, next_ = (wire.pack_shards(share(run, rank, ranks.count)) for run in (shards, upcoming))
             return _Order(now, next_, with_buffers)
 
-        ranks.tell({rank: order(rank) for rank in ranks.others})
-        mine, started = self._part.compute(order(0)), time.perf_counter()
+        own = order(0)
+        ranks.tell({rank: order(rank) for rank in ranks.others}, exchange.scattered(ranks, self._part.published(own)))
+        mine, started = self._part.compute(own), time.perf_counter()
         replies = [mine, *ranks.hear(ranks.others)]
+        ranks.move((), self._part.whole_nodes(replies[1], peer=1))
         self.clock.waiting += time.perf_counter() - started
         return _raise_first(replies)
+
+    def _add_here(self, held: list[tuple[int, _Node]], leaves: int) -> Partial:
+        for _, node in held:
+            node.rest.gradients = {
+                lane: Gradient(self._part.vectors[at], mask) for lane, (at, mask) in node.vectors.items()
+            }
+        return add_siblings([node.rest for _, node in held], leaves, self._add)[0]
 
     def _plan(self, held: list[tuple[int, _Node]], lane: Lane, leaves: int) -> tuple[Gradient, exchange.Sum]:
         """Return where a lane's sum will be, and what it is made of."""
@@ -154,10 +178,10 @@ class DistributedEngine:
             number, node_mask = node.vectors.get(lane, (None, 0))
             nodes.append((node.rest.start, node.rest.stop, rank, number))
             mask |= node_mask
-        spans = self.network.layout.spans(mask) or [slice(0, 0)]
+        hull = _hull(self.network.layout, mask)
         rank, number = next((rank, number) for _, _, rank, number in nodes if number is not None)
         vector = self._part.vectors.take() if rank else self._part.vectors[number]
-        return Gradient(vector, mask), exchange.Sum(leaves, spans[0].start, spans[-1].stop, nodes)
+        return Gradient(vector, mask), exchange.Sum(leaves, hull.start, hull.stop, nodes)
 
 
 def serve(ranks: Ranks, trials: Mapping[int, Trial]) -> Any:
@@ -169,7 +193,9 @@ def serve(ranks: Ranks, trials: Mapping[int, Trial]) -> Any:
             part, error = _open(message, ranks, trials)
             ranks.tell({0: error})
         elif part and isinstance(message, _Order):
-            ranks.tell({0: part.compute(message)})
+            exchange.gather(ranks, part.published(message))
+            reply = part.compute(message)
+            ranks.tell({0: reply}, part.whole_nodes(reply, peer=0))
         elif part and isinstance(message, _Sums):
             part.add_up(message.sums)
         else:
@@ -183,6 +209,12 @@ def _open(opening: wire.Opening, ranks: Ranks, trials: Mapping[int, Trial]) -> t
         return _Part(fold, network, ranks, Clock()), None
     except Exception as error:
         return None, portable(explained(error))
+
+
+def _hull(layout: Layout, mask: int) -> slice:
+    """Return the least slice that covers the parameters with a gradient. A frozen backbone lies outside it."""
+    spans = layout.spans(mask)
+    return slice(spans[0].start, spans[-1].stop) if spans else slice(0, 0)
 
 
 def _raise_first(replies: list[Any]) -> list[Any]:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from parallel_trainer.engine.ranks import Ranks
+from parallel_trainer.engine.ranks import Ranks, Transfers
 from parallel_trainer.training.tree import add_siblings
 
 _ALIGNMENT = 64  # elements
@@ -34,24 +34,23 @@ class _Piece:
     values: Tensor | None
 
 
-def spread(ranks: Ranks, vectors: Sequence[Tensor]) -> None:
-    """Give every rank rank 0's values: it sends each a slice, and they pass the slices to each other."""
-    servers = range(1, ranks.count)
-    slices = [dict(zip(servers, _cut(vector, 0, len(vector), len(servers)), strict=True)) for vector in vectors]
-    if ranks.rank == 0:
-        ranks.move([(rank, each[rank]) for each in slices for rank in servers], ())
-        return
-    ranks.move((), [(0, each[ranks.rank]) for each in slices])
-    peers = [rank for rank in servers if rank != ranks.rank]
-    ranks.move(
-        [(rank, each[ranks.rank]) for each in slices for rank in peers],
-        [(rank, each[rank]) for each in slices for rank in peers],
-    )
+def scattered(ranks: Ranks, vectors: Sequence[Tensor]) -> Transfers:
+    """Return what rank 0 sends so that all get its values: a slice of each vector for each other rank."""
+    return [pair for vector in vectors for pair in enumerate(_cut(vector, 0, len(vector), ranks.count - 1), 1)]
+
+
+def gather(ranks: Ranks, vectors: Sequence[Tensor]) -> None:
+    """On every other rank: receive that slice, pass it on, and receive the rest."""
+    slices = list(scattered(ranks, vectors))
+    own = [values for rank, values in slices if rank == ranks.rank]
+    ranks.move((), [(0, values) for values in own])
+    if peers := ranks.others[1:]:
+        ranks.move([(rank, values) for values in own for rank in peers], [pair for pair in slices if pair[0] in peers])
 
 
 def add_up(ranks: Ranks, sums: Sequence[Sum], own: Sequence[Tensor], results: Sequence[Tensor]) -> None:
     """Leave each sum in its vector of `results`, which rank 0 alone gives. This rank's `own` vectors are spent."""
-    me, owners = ranks.rank, adders(ranks.count)
+    me, owners = ranks.rank, ranks.count
     sends, receipts, trees = [], [], []
     for total in sums:
         pieces = []
@@ -60,15 +59,13 @@ def add_up(ranks: Ranks, sums: Sequence[Sum], own: Sequence[Tensor], results: Se
             if number is not None and rank == me:
                 slices = _cut(own[number], total.first, total.last, owners)
                 sends += [(owner, part) for owner, part in enumerate(slices) if owner != me]
-                values = slices[me] if me < owners else None
-            elif number is not None and me < owners:
+                values = slices[me]
+            elif number is not None:
                 values = torch.empty_like(_cut(own[0], total.first, total.last, owners)[me])
                 receipts.append((rank, values))
             pieces.append(_Piece(start, stop, values))
         trees.append(pieces)
     ranks.move(sends, receipts)
-    if me >= owners:
-        return
     added = [add_siblings(pieces, total.leaves, _add)[0].values for total, pieces in zip(sums, trees, strict=True)]
     mine = [values for values in added if values is not None]
     if me:
@@ -81,12 +78,9 @@ def add_up(ranks: Ranks, sums: Sequence[Sum], own: Sequence[Tensor], results: Se
     ranks.move((), [(owner, slices[owner]) for slices in targets for owner in range(1, owners)])
 
 
-def adders(ranks: int) -> int:
-    """Return how many ranks, from rank 0 on, add a slice. Of two, the second need only hand its gradient over."""
-    return 1 if ranks == 2 else ranks
-
-
 def _cut(vector: Tensor, first: int, last: int, count: int) -> list[Tensor]:
+    if count == 1:
+        return [vector[first:last]]
     blocks = -(-(last - first) // _ALIGNMENT)
     bounds = [min(first + blocks * index // count * _ALIGNMENT, last) for index in range(count + 1)]
     return [vector[start:stop] for start, stop in itertools.pairwise(bounds)]

@@ -19,7 +19,7 @@ from parallel_trainer.errors import Stopped, TrainingError
 Transfers = Iterable[tuple[int, Tensor]]
 """Tensors, each with the rank that it goes to or comes from. Between two ranks, they are matched in order."""
 
-_FRAME_BYTES = 2048  # a message's first piece, whose size the receiver must know
+_FRAME_BYTES = 4096  # a message's first piece, whose size the receiver must know
 _HEADER_BYTES = 8
 _START_SECONDS = 1800  # for ranks to appear, and to load their data
 
@@ -58,28 +58,32 @@ class Ranks:
         self.others = [other for other in range(count) if other != rank]
         self.device: str | None = None
         self.patience_seconds: float = _START_SECONDS
-        self._on_gpus: Any = None
+        self._gloo: Any = dist.group.WORLD
+        self._nccl: Any = None
 
     def use_gpu(self, device: str) -> None:
         """Every rank must call this, or none."""
         self.device = device
         if torch.device(device).type == "cuda":
             use(torch.device(device))
-            self._on_gpus = dist.new_group(backend="nccl")
+            self._nccl = dist.new_group(backend="nccl")
             # A group's first operation must be one of all its ranks.
-            dist.all_reduce(torch.zeros(1, device=device), group=self._on_gpus)
+            dist.all_reduce(torch.zeros(1, device=device), group=self._nccl)
 
     def close(self) -> None:
+        self._gloo = self._nccl = None
         dist.destroy_process_group()
 
-    def tell(self, messages: Mapping[int, Any]) -> None:
+    def tell(self, messages: Mapping[int, Any], then: Transfers = ()) -> None:
+        """Send each rank its message and `then`, with no wait between them, these tensors."""
         sends = []
         for rank, message in messages.items():
             payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
             content = (len(payload).to_bytes(_HEADER_BYTES, "little") + payload).ljust(_FRAME_BYTES, b"\0")
             whole = torch.frombuffer(bytearray(content), dtype=torch.uint8)
-            sends += [(rank, whole[:_FRAME_BYTES]), (rank, whole[_FRAME_BYTES:])]
-        self.move(sends, ())
+            pieces = [whole] if len(content) == _FRAME_BYTES else [whole[:_FRAME_BYTES], whole[_FRAME_BYTES:]]
+            sends += [(rank, piece) for piece in pieces]
+        self.move([*sends, *then], ())
 
     def hear(self, ranks: Sequence[int]) -> list[Any]:
         """Return the next message of each of these ranks."""
@@ -87,19 +91,22 @@ class Ranks:
         self.move((), zip(ranks, map(torch.from_numpy, frames), strict=True))
         sizes = [_HEADER_BYTES + int.from_bytes(frame[:_HEADER_BYTES].tobytes(), "little") for frame in frames]
         rests = [np.empty(max(size - _FRAME_BYTES, 0), np.uint8) for size in sizes]
-        self.move((), zip(ranks, map(torch.from_numpy, rests), strict=True))
+        if max(sizes, default=0) > _FRAME_BYTES:
+            self.move((), zip(ranks, map(torch.from_numpy, rests), strict=True))
         return [pickle.loads(b"".join([a[_HEADER_BYTES:].data, b.data])) for a, b in zip(frames, rests, strict=True)]
 
     def move(self, sends: Transfers, receipts: Transfers) -> None:
         """Make all these transfers at once, and wait for them. Empty tensors are left out, at both ends."""
-        operations: dict[bool, list[dist.P2POp]] = {}
-        for function, transfers in ((dist.irecv, receipts), (dist.isend, sends)):
-            for rank, tensor in transfers:
-                if tensor.numel():
-                    group = self._on_gpus if tensor.is_cuda else None
-                    operations.setdefault(tensor.is_cuda, []).append(dist.P2POp(function, tensor, rank, group))
+        works, on_gpus, gloo = [], [], self._gloo
         with _noticing_loss():
-            for work in [work for batch in operations.values() for work in dist.batch_isend_irecv(batch)]:
+            # Gloo is called directly: the checks in dist.isend take longer than a small transfer.
+            for function, direct, transfers in ((dist.irecv, gloo.recv, receipts), (dist.isend, gloo.send, sends)):
+                for rank, tensor in transfers:
+                    if tensor.numel() and tensor.is_cuda:
+                        on_gpus.append(dist.P2POp(function, tensor, rank, self._nccl))
+                    elif tensor.numel():
+                        works.append(direct([tensor], rank, 0))
+            for work in works + (dist.batch_isend_irecv(on_gpus) if on_gpus else []):
                 work.wait(datetime.timedelta(seconds=self.patience_seconds))
 
 
