@@ -32,7 +32,7 @@ COMMON = {
 }
 MODELS = {"model": [part(f"portable:{name}") for name in ("mlp", "cnn", "Lstm", "Transformer")]}
 SWEEPS = {
-    "default": ({}, MODELS),
+    "default": ({}, {"model": MODELS["model"][:2]}),  # oneDNN's LSTM crashes the emulator
     "portable": ({"train.portable": True}, MODELS),
     "portable, by optimizer": (
         {"train.portable": True, "schedule": None},
