@@ -26,7 +26,7 @@ from parallel_trainer.parts.library import Library
 
 def run_experiment(request: TrainRequest, emit: Emit) -> RunResult:
     """Raises `InputError` if the input is at fault. A fold that fails otherwise is part of the result."""
-    audience = Audience(emit)
+    audience = Audience(emit if launched_ranks()[0] == 0 else lambda message: None)
     try:
         return _place(request, audience)
     except TrainerError as error:
