@@ -93,6 +93,18 @@ def test_rows_reach_a_device_unchanged_by_either_way(lab, monkeypatch, resident_
     assert all(tensor.is_meta for tensor in (*elsewhere[0], elsewhere[1]))
 
 
+def test_a_gpu_is_held_to_deterministic_kernels(lab):
+    def hook():
+        torch.cuda.set_device = torch.cuda.init = lambda *device: None
+        torch.use_deterministic_algorithms = torch._C._set_deterministic_algorithms  # without seconds of imports
+        torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
+        devices.use(torch.device("cuda:0"))
+        flags = torch.backends.cudnn.benchmark, torch.backends.cuda.matmul.allow_tf32
+        assert (torch.are_deterministic_algorithms_enabled(), *flags) == (True, False, False)
+
+    lab.command("--version", hook=hook)
+
+
 def test_gpus_are_chosen_among_those_of_one_model(monkeypatch):
     monkeypatch.setattr(devices, "survey", lambda: (["A100", "A100", "T4"], {"cuda": "12.8"}))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,6,7")
@@ -105,9 +117,12 @@ def test_gpus_are_chosen_among_those_of_one_model(monkeypatch):
             devices.choose_gpus(checked_gpus(text))
 
 
-def test_without_cuda_nothing_falls_back_to_the_cpu(lab):
-    error = lab.refusal("--gpus", "all", out="run", hook=lambda: os.environ.update(CUDA_VISIBLE_DEVICES=""))
-    assert "CUDA" in error
+@pytest.mark.parametrize(("version", "words"), [(None, "built without it"), ("12.8", "CUDA cannot start")])
+def test_without_cuda_nothing_falls_back_to_the_cpu(lab, version, words):
+    def hook():
+        os.environ["CUDA_VISIBLE_DEVICES"], torch.version.cuda = "", version
+
+    assert words in lab.refusal("--gpus", "all", out="run", hook=hook)
     assert not (lab.path / "run").exists()
 
 

@@ -64,17 +64,16 @@ def survey() -> tuple[list[str], dict[str, str]]:
             f"--gpus needs CUDA, and torch {torch.__version__} was built without it. "
             "Install a CUDA build of PyTorch, or leave --gpus out to train on the CPU."
         )
-    if torch.cuda.is_initialized():  # the caller's own process, under debug=True
-        models, libraries = _look()
-    else:
+    try:
+        if torch.cuda.is_initialized():  # the caller's own process, under debug=True
+            return _look()
         with ProcessPoolExecutor(1, torch.multiprocessing.get_context("fork")) as child:
-            models, libraries = child.submit(_look).result()
-    if not models:
+            return child.submit(_look).result()
+    except (RuntimeError, AssertionError) as error:
         raise InputError(
-            f"--gpus was given, but CUDA finds no GPU{_visibility()}. Check nvidia-smi and the driver, "
-            "or leave --gpus out to train on the CPU."
-        )
-    return models, libraries
+            f"--gpus was given, but CUDA cannot start{_visibility()}: {error}\n"
+            "Check nvidia-smi and the driver, or leave --gpus out to train on the CPU."
+        ) from None
 
 
 def use(device: torch.device) -> None:
@@ -147,9 +146,7 @@ def explained(error: Exception) -> Exception:
 
 
 def _look() -> tuple[list[str], dict[str, str]]:
-    if not torch.cuda.is_available():
-        return [], {}
-    torch.cuda.init()
+    torch.cuda.init()  # raises if there is no GPU
     found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     # Random streams depend on the number of multiprocessors, in which slices of one card differ.
     models = [f"{gpu.name}, {gpu.multi_processor_count} SMs" for gpu in found]
