@@ -103,7 +103,9 @@ def test_replay_needs_only_the_folder_and_the_data(own, tmp_path_factory):
     assert "not those" in own.command("replay", away / "run", status=2).stderr
 
 
-@pytest.mark.parametrize("edited", ["history.jsonl", "result.json", "weights.safetensors", "../../code/net.py"])
+@pytest.mark.parametrize(
+    "edited", ["history.jsonl", "result.json", "../../summary.json", "weights.safetensors", "../../code/net.py"]
+)
 def test_replay_notices_an_edited_record(own, edited):
     trained = own.train(out="run")
     path = trained.folder / edited
@@ -114,8 +116,8 @@ def test_replay_notices_an_edited_record(own, edited):
     else:
         path.write_text(path.read_text().replace(trained.fold["fingerprint"], "0" * 64))
     shown = own.command("replay", "run", status=1).stdout
-    words = {"history.jsonl": "epoch 2: fingerprint", "result.json": "result.json: fingerprint"}
-    assert words.get(edited, "weights.safetensors") in shown
+    words = {".jsonl": "epoch 2: fingerprint", ".json": f"{path.name}: fingerprint"}
+    assert words.get(path.suffix, "weights.safetensors") in shown
 
 
 def test_replay_refuses_a_run_with_nothing_finished(lab):

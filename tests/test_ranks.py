@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import time
 
 import numpy as np
 import pytest
@@ -105,6 +106,14 @@ def test_a_run_that_lost_a_rank_resumes_on_fewer(images, victim, number):
     resumed = agreed(on_ranks(images, 2, out="run"))
     assert "Resuming" in resumed.stderr
     assert resumed.bits() == images.train().bits()
+
+
+def test_a_silent_rank_is_given_up(lab):
+    def dozing():
+        Computer._train = lambda *arguments: (time.sleep(2), os._exit(0))
+
+    first, _ = on_ranks(lab, 2, hooks={1: dozing}, settings={"workers.timeout_seconds": 0.5})
+    assert (first.status, "Timed out" in first.json["error"]) == (1, True)
 
 
 def test_a_signal_to_every_rank_ends_in_a_checkpoint(images):

@@ -28,5 +28,6 @@ def parting(a: FoldFolder, b: FoldFolder, *, to_the_end: bool) -> tuple[int, lis
 
 def differing_keys(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[str]:
     """Times never count, and nor does an entry that only a later version of this package writes."""
-    ours, theirs = (flatten({key: side[key] for key in a.keys() & b.keys() - {"seconds"}}) for side in (a, b))
+    keys = (a.keys() & b.keys() | {"fingerprint"}) - {"seconds"}
+    ours, theirs = (flatten({key: side.get(key) for key in keys}) for side in (a, b))
     return [key for key in sorted(ours | theirs) if json.dumps(ours.get(key)) != json.dumps(theirs.get(key))]

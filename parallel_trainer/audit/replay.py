@@ -1,7 +1,7 @@
 """`replay`: trains a run's finished folds again from its record, in a temporary folder, and compares."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -30,6 +30,7 @@ from parallel_trainer.experiment.stored import stored_results
 from parallel_trainer.experiment.warm_start import WarmWeights
 from parallel_trainer.parts.library import Library
 from parallel_trainer.runs.array_files import read_arrays
+from parallel_trainer.runs.files import read_json
 from parallel_trainer.runs.fold_folder import FoldFolder
 from parallel_trainer.runs.folder import RunFolder
 from parallel_trainer.runs.tensor_files import read_tensors
@@ -59,14 +60,29 @@ def replay_run(request: ModelRequest, threads: int | None, gpus: GpuChoice, expe
                 emit(Notice(f"Epoch {message.epoch} of {name} is not the recorded one.", warning=True))
 
     with tempfile.TemporaryDirectory("-replay") as scratch:
-        plan, results = Plan(experiment, RunFolder(Path(scratch))), {}
+        plan = Plan(experiment, RunFolder(Path(scratch)))
+        results: dict[Job, FoldResult] = {}
         emit(Planned(len(jobs), len(run.trial_numbers) > 1))
         for job, outcome in train_jobs(plan, jobs, threads, setting, follow):
             results[job] = outcome.result
             emit(plan.event(job, outcome.result.epochs, result=outcome.result))
         folds = [_compare(job, run.fold(*job), plan.folder.fold(*job), results[job]) for job in jobs]
     outer, nested = ([results[job] for job in jobs if bool(job.fold.nested) == kind] for kind in (False, True))
-    return Replay(run.path, RunResult(run.path, outer, [], nested_folds=nested).fingerprint, folds, platform, expected)
+    whole = RunResult(run.path, outer, [], nested_folds=nested)
+    for job in _misstated(run, results, whole.fingerprint):
+        folds[jobs.index(job)].differences.append("summary.json: fingerprint")
+    return Replay(run.path, whole.fingerprint, folds, platform, expected)
+
+
+def _misstated(run: RunFolder, results: Mapping[Job, FoldResult], together: str | None) -> list[Job]:
+    """Return the folds that summary.json gives another fingerprint. It may be older than a fold's last epochs."""
+    summary = read_json(path) if (path := run.path / "summary.json").exists() else {}
+    entries = [*summary.get("folds", ()), *summary.get("nested_folds", ())]
+    stated = {(e["trial"], e["fold"], e["nested_fold"], e["status"], e["epochs"]): e["fingerprint"] for e in entries}
+    keys = {job: (r.trial, r.fold, r.nested_fold, r.status, r.epochs) for job, r in results.items()}
+    wrong = [job for job, key in keys.items() if key in stated and stated[key] != results[job].fingerprint]
+    covers_these = stated.keys() == set(keys.values())
+    return wrong or (list(results) if covers_these and summary.get("fingerprint") != together else [])
 
 
 def _finished_jobs(run: RunFolder, request: ModelRequest) -> list[Job]:
@@ -118,7 +134,9 @@ def _sources(run: RunFolder, config: Config, library: Library, digest: str) -> t
 
 def _compare(job: Job, recorded: FoldFolder, replayed: FoldFolder, result: FoldResult) -> ReplayedFold:
     stored = recorded.result() or {}
-    fold = ReplayedFold(job.trial, str(job.fold), result.epochs, stored["fingerprint"], result.fingerprint, None, [])
+    fold = ReplayedFold(
+        job.trial, str(job.fold), result.epochs, stored.get("fingerprint"), result.fingerprint, None, []
+    )
     if result.status != "finished":
         return replace(fold, differences=[f"training failed: {result.error}"])
     found = []
