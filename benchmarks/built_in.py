@@ -64,7 +64,11 @@ def watch(epochs: int) -> Figures:
 
     for owner, name in ((FoldRun, "_save"), (FoldRun, "_end_epoch"), (FoldRun, "_report"), (loop, "end_epoch")):
         setattr(owner, name, timed(getattr(owner, name), "bookkeeping"))
-    FoldRun._train, FoldRun._finish = timed(FoldRun._train, "training"), finish
+
+    def train(fold_run: FoldRun, stacked: bool, original: Any = FoldRun._train) -> list[Any]:
+        return timed(list, "training")(original(fold_run, stacked))
+
+    FoldRun._train, FoldRun._finish = train, finish
     config = check_config(read_config(None), {"train.epochs": epochs})
     run_experiment(TrainRequest(config, [3], [1], threads=8, fresh=True), Display())
     return {"overhead": figures["bookkeeping"] / figures["training"], "mebibytes": figures["mebibytes"]}

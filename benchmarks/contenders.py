@@ -1,6 +1,6 @@
 """Trains every workload in one way, and prints rows per second.
 
-python -m benchmarks.contenders ours|loop|ddp N
+python -m benchmarks.contenders ours|loop|ddp N [channels_last]
 """
 
 import json
@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,40 +21,69 @@ from torch import nn
 from benchmarks.workloads import BATCH, EPOCHS, SGD, WORKLOADS, Workload
 
 
-def ours(workload: Workload, workers: int) -> list[float]:
-    """The whole trainer, history and fingerprints included. Returns the time at which each epoch ended."""
+class Trained(NamedTuple):
+    ends: list[float]  # the time at which each epoch ended
+    accuracy: float | None  # on the batch that is held out
+
+
+def run_ours(
+    document: dict[str, Any],
+    arrays: dict[str, np.ndarray],
+    workers: int,
+    emit: Any,
+    *,
+    sweep: bool,
+    gpus: list[int] | None = None,
+) -> None:
+    """The whole trainer, history and fingerprints included."""
     from parallel_trainer.config.loading import ConfigFile, check_config
-    from parallel_trainer.experiment.events import Event, Message
     from parallel_trainer.experiment.requests import TrainRequest
     from parallel_trainer.experiment.run import run_experiment
 
+    config = check_config(ConfigFile("benchmark", Path.cwd(), "", {"data": {"path": "<arrays>"}, **document}), {})
+    request = TrainRequest(
+        config, None if sweep else [1], [1], workers, fresh=True, objects={"<arrays>": arrays}, gpus=gpus
+    )
+    assert run_experiment(request, emit).ok
+
+
+def ours(
+    workload: Workload, workers: int, *, epochs: int = EPOCHS, shards: int = 2, gpus: list[int] | None = None
+) -> Trained:
+    from parallel_trainer.experiment.events import Event, Message
+
     x, y = workload.data()
-    arrays = {"x": x, "y": y, "fold": np.repeat([-1, 1], [workload.rows, BATCH])}
     document = {
-        "data": {"path": "<arrays>"},
         "model": f"benchmarks.workloads:{workload.build.__name__}",
         "split": {"column": "fold"},
-        "train": {"epochs": EPOCHS, "batch_size": BATCH, "shard_size": BATCH // 2},
-        "evaluation": {"every": EPOCHS + 1},
+        "train": {"epochs": epochs, "batch_size": BATCH, "shard_size": BATCH // shards},
+        "evaluation": {"every": epochs + 1},
         "optimizer": {"name": "sgd", **SGD},
     }
-    ends = []
+    ends, accuracies = [], []
 
     def note(message: Message) -> None:
-        if isinstance(message, Event) and message.kind == "epoch":
+        if isinstance(message, Event) and message.result:
+            accuracies.append(message.result.metrics["accuracy"])
+        elif isinstance(message, Event):
             ends.append(time.perf_counter())
 
-    config = check_config(ConfigFile("benchmark", Path.cwd(), "", document), {})
-    result = run_experiment(TrainRequest(config, [1], [1], workers, fresh=True, objects={"<arrays>": arrays}), note)
-    assert result.ok, result
-    return ends
+    run_ours(
+        document,
+        {"x": x, "y": y, "fold": np.repeat([-1, 1], [workload.rows, BATCH])},
+        workers,
+        note,
+        sweep=False,
+        gpus=gpus,
+    )
+    return Trained(ends, next(iter(accuracies), None))
 
 
-def loop(workload: Workload, rank: int = 0, ranks: int = 1) -> list[float]:
+def loop(workload: Workload, rank: int = 0, ranks: int = 1, *, channels_last: bool = False) -> Trained:
     """A loop as a careful user writes it: tensors in memory, no DataLoader, a fused optimizer."""
     torch.manual_seed(0)
     x, y = map(torch.from_numpy, workload.data())
-    model = workload.build()
+    model = plain = workload.build().to(memory_format=torch.channels_last if channels_last else torch.preserve_format)
     if ranks > 1:
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, broadcast_buffers=False)
     optimizer, shuffler = torch.optim.SGD(model.parameters(), fused=True, **SGD), torch.Generator().manual_seed(0)
@@ -64,33 +94,35 @@ def loop(workload: Workload, rank: int = 0, ranks: int = 1) -> list[float]:
             nn.functional.cross_entropy(model(x.index_select(0, rows)), y.index_select(0, rows)).backward()
             optimizer.step()
         ends.append(time.perf_counter())
-    return ends
+    with torch.no_grad():
+        return Trained(ends, (plain.eval()(x[-BATCH:]).argmax(1) == y[-BATCH:]).double().mean().item())
 
 
-def report(train: Callable[[Workload], list[float]], *, quiet: bool = False) -> None:
-    rates = {}
+def report(train: Callable[[Workload], Trained], *, quiet: bool = False, images_only: bool = False) -> None:
+    figures = {}
     for name, workload in WORKLOADS.items():
-        ends = train(workload)
-        rates[name] = workload.rows * (EPOCHS - 1) / (ends[-1] - ends[0])
+        if len(workload.shape) == 3 or not images_only:
+            ends, figures[f"{name}: accuracy"] = train(workload)
+            figures[name] = workload.rows * (EPOCHS - 1) / (ends[-1] - ends[0])
     if not quiet:
-        print(json.dumps(rates))
+        print(json.dumps(figures))
 
 
-def ddp_rank(rank: int, ranks: int, rendezvous: str) -> None:
+def ddp_rank(rank: int, ranks: int, rendezvous: str, last: bool) -> None:
     torch.set_num_threads(1)
     torch.distributed.init_process_group("gloo", init_method=f"file://{rendezvous}/ranks", rank=rank, world_size=ranks)
-    report(lambda workload: loop(workload, rank, ranks), quiet=rank > 0)
+    report(lambda workload: loop(workload, rank, ranks, channels_last=last), quiet=rank > 0, images_only=last)
     torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
-    way, count = sys.argv[1], int(sys.argv[2])
+    way, count, last = sys.argv[1], int(sys.argv[2]), "channels_last" in sys.argv
     if way == "ours":
         report(lambda workload: ours(workload, count))
     elif way == "loop":
         torch.set_num_threads(count)
-        report(loop)
+        report(lambda workload: loop(workload, channels_last=last), images_only=last)
     else:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         with tempfile.TemporaryDirectory() as folder:
-            torch.multiprocessing.spawn(ddp_rank, (count, folder), count)
+            torch.multiprocessing.spawn(ddp_rank, (count, folder, last), count)

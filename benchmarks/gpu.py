@@ -10,16 +10,12 @@ import sys
 import time
 from pathlib import Path
 
-import numpy as np
 import torch
 
+from benchmarks.contenders import ours
 from benchmarks.measuring import Figures, in_turn, print_table, python
 from benchmarks.workloads import BATCH, EPOCHS, SGD, WORKLOADS, Workload
-from parallel_trainer.config.loading import ConfigFile, check_config
 from parallel_trainer.environment import coordinator_environment
-from parallel_trainer.experiment.events import Event, Message
-from parallel_trainer.experiment.requests import TrainRequest
-from parallel_trainer.experiment.run import run_experiment
 
 WAYS = {"Loop": "loop", "Loop, deterministic": "deterministic", "Ours": "ours"}
 
@@ -35,31 +31,6 @@ def run(scratch: Path, repeats: int, device: str = "cuda") -> None:
         for model, rate in medians["Ours"].items()
     ]
     print_table(["Rows per second", *WAYS, "Ours / deterministic"], rows)
-
-
-def ours(workload: Workload, epochs: int, shard_size: int, gpus: list[int] | None = None) -> list[float]:
-    """The whole trainer, on one worker or on torchrun's ranks. Returns the time at which each epoch ended."""
-    x, y = workload.data()
-    arrays = {"x": x, "y": y, "fold": np.repeat([-1, 1], [workload.rows, BATCH])}
-    document = {
-        "data": {"path": "<arrays>"},
-        "model": f"benchmarks.workloads:{workload.build.__name__}",
-        "split": {"column": "fold"},
-        "train": {"epochs": epochs, "batch_size": BATCH, "shard_size": shard_size},
-        "evaluation": {"every": epochs + 1},
-        "optimizer": {"name": "sgd", **SGD},
-    }
-    ends = []
-
-    def note(message: Message) -> None:
-        if isinstance(message, Event) and message.kind == "epoch":
-            ends.append(time.perf_counter())
-
-    config = check_config(ConfigFile("benchmark", Path.cwd(), "", document), {})
-    request = TrainRequest(config, [1], [1], 1, fresh=True, objects={"<arrays>": arrays}, gpus=gpus)
-    result = run_experiment(request, note)
-    assert result.ok, result
-    return ends
 
 
 def loop(workload: Workload, device: str) -> list[float]:
@@ -89,7 +60,7 @@ if __name__ == "__main__":
         if device == "cuda":
             workload = workload._replace(batches=200)
         ends = (
-            ours(workload, EPOCHS, BATCH, [0] if device == "cuda" else None)
+            ours(workload, 1, shards=1, gpus=[0] if device == "cuda" else None).ends
             if way == "ours"
             else loop(workload, device)
         )

@@ -8,19 +8,33 @@ from benchmarks.measuring import Figures, in_turn, print_table, python
 from parallel_trainer.environment import coordinator_environment
 
 PEERS = {"Loop, 1 thread": ("loop", 1), "Loop, 2 threads": ("loop", 2), "DDP, 2": ("ddp", 2)}
+RELAID = {f"{name}, channels last": (*way, "channels_last") for name, way in list(PEERS.items())[1:]}
 OURS = "Ours, 2 workers"
+
+_MOST_BEHIND = 0.15  # in accuracy, on 128 rows after a few dozen steps
 
 
 def run(scratch: Path, repeats: int) -> None:
-    def rates(way: str, count: int) -> Figures:
+    def rates(way: str, *arguments: object) -> Figures:
         environment = coordinator_environment() if way == "ours" else None  # as the command line sets it
-        return python("-m", "benchmarks.contenders", way, count, cwd=scratch, environment=environment)[0]
+        return python("-m", "benchmarks.contenders", way, *arguments, cwd=scratch, environment=environment)[0]
 
     ways = {**PEERS, OURS: ("ours", 2)}
-    medians = in_turn({name: functools.partial(rates, *way) for name, way in ways.items()}, repeats)
-    ratios = {model: rate / max(medians[peer][model] for peer in PEERS) for model, rate in medians[OURS].items()}
-    rows = [
-        [model, *(f"{medians[way][model]:,.0f}" for way in ways), f"{ratio:.2f}"] for model, ratio in ratios.items()
-    ]
-    print_table(["Rows per second", *ways, "Ours / best peer"], rows)
-    print(f"\nGeometric mean of the ratios: {statistics.geometric_mean(ratios.values()):.2f}")
+    medians = in_turn({name: functools.partial(rates, *way) for name, way in (ways | RELAID).items()}, repeats)
+    ratios, rows = [], []
+    for model in (name for name in medians[OURS] if not name.endswith("accuracy")):
+        ratios.append(medians[OURS][model] / max(medians[peer][model] for peer in PEERS))
+        relaid = max(medians[peer].get(model, 0) for peer in RELAID)
+        accuracies = [medians[way][f"{model}: accuracy"] for way in ways]
+        unequal = " (unequal)" * (max(accuracies) - min(accuracies) > _MOST_BEHIND)
+        rows.append(
+            [
+                model,
+                *(f"{medians[way][model]:,.0f}" for way in ways),
+                f"{ratios[-1]:.2f}",
+                f"{medians[OURS][model] / relaid:.2f}" if relaid else "",
+                f"{min(accuracies):.0%} to {max(accuracies):.0%}{unequal}",
+            ]
+        )
+    print_table(["Rows per second", *ways, "Ours / best peer", "/ best with channels last", "Accuracies"], rows)
+    print(f"\nGeometric mean of the ratios: {statistics.geometric_mean(ratios):.2f}")

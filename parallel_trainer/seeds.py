@@ -25,6 +25,7 @@ class Purpose(IntEnum):
     INITIALISER = 11
     SAMPLER = 12
     STEP = 13
+    DROPOUT = 14
 
 
 def entropy(seed: int, purpose: Purpose, *place: int) -> int:

@@ -18,6 +18,7 @@ SPELLINGS = {
         b"# caf\xe9\noptimizer: {lr: 0.001, name: sgd}  # x\ntrain: {epochs: 1}\nmodel: mlp\ndata: {path: data.npz}"
     ),
     "CRLF and a BOM": codecs.BOM_UTF8 + CLEAN.replace("\n", "\r\n").encode(),
+    "no-break spaces": CLEAN.replace("  ", "\xa0\xa0").replace("lr: ", "lr:\xa0").encode(),
     "UTF-16": CLEAN.encode("utf-16"),
     "defaults spelt out": CLEAN.replace("mlp", "{name: mlp, args: {dropout: 0}}").encode()
     + b"  momentum: 0\nseed: 1\nloss: cross_entropy\nsplit: {kind: stratified, folds: 5}\n",

@@ -71,6 +71,9 @@ class Train(Section):
     precision: Literal["float32", "float64", "bfloat16"] = Field(
         "float32", description="`bfloat16` is autocast over float32 weights."
     )
+    channels_last: bool | None = Field(
+        None, description="The faster layout for 2-D convolutions. Default: if the model passes a trial with it."
+    )
     ema: float | None = Field(None, gt=0, lt=1, description="Report a moving average of the weights, with this decay.")
     metrics: bool = Field(False, description="Log the metrics that are means over rows for the training pass too.")
     portable: bool = Field(False, description="The same bits on any x86-64 CPU with AVX2, at a cost in speed.")

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ MAX_DEPTH = 32
 MAX_VALUES = 100_000
 
 _TAG = "tag:yaml.org,2002:"
+_KEY_AND_NO_BREAK_SPACE = re.compile(r"^([^\S\n]*[\w.]+:)\xa0", re.MULTILINE)  # as pasted from a web page
 _TOO_DEEP = f"the config is nested more than {MAX_DEPTH} levels deep. Flatten it."
 
 
@@ -54,7 +56,7 @@ def read_text(path: Path) -> str:
 def parse(text: str, source: str) -> Document:
     """Parse YAML; `source` names it in messages."""
     document = Document()
-    lines = text.split("\n")
+    lines = _KEY_AND_NO_BREAK_SPACE.sub(r"\1 ", text).split("\n")
     for number, line in enumerate(lines, 1):
         indent = line[: len(line) - len(line.lstrip())]
         if not indent.strip(" "):

@@ -1,6 +1,7 @@
 """Takes one fold from wherever it was left to its result, saving and reporting on the way."""
 
 import time
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
@@ -20,13 +21,14 @@ from parallel_trainer.runs.checkpoint import Checkpoints
 from parallel_trainer.runs.preprocessing import write_preprocessing
 from parallel_trainer.runs.tensor_files import write_tensors
 from parallel_trainer.runs.tensorboard import TensorBoard
-from parallel_trainer.training.epochs import EpochEnd
+from parallel_trainer.training.epochs import EpochEnd, EpochStart
 from parallel_trainer.training.evaluation import Evaluation, evaluate
 from parallel_trainer.training.fingerprint import fingerprint
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.loop import train
 from parallel_trainer.training.loss_check import check_loss
 from parallel_trainer.training.network import Network
+from parallel_trainer.training.stacks.stack import Member
 from parallel_trainer.training.state import FoldState
 from parallel_trainer.training.work import Engine, Subset
 
@@ -45,9 +47,17 @@ class FoldRun:
         self._last: EpochEnd | None = None
 
     def run(self) -> FoldResult:
+        try:
+            next(self.turns(stacked=False))
+        except StopIteration as end:
+            return end.value
+        raise AssertionError
+
+    def turns(self, *, stacked: bool) -> Generator[Member, None, FoldResult]:
+        """Train to the end. If `stacked`, stop before each epoch's rounds, so that a stack may take them."""
         self._start()
         try:
-            self._train()
+            yield from self._train(stacked)
         except Stopped:
             self._save()
             raise
@@ -84,20 +94,22 @@ class FoldRun:
         """The steps that lie behind the fold, not counting those that a regime rolled back."""
         return self._state.progress.epoch * self._fold.batches_per_epoch + self._state.progress.batch
 
-    def _train(self) -> None:
+    def _train(self, stacked: bool) -> Iterator[Member]:
         config, progress = self._fold.config, self._state.progress
-        reported_at = 0.0
+        reported_at, member = 0.0, Member(self._fold, self._state)
         with ExitStack() as stack:
             board = None
             if config.logging.tensorboard:
                 board = stack.enter_context(closing(TensorBoard(self._folder.path / "tensorboard", progress.history)))
-            for ended in stack.enter_context(closing(train(self._fold, self._state, self._engine))):
-                if ended is not None:
+            for ended in stack.enter_context(closing(train(self._fold, self._state, self._engine, stacked=stacked))):
+                if isinstance(ended, EpochStart):
+                    yield member
+                elif ended is not None:
                     self._end_epoch(ended, board)
                 now = time.monotonic()
                 if now - self._saved_at >= config.checkpoint.every_seconds:
                     self._save()
-                if ended is None and now - reported_at >= _ADVANCE_SECONDS:
+                if not isinstance(ended, EpochEnd) and now - reported_at >= _ADVANCE_SECONDS:
                     reported_at = now
                     self._report()
                 self._host.check()

@@ -78,6 +78,8 @@ def _trial_identity(experiment: Experiment, trial: Trial, epochs_vary: bool, dig
     settings["metrics"] = {str(index): metric for index, metric in enumerate(settings.get("metrics", []))}
     found = flatten(settings)
     found.pop("train.epochs", None)
+    if not config.train.channels_last:
+        found.pop("train.channels_last", None)
     if epochs_vary or (config.schedule and config.schedule.uses_total):
         found["train.epochs"] = config.train.epochs
     for key, part in config.parts():

@@ -13,13 +13,22 @@ from parallel_trainer.optim.rules import SGD, Rates, Rule
 class FlatMethod:
     def __init__(self, rule: Rule, rates: Rates, groups: Groups, layout: Layout, weights: Tensor) -> None:
         self.rates = rates
-        self._rule = rule
+        self.rule = rule
         self._groups = groups
         self._layout = layout
         self._weights = weights
-        self._state = [torch.zeros_like(weights) for _ in rule.slots]
+        self.vectors = [torch.zeros_like(weights) for _ in rule.slots]
         # Parameters that have taken equally many steps are stepped together: {their mask: that count}.
         self._cohorts = {layout.everything: 0}
+
+    @property
+    def count(self) -> int:
+        """The steps taken, while every parameter has taken equally many."""
+        return self._cohorts[self._layout.everything]
+
+    @count.setter
+    def count(self, steps: int) -> None:
+        self._cohorts = {self._layout.everything: steps}
 
     def step(self, slope: Slope, rates: Rates, again: Again) -> None:
         parts = self._layout.parts
@@ -31,24 +40,24 @@ class FlatMethod:
                 if active := members & slope.mask & group:
                     masks[count + 1] = masks.get(count + 1, 0) | active
                     weights, gradients, *state = (
-                        parts(v, active) for v in (self._weights, slope.gradient, *self._state)
+                        parts(v, active) for v in (self._weights, slope.gradient, *self.vectors)
                     )
-                    self._rule.step(weights, gradients, state, factors.applied(rates), count + 1)
+                    self.rule.step(weights, gradients, state, factors.applied(rates), count + 1)
         self._cohorts = {members: count for count, members in masks.items()}
 
     def forget_momentum(self) -> None:
-        if isinstance(self._rule, SGD):
+        if isinstance(self.rule, SGD):
             self.load_state_dict({})
 
     def state_dict(self) -> dict[str, Tensor]:
         """Return views of the state as `<slot>/<parameter>`, for the parameters that have been stepped."""
         tensors = {}
-        views = [self._layout.views(vector) for vector in self._state]
+        views = [self._layout.views(vector) for vector in self.vectors]
         for members, count in self._cohorts.items():
             for index in self._layout.members(members if count else 0):
                 name = self._layout.names[index]
                 tensors[f"step/{name}"] = torch.tensor(count)
-                for slot, slot_views in zip(self._rule.slots, views, strict=True):
+                for slot, slot_views in zip(self.rule.slots, views, strict=True):
                     tensors[f"{slot}/{name}"] = slot_views[index]
         return tensors
 
@@ -56,11 +65,11 @@ class FlatMethod:
         if tensors and not any(name.startswith("step/") for name in tensors):
             raise KeyError("step")
         masks: dict[int, int] = {}
-        views = [self._layout.views(vector.zero_()) for vector in self._state]
+        views = [self._layout.views(vector.zero_()) for vector in self.vectors]
         for index, name in enumerate(self._layout.names):
             count = int(tensors.get(f"step/{name}", 0))
             masks[count] = masks.get(count, 0) | 1 << index
-            for slot, slot_views in zip(self._rule.slots, views, strict=True):
+            for slot, slot_views in zip(self.rule.slots, views, strict=True):
                 if count:
                     slot_views[index].copy_(tensors[f"{slot}/{name}"])
         self._cohorts = {members: count for count, members in masks.items()}

@@ -63,8 +63,6 @@ def rule_of(config: Config) -> tuple[Rule, Rates]:
     settings = config.optimizer.settings
     momentum = settings["betas"][0] if "betas" in settings else settings.get("momentum", 0.0)
     rates = Rates(settings.pop("lr"), momentum, settings.pop("weight_decay"))
-    if config.optimizer.name == "adadelta":
-        settings["portable"] = config.train.portable
     return RULES[config.optimizer.name](**settings), rates
 
 

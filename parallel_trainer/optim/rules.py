@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -110,7 +109,6 @@ class AdamW(Adam):
 class Adadelta:
     rho: float
     eps: float
-    portable: bool = False
     slots: Sequence[str] = ("square_avg", "acc_delta")
 
     def step(self, weights: Spans, gradients: Spans, state: list[Spans], rates: Rates, count: int) -> None:
@@ -118,12 +116,7 @@ class Adadelta:
             if rates.weight_decay:
                 gradient.add_(part, alpha=rates.weight_decay)
             square_avg.mul_(self.rho).addcmul_(gradient, gradient, value=1 - self.rho)
-            delta = acc_delta.add(self.eps).div_(square_avg.add(self.eps))
-            if self.portable:  # torch's square root differs between CPUs; NumPy's is correctly rounded
-                np.sqrt(delta.numpy(), out=delta.numpy())
-            else:
-                delta.sqrt_()
-            delta.mul_(gradient)
+            delta = acc_delta.add(self.eps).div_(square_avg.add(self.eps)).sqrt_().mul_(gradient)
             acc_delta.mul_(self.rho).addcmul_(delta, delta, value=1 - self.rho)
             part.sub_(delta, alpha=rates.lr)
 

@@ -66,7 +66,7 @@ class Batches:
         if self._config.is_endless:
             before = (epochs_run - 1) * self.per_epoch
             return (self._stream[before + batch] for batch in range(first, self.per_epoch))
-        rows = self.shuffled(epochs_run)
+        rows = self.shuffled(epochs_run) if first < self.per_epoch else self._rows
         return (rows[start:stop] for start, stop in itertools.pairwise(self.cuts[first:]))
 
     def _start_stream(self) -> Iterator[np.ndarray | Windows]:

@@ -14,6 +14,10 @@ from parallel_trainer.training.state import FoldState
 from parallel_trainer.training.work import Engine, Subset
 
 
+class EpochStart:
+    pass
+
+
 @dataclass(frozen=True)
 class EpochEnd:
     line: dict[str, Any]  # of the history

@@ -9,7 +9,7 @@ from collections.abc import Generator
 from parallel_trainer.objectives.terms import add_totals, loss_figures
 from parallel_trainer.optim.method import Slope
 from parallel_trainer.seeds import Purpose
-from parallel_trainer.training.epochs import EpochEnd, begin_epoch, end_epoch, validate
+from parallel_trainer.training.epochs import EpochEnd, EpochStart, begin_epoch, end_epoch, validate
 from parallel_trainer.training.evaluation import diverged
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.network import Network
@@ -19,14 +19,21 @@ from parallel_trainer.training.timing import Timer
 from parallel_trainer.training.work import Batch, Engine, Round
 
 
-def train(fold: Fold, state: FoldState, engine: Engine) -> Generator[EpochEnd | None, None, None]:
-    """Train from wherever `state` is. Yields None after a round, and an `EpochEnd` after an epoch."""
+def train(
+    fold: Fold, state: FoldState, engine: Engine, *, stacked: bool = False
+) -> Generator[EpochEnd | EpochStart | None, None, None]:
+    """Train from wherever `state` is. Yields None after a round, and an `EpochEnd` after an epoch.
+
+    If `stacked`, it also yields an `EpochStart`, at which a stack may take any of the epoch's rounds in its place.
+    """
     progress, epochs = state.progress, fold.config.train.epochs
     timer = Timer(progress, engine.clock, epochs)
     while progress.backing_off or (progress.epoch < epochs and not progress.stopped_early):
         epoch = begin_epoch(fold, state)
-        rounds = fold.rounds(epoch, progress.batch, epoch + progress.rejected_epochs)
         with timer.epoch():
+            if stacked and progress.batch < fold.batches_per_epoch:
+                yield EpochStart()
+            rounds = fold.rounds(epoch, progress.batch, epoch + progress.rejected_epochs)
             for bare, upcoming in itertools.pairwise(itertools.chain(rounds, [[]])):
                 round_ = state.carried.handed_out(bare)
                 _apply(fold, state, engine, round_, engine.gradients(round_, upcoming))

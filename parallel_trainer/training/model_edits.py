@@ -25,6 +25,8 @@ def edit_model(model: nn.Module, config: Config, seed_initialiser: Callable[[int
             seed_initialiser(number)
             for owned in picked:
                 _initialise(owned, init)
+    for layer in convolutions(model) if config.train.channels_last else ():
+        layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     if config.model.dropout is not None:
         _force_dropout(model, config.model.dropout)
     if config.sequences and config.sequences.reinitialise_every:
@@ -35,6 +37,10 @@ def edit_model(model: nn.Module, config: Config, seed_initialiser: Callable[[int
     thawed = list(picks(config, model, "train_from_epoch"))
     if not thawed and not any(parameter.requires_grad for parameter in parameters.values()):
         raise InputError("The model has no parameter to train. Check model.frozen and the model.", "model")
+
+
+def convolutions(model: nn.Module) -> list[nn.Module]:
+    return [layer for layer in model.modules() if type(layer) in (nn.Conv2d, nn.ConvTranspose2d, nn.LazyConv2d)]
 
 
 def _tie(model: nn.Module, names: list[str]) -> None:

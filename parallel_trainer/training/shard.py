@@ -21,6 +21,8 @@ from parallel_trainer.training.partial import Gradient, Lane, Partial, Vectors, 
 from parallel_trainer.training.passes import Pass, forward
 from parallel_trainer.training.reader import Reader
 from parallel_trainer.training.scoring import shard_scores
+from parallel_trainer.training.stacks.arithmetic import is_written_out
+from parallel_trainer.training.stacks.single import Single
 from parallel_trainer.training.tree import add_siblings
 from parallel_trainer.training.unrolling import WindowReader, unroll
 from parallel_trainer.training.work import Clock, Note, Scored, Shard, Subset
@@ -42,6 +44,7 @@ class Computer:
         autocast = functools.partial(torch.autocast, network.weights.device.type, torch.bfloat16)
         self._precision: Callable[[], Any] = autocast if fold.config.train.precision == "bfloat16" else nullcontext
         self._scores_training, self._streams = fold.config.train.metrics, fold.config.is_streaming
+        self._single = Single(fold, network) if network.weights.is_cpu and is_written_out(fold.trial) else None
         self._epoch: int | None = None
 
     def sums(self, shards: Iterable[Shard], leaves: int) -> list[Partial]:
@@ -68,7 +71,20 @@ class Computer:
         scores = shard_scores(trial, outputs, targets, len(shard.rows), trial.row_weights(shard.subset, shard.rows))
         return Scored(totals, outputs, targets if trial.config.evaluation.outputs else None, scores)
 
+    def _train_written_out(self, shard: Shard) -> Partial:
+        assert self._single is not None
+        self._before_shard(shard)
+        pair, gradient = self._read(shard, 0), Gradient(self._vectors.take(), self._network.layout.everything)
+        total, outputs = self._single.compute(shard, pair, gradient.vector.views)
+        diverged = None if math.isfinite(total[0]) else shard.place
+        notes = (
+            [Note(self._scored(shard, [Pass(outputs, pair[1], [])], {}).scores, None)] if self._scores_training else []
+        )
+        return Partial(shard.place, shard.place + 1, {"loss": total}, {("loss",): gradient}, [], {}, diverged, notes)
+
     def _train(self, shard: Shard) -> Partial:
+        if self._single is not None:
+            return self._train_written_out(shard)
         partial, passes = None, []
         for done in self._passes(shard):
             own = self._backward(shard, done.terms)
@@ -118,6 +134,8 @@ class Computer:
                 return
         except Exception as error:
             error.add_note(f"Raised in {shard}.")
+            if trial.config.train.channels_last and "view size is not compatible" in str(error):
+                error.add_note("Use .reshape in place of .view, or set train.channels_last to false.")
             raise
         network.refuse_writes(versions, "The forward pass")
 

@@ -1,0 +1,144 @@
+"""The recipes and the sequence models on public data, each beside a trivial baseline.
+
+python -m benchmarks.recipes DATA [NAME …]
+
+DATA holds, under the names below, arrays and frames made from the sets that docs/optimisation.md and
+docs/sequences.md cite.
+"""
+
+import csv
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+import parallel_trainer as pt
+from benchmarks.measuring import ROOT, print_table
+
+CONFIGS = ROOT / "configs"
+Rows = Iterator[list[str]]
+
+
+def score(config: Any, settings: dict[str, Any], metric: str, scratch: Path) -> tuple[str, pt.RunResult]:
+    result = pt.sweep(config, set=settings, out=tempfile.mkdtemp(dir=scratch), progress=False)
+    assert result.ok, result.folds
+    (trial,) = result.trials
+    return f"{metric} {trial.mean[metric]:.3f} ± {trial.std[metric]:.3f}", result
+
+
+def commonest(labels: np.ndarray) -> float:
+    return np.unique(labels, return_counts=True)[1].max() / len(labels)
+
+
+def regimes(data: Path, scratch: Path) -> Rows:
+    words = len(np.load(data / "text/sick.npz")["vocab"])
+    settings = {
+        "data": {"path": data / "text/sick.npz", "inputs": ["x1", "x2"]},
+        "model.name": "recipes/embeddings.py:SentencePairs",
+        "model.args": {"words": words},
+    }
+    result = score(CONFIGS / "regimes.yaml", settings, "auc", scratch)[1].trials[0]
+    yield ["regimes, SICK", f"test auc {result.test_mean['auc']:.3f} ± {result.test_std['auc']:.3f}", "0.500"]
+
+
+def toolbox(data: Path, scratch: Path) -> Rows:
+    path = data / "images/mnist_5k.npz"
+    figure = score(CONFIGS / "toolbox.yaml", {"data.path": path}, "accuracy", scratch)[0]
+    yield ["toolbox, MNIST", figure, f"{commonest(np.load(path)['y']):.3f}"]
+
+
+def chunks(data: Path, scratch: Path) -> Rows:
+    path = data / "images/cifar10_2k"
+    settings = {"data.path": path, "data.transform": "flip_and_crop"}
+    figure = score(CONFIGS / "chunks.yaml", settings, "top-1 error", scratch)[0]
+    yield ["chunks, CIFAR-10", figure, f"{1 - commonest(np.array([p.parent.name for p in path.glob('*/*')])):.3f}"]
+
+
+def pose(data: Path, scratch: Path) -> Rows:
+    path = data / "keypoints/mouse_openfield.npz"
+    settings = {
+        "data": {"path": path, "inputs": {"image": "x"}, "targets": {"joints": "y"}, "normalize": "standard"},
+        "model.args.stride": 2,
+        "optimizer.lr": 3e-3,
+    }
+    joints = np.load(path)["y"]
+    rooted = joints - joints[:, :1]
+    mean_pose = np.linalg.norm(rooted - rooted.mean(axis=0), axis=2).mean()
+    yield ["pose, mouse", score(CONFIGS / "pose.yaml", settings, "mpjpe", scratch)[0], f"{mean_pose:.3f}"]
+
+
+def lay_out_camvid(source: Path, scratch: Path) -> None:
+    """Number each clip's frames from 1, and write its labels as HDF5."""
+    with (source / "labels.csv").open() as file:
+        rows = sorted(csv.DictReader(file), key=lambda row: (row["clip"], int(row["frame"])))
+    with h5py.File(scratch / "labels.h5", "w") as labels:
+        for clip in {row["clip"] for row in rows}:
+            own = [row for row in rows if row["clip"] == clip]
+            labels[clip] = [[int(row[name]) for name in ("car", "pedestrian", "bicyclist")] for row in own]
+            (scratch / "frames" / clip).mkdir(parents=True)
+            for number, row in enumerate(own, 1):
+                shutil.copy(source / row["path"], scratch / "frames" / clip / f"frame{number:04d}.jpg")
+
+
+def video(data: Path, scratch: Path) -> Rows:
+    lay_out_camvid(data / "video/camvid", scratch)
+    settings = {
+        "data": {"path": scratch / "frames", "normalize": "standard"},
+        "sequences": {"labels": scratch / "labels.h5", "crop": [112, 144], "flip": True},
+        "split.folds": 5,
+        "train.epoch_size": 12,
+        "evaluation": {"every": 6, "shard_size": 32},
+        "schedule.starts": [{"epoch": 1, "lr": 0.02}, {"epoch": 5, "lr": 0.002}],
+    }
+    with h5py.File(scratch / "labels.h5") as labels:
+        shares = [np.mean(clip, axis=0) for clip in labels.values()]
+    chance = np.mean([share[share > 0].mean() for share in shares])
+    models = {
+        "single frame": {"model": "recipes/video.py:single_frame", "sequences.per_step": True},
+        "predictive-corrective": {"sequences.length": 4, "sequences.reinitialise_every": 2},
+    }
+    for name, own in models.items():
+        yield [
+            f"{name}, CamVid",
+            score(CONFIGS / "video.yaml", settings | own, "interpolated_map", scratch)[0],
+            f"{chance:.3f}",
+        ]
+
+
+def vowels(data: Path, scratch: Path) -> Rows:
+    path = data / "sequences/japanese_vowels.npz"
+    config = {
+        "data": {"path": path, "inputs": ["x", "lengths"], "normalize": "standard"},
+        "model": "lstm",
+        "train": {"epochs": 20, "batch_size": 32},
+        "optimizer": {"lr": 0.005},
+    }
+    yield ["lstm, Japanese vowels", score(config, {}, "accuracy", scratch)[0], f"{commonest(np.load(path)['y']):.3f}"]
+
+
+def watch(data: Path, scratch: Path) -> Rows:
+    path = data / "sequences/watch_windows.npz"
+    config = {
+        "data": {"path": path, "normalize": "standard"},
+        "model": "cnn",
+        "train": {"epochs": 20, "batch_size": 32},
+    }
+    for name, settings in (("by window", {}), ("by subject", {"data.groups": "subject"})):
+        figure = score(config, settings, "accuracy", scratch)[0]
+        yield [f"cnn, smartwatch, split {name}", figure, f"{commonest(np.load(path)['y']):.3f}"]
+
+
+RECIPES: list[Callable[[Path, Path], Rows]] = [regimes, toolbox, chunks, pose, video, vowels, watch]
+
+if __name__ == "__main__":
+    folder, names = Path(sys.argv[1]).absolute(), sys.argv[2:]
+    with tempfile.TemporaryDirectory() as temporary:
+        chosen = [recipe for recipe in RECIPES if recipe.__name__ in names or not names]
+        print_table(
+            ["", "Over folds", "Baseline"], (row for recipe in chosen for row in recipe(folder, Path(temporary)))
+        )

@@ -1,0 +1,78 @@
+"""Whole sweeps, timed as whole processes, against a plain loop, joblib, skorch and Lightning.
+
+The CNN's line needs MNIST: set the variable MNIST to an NPZ file of `x` (N, 28, 28) and `y`.
+"""
+
+import functools
+import json
+import os
+import statistics
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.measuring import CLI, Figures, print_table, python
+from benchmarks.peers import WORKS
+
+PEERS = ("loop", "joblib", "skorch", "lightning")
+_OUT_OF_THE_RACE = 1.5  # times the fastest peer's first run; such a peer is not run again
+_MOST_BEHIND = 0.015  # in accuracy
+
+
+def config_of(name: str, scratch: Path, mnist: str | None) -> Path:
+    work = WORKS[name]
+    config = {
+        "data": {"path": "builtin:digits", "normalize": "standard"},
+        "model": {"name": "mlp", "args": {"hidden": [64], "dropout": 0.2}},
+        "split": {"folds": work.folds},
+        "train": {"epochs": work.epochs, "batch_size": work.batch},
+        "evaluation": {"every": work.epochs},  # as the peers do
+        "optimizer": {"name": "adam"},
+        "grid": {"optimizer.lr": work.rates},
+    }
+    if mnist:
+        np.savez(scratch / "mnist.npz", x=np.load(mnist)["x"][:, None], y=np.load(mnist)["y"])
+        config["data"]["path"], config["model"] = "mnist.npz", "benchmarks.workloads:cnn"
+        config["train"]["shard_size"] = work.batch // 2  # so that both workers can join the last fold
+    (scratch / "sweep.yaml").write_text(json.dumps(config))
+    return scratch / "sweep.yaml"
+
+
+def ours(config: Path) -> Figures:
+    answer, seconds = python(CLI, "sweep", config, "--threads", 2, "--fresh", "--json", cwd=config.parent)
+    return {"seconds": seconds, "accuracy": max(trial["mean"]["accuracy"] for trial in answer["trials"])}
+
+
+def peer(way: str, name: str, scratch: Path, mnist: str | None) -> Figures:
+    accuracy, seconds = python("-m", "benchmarks.peers", way, name, *[mnist] * bool(mnist), cwd=scratch)
+    return {"seconds": seconds, "accuracy": accuracy}
+
+
+def race(name: str, scratch: Path, repeats: int) -> list[str]:
+    mnist = os.environ["MNIST"] if name == "mnist" else None
+    ways = [*PEERS, *["sklearn"] * (name == "digits grid")]
+    runners = {way: functools.partial(peer, way, name, scratch, mnist) for way in ways}
+    runners["ours"] = functools.partial(ours, config_of(name, scratch, mnist))
+    samples = {way: [runner()] for way, runner in runners.items()}
+    limit = _OUT_OF_THE_RACE * min(samples[way][0]["seconds"] for way in PEERS)
+    for _ in range(repeats - 1):
+        for way, runner in runners.items():
+            if way == "ours" or samples[way][0]["seconds"] <= limit:
+                samples[way].append(runner())
+    seconds, accuracy = (
+        {way: statistics.median(s[key] for s in samples[way]) for way in samples} for key in samples["ours"][0]
+    )
+    if max(accuracy.values()) - min(accuracy.values()) > _MOST_BEHIND:
+        raise SystemExit(f"{name}: the accuracies differ, so the work was not the same: {accuracy}")
+    cells = [
+        f"{seconds[way]:.1f} s{'*' * (len(samples[way]) < repeats)}, {accuracy[way]:.1%}" if way in samples else ""
+        for way in (*PEERS, "sklearn", "ours")
+    ]
+    return [name, *cells, f"{min(seconds[way] for way in PEERS) / seconds['ours']:.2f}"]
+
+
+def run(scratch: Path, repeats: int) -> None:
+    names = [name for name in WORKS if name != "mnist" or "MNIST" in os.environ]
+    header = ["Time, accuracy", "Loop", "joblib", "skorch", "Lightning", "MLPClassifier", "Ours", "Speed-up"]
+    print_table(header, (race(name, scratch, repeats) for name in names))
+    print("\n* one run: too far behind to be the fastest peer")

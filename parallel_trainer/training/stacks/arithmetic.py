@@ -1,0 +1,122 @@
+"""The gradient of the built-in `mlp`, for a stack of members. Every tensor's first axis is the member."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from parallel_trainer.training.stacks.invariant import Checked, Operation, elementwise
+from parallel_trainer.training.trial import Trial
+
+_ATEN = torch.ops.aten
+
+# Each activation, and its backward pass from the gradient, its input and its output.
+_ACTIVATIONS: dict[str, tuple[Operation, Operation]] = {
+    "gelu": (functional.gelu, lambda gradient, x, y: _ATEN.gelu_backward(gradient, x)),
+    "silu": (functional.silu, lambda gradient, x, y: _ATEN.silu_backward(gradient, x)),
+    "elu": (functional.elu, lambda gradient, x, y: _ATEN.elu_backward(gradient, 1, 1, 1, False, x)),
+    "tanh": (torch.tanh, lambda gradient, x, y: _ATEN.tanh_backward(gradient, y)),
+    "sigmoid": (torch.sigmoid, lambda gradient, x, y: _ATEN.sigmoid_backward(gradient, y)),
+}
+_PLAIN_LOSSES: dict[str, dict[str, object]] = {
+    "cross_entropy": {"weight": None, "label_smoothing": 0},
+    "binary_cross_entropy": {"pos_weight": None},
+    "mse": {},
+    "l1": {},
+}
+
+
+def is_written_out(trial: Trial) -> bool:
+    """Tell whether a trial's gradient is this module's, on a CPU. That depends on the experiment alone."""
+    config, data, loss = trial.config, trial.source.description, trial.config.loss
+    if config.model.name != "mlp" or loss is None or loss.name not in _PLAIN_LOSSES or data.targets.values is None:
+        return False
+    own_parts = config.data.dataset or config.data.collate or config.data.transform or config.data.keywords
+    edited = config.model.frozen or config.model.tie or any(rule.train_from_epoch for rule in config.layers)
+    if own_parts or edited or config.sequences or data.weights is not None or config.train.precision == "bfloat16":
+        return False
+    if any(loss.args[name] != value for name, value in _PLAIN_LOSSES[loss.name].items()):
+        return False
+    values = data.targets.values
+    if loss.name == "cross_entropy":
+        return values.ndim == 1 and values.dtype.kind == "i" and not (values == data.targets.ignore_index).any()
+    return values[0].size == data.targets.outputs
+
+
+class Arithmetic:
+    def __init__(self, trial: Trial, model: nn.Module) -> None:
+        assert trial.config.loss is not None
+        layers = [layer for layer in model.children() if isinstance(layer, nn.Linear)]
+        self.hidden = [layer.out_features for layer in layers[:-1]]
+        self.dropout = next((layer.p for layer in model.children() if isinstance(layer, nn.Dropout)), 0.0)
+        self.loss_name = trial.config.loss.name
+        self.values_per_row = 1 if self.loss_name == "cross_entropy" else layers[-1].out_features
+        self._activation = _ACTIVATIONS.get(trial.config.model.args["activation"])  # None: ReLU, which is exact
+        self._loss: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = getattr(self, f"_{self.loss_name}")
+        self._dtype = trial.dtype
+        self._forward = [Checked(lambda x, weight, bias: torch.baddbmm(bias, x, weight.mT)) for _ in layers]
+        self._by_weight = [Checked(lambda slope, x: torch.bmm(slope.mT, x)) for _ in layers]
+        self._by_bias = [Checked(lambda slope: slope.sum(1, keepdim=True)) for _ in layers]
+        self._by_input = [Checked(torch.bmm) for _ in layers]
+        self._log_softmax = Checked(functools.partial(torch.log_softmax, dim=1))
+
+    def gradients(
+        self, parameters: Sequence[Tensor], x: Tensor, target: Tensor, kept: Tensor | None
+    ) -> tuple[list[Tensor], Tensor, Tensor]:
+        """Return the gradient of the summed loss, each value's loss, and the outputs.
+
+        `parameters` are weights (members, outputs, inputs) and biases (members, 1, outputs) in turn. `x` is (members,
+        rows, inputs). `kept` is dropout's factor for each hidden unit of each row.
+        """
+        masks = [None] * len(self.hidden) if kept is None else kept.split(self.hidden, 2) if self.hidden[1:] else [kept]
+        inputs, activated = [x], []
+        for at, mask in enumerate(masks):
+            before = self._forward[at](inputs[at], parameters[2 * at], parameters[2 * at + 1])
+            after = elementwise(self._activation[0], before) if self._activation else before.relu_()
+            activated.append((before, after))
+            inputs.append(after if mask is None else after * mask)
+        outputs = self._forward[-1](inputs[-1], parameters[-2], parameters[-1])
+        losses, slope = self._loss(outputs, target)
+        gradients: list[Tensor] = []
+        for at in range(len(masks), -1, -1):
+            gradients[:0] = self._by_weight[at](slope, inputs[at]), self._by_bias[at](slope)
+            if at:
+                slope = self._by_input[at](slope, parameters[2 * at])
+                slope = slope if (mask := masks[at - 1]) is None else slope.mul_(mask)
+                before, after = activated[at - 1]
+                if self._activation:
+                    slope = elementwise(self._activation[1], slope, before, after)
+                else:
+                    slope = _ATEN.threshold_backward.default(slope, after, 0)
+        return gradients, losses, outputs
+
+    def as_target(self, target: Tensor) -> Tensor:
+        """Return one member's targets as (rows, values)."""
+        target = target.reshape(len(target), -1)
+        return target if self.loss_name == "cross_entropy" else target.to(self._dtype)
+
+    def _cross_entropy(self, outputs: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        # With the classes on the middle axis, the kernel works along the rows, which are many more.
+        logs, target = self._log_softmax(outputs.mT.contiguous()), target.mT
+        slope = elementwise(torch.exp, logs).scatter_(1, target, -1.0, reduce="add")
+        return logs.gather(1, target).neg_(), slope.mT
+
+    def _binary_cross_entropy(self, outputs: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        losses = (1 - target) * outputs - elementwise(functional.logsigmoid, outputs)
+        return losses, elementwise(torch.sigmoid, outputs) - target
+
+    def _mse(self, outputs: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        errors = outputs - target
+        return errors * errors, errors + errors
+
+    def _l1(self, outputs: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        errors = outputs - target
+        return errors.abs(), errors.sign()
+
+
+def summed(losses: Tensor) -> np.ndarray:
+    """Return the sum over the last two axes, in float64. NumPy adds a row alike, however many there are."""
+    return losses.numpy().astype(np.float64).reshape(*losses.shape[:-2], -1).sum(axis=-1)
