@@ -111,7 +111,7 @@ class ArrayFile:
             names = container.names()
             advice = suggest(name, names)
             advice = advice if advice.startswith("Did") else f"Set {key} to one of them."
-            advice = f"It has: {listing(names, limit=30)}. {advice}" if names else "It holds none at all."
+            advice = f"It has: {listing(names, limit=30)}. {advice}" if names else "It holds none. Check the path."
             raise InputError(f'{label} has no array "{name}". {advice}', key) from None
         axes = self._data.row_axis
         axis = axes.get(name, 0) if isinstance(axes, dict) else axes if values.ndim > 1 else 0

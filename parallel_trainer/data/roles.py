@@ -72,7 +72,8 @@ def _table_roles(table: Table, data: Data) -> Roles:
     if "inputs" in given:
         return roles
     excluded, categorical, pictures = list(data.exclude), list(data.categorical), []
-    for name in default_columns(table, data.model_copy(update=roles.settings)):
+    candidates = default_columns(table, data.model_copy(update=roles.settings))
+    for name in candidates:
         column = table.columns[name]
         if images.lists_images(column):
             pictures.append(name)
@@ -90,6 +91,10 @@ def _table_roles(table: Table, data: Data) -> Roles:
         elif _has_many_strays(column):
             categorical.append(name)
             roles.notes.append(f'"{name}" has a few values, some of them text, so it is taken as categories.')
+    taken = {*excluded, roles.settings.get("id"), roles.settings.get("groups")}
+    if taken >= set(candidates):
+        cure = "Add columns of numbers or categories, or read text with data.dataset."
+        raise InputError(" ".join([f"No column of {table.files[0][0]} can be an input.", *roles.notes, cure]))
     if pictures:
         roles.notes = [note for note in roles.notes if note.startswith("Rows")]
         roles.notes.append(f'The input is the image that "{pictures[0]}" names. Other columns are left out.')
@@ -154,12 +159,14 @@ def _array_roles(file: ArrayFile, data: Data) -> Roles:
             shapes[name] = found.shape, found.dtype.kind != "U"
         except InputError as error:
             refusals.append(error)
+    if not shapes:
+        raise refusals[0] if refusals else InputError(f"{file.label} holds no arrays. Check that it is the right file.")
     targets = data.target_names
     if "targets" not in given:
         targets = [name for name in shapes if set(_words(name)) & _TARGET_WORDS and "names" not in name][:1]
         if not targets:
             message = f"It is not clear which array of {file.label} is the target. Name it with --target."
-            raise refusals[0] if refusals else InputError(f"{message} It has: {listing(shapes, limit=30) or 'none'}.")
+            raise InputError(f"{message} It has: {listing(file.names(), limit=30)}.")
         if targets != ["y"]:
             roles.warnings.append(
                 f"The target is taken to be {_quoted(targets)}. If it is not, run init with --target."
