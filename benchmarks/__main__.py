@@ -8,7 +8,7 @@ from pathlib import Path
 from parallel_trainer.environment import usable_cpus
 from parallel_trainer.runs.provenance import current_platform
 
-SUITES = ("throughput", "built_in")
+SUITES = ("throughput", "sweeps", "scaling", "memory", "built_in", "ranks", "portable", "data_cache", "large_data")
 
 
 def main() -> None:

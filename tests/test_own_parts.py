@@ -207,6 +207,15 @@ def test_outputs_that_outgrow_memory_or_are_not_kept_give_the_same_fingerprint(l
     assert not {"outputs", "targets"} & unkept.predictions.keys()
 
 
+def test_ragged_outputs_reach_the_out_of_fold_file_in_row_order(lab):
+    data = {"dataset": part("pipelines:Sentences"), "collate": part("pipelines:pad")}
+    lab.config({"data": data, "model": part("models:PerToken"), "loss": "cross_entropy", "evaluation.shard_size": 1})
+    saved = read_h5(lab.sweep().run / "trial-1/out-of-fold.h5")
+    assert saved["rows"].tolist() == list(range(60))
+    assert saved["targets"]["values"].tolist() == [token for row in range(60) for token in pipelines.Sentences()[row]]
+    assert saved["outputs"]["shapes"].tolist() == [[7, 2 + row % 5] for row in range(60)]
+
+
 def test_dice_equals_f1_on_each_mask():
     generator = torch.Generator().manual_seed(0)
     logits, masks = torch.randn(4, 3, 5, 5, generator=generator), torch.randint(3, (4, 5, 5), generator=generator)

@@ -44,10 +44,9 @@ def _sequence_conflicts(config: "Config") -> Iterator[str]:
         yield "a stream's next chunk needs the state that this one leaves. Set train.batches_per_round to 1."
     if config.is_streaming and config.sequences.step != 1:
         yield "a stream visits every frame in turn. Remove sequences.step; sequences.every thins the frames out."
-    if config.sequences.validation and config.split.model_dump(
-        include={"kind", "folds", "holdout"}, exclude_none=True
-    ) not in ({}, {"kind": "given"}):
-        yield "sequences.validation is the only fold, so split's kind, folds and holdout have no effect. Remove them."
+    chosen = config.split.model_dump(exclude={"seed", "test", "inner", "nested"}, exclude_defaults=True)
+    if config.sequences.validation and chosen not in ({}, {"kind": "holdout"}):
+        yield f"sequences.validation is the only fold, so split.{min(chosen)} has no effect. Remove it."
 
 
 def _optimizer_conflicts(config: "Config") -> Iterator[str]:

@@ -9,12 +9,14 @@ from parallel_trainer.config.built_in import DIGITS
 from parallel_trainer.config.data import Data
 from parallel_trainer.config.schema import Config
 from parallel_trainer.config.sections import Part, is_object
+from parallel_trainer.config.sequences import Recordings
 from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.data.dataset_source import DatasetSource
 from parallel_trainer.data.files import LENGTHS, ArrayFile, Location, open_arrays
 from parallel_trainer.data.source import Collate, Source
 from parallel_trainer.data.table import Table
 from parallel_trainer.data.targets import Targets
+from parallel_trainer.data.video.source import SequenceSource
 from parallel_trainer.errors import InputError
 from parallel_trainer.parts.library import Library
 
@@ -37,6 +39,8 @@ def open_data(
 
 
 def load_source(config: Config, library: Library) -> Source:
+    if config.sequences:
+        return SequenceSource(config, library.folder)
     opener = functools.partial(open_data, config.data, library)
     if config.data.dataset is not None:
         return DatasetSource(library, config, opener if config.data.path else None, _collate(config, library))
@@ -50,6 +54,7 @@ def resolve_data(data: Data, source: Source) -> Data:
     found: dict[str, Any] = {"task": targets.task, "channels": source.description.channels}
     if isinstance(source, ArraySource):
         found |= source.found
+    if isinstance(source, ArraySource | SequenceSource):
         found["classes"] = list(targets.classes) if targets.classes and not targets.shape else None
     return data.model_copy(update=found)
 
@@ -69,6 +74,8 @@ def load_like(
     labelled: bool = True,
 ) -> Source:
     """Load other rows, such as a test set, as the resolved `config` loaded the training data."""
+    if config.sequences:
+        return _load_videos_like(location, config, library, input_shapes, known, key, labelled)
     with open_data(config.data, library, location, key) as file:
         if file.table and not file.table.has_header:
             _check_positions(file.table, config.data, key)
@@ -84,6 +91,26 @@ def load_like(
             f"{list(input_shapes)}. Prepare both in the same way.",
             key,
         )
+    return source
+
+
+def _load_videos_like(
+    location: Location,
+    config: Config,
+    library: Library,
+    input_shapes: tuple[tuple[int, ...], ...],
+    known: Targets,
+    key: str,
+    labelled: bool,
+) -> Source:
+    """Their labels are looked for in the file that `sequences.labels` names."""
+    assert config.sequences is not None
+    if not isinstance(location, Path):
+        raise InputError("This run was trained on sequences. Give the path of frame folders, LMDB or HDF5.", key)
+    place = Recordings(path=str(location.absolute()), labels=config.sequences.labels)
+    source = SequenceSource(config, library.folder, place, known, labelled=labelled)
+    if (shapes := source.description.input_shapes) != input_shapes:
+        raise InputError(f"{location} gives the shape {shapes[0]}, but the training data {input_shapes[0]}.", key)
     return source
 
 

@@ -28,6 +28,7 @@ class Description:
     digest: str
     weights: np.ndarray | None = None  # float64, finite and at least 0; part of the digest
     ids: np.ndarray | None = None  # numbers or text; part of no digest
+    validation: np.ndarray | None = None  # rows that came from a source of their own, to be the only fold
 
 
 class Source(Protocol):

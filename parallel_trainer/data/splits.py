@@ -19,6 +19,8 @@ _TEST, _REPEAT, _INNER, _NESTED = range(4)
 
 def resolve_split(split: Split, data: Description) -> Split:
     """Fill in the kind and the number of folds, and check that they suit the data."""
+    if data.validation is not None:
+        return split.model_copy(update={"kind": "holdout"})
     strata = data.targets.strata
     kind = split.kind or split.implied_kind or default_kind(strata, data.groups)
     if data.groups is not None and kind in ("kfold", "stratified", "time_series"):
@@ -41,7 +43,9 @@ def resolve_split(split: Split, data: Description) -> Split:
 def draw_splits(config: Config, source: Source, library: Library, warn: Callable[[str], None]) -> Splits:
     """Draw the splits of a resolved config."""
     split, data = config.split, source.description
-    splitter = Splitter(split, data.targets.strata, data.groups, config.data.groups)
+    splitter = Splitter(
+        split, data.targets.strata, data.groups, "data.path" if config.sequences else config.data.groups
+    )
 
     def seed(*place: int) -> int:
         return entropy(split.seed, Purpose.SPLIT, *place) % 2**32
@@ -53,6 +57,8 @@ def draw_splits(config: Config, source: Source, library: Library, warn: Callable
     def draw(repeat: int) -> list[Pair]:
         # The first repeat is scikit-learn's with shuffle=True and random_state=split.seed.
         state = seed(_REPEAT, repeat) if repeat else split.seed
+        if data.validation is not None:
+            return [(np.setdiff1d(rows, data.validation), np.intersect1d(rows, data.validation))]
         if split.kind == "given":
             return given_folds(config, source, library, splitter, rows)
         if split.kind == "leave_one_group_out":

@@ -29,6 +29,7 @@ def export_models(request: ModelRequest, output: Path, emit: Emit) -> Path:
         "folds": [model.fold.label for model in saved.models],
         "fingerprints": [model.result.fingerprint for model in saved.models],
         "output": saved.config.model.output,
+        "targets_as": saved.config.loss.args.get("targets_as") if saved.config.loss else None,
         **_export_code(saved, output, emit),
     }
     write_json(output / "export.json", manifest)
@@ -41,8 +42,9 @@ def _export_code(saved: SavedModels, output: Path, emit: Emit) -> dict[str, Any]
     part, known, record = saved.config.model, saved.preprocessing, saved.run.record
     if part.is_built_in:
         targets, channels = known.targets, saved.config.data.channels or "first"
+        steps = saved.config.sequences is not None and not saved.config.sequences.per_step
         info = ModelInfo(
-            known.input_shapes, channels, targets.shape, targets.task, targets.classes, targets.outputs, "all"
+            known.input_shapes, channels, targets.shape, targets.task, targets.classes, targets.outputs, "all", steps
         )
         write_text(
             output / "code" / "exported_model.py", source_code(saved.library.find(part, "model")(info, **part.args))

@@ -53,7 +53,8 @@ def as_columns(arrays: dict[str, Any], data: Data) -> dict[str, np.ndarray] | No
             labels = arrays["classes"] if name == "probabilities" and "classes" in arrays else labels
             titles = [title] if table.shape[1] == 1 else [f"{title}_{label}" for label in labels]
             columns |= dict(zip(titles, table.T, strict=False))
-    if data.id is None or arrays.get("ids") is None:
+    if arrays.get("ids") is None:
         return columns
+    name = data.id or "id"  # frames have ids of their own
     # The id keeps the user's name even where that is one of ours, such as "row".
-    return {data.id: arrays["ids"]} | {f"{t}_" if t == data.id else t: column for t, column in columns.items()}
+    return {name: arrays["ids"]} | {f"{t}_" if t == name else t: column for t, column in columns.items()}

@@ -1,8 +1,10 @@
 """Each row's prediction from the fold that held it out, in row order."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
+import h5py
 import numpy as np
 
 from parallel_trainer.data.folds import FoldId
@@ -14,6 +16,10 @@ from parallel_trainer.runs.csv_file import write_csv
 from parallel_trainer.runs.folder import RunFolder
 from parallel_trainer.runs.preprocessing import read_preprocessing
 from parallel_trainer.training.outputs import join, leaves, map_leaves
+from parallel_trainer.training.spool import Spool
+
+_MOST_BYTES = 64 * 2**20
+_COPIED = ("rows", "outputs", "targets", "ids", "weights")
 
 
 def write_out_of_fold(run: RunFolder, trial: int, fold_count: int) -> None:
@@ -22,8 +28,9 @@ def write_out_of_fold(run: RunFolder, trial: int, fold_count: int) -> None:
     folds = [FoldId(number) for number in range(1, fold_count + 1)]
     if path.exists() or any(stored_result(run, trial, fold, epochs).status != "finished" for fold in folds):
         return
-    arrays = gather(run, trial, folds)
-    if arrays is None:
+    if (arrays := gather(run, trial, folds)) is None:
+        if (arrays := _gather_row_by_row(run, trial, folds)) is not None:
+            write_arrays(path, arrays)
         return
     if isinstance(arrays["outputs"], np.ndarray):
         targets = read_preprocessing(run.fold(trial, folds[0]).preprocessing).targets
@@ -35,11 +42,13 @@ def write_out_of_fold(run: RunFolder, trial: int, fold_count: int) -> None:
 
 
 def gather(run: RunFolder, trial: int, folds: Sequence[FoldId]) -> dict[str, Any] | None:
-    """Join the folds' predictions, by row and then by fold; None if they do not have one entry per row."""
+    """Join the folds' predictions, by row and then by fold; None if they are too large for memory, or ragged."""
+    if sum(run.fold(trial, fold).predictions.stat().st_size for fold in folds) > _MOST_BYTES:
+        return None
     pieces = []
     for fold in folds:
         stored = read_arrays(run.fold(trial, fold).predictions)
-        piece = {name: stored.get(name) for name in ("rows", "outputs", "targets", "ids", "weights")}
+        piece = {name: stored.get(name) for name in _COPIED}
         if any(len(array) != len(stored["rows"]) for _, array in leaves(piece, "")):
             return None
         pieces.append(piece | {"folds": np.full(len(stored["rows"]), fold.number)})
@@ -48,3 +57,35 @@ def gather(run: RunFolder, trial: int, folds: Sequence[FoldId]) -> dict[str, Any
         return None
     order = np.argsort(joined["rows"], kind="stable")
     return map_leaves(lambda array: array[order], joined)
+
+
+def _gather_row_by_row(run: RunFolder, trial: int, folds: Sequence[FoldId]) -> dict[str, Any] | None:
+    """As `gather`, with little memory; None if the outputs do not have one entry per row."""
+    with ExitStack() as opened:
+        files = [opened.enter_context(h5py.File(run.fold(trial, f).predictions, locking=False)) for f in folds]
+        sizes, spool = [len(file["rows"]) for file in files], Spool(run.trial_path(trial))
+        order = np.argsort(np.concatenate([file["rows"] for file in files]), kind="stable")
+        homes, places = np.repeat(range(len(files)), sizes)[order], np.concatenate(list(map(np.arange, sizes)))[order]
+        try:
+            for home, place in zip(homes.tolist(), places.tolist(), strict=True):
+                spool.add({name: _row(files[home].get(name), place, sizes[home]) for name in ("outputs", "targets")})
+        except IndexError:
+            return None
+        short = {
+            name: np.concatenate([file[name] for file in files])[order]
+            for name in ("rows", "ids", "weights")
+            if name in files[0]
+        }
+    return short | spool.joined() | {"folds": np.array([fold.number for fold in folds])[homes]}
+
+
+def _row(stored: Any, place: int, rows: int) -> Any:
+    if isinstance(stored, h5py.Group) and stored.keys() != {"values", "offsets", "shapes"}:
+        return {name: _row(item, place, rows) for name, item in stored.items()}
+    if stored is None:
+        return None
+    if len(stored if isinstance(stored, h5py.Dataset) else stored["shapes"]) != rows:
+        raise IndexError
+    if isinstance(stored, h5py.Dataset):
+        return stored[place : place + 1]
+    return stored["values"][slice(*stored["offsets"][place : place + 2])].reshape(1, *stored["shapes"][place])

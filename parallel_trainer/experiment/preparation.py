@@ -1,7 +1,7 @@
 """From a checked config to an experiment that is ready to train. Bad input is found here, before any worker."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from parallel_trainer.errors import InputError, counted, listing
 from parallel_trainer.experiment.warm_start import WarmWeights, load_warm_weights
 from parallel_trainer.parts.library import Library
 from parallel_trainer.runs import tensorboard
+from parallel_trainer.training.channels_last import suits_channels_last
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.trial import Trial, load_trial, resolve
 
@@ -45,7 +46,7 @@ def prepare(checked: CheckedConfig, objects: Mapping[str, Any], warn: Callable[[
     trials: dict[int, Trial] = {}
     for number, given in enumerate(checked.trials, 1):
         # Trials share their data wherever the settings that shape it agree.
-        key = repr((given.data, given.loss, given.model.is_built_in))
+        key = repr((given.data, given.loss, given.model.is_built_in, given.sequences, given.is_streaming))
         source = sources[key][0] if key in sources else load_source(given, library)
         split = trials[1].config.split if trials else resolve_split(given.split, source.description)
         config = resolve(given, source, library).model_copy(update={"split": split})
@@ -65,9 +66,18 @@ def prepare(checked: CheckedConfig, objects: Mapping[str, Any], warn: Callable[[
     by_trial = {n: warm[repr(trial.config.warm_start)] for n, trial in trials.items() if trial.config.warm_start}
     experiment = Experiment(checked, library, trials, splits, by_trial)
     # A built-in model checks its arguments as it is built. The user's own may be slow or fail, so it waits its turn.
-    for trial in {repr((t.config.model, t.config.data)): t for t in trials.values()}.values():
-        if trial.config.model.is_built_in:
-            experiment.outline(trial.number, ALL).build_model()
+    suits: dict[str, bool] = {}
+    for number, trial in trials.items():
+        config, fold = trial.config, experiment.outline(number, ALL)
+        if (
+            key := repr((config.model, config.data, config.sequences, config.layers, config.train.channels_last))
+        ) not in suits:
+            if config.model.is_built_in:
+                fold.build_model()
+            suits[key] = config.train.channels_last is None and suits_channels_last(fold)
+        if config.train.channels_last is None:
+            train = config.train.model_copy(update={"channels_last": suits[key]})
+            trials[number] = replace(trial, config=config.model_copy(update={"train": train}))
     return experiment
 
 

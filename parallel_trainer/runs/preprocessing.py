@@ -13,6 +13,19 @@ from parallel_trainer.data.targets import Targets
 from parallel_trainer.runs.files import read_json, write_json
 from parallel_trainer.training.fold import Fold
 
+_OF_SEQUENCES = {
+    "every",
+    "length",
+    "step",
+    "crop",
+    "colours",
+    "axes",
+    "per_step",
+    "truncate",
+    "remember",
+    "reinitialise_every",
+}
+
 
 @dataclass(frozen=True)
 class Preprocessing:
@@ -31,6 +44,9 @@ def write_preprocessing(path: Path, fold: Fold) -> None:
         {"name": name, "type": kind, **_entry(scaling)}
         for (name, kind), scaling in zip(data.input_types.items(), fold.scalings, strict=False)  # a Dataset has none
     ]
+    sequences = fold.config.sequences and fold.config.sequences.model_dump(include=_OF_SEQUENCES)
+    if sequences:
+        inputs = [{"name": "frames", "type": "float", **_entry(fold.scalings[0])}]
     for entry, keyword in zip(inputs, data.keywords or (), strict=False):
         entry["keyword"] = keyword
     targets = description.targets
@@ -43,6 +59,8 @@ def write_preprocessing(path: Path, fold: Fold) -> None:
         "classes": targets.classes,
         "target_shape": targets.shape,
         "images": data.images.model_dump(exclude={"folder"}) if data.images.size else None,
+        "sequences": {**sequences, "streaming": fold.config.is_streaming} if sequences else None,
+        "per_step_outputs": fold.info.per_step_outputs,
         "missing": data.table.missing,
         "target_scaling": _entry(fold.scalings[-1]) if data.normalize_targets != "none" else None,
         "outputs": targets.outputs,

@@ -59,10 +59,10 @@ class SequenceSource:
             config.data.channels or ("first" if own.per_step or own.axes or frames.ndim > 2 else "last"),
             targets,
             np.repeat([video.name for video in videos], lengths),
-            values_digest(lengths, targets.values, self._frames_digest(rows)),
+            values_digest(np.append(lengths, held_out_from), targets.values, self._frames_digest(rows)),
             ids=np.array([f"{video.name}-{frame + 1}" for video in videos for frame in video.frames]),
+            validation=rows[held_out_from:] if held_out_from < len(rows) else None,
         )
-        self.validation_rows = rows[held_out_from:]
 
     def fit(self, rows: np.ndarray) -> Scalings:
         if self._config.pixel_mean is not None:

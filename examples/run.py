@@ -1,0 +1,55 @@
+"""Runs each example on one worker, on three, and with a stop and a resume, and checks that the fingerprints agree.
+
+python examples/run.py [NAME …]
+"""
+
+import json
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+
+
+def train(config: Path, folder: str, out: str, threads: int, *, stop: bool = False) -> dict:
+    command = [
+        sys.executable,
+        HERE.parent / "cli.py",
+        "train",
+        config,
+        "--json",
+        "--out",
+        out,
+        "--threads",
+        str(threads),
+    ]
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        while stop and (line := process.stderr.readline()):
+            if " epoch 1:" in line:
+                process.send_signal(signal.SIGINT)
+                break
+        answer, messages = process.communicate()
+    if process.returncode != (128 + signal.SIGINT if stop else 0):
+        raise SystemExit(f"{config.name} ended with status {process.returncode}:\n{messages}")
+    return json.loads(answer)
+
+
+def check(config: Path) -> bool:
+    with tempfile.TemporaryDirectory() as folder:
+        if config.stem == "table":
+            subprocess.run([sys.executable, config.with_suffix(".py")], cwd=folder, check=True, capture_output=True)
+            print("table: submission.csv begins", *Path(folder, "submission.csv").read_text().split()[:2])
+        train(config, folder, "stopped", 3, stop=True)
+        results = [train(config, folder, *way) for way in (("one", 1), ("three", 3), ("stopped", 2))]
+    agree = len({result["fingerprint"] for result in results}) == 1
+    figures = ", ".join(f"{name} {value:.3f}" for name, value in results[0]["folds"][0]["metrics"].items())
+    print(f"{config.stem}: {figures}; 1 worker, 3 workers and a resume {'agree' if agree else 'DIFFER'}", flush=True)
+    return agree
+
+
+if __name__ == "__main__":
+    configs = [path for path in sorted(HERE.glob("*/*.yaml")) if path.stem in sys.argv[1:] or not sys.argv[1:]]
+    agreements = [check(config) for config in configs]
+    sys.exit(0 if agreements and all(agreements) else 1)
