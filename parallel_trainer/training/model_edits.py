@@ -40,7 +40,7 @@ def edit_model(model: nn.Module, config: Config, seed_initialiser: Callable[[int
 
 
 def convolutions(model: nn.Module) -> list[nn.Module]:
-    return [layer for layer in model.modules() if type(layer) in (nn.Conv2d, nn.ConvTranspose2d, nn.LazyConv2d)]
+    return [layer for layer in model.modules() if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d)]
 
 
 def _tie(model: nn.Module, names: list[str]) -> None:
