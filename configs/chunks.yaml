@@ -1,4 +1,4 @@
-# A classifier on an endless stream, on the built-in digits. See docs/recipes.md.
+# A classifier on an endless stream, on the built-in digits. See docs/optimisation.md.
 #   parallel-trainer train configs/chunks.yaml
 #   parallel-trainer test RUN --epoch 4
 # For photographs in class folders: --set data.path=/path/to/images --set data.transform=flip_and_crop

@@ -1,4 +1,4 @@
-# A pose trainer and tester, on generated figures. See docs/recipes.md.
+# A pose trainer and tester, on generated figures. See docs/optimisation.md.
 #   parallel-trainer train configs/pose.yaml
 #   parallel-trainer test RUN --epoch 3
 # For your own grey images (N, H, W) and joints (N, J, 2), as x and y in pixels:

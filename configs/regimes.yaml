@@ -1,4 +1,4 @@
-# k-fold training that backs off when it stalls. See docs/recipes.md.
+# k-fold training that backs off when it stalls. See docs/optimisation.md.
 #   parallel-trainer sweep configs/regimes.yaml [--strategy 1] [--patience 3]
 # For your own inputs (N, I, E), target embeddings (N, K, E) and outcomes (±1), with K as `slots`:
 #   --set 'data={path: /path/to/pairs.npz, inputs: x, targets: {embeddings: e, outcomes: y}}'

@@ -1,4 +1,4 @@
-# Caffe-style optimisation, on the built-in digits. See docs/recipes.md.
+# Caffe-style optimisation, on the built-in digits. See docs/optimisation.md.
 #   parallel-trainer sweep configs/toolbox.yaml [--set schedule=sched_6x1e-2_8x1e-3]
 # For your own images: --set data.path=/path/to/mnist.npz
 data: {path: builtin:digits, normalize: standard}

@@ -1,4 +1,4 @@
-"""Runs the real command line in real processes, without paying for torch's import each time.
+"""Runs the real command line in real processes, without paying for the slow imports each time.
 
 A command is forked from the test's process into a session of its own. A `hook` runs in that fork first, so what it
 patches reaches the coordinator and all its workers. Every command is checked to leave no process behind.
@@ -19,7 +19,9 @@ from pathlib import Path
 import h5py
 import numpy as np
 import psutil
-import torch._dynamo  # noqa: F401  # or every fork that meets torch.optim would spend seconds on it
+import sklearn.datasets
+import sklearn.model_selection  # noqa: F401
+import torch._dynamo  # noqa: F401
 from safetensors.numpy import load_file
 
 import parallel_trainer.experiment.run

@@ -1,5 +1,6 @@
 """`test`, `predict` and `export`: the commands that use a run's saved models."""
 
+import time
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +31,9 @@ def test(epoch: Any, data: Path | None, threads: int | None, **choice: Any) -> A
     from parallel_trainer.terminal.progress import Display
     from parallel_trainer.terminal.results import run_text
 
+    started = time.perf_counter()
     result = test_models(request, epoch, data, Display())
-    return Answer(result.to_dict(), run_text(result))
+    return Answer(result.to_dict(), f"{run_text(result)}\nTime:        {time.perf_counter() - started:.1f} s")
 
 
 @click.command()

@@ -45,6 +45,7 @@ REGRESSION_METRICS = {"rmse", "mae", "r2"}
 LOWER_IS_BETTER = {"top_k_error", "log_loss", "rmse", "mae", "mpjpe"}
 # Means over rows, which workers compute shard by shard. The others need all the rows at once.
 PER_ROW_METRICS = {"accuracy", "top_k_error", "log_loss", "mae", "dice"}
+FROM_SCIKIT_LEARN = {"f1", "roc_auc", "average_precision"}
 # Called as a user's metric is, with outputs and targets, whatever the task.
 TASK_FREE_METRICS = {"dice", "mpjpe"}
 

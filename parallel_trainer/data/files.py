@@ -12,9 +12,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from parallel_trainer import aside
 from parallel_trainer.config.built_in import DIGITS
 from parallel_trainer.config.data import Data
-from parallel_trainer.data import hdf5, table_files
+from parallel_trainer.data import hdf5, scikit, table_files
 from parallel_trainer.data.arrays import is_ragged, padded, plain
 from parallel_trainer.data.cache import realise
 from parallel_trainer.data.frames import frame_table, joined_table, named_table
@@ -148,7 +149,7 @@ def open_arrays(location: Location, key: str, data: Data | None = None) -> Itera
             elif isinstance(location, Mapping):
                 parts = [("the data", _InMemory(location))]
             elif location == DIGITS:
-                parts = [(DIGITS, _InMemory(_digits()))]
+                parts = [(DIGITS, _InMemory(aside.call(scikit.digits)))]
             else:
                 parts = [(str(path), _open(path, key, data, stack)) for path in expand(location)]
             file = ArrayFile(parts, data)
@@ -217,10 +218,3 @@ class _InMemory:
 
     def load(self, name: str) -> np.ndarray:
         return np.asarray(self._arrays[name])
-
-
-def _digits() -> dict[str, np.ndarray]:
-    from sklearn.datasets import load_digits
-
-    digits = load_digits()
-    return {"x": digits.images[:, None], "y": digits.target}

@@ -1,25 +1,25 @@
 """The kinds of split, on scikit-learn's splitters. None puts a group on both sides."""
 
 import math
-import warnings
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from sklearn import model_selection
 
+from parallel_trainer import aside
 from parallel_trainer.config.data import Split
+from parallel_trainer.data import scikit
+from parallel_trainer.data.scikit import Recipe
 from parallel_trainer.errors import InputError, counted
 
 Pair = tuple[np.ndarray, np.ndarray]
 """Training rows and held-out rows."""
 
-_K_FOLDS: dict[str, Callable[..., Any]] = {
-    "kfold": model_selection.KFold,
-    "stratified": model_selection.StratifiedKFold,
-    "group": model_selection.GroupKFold,
-    "stratified_group": model_selection.StratifiedGroupKFold,
+_K_FOLDS = {
+    "kfold": "KFold",
+    "stratified": "StratifiedKFold",
+    "group": "GroupKFold",
+    "stratified_group": "StratifiedGroupKFold",
 }
 
 
@@ -43,35 +43,35 @@ class Splitter:
                 f"{key} is {count}, but {what} only {unit}.\nSet {key} to {available} or fewer{other}.", key
             )
         if self.config.kind == "time_series":
-            return self.apply(model_selection.TimeSeriesSplit(count, gap=self.config.gap), rows, key)
+            return self.apply(Recipe("TimeSeriesSplit", {"n_splits": count, "gap": self.config.gap}), rows, key)
         kind = self.config.kind if self.config.kind in _K_FOLDS else default_kind(self.strata, self.groups)
-        return self.apply(_K_FOLDS[kind](count, shuffle=True, random_state=seed), rows, key)
+        return self.apply(Recipe(_K_FOLDS[kind], {"n_splits": count, "shuffle": True, "random_state": seed}), rows, key)
 
     def one_group_out(self, rows: np.ndarray) -> list[Pair]:
-        return self.apply(model_selection.LeaveOneGroupOut(), rows, "split.kind")
+        return self.apply(Recipe("LeaveOneGroupOut", {}), rows, "split.kind")
 
     def carve(self, rows: np.ndarray, fraction: float, seed: int, key: str) -> Pair:
         """Set a fraction aside: of the groups, or the latest rows, or of each class."""
         if self.config.kind == "time_series":
             start = len(rows) - math.ceil(fraction * len(rows))
             return rows[: max(0, start - self.config.gap)], rows[start:]
-        splitter = model_selection.ShuffleSplit
+        splitter = "ShuffleSplit"
         if self.groups is not None:
-            splitter = model_selection.GroupShuffleSplit
+            splitter = "GroupShuffleSplit"
         elif self.strata is not None and self.config.kind != "kfold":
             counts = np.unique(self.strata[rows], return_counts=True)[1]
             if counts.min() > 1 and len(counts) + 1 <= min(fraction, 1 - fraction) * len(rows):
-                splitter = model_selection.StratifiedShuffleSplit
-        return self.apply(splitter(1, test_size=fraction, random_state=seed), rows, key)[0]
+                splitter = "StratifiedShuffleSplit"
+        return self.apply(Recipe(splitter, {"n_splits": 1, "test_size": fraction, "random_state": seed}), rows, key)[0]
 
     def apply(self, splitter: Any, rows: np.ndarray, key: str, features: np.ndarray | None = None) -> list[Pair]:
         """Run a scikit-learn splitter on a subset of the rows."""
         strata = None if self.strata is None else self.strata[rows]
         groups = None if self.groups is None else self.groups[rows]
         try:
-            with warnings.catch_warnings(action="ignore", category=UserWarning):  # we give our own
-                found: Iterable[Pair] = splitter.split(rows if features is None else features, strata, groups)
-                return [(np.sort(rows[train]), np.sort(rows[held_out])) for train, held_out in found]
+            arguments = splitter, rows if features is None else features, strata, groups
+            found = aside.call(scikit.split, *arguments) if isinstance(splitter, Recipe) else scikit.split(*arguments)
+            return [(np.sort(rows[train]), np.sort(rows[held_out])) for train, held_out in found]
         except ValueError as error:
             message = f"{counted(rows, 'row')} cannot be split as asked: {error}\nChange {key} or split.kind."
             raise InputError(message, key) from None

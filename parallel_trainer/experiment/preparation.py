@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from parallel_trainer import aside
 from parallel_trainer.config.loading import CheckedConfig
 from parallel_trainer.config.schema import Config
 from parallel_trainer.data.folds import ALL, FoldId, Splits
@@ -63,6 +64,7 @@ def prepare(checked: CheckedConfig, objects: Mapping[str, Any], warn: Callable[[
     if first.config.logging.tensorboard:
         tensorboard.check_installed()
     splits = draw_splits(first.config, first.source, library, warn)
+    aside.end()
     by_trial = {n: warm[repr(trial.config.warm_start)] for n, trial in trials.items() if trial.config.warm_start}
     experiment = Experiment(checked, library, trials, splits, by_trial)
     # A built-in model checks its arguments as it is built. The user's own may be slow or fail, so it waits its turn.

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy import special
 
 from parallel_trainer.config.data import Task
 from parallel_trainer.errors import InputError
@@ -25,11 +24,18 @@ def estimates(outputs: Any, task: Task) -> np.ndarray:
     if task == "regression":
         return values
     if task == "multilabel":
-        return special.expit(values)
+        return _sigmoid(values)
     if values.ndim == 1 or values.shape[1] == 1:
         logits = values[:, None] if values.ndim == 1 else values
-        return special.expit(np.concatenate([-logits, logits], axis=1))
-    return special.softmax(values, axis=1)
+        return _sigmoid(np.concatenate([-logits, logits], axis=1))
+    shares = np.exp(values - values.max(axis=1, keepdims=True))
+    return shares / shares.sum(axis=1, keepdims=True)
+
+
+def _sigmoid(logits: np.ndarray) -> np.ndarray:
+    """Not SciPy's, whose import costs more than a small fold."""
+    with np.errstate(over="ignore"):
+        return 1 / (1 + np.exp(-logits))
 
 
 def decisions(probabilities: np.ndarray, task: Task) -> np.ndarray:

@@ -1,6 +1,7 @@
 """A trial: one config with every default filled in, its data loaded and its parts found."""
 
 import functools
+import importlib
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from parallel_trainer.config.built_in import REGRESSION_METRICS, TASK_FREE_METRICS
+from parallel_trainer.config.built_in import FROM_SCIKIT_LEARN, REGRESSION_METRICS, TASK_FREE_METRICS
 from parallel_trainer.config.schema import Config, Loss, Metric
 from parallel_trainer.config.sections import Part
 from parallel_trainer.data.loading import resolve_data
@@ -72,6 +73,8 @@ def load_trial(number: int, config: Config, source: Source, test_source: Source 
         check_arguments(found, part.model_copy(update={"args": own}), key, complete=False)
         return found
 
+    if any(metric.name in FROM_SCIKIT_LEARN for metric in config.metrics or []):
+        importlib.import_module("sklearn.metrics")  # once, and not again in every process that is forked
     factory = library.find(config.model, "model")
     if not isinstance(factory, nn.Module):
         check_arguments(factory, config.model, "model", complete=True, supplied="info")
