@@ -3,12 +3,14 @@
 python -m tests.portable_check      (needs qemu-x86_64, from Debian's qemu-user; takes some minutes)
 """
 
+import functools
 import json
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -40,7 +42,7 @@ SWEEPS = {
     ),
     "portable, by precision": (
         {"train.portable": True, "model": part("portable:cnn"), "optimizer.clip_norm": 0.5},
-        {"train.precision": ["float64", "bfloat16"]},
+        {"train.precision": ["float32", "float64", "bfloat16"]},
     ),
 }
 
@@ -48,23 +50,24 @@ SWEEPS = {
 def fingerprints(lab, cpu):
     """Return each trial's settings and fingerprint, having seen that every worker was emulated too."""
     emulator = [] if cpu == "native" else [EMULATOR, "-cpu", cpu]
-    arguments = map(str, lab.arguments("sweep", "--folds", 1, threads=2))
+    arguments = map(str, lab.arguments("sweep", "--folds", 1, "--fresh", threads=2, out=cpu))
+    answer, log = lab.path / f"{cpu}.json", lab.path / f"{cpu}.log"
     # With its environment in place the program does not start itself again, which would leave the emulator.
-    with (lab.path / "out").open("w+") as out, (lab.path / "err").open("w+") as err:
+    with answer.open("w") as out, log.open("w") as err:
         command = [*emulator, sys.executable, ROOT / "cli.py", *arguments]
         process = psutil.Popen(command, cwd=lab.path, env=coordinator_environment(), stdout=out, stderr=err)
         programs = {}
         while process.poll() is None:
-            time.sleep(0.05)
+            time.sleep(0.2)
             with suppress(psutil.Error):
                 family = [process, *process.children(recursive=True)]
                 programs |= {member.pid: Path(name).name for member in family if (name := member.exe())}
     if process.returncode:
-        raise SystemExit(f"{subprocess.list2cmdline(command)} failed:\n{(lab.path / 'err').read_text()}")
-    ours = [name for name in programs.values() if not name.startswith("git")]
+        raise SystemExit(f"{subprocess.list2cmdline(command)} failed:\n{log.read_text()}")
+    ours = [name for name in programs.values() if name == EMULATOR or "python" in name]  # not git or uname
     if emulator and (len(ours) < 4 or set(ours) != {EMULATOR}):
         raise SystemExit(f"The coordinator, the template and two workers should be emulated, but ran {ours}.")
-    result = json.loads((lab.path / "out").read_text())
+    result = json.loads(answer.read_text())
     return {
         label(*trial["settings"].values()): fold["fingerprint"]
         for trial, fold in zip(result["trials"], result["folds"], strict=True)
@@ -84,7 +87,8 @@ def main():
         lab.data(**blobs(192, (1, 6, 6)))
         for name, (settings, grid) in SWEEPS.items():
             lab.config({**COMMON, **settings, "grid": grid})
-            found = [fingerprints(lab, cpu) for cpu in CPUS]
+            with ThreadPoolExecutor() as threads:
+                found = list(threads.map(functools.partial(fingerprints, lab), CPUS))
             for trial in found[0]:
                 prints = [each[trial] for each in found]
                 same = len(set(prints)) == 1
