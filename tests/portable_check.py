@@ -32,7 +32,7 @@ COMMON = {
     "metrics": ["log_loss", "roc_auc"],
     "evaluation": {"monitor": "log_loss", "report": "best"},
 }
-MODELS = {"model": [part(f"portable:{name}") for name in ("mlp", "cnn", "Lstm", "Transformer")]}
+MODELS = {"model": [part(f"portable:{name}") for name in ("mlp", "cnn", "Lstm", "Transformer")] + ["mlp", "cnn"]}
 SWEEPS = {
     "default": ({}, {"model": MODELS["model"][:2]}),  # oneDNN's LSTM crashes the emulator
     "portable": ({"train.portable": True}, MODELS),
@@ -75,13 +75,13 @@ def fingerprints(lab, cpu):
 
 
 def label(setting):
-    return (setting["name"] if isinstance(setting, dict) else setting).rpartition(":")[2]
+    return Path(setting["name"] if isinstance(setting, dict) else setting).name
 
 
 def main():
     if reason := why_not_portable() or (not shutil.which(EMULATOR) and f"{EMULATOR} is not installed"):
         return f"Not run: {reason}."
-    print(f"{'':36}" + "".join(f"{cpu:14}" for cpu in CPUS))
+    print(f"{'':42}" + "".join(f"{cpu:14}" for cpu in CPUS))
     failed = False
     with tempfile.TemporaryDirectory() as scratch, Lab(Path(scratch)) as lab:
         lab.data(**blobs(192, (1, 6, 6)))
@@ -94,7 +94,7 @@ def main():
                 same = len(set(prints)) == 1
                 failed |= same != (name != "default")
                 row = "".join(f"{each[:12]:14}" for each in prints)
-                print(f"{f'{name}: {trial}':36}{row}{'same' if same else 'differ'}", flush=True)
+                print(f"{f'{name}: {trial}':42}{row}{'same' if same else 'differ'}", flush=True)
     return "Failed: portable mode must give the same bits, and the default mode must not." if failed else 0
 
 
