@@ -28,12 +28,14 @@ format: install
 	$(BIN)/ruff format .
 
 benchmark: install
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --requirement benchmarks/requirements.txt
 	$(BIN)/python -m benchmarks
 
 chaos: install
 	$(BIN)/python -m tests.chaos --kills 200
 
 examples: install
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --requirement examples/requirements.txt
 	$(BIN)/python examples/run.py
 
 # With the torch that the machine already has: .venv holds the CPU build.

@@ -18,10 +18,12 @@ def call(function: str, *arguments: Any, portable: bool = False) -> Any:
     """Return `function(*arguments, emit)`, and show its progress. `function` is `module:name` within this package."""
     here = not portable or enter_portable_mode()
 
-    from parallel_trainer.experiment.bridge import call_elsewhere, find
+    from parallel_trainer.experiment.bridge import call_elsewhere, find_at_start
     from parallel_trainer.terminal.progress import Display
 
     with Display() as display:
         return (
-            find(function)(*arguments, display) if here else call_elsewhere(function, arguments, display, portable=True)
+            find_at_start(function)(*arguments, display)
+            if here
+            else call_elsewhere(function, arguments, display, portable=True)
         )

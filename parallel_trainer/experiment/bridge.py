@@ -4,6 +4,7 @@ The caller's process may have used threads, CUDA or another hash seed, and has g
 interpreter sees none of that, changes none of it, and never imports the caller's `__main__`.
 """
 
+import gc
 import importlib
 import io
 import pickle
@@ -20,7 +21,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
-from parallel_trainer import errors
+from parallel_trainer import aside, errors
 from parallel_trainer.engine.channel import Channel
 from parallel_trainer.environment import coordinator_environment, die_with_parent
 from parallel_trainer.errors import InputError, Stopped, TrainerError, TrainingError
@@ -106,7 +107,7 @@ def serve() -> None:
     with suppress(ConnectionError):
         function, payload = channel.receive()
         try:
-            reply: _Returned | TrainerError = _Returned(find(function)(*pickle.loads(payload), channel.send))
+            reply: _Returned | TrainerError = _Returned(find_at_start(function)(*pickle.loads(payload), channel.send))
         except Exception as error:
             reply = errors.portable(error)
         channel.send(reply)
@@ -117,6 +118,18 @@ def serve() -> None:
 def find(function: str) -> Any:
     module, _, name = function.partition(":")
     return getattr(importlib.import_module(f"parallel_trainer.{module}"), name)
+
+
+def find_at_start(function: str) -> Any:
+    """As `find`, in a process of our own that has yet to import torch."""
+    if function.startswith("experiment.run:"):
+        aside.begin()
+    gc.disable()  # imports make no garbage, and the collector would search their objects again and again
+    try:
+        return find(function)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @contextmanager

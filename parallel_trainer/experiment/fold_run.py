@@ -47,11 +47,12 @@ class FoldRun:
         self._last: EpochEnd | None = None
 
     def run(self) -> FoldResult:
+        """Train alone, to the end."""
         try:
             next(self.turns(stacked=False))
         except StopIteration as end:
             return end.value
-        raise AssertionError
+        raise AssertionError("only a stacked fold takes turns")
 
     def turns(self, *, stacked: bool) -> Generator[Member, None, FoldResult]:
         """Train to the end. If `stacked`, stop before each epoch's rounds, so that a stack may take them."""

@@ -1,8 +1,9 @@
-"""One job: hold its fold, put it on an engine, and turn a failure into an outcome."""
+"""Jobs at work: hold each fold, put it on an engine or in a stack, and turn a failure into an outcome."""
 
-from contextlib import ExitStack
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, suppress
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from parallel_trainer.engine.devices import explained
 from parallel_trainer.engine.distributed import DistributedEngine
@@ -14,6 +15,7 @@ from parallel_trainer.experiment.fold_run import FoldRun
 from parallel_trainer.experiment.plan import FoldHost, Job, Plan
 from parallel_trainer.experiment.results import FoldResult
 from parallel_trainer.experiment.stored import blank_result, store_result
+from parallel_trainer.training.stacks.stack import Member, Stack
 
 
 class Outcome(NamedTuple):
@@ -21,16 +23,49 @@ class Outcome(NamedTuple):
     bad_input: bool = False
 
 
-def run_fold(
+Group = tuple[Job, ...]
+"""Folds that one process takes on together: a single one, or a stack."""
+
+
+def run_group(
+    plan: Plan, jobs: Group, host: FoldHost, template: Template | None, **options: Any
+) -> Iterator[tuple[Job, Outcome]]:
+    """Yield each fold's outcome as it ends. Only a stop or a full disk, which concern every fold, is raised."""
+    stacked = len(jobs) > 1
+    turns = {job: _turns(plan, job, host, None if stacked else template, stacked=stacked, **options) for job in jobs}
+    stack = None
+    try:
+        while turns:
+            members = []
+            for job, turn in list(turns.items()):
+                try:
+                    members.append(next(turn))
+                except StopIteration as end:
+                    del turns[job]
+                    yield job, end.value
+            if members:
+                stack = stack or Stack(members)
+                stack.train_epoch(members, host.check)
+    except Stopped as stop:
+        for turn in turns.values():
+            with suppress(Stopped, StopIteration):
+                turn.throw(stop)  # so that it saves
+        raise
+    finally:
+        for turn in turns.values():
+            turn.close()
+
+
+def _turns(
     plan: Plan,
     job: Job,
     host: FoldHost,
     template: Template | None,
     *,
+    stacked: bool,
     isolate: bool = False,
     ranks: Ranks | None = None,
-) -> Outcome:
-    """Train a fold. Its failure is an outcome; only a stop or a full disk, which concern every fold, is raised."""
+) -> Generator[Member, None, Outcome]:
     folder = plan.folder.fold(*job)
     with ExitStack() as held:
         locked = False
@@ -44,7 +79,7 @@ def run_fold(
                 DistributedEngine(fold, host, ranks) if ranks else LocalEngine(fold, host, template, isolate=isolate)
             )
             with engine:
-                return Outcome(FoldRun(plan, fold, engine.network, engine, host).run())
+                return Outcome((yield from FoldRun(plan, fold, engine.network, engine, host).turns(stacked=stacked)))
         except (Stopped, StorageError):
             raise
         except Exception as raised:

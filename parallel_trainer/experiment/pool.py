@@ -1,6 +1,6 @@
 """Several folds through one pool of workers.
 
-    supervisor ── job, number of workers ──▶ runner 1 (trains a whole fold, with no barrier)
+    supervisor ── job, number of workers ──▶ runner 1 (trains a whole fold or stack, with no barrier)
                ◀── events, outcome ──────────┘
                ── more workers ────────────▶ runner 2 ──▶ worker, worker, …
 
@@ -24,7 +24,7 @@ from parallel_trainer.engine.template import Child, Template
 from parallel_trainer.engine.watchdog import TICK_SECONDS, Watchdog
 from parallel_trainer.errors import Stopped, TrainerError
 from parallel_trainer.experiment.events import Advance, Event, Message, Notice, name_fold
-from parallel_trainer.experiment.jobs import Outcome, run_fold
+from parallel_trainer.experiment.jobs import Group, Outcome, run_group
 from parallel_trainer.experiment.plan import Job, LocalHost, Plan
 from parallel_trainer.experiment.stored import blank_result
 
@@ -36,8 +36,13 @@ class _Allowance(NamedTuple):
     gpus: Sequence[str]
 
 
-class _Order(NamedTuple):
+class _Ended(NamedTuple):
     job: Job
+    outcome: Outcome
+
+
+class _Order(NamedTuple):
+    jobs: Group
     allowance: _Allowance
     isolate: bool
 
@@ -46,15 +51,16 @@ class _Order(NamedTuple):
 class _Runner:
     child: Child
     watchdog: Watchdog
-    job: Job
+    jobs: Group  # that have not ended
+    appetite: int
     places: list[int]  # one for each of its workers
     messages: int = 0
 
 
 class Pool:
-    """`appetites` gives, for each fold in the order of training, the most workers that it can feed."""
+    """`appetites` gives, for each fold or stack in the order of training, the most workers that it can feed."""
 
-    def __init__(self, plan: Plan, appetites: Mapping[Job, int], template: Template, host: LocalHost) -> None:
+    def __init__(self, plan: Plan, appetites: Mapping[Group, int], template: Template, host: LocalHost) -> None:
         self._appetites, self._template = appetites, template
         self._threads, self._gpus, self._stop, self._emit = host.workers, host.gpus, host.stop, host.emit
         self._timeout_seconds = plan.trials[1].config.workers.timeout_seconds
@@ -88,15 +94,18 @@ class Pool:
             place = free.popleft()
             child = self._idle.pop(place, None) or self._template.start(_serve)
             child.channel.socket.settimeout(self._timeout_seconds)
-            self._runners.append(_Runner(child, Watchdog(self._timeout_seconds), self._queue.popleft(), [place]))
+            jobs = self._queue.popleft()
+            self._runners.append(
+                _Runner(child, Watchdog(self._timeout_seconds), jobs, self._appetites.get(jobs, 1), [place])
+            )
         while self._idle:
             self._idle.popitem()[1].end()
-        while free and (hungry := [r for r in self._runners if len(r.places) < self._appetites[r.job]]):
+        while free and (hungry := [r for r in self._runners if len(r.places) < r.appetite]):
             min(hungry, key=lambda runner: len(runner.places)).places.append(free.popleft())
         for runner in self._runners:
             if runner not in before:
                 # After a death, shards go to a process of their own, so that one which crashes can be named.
-                _tell(runner, _Order(runner.job, self._allowance(runner), isolate=self._deaths[runner.job] > 0))
+                _tell(runner, _Order(runner.jobs, self._allowance(runner), isolate=self._deaths[runner.jobs[0]] > 0))
             elif len(runner.places) != before[runner]:
                 _tell(runner, self._allowance(runner))
 
@@ -128,30 +137,36 @@ class Pool:
             yield from self._lose(runner)
             return
         runner.messages += 1
-        if isinstance(message, Outcome | TrainerError):
-            self._runners.remove(runner)
-            if self._gpus and not (isinstance(message, Outcome) and message.result.status == "finished"):
-                runner.child.end()  # after some errors, CUDA refuses all further work
-            else:
-                self._idle[runner.places[0]] = runner.child
-            if isinstance(message, Outcome):
-                yield runner.job, message
-            else:
-                self._wind_down(message)
+        if isinstance(message, _Ended):
+            runner.jobs = tuple(job for job in runner.jobs if job != message.job)
+            if not runner.jobs:
+                self._release(runner, sound=message.outcome.result.status == "finished")
+            yield message
+        elif isinstance(message, TrainerError):
+            self._release(runner, sound=False)
+            self._wind_down(message)
         elif isinstance(message, Notice | Advance | Event):
             self._emit(message)
+
+    def _release(self, runner: _Runner, *, sound: bool) -> None:
+        self._runners.remove(runner)
+        if self._gpus and not sound:
+            runner.child.end()  # after some errors, CUDA refuses all further work
+        else:
+            self._idle[runner.places[0]] = runner.child
 
     def _lose(self, runner: _Runner, cause: str | None = None) -> Iterator[tuple[Job, Outcome]]:
         self._runners.remove(runner)
         ending = runner.child.end()
         text = f"{self._name(runner)} {cause or ending}."
-        self._deaths[runner.job] += 1
-        if self._deaths[runner.job] >= _MAX_TRIES:
+        self._deaths.update(runner.jobs)
+        if self._deaths[runner.jobs[0]] >= _MAX_TRIES:
             error = f"{text} It was the last of {_MAX_TRIES} tries. If memory ran out, lower --threads."
-            yield runner.job, Outcome(replace(blank_result(*runner.job), status="failed", error=error))
+            for job in runner.jobs:
+                yield job, Outcome(replace(blank_result(*job), status="failed", error=error))
         elif self._error is None:
             self._emit(Notice(f"{text} A new one goes on from the fold's last checkpoint.", warning=True))
-            self._queue.appendleft(runner.job)
+            self._queue.appendleft(runner.jobs)
 
     def _wind_down(self, error: TrainerError) -> None:
         if self._error is None:
@@ -161,7 +176,8 @@ class Pool:
                 _tell(runner, error if isinstance(error, Stopped) else Stopped(signal.SIGTERM))
 
     def _name(self, runner: _Runner) -> str:
-        return f"The worker of {name_fold(*runner.job, self._several_trials)} (pid {runner.child.pid})"
+        others = f" and {len(runner.jobs) - 1} more" * (len(runner.jobs) > 1)
+        return f"The worker of {name_fold(*runner.jobs[0], self._several_trials)}{others} (pid {runner.child.pid})"
 
 
 def _tell(runner: _Runner, message: Any) -> None:
@@ -197,6 +213,7 @@ def _serve(channel: Channel, template: Template) -> None:
         if isinstance(order := channel.receive(), _Order):  # anything else was meant for a fold that has ended
             try:
                 host = _RunnerHost(channel, order.allowance)
-                channel.send(run_fold(template.context, order.job, host, template, isolate=order.isolate))
+                for job, outcome in run_group(template.context, order.jobs, host, template, isolate=order.isolate):
+                    channel.send(_Ended(job, outcome))
             except TrainerError as error:
                 channel.send(error)
