@@ -3,6 +3,7 @@
 Each import takes about as long as a small sweep, and scikit-learn is needed only to draw the splits.
 """
 
+import gc
 import os
 import signal
 import sys
@@ -56,6 +57,8 @@ def _serve(connection: Connection) -> None:
     die_with_parent()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
+    gc.disable()
+    sys.modules["pandas"] = None  # type: ignore[assignment]  # optional to scikit-learn, and a fifth of its import
     import sklearn.datasets
     import sklearn.model_selection  # noqa: F401
 

@@ -41,6 +41,15 @@ def test_each_optimizer_equals_pytorchs_on_unsplit_batches(lab, name, settings):
     assert distance(done, plain_loop(model, optimizer, functional.cross_entropy, batches_of(done))) < 1e-10
 
 
+def test_an_update_shared_among_threads_equals_one_threads_and_pytorchs(lab):
+    lab.config({**IN_ORDER, "model.args": {"hidden": [1100, 1100]}, "optimizer": "adam", "train.shard_size": 8})
+    layers = nn.Linear(6, 1100), nn.ReLU(), nn.Linear(1100, 1100), nn.ReLU(), nn.Linear(1100, 3)
+    model, done = start_of(lab, nn.Sequential(*layers)), lab.train(threads=2)
+    assert done.fold["fingerprint"] == lab.train().fold["fingerprint"]
+    plain_loop(model, torch.optim.Adam(model.parameters()), functional.cross_entropy, batches_of(done))
+    assert distance(done, model) < 1e-10
+
+
 @pytest.mark.parametrize(("per_round", "agrees"), [(3, True), (1, False)])
 def test_a_round_takes_three_gradients_and_then_three_steps(lab, per_round, agrees):
     lab.config({**PLAIN, "optimizer": {**SGD, "momentum": 0.9}, "train.batches_per_round": 3})

@@ -9,6 +9,7 @@ from parallel_trainer.engine.inline import InlineEngine
 from parallel_trainer.engine.processes import ProcessEngine
 from parallel_trainer.engine.shared import SharedFile
 from parallel_trainer.engine.template import Template
+from parallel_trainer.environment import usable_cpus
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.partial import Partial
 from parallel_trainer.training.work import Clock, Round, Scored, Shard
@@ -22,6 +23,7 @@ class LocalEngine:
         self._weights = SharedFile()
         self.network = build_network(fold, host.gpus[0] if host.gpus else None, self._weights.tensor)
         self._host = host
+        self._cpus = usable_cpus()
         self._isolate = isolate
         self._inline = InlineEngine(fold, self.network, host, self.clock)
         self._processes = template and ProcessEngine(fold, self.network, self._weights, template, host, self.clock)
@@ -33,9 +35,11 @@ class LocalEngine:
         if self._processes:
             self._processes.close()
         self._inline.close()
+        self.network.layout.blocks.close()
         self._weights.close()
 
     def gradients(self, round_: Round, upcoming: Round) -> list[Partial]:
+        self.network.layout.blocks.threads = min(self._host.workers, self._cpus)
         return self._current().gradients(round_, upcoming)
 
     def evaluate(self, shards: Sequence[Shard]) -> list[Scored]:

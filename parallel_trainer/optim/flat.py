@@ -39,11 +39,18 @@ class FlatMethod:
             for factors, group in self._groups.items():
                 if active := members & slope.mask & group:
                     masks[count + 1] = masks.get(count + 1, 0) | active
-                    weights, gradients, *state = (
-                        parts(v, active) for v in (self._weights, slope.gradient, *self.vectors)
-                    )
-                    self.rule.step(weights, gradients, state, factors.applied(rates), count + 1)
+                    spans = [parts(vector, active) for vector in (self._weights, slope.gradient, *self.vectors)]
+                    self._apply(spans, factors.applied(rates), count + 1)
         self._cohorts = {members: count for count, members in masks.items()}
+
+    def _apply(self, spans: list[list[Tensor]], rates: Rates, count: int) -> None:
+        def step(weights: Tensor, gradient: Tensor, *state: Tensor) -> None:
+            self.rule.step([weights], [gradient], [[slot] for slot in state], rates, count)
+
+        if len(spans[0]) == 1:
+            self._layout.blocks.each(step, [span for (span,) in spans])
+        else:
+            self.rule.step(spans[0], spans[1], spans[2:], rates, count)
 
     def forget_momentum(self) -> None:
         if isinstance(self.rule, SGD):

@@ -10,6 +10,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from parallel_trainer.optim.blocks import Blocks
+
 # In elements. Every parameter starts on a cache line, so kernels take the same path in every process.
 _ALIGNMENT = 16
 
@@ -25,6 +27,7 @@ class Layout:
         self.everything = (1 << len(self.names)) - 1  # a mask
         self.size = self.offsets[-1]
         self.nbytes = self.size * dtype.itemsize
+        self.blocks = Blocks()
         self.spans = functools.lru_cache(maxsize=256)(self._spans)
 
     def views(self, flat: Tensor) -> list[Tensor]:

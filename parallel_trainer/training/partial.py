@@ -105,7 +105,7 @@ def mean_gradient(batch: Partial, layout: Layout) -> Gradient | None:
             )
         if weight:
             for part in layout.parts(gradient.vector.flat, gradient.mask):
-                part.div_(weight)
+                layout.blocks.each(functools.partial(Tensor.div_, other=weight), [part])
             total = gradient if total is None else _add(total, gradient, layout)
     return total
 
@@ -114,7 +114,7 @@ def _add(left: Gradient, right: Gradient, layout: Layout) -> Gradient:
     mine, theirs = left.vector.flat, right.vector.flat
     both = left.mask & right.mask
     for into, part in zip(layout.parts(mine, both), layout.parts(theirs, both), strict=True):
-        into.add_(part)
+        layout.blocks.each(Tensor.add_, [into, part])
     if both == right.mask:
         return left
     for span in layout.spans(right.mask & ~both):
