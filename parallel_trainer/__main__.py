@@ -4,7 +4,6 @@ import gc
 import os
 import sys
 
-from parallel_trainer import aside
 from parallel_trainer.environment import coordinator_environment
 
 
@@ -15,15 +14,11 @@ def main() -> None:
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
     os.environ.update(environment)
 
-    if sys.argv[1:2] in (["train"], ["sweep"]) and not {"-h", "--help", "--debug"} & set(sys.argv):
-        aside.begin()
-
     from parallel_trainer.commands import program
 
     try:
         program(prog_name="parallel-trainer" if sys.argv[0].endswith("__main__.py") else None)
     finally:
-        aside.end()
         gc.freeze()  # all is written, and the collector's last passes over torch's objects would only delay the exit
 
 
