@@ -47,7 +47,7 @@ def test_a_trial_has_the_bits_of_its_config_trained_alone(lab):
 
 
 def test_a_sweep_killed_in_fold_2_of_5_keeps_fold_1_and_resumes_fold_2(lab):
-    lab.config({"split.folds": 5, "checkpoint.every_seconds": 0})
+    lab.config({"model": GRID["model"], "split.folds": 5, "checkpoint.every_seconds": 0})
     lab.sweep(out="run", hook=signal_after(14, signal.SIGKILL), status=-9)
     resumed = lab.sweep(threads=2, out="run")
     assert "1 of 5 folds already finished" in resumed.stderr
@@ -115,7 +115,7 @@ def test_a_failed_fold_is_shown_and_the_others_go_on(lab):
 
 def test_a_fold_held_by_another_command_is_left_to_it(lab):
     def hook():
-        fold_run.FoldRun._train = lambda _: (lab.path / "held").touch() or time.sleep(100)
+        fold_run.FoldRun._train = lambda *_: (lab.path / "held").touch() or time.sleep(100)
 
     holder = lab.start(*lab.arguments("train", "--fold", 2, out="run"), hook=hook)
     wait_for((lab.path / "held").exists)
@@ -139,7 +139,7 @@ def test_seeds_are_pooled_and_ranked_as_one(lab):
 
 def test_nested_folds_choose_a_trial_for_each_fold(lab):
     search = {"trials": 3, "space": {"optimizer.lr": {"log_uniform": [0.01, 1]}}}
-    lab.config({"split.nested": 2, "search": search, "evaluation.rank_by": "loss"})
+    lab.config({"model": GRID["model"], "split.nested": 2, "search": search, "evaluation.rank_by": "loss"})
     done = lab.sweep(threads=2)
     inner = np.array([fold["metrics"]["loss"] for fold in done.json["nested_folds"]]).reshape(3, 3, 2)
     held_out = np.array([fold["metrics"]["loss"] for fold in done.json["folds"]]).reshape(3, 3)

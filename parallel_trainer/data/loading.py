@@ -75,42 +75,33 @@ def load_like(
 ) -> Source:
     """Load other rows, such as a test set, as the resolved `config` loaded the training data."""
     if config.sequences:
-        return _load_videos_like(location, config, library, input_shapes, known, key, labelled)
+        if not isinstance(location, Path):
+            raise InputError("This run was trained on sequences. Give the path of frame folders, LMDB or HDF5.", key)
+        place = Recordings(path=str(location.absolute()), labels=config.sequences.labels)
+        videos = SequenceSource(config, library.folder, place, known, labelled=labelled)
+        return _same_shapes(videos, input_shapes, [0], str(location), key)
     with open_data(config.data, library, location, key) as file:
         if file.table and not file.table.has_header:
             _check_positions(file.table, config.data, key)
         config = config.model_copy(update={"data": _as_far_as_present(config.data, file, labelled)})
         source = ArraySource(file, config, _collate(config, library), known, labelled=labelled)
     free = [int(entry.names[0] + LENGTHS in config.data.input_names) for entry in source.inputs]  # of any length
+    return _same_shapes(source, input_shapes, free, file.label, key)
+
+
+def _same_shapes(
+    source: Source, input_shapes: tuple[tuple[int, ...], ...], free: list[int], label: str, key: str
+) -> Source:
+    """`free` says, for each input, how many of its first axes may differ."""
     shapes = source.description.input_shapes
     if len(shapes) != len(input_shapes) or any(
         a[n:] != b[n:] for a, b, n in zip(shapes, input_shapes, free, strict=True)
     ):
         raise InputError(
-            f"Rows of {file.label} have the shapes {list(shapes)}, but the training data's have "
+            f"Rows of {label} have the shapes {list(shapes)}, but the training data's have "
             f"{list(input_shapes)}. Prepare both in the same way.",
             key,
         )
-    return source
-
-
-def _load_videos_like(
-    location: Location,
-    config: Config,
-    library: Library,
-    input_shapes: tuple[tuple[int, ...], ...],
-    known: Targets,
-    key: str,
-    labelled: bool,
-) -> Source:
-    """Their labels are looked for in the file that `sequences.labels` names."""
-    assert config.sequences is not None
-    if not isinstance(location, Path):
-        raise InputError("This run was trained on sequences. Give the path of frame folders, LMDB or HDF5.", key)
-    place = Recordings(path=str(location.absolute()), labels=config.sequences.labels)
-    source = SequenceSource(config, library.folder, place, known, labelled=labelled)
-    if (shapes := source.description.input_shapes) != input_shapes:
-        raise InputError(f"{location} gives the shape {shapes[0]}, but the training data {input_shapes[0]}.", key)
     return source
 
 

@@ -19,7 +19,6 @@ from parallel_trainer.models.info import ModelInfo
 from parallel_trainer.parts.library import takes
 from parallel_trainer.seeds import Purpose, seed_globals
 from parallel_trainer.training.batches import Batches, evaluation_shards
-from parallel_trainer.training.layer_rules import matching as matching
 from parallel_trainer.training.model_edits import edit_model
 from parallel_trainer.training.stepping import call, step_through
 from parallel_trainer.training.trial import Trial
