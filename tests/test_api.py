@@ -133,6 +133,14 @@ def test_ctrl_c_in_the_caller_saves_the_run(lab):
     assert (lab.path / "run/trial-1/fold-1/checkpoint.safetensors").exists()
 
 
+def test_an_optimizer_class_is_needed_for_training_only(lab):
+    class Own(torch.optim.RMSprop):
+        pass
+
+    result = pt.train(SETTINGS | {"optimizer": Own}, model="mlp", data=(X, Y), progress=False)
+    assert len(pt.predict(result, X).predictions) == len(X)
+
+
 def test_the_public_names(lab):
     script = "import json, sys, parallel_trainer as pt; [getattr(pt, n) for n in pt.__all__ if n not in pt._LAYERS]"
     script += "; print(json.dumps('torch' in sys.modules))"

@@ -146,6 +146,22 @@ def test_rates_by_epoch(schedule, expected):
     assert [pace.rates(steps, steps + 1, 0).lr for steps in range(4)] == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("monitor", ["loss", "accuracy"])
+def test_a_plateau_is_judged_in_the_monitors_direction_and_marks_the_score(lab, monitor):
+    schedule = {"name": f"{SCHEDULER}ReduceLROnPlateau", "args": {"patience": 1}}
+    done = lab.train(settings={"schedule": schedule, "evaluation.monitor": monitor, "train.epochs": 4})
+    assert [line["best"] for line in done.history[:3]] == [True] * 3
+    assert [line["lr"] for line in done.history] == [0.01] * 4
+    assert done.fold["optimistic"]
+
+
+def test_a_regime_may_outlast_a_schedulers_total(lab):
+    schedule = {"name": f"{SCHEDULER}OneCycleLR", "args": {"max_lr": 0.1, "total_steps": "total_steps"}}
+    stopping = {"patience": 1, "min_delta": 100, "regimes": [{"lr": 0.01}], "optimizer": "kept"}
+    _, last, beyond = lab.train(settings={"schedule": schedule, "early_stopping": stopping}).history
+    assert beyond["lr"] == last["lr"] < 1e-5
+
+
 def test_initialisers_ties_and_a_forced_dropout_rate(lab):
     rules = [
         {"name": "5", "init": {"name": "gauss", "std": 2, "bias": 0.25}},
@@ -181,6 +197,8 @@ def test_initialisers_ties_and_a_forced_dropout_rate(lab):
         ({"optimizer": "sgd", "schedule": "sched_1x1e-2"}, "ends before epoch 2"),
         ({"schedule": "sched_5x1e-3"}, "optimizer.lr has no effect"),
         ({"schedule": {"name": "step", "gamma": 0.5}}, "step needs step_size"),
+        ({"optimizer": {"name": "torch.optim:Adagrad", "momentum_growth": 0.1}}, "needs a momentum"),
+        ({"loss": "model", "early_stopping.patience": 2}, "no loss in evaluation"),
         ({"strategy": 1}, "strategy 1 sets optimizer.name to sgd"),
     ],
 )

@@ -229,7 +229,11 @@ def test_frames_and_lmdb_are_one_experiment_and_predict_scores_every_frame(lab, 
         done = lab.train(threads=2, settings={"sequences.labels": None} | settings)
         assert done.bits() == reference.bits()
         assert "already finished" in lab.train(out=reference.run, settings={"sequences.labels": None} | settings).stderr
-    assert lab.command("test", reference.run, "--json").fold["fingerprint"] == reference.fold["fingerprint"]
+    (lab.path / "labels.h5").rename(lab.path / "moved.h5")
+    assert (
+        lab.command("test", reference.run, "--json", "--set", "sequences.labels=moved.h5").fold["fingerprint"]
+        == reference.fold["fingerprint"]
+    )
 
     held_out = reference.predictions
     name = held_out["ids"][0].decode().rpartition("-")[0]

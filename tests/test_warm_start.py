@@ -80,3 +80,32 @@ def test_starting_from_another_fold_of_the_same_rows_is_called_a_leak(lab):
     settings = {"warm_start": {"path": "earlier", "fold": 1}}
     assert "was trained on" in lab.train("--fold", 2, settings=settings).stderr
     assert "was trained on" not in lab.train("--fold", 1, settings=settings).stderr
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"train.ema": 0.9},
+        {"optimizer": "torch.optim:RMSprop"},
+        {"schedule": {"name": "torch.optim.lr_scheduler:StepLR", "args": {"step_size": 1, "gamma": 0.5}}},
+    ],
+)
+def test_an_average_a_borrowed_optimizer_and_a_scheduler_go_on_exactly_too(lab, settings):
+    lab.config(settings)
+    lab.train(out="earlier")
+    later = {"train.epochs": 4, "warm_start": {"path": "earlier", "optimizer": True, "first_epoch": 3}}
+    assert lab.train(settings=later).history == lab.train(settings={"train.epochs": 4}).history[2:]
+
+
+def test_a_borrowed_optimizer_keeps_its_own_settings_and_refuses_anothers_state(lab):
+    lab.config({"optimizer": "torch.optim:RMSprop"})
+    lab.train(out="earlier")
+    start = {"warm_start": {"path": "earlier", "optimizer": True}}
+    assert lab.train(settings=start).history != lab.train(settings=start | {"optimizer.args.alpha": 0.5}).history
+    assert "Use the same optimizer" in lab.refusal(settings=start | {"optimizer": "torch.optim:Adagrad"})
+
+
+def test_a_sweep_takes_an_optimizers_state_for_some_layers_only(lab):
+    lab.sweep(out="earlier")
+    lab.config({"warm_start": {"path": "earlier", "optimizer": True, "ignore": ["3"]}})
+    assert lab.sweep().bits()[0][:1] == lab.train().bits()[0]

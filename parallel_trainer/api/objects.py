@@ -14,7 +14,19 @@ from parallel_trainer.errors import InputError
 
 PathLike = str | os.PathLike[str]
 
-_CALLED = ("model", "loss", "metrics", "dataset", "collate", "transform", "constraint", "callbacks", "name")
+_CALLED = (
+    "model",
+    "loss",
+    "metrics",
+    "dataset",
+    "collate",
+    "transform",
+    "constraint",
+    "callbacks",
+    "optimizer",
+    "schedule",
+    "name",
+)
 
 
 class Objects:

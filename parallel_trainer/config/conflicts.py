@@ -18,6 +18,9 @@ def conflicts(config: "Config") -> Iterator[str]:
         yield "warm_start.first_epoch lies past train.epochs. Raise train.epochs."
     if config.train.ema and config.optimizer.first_averaged_epoch:
         yield "train.ema and the optimizer's running mean both average the weights. Keep one of them."
+    no_loss = config.loss and config.loss.name == "model" and config.loss.args.get("field") is None
+    if no_loss and config.chooses_epoch and config.evaluation.monitor.startswith("loss"):
+        yield "this model gives no loss in evaluation, so that cannot choose. Set evaluation.monitor to a metric."
     if config.train.drop_last and config.is_endless:
         yield "train.drop_last has no effect on an endless stream, whose batches are all full. Remove it."
     if config.sampler and not config.train.shuffle:
@@ -36,6 +39,9 @@ def _sequence_conflicts(config: "Config") -> Iterator[str]:
     usable = {"path", "task", "classes", "channels", "normalize", "transform"}
     for key in sorted(config.data.model_dump(exclude_defaults=True).keys() - usable):
         yield f"data.{key} has no effect on sequences, whose rows are frames and whose groups are videos. Remove it."
+    whole_window = config.model.name in ("mlp", "cnn") and not config.sequences.per_step
+    if whole_window and config.sequences.length % min(config.sequences.truncate or 1, config.sequences.length):
+        yield f"{config.model.name} takes one number of steps, so sequences.truncate must divide sequences.length."
     if config.sequences.pixel_mean and config.data.normalize != "none":
         yield "sequences.pixel_mean and data.normalize both centre the frames. Keep one of them."
     if config.loss and config.loss.name == "model":

@@ -70,6 +70,8 @@ class Optimizer(Named):
 
     @model_validator(mode="after")
     def _check_settings(self) -> Self:
+        if self.momentum_growth and not (self.momentum or self.args.get("momentum")):
+            raise ValueError("momentum_growth needs a momentum above 0, and an optimizer that has one.")
         if self.part is not None:
             return self
         if self.args:
@@ -80,8 +82,6 @@ class Optimizer(Named):
                     raise ValueError(f"{self.name} has no {key}. Remove it, or set optimizer.name to {owner}.")
         if self.nesterov and (not self.momentum or self.dampening):
             raise ValueError("nesterov needs a momentum above 0 and no dampening.")
-        if self.momentum_growth and not self.momentum:
-            raise ValueError("momentum_growth needs a momentum above 0, and an optimizer that has one.")
         return self
 
     @property

@@ -44,7 +44,9 @@ class Schedule(Named):
     args: dict[str, Any] | None = Field(
         None, description="For a path. The values `total_steps` and `total_epochs` stand for the run's length."
     )
-    per: Literal["epoch", "step"] | None = Field(None, description="For a path: when it steps. Default: `epoch`.")
+    per: Literal["epoch", "step"] | None = Field(
+        None, description="For a path: when it steps. Default: `epoch`, unless `args` use `total_steps`."
+    )
 
     @field_validator("name")
     @classmethod
@@ -81,6 +83,10 @@ class Schedule(Named):
     @property
     def last_epoch(self) -> int | None:
         return self._ends[-1][0] if self._ends else None
+
+    @property
+    def follows_scores(self) -> bool:
+        return "ReduceLROnPlateau" in self.name
 
     @property
     def uses_total(self) -> bool:

@@ -181,7 +181,8 @@ class Config(Section):
     @property
     def chooses_epoch(self) -> bool:
         """Whether scores on rows outside the training set decide which model is reported."""
-        return self.evaluation.report == "best" or self.early_stopping is not None
+        steers = self.schedule is not None and self.schedule.follows_scores
+        return self.evaluation.report == "best" or self.early_stopping is not None or steers
 
     def parts(self) -> Iterator[tuple[str, Part]]:
         """Yield the parts that shape the result, each with its key."""

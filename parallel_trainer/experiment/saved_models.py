@@ -16,6 +16,7 @@ from pydantic import ValidationError
 from parallel_trainer.config.data import TableFormat
 from parallel_trainer.config.keys import with_settings
 from parallel_trainer.config.mistakes import explain
+from parallel_trainer.config.optimization import Optimizer
 from parallel_trainer.config.schema import Config
 from parallel_trainer.data.folds import ALL, NO_ROWS, FoldId, FoldRows
 from parallel_trainer.data.loading import warnings_of
@@ -39,6 +40,8 @@ from parallel_trainer.runs.provenance import current_platform
 from parallel_trainer.runs.tensor_files import read_tensors
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.trial import Trial
+
+_PLACES_OF_SEQUENCES = ("sequences.labels", "sequences.index", "sequences.validation", "sequences.catalogue")
 
 
 @dataclass(frozen=True)
@@ -126,6 +129,7 @@ def overridden(config: Config, request: ModelRequest) -> Config:
         "data.images.folder",
         *(f"data.table.{key}" for key in TableFormat.model_fields),
         "split.test",
+        *(_PLACES_OF_SEQUENCES if config.sequences else ()),
         *(key for key, _ in config.parts()),
     }
     settings = {}
@@ -133,7 +137,11 @@ def overridden(config: Config, request: ModelRequest) -> Config:
         if key not in movable:
             raise InputError(f"--set {key} would change the run. It takes only: {listing(sorted(movable), limit=40)}.")
         settings[f"{key}.name" if isinstance(value, str) and key in dict(config.parts()) else key] = value
-        if key in ("data.path", "split.test") and isinstance(value, str) and Path(value).exists():
+        if (
+            key in ("data.path", "split.test", *_PLACES_OF_SEQUENCES)
+            and isinstance(value, str)
+            and Path(value).exists()
+        ):
             settings[key] = str(Path(value).absolute())
     try:
         changed = Config.model_validate(with_settings(config.model_dump(), settings))
@@ -153,9 +161,7 @@ def overridden(config: Config, request: ModelRequest) -> Config:
 
 def _without_training_parts(config: Config) -> Config:
     data = config.data.model_copy(update={"transform": None})
-    return config.model_copy(
-        update={"data": data, "optimizer": config.optimizer.model_copy(update={"constraint": None})}
-    )
+    return config.model_copy(update={"data": data, "optimizer": Optimizer(), "schedule": None})
 
 
 def recorded_library(run: RunFolder, request: ModelRequest, emit: Emit, *, copies_only: bool = False) -> Library:

@@ -76,6 +76,9 @@ def apply_warm_start(fold: Fold, state: FoldState, warm: WarmWeights) -> None:
         except KeyError as error:
             message = f"The optimizer of {config.path} has no {error}. Use the same optimizer as that run."
             raise InputError(message, "warm_start.optimizer") from None
+        if state.average.is_wanted and not ignored:
+            state.average.load_state_dict(group_of(tensors, "average"))
+    state.pace.skip(config.first_epoch - 1)
     state.progress.epoch = config.first_epoch - 1
     state.progress.steps = state.progress.epoch * fold.batches_per_epoch
 
@@ -144,15 +147,18 @@ def _from_run(run: RunFolder, config: WarmStart) -> dict[str, Tensor]:
     for label, fold in folds.items():
         folder = run.fold(trial, fold)
         if (result := folder.result()) and result["status"] == "finished":
-            tensors |= {f"{label}/model/{name}": tensor for name, tensor in read_tensors(folder.weights).items()}
-            if config.optimizer:
-                tensors |= {f"{label}/optimizer/{k}": v for k, v in _optimizer_state(folder, result).items()}
+            found = {f"model/{name}": tensor for name, tensor in read_tensors(folder.weights).items()}
+            found = _as_training_left_it(folder, result, found) if config.optimizer else found
+            tensors |= {f"{label}/{name}": tensor for name, tensor in found.items()}
     if not tensors:
         raise InputError(f"{run.path} has no finished fold {config.fold or 'yet'}. Train it first.", _KEY)
     return tensors
 
 
-def _optimizer_state(folder: FoldFolder, result: Mapping[str, Any]) -> dict[str, Tensor]:
+def _as_training_left_it(
+    folder: FoldFolder, result: Mapping[str, Any], reported: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """Return the optimizer's state, any average, and the weights that they go with, which are not that average."""
     path = Checkpoints(folder.path).newest
     saved = read_checkpoint(path) if path.exists() else None
     if saved is None or (saved[1]["epoch"], saved[1]["batch"]) != (result["reported_epoch"], 0):
@@ -161,4 +167,4 @@ def _optimizer_state(folder: FoldFolder, result: Mapping[str, Any]) -> dict[str,
             "Set warm_start.optimizer to false.",
             "warm_start.optimizer",
         )
-    return group_of(saved[0], "optimizer")
+    return {k: v for k, v in saved[0].items() if k in reported or k.startswith(("optimizer/", "average/"))}

@@ -21,6 +21,10 @@ class Average:
         self._vector: Tensor | None = None
         self._count = 0
 
+    @property
+    def is_wanted(self) -> bool:
+        return bool(self._decay or self._first_epoch)
+
     def before_step(self) -> None:
         if self._decay and self._vector is None:
             self._vector = self._weights.clone()

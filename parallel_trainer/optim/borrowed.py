@@ -37,7 +37,7 @@ class BorrowedMethod:
             self._optimizer.state.clear()
 
     def state_dict(self) -> dict[str, Tensor]:
-        return pack(self._optimizer.state_dict(), "optimizer")
+        return packed_state(self._optimizer)
 
     def load_state_dict(self, tensors: Mapping[str, Tensor]) -> None:
         load_exactly(self._optimizer, tensors)
@@ -64,11 +64,26 @@ def set_rates(group: dict[str, Any], rates: Rates) -> None:
         group["betas"] = (rates.momentum, *group["betas"][1:])
 
 
+def packed_state(optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+    return pack([type(optimizer).__name__, _settings(optimizer), optimizer.state_dict()], "optimizer")
+
+
+def _settings(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """Loading a state adds one key to the defaults, which must not make a resumed run's checkpoint differ."""
+    return {key: value for key, value in optimizer.defaults.items() if key != "differentiable"}
+
+
 def load_exactly(optimizer: torch.optim.Optimizer, tensors: Mapping[str, Tensor]) -> None:
     """Load a state without what `load_state_dict` does to it: it casts each tensor to its parameter's type."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    saved = unpack(tensors, parameters[0].device)
+    kind, defaults, saved = unpack(tensors, parameters[0].device)
+    sizes = ([len(group["params"]) for group in groups] for groups in (saved["param_groups"], optimizer.param_groups))
+    if kind != type(optimizer).__name__ or next(sizes) != next(sizes):
+        raise KeyError(f"state of {type(optimizer).__name__} for these layers")
+    changed = {key: value for key, value in _settings(optimizer).items() if defaults.get(key) != value}
     optimizer.load_state_dict(saved)
+    for group in optimizer.param_groups:  # a warm start's own settings win over those of the run that it follows
+        group.update(changed)
     for index, state in saved["state"].items():
         if isinstance(index, int):
             parameter = parameters[index]

@@ -7,10 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from parallel_trainer.optim.borrowed import Factory, built, load_exactly, rates_of, set_rates
+from parallel_trainer.optim.borrowed import Factory, built, load_exactly, packed_state, rates_of, set_rates
 from parallel_trainer.optim.layout import Layout
 from parallel_trainer.optim.method import Again, Groups, Method, Slope
-from parallel_trainer.optim.packing import pack
 from parallel_trainer.optim.rules import Rates
 
 
@@ -60,7 +59,7 @@ class ClosureMethod(_Search):
             self._optimizer.step(closure)
 
     def state_dict(self) -> dict[str, Tensor]:
-        return pack(self._optimizer.state_dict(), "optimizer")
+        return packed_state(self._optimizer)
 
     def load_state_dict(self, tensors: Mapping[str, Tensor]) -> None:
         load_exactly(self._optimizer, tensors)

@@ -77,6 +77,13 @@ class Pace:
         if self._scheduler:
             self._scheduler.after(unit, figure)
 
+    def skip(self, epochs: int) -> None:
+        """Bring a scheduler to where it would be after some epochs."""
+        for _ in range(epochs if self._scheduler else 0):
+            for _ in range(self._total // self._config.train.epochs):
+                self.after("step")
+            self.after("epoch")
+
     def state_dict(self) -> dict[str, Tensor]:
         return self._scheduler.state_dict() if self._scheduler else {}
 
@@ -101,9 +108,12 @@ class _Scheduler:
 
     def __init__(self, config: Config, base: Rates, total_steps: int, kind: Any) -> None:
         assert config.schedule is not None
-        self._unit = config.schedule.per or "epoch"
+        self._last_step = total_steps - 1 if "total_steps" in (config.schedule.args or {}).values() else None
+        self._unit = config.schedule.per or ("epoch" if self._last_step is None else "step")
         lengths = dict(zip(RUN_LENGTHS, (total_steps, config.train.epochs), strict=True))
         args = {k: lengths.get(v, v) if isinstance(v, str) else v for k, v in (config.schedule.args or {}).items()}
+        if config.schedule.follows_scores:
+            args.setdefault("mode", "max" if config.higher_is_better(config.evaluation.monitor) else "min")
         defaults = {"lr": base.lr, **({"momentum": base.momentum} if base.momentum else {})}
         optimizer = torch.optim.Optimizer([torch.zeros(1)], defaults)
         self._group = optimizer.param_groups[0]
@@ -120,6 +130,8 @@ class _Scheduler:
         return rates_of(self._group)
 
     def after(self, unit: str, figure: float | None) -> None:
+        if self._scheduler.last_epoch == self._last_step:  # a regime may take more steps than the run has
+            return
         if unit == self._unit and not (self._watches and figure is None):
             with warnings.catch_warnings(action="ignore", category=UserWarning):  # that the stand-in never stepped
                 self._scheduler.step(*[figure] * self._watches)

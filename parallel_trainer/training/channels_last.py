@@ -24,7 +24,8 @@ _MOST_TRIES = 3
 def suits_channels_last(fold: Fold) -> bool:
     """Tell whether the model has 2-D convolutions, and takes two rows forward and backward with them so."""
     shapes, model = fold.trial.source.description.input_shapes, fold.config.model
-    if all(len(shape) < 2 for shape in shapes):
+    steps_weights = fold.trial.constraint or fold.trial.optimizer  # other code that may call .view on a weight
+    if steps_weights or all(len(shape) < 2 for shape in shapes):
         return False
     if model.is_built_in:
         return model.name in ("cnn", "resnet") and bool(convolutions(fold.build_model()))

@@ -34,7 +34,8 @@ def stack_key(trial: Trial) -> Hashable | None:
     per_step = (
         optimizer.constraint or optimizer.clip_norm or optimizer.first_averaged_epoch or train.ema or train.metrics
     )
-    by_layer = config.layers or optimizer.caffe_biases
+    # After a warm start, the layers that it ignored have taken fewer steps than the others.
+    by_layer = config.layers or optimizer.caffe_biases or (config.warm_start and config.warm_start.optimizer)
     if per_step or by_layer or trial.scheduler or config.is_endless or train.batches_per_round > 1:
         return None
     widths = [math.prod(data.input_shapes[0]), *np.ravel(config.model.args["hidden"]).tolist(), data.targets.outputs]
