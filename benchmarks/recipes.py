@@ -19,6 +19,8 @@ import numpy as np
 
 import parallel_trainer as pt
 from benchmarks.measuring import ROOT, print_table
+from parallel_trainer.objectives.metrics import interpolated_map
+from parallel_trainer.objectives.readings import Reading
 
 CONFIGS = ROOT / "configs"
 Rows = Iterator[list[str]]
@@ -85,6 +87,11 @@ def lay_out_camvid(source: Path, scratch: Path) -> None:
                 shutil.copy(source / row["path"], scratch / "frames" / clip / f"frame{number:04d}.jpg")
 
 
+def map_of_random_scores(clips: list[np.ndarray]) -> float:
+    draw = np.random.default_rng(0).random
+    return np.mean([interpolated_map(Reading("multilabel", draw(clip.shape), clip)) for clip in clips * 200])
+
+
 def video(data: Path, scratch: Path) -> Rows:
     lay_out_camvid(data / "video/camvid", scratch)
     settings = {
@@ -96,8 +103,7 @@ def video(data: Path, scratch: Path) -> Rows:
         "schedule.starts": [{"epoch": 1, "lr": 0.02}, {"epoch": 5, "lr": 0.002}],
     }
     with h5py.File(scratch / "labels.h5") as labels:
-        shares = [np.mean(clip, axis=0) for clip in labels.values()]
-    chance = np.mean([share[share > 0].mean() for share in shares])
+        chance = map_of_random_scores([clip[()] for clip in labels.values()])
     models = {
         "single frame": {"model": "recipes/video.py:single_frame", "sequences.per_step": True},
         "predictive-corrective": {"sequences.length": 4, "sequences.reinitialise_every": 2},

@@ -30,6 +30,7 @@ from parallel_trainer.errors import TrainingError
 
 _FORK = torch.multiprocessing.get_context("fork")
 _NUMBER = struct.Struct("q")
+_MOST_REOPENINGS = 5
 _PATIENCE_SECONDS = 60  # with the template itself
 
 Target = Callable[[Channel, "Template"], None]
@@ -73,11 +74,12 @@ class Template:
     def start(self, target: Target) -> Child:
         """Run `target(channel, template)` in a new process."""
         try:
-            with suppress(OSError):
-                return self._request(target)
-            if os.getpid() == self._owner:  # the template itself may have been killed
-                self.close()
-                self._open()
+            for _ in range(_MOST_REOPENINGS if os.getpid() == self._owner else 1):
+                with suppress(OSError):
+                    return self._request(target)
+                if os.getpid() == self._owner:  # the template itself may have been killed, and so may the next
+                    self.close()
+                    self._open()
             return self._request(target)
         except OSError as error:
             raise TrainingError(
