@@ -1,6 +1,6 @@
 """Trains every workload in one way, and prints rows per second.
 
-python -m benchmarks.contenders ours|loop|ddp N [channels_last]
+python -m benchmarks.contenders ours|loop|ddp N [channels_last|built_in]
 """
 
 import json
@@ -48,7 +48,13 @@ def run_ours(
 
 
 def ours(
-    workload: Workload, workers: int, *, epochs: int = EPOCHS, shards: int = 2, gpus: list[int] | None = None
+    workload: Workload,
+    workers: int,
+    *,
+    epochs: int = EPOCHS,
+    shards: int = 2,
+    gpus: list[int] | None = None,
+    built_in: bool = False,
 ) -> Trained:
     from parallel_trainer.experiment.events import Event, Message
 
@@ -60,6 +66,8 @@ def ours(
         "evaluation": {"every": epochs + 1},
         "optimizer": {"name": "sgd", **SGD},
     }
+    if built_in:
+        document["model"] = {"name": "mlp", "args": {"hidden": list(workload.hidden)}}
     ends, accuracies = [], []
 
     def note(message: Message) -> None:
@@ -98,31 +106,31 @@ def loop(workload: Workload, rank: int = 0, ranks: int = 1, *, channels_last: bo
         return Trained(ends, (plain.eval()(x[-BATCH:]).argmax(1) == y[-BATCH:]).double().mean().item())
 
 
-def report(train: Callable[[Workload], Trained], *, quiet: bool = False, images_only: bool = False) -> None:
+def report(train: Callable[[Workload], Trained], *, quiet: bool = False, only: str = "") -> None:
     figures = {}
     for name, workload in WORKLOADS.items():
-        if len(workload.shape) == 3 or not images_only:
+        if {"channels_last": len(workload.shape) == 3, "built_in": workload.hidden}.get(only, True):
             ends, figures[f"{name}: accuracy"] = train(workload)
             figures[name] = workload.rows * (EPOCHS - 1) / (ends[-1] - ends[0])
     if not quiet:
         print(json.dumps(figures))
 
 
-def ddp_rank(rank: int, ranks: int, rendezvous: str, last: bool) -> None:
+def ddp_rank(rank: int, ranks: int, rendezvous: str, only: str) -> None:
     torch.set_num_threads(1)
     torch.distributed.init_process_group("gloo", init_method=f"file://{rendezvous}/ranks", rank=rank, world_size=ranks)
-    report(lambda workload: loop(workload, rank, ranks, channels_last=last), quiet=rank > 0, images_only=last)
+    report(lambda workload: loop(workload, rank, ranks, channels_last=bool(only)), quiet=rank > 0, only=only)
     torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
-    way, count, last = sys.argv[1], int(sys.argv[2]), "channels_last" in sys.argv
+    way, count, only = sys.argv[1], int(sys.argv[2]), "".join(sys.argv[3:])
     if way == "ours":
-        report(lambda workload: ours(workload, count))
+        report(lambda workload: ours(workload, count, built_in=bool(only)), only=only)
     elif way == "loop":
         torch.set_num_threads(count)
-        report(lambda workload: loop(workload, channels_last=last), images_only=last)
+        report(lambda workload: loop(workload, channels_last=bool(only)), only=only)
     else:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         with tempfile.TemporaryDirectory() as folder:
-            torch.multiprocessing.spawn(ddp_rank, (count, folder, last), count)
+            torch.multiprocessing.spawn(ddp_rank, (count, folder, only), count)

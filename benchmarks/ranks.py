@@ -48,7 +48,7 @@ def rates(way: str) -> Figures:
         torch.distributed.init_process_group("gloo")
     figures = {}
     for name, whole in WORKLOADS.items():
-        workload = whole._replace(batches=min(whole.batches // 3, 100))
+        workload = whole._replace(batches=min(whole.batches * 2 // 3, 100))
         ends, _ = contenders.loop(workload, rank, count) if way == "ddp" else contenders.ours(workload, 1)
         figures[name] = ends and workload.rows * (EPOCHS - 1) / (ends[-1] - ends[0])
     if way == "ddp":

@@ -10,6 +10,7 @@ from parallel_trainer.environment import coordinator_environment
 PEERS = {"Loop, 1 thread": ("loop", 1), "Loop, 2 threads": ("loop", 2), "DDP, 2": ("ddp", 2)}
 RELAID = {f"{name}, channels last": (*way, "channels_last") for name, way in list(PEERS.items())[1:]}
 OURS = "Ours, 2 workers"
+BUILT_IN = {"mlp": ("ours", 2, "built_in")}
 
 _MOST_BEHIND = 0.15  # in accuracy, on 128 rows after a few dozen steps
 
@@ -20,10 +21,14 @@ def run(scratch: Path, repeats: int) -> None:
         return python("-m", "benchmarks.contenders", way, *arguments, cwd=scratch, environment=environment)[0]
 
     ways = {**PEERS, OURS: ("ours", 2)}
-    medians = in_turn({name: functools.partial(rates, *way) for name, way in (ways | RELAID).items()}, repeats)
-    ratios, rows = [], []
+    medians = in_turn(
+        {name: functools.partial(rates, *way) for name, way in (ways | RELAID | BUILT_IN).items()}, repeats
+    )
+    ratios, written_out, rows = [], [], []
     for model in (name for name in medians[OURS] if not name.endswith("accuracy")):
-        ratios.append(medians[OURS][model] / max(medians[peer][model] for peer in PEERS))
+        best = max(medians[peer][model] for peer in PEERS)
+        ratios.append(medians[OURS][model] / best)
+        written_out.append(medians["mlp"].get(model, medians[OURS][model]) / best)
         relaid = max(medians[peer].get(model, 0) for peer in RELAID)
         accuracies = [medians[way][f"{model}: accuracy"] for way in ways]
         unequal = " (unequal)" * (max(accuracies) - min(accuracies) > _MOST_BEHIND)
@@ -31,10 +36,11 @@ def run(scratch: Path, repeats: int) -> None:
             [
                 model,
                 *(f"{medians[way][model]:,.0f}" for way in ways),
-                f"{ratios[-1]:.2f}",
+                f"{ratios[-1]:.2f}" + f" ({written_out[-1]:.2f} as `mlp`)" * (model in medians["mlp"]),
                 f"{medians[OURS][model] / relaid:.2f}" if relaid else "",
                 f"{min(accuracies):.0%} to {max(accuracies):.0%}{unequal}",
             ]
         )
     print_table(["Rows per second", *ways, "Ours / best peer", "/ best with channels last", "Accuracies"], rows)
     print(f"\nGeometric mean of the ratios: {statistics.geometric_mean(ratios):.2f}")
+    print(f"With the built-in mlp for the first two: {statistics.geometric_mean(written_out):.2f}")

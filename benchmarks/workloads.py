@@ -68,6 +68,7 @@ class Workload(NamedTuple):
     build: Callable[[], nn.Module]
     shape: tuple[int, ...]
     batches: int  # in an epoch
+    hidden: tuple[int, ...] = ()  # with which the built-in mlp is the same model
 
     @property
     def rows(self) -> int:
@@ -82,10 +83,10 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "MLP 64-64-10": Workload(small_mlp, (64,), 1000),
-    "MLP 784-512-256-10": Workload(large_mlp, (784,), 100),
-    "CNN 16-32, 28×28": Workload(cnn, (1, 28, 28), 30),
-    "ResNet-8, 32×32": Workload(resnet, (3, 32, 32), 6),
-    "LSTM 128, 28 steps": Workload(Lstm, (28, 28), 40),
-    "Transformer 2×64, 28 steps": Workload(Transformer, (28, 28), 12),
+    "MLP 64-64-10": Workload(small_mlp, (64,), 600, (64,)),
+    "MLP 784-512-256-10": Workload(large_mlp, (784,), 60, (512, 256)),
+    "CNN 16-32, 28×28": Workload(cnn, (1, 28, 28), 16),
+    "ResNet-8, 32×32": Workload(resnet, (3, 32, 32), 3),
+    "LSTM 128, 28 steps": Workload(Lstm, (28, 28), 20),
+    "Transformer 2×64, 28 steps": Workload(Transformer, (28, 28), 6),
 }

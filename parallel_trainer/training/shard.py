@@ -75,7 +75,7 @@ class Computer:
         assert self._single is not None
         self._before_shard(shard)
         pair, gradient = self._read(shard, 0), Gradient(self._vectors.take(), self._network.layout.everything)
-        total, outputs = self._single.compute(shard, pair, gradient.vector.views)
+        total, outputs = self._single.compute(shard, pair, gradient.vector)
         diverged = None if math.isfinite(total[0]) else shard.place
         notes = (
             [Note(self._scored(shard, [Pass(outputs, pair[1], [])], {}).scores, None)] if self._scores_training else []

@@ -64,12 +64,13 @@ class Arithmetic:
         self._log_softmax = Checked(functools.partial(torch.log_softmax, dim=1))
 
     def gradients(
-        self, parameters: Sequence[Tensor], x: Tensor, target: Tensor, kept: Tensor | None
+        self, parameters: Sequence[Tensor], x: Tensor, target: Tensor, kept: Tensor | None, into: Sequence[Tensor] = ()
     ) -> tuple[list[Tensor], Tensor, Tensor]:
         """Return the gradient of the summed loss, each value's loss, and the outputs.
 
         `parameters` are weights (members, outputs, inputs) and biases (members, 1, outputs) in turn. `x` is (members,
-        rows, inputs). `kept` is dropout's factor for each hidden unit of each row.
+        rows, inputs). `kept` is dropout's factor for each hidden unit of each row. A single member may have
+        its gradients written straight `into` tensors shaped as the parameters.
         """
         masks = [None] * len(self.hidden) if kept is None else kept.split(self.hidden, 2) if self.hidden[1:] else [kept]
         inputs, activated = [x], []
@@ -82,7 +83,11 @@ class Arithmetic:
         losses, slope = self._loss(outputs, target)
         gradients: list[Tensor] = []
         for at in range(len(masks), -1, -1):
-            gradients[:0] = self._by_weight[at](slope, inputs[at]), self._by_bias[at](slope)
+            if into:
+                torch.bmm(slope.mT, inputs[at], out=into[2 * at])
+                torch.sum(slope, 1, keepdim=True, out=into[2 * at + 1])
+            else:
+                gradients[:0] = self._by_weight[at](slope, inputs[at]), self._by_bias[at](slope)
             if at:
                 slope = self._by_input[at](slope, parameters[2 * at])
                 slope = slope if (mask := masks[at - 1]) is None else slope.mul_(mask)

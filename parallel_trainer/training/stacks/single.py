@@ -8,6 +8,7 @@ from torch import Tensor
 
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.network import Network
+from parallel_trainer.training.partial import Vector
 from parallel_trainer.training.stacks.arithmetic import Arithmetic, summed
 from parallel_trainer.training.stacks.dropout import Dropout, factors
 from parallel_trainer.training.work import Shard
@@ -17,20 +18,22 @@ class Single:
     def __init__(self, fold: Fold, network: Network) -> None:
         self._arithmetic = Arithmetic(fold.trial, network.model)
         self._dropout = Dropout(fold, self._arithmetic)
-        self._parameters = [torch.atleast_2d(view)[None] for view in network.layout.views(network.weights)]
+        self._parameters = _stacked(network.layout.views(network.weights))
+        self._gradients: dict[int, list[Tensor]] = {}
         self._train = fold.config.train
 
-    def compute(
-        self, shard: Shard, pair: tuple[Any, Any], into: Sequence[Tensor]
-    ) -> tuple[tuple[float, float], Tensor]:
-        """Write the gradient `into` a view for each parameter. Returns the loss's sum and weight, and the outputs."""
+    def compute(self, shard: Shard, pair: tuple[Any, Any], into: Vector) -> tuple[tuple[float, float], Tensor]:
+        """Write the gradient `into` a vector. Returns the loss's sum and weight, and the outputs."""
         (inputs, target), rows, arithmetic, kept = pair, len(shard.rows), self._arithmetic, None
         if self._dropout.is_on:
             first = shard.batch * self._train.batch_size + shard.place * (self._train.shard_size or 0)
             kept = factors(self._dropout.kept(shard.epochs_run, first, rows)[None], self._dropout.scale, inputs.dtype)
         x, y = inputs.reshape(1, rows, -1), arithmetic.as_target(target)[None]
-        gradients, losses, outputs = arithmetic.gradients(self._parameters, x, y, kept)
-        torch._foreach_copy_(
-            list(into), [gradient.view_as(view) for gradient, view in zip(gradients, into, strict=True)]
-        )
+        if into.number not in self._gradients:
+            self._gradients[into.number] = _stacked(into.views)
+        _, losses, outputs = arithmetic.gradients(self._parameters, x, y, kept, self._gradients[into.number])
         return (float(summed(losses)[0]), rows * arithmetic.values_per_row), outputs[0]
+
+
+def _stacked(views: Sequence[Tensor]) -> list[Tensor]:
+    return [torch.atleast_2d(view)[None] for view in views]
