@@ -72,3 +72,8 @@ def die_with_parent() -> None:
     """On Linux, have the kernel kill this process, even if it is stopped or busy, when its parent dies."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def return_free_memory() -> None:
+    """Have glibc hand its free pages back, which the thresholds above otherwise keep."""
+    getattr(ctypes.CDLL(None), "malloc_trim", lambda pad: None)(0)

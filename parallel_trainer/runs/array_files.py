@@ -11,22 +11,22 @@ import numpy as np
 
 from parallel_trainer.data.folds import FoldId, FoldRows, Splits
 from parallel_trainer.runs.files import unreadable, writing
+from parallel_trainer.training import spool
 from parallel_trainer.training.outputs import leaves
-from parallel_trainer.training.spool import MEMORY_BYTES, in_blocks
 
 _SIDES = ("train", "held_out", "inner")
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
     """Write arrays as datasets and dicts as groups; None is left out."""
-    # HDF5 copes badly with a disk that fills up under it. So a small file is built in memory, and a large one
-    # claims its space first.
+    # HDF5 copes badly with a disk that fills up under it. So a small file is built in memory, and for a large one
+    # the space is tried first.
     nbytes = sum(np.asarray(array).nbytes for _, array in leaves(dict(arrays), ""))
     with writing(path) as target:
-        buffer = io.BytesIO() if nbytes < MEMORY_BYTES else None
+        buffer = io.BytesIO() if nbytes < spool.MEMORY_BYTES else None
         if buffer is None:
             os.posix_fallocate(target.fileno(), 0, nbytes + 2**20)
-        with h5py.File(buffer or target, "w") as file:
+        with h5py.File(buffer or target.name, "w", **({} if buffer else {"locking": False})) as file:
             _store(file, arrays)
         if buffer:
             target.write(buffer.getbuffer())
@@ -58,7 +58,7 @@ def _store(group: h5py.Group, arrays: Mapping[str, Any]) -> None:
             _store(group.create_group(name), value)
         elif isinstance(value, np.memmap):
             dataset = group.create_dataset(name, value.shape, value.dtype)
-            for rows, block in in_blocks(value):
+            for rows, block in spool.in_blocks(value):
                 dataset[rows] = block
         elif value is not None:
             array = np.asarray(value)

@@ -17,7 +17,7 @@ def storing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise StorageError(
-            f"Cannot write {path}: {error.strerror}. What was saved before is whole. "
+            f"Cannot write {path}: {error.strerror or error}. What was saved before is whole. "
             "Free some space or mend the folder's permissions, then run the same command again."
         ) from None
 

@@ -8,6 +8,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from parallel_trainer.environment import return_free_memory
 from parallel_trainer.errors import InputError, StorageError
 from parallel_trainer.training.outputs import join, ragged
 
@@ -60,6 +61,7 @@ class Spool:
             where = self._folder or tempfile.gettempdir()
             raise StorageError(f"Cannot hold the outputs in {where}: {error.strerror}. Free some space.") from None
         self._pieces.clear()
+        return_free_memory()
 
 
 def in_blocks(array: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
