@@ -39,6 +39,11 @@ def python(*arguments: object, cwd: Path, environment: Mapping[str, str] | None 
     return json.loads(done.stdout), time.perf_counter() - started
 
 
+def rates_only(figures: Figures) -> Figures:
+    """Leave out the accuracies that a contender reports beside its rows per second."""
+    return {name: value for name, value in figures.items() if not name.endswith("accuracy")}
+
+
 def print_table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
     header = list(header)
     for row in (header, ["---"] * len(header), *rows):

@@ -3,7 +3,7 @@
 import functools
 from pathlib import Path
 
-from benchmarks.measuring import Figures, in_turn, print_table, python
+from benchmarks.measuring import Figures, in_turn, print_table, python, rates_only
 from parallel_trainer.environment import coordinator_environment, why_not_portable
 
 
@@ -14,7 +14,7 @@ def run(scratch: Path, repeats: int) -> None:
 
     def rates(portable: bool) -> Figures:
         environment = coordinator_environment(portable=portable)  # which is all that train.portable changes
-        return python("-m", "benchmarks.contenders", "ours", 2, cwd=scratch, environment=environment)[0]
+        return rates_only(python("-m", "benchmarks.contenders", "ours", 2, cwd=scratch, environment=environment)[0])
 
     ways = {"default": functools.partial(rates, False), "portable": functools.partial(rates, True)}
     default, portable = in_turn(ways, repeats).values()

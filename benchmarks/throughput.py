@@ -4,7 +4,7 @@ import functools
 import statistics
 from pathlib import Path
 
-from benchmarks.measuring import Figures, in_turn, print_table, python
+from benchmarks.measuring import Figures, in_turn, print_table, python, rates_only
 from parallel_trainer.environment import coordinator_environment
 
 PEERS = {"Loop, 1 thread": ("loop", 1), "Loop, 2 threads": ("loop", 2), "DDP, 2": ("ddp", 2)}
@@ -25,7 +25,7 @@ def run(scratch: Path, repeats: int) -> None:
         {name: functools.partial(rates, *way) for name, way in (ways | RELAID | BUILT_IN).items()}, repeats
     )
     ratios, written_out, rows = [], [], []
-    for model in (name for name in medians[OURS] if not name.endswith("accuracy")):
+    for model in rates_only(medians[OURS]):
         best = max(medians[peer][model] for peer in PEERS)
         ratios.append(medians[OURS][model] / best)
         written_out.append(medians["mlp"].get(model, medians[OURS][model]) / best)
