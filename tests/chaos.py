@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import tests.conftest  # noqa: F401  # pins the environment before torch loads
-from tests.lab import Lab, blobs, part
+from tests.lab import Lab, blobs, check_no_shared_memory_left, part
 
 SETTINGS = {
     "model": part("models:cnn"),
@@ -44,7 +44,7 @@ def run(folder, *, kills, seed):
             tally.runs += 1
             done = finish(lab, command, f"chaos-{tally.runs}", chance, tally, kills)
             assert done.bits() == expected[command], f"{done.run} ended on other bits"
-    assert set(Path("/dev/shm").glob("*")) <= shared_before
+    check_no_shared_memory_left(shared_before)
     return tally
 
 

@@ -73,6 +73,12 @@ def wait_for(condition, seconds=60):
     return value
 
 
+def check_no_shared_memory_left(before):
+    """What a test running beside this one has in /dev/shm goes when that test ends. A leak stays."""
+    new = set(Path("/dev/shm").glob("*")) - before
+    wait_for(lambda: not any(path.exists() for path in new))
+
+
 def after_steps(count, action):
     """Return a hook that calls `action` when a process has taken `count` optimizer steps."""
 

@@ -19,7 +19,7 @@ from parallel_trainer.engine.template import Template
 from parallel_trainer.runs.checkpoint import Checkpoints
 from parallel_trainer.training.shard import Computer
 from tests import chaos
-from tests.lab import ROOT, Lab, after_steps, history_of, part, signal_after, wait_for
+from tests.lab import ROOT, Lab, after_steps, check_no_shared_memory_left, history_of, part, signal_after, wait_for
 
 SETTINGS = {"model": part("models:Noisy"), "train.epochs": 3}
 ROUNDS = 12
@@ -135,8 +135,10 @@ def test_a_worker_that_dies_is_replaced(lab, expected, hook):
 @pytest.mark.parametrize("victims", [slice(2, 3), slice(2, None), slice(1, 2)], ids=["one", "all", "template"])
 def test_killing_workers_during_the_update(lab, expected, victims):
     running = paused(lab, threads=3)
+    first_worker = running.processes()[2]
     for pid in running.processes()[victims]:
         os.kill(pid, signal.SIGKILL)
+    wait_for(lambda: first_worker not in running.processes())  # the template's workers outlive it by a moment
     (lab.path / "go").touch()
     done = running.wait()
     assert "A new one" in done.stderr
@@ -180,7 +182,7 @@ def test_a_signal_leaves_nothing_behind_and_the_run_resumes(lab, expected, send,
     send(running.pid, number)
     (lab.path / "go").touch()
     assert running.wait().status == status
-    assert set(Path("/dev/shm").glob("*")) <= shared_before
+    check_no_shared_memory_left(shared_before)
     resumed = lab.train(threads=2, out="run")
     assert ("Resuming" in resumed.stderr) == (number != signal.SIGKILL)
     assert resumed.bits() == expected
@@ -274,8 +276,12 @@ def test_a_model_of_100_mb_needs_nothing_from_dev_shm(lab):
         }
     )
     running = paused(lab, steps=1, threads=2)
+
+    def mapped(pid):
+        return {line.split()[5] for line in Path(f"/proc/{pid}/maps").read_text().splitlines() if "/dev/shm" in line}
+
     for pid in running.processes():
-        assert "/dev/shm" not in Path(f"/proc/{pid}/maps").read_text()
+        assert mapped(pid) <= mapped(os.getpid())  # a fork inherits what earlier tests have mapped
     running.kill()
     small_shm = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=64m none /dev/shm && exec "$@"', "-"]
     if shutil.which("unshare") and subprocess.run([*small_shm, "true"], capture_output=True).returncode == 0:

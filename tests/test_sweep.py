@@ -66,7 +66,7 @@ def test_a_stop_saves_every_running_fold(lab):
         slowly()
         after_steps(3, lambda: os.killpg(os.getsid(0), signal.SIGTERM))()
 
-    lab.config({"train.epochs": 10})
+    lab.config({"model": GRID["model"], "train.epochs": 10})
     lab.sweep(threads=2, out="run", hook=hook, status=143)
     resumed = lab.sweep(threads=3, out="run")
     assert resumed.stderr.count("Resuming") == 2
@@ -77,6 +77,7 @@ def test_a_stop_saves_every_running_fold(lab):
     ("number", "words"), [(signal.SIGKILL, "killed by SIGKILL"), (signal.SIGSTOP, "no progress for 2 s")]
 )
 def test_a_worker_lost_with_a_whole_fold_is_replaced(lab, number, words):
+    lab.config({"model": GRID["model"]})
     done = lab.sweep(
         threads=2, hook=on_call(Computer, "_train", 20, suicide(number)), settings={"workers.timeout_seconds": 2}
     )
@@ -85,6 +86,7 @@ def test_a_worker_lost_with_a_whole_fold_is_replaced(lab, number, words):
 
 
 def test_a_full_disk_ends_a_sweep_with_a_plain_message(lab):
+    lab.config({"model": GRID["model"]})
     assert "No space left" in lab.sweep(threads=2, hook=after_steps(3, fill_the_disk), status=1).json["error"]
 
 
