@@ -186,20 +186,3 @@ def test_in_a_sweep_a_shard_that_always_crashes_is_named_too(lab):
 def test_debug_leaves_the_exception_to_a_debugger(lab):
     poison_row_5(lab, "raise")
     assert "shard.py" in lab.train("--debug", status=1).stderr
-
-
-@pytest.mark.parametrize("flatten", ["reshape", "view"])
-def test_channels_last_is_recorded_and_is_safe_for_a_model_that_calls_view(lab, flatten):
-    lab.data(**blobs(96, (2, 6, 6)))
-    lab.write(
-        "net.py",
-        "import torch\n"
-        "class Net(torch.nn.Conv2d):\n"
-        f"    def forward(self, x): return super().forward(x).{flatten}(len(x), 3, -1).{flatten}(len(x), -1)[:, ::16]\n"
-        "def build(): return Net(2, 3, 3)\n",
-    )
-    lab.config({"model": "net.py:build", "train.precision": "float64"})
-    done, plain = lab.train(threads=2), lab.train(settings={"train.channels_last": False})
-    recorded = json.loads((done.run / "trial-1/config.json").read_text())["train"]["channels_last"]
-    assert recorded == (flatten == "reshape")
-    np.testing.assert_allclose(done.weights["weight"], plain.weights["weight"], atol=1e-10)

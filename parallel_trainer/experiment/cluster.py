@@ -37,6 +37,7 @@ from parallel_trainer.experiment.results import FoldResult
 from parallel_trainer.experiment.setting import local_setting
 from parallel_trainer.experiment.signals import StopRequest
 from parallel_trainer.experiment.stored import blank_result
+from parallel_trainer.experiment.upgrades import adopt
 from parallel_trainer.runs.folder import RunFolder
 
 _MAX_TRIES = 10
@@ -160,7 +161,8 @@ def train_here(order: tuple[str, list[str], bytes], trial: int, fold: str, emit:
     if not folder.exists():
         raise InputError(f"{machine} cannot see {path}. Give --out a folder that all machines share, by one path.")
     setting, experiment = local_setting(request.gpus), prepare(request.config, request.objects, lambda warning: None)
-    if experiment_hash(identity := identity_of(experiment)) != folder.record["experiment"]:
+    identity = identity_of(experiment)
+    if experiment_hash(identity) != folder.record["experiment"] and not adopt(experiment, folder, lambda text: None):
         changes = "; ".join(differences(folder.record["identity"], identity))
         raise InputError(f"{machine} finds another experiment: {changes}. Leave its files alone while a sweep runs.")
     experiment.splits = folder.splits()

@@ -17,7 +17,7 @@ from parallel_trainer.errors import InputError, counted, listing
 from parallel_trainer.experiment.warm_start import WarmWeights, load_warm_weights
 from parallel_trainer.parts.library import Library
 from parallel_trainer.runs import tensorboard
-from parallel_trainer.training.channels_last import suits_channels_last
+from parallel_trainer.training.channels_last import Verdict, try_channels_last
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.trial import Trial, load_trial, resolve
 
@@ -29,6 +29,7 @@ class Experiment:
     trials: dict[int, Trial]
     splits: Splits
     warm_weights: dict[int, WarmWeights] = field(default_factory=dict)
+    kept_channels_first: set[int] = field(default_factory=set)  # the trials that a oneDNN fault keeps so
 
     def fold(self, trial: int, fold: FoldId) -> Fold:
         rows = self.splits.folds[fold]
@@ -37,6 +38,11 @@ class Experiment:
     def outline(self, trial: int, fold: FoldId) -> Fold:
         """Return a fold without its preprocessing: enough to count its batches and shards."""
         return Fold(self.trials[trial], fold, self.splits.folds[fold], [])
+
+    def set_channels_last(self, number: int, channels_last: bool) -> None:
+        config = self.trials[number].config
+        train = config.train.model_copy(update={"channels_last": channels_last})
+        self.trials[number] = replace(self.trials[number], config=config.model_copy(update={"train": train}))
 
 
 def prepare(checked: CheckedConfig, objects: Mapping[str, Any], warn: Callable[[str], None]) -> Experiment:
@@ -67,20 +73,24 @@ def prepare(checked: CheckedConfig, objects: Mapping[str, Any], warn: Callable[[
     aside.end()
     by_trial = {n: warm[repr(trial.config.warm_start)] for n, trial in trials.items() if trial.config.warm_start}
     experiment = Experiment(checked, library, trials, splits, by_trial)
-    # A built-in model checks its arguments as it is built. The user's own may be slow or fail, so it waits its turn.
-    suits: dict[str, bool] = {}
-    for number, trial in trials.items():
-        config, fold = trial.config, experiment.outline(number, ALL)
-        if (
-            key := repr((config.model, config.data, config.sequences, config.layers, config.train.channels_last))
-        ) not in suits:
-            if config.model.is_built_in:
-                fold.build_model()
-            suits[key] = config.train.channels_last is None and suits_channels_last(fold)
-        if config.train.channels_last is None:
-            train = config.train.model_copy(update={"channels_last": suits[key]})
-            trials[number] = replace(trial, config=config.model_copy(update={"train": train}))
+    _choose_memory_formats(experiment)
     return experiment
+
+
+def _choose_memory_formats(experiment: Experiment) -> None:
+    verdicts: dict[str, Verdict] = {}
+    for number, trial in experiment.trials.items():
+        config, fold = trial.config, experiment.outline(number, ALL)
+        train = config.train
+        key = repr((config.model, config.data, config.sequences, config.layers, train.channels_last, train.precision))
+        if key not in verdicts:
+            if config.model.is_built_in:  # it checks its arguments as it is built. The user's own may be slow
+                fold.build_model()
+            verdicts[key] = try_channels_last(fold) if train.channels_last is None else Verdict.FAILS
+        if train.channels_last is None:
+            experiment.set_channels_last(number, verdicts[key] == Verdict.SUITS)
+        if verdicts[key] == Verdict.UNSAFE:
+            experiment.kept_channels_first.add(number)
 
 
 def load_test_source(config: Config, source: Source, library: Library) -> Source | None:

@@ -10,6 +10,7 @@ from parallel_trainer.errors import InputError
 from parallel_trainer.experiment.identity import differences, experiment_hash, identity_of
 from parallel_trainer.experiment.preparation import Experiment
 from parallel_trainer.experiment.requests import TrainRequest
+from parallel_trainer.experiment.upgrades import adopt
 from parallel_trainer.runs import data_digests
 from parallel_trainer.runs.array_files import write_splits
 from parallel_trainer.runs.checkpoint import Checkpoints
@@ -27,7 +28,11 @@ def platform_with(gpus: dict[str, str]) -> dict[str, str]:
 
 
 def open_run(
-    experiment: Experiment, request: TrainRequest, platform: dict[str, str], say: Callable[[str], None]
+    experiment: Experiment,
+    request: TrainRequest,
+    platform: dict[str, str],
+    say: Callable[[str], None],
+    warn: Callable[[str], None],
 ) -> RunFolder:
     """Return the folder to train in. An existing one supplies the splits: splitters change between releases."""
     identity = identity_of(experiment)
@@ -35,7 +40,7 @@ def open_run(
     placement = Placement(request.out or Path("runs", f"{name}-{digest[:8]}"))
     with placement.locked():
         folder = placement.fresh() if request.fresh else placement.current(digest)
-        if folder.exists() and folder.record["experiment"] == digest:
+        if folder.exists() and (folder.record["experiment"] == digest or adopt(experiment, folder, warn)):
             experiment.splits = folder.splits()
             return folder
         if folder.exists():

@@ -70,7 +70,7 @@ def _run(
     parts = experiment.trials[1].config.callbacks
     audience.callbacks = [library.function(part, f"callbacks.{index}") for index, part in enumerate(parts)]
 
-    folder = open_run(experiment, request, setting.platform, audience.say)
+    folder = open_run(experiment, request, setting.platform, audience.say, audience.warn)
     refuse_fewer_epochs(folder, experiment)
     plan = Plan(experiment, folder, request.debug)
     results = {job: plan.stored(job) for job in jobs}

@@ -18,6 +18,7 @@ from parallel_trainer.errors import InputError, listing
 from parallel_trainer.models.info import ModelInfo
 from parallel_trainer.parts.library import takes
 from parallel_trainer.seeds import Purpose, seed_globals
+from parallel_trainer.training import onednn_guard
 from parallel_trainer.training.batches import Batches, evaluation_shards
 from parallel_trainer.training.model_edits import edit_model
 from parallel_trainer.training.stepping import call, step_through
@@ -60,6 +61,8 @@ class Fold:
     def build_model(self) -> nn.Module:
         """Return the model with its initial weights: the same in every process."""
         factory, part = self.trial.factory, self.config.model
+        if part.name == "resnet" or not part.is_built_in:  # the other built-ins have no 1×1 convolution
+            onednn_guard.install()
         extra_seed = self.seed(Purpose.INITIAL_WEIGHTS)
         if isinstance(factory, nn.Module):
             model = copy.deepcopy(factory)

@@ -39,7 +39,7 @@ def edit_model(model: nn.Module, config: Config, seed_initialiser: Callable[[int
         raise InputError("The model has no parameter to train. Check model.frozen and the model.", "model")
 
 
-def convolutions(model: nn.Module) -> list[nn.Module]:
+def convolutions(model: nn.Module) -> list[nn.Conv2d | nn.ConvTranspose2d]:
     return [layer for layer in model.modules() if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d)]
 
 
