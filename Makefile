@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install train test lint format benchmark chaos examples gpu-check portable-check
+.PHONY: install train test lint format benchmark chaos examples gpu-check portable-check release-check
 
 install: $(INSTALLED)
 
@@ -31,8 +31,11 @@ benchmark: install
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --requirement benchmarks/requirements.txt
 	$(BIN)/python -m benchmarks
 
+release-check: install
+	$(BIN)/python -m tools.release_check
+
 chaos: install
-	$(BIN)/python -m tests.chaos --kills 200
+	$(BIN)/python -m tools.chaos --kills 200
 
 examples: install
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --requirement examples/requirements.txt
@@ -40,7 +43,7 @@ examples: install
 
 # With the torch that the machine already has: .venv holds the CPU build.
 gpu-check:
-	$(PYTHON) -m tests.gpu_check
+	$(PYTHON) -m tools.gpu_check
 
 portable-check: install
-	$(BIN)/python -m tests.portable_check
+	$(BIN)/python -m tools.portable_check

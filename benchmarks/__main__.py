@@ -8,7 +8,18 @@ from pathlib import Path
 from parallel_trainer.environment import usable_cpus
 from parallel_trainer.runs.provenance import current_platform
 
-SUITES = ("throughput", "sweeps", "scaling", "memory", "built_in", "ranks", "portable", "data_cache", "large_data")
+SUITES = (
+    "throughput",
+    "sweeps",
+    "scaling",
+    "memory",
+    "built_in",
+    "ranks",
+    "portable",
+    "data_cache",
+    "large_data",
+    "release",
+)
 
 
 def main() -> None:

@@ -40,9 +40,9 @@ def run(scratch: Path, repeats: int) -> None:
 def watch(epochs: int) -> Figures:
     """Train with a stopwatch on the bookkeeping. A difference of two whole runs would drown in their noise."""
     from parallel_trainer.config.loading import check_config, read_config
-    from parallel_trainer.experiment.fold_run import FoldRun
-    from parallel_trainer.experiment.requests import TrainRequest
-    from parallel_trainer.experiment.run import run_experiment
+    from parallel_trainer.execution.fold_run import FoldRun
+    from parallel_trainer.execution.run import run_experiment
+    from parallel_trainer.interface.requests import TrainRequest
     from parallel_trainer.terminal.progress import Display
     from parallel_trainer.training import loop
 
@@ -57,18 +57,19 @@ def watch(epochs: int) -> Figures:
 
         return wrapper
 
-    def finish(fold_run: FoldRun, original: Callable[[FoldRun], Any] = FoldRun._finish) -> Any:
+    def finish(fold_run: FoldRun, original: Callable[[FoldRun], Any] = FoldRun.finish) -> Any:
+        figures["training"] += time.perf_counter()
         family = [psutil.Process(), *psutil.Process().children(recursive=True)]
         figures["mebibytes"] = sum(process.memory_full_info().pss for process in family) / 2**20
         return original(fold_run)
 
-    for owner, name in ((FoldRun, "_save"), (FoldRun, "_end_epoch"), (FoldRun, "_report"), (loop, "end_epoch")):
+    def start(fold_run: FoldRun, original: Callable[[FoldRun], None] = FoldRun.start) -> None:
+        original(fold_run)
+        figures["training"] -= time.perf_counter()
+
+    for owner, name in ((FoldRun, "save"), (FoldRun, "_end_epoch"), (FoldRun, "_report"), (loop, "end_epoch")):
         setattr(owner, name, timed(getattr(owner, name), "bookkeeping"))
-
-    def train(fold_run: FoldRun, stacked: bool, original: Any = FoldRun._train) -> list[Any]:
-        return timed(list, "training")(original(fold_run, stacked))
-
-    FoldRun._train, FoldRun._finish = train, finish
+    FoldRun.start, FoldRun.finish = start, finish
     config = check_config(read_config(None), {"train.epochs": epochs})
     run_experiment(TrainRequest(config, [3], [1], threads=8, fresh=True), Display())
     return {"overhead": figures["bookkeeping"] / figures["training"], "mebibytes": figures["mebibytes"]}

@@ -37,8 +37,8 @@ def run_ours(
 ) -> None:
     """The whole trainer, history and fingerprints included."""
     from parallel_trainer.config.loading import ConfigFile, check_config
-    from parallel_trainer.experiment.requests import TrainRequest
-    from parallel_trainer.experiment.run import run_experiment
+    from parallel_trainer.execution.run import run_experiment
+    from parallel_trainer.interface.requests import TrainRequest
 
     config = check_config(ConfigFile("benchmark", Path.cwd(), "", {"data": {"path": "<arrays>"}, **document}), {})
     request = TrainRequest(
@@ -56,7 +56,7 @@ def ours(
     gpus: list[int] | None = None,
     built_in: bool = False,
 ) -> Trained:
-    from parallel_trainer.experiment.events import Event, Message
+    from parallel_trainer.interface.events import Event, Message
 
     x, y = workload.data()
     document = {

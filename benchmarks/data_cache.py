@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.measuring import CLI, Figures, in_turn, print_table, python
 from parallel_trainer.config.data import Data
-from parallel_trainer.data.files import open_arrays
+from parallel_trainer.data.formats.open import open_arrays
 
 ROWS = 90_000  # of 28×28 float32: 269 MiB, just too large to be loaded by default
 

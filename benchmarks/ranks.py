@@ -13,7 +13,7 @@ MODEL = "MLP 784-512-256-10"  # for the bytes
 
 def run(scratch: Path, repeats: int) -> None:
     def on_ranks(count: int, job: str) -> Figures:
-        arguments = ("-m", "tests.loopback_torchrun", "--nproc-per-node", count, "-m", "benchmarks.ranks", job)
+        arguments = ("-m", "tools.loopback_torchrun", "--nproc-per-node", count, "-m", "benchmarks.ranks", job)
         return python(*arguments, cwd=scratch, environment=coordinator_environment())[0]
 
     # Both get the same settings of malloc.

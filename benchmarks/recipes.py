@@ -2,8 +2,7 @@
 
 python -m benchmarks.recipes DATA [NAME …]
 
-DATA holds, under the names below, arrays and frames made from the sets that docs/optimisation.md and
-docs/sequences.md cite.
+DATA holds, under the names below, arrays and frames made from the sets that docs/results.md cites.
 """
 
 import csv
@@ -19,8 +18,8 @@ import numpy as np
 
 import parallel_trainer as pt
 from benchmarks.measuring import ROOT, print_table
+from parallel_trainer.objectives.estimates import ScoredRows
 from parallel_trainer.objectives.metrics import interpolated_map
-from parallel_trainer.objectives.readings import Reading
 
 CONFIGS = ROOT / "configs"
 Rows = Iterator[list[str]]
@@ -89,7 +88,7 @@ def lay_out_camvid(source: Path, scratch: Path) -> None:
 
 def map_of_random_scores(clips: list[np.ndarray]) -> float:
     draw = np.random.default_rng(0).random
-    return np.mean([interpolated_map(Reading("multilabel", draw(clip.shape), clip)) for clip in clips * 200])
+    return np.mean([interpolated_map(ScoredRows("multilabel", draw(clip.shape), clip)) for clip in clips * 200])
 
 
 def video(data: Path, scratch: Path) -> Rows:
@@ -103,7 +102,7 @@ def video(data: Path, scratch: Path) -> Rows:
         "schedule.starts": [{"epoch": 1, "lr": 0.02}, {"epoch": 5, "lr": 0.002}],
     }
     with h5py.File(scratch / "labels.h5") as labels:
-        chance = map_of_random_scores([clip[()] for clip in labels.values()])
+        rng = map_of_random_scores([clip[()] for clip in labels.values()])
     models = {
         "single frame": {"model": "recipes/video.py:single_frame", "sequences.per_step": True},
         "predictive-corrective": {"sequences.length": 4, "sequences.reinitialise_every": 2},
@@ -112,7 +111,7 @@ def video(data: Path, scratch: Path) -> Rows:
         yield [
             f"{name}, CamVid",
             score(CONFIGS / "video.yaml", settings | own, "interpolated_map", scratch)[0],
-            f"{chance:.3f}",
+            f"{rng:.3f}",
         ]
 
 

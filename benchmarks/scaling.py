@@ -48,7 +48,7 @@ def time_training(command: str, workers: int) -> Figures:
     """Return the seconds from the first fold's start to the last one's end."""
     from benchmarks.contenders import run_ours
     from benchmarks.workloads import Workload, cnn
-    from parallel_trainer.experiment.events import Event, Planned
+    from parallel_trainer.interface.events import Event, Planned
 
     x, y = Workload(cnn, (1, 28, 28), 38).data()
     sizes = {"batch_size": 64, "shard_size": 32} if command == "sweep" else {"batch_size": 128, "shard_size": 16}

@@ -7,12 +7,12 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from parallel_trainer.config import built_in, yaml_text
-from parallel_trainer.config.keys import spell
-from parallel_trainer.config.mistakes import section_in
+from parallel_trainer.config.error_messages import section_in
+from parallel_trainer.config.keys import format_value
 from parallel_trainer.config.schema import Config
 from parallel_trainer.config.sections import Part
 from parallel_trainer.config.trials import MAX_TRIALS, Sweep
-from parallel_trainer.experiment.requests import MAX_THREADS
+from parallel_trainer.interface.requests import MAX_THREADS
 
 PAGE = Path(__file__).with_name("config.md")
 
@@ -34,7 +34,7 @@ Limits: {yaml_text.MAX_BYTES // 1024} KiB of text, {yaml_text.MAX_DEPTH} levels 
 def rows(fields: dict[str, FieldInfo], prefix: str) -> Iterator[str]:
     for name, field in fields.items():
         inner, default = section_in(field.annotation), field.default
-        shown = "required" if field.is_required() else f"`{spell(default)}`"
+        shown = "required" if field.is_required() else f"`{format_value(default)}`"
         if default in (None, [], {}) or isinstance(default, BaseModel):
             shown = ""
         choices = [f"`{choice}`" for choice in words_in(field.annotation)]
@@ -64,7 +64,7 @@ def page() -> str:
         if name == "optimizer":
             blocks.append("\n| Optimizer | Its settings, and their defaults |\n| --- | --- |")
             blocks += [
-                f"| `{kind}` | {', '.join(f'`{key}` {spell(value)}' for key, value in settings.items())} |"
+                f"| `{kind}` | {', '.join(f'`{key}` {format_value(value)}' for key, value in settings.items())} |"
                 for kind, settings in built_in.OPTIMIZERS.items()
             ]
     return "\n".join(blocks) + "\n"

@@ -1,4 +1,4 @@
-"""What a process needs from the system: variables that must be set before it starts, CPUs, and a leash."""
+"""What a process needs from the system: variables set before it starts, CPUs, and a signal at its parent's death."""
 
 import ctypes
 import os

@@ -1,14 +1,10 @@
 """The ways in which a command ends early, each with its exit status."""
 
-import difflib
-import re
 import signal
 import traceback
-from collections.abc import Iterable, Sized
 from pathlib import Path
 
 _PACKAGE = str(Path(__file__).parent)
-_ESCAPES = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class TrainerError(Exception):
@@ -50,7 +46,7 @@ class Stopped(TrainerError):
         return f"Stopped by {signal.Signals(self.signal_number).name}. Run the same command to continue."
 
 
-def portable(error: Exception) -> TrainerError:
+def picklable_error(error: Exception) -> TrainerError:
     """Return an error that can cross a process boundary; an unexpected one keeps its traceback as text."""
     if isinstance(error, TrainerError):
         return error
@@ -61,28 +57,6 @@ def portable(error: Exception) -> TrainerError:
     return TrainingError("".join(report.format()).rstrip())
 
 
-def suggest(word: str, choices: Iterable[str]) -> str:
-    """Return a sentence that offers the closest of `choices`, or else lists them."""
-    names = list(choices)
-    lowered = {name.lower(): name for name in names}
-    if close := difflib.get_close_matches(word.lower(), lowered, n=1):
-        return f'Did you mean "{lowered[close[0]]}"?'
-    return f"Choose from: {listing(names, limit=30)}."
-
-
-def listing(items: Iterable[object], *, limit: int = 8) -> str:
-    """Join items with commas, cutting a long list short."""
-    words = [str(item) for item in items]
-    rest = f" and {len(words) - limit} more" if len(words) > limit else ""
-    return ", ".join(words[:limit]) + rest
-
-
-def counted(items: int | Sized, noun: str) -> str:
-    """Return "1 row" or "2 rows"."""
-    count = len(items) if isinstance(items, Sized) else items
-    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith(("s", "ch")) else "s")
-
-
-def plain_text(text: str) -> str:
-    """Return text without colour codes and control characters, which a terminal would act on."""
-    return _ESCAPES.sub("", text)
+def missing_extra(task: str, package: str, key: str | None = None) -> InputError:
+    """Names the package itself: this project is not on PyPI, so its own name there may be a stranger's."""
+    return InputError(f"{task} needs {package}, which is not installed. Install it: pip install {package}", key)

@@ -28,21 +28,21 @@ class Purpose(IntEnum):
     DROPOUT = 14
 
 
-def entropy(seed: int, purpose: Purpose, *place: int) -> int:
+def entropy(seed: int, purpose: Purpose, *indices: int) -> int:
     """Return the 128 random bits that belong to an address."""
     # A hash, not a sum: with seed + epoch, seed 2 would replay seed 1's shuffles one epoch early.
-    address = ("%d/" * (2 + len(place))) % (seed, purpose, *place)
+    address = ("%d/" * (2 + len(indices))) % (seed, purpose, *indices)
     return int.from_bytes(hashlib.blake2b(address.encode(), digest_size=16).digest(), "little")
 
 
-def generator_for(seed: int, purpose: Purpose, *place: int) -> np.random.Generator:
+def generator_for(seed: int, purpose: Purpose, *indices: int) -> np.random.Generator:
     """Return the same generator for the same address, in any process."""
-    return np.random.default_rng(entropy(seed, purpose, *place))
+    return np.random.default_rng(entropy(seed, purpose, *indices))
 
 
-def seed_globals(seed: int, purpose: Purpose, *place: int) -> int:
+def seed_globals(seed: int, purpose: Purpose, *indices: int) -> int:
     """Seed torch, NumPy and `random` from an address, and return a fourth 32-bit seed for other generators."""
-    bits = entropy(seed, purpose, *place)
+    bits = entropy(seed, purpose, *indices)
     # Each gets bits of its own: all three are Mersenne Twisters, and one seed would correlate them.
     torch.default_generator.manual_seed(bits & 0xFFFFFFFF)
     np.random.seed(bits >> 32 & 0xFFFFFFFF)

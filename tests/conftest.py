@@ -7,7 +7,7 @@ os.environ.update(PINNED)  # before torch loads: the tests fork, so this process
 import pytest
 from hypothesis import settings
 
-from tests.lab import Lab
+from tests.support.lab import Lab
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")

@@ -1,4 +1,4 @@
-# Kim (2014), CNN-rand, on Hu and Liu's customer reviews (CR). See docs/cross-validation.md.
+# Kim (2014), CNN-rand, on Hu and Liu's customer reviews (CR). See docs/results.md.
 #   parallel-trainer sweep configs/reviews/cnn_rand.yaml --set data.path=/path/to/cr.npz
 data: {path: cr.npz}  # x: token ids, padded at the end with 0; y: 0 or 1
 model: {name: sentence_cnn.py:SentenceCnn, args: {words: 5340}}

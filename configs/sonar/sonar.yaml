@@ -1,4 +1,4 @@
-# Gorman and Sejnowski (1988): mines against rocks, with 0 to 24 hidden units. See docs/cross-validation.md.
+# Gorman and Sejnowski (1988): mines against rocks, with 0 to 24 hidden units. See docs/results.md.
 # Save UCI's sonar.all-data beside this file as sonar.csv, and then:
 #   parallel-trainer sweep configs/sonar/sonar.yaml
 data: {path: sonar.csv, targets: 61}  # no header: 60 numbers, and then M or R

@@ -1,37 +1,17 @@
-"""The Python API. It imports no torch: the work is done in a fresh interpreter."""
+"""The Python API: each function is the command of the same name, with its flags as keyword arguments.
 
+It imports no torch, since the work is done in a fresh interpreter. The package's `__all__` says what is public.
+"""
+
+# ruff: noqa: F401
+
+from parallel_trainer.api.analysis import compare, report
 from parallel_trainer.api.checks import diff, replay, verify
-from parallel_trainer.api.first_steps import init, inspect
-from parallel_trainer.api.functions import compare, export, predict, report, sweep, test, train
+from parallel_trainer.api.inference import export, predict, test
+from parallel_trainer.api.quickstart import init, inspect
+from parallel_trainer.api.training import sweep, train
 from parallel_trainer.audit.findings import Difference, Replay, Verification
-from parallel_trainer.experiment.events import Event
-from parallel_trainer.experiment.inspection import Inspection
-from parallel_trainer.experiment.outcomes import Comparison, Predictions
-from parallel_trainer.experiment.results import FoldResult, RunResult, TrialResult
+from parallel_trainer.interface.events import Event
+from parallel_trainer.interface.results import Comparison, FoldResult, Predictions, RunResult, TrialResult
 from parallel_trainer.models.info import ModelInfo
-
-__all__ = [
-    "Comparison",
-    "Difference",
-    "Event",
-    "FoldResult",
-    "Inspection",
-    "ModelInfo",
-    "Predictions",
-    "Replay",
-    "RunResult",
-    "TrialResult",
-    "Verification",
-    "compare",
-    "diff",
-    "export",
-    "init",
-    "inspect",
-    "predict",
-    "replay",
-    "report",
-    "sweep",
-    "test",
-    "train",
-    "verify",
-]
+from parallel_trainer.quickstart.inspect import Inspection

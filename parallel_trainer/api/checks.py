@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
-from parallel_trainer.api.functions import (
+from parallel_trainer import operations
+from parallel_trainer.api.arguments import (
     ConfigLike,
     ExperimentOptions,
     Gpus,
@@ -14,8 +15,8 @@ from parallel_trainer.api.functions import (
     showing,
 )
 from parallel_trainer.audit.findings import Difference, Replay, Verification
-from parallel_trainer.experiment.bridge import call_elsewhere
-from parallel_trainer.experiment.requests import FoldLabel, checked_counts, replay_arguments
+from parallel_trainer.interface.requests import FoldLabel, checked_counts, replay_arguments
+from parallel_trainer.processes.fresh_interpreter import call_in_subprocess
 from parallel_trainer.terminal.progress import Display
 
 
@@ -31,14 +32,12 @@ def verify(
     counts = checked_counts([threads] if isinstance(threads, int) else threads)
     request = experiment_request(config, options, ExperimentOptions, folds=[fold], sweep=False, threads=None)
     with showing(options.get("progress", True)) as emit:
-        return call_elsewhere(
-            "audit.verify:verify_experiment", (request, counts, full), emit, portable=request.portable
-        )
+        return call_in_subprocess(operations.verify, (request, counts, full), emit, portable=request.portable)
 
 
 def diff(run_a: Run, run_b: Run, *, fold: FoldLabel | None = None, trial: int | None = None) -> Difference:
     """Say what differs between two runs, and where their results part."""
-    return call_elsewhere("audit.diff:diff_runs", (run_path(run_a), run_path(run_b), fold, trial), Display())
+    return call_in_subprocess(operations.diff, (run_path(run_a), run_path(run_b), fold, trial), Display())
 
 
 def replay(
@@ -61,4 +60,4 @@ def replay(
     request = model_request(run, fold, trial, 1, {**(set or {}), **({} if data is None else {"data": data})})
     arguments = replay_arguments(request, threads, gpus, expect)
     with showing(progress) as emit:
-        return call_elsewhere("audit.replay:replay_run", arguments, emit, portable=request.portable)
+        return call_in_subprocess(operations.replay, arguments, emit, portable=request.portable)

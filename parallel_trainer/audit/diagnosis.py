@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from parallel_trainer.audit.findings import Cause, Stage
-from parallel_trainer.audit.probe import Sight, Sightings
+from parallel_trainer.audit.probe import Observation, ProbeLog
 from parallel_trainer.audit.trace import Call, Trace
 from parallel_trainer.config.schema import Config
-from parallel_trainer.errors import listing
-from parallel_trainer.training.work import Subset
+from parallel_trainer.text import listing
+from parallel_trainer.training.protocol import Subset
 
 _RANDOM = (
     "Draw random numbers from the global generators of torch, NumPy or random, which are seeded for each shard, "
@@ -47,31 +47,31 @@ def first_call(a: Trace, b: Trace) -> int:
 
 
 def find_cause(
-    scenario: str, config: Config, a: Trace, b: Trace, sightings: tuple[Sightings, Sightings] | None = None
+    scenario: str, config: Config, a: Trace, b: Trace, logs: tuple[ProbeLog, ProbeLog] | None = None
 ) -> Cause | None:
     """Return the first difference in the order of computing."""
     for index, (ours, theirs) in enumerate(zip(a.calls, b.calls, strict=False)):
-        for cause in _within(scenario, config, ours, theirs, sightings, is_first=index == 0):
+        for cause in _within(scenario, config, ours, theirs, logs, is_first=index == 0):
             return replace(cause, epoch=ours.epoch, round=ours.round or None)
     ending = [stage for stage in a.ending if a.ending[stage] != b.ending.get(stage)]
     return None if agree(a, b) else _general(scenario, (ending or ["update"])[0])
 
 
 def _within(
-    scenario: str, config: Config, a: Call, b: Call, sightings: tuple[Sightings, Sightings] | None, *, is_first: bool
+    scenario: str, config: Config, a: Call, b: Call, logs: tuple[ProbeLog, ProbeLog] | None, *, is_first: bool
 ) -> Iterator[Cause]:
     for name in a.weights:
         if a.weights[name] != b.weights.get(name):
             yield _general(scenario, "initial weights" if is_first else "update", name or None)
     if a.shards != b.shards:  # only figures can steer one run to another round than the other's
         yield _general(scenario, "data" if is_first else "metrics")
-    for where in a.shards if sightings else ():
-        assert sightings is not None
-        ours, theirs = (side.take(where) for side in sightings)
-        for at, (sight, other) in enumerate(zip(ours, theirs, strict=False)):
-            if sight[:3] != other[:3]:
+    for where in a.shards if logs else ():
+        assert logs is not None
+        ours, theirs = (side.take(where) for side in logs)
+        for at, (observation, other) in enumerate(zip(ours, theirs, strict=False)):
+            if observation[:3] != other[:3]:
                 batch = where[2] + 1 if where[0] == Subset.TRAINING else None
-                cause = Cause(scenario, *_blame(config, sight, ours[:at], sightings[0]))
+                cause = Cause(scenario, *_blame(config, observation, ours[:at], logs[0]))
                 yield replace(cause, batch=batch, shard=where[3] + 1, rows=ours[0].detail)
     for stage in a.results:
         if a.results[stage] != b.results.get(stage):
@@ -79,25 +79,37 @@ def _within(
 
 
 def _blame(
-    config: Config, sight: Sight, before: list[Sight], sightings: Sightings
+    config: Config, observation: Observation, before: list[Observation], logs: ProbeLog
 ) -> tuple[Stage, str | None, str, str]:
-    if sight.kind == "data":
+    if observation.kind == "data":
         parts = dict(config.parts())
         # An item of the user's own class has no digest, so a dataset's fault may show only once items are stacked.
-        key = "data.dataset" if sight.name == "data.collate" and sight.name not in parts else sight.name
+        key = (
+            "data.dataset" if observation.name == "data.collate" and observation.name not in parts else observation.name
+        )
         if key not in parts:
             return "data", None, *_GENERAL["data"]
         finding = f"{key} ({parts[key].name}) gives other values for the same rows"
         return "data", key, finding, f"{_RANDOM} {_OWN_GENERATOR} {_STATE}"
-    if sight.kind in ("input", "output"):
-        finding = f"{_module(sight)} computes other values from the same inputs"
-        if changed := sightings.changed.get(sight.name):
-            return "module", sight.name, finding, f"Its calls change the plain attribute {listing(changed)}. {_BUFFER}"
-        own = sightings.generators.get(sight.name)
-        return "module", sight.name, finding, f"It has a generator in {listing(own)}. {_RANDOM}" if own else _RANDOM
-    if sight.kind == "parameter":
-        finding = f'The gradient of "{sight.name}" differs, though all before it agrees'
-        return "gradient", sight.name, finding, _GENERAL["gradient"][1]
+    if observation.kind in ("input", "output"):
+        finding = f"{_module(observation)} computes other values from the same inputs"
+        if changed := logs.changed.get(observation.name):
+            return (
+                "module",
+                observation.name,
+                finding,
+                f"Its calls change the plain attribute {listing(changed)}. {_BUFFER}",
+            )
+        own = logs.generators.get(observation.name)
+        return (
+            "module",
+            observation.name,
+            finding,
+            f"It has a generator in {listing(own)}. {_RANDOM}" if own else _RANDOM,
+        )
+    if observation.kind == "parameter":
+        finding = f'The gradient of "{observation.name}" differs, though all before it agrees'
+        return "gradient", observation.name, finding, _GENERAL["gradient"][1]
     # The gradient at a module's output was made by whatever the backward pass went through just before.
     if earlier := [seen for seen in before if seen.kind == "backward"]:
         finding = f"The backward pass differs in or just before {_module(earlier[-1], 'the')}"
@@ -105,8 +117,12 @@ def _blame(
     return "loss", "loss", "The loss gives another gradient for the same outputs", _GENERAL["loss"][1]
 
 
-def _module(sight: Sight, article: str = "The") -> str:
-    return f'{article} module "{sight.name}" ({sight.detail})' if sight.name else f"{article} model ({sight.detail})"
+def _module(observation: Observation, article: str = "The") -> str:
+    return (
+        f'{article} module "{observation.name}" ({observation.detail})'
+        if observation.name
+        else f"{article} model ({observation.detail})"
+    )
 
 
 def _general(scenario: str, stage: Any, name: str | None = None) -> Cause:

@@ -12,19 +12,18 @@ from torch import Tensor
 from parallel_trainer.audit.findings import Difference, FoldDifference, TensorChange
 from parallel_trainer.audit.histories import parting
 from parallel_trainer.config.keys import flatten
-from parallel_trainer.data.folds import FoldId
+from parallel_trainer.data.splitting.folds import FoldId, pick_fold
 from parallel_trainer.errors import InputError
-from parallel_trainer.experiment.events import Emit
-from parallel_trainer.experiment.identity import differences
-from parallel_trainer.experiment.requests import FoldLabel, pick_trial
-from parallel_trainer.experiment.run import pick_fold
+from parallel_trainer.interface.events import Emit
+from parallel_trainer.interface.requests import FoldLabel, pick_trial
 from parallel_trainer.runs.array_files import read_arrays
 from parallel_trainer.runs.data_digests import changed_places
 from parallel_trainer.runs.fold_folder import FoldFolder
 from parallel_trainer.runs.folder import RunFolder
+from parallel_trainer.runs.record import DIGEST, differences, latest_platform
 from parallel_trainer.runs.tensor_files import read_tensors
 
-_DIGEST, _CODE, _DATA = "digest of ", "digest of the code in ", "digest of the data's values"
+_CODE, _DATA = f"{DIGEST}the code in ", f"{DIGEST}the data's values"
 _MOST_LINES = 40  # of one file's changes
 
 
@@ -41,7 +40,7 @@ def diff_runs(a: Path, b: Path, fold: FoldLabel | None, trial: int | None, emit:
     ]
     if wanted is not None and not folds:
         raise InputError(f"Fold {wanted} has not been trained in both runs. Train it, or leave --fold out.")
-    platforms = [(run.record["platform_changes"] or [run.record])[-1]["platform"] for run in runs]
+    platforms = [latest_platform(run.record) for run in runs]
     platform = differences(*platforms) + [
         f"{run.path} changed its platform on the way: {'; '.join(change['changes'])}"
         for run in runs
@@ -52,7 +51,7 @@ def diff_runs(a: Path, b: Path, fold: FoldLabel | None, trial: int | None, emit:
 
 def _config(runs: tuple[RunFolder, RunFolder], trials: list[int]) -> list[str]:
     """The identities say which settings differ; the configs have the values of those that are at their default."""
-    old, new = ({k: v for k, v in run.record["identity"].items() if not k.startswith(_DIGEST)} for run in runs)
+    old, new = ({k: v for k, v in run.record["identity"].items() if not k.startswith(DIGEST)} for run in runs)
     changed = [key for key in old | new if old.get(key) != new.get(key)]
     for run, settings in zip(runs, (old, new), strict=True):
         resolved = flatten(run.config(trials[0]).model_dump())
@@ -92,7 +91,7 @@ def _digests(run: RunFolder, *, code: bool) -> dict[str, Any]:
     return {
         key: value
         for key, value in run.record["identity"].items()
-        if key.startswith(_DIGEST) and key.startswith((_CODE, f"{_DIGEST}the object")) == code
+        if key.startswith(DIGEST) and key.startswith((_CODE, f"{DIGEST}the object")) == code
     }
 
 

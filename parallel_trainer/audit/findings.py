@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from parallel_trainer.experiment.results import as_json
+from parallel_trainer.interface.results import as_json
 
 Stage = Literal["data", "initial weights", "module", "loss", "gradient", "buffers", "update", "metrics", "failure"]
 

@@ -15,16 +15,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from parallel_trainer import private_api
 from parallel_trainer.audit.trace import Address, address, digest
-from parallel_trainer.training import watch
-from parallel_trainer.training.feeding import map_tensors
-from parallel_trainer.training.work import Shard
+from parallel_trainer.nested import leaves
+from parallel_trainer.training.protocol import Shard
+from parallel_trainer.training.shard import hooks
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _EVERY_MODULES = frozenset(vars(nn.Module()))
 
 
-class Sight(NamedTuple):
+class Observation(NamedTuple):
     kind: str  # "data", "input", "output", "backward" or "parameter"
     name: str  # the config key, or the module or parameter that is to blame if this is the first to differ
     digest: int
@@ -40,7 +41,7 @@ class Probe:
         self._names: dict[nn.Module, str] = {}
         self._stack: list[tuple[nn.Module, dict[str, int]]] = []
         self._computing = False
-        watch.watcher = self
+        hooks.active = self
         # Hooks on the modules themselves would make torch's transformers take another path.
         nn.modules.module.register_module_forward_pre_hook(self._enter)
         nn.modules.module.register_module_forward_hook(self._leave)
@@ -56,7 +57,7 @@ class Probe:
         if address(shard) in self._addresses:
             if key == "rows":
                 self._write(["shard", time.monotonic_ns(), address(shard)])
-            self._write(Sight("data", key, digest(value), shard.rows.tolist() if key == "rows" else None))
+            self._write(Observation("data", key, digest(value), shard.rows.tolist() if key == "rows" else None))
             self._computing = key == "data"
 
     def _enter(self, module: nn.Module, inputs: Any) -> None:
@@ -75,20 +76,16 @@ class Probe:
         if changed or generators:
             self._write(["attributes", self._names[module], changed, generators])
 
-        def follow(tensor: Tensor) -> Tensor:
-            if tensor.grad_fn is not None:
+        for _, tensor in leaves(output):
+            if isinstance(tensor, Tensor) and tensor.grad_fn is not None:
                 tensor.register_hook(lambda gradient: self._see_module("backward", module, gradient))
-            return tensor
-
-        if isinstance(output, Tensor | tuple | list | dict):
-            map_tensors(follow, output)
 
     def _see_module(self, kind: str, module: nn.Module, value: Any) -> None:
         self._see(kind, self._names[module], value, type(module).__name__)
 
     def _see(self, kind: str, name: str, value: Any, detail: Any = None) -> None:
         if self._computing:
-            self._write(Sight(kind, name, digest(value), detail))
+            self._write(Observation(kind, name, digest(value), detail))
 
     def _write(self, entry: Any) -> None:
         if (pid := os.getpid()) not in self._files:
@@ -96,39 +93,39 @@ class Probe:
         os.write(self._files[pid], json.dumps(entry).encode() + b"\n")
 
 
-class Sightings:
+class ProbeLog:
     """What the probes of one scenario wrote."""
 
     def __init__(self, folder: Path) -> None:
         self.changed: dict[str, list[str]] = {}  # by module, the plain attributes that a call changed
         self.generators: dict[str, list[str]] = {}  # and those that hold a generator
         shards = sorted(shard for path in folder.glob("probe-*.jsonl") for shard in self._read(path))
-        self._by_address: dict[Address, list[list[Sight]]] = {}
-        for _, where, sights in shards:
-            self._by_address.setdefault(where, []).append(sights)
+        self._by_address: dict[Address, list[list[Observation]]] = {}
+        for _, where, observations in shards:
+            self._by_address.setdefault(where, []).append(observations)
 
-    def take(self, where: Address) -> list[Sight]:
-        """Return the sights of the next time that a shard was computed."""
+    def take(self, where: Address) -> list[Observation]:
+        """Return the observations of the next time that a shard was computed."""
         times = self._by_address.get(where)
         return times.pop(0) if times else []
 
-    def _read(self, path: Path) -> Iterator[tuple[int, Address, list[Sight]]]:
-        sights: list[Sight] = []
+    def _read(self, path: Path) -> Iterator[tuple[int, Address, list[Observation]]]:
+        observations: list[Observation] = []
         for line in path.read_text().split("\n")[:-1]:
             kind, *rest = json.loads(line)
             if kind == "shard":
-                sights = []
-                yield rest[0], tuple(rest[1]), sights
+                observations = []
+                yield rest[0], tuple(rest[1]), observations
             elif kind == "attributes":
                 self.changed[rest[0]] = rest[1] or self.changed.get(rest[0], [])
                 self.generators[rest[0]] = rest[2]
             else:
-                sights.append(Sight(kind, *rest))
+                observations.append(Observation(kind, *rest))
 
 
 def _plain_state(module: nn.Module) -> dict[str, int]:
     return {
         name: digest(value)
         for name, value in vars(module).items()
-        if name not in _EVERY_MODULES and not name.startswith("_flat_weight")  # a recurrent layer's own parameters
+        if name not in _EVERY_MODULES and not private_api.is_rnn_weight_cache(name)
     }

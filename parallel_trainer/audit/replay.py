@@ -5,48 +5,38 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
 from parallel_trainer.audit.findings import Replay, ReplayedFold
 from parallel_trainer.audit.histories import differing_keys, parting
-from parallel_trainer.config.loading import CheckedConfig, ConfigFile
-from parallel_trainer.config.schema import Config
-from parallel_trainer.config.trials import Sweep
-from parallel_trainer.data.folds import FoldId
-from parallel_trainer.data.loading import load_source
-from parallel_trainer.data.source import Source
-from parallel_trainer.errors import InputError, counted, listing
-from parallel_trainer.experiment.dispatch import train_jobs
-from parallel_trainer.experiment.events import Emit, Event, Message, Notice, Planned, name_fold
-from parallel_trainer.experiment.identity import differences
-from parallel_trainer.experiment.plan import Job, Plan
-from parallel_trainer.experiment.preparation import Experiment, load_test_source
-from parallel_trainer.experiment.requests import GpuChoice, ModelRequest, pick_trial
-from parallel_trainer.experiment.results import FoldResult, RunResult
-from parallel_trainer.experiment.run import pick_fold
-from parallel_trainer.experiment.saved_models import overridden, recorded_library
-from parallel_trainer.experiment.setting import local_setting
-from parallel_trainer.experiment.stored import stored_results
-from parallel_trainer.experiment.warm_start import WarmWeights
-from parallel_trainer.parts.library import Library
+from parallel_trainer.data.splitting.folds import FoldId, pick_fold
+from parallel_trainer.errors import InputError
+from parallel_trainer.execution.local import LocalExecutor
+from parallel_trainer.execution.plan import Job, Plan
+from parallel_trainer.execution.resources import local_resources
+from parallel_trainer.experiment.reopen import RecordedRun
+from parallel_trainer.interface.events import Emit, Event, Message, Notice, Planned, name_fold
+from parallel_trainer.interface.requests import GpuChoice, ModelRequest, pick_trial
+from parallel_trainer.interface.results import FoldResult, RunResult
 from parallel_trainer.runs.array_files import read_arrays
-from parallel_trainer.runs.files import read_json
+from parallel_trainer.runs.atomic import read_json
 from parallel_trainer.runs.fold_folder import FoldFolder
+from parallel_trainer.runs.fold_result import stored_results
 from parallel_trainer.runs.folder import RunFolder
+from parallel_trainer.runs.record import differences
 from parallel_trainer.runs.tensor_files import read_tensors
+from parallel_trainer.text import counted, listing
 from parallel_trainer.training.fingerprint import fingerprint
-from parallel_trainer.training.trial import load_trial
 
-_MOVED = "If it has moved, give its place with --data PATH."
+_IF_MOVED = "If it has moved, give its place with --data PATH."
 
 
 def replay_run(request: ModelRequest, threads: int | None, gpus: GpuChoice, expected: str | None, emit: Emit) -> Replay:
     """The run's folder is only read."""
-    run, setting = RunFolder.open(request.run), local_setting(gpus)
+    resources, recorded = local_resources(gpus), RecordedRun(request, emit, copies_only=True)
+    run = recorded.folder
     jobs = _finished_jobs(run, request)
-    if platform := differences(run.record["platform"], setting.platform):
+    if platform := differences(run.record["platform"], resources.platform):
         emit(Notice(f"The platform is not the run's ({'; '.join(platform)}), so the bits may differ.", warning=True))
-    experiment = _recorded_experiment(run, request, sorted({1, *(job.trial for job in jobs)}), emit)
+    experiment = recorded.experiment(sorted({1, *(job.trial for job in jobs)}), _IF_MOVED)
     unwarned = {job: iter(run.fold(*job).history()) for job in jobs}
 
     def follow(message: Message) -> None:
@@ -63,7 +53,7 @@ def replay_run(request: ModelRequest, threads: int | None, gpus: GpuChoice, expe
         plan = Plan(experiment, RunFolder(Path(scratch)))
         results: dict[Job, FoldResult] = {}
         emit(Planned(len(jobs), len(run.trial_numbers) > 1))
-        for job, outcome in train_jobs(plan, jobs, threads, setting, follow):
+        for job, outcome in LocalExecutor(resources, threads, follow).train(plan, jobs):
             results[job] = outcome.result
             emit(plan.event(job, outcome.result.epochs, result=outcome.result))
         folds = [_compare(job, run.fold(*job), plan.folder.fold(*job), results[job]) for job in jobs]
@@ -98,38 +88,6 @@ def _finished_jobs(run: RunFolder, request: ModelRequest) -> list[Job]:
         which = "no finished fold" if wanted is None else f"not finished fold {wanted}"
         raise InputError(f"{run.path} has {which}, so there is nothing to compare with. Train it first.")
     return jobs
-
-
-def _recorded_experiment(run: RunFolder, request: ModelRequest, numbers: list[int], emit: Emit) -> Experiment:
-    torch.set_num_threads(1)
-    library = recorded_library(run, request, emit, copies_only=True)
-    sources: dict[str, tuple[Source, Source | None]] = {}
-    trials, warm = {}, {}
-    for number in numbers:
-        config, entry = overridden(run.config(number), request), run.record["trials"][number - 1]
-        config = config.model_copy(update={"logging": Config.model_fields["logging"].default})
-        if (key := repr((config.data, config.loss, config.model.is_built_in))) not in sources:
-            sources[key] = _sources(run, config, library, entry["data"])
-        trials[number] = load_trial(number, config, *sources[key], library)
-        if entry["warm_start"]:
-            warm[number] = WarmWeights(read_tensors(run.path / "warm-start" / f"{entry['warm_start']}.safetensors"))
-    points = [run.settings(number) for number in run.trial_numbers]
-    file = ConfigFile(run.record["name"], library.folder, "", {}, str(run.path / "config.yaml"))
-    checked = CheckedConfig(file, {}, Sweep(), points, [trial.config for trial in trials.values()])
-    return Experiment(checked, library, trials, run.splits(), warm)
-
-
-def _sources(run: RunFolder, config: Config, library: Library, digest: str) -> tuple[Source, Source | None]:
-    try:
-        source = load_source(config, library)
-    except InputError as error:
-        raise InputError(f"{error}\n{_MOVED}" if error.key == "data.path" else str(error)) from None
-    if source.description.digest != digest:
-        raise InputError(f"The data's values are not those that {run.path} was trained on. {_MOVED}")
-    try:
-        return source, load_test_source(config, source, library)
-    except InputError as error:
-        raise InputError(f"{error}\nIf the test file has moved, add --set split.test=FILE.") from None
 
 
 def _compare(job: Job, recorded: FoldFolder, replayed: FoldFolder, result: FoldResult) -> ReplayedFold:

@@ -10,24 +10,26 @@ from typing import NamedTuple
 
 from parallel_trainer.audit.probe import Probe
 from parallel_trainer.audit.trace import Address, Paused, Trace, TracingEngine, digest
-from parallel_trainer.engine.channel import Channel
-from parallel_trainer.engine.devices import Gpus, explained
+from parallel_trainer.data.splitting.folds import pick_fold
+from parallel_trainer.engine.devices import Gpus, explain_gpu_error
+from parallel_trainer.engine.host import LocalHost
 from parallel_trainer.engine.local import LocalEngine
-from parallel_trainer.engine.template import Template
-from parallel_trainer.errors import InputError, TrainerError, TrainingError, portable
-from parallel_trainer.experiment.dispatch import appetite
-from parallel_trainer.experiment.events import Message, Notice
-from parallel_trainer.experiment.fold_run import FoldRun, score
+from parallel_trainer.errors import InputError, TrainerError, TrainingError, picklable_error
+from parallel_trainer.execution.fold_run import FoldRun
+from parallel_trainer.execution.local import max_useful_workers
+from parallel_trainer.execution.plan import Job, Plan
 from parallel_trainer.experiment.identity import experiment_hash, identity_of
-from parallel_trainer.experiment.plan import Job, LocalHost, Plan
-from parallel_trainer.experiment.preparation import check_fold, prepare
-from parallel_trainer.experiment.requests import TrainRequest
-from parallel_trainer.experiment.run import pick_fold
-from parallel_trainer.experiment.signals import StopRequest
+from parallel_trainer.experiment.prepare import check_fold, prepare
+from parallel_trainer.interface.events import Message, Notice
+from parallel_trainer.interface.requests import TrainRequest
+from parallel_trainer.processes.channel import Channel
+from parallel_trainer.processes.fork_server import ForkServer
+from parallel_trainer.processes.signals import StopRequest
 from parallel_trainer.runs.checkpoint import Checkpoints, read_checkpoint
 from parallel_trainer.runs.folder import RunFolder
+from parallel_trainer.training.evaluation.evaluate import score
 from parallel_trainer.training.fingerprint import fingerprint
-from parallel_trainer.training.work import Subset
+from parallel_trainer.training.protocol import Subset
 
 _EVALUATED_ROWS = 1024  # at the end of a bounded run
 
@@ -40,7 +42,7 @@ class Context(NamedTuple):
     most_steps: int | None
 
 
-class Leg(NamedTuple):
+class Segment(NamedTuple):
     """One process's part of a scenario. The steps are those after which something happens."""
 
     workers: int
@@ -49,77 +51,84 @@ class Leg(NamedTuple):
 
 
 @dataclass
-class Taken:
+class ScenarioResult:
     trace: Trace = field(default_factory=Trace)
     complete: bool = False
-    appetite: int = 1
+    max_useful_workers: int = 1
     warnings: list[str] = field(default_factory=list)
     error: TrainerError | None = None
 
 
-def take(template: Template, legs: list[Leg], folder: Path, probed: Collection[Address] = ()) -> Taken:
-    """Train a scenario in `folder`, leg after leg."""
-    taken = Taken()
-    for leg in legs:
-        child = template.start(_serve)
+def run_scenario(
+    fork_server: ForkServer, segments: list[Segment], folder: Path, probed: Collection[Address] = ()
+) -> ScenarioResult:
+    """Train a scenario in `folder`, one segment after another."""
+    result = ScenarioResult()
+    for segment in segments:
+        child = fork_server.start(_serve)
         try:
-            child.channel.send((leg, folder, probed, taken))
-            taken = child.channel.receive()
+            child.channel.send((segment, folder, probed, result))
+            result = child.channel.receive()
         except OSError:
-            taken.error = TrainingError(f"The process that trained the fold {child.end()}.")
+            result.error = TrainingError(f"The process that trained the fold {child.end()}.")
         finally:
             child.end()
-        if taken.error is not None:
+        if result.error is not None:
             break
-    return taken
+    return result
 
 
-def _serve(channel: Channel, template: Template) -> None:
-    leg, folder, probed, taken = channel.receive()
+def _serve(channel: Channel, fork_server: ForkServer) -> None:
+    segment, folder, probed, result = channel.receive()
     if probed:
         Probe(folder, probed)
     try:
-        _train(template.context, leg, folder, bool(probed), taken)
+        _train(fork_server.context, segment, folder, bool(probed), result)
     except Exception as raised:
-        error = portable(explained(raised))
-        taken.error = template.context.request.config.located(error) if isinstance(error, InputError) else error
-    channel.send(taken)
+        error = picklable_error(explain_gpu_error(raised))
+        result.error = fork_server.context.request.config.located(error) if isinstance(error, InputError) else error
+    channel.send(result)
 
 
-def _train(context: Context, leg: Leg, folder: Path, detailed: bool, taken: Taken) -> None:
-    request, trace, to_kill = context.request, taken.trace, leg.kill_after
+def _train(context: Context, segment: Segment, folder: Path, detailed: bool, result: ScenarioResult) -> None:
+    request, trace, to_kill = context.request, result.trace, segment.kill_after
 
     def emit(message: Message) -> None:
         if isinstance(message, Notice) and message.warning:
-            taken.warnings.append(message.text)
+            result.warnings.append(message.text)
 
     def before_round(steps: int) -> None:
         nonlocal to_kill
-        if any(limit is not None and steps >= limit for limit in (leg.stop_after, context.most_steps)):
+        if any(limit is not None and steps >= limit for limit in (segment.stop_after, context.most_steps)):
             raise Paused
         if to_kill is not None and steps >= to_kill and (pids := engine.worker_pids()):
             os.kill(pids[0], signal.SIGKILL)
             to_kill = None
 
-    experiment = prepare(request.config, request.objects, taken.warnings.append)
+    experiment = prepare(request.config, request.objects, result.warnings.append)
     job = Job(request.trials[0], pick_fold((request.folds or [1])[0], experiment.splits.count))
     check_fold(experiment.outline(*job))
     plan = Plan(experiment, RunFolder(folder))
-    fold, files, taken.appetite = experiment.fold(*job), plan.folder.fold(*job), appetite(plan, job)
-    host = LocalHost(leg.workers, StopRequest(), emit, context.gpus.for_workers(leg.workers))
+    fold, files, result.max_useful_workers = (
+        experiment.fold(*job),
+        plan.folder.fold(*job),
+        max_useful_workers(plan, job),
+    )
+    host = LocalHost(segment.workers, StopRequest(), emit, context.gpus.for_workers(segment.workers))
     with ExitStack() as stack:
         stack.enter_context(files.locked())
-        template = stack.enter_context(closing(Template(plan)))
-        engine = stack.enter_context(LocalEngine(fold, host, template, isolate=to_kill is not None))
+        fork_server = stack.enter_context(closing(ForkServer(plan)))
+        engine = stack.enter_context(LocalEngine(fold, host, fork_server, isolate=to_kill is not None))
         tracing = TracingEngine(engine, trace, before_round, detailed)
         try:
-            result = FoldRun(plan, fold, engine.network, tracing, host).run()
-            trace.fingerprint, figures, taken.complete = result.fingerprint, [result.metrics, result.test_metrics], True
+            finished = stack.enter_context(closing(FoldRun(plan, fold, engine.flat_model, tracing, host))).run()
+            trace.fingerprint, result.complete = finished.fingerprint, True
+            figures = [finished.metrics, finished.test_metrics]
         except Paused:
-            if leg.stop_after is not None:
+            if segment.stop_after is not None:
                 return
             scored = score(fold, tracing, Subset.HELD_OUT, fold.rows.held_out[:_EVALUATED_ROWS], trace.calls[-1].epoch)
-            trace.fingerprint = fingerprint(engine.network.state_dict(), scored and scored.outputs)
+            trace.fingerprint = fingerprint(engine.flat_model.state_dict(), scored and scored.outputs)
             figures = [scored.figures if scored else None]
     saved = read_checkpoint(Checkpoints(files.path).newest)
     trace.ending = {

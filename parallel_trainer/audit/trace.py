@@ -12,8 +12,8 @@ import xxhash
 
 from parallel_trainer.engine.local import LocalEngine
 from parallel_trainer.errors import Stopped
-from parallel_trainer.training.partial import Partial
-from parallel_trainer.training.work import Round, Scored, Shard, Subset
+from parallel_trainer.training.protocol import Round, Scored, Shard, Subset
+from parallel_trainer.training.reduction.gradient_sum import GradientSum
 
 Address = tuple[int, int, int, int]
 """A shard's subset, the epochs run, its batch and its place."""
@@ -44,12 +44,12 @@ class TracingEngine:
 
     def __init__(self, engine: LocalEngine, trace: Trace, before_round: Callable[[int], None], detailed: bool) -> None:
         self.clock = engine.clock
-        self._engine, self._network, self._trace = engine, engine.network, trace
+        self._engine, self._flat_model, self._trace = engine, engine.flat_model, trace
         self._before_round = before_round
         self._detailed = detailed
 
-    def gradients(self, round_: Round, upcoming: Round) -> list[Partial]:
-        trace, last, layout = self._trace, round_[-1][0], self._network.layout
+    def gradients(self, round_: Round, upcoming: Round) -> list[GradientSum]:
+        trace, last, layout = self._trace, round_[-1][0], self._flat_model.layout
         if (last.epochs_run, last.batch) > trace.reached:
             self._before_round(trace.steps)
             trace.reached, trace.rounds = (last.epochs_run, last.batch), trace.rounds + 1
@@ -58,11 +58,11 @@ class TracingEngine:
         results = {
             "loss": [batch.totals for batch in batches],
             "gradient": [
-                {lane: (mask, layout.parts(vector.flat, mask)) for lane, (vector, mask) in batch.gradients.items()}
+                {group: (mask, layout.parts(vector.flat, mask)) for group, (vector, mask) in batch.gradients.items()}
                 for batch in batches
             ],
             "buffers": [(batch.moments, batch.buffers) for batch in batches],
-            "metrics": [batch.notes for batch in batches],
+            "metrics": [batch.extras for batch in batches],
         }
         self._note([shard for batch in round_ for shard in batch], weights, results)
         return batches
@@ -75,8 +75,8 @@ class TracingEngine:
 
     def _weights(self) -> dict[str, int]:
         if self._detailed:
-            return {name: digest(tensor) for name, tensor in self._network.tensors().items()}
-        return {"": digest([self._network.weights, self._network.buffers.memory])}
+            return {name: digest(tensor) for name, tensor in self._flat_model.tensors().items()}
+        return {"": digest([self._flat_model.weights, self._flat_model.buffers.memory])}
 
     def _note(self, shards: Sequence[Shard], weights: dict[str, int], results: Mapping[str, Any]) -> None:
         digests = {stage: digest(value) for stage, value in results.items()}
@@ -94,7 +94,7 @@ class Paused(Stopped):
 
 def address(shard: Shard) -> Address:
     epochs = shard.epochs_run if shard.subset == Subset.TRAINING else shard.epoch
-    return int(shard.subset), int(epochs), int(shard.batch), int(shard.place)
+    return int(shard.subset), int(epochs), int(shard.batch), int(shard.position)
 
 
 def digest(value: Any) -> int:

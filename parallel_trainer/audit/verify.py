@@ -10,15 +10,15 @@ from pathlib import Path
 
 from parallel_trainer.audit.diagnosis import agree, find_cause, first_call
 from parallel_trainer.audit.findings import Cause, Scenario, Verification
-from parallel_trainer.audit.probe import Sightings
-from parallel_trainer.audit.scenario import Context, Leg, Taken, take
+from parallel_trainer.audit.probe import ProbeLog
+from parallel_trainer.audit.scenario import Context, ScenarioResult, Segment, run_scenario
 from parallel_trainer.audit.trace import Address
-from parallel_trainer.engine.template import Template
-from parallel_trainer.errors import counted
-from parallel_trainer.experiment.events import Emit, Notice
-from parallel_trainer.experiment.requests import TrainRequest
-from parallel_trainer.experiment.setting import local_setting
-from parallel_trainer.experiment.signals import stops_raised
+from parallel_trainer.execution.resources import local_resources
+from parallel_trainer.interface.events import Emit, Notice
+from parallel_trainer.interface.requests import TrainRequest
+from parallel_trainer.processes.fork_server import ForkServer
+from parallel_trainer.processes.signals import raising_on_stop_signals
+from parallel_trainer.text import counted
 
 STEPS = 100
 """Unless the whole fold is asked for, or is shorter."""
@@ -28,64 +28,72 @@ _PROBED_ROUNDS = 100  # on each side of the first difference: a fault that comes
 
 def verify_experiment(request: TrainRequest, counts: Sequence[int], full: bool, emit: Emit) -> Verification:
     """Raises if the first scenario cannot be trained. Another's failure is part of the result."""
-    context = Context(request, local_setting(request.gpus).gpus, None if full else STEPS)
-    with closing(Template(context)) as template, stops_raised(), tempfile.TemporaryDirectory("-verify") as scratch:
-        bench = _Bench(template, Path(scratch), emit)
-        first = [Leg(counts[0])]
-        reference = bench.add(counted(counts[0], "worker"), first)
+    context = Context(request, local_resources(request.gpus).gpus, None if full else STEPS)
+    with (
+        closing(ForkServer(context)) as fork_server,
+        raising_on_stop_signals(),
+        tempfile.TemporaryDirectory("-verify") as scratch,
+    ):
+        scenarios = _Scenarios(fork_server, Path(scratch), emit)
+        first = [Segment(counts[0])]
+        reference = scenarios.add(counted(counts[0], "worker"), first)
         if reference.error is not None:
             raise reference.error
         warnings = list(dict.fromkeys([*reference.warnings, *_idle_workers(reference, counts)]))
         for warning in warnings:
             emit(Notice(warning, warning=True))
         failed = []
-        for name, legs in _scenarios(counts, reference.trace.steps // 2):
-            taken = bench.add(name, legs, reference)
-            if not bench.scenarios[-1].agrees:
-                failed.append((name, legs, taken))
+        for name, segments in _scenarios(counts, reference.trace.steps // 2):
+            result = scenarios.add(name, segments, reference)
+            if not scenarios.scenarios[-1].agrees:
+                failed.append((name, segments, result))
         cause = None
         if failed:
-            name, legs, taken = min(failed, key=lambda entry: first_call(reference.trace, entry[2].trace))
+            name, segments, result = min(failed, key=lambda entry: first_call(reference.trace, entry[2].trace))
             emit(Notice(f'Training "{name}" and the first scenario again, to look inside their shards.'))
-            cause = bench.investigate(request, name, (first, legs), (reference, taken))
+            cause = scenarios.investigate(request, name, (first, segments), (reference, result))
     fold, steps = (request.folds or [1])[0], reference.trace.steps
-    return Verification(request.trials[0], fold, steps, reference.complete, bench.scenarios, cause, warnings)
+    return Verification(request.trials[0], fold, steps, reference.complete, scenarios.scenarios, cause, warnings)
 
 
-def _scenarios(counts: Sequence[int], halfway: int) -> Iterator[tuple[str, list[Leg]]]:
+def _scenarios(counts: Sequence[int], halfway: int) -> Iterator[tuple[str, list[Segment]]]:
     first, last = counts[0], counts[-1]
-    yield f"{counted(first, 'worker')}, again", [Leg(first)]
+    yield f"{counted(first, 'worker')}, again", [Segment(first)]
     for count in counts[1:]:
-        yield counted(count, "worker"), [Leg(count)]
+        yield counted(count, "worker"), [Segment(count)]
     if halfway:
-        yield f"{counted(last, 'worker')}, one killed after step {halfway}", [Leg(last, kill_after=halfway)]
+        yield f"{counted(last, 'worker')}, one killed after step {halfway}", [Segment(last, kill_after=halfway)]
     name = f"{counted(first, 'worker')}, stopped after step {halfway}, resumed on {last}"
-    yield name, [Leg(first, stop_after=halfway), Leg(last)]
+    yield name, [Segment(first, stop_after=halfway), Segment(last)]
 
 
-def _idle_workers(reference: Taken, counts: Sequence[int]) -> Iterator[str]:
-    if reference.appetite == 1 and max(counts) > 1:
+def _idle_workers(reference: ScenarioResult, counts: Sequence[int]) -> Iterator[str]:
+    if reference.max_useful_workers == 1 and max(counts) > 1:
         yield (
             "A round has 1 shard, so one worker trains in every scenario. A smaller train.shard_size or a larger "
             "train.batches_per_round would feed more."
         )
 
 
-class _Bench:
-    def __init__(self, template: Template, scratch: Path, emit: Emit) -> None:
+class _Scenarios:
+    def __init__(self, fork_server: ForkServer, scratch: Path, emit: Emit) -> None:
         self.scenarios: list[Scenario] = []
-        self._template, self._scratch, self._emit = template, scratch, emit
+        self._fork_server, self._scratch, self._emit = fork_server, scratch, emit
 
-    def add(self, name: str, legs: list[Leg], reference: Taken | None = None) -> Taken:
+    def add(self, name: str, segments: list[Segment], reference: ScenarioResult | None = None) -> ScenarioResult:
         self._emit(Notice(f"Training on {name}."))
-        started, taken = time.monotonic(), self._take(legs)[0]
-        agrees = taken.error is None and agree((reference or taken).trace, taken.trace)
-        seconds, error = round(time.monotonic() - started, 2), str(taken.error) if taken.error else None
-        self.scenarios.append(Scenario(name, agrees, taken.trace.fingerprint, seconds, error))
-        return taken
+        started, result = time.monotonic(), self._run(segments)[0]
+        agrees = result.error is None and agree((reference or result).trace, result.trace)
+        seconds, error = round(time.monotonic() - started, 2), str(result.error) if result.error else None
+        self.scenarios.append(Scenario(name, agrees, result.trace.fingerprint, seconds, error))
+        return result
 
     def investigate(
-        self, request: TrainRequest, name: str, legs: tuple[list[Leg], list[Leg]], runs: tuple[Taken, Taken]
+        self,
+        request: TrainRequest,
+        name: str,
+        segments: tuple[list[Segment], list[Segment]],
+        runs: tuple[ScenarioResult, ScenarioResult],
     ) -> Cause | None:
         """Train two scenarios that differ again, under a probe."""
         config, (reference, other) = request.config.trials[request.trials[0] - 1], (run.trace for run in runs)
@@ -95,14 +103,14 @@ class _Bench:
             return Cause(name, "failure", None, f"Training failed: {runs[1].error}", cure, round=other.rounds or None)
         middle = reference.calls[min(index, len(reference.calls) - 1)].round
         addresses = {at for call in reference.calls if abs(call.round - middle) <= _PROBED_ROUNDS for at in call.shards}
-        (a, seen_a), (b, seen_b) = (self._take(each, addresses) for each in legs)
+        (a, seen_a), (b, seen_b) = (self._run(each, addresses) for each in segments)
         if cause := find_cause(name, config, a.trace, b.trace, (seen_a, seen_b)):
             return cause
         cause = find_cause(name, config, reference, other)
         return cause and replace(cause, finding=f"{cause.finding}, but not when both were trained again")
 
-    def _take(self, legs: list[Leg], probed: Collection[Address] = ()) -> tuple[Taken, Sightings]:
+    def _run(self, segments: list[Segment], probed: Collection[Address] = ()) -> tuple[ScenarioResult, ProbeLog]:
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
-        taken, sightings = take(self._template, legs, folder, probed), Sightings(folder)
+        result, logs = run_scenario(self._fork_server, segments, folder, probed), ProbeLog(folder)
         shutil.rmtree(folder, ignore_errors=True)
-        return taken, sightings
+        return result, logs

@@ -2,7 +2,7 @@
 
 import click
 
-from parallel_trainer.commands import analysis, checks, first_steps, models, training
+from parallel_trainer.commands import analysis, checks, inference, quickstart, training
 from parallel_trainer.commands.output import Program
 from parallel_trainer.version import VERSION
 
@@ -14,16 +14,16 @@ def program() -> None:
 
 
 for command in (
-    first_steps.inspect,
-    first_steps.init,
+    quickstart.inspect,
+    quickstart.init,
     training.train,
     training.sweep,
     checks.verify,
     checks.diff,
     checks.replay,
-    models.test,
-    models.predict,
-    models.export,
+    inference.test,
+    inference.predict,
+    inference.export,
     analysis.compare,
     analysis.report,
 ):

@@ -7,7 +7,7 @@ import click
 from parallel_trainer.commands import options
 from parallel_trainer.commands.output import Answer, answering
 from parallel_trainer.errors import InputError
-from parallel_trainer.experiment.results import as_json
+from parallel_trainer.interface.results import as_json
 
 
 @click.command()
@@ -24,7 +24,7 @@ def compare(run_a: Path, run_b: Path | None, trials: tuple[int, ...], metric: st
     if len(trials) > 2 or (run_b is None and len(trials) < 2):
         raise InputError("Give two runs, or one run and two trials: compare RUN --trial 1 --trial 2.")
 
-    from parallel_trainer.experiment.comparison import compare_runs
+    from parallel_trainer.analysis.compare import compare_runs
     from parallel_trainer.terminal.results import comparison_text
 
     trial_a, trial_b = (trials[0], trials[-1]) if trials else (None, None)
@@ -39,7 +39,7 @@ def compare(run_a: Path, run_b: Path | None, trials: tuple[int, ...], metric: st
 @answering
 def report(run: Path, output: Path | None, trial: int | None) -> Answer:
     """Write one self-contained HTML page about a run."""
-    from parallel_trainer.experiment.report import write_report
+    from parallel_trainer.analysis.report import write_report
 
     page = write_report(run, output, trial)
     return Answer({"run": str(run), "output": str(page)}, f"Wrote {page}.")

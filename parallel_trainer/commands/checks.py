@@ -5,12 +5,13 @@ from typing import Any
 
 import click
 
+from parallel_trainer import operations
 from parallel_trainer.commands import options
-from parallel_trainer.commands.calling import call
+from parallel_trainer.commands.invoke import call
 from parallel_trainer.commands.output import Answer, answering
 from parallel_trainer.config.loading import check_config, read_config
-from parallel_trainer.experiment import requests
-from parallel_trainer.experiment.requests import FoldLabel, ModelRequest
+from parallel_trainer.interface import requests
+from parallel_trainer.interface.requests import FoldLabel, ModelRequest
 
 
 @click.command()
@@ -39,7 +40,7 @@ def verify(
     """
     counts, checked = requests.checked_counts(threads), check_config(read_config(config), overrides)
     request = requests.train_request(checked, sweep=False, folds=[fold], threads=None, **choice)
-    result = call("audit.verify:verify_experiment", request, counts, full, portable=request.portable)
+    result = call(operations.verify, request, counts, full, portable=request.portable)
 
     from parallel_trainer.terminal.checks import verification_text
 
@@ -57,7 +58,7 @@ def diff(run_a: Path, run_b: Path, fold: FoldLabel | None, trial: int | None) ->
 
     Compares their config, data, code, platform, histories and tensors. The exit status is 1 if anything differs.
     """
-    result = call("audit.diff:diff_runs", run_a, run_b, fold, trial)
+    result = call(operations.diff, run_a, run_b, fold, trial)
 
     from parallel_trainer.terminal.checks import difference_text
 
@@ -81,7 +82,7 @@ def replay(data: Path | None, threads: int | None, gpus: str | None, expect: str
     """
     choice["overrides"] |= {"data.path": str(data.absolute())} if data else {}
     arguments = requests.replay_arguments(ModelRequest(**choice), threads, gpus, expect)
-    result = call("audit.replay:replay_run", *arguments, portable=arguments[0].portable)
+    result = call(operations.replay, *arguments, portable=arguments[0].portable)
 
     from parallel_trainer.terminal.checks import replay_text
 

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 import click
 
-from parallel_trainer.commands.calling import enter_portable_mode
+from parallel_trainer.commands.invoke import enter_portable_mode
 from parallel_trainer.config.loading import parse_overrides
 from parallel_trainer.errors import InputError
-from parallel_trainer.experiment.requests import FoldLabel, was_portable
+from parallel_trainer.interface.requests import FoldLabel, was_portable
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, NoReturn
 import click
 
 from parallel_trainer.environment import launched_ranks
-from parallel_trainer.errors import Stopped, TrainerError, plain_text, portable
-from parallel_trainer.experiment.signals import STOP_SIGNALS, leave_at_once
+from parallel_trainer.errors import Stopped, TrainerError, picklable_error
+from parallel_trainer.processes.signals import STOP_SIGNALS, exit_immediately
+from parallel_trainer.text import plain_text
 
 
 class Answer(NamedTuple):
@@ -48,7 +49,7 @@ def answering(command: Callable[..., Answer]) -> Callable[..., int]:
     def run(*, as_json: bool, **arguments: Any) -> int:
         debug = arguments.get("debug", False)
         for number in () if debug else STOP_SIGNALS:
-            signal.signal(number, leave_at_once)
+            signal.signal(number, exit_immediately)
         # Whatever the user's code prints, from Python or from C, goes to stderr.
         sys.stdout.flush()
         rank = launched_ranks()[0]  # of torchrun's ranks, the first answers, and one on each machine shows an error
@@ -63,7 +64,7 @@ def answering(command: Callable[..., Answer]) -> Callable[..., int]:
             except Exception as raised:
                 if debug and not isinstance(raised, TrainerError):
                     raise
-                error = portable(raised)
+                error = picklable_error(raised)
                 if not rank or os.environ.get("LOCAL_RANK", "0") == "0":
                     print(plain_text(f"{error}" if isinstance(error, Stopped) else f"Error: {error}"), file=sys.stderr)
                 if as_json:

@@ -6,13 +6,14 @@ from typing import Any
 
 import click
 
+from parallel_trainer import operations
 from parallel_trainer.commands import options
-from parallel_trainer.commands.calling import call
+from parallel_trainer.commands.invoke import call
 from parallel_trainer.commands.output import Answer, answering
 from parallel_trainer.config.loading import check_config, read_config
 from parallel_trainer.errors import InputError
-from parallel_trainer.experiment.requests import FoldLabel, checked_fingerprint, number_list, train_request
-from parallel_trainer.experiment.results import unexpected
+from parallel_trainer.interface.requests import FoldLabel, checked_fingerprint, number_list, train_request
+from parallel_trainer.interface.results import unexpected
 
 _SHORT_FORMS = {
     "epochs": "train.epochs",
@@ -76,7 +77,7 @@ def _run(config: Path | None, overrides: dict[str, Any], expect: str | None, **a
             raise InputError(f"--{name.replace('_', '-')} and --set {key} disagree. Give one of them.")
     expected = checked_fingerprint(expect)
     request = train_request(check_config(read_config(config), overrides), **arguments)
-    result = call("experiment.run:run_experiment", request, portable=request.portable)
+    result = call(operations.train, request, portable=request.portable)
 
     from parallel_trainer.terminal.results import run_text
 

@@ -36,13 +36,13 @@ def flatten(value: Any, prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def spell(value: Any) -> str:
+def format_value(value: Any) -> str:
     """Write a value as it would be typed in a config."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def spell_settings(settings: Mapping[str, Any]) -> str:
-    return " ".join(f"{key}={spell(value)}" for key, value in settings.items())
+def format_settings(settings: Mapping[str, Any]) -> str:
+    return " ".join(f"{key}={format_value(value)}" for key, value in settings.items())
 
 
 def _steps(key: str) -> list[str]:
@@ -58,4 +58,4 @@ def _slot(place: Any, step: str, key: str) -> Any:
         return step
     if isinstance(place, list) and step.isdecimal() and int(step) < len(place):
         return int(step)
-    raise InputError(f'{key} cannot be set: there is no "{step}" in {spell(place)[:60]}. Check the key.', key)
+    raise InputError(f'{key} cannot be set: there is no "{step}" in {format_value(place)[:60]}. Check the key.', key)

@@ -1,4 +1,4 @@
-"""The door: a config is read and checked here, all its mistakes at once, and is trusted afterwards."""
+"""A config is read and checked here, all its mistakes at once, and is trusted afterwards."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -8,8 +8,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from parallel_trainer.config import yaml_text
+from parallel_trainer.config.error_messages import explain
 from parallel_trainer.config.keys import with_settings
-from parallel_trainer.config.mistakes import explain
 from parallel_trainer.config.schema import Config
 from parallel_trainer.config.trials import Sweep
 from parallel_trainer.errors import InputError
@@ -32,7 +32,7 @@ class ConfigFile:
 
 @dataclass(frozen=True)
 class CheckedConfig:
-    """A config with its overrides applied and its trials spelt out."""
+    """A config with its overrides applied and its trials expanded."""
 
     file: ConfigFile
     overrides: Mapping[str, Any]

@@ -159,7 +159,7 @@ class Config(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _spell_out_strategy(cls, document: Any) -> Any:
+    def _expand_strategy(cls, document: Any) -> Any:
         return with_strategy(document)
 
     @model_validator(mode="after")

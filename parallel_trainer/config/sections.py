@@ -6,9 +6,9 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from parallel_trainer.errors import suggest
+from parallel_trainer.text import suggest
 
-_REFERENCE = re.compile(r"(.+\.py|[^\W\d][\w.]*):[^\W\d][\w.]*")
+REFERENCE = re.compile(r"(.+\.py|[^\W\d][\w.]*):([^\W\d][\w.]*)")
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
@@ -20,7 +20,7 @@ def is_object(name: str) -> bool:
 
 def is_reference(name: str) -> bool:
     """Tell whether a name is `file.py:callable`, `package.module:callable` or an object."""
-    return is_object(name) or bool(_REFERENCE.fullmatch(name))
+    return is_object(name) or bool(REFERENCE.fullmatch(name))
 
 
 class Section(BaseModel):

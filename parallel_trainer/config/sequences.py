@@ -14,7 +14,7 @@ class Recordings(Section):
 
     path: str = Field(description="A folder of frame folders, an LMDB database, or an HDF5 file of recordings.")
     labels: str | None = Field(None, description="An HDF5 file with a dataset for each video. LMDB holds its own.")
-    index: str | None = Field(None, description="For LMDB: a twin without the images, which is scanned in its place.")
+    index: str | None = Field(None, description="For LMDB: a copy without the images, which is scanned in its place.")
 
     @model_validator(mode="before")
     @classmethod
@@ -24,7 +24,7 @@ class Recordings(Section):
 
 class Sequences(Section):
     labels: str | None = Field(None, description="An HDF5 file with a dataset for each video of `data.path`.")
-    index: str | None = Field(None, description="For LMDB: a twin without the images, which is scanned in its place.")
+    index: str | None = Field(None, description="For LMDB: a copy without the images, which is scanned in its place.")
     label_count: Size | None = Field(None, description="For LMDB. Default: one more than the highest label id.")
     validation: Recordings | None = Field(None, description="Videos to hold out, as the only fold.")
     catalogue: str | None = Field(

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from parallel_trainer.config.keys import flatten, spell, with_settings
+from parallel_trainer.config.keys import flatten, format_value, with_settings
 
 # lr, its decay, momentum, its growth, and the later regimes' (lr, momentum)
 _STRATEGIES = {
@@ -26,7 +26,7 @@ def with_strategy(document: Any) -> Any:
     for key, value in settings.items():
         if (own := given.get(key, given.get(key.removesuffix(".name")))) not in (None, {}, value):
             raise ValueError(
-                f"strategy {number} sets {key} to {spell(value)}, but the config has {spell(own)}. Remove that key, "
-                "or remove strategy and list early_stopping.regimes yourself."
+                f"strategy {number} sets {key} to {format_value(value)}, but the config has {format_value(own)}. "
+                "Remove that key, or remove strategy and list early_stopping.regimes yourself."
             )
     return with_settings(document, settings)

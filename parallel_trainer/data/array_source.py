@@ -1,5 +1,6 @@
 """Data as arrays whose first axis is the row, whether they came from arrays, tables or images."""
 
+import operator
 from dataclasses import replace
 from typing import Any
 
@@ -7,16 +8,17 @@ import numpy as np
 import torch
 
 from parallel_trainer.config.schema import Config
-from parallel_trainer.data import row_facts
+from parallel_trainer.data import row_metadata
 from parallel_trainer.data.arrays import values_digest
-from parallel_trainer.data.cache import fits_in_memory
-from parallel_trainer.data.files import ArrayFile
+from parallel_trainer.data.formats.cache import fits_in_memory
+from parallel_trainer.data.formats.open import ArrayFile
 from parallel_trainer.data.inputs import Inputs
-from parallel_trainer.data.scaling import Scaling, fit_scaling, infer_channels
+from parallel_trainer.data.preprocessing.scaling import Scaling, fit_scaling, infer_channels
 from parallel_trainer.data.source import Collate, Description, Scalings
 from parallel_trainer.data.targets import Targets, interpret
-from parallel_trainer.data.tensors import as_pair
+from parallel_trainer.data.user_batches import as_pair
 from parallel_trainer.errors import InputError
+from parallel_trainer.nested import map_leaves
 
 _TAKE_A_DICT = ("model", "cosine_embedding")
 
@@ -46,8 +48,8 @@ class ArraySource:
         if known is not None:
             targets = replace(known, values=targets.values if targets else None)
         assert targets is not None
-        groups = row_facts.read_groups(file, data.groups, rows)
-        weights = row_facts.read_weights(file, data.weights, rows)
+        groups = row_metadata.read_groups(file, data.groups, rows)
+        weights = row_metadata.read_weights(file, data.weights, rows)
         shapes = tuple(entry.shape for entry in self.inputs)
         # These count only where they are used, so that data without them keeps its digest.
         optional = [weights, *self._named_targets.values(), *(entry.layout for entry in self.inputs)]
@@ -55,7 +57,7 @@ class ArraySource:
         arrays = [entry.values for entry in self.inputs]
         digest = values_digest(*arrays, targets.values, groups, *(array for array in optional if array is not None))
         channels = data.channels or self.found.get("channels") or infer_channels(shapes[0])
-        ids = row_facts.read_ids(file, self.found.get("id", data.id), rows)
+        ids = row_metadata.read_ids(file, self.found.get("id", data.id), rows)
         self.description = Description(rows, shapes, channels, targets, groups, digest, weights, ids)
         mapped = sum(array.nbytes for array in arrays if isinstance(array, np.memmap))
         # A map that the system holds in memory is read faster than a thread could be asked to.
@@ -100,7 +102,7 @@ class ArraySource:
             target = _target(values, dtype)
         if self._collate is None:
             return inputs, target
-        items = [(_item(inputs, row), _item(target, row)) for row in range(len(tensors[0]))]
+        items = [map_leaves(operator.itemgetter(row), (inputs, target)) for row in range(len(tensors[0]))]
         return as_pair(self._collate(items), dtype, "data.collate")
 
     def restore(self, rows: np.ndarray, outputs: Any, targets: Any, scalings: Scalings) -> tuple[Any, Any]:
@@ -129,10 +131,10 @@ class ArraySource:
             if config.loss is None or (config.loss.is_built_in and config.loss.name not in _TAKE_A_DICT):
                 message = "A mapping in data.targets gives the loss a dict. Set loss to a function of your own."
                 raise InputError(message, "data.targets")
-            self._named_targets = row_facts.read_named_targets(file, data.targets, rows)
+            self._named_targets = row_metadata.read_named_targets(file, data.targets, rows)
             targets = Targets(data.task or "regression", (), 1)
         else:
-            targets = interpret(row_facts.read_targets(file, data, rows), config)
+            targets = interpret(row_metadata.read_targets(file, data, rows), config)
         if data.normalize_targets != "none" and (targets.task != "regression" or targets.values is None):
             raise InputError(
                 "data.normalize_targets is for one array or matrix of regression targets. "
@@ -145,9 +147,3 @@ class ArraySource:
 def _target(values: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
     target = torch.from_numpy(values)
     return target.to(dtype, copy=True) if values.dtype.kind == "f" else target
-
-
-def _item(batch: Any, row: int) -> Any:
-    if isinstance(batch, dict):
-        return {name: tensor[row] for name, tensor in batch.items()}
-    return tuple(tensor[row] for tensor in batch) if isinstance(batch, tuple) else batch[row]

@@ -12,15 +12,15 @@ from torch.utils.data import IterableDataset, default_collate
 
 from parallel_trainer.config.schema import Config
 from parallel_trainer.config.sections import Part
-from parallel_trainer.data import row_facts
+from parallel_trainer.data import row_metadata
 from parallel_trainer.data.arrays import plain, values_digest
-from parallel_trainer.data.files import ArrayFile
-from parallel_trainer.data.scaling import infer_channels
+from parallel_trainer.data.formats.open import ArrayFile
+from parallel_trainer.data.preprocessing.scaling import infer_channels
 from parallel_trainer.data.source import Collate, Description, Scalings
 from parallel_trainer.data.targets import Targets, interpret
-from parallel_trainer.data.tensors import as_pair, reseed
+from parallel_trainer.data.user_batches import as_pair, reseed
 from parallel_trainer.errors import InputError
-from parallel_trainer.parts.library import Library, check_arguments, takes
+from parallel_trainer.parts.loader import PartLoader, check_arguments, takes
 from parallel_trainer.parts.object_digest import object_digest
 from parallel_trainer.seeds import Purpose, seed_globals
 
@@ -38,7 +38,7 @@ class DatasetSource:
 
     def __init__(
         self,
-        library: Library,
+        loader: PartLoader,
         config: Config,
         open_table: Callable[[], AbstractContextManager[ArrayFile]] | None,
         collate: Collate | None,
@@ -47,7 +47,7 @@ class DatasetSource:
         labelled: bool = True,
     ) -> None:
         assert config.data.dataset is not None
-        self._datasets = _build(library, config.data.dataset, for_training=known is None)
+        self._datasets = _build(loader, config.data.dataset, for_training=known is None)
         self._collate, self._labelled = collate, labelled
         rows = len(self._datasets[False])
         picked = np.unique(np.linspace(0, rows - 1, _SAMPLE_ITEMS).astype(np.int64))
@@ -57,10 +57,10 @@ class DatasetSource:
         if open_table is not None:
             with open_table() as table:  # only briefly: the dataset may want to open the same file
                 if known is None and (config.data.targets != "y" or table.has("y")):
-                    values = row_facts.read_targets(table, config.data, rows)
-                groups = row_facts.read_groups(table, config.data.groups, rows)
-                weights = row_facts.read_weights(table, config.data.weights, rows)
-                ids = row_facts.read_ids(table, config.data.id, rows)
+                    values = row_metadata.read_targets(table, config.data, rows)
+                groups = row_metadata.read_groups(table, config.data.groups, rows)
+                weights = row_metadata.read_weights(table, config.data.weights, rows)
+                ids = row_metadata.read_ids(table, config.data.id, rows)
         if values is None and known is None:
             values = self._all_targets(rows, target)
         targets = known or _interpret(values, target, config)
@@ -132,9 +132,9 @@ def _with_target(item: Any) -> Any:
     return (item[0], 0) if len(item) <= 2 else (tuple(item), 0)
 
 
-def _build(library: Library, part: Part, *, for_training: bool) -> dict[bool, Any]:
+def _build(loader: PartLoader, part: Part, *, for_training: bool) -> dict[bool, Any]:
     """Return the dataset for training (True) and for evaluation (False)."""
-    found = library.find(part, _KEY)
+    found = loader.find(part, _KEY)
     if not inspect.isclass(found) and hasattr(found, "__getitem__"):
         datasets = {True: found, False: found}
     else:

@@ -7,14 +7,15 @@ import numpy as np
 
 from parallel_trainer.config.data import Channels, Data, Images
 from parallel_trainer.config.schema import Config
-from parallel_trainer.data import images
 from parallel_trainer.data.arrays import check_finite
-from parallel_trainer.data.encoding import Categories, Encoding, fit_encoding, widths
-from parallel_trainer.data.files import LENGTHS, ArrayFile
-from parallel_trainer.data.row_facts import case_twins, check_rows
-from parallel_trainer.data.scaling import Scaling, fit_padded_scaling, fit_scaling
-from parallel_trainer.data.table import Column, Table
-from parallel_trainer.errors import InputError, counted, listing, suggest
+from parallel_trainer.data.formats import images
+from parallel_trainer.data.formats.open import LENGTHS, ArrayFile
+from parallel_trainer.data.preprocessing.scaling import Scaling, fit_padded_scaling, fit_scaling
+from parallel_trainer.data.preprocessing.table_encoding import Categories, Encoding, fit_encoding, widths
+from parallel_trainer.data.row_metadata import case_variants, check_rows
+from parallel_trainer.data.tables.table import Column, Table
+from parallel_trainer.errors import InputError
+from parallel_trainer.text import counted, listing, suggest
 
 MAX_CATEGORIES = 1000
 
@@ -51,7 +52,7 @@ class Input:
 
 
 class Inputs:
-    """The inputs, the settings that followed from the data, and what the user should hear of."""
+    """The inputs, the settings that followed from the data, and the warnings for the user."""
 
     def __init__(self, file: ArrayFile, config: Config, *, other_rows: bool) -> None:
         self._file, self._data, self._other_rows = file, config.data, other_rows
@@ -131,7 +132,7 @@ class Inputs:
             paths = images.image_paths(columns[0], data.images)
             options = self.found["images"] = images.resolve_images(paths, self.found.get("images", data.images))
             self.found["channels"] = data.channels or "first"
-            stored = images.stored_images(paths, options)
+            stored = images.lazy_images(paths, options)
             stored = stored.transpose([0, 2, 3, 1]) if data.channels == "last" else stored
             return Input(names, self._file.realise(stored, names[0], "data.path", data.preload), True)
         matrix, categories = np.empty((table.rows, len(columns))), {}
@@ -162,8 +163,8 @@ class Inputs:
                 f'Column "{column.name}" of {self._file.label} has {counted(unknown, "unknown label")}, which the '
                 f"model gets as no category at all: {listing(unknown)}."
             )
-        elif twins := case_twins(labels):
-            self.warnings.append(f'Column "{column.name}" has both {twins}, which count as two categories.')
+        elif variants := case_variants(labels):
+            self.warnings.append(f'Column "{column.name}" has both {variants}, which count as two categories.')
         return labels, [indices.get(cell, -1) for cell in cells]
 
 
@@ -176,7 +177,7 @@ def default_columns(table: Table, data: Data, fold_column: str | None = None) ->
         "id": [data.id],
     }
     taken = {table.column(name, f"data.{key}").name for key, names in roles.items() for name in names if name}
-    taken |= {table.column(name, "data.exclude").name for name in data.exclude} | table.aside
+    taken |= {table.column(name, "data.exclude").name for name in data.exclude} | table.non_input_columns
     taken |= {table.column(fold_column, "split.column").name} if fold_column else set()
     if names := [name for name in table.columns if name not in taken]:
         return names

@@ -12,40 +12,40 @@ from parallel_trainer.config.sections import Part, is_object
 from parallel_trainer.config.sequences import Recordings
 from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.data.dataset_source import DatasetSource
-from parallel_trainer.data.files import LENGTHS, ArrayFile, Location, open_arrays
+from parallel_trainer.data.formats.open import LENGTHS, ArrayFile, Location, open_arrays
+from parallel_trainer.data.sequences.source import SequenceSource
 from parallel_trainer.data.source import Collate, Source
-from parallel_trainer.data.table import Table
+from parallel_trainer.data.tables.table import Table
 from parallel_trainer.data.targets import Targets
-from parallel_trainer.data.video.source import SequenceSource
 from parallel_trainer.errors import InputError
-from parallel_trainer.parts.library import Library
+from parallel_trainer.parts.loader import PartLoader
 
 
-def locate(path: str | list[str], library: Library, key: str) -> Location:
+def locate(path: str | list[str], loader: PartLoader, key: str) -> Location:
     if isinstance(path, list):
-        return [library.folder / Path(name).expanduser() for name in path]
+        return [loader.folder / Path(name).expanduser() for name in path]
     if is_object(path):
-        return library.object(path, key)
-    return path if path == DIGITS else library.folder / Path(path).expanduser()
+        return loader.object(path, key)
+    return path if path == DIGITS else loader.folder / Path(path).expanduser()
 
 
 def open_data(
-    data: Data, library: Library, location: Location = None, key: str = "data.path"
+    data: Data, loader: PartLoader, location: Location = None, key: str = "data.path"
 ) -> AbstractContextManager[ArrayFile]:
     """Open `data.path`, or another place that is written in the same way."""
     if isinstance(data.cache, str):
-        data = data.model_copy(update={"cache": str(library.folder / Path(data.cache).expanduser())})
-    return open_arrays(locate(data.path or "", library, key) if location is None else location, key, data)
+        data = data.model_copy(update={"cache": str(loader.folder / Path(data.cache).expanduser())})
+    return open_arrays(locate(data.path or "", loader, key) if location is None else location, key, data)
 
 
-def load_source(config: Config, library: Library) -> Source:
+def load_source(config: Config, loader: PartLoader) -> Source:
     if config.sequences:
-        return SequenceSource(config, library.folder)
-    opener = functools.partial(open_data, config.data, library)
+        return SequenceSource(config, loader.folder)
+    opener = functools.partial(open_data, config.data, loader)
     if config.data.dataset is not None:
-        return DatasetSource(library, config, opener if config.data.path else None, _collate(config, library))
+        return DatasetSource(loader, config, opener if config.data.path else None, _collate(config, loader))
     with opener() as file:
-        return ArraySource(file, config, _collate(config, library))
+        return ArraySource(file, config, _collate(config, loader))
 
 
 def resolve_data(data: Data, source: Source) -> Data:
@@ -66,7 +66,7 @@ def warnings_of(source: Source | None) -> list[str]:
 def load_like(
     location: Location,
     config: Config,
-    library: Library,
+    loader: PartLoader,
     input_shapes: tuple[tuple[int, ...], ...],
     known: Targets,
     *,
@@ -77,14 +77,14 @@ def load_like(
     if config.sequences:
         if not isinstance(location, Path):
             raise InputError("This run was trained on sequences. Give the path of frame folders, LMDB or HDF5.", key)
-        place = Recordings(path=str(location.absolute()), labels=config.sequences.labels)
-        videos = SequenceSource(config, library.folder, place, known, labelled=labelled)
+        recordings = Recordings(path=str(location.absolute()), labels=config.sequences.labels)
+        videos = SequenceSource(config, loader.folder, recordings, known, labelled=labelled)
         return _same_shapes(videos, input_shapes, [0], str(location), key)
-    with open_data(config.data, library, location, key) as file:
+    with open_data(config.data, loader, location, key) as file:
         if file.table and not file.table.has_header:
             _check_positions(file.table, config.data, key)
         config = config.model_copy(update={"data": _as_far_as_present(config.data, file, labelled)})
-        source = ArraySource(file, config, _collate(config, library), known, labelled=labelled)
+        source = ArraySource(file, config, _collate(config, loader), known, labelled=labelled)
     free = [int(entry.names[0] + LENGTHS in config.data.input_names) for entry in source.inputs]  # of any length
     return _same_shapes(source, input_shapes, free, file.label, key)
 
@@ -106,14 +106,14 @@ def _same_shapes(
 
 
 def load_dataset_like(
-    part: Part, table: Location, config: Config, library: Library, known: Targets, *, labelled: bool
+    part: Part, table: Location, config: Config, loader: PartLoader, known: Targets, *, labelled: bool
 ) -> Source:
     """Load other rows for a model that was trained on a Dataset. `table` may hold their ids and weights."""
-    opener = None if table is None else functools.partial(open_data, config.data, library, table, "DATA")
+    opener = None if table is None else functools.partial(open_data, config.data, loader, table, "DATA")
     with opener() if opener else nullcontext() as file:
         data = _as_far_as_present(config.data, file, labelled).model_copy(update={"dataset": part})
     config = config.model_copy(update={"data": data})
-    return DatasetSource(library, config, opener, _collate(config, library), known, labelled=labelled)
+    return DatasetSource(loader, config, opener, _collate(config, loader), known, labelled=labelled)
 
 
 def _check_positions(table: Table, data: Data, key: str) -> None:
@@ -135,5 +135,5 @@ def _as_far_as_present(data: Data, file: ArrayFile | None, labelled: bool) -> Da
     return data.model_copy(update={"groups": None, "id": ids, "weights": weights})
 
 
-def _collate(config: Config, library: Library) -> Collate | None:
-    return library.function(config.data.collate, "data.collate") if config.data.collate else None
+def _collate(config: Config, loader: PartLoader) -> Collate | None:
+    return loader.function(config.data.collate, "data.collate") if config.data.collate else None

@@ -18,33 +18,33 @@ class Stream(Generic[Item]):
     def __init__(self, start: Callable[[], Iterator[Item]]) -> None:
         self._start = start
         self._items: Iterator[Item] | None = None
-        self._place = 0
+        self._position = 0
 
-    def __getitem__(self, place: int) -> Item:
-        if self._items is None or place < self._place:
-            self._items, self._place = self._start(), 0
-        item = next(itertools.islice(self._items, place - self._place, None))
-        self._place = place + 1
+    def __getitem__(self, position: int) -> Item:
+        if self._items is None or position < self._position:
+            self._items, self._position = self._start(), 0
+        item = next(itertools.islice(self._items, position - self._position, None))
+        self._position = position + 1
         return item
 
 
-def passes(rows: np.ndarray, size: int, chance: np.random.Generator | None) -> Iterator[np.ndarray]:
+def passes(rows: np.ndarray, size: int, rng: np.random.Generator | None) -> Iterator[np.ndarray]:
     """Yield `size` rows at a time, shuffling them again whenever they run out, also within a batch."""
     waiting = rows[:0]
     while True:
         while len(waiting) < size:
-            waiting = np.concatenate([waiting, rows if chance is None else chance.permutation(rows)])
+            waiting = np.concatenate([waiting, rows if rng is None else rng.permutation(rows)])
         yield waiting[:size]
         waiting = waiting[size:]
 
 
-def with_replacement(rows: np.ndarray, size: int, chance: np.random.Generator) -> Iterator[np.ndarray]:
+def with_replacement(rows: np.ndarray, size: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
     while True:
-        yield chance.choice(rows, size)
+        yield rng.choice(rows, size)
 
 
 def balanced(
-    rows: np.ndarray, size: int, chance: np.random.Generator, targets: Targets, background_weight: float
+    rows: np.ndarray, size: int, rng: np.random.Generator, targets: Targets, background_weight: float
 ) -> Iterator[np.ndarray]:
     """Draw a class, and then the next row of that class's shuffled list."""
     if (strata := targets.strata) is not None:
@@ -57,8 +57,6 @@ def balanced(
     weights = np.array([1.0] * (len(members) - 1) + [background_weight]) * np.any(members, axis=1)
     if not weights.any():
         raise InputError("No training row has a label. Set sampler.background_weight above 0.", "sampler")
-    lists = [passes(rows[member], 1, chance) for member in members]
+    lists = [passes(rows[member], 1, rng) for member in members]
     while True:
-        yield np.concatenate(
-            [next(lists[drawn]) for drawn in chance.choice(len(lists), size, p=weights / weights.sum())]
-        )
+        yield np.concatenate([next(lists[drawn]) for drawn in rng.choice(len(lists), size, p=weights / weights.sum())])

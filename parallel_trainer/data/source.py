@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from parallel_trainer.config.data import Channels
-from parallel_trainer.data.encoding import Encoding
-from parallel_trainer.data.scaling import Scaling
+from parallel_trainer.data.preprocessing.scaling import Scaling
+from parallel_trainer.data.preprocessing.table_encoding import Encoding
 from parallel_trainer.data.targets import Targets
 
 Scalings = Sequence[Scaling | Encoding | None]

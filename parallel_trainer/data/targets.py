@@ -9,7 +9,8 @@ import numpy as np
 
 from parallel_trainer.config.data import Task
 from parallel_trainer.config.schema import Config
-from parallel_trainer.errors import InputError, listing
+from parallel_trainer.errors import InputError
+from parallel_trainer.text import listing
 
 _FEW_LABELS = 20
 

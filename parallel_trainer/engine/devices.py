@@ -1,6 +1,6 @@
 """GPUs: which ones a run uses, how a process is made deterministic on one, and what its failures mean.
 
-A process that has used CUDA cannot be forked, so nothing here touches a GPU until `use` is called.
+A process that has used CUDA cannot be forked, so nothing here touches a GPU until `use_deterministic_gpu` is called.
 """
 
 import os
@@ -14,11 +14,12 @@ import torch
 import torch.multiprocessing
 from torch import Tensor, nn
 
-from parallel_trainer.engine.portable import settle_kernels
+from parallel_trainer.engine.portable_kernels import pin_portable_kernels
 from parallel_trainer.environment import usable_cpus
-from parallel_trainer.errors import InputError, TrainingError, counted, listing
+from parallel_trainer.errors import InputError, TrainingError
+from parallel_trainer.text import counted, listing
 from parallel_trainer.training.fold import Fold
-from parallel_trainer.training.network import Network
+from parallel_trainer.training.model.flat_model import FlatModel
 
 _NO_KERNEL = re.compile(r"(.+?) does not have a deterministic implementation")
 
@@ -42,7 +43,7 @@ def choose_gpus(wanted: Sequence[int] | Literal["all"] | None) -> Gpus:
     """Check `--gpus` against the GPUs that this process can see."""
     if wanted is None:
         return Gpus()
-    models, libraries = survey()
+    models, libraries = visible_gpus()
     numbers = range(len(models)) if wanted == "all" else wanted
     if missing := [number for number in numbers if number >= len(models)]:
         raise InputError(
@@ -57,7 +58,7 @@ def choose_gpus(wanted: Sequence[int] | Literal["all"] | None) -> Gpus:
     return Gpus([f"cuda:{number}" for number in numbers], {"gpu": models[numbers[0]], **libraries})
 
 
-def survey() -> tuple[list[str], dict[str, str]]:
+def visible_gpus() -> tuple[list[str], dict[str, str]]:
     """Return the model of each visible GPU, and the libraries and settings that move their bits."""
     if torch.version.cuda is None:
         raise InputError(
@@ -66,9 +67,9 @@ def survey() -> tuple[list[str], dict[str, str]]:
         )
     try:
         if torch.cuda.is_initialized():  # the caller's own process, under debug=True
-            return _look()
+            return _query_gpus()
         with ProcessPoolExecutor(1, torch.multiprocessing.get_context("fork")) as child:
-            return child.submit(_look).result()
+            return child.submit(_query_gpus).result()
     except (RuntimeError, AssertionError) as error:
         raise InputError(
             f"--gpus was given, but CUDA cannot start{_visibility()}: {error}\n"
@@ -76,7 +77,7 @@ def survey() -> tuple[list[str], dict[str, str]]:
         ) from None
 
 
-def use(device: torch.device) -> None:
+def use_deterministic_gpu(device: torch.device) -> None:
     """Make `device` this process's GPU, with deterministic kernels only. It undoes what a model's file has set."""
     if device.type != "cuda":
         return
@@ -96,20 +97,20 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def build_network(
+def build_flat_model(
     fold: Fold,
     device: str | None,
     allocate: Callable[[int], Tensor],
-    borrow: Callable[[], Tensor] | None = None,
+    open_weights: Callable[[], Tensor] | None = None,
     *,
     publish: bool = True,
-) -> Network:
-    """Build the model on the CPU, and give it weights on `device`, if any: its own, or those that it can `borrow`."""
+) -> FlatModel:
+    """Build the model on the CPU. On a `device`, its weights are new memory, or those that `open_weights` gives."""
     model = fold.build_model()
-    settle_kernels()
+    pin_portable_kernels()
     if device is None:
-        return Network(model, fold.trial.dtype, allocate, publish=publish)
-    use(torch.device(device))
+        return FlatModel(model, fold.trial.dtype, allocate, publish=publish)
+    use_deterministic_gpu(torch.device(device))
     if isinstance(fold.trial.loss, nn.Module):
         fold.trial.loss.to(device)
     # cuDNN would move a recurrent layer's weights out of the flat vector. It copies them for each call instead.
@@ -119,12 +120,12 @@ def build_network(
             module.flatten_parameters = lambda: None  # type: ignore[method-assign]
 
     def on_device(nbytes: int) -> Tensor:
-        return borrow() if borrow else torch.zeros(nbytes, dtype=torch.uint8, device=device)
+        return open_weights() if open_weights else torch.zeros(nbytes, dtype=torch.uint8, device=device)
 
-    return Network(model, fold.trial.dtype, allocate, publish=publish, on_device=on_device)
+    return FlatModel(model, fold.trial.dtype, allocate, publish=publish, on_device=on_device)
 
 
-def explained(error: Exception) -> Exception:
+def explain_gpu_error(error: Exception) -> Exception:
     """Return an error that names the cure for a GPU's usual failures, or else `error` itself."""
     # A built-in loss turns its kernel's error into one about shapes, so look behind it too.
     for cause in filter(None, (error, error.__context__)):
@@ -145,7 +146,7 @@ def explained(error: Exception) -> Exception:
     return error
 
 
-def _look() -> tuple[list[str], dict[str, str]]:
+def _query_gpus() -> tuple[list[str], dict[str, str]]:
     torch.cuda.init()  # raises if there is no GPU
     found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     # Random streams depend on the number of multiprocessors, in which slices of one card differ.

@@ -1,7 +1,10 @@
-"""What an engine needs from whoever runs it."""
+"""What an engine needs from the process that runs it."""
 
 from collections.abc import Sequence
 from typing import Protocol
+
+from parallel_trainer.interface.events import Emit, Message, Notice
+from parallel_trainer.processes.signals import StopRequest
 
 
 class Host(Protocol):
@@ -14,4 +17,25 @@ class Host(Protocol):
     def check(self) -> None:
         """Called often, between shards and while waiting. Raises `Stopped` to abandon the round."""
 
+    def emit(self, message: Message) -> None: ...
+
     def warn(self, message: str) -> None: ...
+
+
+class LocalHost:
+    """Hosts a fold in the process that the user started."""
+
+    def __init__(self, workers: int, stop: StopRequest, emit: Emit, gpus: Sequence[str] = ()) -> None:
+        self.workers = workers
+        self.gpus = gpus
+        self.stop = stop
+        self._emit = emit
+
+    def check(self) -> None:
+        self.stop.check()
+
+    def emit(self, message: Message) -> None:
+        self._emit(message)
+
+    def warn(self, message: str) -> None:
+        self._emit(Notice(message, warning=True))

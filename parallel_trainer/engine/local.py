@@ -3,30 +3,32 @@
 from collections.abc import Sequence
 from typing import Self
 
-from parallel_trainer.engine.devices import build_network
+from parallel_trainer.engine.devices import build_flat_model
 from parallel_trainer.engine.host import Host
 from parallel_trainer.engine.inline import InlineEngine
-from parallel_trainer.engine.processes import ProcessEngine
-from parallel_trainer.engine.shared import SharedFile
-from parallel_trainer.engine.template import Template
+from parallel_trainer.engine.workers.coordinator import ProcessEngine
+from parallel_trainer.engine.workers.shared_memory import SharedFile
 from parallel_trainer.environment import usable_cpus
+from parallel_trainer.processes.fork_server import ForkServer
 from parallel_trainer.training.fold import Fold
-from parallel_trainer.training.partial import Partial
-from parallel_trainer.training.work import Clock, Round, Scored, Shard
+from parallel_trainer.training.protocol import Clock, Round, Scored, Shard
+from parallel_trainer.training.reduction.gradient_sum import GradientSum
 
 
 class LocalEngine:
-    """Owns the fold's network and its memory. With `isolate`, even a single worker is a process of its own."""
+    """Owns the fold's model and its memory. With `isolate`, even a single worker is a process of its own."""
 
-    def __init__(self, fold: Fold, host: Host, template: Template | None, *, isolate: bool = False) -> None:
+    def __init__(self, fold: Fold, host: Host, fork_server: ForkServer | None, *, isolate: bool = False) -> None:
         self.clock = Clock()
         self._weights = SharedFile()
-        self.network = build_network(fold, host.gpus[0] if host.gpus else None, self._weights.tensor)
+        self.flat_model = build_flat_model(fold, host.gpus[0] if host.gpus else None, self._weights.tensor)
         self._host = host
         self._cpus = usable_cpus()
         self._isolate = isolate
-        self._inline = InlineEngine(fold, self.network, host, self.clock)
-        self._processes = template and ProcessEngine(fold, self.network, self._weights, template, host, self.clock)
+        self._inline = InlineEngine(fold, self.flat_model, host, self.clock)
+        self._processes = fork_server and ProcessEngine(
+            fold, self.flat_model, self._weights, fork_server, host, self.clock
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -35,11 +37,11 @@ class LocalEngine:
         if self._processes:
             self._processes.close()
         self._inline.close()
-        self.network.layout.blocks.close()
+        self.flat_model.layout.blocks.close()
         self._weights.close()
 
-    def gradients(self, round_: Round, upcoming: Round) -> list[Partial]:
-        self.network.layout.blocks.threads = min(self._host.workers, self._cpus)
+    def gradients(self, round_: Round, upcoming: Round) -> list[GradientSum]:
+        self.flat_model.layout.blocks.threads = min(self._host.workers, self._cpus)
         return self._current().gradients(round_, upcoming)
 
     def evaluate(self, shards: Sequence[Shard]) -> list[Scored]:

@@ -1,1 +1,1 @@
-"""What the commands and the Python API do: train, sweep, test, predict, export, compare and report."""
+"""What is trained, its identity, and the run folder that belongs to it."""

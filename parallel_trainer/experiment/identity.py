@@ -1,7 +1,7 @@
-"""What makes two commands the same experiment, and how to say what differs between two.
+"""What makes two commands the same experiment.
 
 An identity is a flat mapping. Settings at their defaults are left out of it, so that a later version can add a
-setting without disowning the folders of this one.
+setting without changing the hash of the folders of this one.
 """
 
 import hashlib
@@ -13,11 +13,12 @@ from typing import Any
 import xxhash
 
 from parallel_trainer.config.data import Data
-from parallel_trainer.config.keys import flatten, spell
+from parallel_trainer.config.keys import flatten
 from parallel_trainer.config.sections import is_object
 from parallel_trainer.data.arrays import values_digest
-from parallel_trainer.experiment.preparation import Experiment
+from parallel_trainer.experiment.prepare import Experiment
 from parallel_trainer.parts.object_digest import object_digest
+from parallel_trainer.runs.record import DIGEST
 from parallel_trainer.training.trial import Trial, default_arguments
 
 # Where things lie and what they are called, and settings that cannot move a bit.
@@ -32,7 +33,6 @@ _LEFT_OUT: dict[str, Any] = {
     "logging": True,
     "callbacks": True,
 }
-_DIGEST = "digest of "
 
 
 def identity_of(experiment: Experiment) -> dict[str, Any]:
@@ -44,12 +44,12 @@ def identity_of(experiment: Experiment) -> dict[str, Any]:
     for key in {key for trial in each for key in trial}:
         values = [trial.get(key) for trial in each]
         identity[key] = values[0] if all(value == values[0] for value in values) else {"by trial": values}
-    for path, name in experiment.library.user_modules.items():
-        key = f"{_DIGEST}the code in {name.replace('.', '/')}.py"
+    for path, name in experiment.loader.user_modules.items():
+        key = f"{DIGEST}the code in {name.replace('.', '/')}.py"
         identity[key] = identity.get(key, "") + xxhash.xxh3_128_hexdigest(path.read_bytes())
     if experiment.trials[1].config.split.kind == "given":
         sides = [side for rows in experiment.splits.folds.values() for side in (rows.train, rows.held_out)]
-        identity[f"{_DIGEST}the given folds"] = values_digest(*sides)
+        identity[f"{DIGEST}the given folds"] = values_digest(*sides)
     return json.loads(json.dumps(identity, sort_keys=True))
 
 
@@ -57,23 +57,8 @@ def experiment_hash(identity: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
 
 
-def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """Return a phrase for each key whose value differs."""
-
-    def value(mapping: Mapping[str, Any], key: str) -> str:
-        return spell(mapping[key])[:80] if key in mapping else "the default"
-
-    return [
-        f"{key.removeprefix(_DIGEST)} changed"
-        if key.startswith(_DIGEST)
-        else f"{key}: {value(old, key)} → {value(new, key)}"
-        for key in sorted({*old, *new})
-        if json.dumps(old.get(key)) != json.dumps(new.get(key))
-    ]
-
-
 def _trial_identity(experiment: Experiment, trial: Trial, epochs_vary: bool, digests: dict[str, str]) -> dict[str, Any]:
-    config, library = trial.config, experiment.library
+    config, loader = trial.config, experiment.loader
     settings = config.model_dump(exclude=_LEFT_OUT, exclude_defaults=True)
     settings["metrics"] = {str(index): metric for index, metric in enumerate(settings.get("metrics", []))}
     found = flatten(settings)
@@ -84,18 +69,18 @@ def _trial_identity(experiment: Experiment, trial: Trial, epochs_vary: bool, dig
         found["train.epochs"] = config.train.epochs
     for key, part in config.parts():
         found[f"{key}.name"] = PurePath(part.name).name
-        for name, default in default_arguments(part, library, key).items():
+        for name, default in default_arguments(part, loader, key).items():
             if found.get(f"{key}.args.{name}", default) == default:
                 found.pop(f"{key}.args.{name}", None)
         if is_object(part.name) and key != "data.dataset":  # a Dataset goes by its items
             if part.name not in digests:
-                digests[part.name] = object_digest(library.objects[part.name])
-            found[f"{_DIGEST}the object given as {key}"] = digests[part.name]
+                digests[part.name] = object_digest(loader.objects[part.name])
+            found[f"{DIGEST}the object given as {key}"] = digests[part.name]
     found["data.input_types"] = list(config.data.input_types.values())
-    found[f"{_DIGEST}the data's values"] = trial.source.description.digest
+    found[f"{DIGEST}the data's values"] = trial.source.description.digest
     if trial.test_source is not None:
         del found["split.test"]
-        found[f"{_DIGEST}the test data's values"] = trial.test_source.description.digest
+        found[f"{DIGEST}the test data's values"] = trial.test_source.description.digest
     if trial.number in experiment.warm_weights:
-        found[f"{_DIGEST}the warm start's weights"] = experiment.warm_weights[trial.number].digest
+        found[f"{DIGEST}the warm start's weights"] = experiment.warm_weights[trial.number].digest
     return found

@@ -13,15 +13,16 @@ import xxhash
 from torch import Tensor
 
 from parallel_trainer.config.schema import WarmStart
-from parallel_trainer.data.folds import FoldId
-from parallel_trainer.errors import InputError, listing
+from parallel_trainer.data.splitting.folds import FoldId
+from parallel_trainer.errors import InputError
 from parallel_trainer.runs.checkpoint import Checkpoints, read_checkpoint
 from parallel_trainer.runs.fold_folder import FoldFolder
 from parallel_trainer.runs.folder import RunFolder
 from parallel_trainer.runs.tensor_files import read_tensors
+from parallel_trainer.text import listing
 from parallel_trainer.training.fingerprint import hash_tensors
 from parallel_trainer.training.fold import Fold
-from parallel_trainer.training.layer_rules import matching
+from parallel_trainer.training.model.layer_rules import matching
 from parallel_trainer.training.state import FoldState, group_of
 
 _KEY = "warm_start.path"
@@ -61,14 +62,14 @@ def apply_warm_start(fold: Fold, state: FoldState, warm: WarmWeights) -> None:
     tensors = group_of(warm.tensors, _ANY_FOLD) or group_of(warm.tensors, str(fold.id))
     if not tensors:
         raise InputError(f"{config.path} has no finished fold {fold.id}. Train it, or set warm_start.fold.", _KEY)
-    own, given = state.network.state_dict(), group_of(tensors, "model")
+    own, given = state.flat_model.state_dict(), group_of(tensors, "model")
     for prefix in _WRAPPERS:
         if all(name.startswith(prefix) for name in given) and not all(name.startswith(prefix) for name in own):
             given = {name.removeprefix(prefix): tensor for name, tensor in given.items()}
     ignored = matching(config.ignore, own | given, "warm_start.ignore")
     given = {name: tensor for name, tensor in given.items() if name not in ignored}
     _check_keys({name: tensor for name, tensor in own.items() if name not in ignored}, given, config.path)
-    state.network.edit(lambda model: model.load_state_dict(given, strict=False))
+    state.flat_model.edit(lambda model: model.load_state_dict(given, strict=False))
     if config.optimizer:
         moments = {k: v for k, v in group_of(tensors, "optimizer").items() if k.partition("/")[2] not in ignored}
         try:
@@ -78,7 +79,7 @@ def apply_warm_start(fold: Fold, state: FoldState, warm: WarmWeights) -> None:
             raise InputError(message, "warm_start.optimizer") from None
         if state.average.is_wanted and not ignored:
             state.average.load_state_dict(group_of(tensors, "average"))
-    state.pace.skip(config.first_epoch - 1)
+    state.rate_schedule.skip(config.first_epoch - 1)
     state.progress.epoch = config.first_epoch - 1
     state.progress.steps = state.progress.epoch * fold.batches_per_epoch
 

@@ -10,114 +10,114 @@ from collections.abc import Callable
 import numpy as np
 
 from parallel_trainer.errors import InputError
-from parallel_trainer.objectives.readings import Reading
+from parallel_trainer.objectives.estimates import ScoredRows
 
 
-def accuracy(reading: Reading) -> np.ndarray:
+def accuracy(scored: ScoredRows) -> np.ndarray:
     """The share of rows that are right; for several labels, right in every label."""
-    right = reading.decisions == reading.truth
+    right = scored.decisions == scored.truth
     return right if right.ndim == 1 else right.all(axis=1)
 
 
-def top_k_error(reading: Reading, k: int = 5) -> np.ndarray:
+def top_k_error(scored: ScoredRows, k: int = 5) -> np.ndarray:
     """The share of rows whose class is not among the `k` likeliest."""
     if type(k) is not int or k < 1:
         raise InputError(f"top_k_error has k = {k}. It must be a whole number of 1 or more.", "metrics")
-    likeliest = np.argsort(reading.estimates, axis=1, kind="stable")[:, -k:]
-    return (likeliest != reading.truth[:, None]).all(axis=1)
+    likeliest = np.argsort(scored.estimates, axis=1, kind="stable")[:, -k:]
+    return (likeliest != scored.truth[:, None]).all(axis=1)
 
 
-def balanced_accuracy(reading: Reading) -> float:
+def balanced_accuracy(scored: ScoredRows) -> float:
     """The mean recall of the classes that occur."""
-    weights = np.ones(len(reading.truth)) if reading.weights is None else reading.weights
-    counts = np.bincount(reading.truth, weights)
-    hits = np.bincount(reading.truth, weights * (reading.decisions == reading.truth))
+    weights = np.ones(len(scored.truth)) if scored.weights is None else scored.weights
+    counts = np.bincount(scored.truth, weights)
+    hits = np.bincount(scored.truth, weights * (scored.decisions == scored.truth))
     return float((hits[counts > 0] / counts[counts > 0]).mean())
 
 
-def f1(reading: Reading, average: str | None = None) -> float:
+def f1(scored: ScoredRows, average: str | None = None) -> float:
     """By default, of the second class if there are two, and otherwise the macro average."""
     from sklearn.metrics import f1_score
 
     if average not in (None, "macro", "micro", "weighted"):
         raise InputError(f'f1 has the average "{average}". Choose macro, micro or weighted.', "metrics")
-    average = average or ("binary" if _is_binary(reading) else "macro")
-    options = {"average": average, "sample_weight": reading.weights, "zero_division": np.nan}
-    return float(f1_score(reading.truth, reading.decisions, **options))
+    average = average or ("binary" if _is_binary(scored) else "macro")
+    options = {"average": average, "sample_weight": scored.weights, "zero_division": np.nan}
+    return float(f1_score(scored.truth, scored.decisions, **options))
 
 
-def roc_auc(reading: Reading) -> float:
+def roc_auc(scored: ScoredRows) -> float:
     """Of the second class if there are two, and otherwise the mean of each against the rest."""
     from sklearn.metrics import roc_auc_score
 
-    return _against_the_rest(roc_auc_score, reading)
+    return _against_the_rest(roc_auc_score, scored)
 
 
-def average_precision(reading: Reading) -> float:
+def average_precision(scored: ScoredRows) -> float:
     """Averaged as `roc_auc` is; not interpolated."""
     from sklearn.metrics import average_precision_score
 
-    return _against_the_rest(average_precision_score, reading)
+    return _against_the_rest(average_precision_score, scored)
 
 
-def interpolated_map(reading: Reading) -> float:
+def interpolated_map(scored: ScoredRows) -> float:
     """Each precision is first raised to the highest at or after its rank. Labels with no positive are left out."""
     scores = []
-    for column in range(reading.estimates.shape[1]):
-        order = np.argsort(-reading.estimates[:, column], kind="stable")
-        order = order if reading.weights is None else order[reading.weights[order] > 0]
-        weights = np.ones(len(order)) if reading.weights is None else reading.weights[order]
-        if (hits := _positives(reading, column)[order] * weights).any():
+    for column in range(scored.estimates.shape[1]):
+        order = np.argsort(-scored.estimates[:, column], kind="stable")
+        order = order if scored.weights is None else order[scored.weights[order] > 0]
+        weights = np.ones(len(order)) if scored.weights is None else scored.weights[order]
+        if (hits := _positives(scored, column)[order] * weights).any():
             precisions = np.maximum.accumulate((hits.cumsum() / weights.cumsum())[::-1])[::-1]
             scores.append(np.average(precisions, weights=hits))
     return float(np.mean(scores)) if scores else math.nan
 
 
-def log_loss(reading: Reading) -> np.ndarray:
+def log_loss(scored: ScoredRows) -> np.ndarray:
     """The mean negative log-likelihood, without class weights or smoothing."""
-    if reading.task == "multilabel":
-        likelihoods = np.where(reading.truth == 1, reading.estimates, 1 - reading.estimates)
+    if scored.task == "multilabel":
+        likelihoods = np.where(scored.truth == 1, scored.estimates, 1 - scored.estimates)
     else:
-        likelihoods = np.take_along_axis(reading.estimates, reading.truth[:, None], axis=1)
+        likelihoods = np.take_along_axis(scored.estimates, scored.truth[:, None], axis=1)
     return -np.log(likelihoods.clip(min=np.finfo(np.float64).eps)).mean(axis=1)
 
 
-def rmse(reading: Reading) -> float:
+def rmse(scored: ScoredRows) -> float:
     """For several targets, the mean of each one's."""
-    return float(np.sqrt(_mean(np.square(reading.estimates - reading.truth), reading)).mean())
+    return float(np.sqrt(_mean(np.square(scored.estimates - scored.truth), scored)).mean())
 
 
-def mae(reading: Reading) -> np.ndarray:
-    return np.abs(reading.estimates - reading.truth).mean(axis=1)
+def mae(scored: ScoredRows) -> np.ndarray:
+    return np.abs(scored.estimates - scored.truth).mean(axis=1)
 
 
-def r2(reading: Reading) -> float:
+def r2(scored: ScoredRows) -> float:
     """For several targets, the mean of each one's. Undefined where a target is constant."""
-    truth = reading.truth.astype(np.float64)
+    truth = scored.truth.astype(np.float64)
     if (truth == truth[0]).all(axis=0).any():
         return math.nan
-    variance = _mean(np.square(truth - _mean(truth, reading)), reading)
-    return float((1 - _mean(np.square(reading.estimates - truth), reading) / variance).mean())
+    variance = _mean(np.square(truth - _mean(truth, scored)), scored)
+    return float((1 - _mean(np.square(scored.estimates - truth), scored) / variance).mean())
 
 
-def _mean(values: np.ndarray, reading: Reading) -> np.ndarray:
-    return np.average(values, axis=0, weights=reading.weights)
+def _mean(values: np.ndarray, scored: ScoredRows) -> np.ndarray:
+    return np.average(values, axis=0, weights=scored.weights)
 
 
-def _positives(reading: Reading, column: int) -> np.ndarray:
-    return reading.truth[:, column] == 1 if reading.task == "multilabel" else reading.truth == column
+def _positives(scored: ScoredRows, column: int) -> np.ndarray:
+    return scored.truth[:, column] == 1 if scored.task == "multilabel" else scored.truth == column
 
 
-def _is_binary(reading: Reading) -> bool:
-    return reading.task == "classification" and reading.estimates.shape[1] == 2
+def _is_binary(scored: ScoredRows) -> bool:
+    return scored.task == "classification" and scored.estimates.shape[1] == 2
 
 
-def _against_the_rest(score: Callable[..., float], reading: Reading) -> float:
-    columns = [1] if _is_binary(reading) else range(reading.estimates.shape[1])
+def _against_the_rest(score: Callable[..., float], scored: ScoredRows) -> float:
+    columns = [1] if _is_binary(scored) else range(scored.estimates.shape[1])
     scores = []
     for column in columns:
-        positive = _positives(reading, column)
+        positive = _positives(scored, column)
         if positive.all() or not positive.any():
             return math.nan
-        scores.append(score(positive, reading.estimates[:, column], sample_weight=reading.weights))
+        scores.append(score(positive, scored.estimates[:, column], sample_weight=scored.weights))
     return float(np.mean(scores))

@@ -38,7 +38,7 @@ class Average:
             self._vector.lerp_(self._weights, 1 - self._decay if self._decay else 1 / self._count)
 
     @contextmanager
-    def in_place_of_weights(self) -> Iterator[None]:
+    def swapped_in(self) -> Iterator[None]:
         if self._vector is None:
             yield
             return

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from parallel_trainer.optim.blocks import Blocks
+from parallel_trainer.optim.threaded import Blocks
 
 # In elements. Every parameter starts on a cache line, so kernels take the same path in every process.
 _ALIGNMENT = 16

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from parallel_trainer.optim.borrowed import Factory, built, load_exactly, packed_state, rates_of, set_rates
 from parallel_trainer.optim.layout import Layout
-from parallel_trainer.optim.method import Again, Groups, Method, Slope
+from parallel_trainer.optim.method import Closure, Groups, LossAndGradient, Method
 from parallel_trainer.optim.rules import Rates
+from parallel_trainer.optim.torch_adapter import Factory, built, load_exactly, packed_state, rates_of, set_rates
 
 
 class _Search:
@@ -22,12 +22,12 @@ class _Search:
     def forget_momentum(self) -> None:
         pass
 
-    def _objective(self, first: Slope, decay: float, again: Again) -> Callable[[], tuple[float, Tensor]]:
+    def _objective(self, first: LossAndGradient, decay: float, closure: Closure) -> Callable[[], tuple[float, Tensor]]:
         """Return a function that gives the loss and the whole gradient, both with the decay term."""
         known = [first]
 
         def objective() -> tuple[float, Tensor]:
-            loss, partial, mask = known.pop() if known else again()
+            loss, partial, mask = known.pop() if known else closure()
             gradient = torch.zeros_like(self._weights)
             for factors, group in self._groups.items():
                 for span in self._layout.spans(mask & group):
@@ -47,16 +47,16 @@ class ClosureMethod(_Search):
         self._optimizer = built(factory, [{"params": [self._weights]}])
         self.rates = rates_of(self._optimizer.param_groups[0])._replace(weight_decay=decay)
 
-    def step(self, slope: Slope, rates: Rates, again: Again) -> None:
-        objective = self._objective(slope, rates.weight_decay, again)
+    def step(self, result: LossAndGradient, rates: Rates, closure: Closure) -> None:
+        objective = self._objective(result, rates.weight_decay, closure)
 
-        def closure() -> float:
+        def evaluate() -> float:
             loss, self._weights.grad = objective()
             return loss
 
         set_rates(self._optimizer.param_groups[0], rates._replace(weight_decay=0.0))
         with _undone_on_failure(self, self._weights):
-            self._optimizer.step(closure)
+            self._optimizer.step(evaluate)
 
     def state_dict(self) -> dict[str, Tensor]:
         return packed_state(self._optimizer)
@@ -73,10 +73,10 @@ class ConjugateGradients(_Search):
         self.rates = Rates(0.0, 0.0, decay)
         self._options = {"maxiter": max_iter, "gtol": torch.finfo(weights.dtype).eps ** 0.75}
 
-    def step(self, slope: Slope, rates: Rates, again: Again) -> None:
+    def step(self, result: LossAndGradient, rates: Rates, closure: Closure) -> None:
         from scipy.optimize import minimize
 
-        objective = self._objective(slope, rates.weight_decay, again)
+        objective = self._objective(result, rates.weight_decay, closure)
 
         def at(point: np.ndarray) -> tuple[float, np.ndarray]:
             self._weights.copy_(torch.from_numpy(point))

@@ -23,7 +23,7 @@ Groups = Mapping[Factors, int]
 """For each set of factors, the mask of the parameters that have it."""
 
 
-class Slope(NamedTuple):
+class LossAndGradient(NamedTuple):
     """A batch's loss and flat gradient at the current weights. Outside `mask`, the gradient is stale."""
 
     loss: float
@@ -31,15 +31,15 @@ class Slope(NamedTuple):
     mask: int
 
 
-Again = Callable[[], Slope]
-"""Computes the same batch again, at the weights as they are now. It spoils any earlier `Slope`."""
+Closure = Callable[[], LossAndGradient]
+"""Computes the same batch again, at the weights as they are now. It overwrites any earlier `LossAndGradient`."""
 
 
 class Method(Protocol):
     rates: Rates
     """Those that it was configured with."""
 
-    def step(self, slope: Slope, rates: Rates, again: Again) -> None: ...
+    def step(self, result: LossAndGradient, rates: Rates, closure: Closure) -> None: ...
 
     def forget_momentum(self) -> None: ...
 

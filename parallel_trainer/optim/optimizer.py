@@ -12,29 +12,29 @@ from torch import Tensor
 from parallel_trainer.config.conflicts import line_search_conflicts
 from parallel_trainer.config.schema import Config
 from parallel_trainer.errors import InputError
-from parallel_trainer.optim.borrowed import BorrowedMethod
-from parallel_trainer.optim.flat import FlatMethod
+from parallel_trainer.optim.built_in import BuiltInMethod
 from parallel_trainer.optim.layout import Layout
 from parallel_trainer.optim.line_search import ClosureMethod, ConjugateGradients
-from parallel_trainer.optim.method import Again, Factors, Groups, Method, Slope, grouped
+from parallel_trainer.optim.method import Closure, Factors, Groups, LossAndGradient, Method, grouped
 from parallel_trainer.optim.rules import RULES, Rates, Rule
+from parallel_trainer.optim.torch_adapter import TorchOptimizerAdapter
 
 
 class Optimizer:
-    """`borrowed` is the class that the config names by its path, if it does."""
+    """`torch_class` is the class that the config names by its path, if it does."""
 
     def __init__(
-        self, config: Config, borrowed: Any, factors: Sequence[Factors], layout: Layout, weights: Tensor
+        self, config: Config, torch_class: Any, factors: Sequence[Factors], layout: Layout, weights: Tensor
     ) -> None:
         self._config = config.optimizer
         self._layout = layout
         groups = grouped(factors)
         self._scaled = [(own.gradient, mask) for own, mask in groups.items() if own.gradient != 1]
-        self.method = _method(config, borrowed, groups, layout, weights)
+        self.method = _method(config, torch_class, groups, layout, weights)
 
-    def step(self, slope: Slope, rates: Rates, again: Again) -> None:
+    def step(self, result: LossAndGradient, rates: Rates, closure: Closure) -> None:
         """Step the parameters that have a gradient, which is overwritten."""
-        self.method.step(self._prepared(slope), rates, lambda: self._prepared(again()))
+        self.method.step(self._prepared(result), rates, lambda: self._prepared(closure()))
 
     def state_dict(self) -> dict[str, Tensor]:
         return self.method.state_dict()
@@ -42,20 +42,20 @@ class Optimizer:
     def load_state_dict(self, tensors: Mapping[str, Tensor]) -> None:
         self.method.load_state_dict(tensors)
 
-    def _prepared(self, slope: Slope) -> Slope:
+    def _prepared(self, result: LossAndGradient) -> LossAndGradient:
         if limit := self._config.clip_value:
-            for part in self._layout.parts(slope.gradient, slope.mask):
+            for part in self._layout.parts(result.gradient, result.mask):
                 part.clamp_(-limit, limit)
         if limit := self._config.clip_norm:
-            parts = self._layout.parts(slope.gradient, slope.mask)
+            parts = self._layout.parts(result.gradient, result.mask)
             norm = math.hypot(*(float(torch.linalg.vector_norm(part, dtype=torch.float64)) for part in parts))
             if (factor := limit / (norm + 1e-6)) < 1:
                 for part in parts:
                     part.mul_(factor)
         for factor, mask in self._scaled:
-            for part in self._layout.parts(slope.gradient, slope.mask & mask):
+            for part in self._layout.parts(result.gradient, result.mask & mask):
                 part.mul_(factor)
-        return slope
+        return result
 
 
 def rule_of(config: Config) -> tuple[Rule, Rates]:
@@ -66,25 +66,27 @@ def rule_of(config: Config) -> tuple[Rule, Rates]:
     return RULES[config.optimizer.name](**settings), rates
 
 
-def needs_closure(borrowed: Any) -> bool:
-    step = getattr(borrowed, "step", None)
+def needs_closure(torch_class: Any) -> bool:
+    step = getattr(torch_class, "step", None)
     closure = inspect.signature(step).parameters.get("closure") if callable(step) else None
     return closure is not None and closure.default is closure.empty
 
 
-def _method(config: Config, borrowed: Any, groups: Groups, layout: Layout, weights: Tensor) -> Method:
+def _method(config: Config, torch_class: Any, groups: Groups, layout: Layout, weights: Tensor) -> Method:
     name, part = config.optimizer.name, config.optimizer.part
     if name in RULES:
-        return FlatMethod(*rule_of(config), groups, layout, weights)
+        return BuiltInMethod(*rule_of(config), groups, layout, weights)
     settings = dict(part.args) if part else config.optimizer.settings
     if name == "cg":
         return ConjugateGradients(settings["max_iter"], settings["weight_decay"], groups, layout, weights)
-    if part and not needs_closure(borrowed):
-        return BorrowedMethod(functools.partial(borrowed, **settings), groups, layout, weights)
+    if part and not needs_closure(torch_class):
+        return TorchOptimizerAdapter(functools.partial(torch_class, **settings), groups, layout, weights)
     for conflict in line_search_conflicts(config):
         raise InputError(conflict, "optimizer")
     decay = settings.pop("weight_decay", 0.0)
     if part is None:
         # Torch rounds this limit down, which ends a step of two iterations after the first.
         settings["max_eval"] = math.ceil(1.25 * settings["max_iter"])
-    return ClosureMethod(functools.partial(borrowed or torch.optim.LBFGS, **settings), decay, groups, layout, weights)
+    return ClosureMethod(
+        functools.partial(torch_class or torch.optim.LBFGS, **settings), decay, groups, layout, weights
+    )

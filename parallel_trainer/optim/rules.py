@@ -12,6 +12,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from parallel_trainer import private_api
+
 Spans = list[Tensor]
 
 
@@ -43,7 +45,7 @@ class SGD:
         return ["momentum_buffer"] if self.momentum else []
 
     def step(self, weights: Spans, gradients: Spans, state: list[Spans], rates: Rates, count: int) -> None:
-        torch._fused_sgd_(
+        private_api.fused_step("sgd")(
             weights,
             gradients,
             state[0] if rates.momentum else [],
@@ -83,7 +85,7 @@ class Adam:
         return ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 2 + self.amsgrad]
 
     def step(self, weights: Spans, gradients: Spans, state: list[Spans], rates: Rates, count: int) -> None:
-        (torch._fused_adamw_ if self.decoupled else torch._fused_adam_)(
+        private_api.fused_step("adamw" if self.decoupled else "adam")(
             weights,
             gradients,
             state[0],

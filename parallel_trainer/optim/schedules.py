@@ -12,9 +12,9 @@ from torch import Tensor
 from parallel_trainer.config.schedule import RUN_LENGTHS, Schedule
 from parallel_trainer.config.schema import Config
 from parallel_trainer.errors import InputError
-from parallel_trainer.optim.borrowed import rates_of
-from parallel_trainer.optim.packing import pack, unpack
 from parallel_trainer.optim.rules import Rates
+from parallel_trainer.optim.state_packing import pack, unpack
+from parallel_trainer.optim.torch_adapter import rates_of
 
 _MOST_MOMENTUM = 0.999999
 
@@ -41,16 +41,16 @@ _FACTORS: dict[str, Callable[[_Place, Schedule], float]] = {
 }
 
 
-class Pace:
-    """`base` are the optimizer's own rates; `borrowed` is the scheduler class that the config names, if it does."""
+class RateSchedule:
+    """`base` are the optimizer's own rates; `torch_class` is the scheduler class that the config names, if it does."""
 
-    def __init__(self, config: Config, base: Rates, batches_per_epoch: int, borrowed: Any) -> None:
+    def __init__(self, config: Config, base: Rates, batches_per_epoch: int, torch_class: Any) -> None:
         self._config = config
         self._schedule = config.schedule
         self._listed = config.schedule.rates if config.schedule else []
         self._base = base._replace(lr=self._listed[0][1]) if self._listed else base
         self._total = config.train.epochs * batches_per_epoch
-        self._scheduler = _Scheduler(config, base, self._total, borrowed) if borrowed else None
+        self._scheduler = _Scheduler(config, base, self._total, torch_class) if torch_class else None
 
     def rates(self, steps: int, epoch: int, regime: int) -> Rates:
         """Return the rates for the step after `steps`, when `regime` later regimes have been taken."""
@@ -104,7 +104,7 @@ class Pace:
 
 
 class _Scheduler:
-    """A `torch.optim.lr_scheduler` class. It drives a stand-in optimizer, whose rates are then read off."""
+    """A `torch.optim.lr_scheduler` class. It drives a dummy optimizer, whose rates are then read off."""
 
     def __init__(self, config: Config, base: Rates, total_steps: int, kind: Any) -> None:
         assert config.schedule is not None
@@ -133,7 +133,9 @@ class _Scheduler:
         if self._scheduler.last_epoch == self._last_step:  # a regime may take more steps than the run has
             return
         if unit == self._unit and not (self._watches and figure is None):
-            with warnings.catch_warnings(action="ignore", category=UserWarning):  # that the stand-in never stepped
+            with warnings.catch_warnings(
+                action="ignore", category=UserWarning
+            ):  # that the dummy optimizer never stepped
                 self._scheduler.step(*[figure] * self._watches)
 
     def state_dict(self) -> dict[str, Tensor]:

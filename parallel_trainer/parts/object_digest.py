@@ -1,7 +1,7 @@
 """A digest of a Python object by its content, for parts that have no file, such as a notebook's classes.
 
 It follows code, closures and the globals that the code names, and leaves out what differs between two
-sittings: file names, line numbers and addresses. So an edit makes a new experiment and a rerun does not.
+sessions of Python: file names, line numbers and addresses. So an edit makes a new experiment and a rerun does not.
 """
 
 import sys
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import xxhash
 
-from parallel_trainer.parts.library import user_file
+from parallel_trainer.parts.loader import user_file
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, type(Ellipsis))
 _CLASS_NOISE = {"__dict__", "__weakref__", "__module__", "__firstlineno__", "__slotnames__", "_abc_impl"}

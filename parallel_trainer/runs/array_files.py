@@ -9,10 +9,10 @@ from typing import Any
 import h5py
 import numpy as np
 
-from parallel_trainer.data.folds import FoldId, FoldRows, Splits
-from parallel_trainer.runs.files import unreadable, writing
-from parallel_trainer.training import spool
-from parallel_trainer.training.outputs import leaves
+from parallel_trainer.data.splitting.folds import FoldId, FoldRows, Splits
+from parallel_trainer.nested import leaves
+from parallel_trainer.runs.atomic import unreadable, writing
+from parallel_trainer.training.evaluation import spool
 
 _SIDES = ("train", "held_out", "inner")
 

@@ -10,7 +10,7 @@ import xxhash
 from safetensors import SafetensorError
 from torch import Tensor
 
-from parallel_trainer.runs.files import storing, unreadable, write_bytes
+from parallel_trainer.runs.atomic import storing, unreadable, write_bytes
 from parallel_trainer.runs.tensor_files import encode
 from parallel_trainer.training.fingerprint import hash_tensors
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from parallel_trainer.runs.files import write_bytes
+from parallel_trainer.runs.atomic import write_bytes
 
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 

@@ -9,8 +9,8 @@ import numpy as np
 import xxhash
 
 from parallel_trainer.data.array_source import ArraySource
-from parallel_trainer.errors import listing
 from parallel_trainer.runs.array_files import read_arrays, write_arrays
+from parallel_trainer.text import listing
 from parallel_trainer.training.trial import Trial
 
 FILE = "data-digests.h5"

@@ -12,11 +12,12 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from parallel_trainer.errors import InputError
-from parallel_trainer.runs.files import read_json, storing, write_bytes, write_text
+from parallel_trainer.interface.results import HistoryLine
+from parallel_trainer.runs.atomic import read_json, storing, write_bytes, write_text
 from parallel_trainer.runs.tensor_files import encode
 
 # A process that was just killed may hold the lock for a moment longer.
-_LOCK_PATIENCE_SECONDS = 1.0
+_LOCK_TIMEOUT_SECONDS = 1.0
 
 
 class FoldFolder:
@@ -37,7 +38,7 @@ class FoldFolder:
         try:
             with storing(self.path), suppress(Timeout):
                 self.path.mkdir(parents=True, exist_ok=True)
-                lock.acquire(timeout=_LOCK_PATIENCE_SECONDS)
+                lock.acquire(timeout=_LOCK_TIMEOUT_SECONDS)
                 holder.write_text(f"process {os.getpid()} on {socket.gethostname()}")
             if not lock.is_locked:
                 who = holder.read_text() if holder.exists() else "another process"
@@ -51,7 +52,7 @@ class FoldFolder:
     def result(self) -> dict[str, Any] | None:
         return read_json(self.result_file) if self.result_file.exists() else None
 
-    def history(self) -> list[dict[str, Any]]:
+    def history(self) -> list[HistoryLine]:
         """Return the lines that are whole: a crash may have cut the last one short."""
         lines = []
         with suppress(FileNotFoundError, ValueError):
@@ -59,10 +60,10 @@ class FoldFolder:
                 lines.append(json.loads(line))
         return lines
 
-    def write_history(self, lines: Iterable[Mapping[str, Any]]) -> None:
+    def write_history(self, lines: Iterable[HistoryLine]) -> None:
         write_text(self.history_file, "".join(json.dumps(line) + "\n" for line in lines))
 
-    def append_history(self, line: Mapping[str, Any]) -> None:
+    def append_history(self, line: HistoryLine) -> None:
         # Not synced: the checkpoint holds the history too, and a resume writes this file again from it.
         with storing(self.history_file), self.history_file.open("a") as file:
             file.write(json.dumps(line) + "\n")
@@ -70,7 +71,7 @@ class FoldFolder:
     def snapshot(self, epoch: int) -> Path:
         return self.path / "snapshots" / f"epoch-{epoch:04d}.safetensors"
 
-    def write_snapshot(self, weights: Mapping[str, Tensor], history: list[dict[str, Any]]) -> None:
+    def write_snapshot(self, weights: Mapping[str, Tensor], history: list[HistoryLine]) -> None:
         """Save the last epoch's weights, with the scores so far as the file's metadata."""
         scores = [{key: value for key, value in line.items() if key != "seconds"} for line in history]
         write_bytes(self.snapshot(history[-1]["epoch"]), encode(weights, {"history": json.dumps(scores)}))

@@ -6,18 +6,20 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from filelock import FileLock
 from pydantic import ValidationError
 
 from parallel_trainer.config import yaml_text
 from parallel_trainer.config.schema import Config
-from parallel_trainer.data.folds import FoldId, Splits
-from parallel_trainer.errors import InputError, plain_text
+from parallel_trainer.data.splitting.folds import FoldId, Splits
+from parallel_trainer.errors import InputError
 from parallel_trainer.runs.array_files import read_splits
-from parallel_trainer.runs.files import read_json, storing, unreadable, write_json
+from parallel_trainer.runs.atomic import read_json, storing, unreadable, write_json
 from parallel_trainer.runs.fold_folder import FoldFolder
+from parallel_trainer.runs.record import RunRecord
+from parallel_trainer.text import plain_text
 from parallel_trainer.version import VERSION
 
 FORMAT = 1
@@ -44,7 +46,7 @@ class RunFolder:
         return self.record_file.is_file()
 
     @functools.cached_property
-    def record(self) -> dict[str, Any]:
+    def record(self) -> RunRecord:
         record = read_json(self.record_file)
         if not isinstance(record, dict) or type(record.get("format")) is not int:
             raise InputError(f"{self.record_file} was not written by parallel-trainer. Choose another folder.")
@@ -53,9 +55,9 @@ class RunFolder:
                 f"{self.path} has format {record['format']}, from parallel-trainer {record.get('version')}. "
                 f"This version, {VERSION}, reads up to format {FORMAT}. Upgrade parallel-trainer."
             )
-        return record
+        return cast(RunRecord, record)
 
-    def write_record(self, record: dict[str, Any]) -> None:
+    def write_record(self, record: RunRecord) -> None:
         write_json(self.record_file, record)
         self.record = record
 
@@ -92,6 +94,9 @@ class RunFolder:
 
     def config_text(self, trial: int) -> str:
         return yaml_text.dump(self.config(trial).model_dump(exclude_none=True))
+
+    def warm_start_file(self, digest: str) -> Path:
+        return self.path / "warm-start" / f"{digest}.safetensors"
 
     def splits(self) -> Splits:
         return read_splits(self.splits_file)

@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from parallel_trainer.errors import InputError
-from parallel_trainer.runs.files import storing, write_text
+from parallel_trainer.runs.atomic import storing, write_text
 from parallel_trainer.runs.folder import RunFolder
 
 _OUR_NAMES = ("config.yaml", "code", "splits.h5", "log.txt", "summary.json", "git.diff", "trial-1", "warm-start")

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from parallel_trainer.data.encoding import Encoding
-from parallel_trainer.data.scaling import Scaling
+from parallel_trainer.data.preprocessing.scaling import Scaling
+from parallel_trainer.data.preprocessing.table_encoding import Encoding
 from parallel_trainer.data.source import Scalings
 from parallel_trainer.data.targets import Targets
-from parallel_trainer.runs.files import read_json, write_json
+from parallel_trainer.runs.atomic import read_json, write_json
 from parallel_trainer.training.fold import Fold
 
 _OF_SEQUENCES = {

@@ -6,11 +6,12 @@ import subprocess
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import torch
 
+from parallel_trainer import private_api
 from parallel_trainer.environment import is_portable
+from parallel_trainer.runs.record import GitState, Surroundings
 
 _PACKAGES_THAT_MOVE_BITS = ("numpy", "scipy", "scikit-learn", "pillow")
 _VARIABLES_THAT_MOVE_BITS = (
@@ -34,16 +35,15 @@ def current_platform() -> dict[str, str]:
     return found | {name: os.environ[name] for name in _VARIABLES_THAT_MOVE_BITS if name in os.environ}
 
 
-def surroundings() -> dict[str, Any]:
-    """Return what is worth knowing later, but does not have to match for a resume."""
+def surroundings() -> Surroundings:
     # The folder's name gives the version. Parsing each package's metadata takes a tenth of a second.
-    folders = (getattr(package, "_path", Path()).name for package in metadata.distributions())
+    folders = (private_api.metadata_folder(package).name for package in metadata.distributions())
     packages = dict(name.removesuffix(".dist-info").split("-", 1) for name in folders if name.endswith(".dist-info"))
     system = f"{platform.system()} {platform.release()}"
     return {"python": platform.python_version(), "system": system, "packages": dict(sorted(packages.items()))}
 
 
-def git_state(folder: Path) -> tuple[dict[str, str] | None, str]:
+def git_state(folder: Path) -> tuple[GitState | None, str]:
     """Return the commit and status of the repository that holds `folder`, if any, and its uncommitted diff."""
 
     def git(*arguments: str) -> str:
@@ -52,7 +52,7 @@ def git_state(folder: Path) -> tuple[dict[str, str] | None, str]:
         return done.stdout.decode(errors="replace")
 
     try:
-        state = {"commit": git("rev-parse", "HEAD").strip(), "status": git("status", "--porcelain")}
+        state: GitState = {"commit": git("rev-parse", "HEAD").strip(), "status": git("status", "--porcelain")}
         return state, git("diff", "--no-color", "--no-ext-diff", "HEAD") if state["status"] else ""
     except (OSError, subprocess.SubprocessError):
         return None, ""

@@ -7,7 +7,7 @@ import safetensors.torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from parallel_trainer.runs.files import unreadable, write_bytes
+from parallel_trainer.runs.atomic import unreadable, write_bytes
 
 
 def encode(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:

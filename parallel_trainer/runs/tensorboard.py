@@ -2,22 +2,22 @@
 
 import importlib.util
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-from parallel_trainer.errors import InputError
+from parallel_trainer.errors import missing_extra
+from parallel_trainer.interface.results import HistoryLine
 
 
 def check_installed() -> None:
     if importlib.util.find_spec("tensorboardX") is None:
-        raise InputError("logging.tensorboard needs an extra package: pip install tensorboardX", "logging.tensorboard")
+        raise missing_extra("logging.tensorboard", "tensorboardX", "logging.tensorboard")
 
 
 class TensorBoard:
     """Starts again from `history`, so that epochs which a crash made repeat appear once."""
 
-    def __init__(self, folder: Path, history: Iterable[Mapping[str, Any]]) -> None:
+    def __init__(self, folder: Path, history: Iterable[HistoryLine]) -> None:
         from tensorboardX import SummaryWriter
 
         shutil.rmtree(folder, ignore_errors=True)
@@ -25,7 +25,7 @@ class TensorBoard:
         for line in history:
             self.add(line)
 
-    def add(self, line: Mapping[str, Any]) -> None:
+    def add(self, line: HistoryLine) -> None:
         self._writer.add_scalar("lr", line["lr"], line["epoch"])
         for group in ("train", "validation", "seconds"):
             for name, value in (line[group] or {}).items():

@@ -2,12 +2,12 @@
 
 import textwrap
 
+from parallel_trainer.analysis.tables import Table
 from parallel_trainer.audit.findings import Cause, Difference, FoldDifference, Replay, Verification
-from parallel_trainer.errors import counted, listing
-from parallel_trainer.experiment.events import name_fold
-from parallel_trainer.experiment.results import unexpected
-from parallel_trainer.experiment.tables import Table
+from parallel_trainer.interface.events import name_fold
+from parallel_trainer.interface.results import unexpected
 from parallel_trainer.terminal.results import table_text
+from parallel_trainer.text import counted, listing
 
 _MOST_TENSORS = 12
 
@@ -95,12 +95,13 @@ def _parting(fold: FoldDifference) -> str:
 
 
 def _tensor_text(fold: FoldDifference, name: str) -> str:
-    def spell(value: float | None) -> str:
+    def format_value(value: float | None) -> str:
         return "" if value is None else f"{value:.3g}"
 
     largest = sorted(fold.tensors, key=lambda tensor: -(tensor.relative or float("inf")))[:_MOST_TENSORS]
     rows = [
-        [t.name, t.note or f"{t.differing:,} of {t.values:,}", spell(t.largest), spell(t.relative)] for t in largest
+        [t.name, t.note or f"{t.differing:,} of {t.values:,}", format_value(t.largest), format_value(t.relative)]
+        for t in largest
     ]
     rest = f" (the {len(rows)} that differ most; --json has all)" * (len(rows) < len(fold.tensors))
     title = f"{counted(fold.tensors, 'tensor')} of {name}{rest}"

@@ -1,10 +1,10 @@
 """What `inspect` found, as plain text."""
 
-from parallel_trainer.data.survey import Entry
-from parallel_trainer.errors import counted, listing
-from parallel_trainer.experiment.inspection import Inspection
-from parallel_trainer.experiment.tables import Table
+from parallel_trainer.analysis.tables import Table
+from parallel_trainer.quickstart.column_stats import Entry
+from parallel_trainer.quickstart.inspect import Inspection
 from parallel_trainer.terminal.results import run_text, table_text
+from parallel_trainer.text import counted, listing
 
 _MOST_ENTRIES = 200
 

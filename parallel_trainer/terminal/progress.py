@@ -8,17 +8,17 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
-from parallel_trainer.errors import plain_text
-from parallel_trainer.experiment.events import (
+from parallel_trainer.interface.events import (
     Advance,
     Event,
     Message,
     Notice,
     Planned,
     describe,
+    format_figure,
     name_fold,
-    spell_figure,
 )
+from parallel_trainer.text import plain_text
 
 _REFRESH_SECONDS = 0.1
 _QUIET_SECONDS = 10.0  # between the plain lines of a sweep's epochs, or of one long epoch
@@ -82,7 +82,7 @@ class Display:
         since, first_steps = self._first_seen.setdefault(key, (now, step.steps))
         rate = (step.steps - first_steps) / (now - since) if now > since else 0.0
         title = f"{name_fold(*key, self._plan.several_trials)} epoch {step.epoch}/{step.epochs}"
-        detail = f"{rate:.1f} batches/s  loss {spell_figure(step.loss)}"
+        detail = f"{rate:.1f} batches/s  loss {format_figure(step.loss)}"
         self._shares[key] = step.steps / step.total_steps
         if self._bars is None:
             if rate > 0 and self._waited(_QUIET_SECONDS):

@@ -2,12 +2,11 @@
 
 from rich.cells import cell_len
 
-from parallel_trainer.config.keys import spell_settings
-from parallel_trainer.errors import counted, plain_text
-from parallel_trainer.experiment.events import spell_figure
-from parallel_trainer.experiment.outcomes import Comparison
-from parallel_trainer.experiment.results import RunResult
-from parallel_trainer.experiment.tables import Table, fold_table, ranking_table, remarks
+from parallel_trainer.analysis.tables import Table, fold_table, ranking_table, remarks
+from parallel_trainer.config.keys import format_settings
+from parallel_trainer.interface.events import format_figure
+from parallel_trainer.interface.results import Comparison, RunResult
+from parallel_trainer.text import counted, plain_text
 
 
 def run_text(result: RunResult) -> str:
@@ -25,10 +24,10 @@ def comparison_text(comparison: Comparison) -> str:
     rows = [
         [
             letter,
-            f"{side.run} {spell_settings(side.settings)}".strip(),
-            spell_figure(side.mean),
+            f"{side.run} {format_settings(side.settings)}".strip(),
+            format_figure(side.mean),
             str(len(side.trials)),
-            "" if side.seed_std is None else spell_figure(side.seed_std),
+            "" if side.seed_std is None else format_figure(side.seed_std),
         ]
         for letter, side in (("A", comparison.a), ("B", comparison.b))
     ]

@@ -9,18 +9,18 @@ import numpy as np
 
 from parallel_trainer.config.sampling import Sampler
 from parallel_trainer.data import samplers
-from parallel_trainer.data.batches import batch_cuts, cut, cuts
-from parallel_trainer.data.folds import FoldId
-from parallel_trainer.data.video.samplers import WindowSampler
-from parallel_trainer.data.video.source import SequenceSource
-from parallel_trainer.data.video.windows import Windows
+from parallel_trainer.data.cuts import batch_cuts, cut, cuts
+from parallel_trainer.data.sequences.samplers import WindowSampler
+from parallel_trainer.data.sequences.source import SequenceSource
+from parallel_trainer.data.sequences.windows import Windows
+from parallel_trainer.data.splitting.folds import FoldId
 from parallel_trainer.seeds import Purpose, generator_for
+from parallel_trainer.training.protocol import Batch, Round, Shard, Subset
 from parallel_trainer.training.trial import Trial
-from parallel_trainer.training.work import Batch, Round, Shard, Subset
 
 
 class Batches:
-    """Passes over `rows`, each shuffled anew; or an endless stream, of which an epoch is the next stretch."""
+    """Passes over `rows`, each shuffled anew; or an endless stream, of which an epoch is the next batches."""
 
     def __init__(self, trial: Trial, fold: FoldId, rows: np.ndarray) -> None:
         self._trial, self._config, self._fold, self._rows = trial, trial.config, fold, rows
@@ -58,8 +58,10 @@ class Batches:
         windows, rows = (drawn, drawn.frames[:, -1]) if isinstance(drawn, Windows) else (None, drawn)
         edges = cuts(len(rows), self._config.train.shard_size or 0, join_single=not self._config.is_streaming)
         return [
-            Shard(0, epoch, batch, place, len(edges) - 1, rows[a:b], epochs_run, windows and windows.cut(slice(a, b)))
-            for place, (a, b) in enumerate(itertools.pairwise(edges))
+            Shard(
+                0, epoch, batch, position, len(edges) - 1, rows[a:b], epochs_run, windows and windows.cut(slice(a, b))
+            )
+            for position, (a, b) in enumerate(itertools.pairwise(edges))
         ]
 
     def _drawn(self, epochs_run: int, first: int) -> Iterator[np.ndarray | Windows]:
@@ -72,18 +74,18 @@ class Batches:
     def _start_stream(self) -> Iterator[np.ndarray | Windows]:
         if self._config.sequences:
             return self._window_sampler().batches()
-        rows, size, chance = self._rows, self._config.train.batch_size, self._chance()
+        rows, size, rng = self._rows, self._config.train.batch_size, self._rng()
         if self._sampler.name == "balanced":
             targets = self._trial.source.description.targets
-            return samplers.balanced(rows, size, chance, targets, self._sampler.background_weight)
+            return samplers.balanced(rows, size, rng, targets, self._sampler.background_weight)
         if self._sampler.replacement:
-            return samplers.with_replacement(rows, size, chance)
-        return samplers.passes(rows, size, chance if self._config.train.shuffle else None)
+            return samplers.with_replacement(rows, size, rng)
+        return samplers.passes(rows, size, rng if self._config.train.shuffle else None)
 
     def _window_sampler(self) -> WindowSampler:
         source, train, sequences = self._trial.source, self._config.train, self._config.sequences
         assert isinstance(source, SequenceSource) and sequences is not None
-        targets, chance = source.description.targets, self._chance()
+        targets, rng = source.description.targets, self._rng()
         return WindowSampler(
             self._sampler,
             source.cutter,
@@ -91,11 +93,11 @@ class Batches:
             self._rows,
             train.batch_size,
             targets,
-            chance,
+            rng,
             train.shuffle,
         )
 
-    def _chance(self) -> np.random.Generator:
+    def _rng(self) -> np.random.Generator:
         return generator_for(self._config.seed, Purpose.SAMPLER, *self._fold)
 
 

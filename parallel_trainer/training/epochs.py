@@ -1,40 +1,36 @@
 """What happens between epochs: validation, the best epoch, backing off, and the line of history."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from parallel_trainer.errors import TrainingError
+from parallel_trainer.interface.results import HistoryLine
 from parallel_trainer.objectives.terms import loss_figures
-from parallel_trainer.training.evaluation import Evaluation, evaluate
+from parallel_trainer.training.evaluation.evaluate import Evaluation, evaluate
+from parallel_trainer.training.evaluation.metrics import mean_figures
 from parallel_trainer.training.fingerprint import fingerprint
 from parallel_trainer.training.fold import Fold
-from parallel_trainer.training.scoring import mean_figures
-from parallel_trainer.training.shard import announce_epoch
+from parallel_trainer.training.protocol import Engine, Subset
+from parallel_trainer.training.shard.runner import set_epoch_hooks
 from parallel_trainer.training.state import FoldState
-from parallel_trainer.training.work import Engine, Subset
-
-
-class EpochStart:
-    pass
 
 
 @dataclass(frozen=True)
 class EpochEnd:
-    line: dict[str, Any]  # of the history
+    line: HistoryLine
     evaluation: Evaluation | None
 
 
 def begin_epoch(fold: Fold, state: FoldState) -> int:
     """Begin the next epoch, or take it up again, and return its number."""
-    network, progress = state.network, state.progress
+    flat_model, progress = state.flat_model, state.progress
     if progress.backing_off:
         state.take_next_regime()
     epoch = progress.epoch + 1
-    network.buffers.reset()
-    announce_epoch(fold, network, epoch)
+    flat_model.buffers.reset()
+    set_epoch_hooks(fold, flat_model, epoch)
     if progress.announced_epoch != epoch:
-        network.buffers.publish(network.buffers.changes())
-        if state.pace.empties_momentum(epoch):
+        flat_model.buffers.publish(flat_model.buffers.changes())
+        if state.rate_schedule.empties_momentum(epoch):
             state.optimizer.method.forget_momentum()
         progress.announced_epoch = epoch
     return epoch
@@ -45,24 +41,24 @@ def validate(fold: Fold, state: FoldState, engine: Engine, epoch: int) -> Evalua
     subset, rows = (Subset.INNER, fold.rows.inner) if len(fold.rows.inner) else (Subset.HELD_OUT, fold.rows.held_out)
     if epoch % fold.config.evaluation.every or not len(rows):
         return None
-    with state.average.in_place_of_weights():
+    with state.average.swapped_in():
         return evaluate(fold, engine, subset, rows, epoch, fold.config.evaluation.max_shards)
 
 
 def end_epoch(fold: Fold, state: FoldState, epoch: int, evaluation: Evaluation | None) -> EpochEnd:
     progress, value = state.progress, evaluation.figures.get(fold.config.evaluation.monitor) if evaluation else None
-    state.pace.after("epoch", value)
+    state.rate_schedule.after("epoch", value)
     if evaluation is not None:
         _track_best(fold, state, epoch, value)
-    with state.average.in_place_of_weights():
-        digest = fingerprint(state.network.state_dict(), evaluation and evaluation.outputs)
-    line = {
+    with state.average.swapped_in():
+        digest = fingerprint(state.flat_model.state_dict(), evaluation and evaluation.outputs)
+    line: HistoryLine = {
         "epoch": epoch,
         "regime": progress.regime + 1,
         "steps": progress.steps,
         "lr": progress.lr,
         "train": loss_figures(progress.totals) | mean_figures(progress.scores),
-        "validation": evaluation and evaluation.figures,
+        "validation": evaluation.figures if evaluation else None,
         "best": progress.best_epoch == epoch,
         "fingerprint": digest,
         "seconds": {name: round(seconds, 6) for name, seconds in progress.seconds.items()},

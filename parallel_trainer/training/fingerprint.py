@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parallel_trainer.training.outputs import leaves
-from parallel_trainer.training.spool import in_blocks
+from parallel_trainer.nested import leaves
+from parallel_trainer.training.evaluation.spool import in_blocks
 
 assert sys.byteorder == "little"
 

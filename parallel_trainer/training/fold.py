@@ -12,18 +12,19 @@ import torch
 from torch import nn
 
 from parallel_trainer.config.schema import Config
-from parallel_trainer.data.folds import FoldId, FoldRows
 from parallel_trainer.data.source import Scalings
-from parallel_trainer.errors import InputError, listing
+from parallel_trainer.data.splitting.folds import FoldId, FoldRows
+from parallel_trainer.errors import InputError
 from parallel_trainer.models.info import ModelInfo
-from parallel_trainer.parts.library import takes
+from parallel_trainer.parts.loader import takes
 from parallel_trainer.seeds import Purpose, seed_globals
-from parallel_trainer.training import onednn_guard
+from parallel_trainer.text import listing
 from parallel_trainer.training.batches import Batches, evaluation_shards
-from parallel_trainer.training.model_edits import edit_model
-from parallel_trainer.training.stepping import call, step_through
+from parallel_trainer.training.model import onednn_guard
+from parallel_trainer.training.model.calls import call, step_through
+from parallel_trainer.training.model.edits import edit_model
+from parallel_trainer.training.protocol import Round, Shard, Subset
 from parallel_trainer.training.trial import Trial
-from parallel_trainer.training.work import Round, Shard, Subset
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,9 @@ class Fold:
     def config(self) -> Config:
         return self.trial.config
 
-    def seed(self, purpose: Purpose, *place: int) -> int:
+    def seed(self, purpose: Purpose, *indices: int) -> int:
         """Seed the global generators from an address within this fold. The trial is never part of it."""
-        return seed_globals(self.trial.config.seed, purpose, *self.id, *place)
+        return seed_globals(self.trial.config.seed, purpose, *self.id, *indices)
 
     @functools.cached_property
     def batches(self) -> Batches:

@@ -7,46 +7,43 @@ import itertools
 from collections.abc import Generator
 
 from parallel_trainer.objectives.terms import add_totals, loss_figures
-from parallel_trainer.optim.method import Slope
+from parallel_trainer.optim.method import LossAndGradient
 from parallel_trainer.seeds import Purpose
-from parallel_trainer.training.epochs import EpochEnd, EpochStart, begin_epoch, end_epoch, validate
-from parallel_trainer.training.evaluation import diverged
+from parallel_trainer.training.epochs import EpochEnd, begin_epoch, end_epoch, validate
+from parallel_trainer.training.evaluation.evaluate import diverged
 from parallel_trainer.training.fold import Fold
-from parallel_trainer.training.network import Network
-from parallel_trainer.training.partial import Partial, mean_gradient
+from parallel_trainer.training.model.flat_model import FlatModel
+from parallel_trainer.training.protocol import Batch, Engine, Round
+from parallel_trainer.training.reduction.gradient_sum import GradientSum, mean_gradient
 from parallel_trainer.training.state import FoldState
 from parallel_trainer.training.timing import Timer
-from parallel_trainer.training.work import Batch, Engine, Round
 
 
-def train(
-    fold: Fold, state: FoldState, engine: Engine, *, stacked: bool = False
-) -> Generator[EpochEnd | EpochStart | None, None, None]:
-    """Train from wherever `state` is. Yields None after a round, and an `EpochEnd` after an epoch.
-
-    If `stacked`, it also yields an `EpochStart`, at which a stack may take any of the epoch's rounds in its place.
-    """
-    progress, epochs = state.progress, fold.config.train.epochs
-    timer = Timer(progress, engine.clock, epochs)
-    while progress.backing_off or (progress.epoch < epochs and not progress.stopped_early):
-        epoch = begin_epoch(fold, state)
-        with timer.epoch():
-            if stacked and progress.batch < fold.batches_per_epoch:
-                yield EpochStart()
-            rounds = fold.rounds(epoch, progress.batch, epoch + progress.rejected_epochs)
-            for bare, upcoming in itertools.pairwise(itertools.chain(rounds, [[]])):
-                round_ = state.carried.handed_out(bare)
-                _apply(fold, state, engine, round_, engine.gradients(round_, upcoming))
-                timer.count(len(round_))
-                yield None
-            timer.end_steps()
-            evaluation = validate(fold, state, engine, epoch)
-        yield end_epoch(fold, state, epoch, evaluation)
+def train(fold: Fold, state: FoldState, engine: Engine) -> Generator[EpochEnd | None, None, None]:
+    """Train from wherever `state` is. Yields None after a round, and an `EpochEnd` after an epoch."""
+    epochs = fold.config.train.epochs
+    timer = Timer(state.progress, engine.clock, epochs)
+    while not state.progress.is_trained(epochs):
+        yield from train_epoch(fold, state, engine, timer)
 
 
-def _apply(fold: Fold, state: FoldState, engine: Engine, round_: Round, batches: list[Partial]) -> None:
+def train_epoch(fold: Fold, state: FoldState, engine: Engine, timer: Timer) -> Generator[EpochEnd | None, None, None]:
+    progress, epoch = state.progress, begin_epoch(fold, state)
+    with timer.epoch():
+        rounds = fold.rounds(epoch, progress.batch, epoch + progress.rejected_epochs)
+        for bare, upcoming in itertools.pairwise(itertools.chain(rounds, [[]])):
+            round_ = state.carried.attach_to(bare)
+            _apply(fold, state, engine, round_, engine.gradients(round_, upcoming))
+            timer.count(len(round_))
+            yield None
+        timer.end_steps()
+        evaluation = validate(fold, state, engine, epoch)
+    yield end_epoch(fold, state, epoch, evaluation)
+
+
+def _apply(fold: Fold, state: FoldState, engine: Engine, round_: Round, batches: list[GradientSum]) -> None:
     """Apply a round: one optimizer step for each batch, in batch order."""
-    network, progress = state.network, state.progress
+    flat_model, progress = state.flat_model, state.progress
     for shards, batch in zip(round_, batches, strict=True):
         if batch.diverged is not None:
             raise diverged(shards[batch.diverged])
@@ -54,32 +51,36 @@ def _apply(fold: Fold, state: FoldState, engine: Engine, round_: Round, batches:
         state.average.before_step()
         _step(fold, state, engine, shards, batch)  # first: a line search must meet the buffers as they were
         if batch is batches[0]:
-            for later in reversed(batches):  # so that the round's first shard to change a buffer has the last word
-                network.buffers.publish(later.buffers)
-        network.batch_norms.advance(batch.moments, network.buffers.published_array)
+            for later in reversed(batches):  # so that the round's first shard to change a buffer wins
+                flat_model.buffers.publish(later.buffers)
+        flat_model.batch_norms.advance(batch.moments, flat_model.buffers.published_array)
         if fold.trial.constraint is not None:
             fold.seed(Purpose.CONSTRAINT, shards[0].epochs_run, progress.batch)
-            network.edit(fold.trial.constraint)
+            flat_model.edit(fold.trial.constraint)
         state.average.after_step(progress.epoch + 1, progress.batch)
-        state.pace.after("step")
+        state.rate_schedule.after("step")
         add_totals(progress.totals, batch.totals)
-        state.carried.take_back(batch.notes)
-        for note in batch.notes:
-            add_totals(progress.scores, note.scores)
+        state.carried.collect(batch.extras)
+        for extra in batch.extras:
+            add_totals(progress.scores, extra.scores)
         progress.steps += 1
         progress.batch += 1
 
 
-def _step(fold: Fold, state: FoldState, engine: Engine, shards: Batch, batch: Partial) -> None:
-    progress, network = state.progress, state.network
-    rates = state.pace.rates(progress.steps, progress.epoch + 1, progress.regime)
-    if (slope := _slope(batch, network)).mask:
+def _step(fold: Fold, state: FoldState, engine: Engine, shards: Batch, batch: GradientSum) -> None:
+    progress, flat_model = state.progress, state.flat_model
+    rates = state.rate_schedule.rates(progress.steps, progress.epoch + 1, progress.regime)
+    if (result := _loss_and_gradient(batch, flat_model)).mask:
         if fold.trial.optimizer is not None:
             fold.seed(Purpose.STEP, shards[0].epochs_run, progress.batch)
-        state.optimizer.step(slope, rates, lambda: _slope(engine.gradients([shards], [])[0], network))
+        state.optimizer.step(result, rates, lambda: _loss_and_gradient(engine.gradients([shards], [])[0], flat_model))
     progress.lr = rates.lr
 
 
-def _slope(batch: Partial, network: Network) -> Slope:
-    loss, gradient = loss_figures(batch.totals)["loss"] or 0.0, mean_gradient(batch, network.layout)
-    return Slope(loss, gradient.vector.flat, gradient.mask) if gradient else Slope(loss, network.weights[:0], 0)
+def _loss_and_gradient(batch: GradientSum, flat_model: FlatModel) -> LossAndGradient:
+    loss, gradient = loss_figures(batch.totals)["loss"] or 0.0, mean_gradient(batch, flat_model.layout)
+    return (
+        LossAndGradient(loss, gradient.vector.flat, gradient.mask)
+        if gradient
+        else LossAndGradient(loss, flat_model.weights[:0], 0)
+    )

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from parallel_trainer.training.fold import Fold
-from parallel_trainer.training.work import Engine, Shard, Subset
+from parallel_trainer.training.protocol import Engine, Shard, Subset
 
 _MOST_PAIRS = 4
 

@@ -6,14 +6,15 @@ from typing import Any
 
 from torch import Tensor
 
+from parallel_trainer.interface.results import HistoryLine
 from parallel_trainer.objectives.terms import Totals
 from parallel_trainer.optim.average import Average
 from parallel_trainer.optim.optimizer import Optimizer
-from parallel_trainer.optim.schedules import Pace
-from parallel_trainer.training.carried import Carried
+from parallel_trainer.optim.schedules import RateSchedule
 from parallel_trainer.training.fold import Fold
-from parallel_trainer.training.layer_rules import factors_of
-from parallel_trainer.training.network import Network
+from parallel_trainer.training.model.flat_model import FlatModel
+from parallel_trainer.training.model.layer_rules import factors_of
+from parallel_trainer.training.shard.recurrent_state import RecurrentState
 
 Tensors = dict[str, Tensor]
 
@@ -38,18 +39,21 @@ class Progress:
     backing_off: bool = False  # the next epoch begins with the next regime
     rejected_epochs: int = 0  # that regimes have rolled back
     stopped_early: bool = False
-    history: list[dict[str, Any]] = field(default_factory=list)
+    history: list[HistoryLine] = field(default_factory=list)
+
+    def is_trained(self, epochs: int) -> bool:
+        return not self.backing_off and (self.epoch >= epochs or self.stopped_early)
 
 
 class FoldState:
-    def __init__(self, fold: Fold, network: Network) -> None:
+    def __init__(self, fold: Fold, flat_model: FlatModel) -> None:
         config, trial = fold.config, fold.trial
-        factors = factors_of(config, network.model, network.parameters)
-        self.network = network
-        self.optimizer = Optimizer(config, trial.optimizer, factors, network.layout, network.weights)
-        self.pace = Pace(config, self.optimizer.method.rates, fold.batches_per_epoch, trial.scheduler)
-        self.average = Average(config, network.layout, network.weights)
-        self.carried = Carried()
+        factors = factors_of(config, flat_model.module, flat_model.parameters)
+        self.flat_model = flat_model
+        self.optimizer = Optimizer(config, trial.optimizer, factors, flat_model.layout, flat_model.weights)
+        self.rate_schedule = RateSchedule(config, self.optimizer.method.rates, fold.batches_per_epoch, trial.scheduler)
+        self.average = Average(config, flat_model.layout, flat_model.weights)
+        self.carried = RecurrentState()
         self.progress = Progress()
         self.best: Tensors = {}  # the best epoch's weights and buffers, as they were evaluated
         self._rollback: Tensors = {}  # and all that training needs to go on from there
@@ -58,8 +62,8 @@ class FoldState:
     def remember_best(self, epoch: int, value: float) -> None:
         progress = self.progress
         progress.best_epoch, progress.best_value, progress.best_steps = epoch, value, progress.steps
-        with self.average.in_place_of_weights():
-            self.best = _copied(self.network.tensors())
+        with self.average.swapped_in():
+            self.best = _copied(self.flat_model.tensors())
         if self.has_regime_left:
             self._rollback = _copied(self._tensors())
 
@@ -91,18 +95,18 @@ class FoldState:
 
     def _tensors(self) -> Tensors:
         return _prefixed(
-            model=self.network.tensors(),
+            model=self.flat_model.tensors(),
             optimizer=self.optimizer.state_dict(),
-            schedule=self.pace.state_dict(),
+            schedule=self.rate_schedule.state_dict(),
             average=self.average.state_dict(),
         )
 
     def _load(self, tensors: Mapping[str, Tensor], *, optimizer: bool) -> None:
-        self.network.load(group_of(tensors, "model"))
+        self.flat_model.load(group_of(tensors, "model"))
         self.average.load_state_dict(group_of(tensors, "average"))
         if optimizer:
             self.optimizer.load_state_dict(group_of(tensors, "optimizer"))
-            self.pace.load_state_dict(group_of(tensors, "schedule"))
+            self.rate_schedule.load_state_dict(group_of(tensors, "schedule"))
 
 
 def group_of(tensors: Mapping[str, Tensor], group: str) -> Tensors:

@@ -4,8 +4,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from parallel_trainer.training.protocol import Clock
 from parallel_trainer.training.state import Progress
-from parallel_trainer.training.work import Clock
 
 _WARM_UP_STEPS = 10
 
@@ -47,3 +47,9 @@ class Timer:
     def _since(self, then: tuple[float, float, float]) -> dict[str, float]:
         total, reading, waiting = (now - earlier for now, earlier in zip(self._now(), then, strict=True))
         return {"total": total, "reading": reading, "computing": total - reading - waiting, "waiting": waiting}
+
+
+def add_computing_time(progress: Progress, seconds: float) -> None:
+    """Count time that was spent on the epoch outside the loop, as a stack's is."""
+    for name in ("total", "computing"):
+        progress.seconds[name] = progress.seconds.get(name, 0) + seconds

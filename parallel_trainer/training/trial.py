@@ -17,11 +17,12 @@ from parallel_trainer.config.sections import Part
 from parallel_trainer.data.loading import resolve_data
 from parallel_trainer.data.source import Source
 from parallel_trainer.data.targets import Targets
-from parallel_trainer.errors import InputError, listing, suggest
+from parallel_trainer.errors import InputError
 from parallel_trainer.objectives.losses import FromModel
 from parallel_trainer.optim.optimizer import needs_closure
-from parallel_trainer.parts.library import Library, check_arguments, takes
-from parallel_trainer.training.work import Subset
+from parallel_trainer.parts.loader import PartLoader, check_arguments, takes
+from parallel_trainer.text import listing, suggest
+from parallel_trainer.training.protocol import Subset
 
 Function = Callable[..., Any]
 
@@ -57,17 +58,17 @@ class Trial:
         return takes(getattr(self.loss, "forward", self.loss), "weights") and "weights" not in self.config.loss.args
 
 
-def load_trial(number: int, config: Config, source: Source, test_source: Source | None, library: Library) -> Trial:
+def load_trial(number: int, config: Config, source: Source, test_source: Source | None, loader: PartLoader) -> Trial:
     """Find the parts of a resolved config."""
     assert config.loss is not None
 
     def optional(part: Part | None, key: str) -> Function | None:
-        return library.function(part, key) if part else None
+        return loader.function(part, key) if part else None
 
-    def borrowed(part: Part | None, key: str) -> Any:
+    def torch_class(part: Part | None, key: str) -> Any:
         if part is None:
             return None
-        found = library.find(part, key)
+        found = loader.find(part, key)
         # The decay of a line search is ours to add, whether or not its class knows of any.
         own = {name: value for name, value in part.args.items() if name != "weight_decay" or not needs_closure(found)}
         check_arguments(found, part.model_copy(update={"args": own}), key, complete=False)
@@ -75,10 +76,10 @@ def load_trial(number: int, config: Config, source: Source, test_source: Source 
 
     if any(metric.name in FROM_SCIKIT_LEARN for metric in config.metrics or []):
         importlib.import_module("sklearn.metrics")  # once, and not again in every process that is forked
-    factory = library.find(config.model, "model")
+    factory = loader.find(config.model, "model")
     if not isinstance(factory, nn.Module):
         check_arguments(factory, config.model, "model", complete=True, supplied="info")
-    loss = library.function(config.loss, "loss")
+    loss = loader.function(config.loss, "loss")
     trial = Trial(
         number,
         config,
@@ -86,11 +87,11 @@ def load_trial(number: int, config: Config, source: Source, test_source: Source 
         test_source,
         factory,
         loss,
-        [(metric, library.function(metric, f"metrics.{at}")) for at, metric in enumerate(config.metrics or [])],
+        [(metric, loader.function(metric, f"metrics.{at}")) for at, metric in enumerate(config.metrics or [])],
         optional(config.data.transform, "data.transform"),
         optional(config.optimizer.constraint, "optimizer.constraint"),
-        borrowed(config.optimizer.part, "optimizer"),
-        borrowed(config.schedule.part if config.schedule else None, "schedule"),
+        torch_class(config.optimizer.part, "optimizer"),
+        torch_class(config.schedule.part if config.schedule else None, "schedule"),
     )
     if isinstance(loss, nn.Module):
         if any(parameter.requires_grad for parameter in loss.parameters()):
@@ -99,7 +100,7 @@ def load_trial(number: int, config: Config, source: Source, test_source: Source 
     return trial
 
 
-def resolve(config: Config, source: Source, library: Library) -> Config:
+def resolve(config: Config, source: Source, loader: PartLoader) -> Config:
     """Fill in the defaults that depend on the data or on other settings, apart from the split's."""
     targets = source.description.targets
     metrics = _default_metrics(config, targets) if config.metrics is None else config.metrics
@@ -108,8 +109,8 @@ def resolve(config: Config, source: Source, library: Library) -> Config:
     resolved = config.model_copy(
         update={
             "data": resolve_data(config.data, source),
-            "model": _with_default_arguments(config.model, library, "model"),
-            "loss": _with_default_arguments(config.loss or Loss(name=targets.default_loss), library, "loss"),
+            "model": _with_default_arguments(config.model, loader, "model"),
+            "loss": _with_default_arguments(config.loss or Loss(name=targets.default_loss), loader, "loss"),
             "metrics": metrics,
             "train": config.train.model_copy(update={"shard_size": config.train.shard_size or config.train.batch_size}),
             "evaluation": config.evaluation.model_copy(update={"rank_by": ranking}),
@@ -121,13 +122,13 @@ def resolve(config: Config, source: Source, library: Library) -> Config:
     return resolved
 
 
-def default_arguments(part: Part, library: Library, key: str) -> dict[str, Any]:
+def default_arguments(part: Part, loader: PartLoader, key: str) -> dict[str, Any]:
     """Return the defaults of a built-in part's arguments."""
     if not part.is_built_in:
         return {}
     return {
         name: list(parameter.default) if isinstance(parameter.default, tuple) else parameter.default
-        for name, parameter in inspect.signature(library.find(part, key)).parameters.items()
+        for name, parameter in inspect.signature(loader.find(part, key)).parameters.items()
         if parameter.default is not parameter.empty and name != "weights"
     }
 
@@ -145,8 +146,8 @@ def _default_metrics(config: Config, targets: Targets) -> list[Metric]:
     return [Metric(name="accuracy" if targets.task != "regression" else "rmse" if config.evaluation.outputs else "mae")]
 
 
-def _with_default_arguments(part: Part, library: Library, key: str) -> Part:
-    return part.model_copy(update={"args": default_arguments(part, library, key) | part.args})
+def _with_default_arguments(part: Part, loader: PartLoader, key: str) -> Part:
+    return part.model_copy(update={"args": default_arguments(part, loader, key) | part.args})
 
 
 def _check_class_weights(config: Config, targets: Targets) -> None:

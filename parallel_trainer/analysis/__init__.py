@@ -1,0 +1,1 @@
+"""`compare` and `report`: the commands that read a run's results."""

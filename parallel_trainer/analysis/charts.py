@@ -1,0 +1,68 @@
+"""The report's charts, as SVG images to embed. An image cannot run a script, whatever its labels say."""
+
+import base64
+import io
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from parallel_trainer.interface.results import HistoryLine
+
+_STYLE: Any = {
+    "text.parse_math": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "parallel-trainer",
+    "font.family": "sans-serif",
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.color": "#e8e8e8",
+}
+_MOST_NAMED = 10
+_MOST_POINTS = 3000
+
+
+def learning_curves(
+    histories: Mapping[str, list[HistoryLine]], group: Literal["train", "validation"], figure: str
+) -> str:
+    """Draw one figure of the history against the epoch, with a line for each fold."""
+    with _chart() as axes:
+        for fold, lines in histories.items():
+            points = [(line["epoch"], figures.get(figure)) for line in lines if (figures := line[group])]
+            epochs, values = np.array(points, dtype=float).reshape(-1, 2).T
+            axes.plot(epochs, values, label=f"fold {fold}", linewidth=1.2, marker="." if len(points) < 3 else None)
+        axes.set_xlabel("epoch")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        if len(histories) <= _MOST_NAMED:
+            axes.legend(frameon=False, ncols=1 + (len(histories) > 5))
+        return _embedded(axes)
+
+
+def residuals(predictions: np.ndarray, targets: np.ndarray) -> str:
+    with _chart() as axes:
+        shown = slice(None, None, -(-predictions.size // _MOST_POINTS))
+        predicted, actual = predictions.reshape(-1)[shown], targets.reshape(-1)[shown]
+        axes.axhline(0, color="#555555", linewidth=0.8)
+        axes.plot(predicted, actual - predicted, ".", markersize=3, alpha=0.5)
+        axes.set(xlabel="prediction", ylabel="target minus prediction")
+        return _embedded(axes)
+
+
+@contextmanager
+def _chart() -> Iterator[Axes]:
+    with matplotlib.rc_context(_STYLE):
+        yield Figure(figsize=(4.6, 3.0), layout="constrained").subplots()
+
+
+def _embedded(axes: Axes) -> str:
+    svg, figure = io.BytesIO(), axes.figure
+    assert isinstance(figure, Figure)
+    figure.savefig(svg, format="svg", metadata={"Date": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()

@@ -1,0 +1,129 @@
+"""`report`: one HTML page that needs nothing else, and shows the user's labels and names as text."""
+
+import json
+import shlex
+from pathlib import Path
+from typing import Any, Literal
+
+import jinja2
+import numpy as np
+
+from parallel_trainer.analysis import charts
+from parallel_trainer.analysis.tables import Table, fold_table, ranking_table, remarks
+from parallel_trainer.config.sections import is_object
+from parallel_trainer.data.splitting.folds import FoldId
+from parallel_trainer.errors import InputError
+from parallel_trainer.interface.requests import pick_trial
+from parallel_trainer.interface.results import FoldResult
+from parallel_trainer.objectives.estimates import ScoredRows, read
+from parallel_trainer.runs.atomic import write_text
+from parallel_trainer.runs.folder import RunFolder
+from parallel_trainer.runs.out_of_fold import gather
+from parallel_trainer.runs.preprocessing import read_preprocessing
+from parallel_trainer.runs.summary import summarise_folder
+
+_MOST_CLASSES = 40
+_GROUPS: tuple[Literal["train", "validation"], ...] = ("train", "validation")
+
+
+def write_report(path: Path, output: Path | None, trial: int | None) -> Path:
+    run = RunFolder.open(path)
+    output = output or run.path / "report.html"
+    if output.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"{output} must be a file whose name ends in .html.")
+    result = summarise_folder(run)
+    if trial is not None:
+        pick_trial(trial, len(run.trial_numbers))
+    started = {summary.trial: summary for summary in result.trials}
+    trial = trial or (result.ranking[0].trials[0] if result.ranking else next(iter(started), 1))
+    if trial not in started:
+        raise InputError(f"{path} has not trained trial {trial} yet. Run train or sweep first.")
+    folds = [fold for fold in result.folds if fold.trial == trial]
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    page = environment.get_template("report.html").render(
+        record=run.record,
+        result=result,
+        trial=started[trial],
+        folds=folds,
+        scores=fold_table(result, started[trial]),
+        ranking=ranking_table(result) if len(result.trials) > 1 else None,
+        remarks=list(remarks(result)),
+        curves=_curves(run, folds),
+        config=run.config_text(trial),
+        command=_command(run),
+        **_errors(run, trial, folds),
+    )
+    write_text(output, page)
+    return output
+
+
+def _curves(run: RunFolder, folds: list[FoldResult]) -> dict[str, str]:
+    histories = {fold.label: run.fold(fold.trial, FoldId.parse(fold.label)).history() for fold in folds}
+    scored_on = "inner split" if run.config(folds[0].trial).split.inner else "held out"
+    figures = dict.fromkeys(
+        (group, name)
+        for group in _GROUPS
+        for lines in histories.values()
+        for line in lines
+        for name in line[group] or {}
+    )
+    return {
+        f"{name}, {'training' if group == 'train' else scored_on}": charts.learning_curves(histories, group, name)
+        for group, name in figures
+    }
+
+
+def _errors(run: RunFolder, trial: int, folds: list[FoldResult]) -> dict[str, Any]:
+    """Show where the held-out predictions go wrong, in the form that suits the task."""
+    shown: dict[str, Any] = {"confusion": None, "label_counts": None, "residuals": None}
+    finished = [FoldId.parse(fold.label) for fold in folds if fold.predictions]
+    arrays = gather(run, trial, finished) if finished else None
+    if arrays is None:
+        return shown
+    targets = read_preprocessing(run.fold(trial, finished[0]).preprocessing).targets
+    try:
+        scored = read(arrays.get("outputs"), arrays.get("targets"), targets.task, targets.ignore_index)
+    except InputError:  # outputs of the user's own meaning
+        return shown
+    if targets.task == "regression":
+        return shown | {"residuals": charts.residuals(scored.estimates, scored.truth)}
+    if targets.task == "multilabel":
+        return shown | {"label_counts": _label_counts(scored)}
+    return shown | {"confusion": _confusion(scored, targets.classes or ())}
+
+
+def _confusion(scored: ScoredRows, classes: tuple[Any, ...]) -> dict[str, Any]:
+    """Count (true, predicted) pairs. Of very many classes, keep those that are mistaken most."""
+    width, truth, decided = scored.estimates.shape[1], scored.truth, scored.decisions
+    mistakes = np.bincount(np.concatenate([truth[truth != decided], decided[truth != decided]]), minlength=width)
+    kept = np.sort(np.argsort(-mistakes, kind="stable")[:_MOST_CLASSES]).tolist()
+    rows = []
+    for index in kept:
+        counts = np.bincount(decided[truth == index], minlength=width)
+        rows.append([(int(counts[column]), counts[column] / max(1, counts.sum())) for column in kept])
+    return {
+        "labels": [classes[index] if index < len(classes) else f"output {index}" for index in kept],
+        "rows": rows,
+        "of": width,
+    }
+
+
+def _label_counts(scored: ScoredRows) -> Table:
+    truth, decided = scored.truth > 0.5, scored.decisions == 1
+    counts = np.stack([(a & b).sum(axis=0) for a in (truth, ~truth) for b in (decided, ~decided)], axis=1)
+    header = ["label", "true positives", "false negatives", "false positives", "true negatives"]
+    return Table("", header, [[str(label), *map(str, row)] for label, row in enumerate(counts[:_MOST_CLASSES])])
+
+
+def _command(run: RunFolder) -> str | None:
+    """Return the command that trains the run again; None if it came from Python objects."""
+    config = run.config(1)
+    names = [str(config.data.path), config.split.path, *(part.name for _, part in config.parts())]
+    if any(map(is_object, filter(None, names))):
+        return None
+    words = ["parallel-trainer", "sweep", "config.yaml", "--fresh"]
+    for key, value in run.record["overrides"].items():
+        words += ["--set", f"{key}={json.dumps(value, ensure_ascii=False)}"]
+    return shlex.join(words)

@@ -1,0 +1,53 @@
+"""`test`, `predict` and `export`, as functions."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from parallel_trainer import operations
+from parallel_trainer.api.arguments import Run, model_request
+from parallel_trainer.api.objects import PathLike, inputs_by_name, new_rows
+from parallel_trainer.interface.requests import FoldLabel
+from parallel_trainer.interface.results import Predictions, RunResult
+from parallel_trainer.processes.fresh_interpreter import call_in_subprocess
+from parallel_trainer.terminal.progress import Display
+
+
+def test(
+    run: Run,
+    *,
+    fold: FoldLabel | None = None,
+    epoch: int | Literal["best"] | None = None,
+    data: Any = None,
+    trial: int | None = None,
+    threads: int | None = None,
+    set: Mapping[str, Any] | None = None,
+) -> RunResult:
+    """Score saved models on their held-out rows and the test set, or on `data`: a file, `(x, y)` or a mapping."""
+    request = model_request(run, fold, trial, threads, set)
+    if isinstance(data, tuple):
+        data = (*inputs_by_name(data[0]).values(), *data[1:])
+    return call_in_subprocess(operations.test, (request, epoch, new_rows(data)), Display(), portable=request.portable)
+
+
+def predict(
+    run: Run,
+    data: Any,
+    *,
+    output: PathLike | None = None,
+    fold: FoldLabel | None = None,
+    trial: int | None = None,
+    threads: int | None = None,
+    set: Mapping[str, Any] | None = None,
+) -> Predictions:
+    """Predict `data` (a file, arrays, a DataFrame or a Dataset) with one fold's model or the mean of all."""
+    arguments = model_request(run, fold, trial, threads, set), new_rows(data), output and Path(output)
+    return call_in_subprocess(operations.predict, arguments, Display(), portable=arguments[0].portable)
+
+
+def export(run: Run, output: PathLike, *, fold: FoldLabel | None = None, trial: int | None = None) -> Path:
+    """Write weights, preprocessing and a loader that does not need this package. Returns the folder."""
+    return call_in_subprocess(operations.export, (model_request(run, fold, trial, 1, None), Path(output)), Display())
+
+
+test.__test__ = False  # type: ignore[attr-defined]  # or pytest would collect it wherever it is imported

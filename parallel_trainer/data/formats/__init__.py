@@ -1,0 +1,1 @@
+"""Readers of arrays and images, and the cache for large ones."""

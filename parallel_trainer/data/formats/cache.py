@@ -1,0 +1,156 @@
+"""Where a large array stays while it is trained on: in a memory map, which all processes share.
+
+An entry of the cache is `<what>-<version>.npy`. `what` digests the files' paths and what is taken from them, and
+`version` their sizes and times of change, so a stale entry is never opened. An entry is built under a lock in a
+temporary file, synced, and then renamed: a reader sees it whole or not at all, and concurrent runs build it once.
+"""
+
+import math
+import os
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import xxhash
+from filelock import FileLock, Timeout
+from numpy.lib import format as npy
+
+from parallel_trainer.data.formats.lazy_array import LazyArray
+from parallel_trainer.errors import InputError, StorageError
+from parallel_trainer.text import plain_text
+
+PRELOAD_BYTES = 256 * 2**20
+VARIABLE = "PARALLEL_TRAINER_CACHE"
+
+_MANY_FILES = 10_000  # opening more than these takes long, however small they are
+_FORMAT = 1  # raise it when a reader gives other values for the same file
+
+
+def realise(stored: LazyArray, label: str, preload: bool | None, cache: bool | str) -> np.ndarray:
+    """Return the values: in memory if they are few, or else mapped from the file itself or from the cache."""
+    if preload is None:
+        preload = stored.nbytes <= PRELOAD_BYTES and len(stored.files) <= _MANY_FILES
+    if preload:
+        return stored.read()
+    if stored.mapped is not None:
+        return stored.mapped
+    if cache is not False:
+        return _cached(stored, label, cache_folder() if cache is True else Path(cache))
+    with _writing(Path(tempfile.gettempdir()), stored), tempfile.TemporaryFile() as file:
+        _write(file, stored, f"Unpacking {label}")
+        return np.memmap(file, stored.dtype, "r", shape=stored.shape)
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get(VARIABLE):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "parallel-trainer"
+
+
+def fits_in_memory(nbytes: int) -> bool:
+    """Tell whether the system is likely to keep this much of a memory map at hand."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):
+        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return nbytes <= memory // 2
+
+
+def _cached(stored: LazyArray, label: str, folder: Path) -> np.ndarray:
+    what = _digest([_FORMAT, stored.recipe, *(file.absolute() for file in stored.files)])
+    version = _version(stored)
+    entry = folder / f"{what}-{version}.npy"
+    if (found := _open(entry, stored)) is not None:
+        return found
+    lock, temporary = FileLock(folder / f".{what}.lock"), folder / f".{what}.partial"
+    with _writing(folder, stored):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            held = lock.acquire(timeout=1)
+        except Timeout:
+            _say(f"Waiting for another run, which is caching {label}.")
+            held = lock.acquire()
+    with held:
+        if (found := _open(entry, stored)) is not None:
+            return found
+        try:
+            with _writing(folder, stored):
+                for stale in folder.glob(f"{what}-*.npy"):
+                    stale.unlink()  # a run that has it mapped keeps its values
+                with temporary.open("w+b") as file:
+                    header = {"descr": stored.dtype.str, "fortran_order": False, "shape": stored.shape}
+                    npy.write_array_header_1_0(file, header)
+                    _write(file, stored, f"Caching {label} in {folder}")
+                    os.fsync(file.fileno())
+                if _version(stored) != version:
+                    raise InputError("the data changed while it was read. Try again once it has been written.")
+                temporary.replace(entry)
+        finally:
+            temporary.unlink(missing_ok=True)
+        return np.load(entry, mmap_mode="r")
+
+
+def _open(entry: Path, stored: LazyArray) -> np.ndarray | None:
+    with suppress(OSError, ValueError, EOFError):
+        array = np.load(entry, mmap_mode="r")
+        if (array.shape, array.dtype) == (stored.shape, stored.dtype):
+            return array
+    return None
+
+
+def _write(file: IO[bytes], stored: LazyArray, title: str) -> None:
+    file.flush()
+    offset = file.tell()
+    if hasattr(os, "posix_fallocate"):  # or a full disk would show as a bus error, halfway
+        os.posix_fallocate(file.fileno(), 0, offset + stored.nbytes)
+    out = np.memmap(file, stored.dtype, "r+", offset, stored.shape)
+    title = f"{title} ({stored.nbytes / 2**20:,.0f} MiB)"
+    try:
+        _follow(stored.fill(out), math.prod(stored.shape), title)
+    except OSError as error:
+        raise _Unreadable(error) from None
+
+
+def _follow(steps: Iterable[int], total: int, title: str) -> None:
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
+
+    _say(f"{title}.")
+    console, columns = Console(stderr=True), (BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
+    hidden = not (console.is_terminal or console.is_jupyter)
+    with Progress(*columns, console=console, auto_refresh=False, transient=True, disable=hidden) as bar:
+        task = bar.add_task("", total=total)
+        for count in steps:
+            bar.update(task, advance=count, refresh=True)
+
+
+def _version(stored: LazyArray) -> str:
+    # The time of change, unlike that of modification, cannot be set back by a copy that keeps dates.
+    stats = (file.stat() for file in stored.files)
+    return _digest((stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats)
+
+
+def _digest(items: Iterable[object]) -> str:
+    return xxhash.xxh3_64_hexdigest(ascii(list(items)).encode())
+
+
+def _say(text: str) -> None:
+    print(plain_text(text), file=sys.stderr, flush=True)
+
+
+class _Unreadable(ValueError):
+    """A fault of the data's file, as opposed to one of the cache's disk."""
+
+
+@contextmanager
+def _writing(folder: Path, stored: LazyArray) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(
+            f"Cannot unpack {stored.nbytes / 2**20:,.0f} MiB of data into {folder}: {error.strerror}. "
+            f"Set data.cache or {VARIABLE} to a folder with room, or data.preload to true."
+        ) from None

@@ -1,0 +1,1 @@
+"""What each fold fits on its own training rows."""

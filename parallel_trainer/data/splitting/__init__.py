@@ -1,0 +1,1 @@
+"""Test sets, folds, and the inner and nested splits within them."""

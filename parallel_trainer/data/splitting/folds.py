@@ -1,0 +1,57 @@
+"""Folds as arrays of row numbers, each in ascending order."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from parallel_trainer.errors import InputError
+
+NO_ROWS = np.zeros(0, dtype=np.int64)
+
+
+class FoldId(NamedTuple):
+    """Fold 0 is the final model, trained on every row. `nested` numbers the folds within a fold."""
+
+    number: int
+    nested: int = 0
+
+    @property
+    def label(self) -> int | Literal["all"]:
+        return self.number or "all"
+
+    def __str__(self) -> str:
+        return f"{self.number}.{self.nested}" if self.nested else str(self.label)
+
+    @classmethod
+    def parse(cls, text: str) -> "FoldId":
+        return ALL if text == "all" else cls(*map(int, text.split(".")))
+
+
+ALL = FoldId(0)
+
+
+@dataclass(frozen=True)
+class FoldRows:
+    train: np.ndarray
+    held_out: np.ndarray
+    inner: np.ndarray = field(default_factory=lambda: NO_ROWS)  # picks the epoch in place of `held_out`
+
+
+@dataclass(frozen=True)
+class Splits:
+    folds: dict[FoldId, FoldRows]
+    test: np.ndarray
+
+    @property
+    def count(self) -> int:
+        """The number of ordinary folds, over all repeats."""
+        return max(fold.number for fold in self.folds)
+
+
+def pick_fold(label: int | Literal["all"], count: int) -> FoldId:
+    if label == "all":
+        return ALL
+    if type(label) is not int or not 1 <= label <= count:
+        raise InputError(f"There is no fold {label}: folds are numbered 1 to {count}.")
+    return FoldId(label)

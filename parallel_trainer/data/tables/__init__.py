@@ -1,0 +1,1 @@
+"""Readers of tables, and what their cells mean."""

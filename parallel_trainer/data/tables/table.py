@@ -1,0 +1,239 @@
+"""A table: named columns, whose cells become numbers or labels. A cell in doubt is refused, with its place."""
+
+import functools
+import re
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from parallel_trainer.config.data import TableFormat
+from parallel_trainer.data.tables import cells
+from parallel_trainer.errors import InputError
+from parallel_trainer.text import listing, suggest
+
+_WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")
+
+
+class Table:
+    """`columns` holds arrays of numbers, or of str objects. `lines` numbers the rows as their files do."""
+
+    def __init__(
+        self,
+        columns: Mapping[str, np.ndarray],
+        files: Sequence[tuple[Path, int]],
+        options: TableFormat,
+        lines: np.ndarray | None = None,
+    ) -> None:
+        self.columns = {name: Column(self, name, values) for name, values in columns.items()}
+        self.files = files  # each with its number of rows
+        self.options, self.lines = options, lines
+        self.rows = sum(rows for _, rows in files)
+        self.has_header = True
+        self.point_is_decimal = True  # unless some cell shows otherwise
+        self.non_input_columns: set[str] = set()  # columns that are inputs only if they are named, such as an index
+        self.verbatim = False  # the cells are names of files and folders: none is missing, and "01" is not 1
+        self.remarks: list[str] = []
+        self._folded = {_folded(name): name for name in columns}
+        if not self.rows or not columns:
+            raise InputError(f"{files[0][0]} has no rows of data. Check that it is the right file.")
+
+    def find(self, name: str) -> "Column | None":
+        """Find a column, overlooking letter case and spacing."""
+        return self.columns.get(name) or self.columns.get(self._folded.get(_folded(name), name))
+
+    def column(self, name: str, key: str) -> "Column":
+        if column := self.find(name):
+            return column
+        if self.has_header:
+            advice = suggest(name, self.columns)
+            advice = advice if advice.startswith("Did") else f"Set {key} to one of them."
+            advice = f"It has: {listing(self.columns, limit=30)}. {advice}"
+        else:
+            advice = f"It has no header, so its columns are called 1 to {len(self.columns)}."
+            advice += f" Set {key} to a number or, if the first row is a header, data.table.header to true."
+        raise InputError(f'{self.files[0][0]} has no column "{name}". {advice}', key)
+
+    def place(self, row: int) -> str:
+        within = row
+        for path, rows in self.files:
+            if within < rows:
+                return f"{path}, row {within}" if self.lines is None else f"{path}, line {self.lines[row]}"
+            within -= rows
+        raise IndexError(row)
+
+    @functools.cached_property
+    def decimal_mark(self) -> cells.Mark | None:
+        """The mark that the columns which leave no doubt agree on."""
+        shown = {column.marks[0] for column in self.columns.values() if len(column.marks) == 1}
+        return shown.pop() if len(shown) == 1 else None
+
+
+class Column:
+    def __init__(self, table: Table, name: str, values: np.ndarray) -> None:
+        self.table, self.name, self.cells = table, name, values
+
+    @functools.cached_property
+    def kind(self) -> Literal["number", "truth", "date", "text"]:
+        """What most of the cells are, so that a few bad ones cannot turn numbers into categories."""
+        if self.cells.dtype != object:
+            return "truth" if self.cells.dtype == bool else "number"
+        if self.table.verbatim:
+            return "text"
+        if self._plain is not None or self._plain_with_commas is not None:
+            return "number"
+        present = self.cells[~self._blank]
+        sample = present[:: max(1, len(present) // 2000)].tolist()
+        if all(cell.lower() in cells.TRUTH for cell in set(present)):
+            return "truth"
+        if 2 * sum(cells.is_number(cell) or cells.is_measure(cell) for cell in sample) >= len(sample):
+            return "number"
+        return "date" if 2 * sum(map(cells.is_date, sample)) > len(sample) else "text"
+
+    @functools.cached_property
+    def missing(self) -> np.ndarray:
+        if self.cells.dtype != object:
+            return np.isnan(self.cells) | np.isin(self.cells, self._missing_numbers)
+        if self.table.verbatim:
+            return np.zeros(len(self.cells), bool)
+        return self._blank if self.kind == "number" else self._among(cells.MISSING)
+
+    @functools.cached_property
+    def marks(self) -> list[cells.Mark]:
+        """The decimal marks under which the most cells are numbers."""
+        if self.cells.dtype != object or self.kind != "number":
+            return list(cells.MARKS)
+        if self._plain is not None:
+            pointed = (cell for cell in self.cells[~self._blank] if "." in cell)
+            decided = any(not cells.THOUSANDS_OR_DECIMALS.fullmatch(cell) for cell in pointed)
+            return ["."] if decided else list(cells.MARKS)
+        if self._plain_with_commas is not None and any(cells.number(c, ".") is None for c in self.cells[~self._blank]):
+            return [","]
+        counts = {mark: int(np.isfinite(self._parsed(mark)).sum()) for mark in cells.MARKS}
+        return [mark for mark, count in counts.items() if count == max(counts.values())]
+
+    @functools.cached_property
+    def strays(self) -> np.ndarray:
+        """In a column of numbers, the cells that are neither numbers nor missing."""
+        if self.cells.dtype != object or self.kind != "number":
+            return np.zeros(0, object)
+        return self.cells[np.isnan(self._parsed(self.marks[0])) & ~self._blank]
+
+    def numbers(self, key: str) -> np.ndarray:
+        """Return float64, with NaN where a cell is missing."""
+        if self.cells.dtype != object:
+            values = self.cells.astype(np.float64)
+        elif self.kind == "truth":
+            values = np.array([cells.TRUTH.get(cell.lower(), np.nan) for cell in self.cells])
+        else:
+            values = self._parsed(self._mark(key))
+        missing = self._blank if self.cells.dtype == object else self.missing
+        if (bad := ~np.isfinite(values) & ~missing).any():
+            raise self._refusal(
+                int(bad.argmax()),
+                f"which is not a finite number (as in {bad.sum():,} of {len(bad):,} rows). Correct it, list it in "
+                "data.table.missing, or list the column in data.categorical or data.exclude.",
+                key,
+            )
+        return np.where(missing | np.isin(values, self._missing_numbers), np.nan, values)
+
+    def labels(self, known: Collection[str] = ()) -> np.ndarray:
+        """Return text, which is empty where a cell is missing. A cell that is a `known` label stays as it is."""
+        texts = self.cells.tolist() if self.cells.dtype == object else map(cells.as_text, self.cells.tolist())
+        if self.kind == "number":  # pandas writes 1 as 1.0 in a column that has gaps
+            texts = (text.removesuffix(".0") for text in texts)
+        elif self.kind == "truth":
+            texts = map(str.lower, texts)
+        labels = np.where(self.missing, "", np.array(list(texts), dtype=object))
+        if known and self.cells.dtype == object:
+            return np.where(list(map(set(known).__contains__, self.cells)), self.cells, labels)
+        return labels
+
+    def names(self) -> np.ndarray:
+        """Return the cells just as they are written: as whole numbers only if that changes none."""
+        if self.cells.dtype != object:
+            return self.cells
+        whole = all(map(_WHOLE.fullmatch, self.cells))
+        return self.cells.astype(np.int64 if whole else str)
+
+    def values(self, key: str, *, as_labels: bool = False, known: Collection[str] = ()) -> np.ndarray:
+        """Return a column that may have no gaps, as whole numbers, reals, truth values or text."""
+        if self.table.verbatim:
+            return self.names()
+        is_text = as_labels or self.kind in ("text", "date")
+        values = self.labels(known) if is_text else self.numbers(key)
+        if (gaps := values == "" if is_text else np.isnan(values)).any():
+            raise self._refusal(
+                int(gaps.argmax()),
+                f"which counts as missing (as in {gaps.sum():,} of {len(gaps):,} rows), but {key} needs a value in "
+                "every row. Fill in or delete such rows.",
+                key,
+            )
+        if is_text or self.kind == "truth":
+            return values.astype(str if is_text else bool)
+        if np.abs(values).max() >= 2**53 and (exact := self.names()).dtype.kind in "iu":
+            return exact
+        return values.astype(np.int64) if (values == values.round()).all() and np.abs(values).max() < 2**53 else values
+
+    @functools.cached_property
+    def _blank(self) -> np.ndarray:
+        return self._among(cells.MISSING | cells.MISSING_NUMBER)
+
+    @functools.cached_property
+    def _missing_numbers(self) -> list[float]:
+        return [value for value in self.table.options.missing if not isinstance(value, str)]
+
+    @functools.cached_property
+    def _plain(self) -> np.ndarray | None:
+        """The numbers, if they are written as a program writes them. That is the usual case, and much faster."""
+        return _floats(np.where(self._blank, "nan", self.cells))
+
+    @functools.cached_property
+    def _plain_with_commas(self) -> np.ndarray | None:
+        texts = np.where(self._blank, "nan", self.cells)
+        return None if "." in "".join(texts) else _floats(np.array([t.replace(",", ".") for t in texts], dtype=object))
+
+    def _among(self, markers: frozenset[str]) -> np.ndarray:
+        markers = markers | set(map(str, self.table.options.missing))
+        return np.fromiter(map(markers.__contains__, self.cells), bool, len(self.cells))
+
+    def _parsed(self, mark: cells.Mark) -> np.ndarray:
+        if self._plain is not None and (mark == "." or "." not in "".join(self.cells)):
+            return self._plain
+        if mark == "," and self._plain_with_commas is not None:
+            return self._plain_with_commas
+        known = {cell: cells.number(cell, mark) for cell in set(self.cells)}
+        return np.array([known[cell] for cell in self.cells], dtype=np.float64)
+
+    def _mark(self, key: str) -> cells.Mark:
+        if mark := self.table.options.decimal or (self.marks[0] if len(self.marks) == 1 else None):
+            return mark
+        if self._plain is not None and "." not in "".join(self.cells):
+            return "."
+        if mark := self.table.decimal_mark:
+            return mark
+        by_point, by_comma = self._parsed("."), self._parsed(",")
+        doubtful = (by_point != by_comma) & np.isfinite(by_point) & np.isfinite(by_comma)
+        if not doubtful.any() or (self.table.point_is_decimal and "," not in "".join(self.cells)):
+            return "."
+        row = int(doubtful.argmax())
+        readings = f"which may be {by_point[row]:g} or {by_comma[row]:g}"
+        raise self._refusal(row, f'{readings}. Set data.table.decimal to "." or ",".', key)
+
+    def _refusal(self, row: int, reason: str, key: str) -> InputError:
+        cell = str(self.cells[row])[:60]
+        found = f'"{cell}"' if cell else "an empty cell"
+        return InputError(f'{self.table.place(row)}: column "{self.name}" has {found}, {reason}', key)
+
+
+def _floats(texts: np.ndarray) -> np.ndarray | None:
+    with suppress(ValueError):
+        values = texts.astype(np.float64)
+        return None if "_" in "".join(texts) else values  # Python reads 1_0 as 10
+    return None
+
+
+def _folded(name: str) -> str:
+    return "_".join(name.casefold().split())

@@ -1,0 +1,1 @@
+"""A round on the ranks of `torch.distributed`."""

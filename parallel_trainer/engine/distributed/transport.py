@@ -1,0 +1,121 @@
+"""The processes that torchrun starts, and the bytes that pass between them. Nothing here adds anything."""
+
+import datetime
+import os
+import pickle
+import signal
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from parallel_trainer.engine.devices import use_deterministic_gpu
+from parallel_trainer.errors import Stopped, TrainingError
+
+Transfers = Iterable[tuple[int, Tensor]]
+"""Tensors, each with the rank that it goes to or comes from. Between two ranks, they are matched in order."""
+
+_FRAME_BYTES = 4096  # a message's first piece, whose size the receiver must know
+_HEADER_BYTES = 8
+_START_SECONDS = 1800  # for ranks to appear, and to load their data
+
+
+class RankLost(Stopped):
+    """It counts as a stop, so that rank 0 saves the fold first."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(signal.SIGTERM)
+        self.args, self.exit_status = (cause,), 1
+
+    def __str__(self) -> str:
+        return (
+            f"A rank was lost, or was silent for longer than workers.timeout_seconds ({self.args[0]}).\n"
+            "Start the same command again, on any number of ranks, to continue."
+        )
+
+
+class Ranks:
+    """Messages and CPU tensors go by gloo, and tensors on GPUs by NCCL."""
+
+    def __init__(self) -> None:
+        timeout = datetime.timedelta(seconds=_START_SECONDS)
+        try:
+            store, rank, count = next(dist.rendezvous("env://", timeout=timeout))
+            # torchrun's store outlives a restart and a call of the Python API, and their addresses must not be read.
+            attempt = f"parallel-trainer/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
+            store = dist.PrefixStore(f"{attempt}/{store.add(f'{attempt}/calls of {rank}', 1)}", store)
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=timeout)
+        except (RuntimeError, ValueError) as error:
+            raise TrainingError(
+                f"Rank {os.environ['RANK']} cannot reach the others: {error}\nCheck torchrun's address and port, "
+                "and name the network interface in GLOO_SOCKET_IFNAME."
+            ) from None
+        self.rank, self.count = rank, count
+        self.others = [other for other in range(count) if other != rank]
+        self.device: str | None = None
+        self.timeout_seconds: float = _START_SECONDS
+        self._gloo: Any = dist.group.WORLD
+        self._nccl: Any = None
+
+    def use_gpu(self, device: str) -> None:
+        """Every rank must call this, or none."""
+        self.device = device
+        if torch.device(device).type == "cuda":
+            use_deterministic_gpu(torch.device(device))
+            self._nccl = dist.new_group(backend="nccl")
+            # A group's first operation must be one of all its ranks.
+            dist.all_reduce(torch.zeros(1, device=device), group=self._nccl)
+
+    def close(self) -> None:
+        self._gloo = self._nccl = None
+        dist.destroy_process_group()
+
+    def send_objects(self, messages: Mapping[int, Any], then: Transfers = ()) -> None:
+        """Send each rank its message and `then`, with no wait between them, these tensors."""
+        sends = []
+        for rank, message in messages.items():
+            payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+            content = (len(payload).to_bytes(_HEADER_BYTES, "little") + payload).ljust(_FRAME_BYTES, b"\0")
+            whole = torch.frombuffer(bytearray(content), dtype=torch.uint8)
+            pieces = [whole] if len(content) == _FRAME_BYTES else [whole[:_FRAME_BYTES], whole[_FRAME_BYTES:]]
+            sends += [(rank, piece) for piece in pieces]
+        self.batch_p2p([*sends, *then], ())
+
+    def recv_objects(self, ranks: Sequence[int]) -> list[Any]:
+        """Return the next message of each of these ranks."""
+        frames = [np.empty(_FRAME_BYTES, np.uint8) for _ in ranks]
+        self.batch_p2p((), zip(ranks, map(torch.from_numpy, frames), strict=True))
+        sizes = [_HEADER_BYTES + int.from_bytes(frame[:_HEADER_BYTES].tobytes(), "little") for frame in frames]
+        rests = [np.empty(max(size - _FRAME_BYTES, 0), np.uint8) for size in sizes]
+        if max(sizes, default=0) > _FRAME_BYTES:
+            self.batch_p2p((), zip(ranks, map(torch.from_numpy, rests), strict=True))
+        return [pickle.loads(b"".join([a[_HEADER_BYTES:].data, b.data])) for a, b in zip(frames, rests, strict=True)]
+
+    def batch_p2p(self, sends: Transfers, receipts: Transfers) -> None:
+        """Make all these transfers at once, and wait for them. Empty tensors are left out, at both ends."""
+        works, on_gpus, gloo = [], [], self._gloo
+        with _raising_rank_lost():
+            # Gloo is called directly: the checks in dist.isend take longer than a small transfer.
+            for function, direct, transfers in ((dist.irecv, gloo.recv, receipts), (dist.isend, gloo.send, sends)):
+                for rank, tensor in transfers:
+                    if tensor.numel() and tensor.is_cuda:
+                        on_gpus.append(dist.P2POp(function, tensor, rank, self._nccl))
+                    elif tensor.numel():
+                        works.append(direct([tensor], rank, 0))
+            for work in works + (dist.batch_isend_irecv(on_gpus) if on_gpus else []):
+                work.wait(datetime.timedelta(seconds=self.timeout_seconds))
+
+
+@contextmanager
+def _raising_rank_lost() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        # Gloo puts its own file and line first, and advice last.
+        raise RankLost(str(error).split("] ", 1)[-1].split(". ")[0].strip()) from None

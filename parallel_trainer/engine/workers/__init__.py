@@ -1,0 +1,1 @@
+"""A round on several worker processes of one machine."""

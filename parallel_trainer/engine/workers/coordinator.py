@@ -1,0 +1,200 @@
+"""A round on several worker processes.
+
+    coordinator                                worker k
+    ───────────                                ────────
+    writes the weights ───▶ shared memory ───▶ reads them
+    sends a run of shards ───▶ socket k ─────▶ computes each, adds siblings in the tree
+    waits on every socket ◀─── socket k ◀───── says which vectors hold its sums
+    adds the rest ◀──── shared memory k ◀───── (the gradients themselves)
+
+The wait is the barrier. Workers only read the weights, so when one dies or hangs, a new one is simply sent the
+same shards. The coordinator owns every shared block, and computes no shard. On GPUs, CUDA IPC takes the
+place of shared memory for the weights and the gradients.
+"""
+
+import functools
+import select
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from parallel_trainer.engine import messages
+from parallel_trainer.engine.host import Host
+from parallel_trainer.engine.inline import share
+from parallel_trainer.engine.workers import worker
+from parallel_trainer.engine.workers.cuda_ipc import DeviceMemory, HandleRequest, IpcBuffers
+from parallel_trainer.engine.workers.shared_memory import SharedFile, WorkerBuffers
+from parallel_trainer.environment import usable_cpus
+from parallel_trainer.errors import TrainerError, TrainingError
+from parallel_trainer.processes.fork_server import Child, ForkServer
+from parallel_trainer.processes.retries import SHARD_TRIES, Retries
+from parallel_trainer.processes.watchdog import TICK_SECONDS, Watchdog
+from parallel_trainer.training.fold import Fold
+from parallel_trainer.training.model.flat_model import FlatModel
+from parallel_trainer.training.protocol import Clock, Round, Scored, Shard
+from parallel_trainer.training.reduction.gradient_sum import GradientSum, add_sums
+from parallel_trainer.training.reduction.tree import add_siblings
+
+
+@dataclass(eq=False)
+class _WorkerSlot:
+    """A worker's slot, which outlives the processes that fill it."""
+
+    number: int
+    buffers: WorkerBuffers
+    watchdog: Watchdog
+    ipc: IpcBuffers | None
+    child: Child | None = None
+    shards: Sequence[Shard] = ()
+    message: Any = None
+    results: list[Any] = field(default_factory=list)
+
+
+class ProcessEngine:
+    def __init__(
+        self, fold: Fold, flat_model: FlatModel, weights: SharedFile, fork_server: ForkServer, host: Host, clock: Clock
+    ) -> None:
+        self.clock = clock
+        self._weights = weights
+        self._fork_server = fork_server
+        self._host = host
+        self._layout = flat_model.layout
+        self._add = functools.partial(add_sums, layout=flat_model.layout)
+        self._timeout_seconds = fold.config.workers.timeout_seconds
+        self._reads_ahead = fold.trial.source.slow
+        self._init = messages.WorkerInit.of(fold, flat_model)
+        self._on_gpus = DeviceMemory(flat_model, host.gpus[0]) if host.gpus else None
+        self._cpus = usable_cpus()
+        self._slots: list[_WorkerSlot] = []
+        self._poller = select.poll()
+        self._by_descriptor: dict[int, _WorkerSlot] = {}
+        self._retries = Retries(SHARD_TRIES)
+
+    def gradients(self, round_: Round, upcoming: Round) -> list[GradientSum]:
+        coming = [shard for batch in upcoming for shard in batch] if self._reads_ahead else []
+        nodes: dict[int, list[GradientSum]] = {batch[0].batch: [] for batch in round_}
+        for slot in self._compute([shard for batch in round_ for shard in batch], coming):
+            for batch, packed in slot.results:
+                nodes[batch].append(node := messages.unpack_sum(packed, (slot.ipc or slot.buffers).vectors))
+                if self._on_gpus and slot.ipc:
+                    self._on_gpus.gather(node, slot.ipc.device)
+        return [add_siblings(nodes[batch[0].batch], len(batch), self._add)[0] for batch in round_]
+
+    def evaluate(self, shards: Sequence[Shard]) -> list[Scored]:
+        return [scored for slot in self._compute(shards, []) for scored in slot.results]
+
+    def pids(self) -> list[int]:
+        return [slot.child.pid for slot in self._slots if slot.child]
+
+    def close(self) -> None:
+        for slot in self._slots:
+            self._stop_worker(slot)
+            slot.buffers.file.close()
+        self._slots = []
+
+    def _compute(self, shards: Sequence[Shard], upcoming: Sequence[Shard]) -> list[_WorkerSlot]:
+        """Assign the shards in neighbouring runs, and return once every run is in."""
+        started = time.perf_counter()
+        count = min(self._host.workers, len(shards))
+        while len(self._slots) < count:
+            buffers = WorkerBuffers(SharedFile(), self._layout)
+            ipc = IpcBuffers(self._on_gpus, self._host.gpus[len(self._slots)]) if self._on_gpus else None
+            self._slots.append(_WorkerSlot(len(self._slots) + 1, buffers, Watchdog(self._timeout_seconds), ipc))
+        if self._on_gpus:
+            self._on_gpus.publish()
+        slots, spin = self._slots[:count], len(self._slots) <= self._cpus
+        for index, slot in enumerate(slots):
+            slot.shards = share(shards, index, count)
+            slot.message = (
+                messages.pack_shards(slot.shards),
+                messages.pack_shards(share(upcoming, index, count)),
+                spin,
+            )
+            self._send(slot)
+        pending, reading, busy = set(slots), 0.0, 0.0
+        while pending:
+            events = self._poller.poll(TICK_SECONDS * 1000)
+            if not events:
+                self._watch(pending)
+            elif reply := self._receive(slot := self._by_descriptor[events[0][0]], events[0][0], pending):
+                slot.results, reading, busy = reply[0], reading + reply[1], busy + reply[2]
+                pending.remove(slot)
+        self._retries.reset()
+        self.clock.reading += reading / count
+        self.clock.waiting += time.perf_counter() - started - busy / count
+        return slots
+
+    def _send(self, slot: _WorkerSlot) -> None:
+        slot.buffers.position[0] = WorkerBuffers.IDLE
+        slot.watchdog.reset()
+        init = slot.child is None
+        if slot.child is None:
+            slot.child = self._fork_server.start(worker.serve)
+            slot.child.channel.socket.settimeout(self._timeout_seconds)
+            for source in (slot.child.channel.socket, slot.child.status):
+                self._poller.register(source, select.POLLIN)
+                self._by_descriptor[source.fileno()] = slot
+        with suppress(OSError):  # a worker that cannot be reached is dead or hung, and the wait finds that out
+            if init:
+                slot.child.channel.send_descriptors([self._weights.descriptor, slot.buffers.file.descriptor])
+                slot.child.channel.send(self._init._replace(device=slot.ipc.device if slot.ipc else None))
+            slot.child.channel.send(slot.message)
+
+    def _receive(self, slot: _WorkerSlot, descriptor: int, pending: set[_WorkerSlot]) -> Any:
+        """Return a worker's reply, or None if what woke us was its death or a request for memory."""
+        assert slot.child is not None
+        try:
+            reply = slot.child.channel.receive() if descriptor != slot.child.status.fileno() else None
+        except OSError:
+            reply = None
+        if isinstance(reply, TrainerError):
+            raise reply
+        if slot.ipc and isinstance(reply, HandleRequest):
+            with suppress(ConnectionError):
+                slot.child.channel.send(slot.ipc.export(reply))
+            return None
+        if reply is None and slot in pending:
+            self._replace(slot)
+        elif reply is None:
+            self._host.warn(f"{_name(slot)} {self._stop_worker(slot)} while idle. A new one will take its place.")
+        return reply
+
+    def _watch(self, pending: set[_WorkerSlot]) -> None:
+        self._host.check()
+        for slot in pending:
+            verdict = slot.watchdog.tick(slot.buffers.position[0])
+            if verdict == "slow":
+                self._host.warn(f"{_name(slot)} {slot.watchdog.warning}")
+            elif verdict == "hung":
+                self._replace(slot, slot.watchdog.hang)
+
+    def _replace(self, slot: _WorkerSlot, cause: str | None = None) -> None:
+        name, ending = _name(slot), self._stop_worker(slot)
+        position = slot.buffers.position[0]
+        if not self._retries.should_retry((slot.number, position)):
+            where = f"in {slot.shards[position]}" if position != WorkerBuffers.IDLE else "while building the model"
+            raise TrainingError(
+                f"{SHARD_TRIES} workers in a row were lost {where}. The last {cause or ending}.\n"
+                "Run with --debug to compute it in one process. If memory ran out, lower train.shard_size "
+                "or --threads; if the shard is just slow, raise workers.timeout_seconds."
+            )
+        self._host.warn(f"{name} {cause or ending}. A new one is doing its work again.")
+        self._send(slot)
+
+    def _stop_worker(self, slot: _WorkerSlot) -> str:
+        child, slot.child = slot.child, None
+        if child is None:
+            return ""
+        for source in (child.channel.socket, child.status):
+            self._poller.unregister(source)
+            del self._by_descriptor[source.fileno()]
+        ending = child.end()
+        if slot.ipc:
+            slot.ipc.release_handles()
+        return ending
+
+
+def _name(slot: _WorkerSlot) -> str:
+    return f"Worker {slot.number} (pid {slot.child and slot.child.pid})"

@@ -1,0 +1,59 @@
+"""What a Dask task does in its fresh interpreter."""
+
+import os
+import pickle
+import sys
+import time
+from contextlib import suppress
+
+from parallel_trainer.data.splitting.folds import FoldId
+from parallel_trainer.errors import InputError
+from parallel_trainer.execution.local import LocalExecutor
+from parallel_trainer.execution.plan import Job, Plan
+from parallel_trainer.execution.resources import local_resources
+from parallel_trainer.experiment.identity import experiment_hash, identity_of
+from parallel_trainer.experiment.open_run import continue_run
+from parallel_trainer.experiment.prepare import prepare
+from parallel_trainer.experiment.upgrades import adopt
+from parallel_trainer.interface.events import Emit
+from parallel_trainer.interface.requests import GpuChoice
+from parallel_trainer.interface.results import FoldResult
+from parallel_trainer.runs.folder import RunFolder
+from parallel_trainer.runs.record import differences
+
+
+def worker_platform(gpus: GpuChoice, emit: Emit) -> dict[str, str]:
+    return local_resources(gpus).platform
+
+
+def train_fold(shared: tuple[str, list[str], bytes], trial: int, fold: str, emit: Emit) -> tuple[FoldResult, bool]:
+    """Train one fold for a client, as if in its working folder."""
+    working_folder, paths, payload = shared
+    with suppress(OSError):
+        os.chdir(working_folder)
+    sys.path += [path for path in paths if path not in sys.path]
+    request, path = pickle.loads(payload)
+    folder, job, machine = RunFolder(path), Job(trial, FoldId.parse(fold)), os.uname().nodename
+    if not folder.exists():
+        raise InputError(f"{machine} cannot see {path}. Give --out a folder that all machines share, by one path.")
+    resources, experiment = (
+        local_resources(request.gpus),
+        prepare(request.config, request.objects, lambda warning: None),
+    )
+    identity = identity_of(experiment)
+    if experiment_hash(identity) != folder.record["experiment"] and not adopt(experiment, folder, lambda message: None):
+        changes = "; ".join(differences(folder.record["identity"], identity))
+        raise InputError(f"{machine} finds another experiment: {changes}. Leave its files alone while a sweep runs.")
+    experiment.splits = folder.splits()
+    continue_run(folder, experiment, resources.platform, accept_platform=request.accept_platform)
+    _wait_until_free(folder, job, request.config.trials[0].workers.timeout_seconds)
+    ((_, outcome),) = LocalExecutor(resources, request.threads, emit).train(Plan(experiment, folder), [job])
+    return outcome.result, outcome.bad_input
+
+
+def _wait_until_free(folder: RunFolder, job: Job, seconds: float) -> None:
+    """A worker that Dask has given up for lost may still be saving the fold."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        with suppress(InputError), folder.fold(*job).locked():
+            return

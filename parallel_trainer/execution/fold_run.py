@@ -1,0 +1,210 @@
+"""Takes one fold from wherever it was left to its result, saving and reporting on the way."""
+
+import time
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from parallel_trainer.engine.host import Host
+from parallel_trainer.errors import Stopped
+from parallel_trainer.execution.plan import Job, Plan
+from parallel_trainer.experiment.open_run import too_few_epochs
+from parallel_trainer.experiment.warm_start import apply_warm_start, leak_warning
+from parallel_trainer.interface.events import Advance, Notice
+from parallel_trainer.interface.results import FoldResult
+from parallel_trainer.objectives.terms import loss_figures
+from parallel_trainer.runs.array_files import write_arrays
+from parallel_trainer.runs.checkpoint import Checkpoints
+from parallel_trainer.runs.fold_result import blank_result, store_result
+from parallel_trainer.runs.preprocessing import write_preprocessing
+from parallel_trainer.runs.tensor_files import write_tensors
+from parallel_trainer.runs.tensorboard import TensorBoard
+from parallel_trainer.training import loop
+from parallel_trainer.training.epochs import EpochEnd
+from parallel_trainer.training.evaluation.evaluate import Evaluation, score, test_rows
+from parallel_trainer.training.fingerprint import fingerprint
+from parallel_trainer.training.fold import Fold
+from parallel_trainer.training.loss_check import check_loss
+from parallel_trainer.training.model.flat_model import FlatModel
+from parallel_trainer.training.protocol import Engine, Subset
+from parallel_trainer.training.state import FoldState
+from parallel_trainer.training.timing import Timer, add_computing_time
+
+_ADVANCE_SECONDS = 0.1
+
+
+class FoldRun:
+    def __init__(self, plan: Plan, fold: Fold, flat_model: FlatModel, engine: Engine, host: Host) -> None:
+        self._plan, self._engine, self._host = plan, engine, host
+        self._job = Job(fold.trial.number, fold.id)
+        self._folder = plan.folder.fold(*self._job)
+        self.fold = replace(fold, scratch=self._folder.path)
+        self._checkpoints = Checkpoints(self._folder.path)
+        self.state = FoldState(fold, flat_model)
+        self._saved_at = time.monotonic()
+        self._reported_at = 0.0
+        self._last: EpochEnd | None = None
+        self._board: TensorBoard | None = None
+
+    def run(self) -> FoldResult:
+        """Train to the end. A stop saves the fold first."""
+        self.start()
+        try:
+            with closing(loop.train(self.fold, self.state, self._engine)) as rounds:
+                for ended in rounds:
+                    self._after_round(ended)
+        except Stopped:
+            self.save()
+            raise
+        return self.finish()
+
+    def train_epoch(self, *, stacked_seconds: float) -> None:
+        """Take the steps that a stack has left of this epoch, if any, and end it."""
+        if not self.is_trained:
+            add_computing_time(self.state.progress, stacked_seconds)
+            self._report()
+            with closing(
+                loop.train_epoch(
+                    self.fold,
+                    self.state,
+                    self._engine,
+                    Timer(self.state.progress, self._engine.clock, self.fold.config.train.epochs),
+                )
+            ) as rounds:
+                for ended in rounds:
+                    self._after_round(ended)
+
+    @property
+    def is_trained(self) -> bool:
+        return self.state.progress.is_trained(self.fold.config.train.epochs)
+
+    def finish(self) -> FoldResult:
+        """Score the reported model and write its files. The state cannot be trained or saved afterwards."""
+        self.close()
+        self.save()
+        with self.state.average.swapped_in():
+            return self._write_result()
+
+    def close(self) -> None:
+        if self._board is not None:
+            self._board.close()
+            self._board = None
+
+    def start(self) -> None:
+        """Restore the newest checkpoint, or else begin the fold."""
+        fold, state, config = self.fold, self.state, self.fold.config
+        if saved := self._checkpoints.load(self._host.warn):
+            state.restore(*saved)
+            progress = state.progress
+            reached = max([progress.epoch + bool(progress.batch), *(line["epoch"] for line in progress.history)])
+            if reached > config.train.epochs:
+                raise too_few_epochs(self._folder.path, reached, config.train.epochs)
+            done = f"{self._steps_done:,} of {config.train.epochs * fold.batches_per_epoch:,} steps"
+            self._host.emit(Notice(f"Resuming {self._folder.path} after {done}."))
+        else:
+            if config.warm_start:
+                warm = self._plan.experiment.warm_weights[fold.trial.number]
+                apply_warm_start(fold, state, warm)
+                if warning := leak_warning(fold, warm):
+                    self._host.warn(warning)
+            state.progress.initial_fingerprint = fingerprint(state.flat_model.state_dict())
+            if warning := check_loss(fold, self._engine, state.progress.epoch + 1):
+                self._host.warn(warning)
+        if self._plan.stored(self._job).status == "failed":
+            self._folder.result_file.unlink()
+        if state.progress.history or self._folder.history_file.exists():
+            self._folder.write_history(state.progress.history)
+        if config.logging.tensorboard:
+            self._board = TensorBoard(self._folder.path / "tensorboard", state.progress.history)
+
+    @property
+    def _steps_done(self) -> int:
+        """The steps that lie behind the fold, not counting those that a regime rolled back."""
+        return self.state.progress.epoch * self.fold.batches_per_epoch + self.state.progress.batch
+
+    def _after_round(self, ended: EpochEnd | None) -> None:
+        if ended is not None:
+            self._end_epoch(ended)
+        if time.monotonic() - self._saved_at >= self.fold.config.checkpoint.every_seconds:
+            self.save()
+        if ended is None:
+            self._report()
+        self._host.check()
+
+    def _end_epoch(self, ended: EpochEnd) -> None:
+        self._last, epoch, config = ended, ended.line["epoch"], self.fold.config.checkpoint
+        self._folder.append_history(ended.line)
+        if self._board is not None:
+            self._board.add(ended.line)
+        if config.snapshot_every:
+            if epoch % config.snapshot_every == 0:
+                with self.state.average.swapped_in():
+                    self._folder.write_snapshot(self.state.flat_model.state_dict(), self.state.progress.history)
+            self._folder.prune_snapshots(epoch, config.keep_last)
+        self._host.emit(self._plan.event(self._job, epoch, history=ended.line))
+
+    def _report(self) -> None:
+        if (now := time.monotonic()) - self._reported_at < _ADVANCE_SECONDS:
+            return
+        self._reported_at = now
+        fold, progress, epochs = self.fold, self.state.progress, self.fold.config.train.epochs
+        loss, total = loss_figures(progress.totals)["loss"], epochs * fold.batches_per_epoch
+        self._host.emit(
+            Advance(fold.trial.number, str(fold.id), progress.epoch + 1, epochs, self._steps_done, total, loss)
+        )
+
+    def save(self) -> None:
+        if not self._plan.debug:
+            self._checkpoints.save(*self.state.export())
+        self._saved_at = time.monotonic()
+
+    def _write_result(self) -> FoldResult:
+        fold, folder, state, progress = self.fold, self._folder, self.state, self.state.progress
+        epoch = progress.epoch
+        if fold.config.evaluation.report == "best" and progress.best_epoch is not None:
+            state.flat_model.load(state.best)
+            epoch = progress.best_epoch
+        is_known = epoch == progress.epoch and not len(fold.rows.inner) and not fold.config.evaluation.max_shards
+        held_out = self._last.evaluation if self._last and is_known else None
+        held_out = held_out or score(fold, self._engine, Subset.HELD_OUT, fold.rows.held_out, epoch)
+        test = score(fold, self._engine, Subset.TEST, test_rows(fold, self._plan.experiment.splits.test), epoch)
+        weights = state.flat_model.state_dict()
+        result = replace(
+            blank_result(*self._job),
+            status="finished",
+            epochs=progress.epoch,
+            fingerprint=fingerprint(weights, held_out and held_out.outputs),
+            metrics=held_out.figures if held_out else None,
+            test_metrics=test.figures if test else None,
+            reported_epoch=epoch,
+            best_epoch=progress.best_epoch,
+            stopped_early=progress.stopped_early,
+            optimistic=fold.config.chooses_epoch and not len(fold.rows.inner),
+            initial_fingerprint=progress.initial_fingerprint,
+        )
+        folder.result_file.unlink(missing_ok=True)
+        write_tensors(folder.weights, weights)
+        write_preprocessing(folder.preprocessing, fold)
+        if held_out:
+            write_arrays(folder.predictions, _predictions(fold, Subset.HELD_OUT, held_out))
+        if test:
+            write_arrays(folder.test_predictions, _predictions(fold, Subset.TEST, test))
+        if progress.best_epoch not in (None, epoch):
+            state.flat_model.load(state.best)
+            write_tensors(folder.best_weights, state.flat_model.state_dict())
+        else:
+            folder.best_weights.unlink(missing_ok=True)
+        store_result(folder, result)
+        return self._plan.stored(self._job)
+
+
+def _predictions(fold: Fold, subset: Subset, scored: Evaluation) -> dict[str, Any]:
+    data = fold.trial.source_of(subset).description
+    return {
+        "rows": scored.rows,
+        "ids": None if data.ids is None else data.ids[scored.rows],
+        "weights": fold.trial.row_weights(subset, scored.rows),
+        "outputs": scored.outputs if fold.config.evaluation.outputs else None,
+        "targets": scored.targets,
+        "classes": data.targets.classes,
+    }

@@ -1,0 +1,121 @@
+"""Trains a job, or a stack of jobs, in this process: locks each fold, and turns a failure into an outcome."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+
+from parallel_trainer.engine.devices import explain_gpu_error
+from parallel_trainer.engine.distributed.engine import DistributedEngine
+from parallel_trainer.engine.distributed.transport import Ranks
+from parallel_trainer.engine.host import Host
+from parallel_trainer.engine.local import LocalEngine
+from parallel_trainer.errors import InputError, Stopped, StorageError, picklable_error
+from parallel_trainer.execution.fold_run import FoldRun
+from parallel_trainer.execution.plan import Group, Job, Outcome, Plan
+from parallel_trainer.processes.fork_server import ForkServer
+from parallel_trainer.runs.fold_result import store_result
+from parallel_trainer.training.stacked_mlp.stack import Member, Stack
+
+
+def train_group(
+    plan: Plan,
+    jobs: Group,
+    host: Host,
+    fork_server: ForkServer | None,
+    *,
+    isolate: bool = False,
+    ranks: Ranks | None = None,
+) -> Iterator[tuple[Job, Outcome]]:
+    """Yield each fold's outcome as it ends. Only a stop or a full disk, which concern every fold, is raised."""
+    if len(jobs) > 1:
+        yield from _train_stack(plan, jobs, host)
+        return
+    with _Attempt(plan, jobs[0]) as attempt, attempt.catching_failure():
+        if run := attempt.open(host, fork_server, isolate=isolate, ranks=ranks):
+            attempt.outcome = Outcome(run.run())
+    assert attempt.outcome is not None
+    yield attempt.job, attempt.outcome
+
+
+def _train_stack(plan: Plan, jobs: Group, host: Host) -> Iterator[tuple[Job, Outcome]]:
+    """In each epoch the stack takes the steps of all folds. Then each fold's own loop ends that epoch."""
+    runs: dict[_Attempt, FoldRun] = {}
+    with ExitStack() as opened:
+        try:
+            for job in jobs:
+                attempt = opened.enter_context(_Attempt(plan, job))
+                with attempt.catching_failure():
+                    if run := attempt.open(host):
+                        run.start()
+                        runs[attempt] = run
+                if attempt.outcome is not None:
+                    attempt.close()
+                    yield job, attempt.outcome
+            members = {attempt: Member(run.fold, run.state) for attempt, run in runs.items()}
+            stack = Stack(list(members.values())) if members else None
+            while stack and runs:
+                started = time.perf_counter()
+                stack.train_epoch([members[attempt] for attempt in runs], host.check)
+                seconds = time.perf_counter() - started
+                for attempt, run in list(runs.items()):
+                    with attempt.catching_failure():
+                        run.train_epoch(stacked_seconds=seconds)
+                        if run.is_trained:
+                            del runs[attempt]  # `finish` saves it, and leaves no state to save again
+                            attempt.outcome = Outcome(run.finish())
+                    if attempt.outcome is not None:
+                        runs.pop(attempt, None)
+                        attempt.close()
+                        yield attempt.job, attempt.outcome
+        except Stopped:
+            for run in runs.values():
+                run.save()
+            raise
+
+
+class _Attempt(ExitStack):
+    """One try at a job. It holds the fold's lock and its engine until it is closed."""
+
+    def __init__(self, plan: Plan, job: Job) -> None:
+        super().__init__()
+        self.job = job
+        self.outcome: Outcome | None = None
+        self._plan = plan
+        self._folder = plan.folder.fold(*job)
+        self._is_locked = False
+
+    def open(
+        self, host: Host, fork_server: ForkServer | None = None, *, isolate: bool = False, ranks: Ranks | None = None
+    ) -> FoldRun | None:
+        """Return None if another command has finished the fold while this one queued."""
+        self.enter_context(self._folder.locked())
+        self._is_locked = True
+        if (stored := self._plan.stored(self.job)).status == "finished":
+            self.outcome = Outcome(stored)
+            return None
+        fold = self._plan.experiment.fold(*self.job)
+        engine = (
+            DistributedEngine(fold, host, ranks) if ranks else LocalEngine(fold, host, fork_server, isolate=isolate)
+        )
+        self.enter_context(engine)
+        return self.enter_context(closing(FoldRun(self._plan, fold, engine.flat_model, engine, host)))
+
+    @contextmanager
+    def catching_failure(self) -> Iterator[None]:
+        """Make an error that concerns this fold alone its outcome."""
+        try:
+            yield
+        except (Stopped, StorageError):
+            raise
+        except Exception as raised:
+            error = explain_gpu_error(raised)
+            if isinstance(error, InputError):
+                self.outcome = Outcome.failed(
+                    self.job, str(self._plan.experiment.checked.located(error)), bad_input=True
+                )
+            elif self._plan.debug:
+                raise
+            else:
+                self.outcome = Outcome.failed(self.job, str(picklable_error(error)))
+            if self._is_locked and (self._folder.result() or {}).get("status") != "finished":  # keep a shorter run's
+                store_result(self._folder, self.outcome.result)

@@ -1,0 +1,80 @@
+"""Trains folds on this machine: one after another, or through the pool."""
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+
+from parallel_trainer.engine.host import LocalHost
+from parallel_trainer.execution.jobs import train_group
+from parallel_trainer.execution.plan import Group, Job, Outcome, Plan
+from parallel_trainer.execution.pool import Pool
+from parallel_trainer.execution.resources import Resources
+from parallel_trainer.interface.events import Emit, Notice
+from parallel_trainer.processes.fork_server import ForkServer
+from parallel_trainer.processes.signals import StopRequest
+from parallel_trainer.text import counted
+from parallel_trainer.training.stacked_mlp.eligibility import stack_key
+
+_MOST_MEMBERS = 32
+
+
+@dataclass(frozen=True)
+class LocalExecutor:
+    resources: Resources
+    threads: int | None
+    emit: Emit
+
+    def platform(self) -> dict[str, str]:
+        return self.resources.platform
+
+    def train(self, plan: Plan, jobs: Sequence[Job]) -> Iterator[tuple[Job, Outcome]]:
+        ranks, useful = self.resources.ranks, {job: max_useful_workers(plan, job) for job in jobs}
+        workers = self._count_workers(plan, list(useful.values()))
+        host = LocalHost(workers, StopRequest(), self.emit, self.resources.gpus.for_workers(workers))
+        with ExitStack() as stack:
+            if not plan.debug:
+                stack.enter_context(host.stop)
+            fork_server = stack.enter_context(closing(ForkServer(plan))) if workers > 1 else None
+            groups = [(job,) for job in jobs] if plan.debug or host.gpus or ranks else _stacked(plan, jobs, workers)
+            if fork_server is not None and len(jobs) > 1:
+                yield from Pool(plan, {g: useful[g[0]] if len(g) == 1 else 1 for g in groups}, fork_server, host).run()
+            else:
+                for group in groups:
+                    yield from train_group(plan, group, host, fork_server, ranks=ranks)
+
+    def _count_workers(self, plan: Plan, useful: list[int]) -> int:
+        """Return the number of workers to start here, and say why if it is not the number asked for."""
+        if (ranks := self.resources.ranks) is not None:
+            if (self.threads or 1) > 1:
+                text = "Under torchrun each rank is one worker, whatever --threads is. Raise --nproc-per-node for more."
+                self.emit(Notice(text))
+            offered, used, noun = ranks.count, min(ranks.count, max(useful)), "ranks"
+        else:
+            offered = 1 if plan.debug else self.resources.gpus.workers(self.threads)
+            used, noun = min(offered, sum(useful)), "workers"
+        if used < offered:
+            text = (
+                f"Using {used} of {offered} {noun}: a round has {counted(max(useful), 'shard')}. "
+                "A smaller train.shard_size or a larger train.batches_per_round would feed more."
+            )
+            self.emit(Notice(text))
+        return 1 if ranks else used
+
+
+def _stacked(plan: Plan, jobs: Sequence[Job], workers: int) -> list[Group]:
+    """Cut the folds that can share a batched pass into stacks, equally many for each worker."""
+    keys = {number: stack_key(plan.trials[number]) for number in {job.trial for job in jobs}}
+    alike: dict[Hashable, list[Job]] = {}
+    for job in jobs:
+        alike.setdefault(keys[job.trial] or job, []).append(job)
+    groups = []
+    for own in alike.values():
+        count = min(len(own), workers * math.ceil(len(own) / (workers * _MOST_MEMBERS)))
+        groups += [tuple(own[len(own) * at // count : len(own) * (at + 1) // count]) for at in range(count)]
+    return groups
+
+
+def max_useful_workers(plan: Plan, job: Job) -> int:
+    """Return the most workers that a fold can feed."""
+    return sum(map(len, next(plan.experiment.outline(*job).rounds(1))))

@@ -1,0 +1,64 @@
+"""What every process of a run knows: the plan, its jobs, and how a job can end."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol
+
+from parallel_trainer.data.splitting.folds import FoldId
+from parallel_trainer.experiment.prepare import Experiment
+from parallel_trainer.interface.events import Event
+from parallel_trainer.interface.results import FoldResult
+from parallel_trainer.runs.fold_result import blank_result, stored_result
+from parallel_trainer.runs.folder import RunFolder
+from parallel_trainer.training.trial import Trial
+
+
+class Job(NamedTuple):
+    trial: int
+    fold: FoldId
+
+
+Group = tuple[Job, ...]
+"""Folds that one process takes on together: a single one, or a stack."""
+
+
+class Outcome(NamedTuple):
+    result: FoldResult
+    bad_input: bool = False
+
+    @classmethod
+    def failed(cls, job: Job, error: str, *, bad_input: bool = False) -> "Outcome":
+        return cls(replace(blank_result(*job), status="failed", error=error), bad_input)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What every process of a run inherits."""
+
+    experiment: Experiment
+    folder: RunFolder
+    debug: bool = False
+
+    @property
+    def trials(self) -> dict[int, Trial]:
+        return self.experiment.trials
+
+    def stored(self, job: Job) -> FoldResult:
+        return stored_result(self.folder, *job, self.trials[job.trial].config.train.epochs)
+
+    def event(self, job: Job, epoch: int, **details: Any) -> Event:
+        kind: Any = "fold" if "result" in details else "epoch"
+        settings = self.experiment.checked.points[job.trial - 1]
+        return Event(
+            kind, self.folder.path, job.trial, job.fold.label, job.fold.nested or None, settings, epoch, **details
+        )
+
+
+class Executor(Protocol):
+    """Where folds are trained."""
+
+    def platform(self) -> dict[str, str]:
+        """Return the platform of the processes that will compute."""
+
+    def train(self, plan: Plan, jobs: Sequence[Job]) -> Iterator[tuple[Job, Outcome]]:
+        """Yield each fold's outcome as it ends."""

@@ -1,0 +1,115 @@
+"""`train` and `sweep`: prepare the experiment, train the folds that are not finished, and sum up."""
+
+from parallel_trainer.data.splitting.folds import FoldId, Splits, pick_fold
+from parallel_trainer.engine.distributed.transport import Ranks
+from parallel_trainer.engine.portable_kernels import pin_portable_kernels
+from parallel_trainer.environment import is_portable, launched_ranks
+from parallel_trainer.errors import InputError, TrainerError, picklable_error
+from parallel_trainer.execution import torchrun
+from parallel_trainer.execution.dask_cluster import DaskExecutor
+from parallel_trainer.execution.local import LocalExecutor
+from parallel_trainer.execution.plan import Executor, Job, Plan
+from parallel_trainer.execution.reporter import Reporter
+from parallel_trainer.execution.resources import local_resources
+from parallel_trainer.experiment.open_run import continue_run, open_run, refuse_fewer_epochs
+from parallel_trainer.experiment.prepare import Experiment, check_fold, prepare, summarise_data
+from parallel_trainer.interface.events import Emit, Planned
+from parallel_trainer.interface.requests import TrainRequest
+from parallel_trainer.interface.results import RunResult
+from parallel_trainer.parts.loader import PartLoader
+from parallel_trainer.runs.out_of_fold import write_out_of_fold
+from parallel_trainer.runs.summary import summarise, write_summary
+from parallel_trainer.text import counted
+
+
+def run_experiment(request: TrainRequest, emit: Emit) -> RunResult:
+    """Raises `InputError` if the input is at fault. A fold that fails otherwise is part of the result."""
+    rank, ranks = launched_ranks()
+    reporter = Reporter(emit if rank == 0 else lambda message: None)
+    try:
+        if request.portable and not is_portable():
+            raise InputError(
+                "train.portable must be set up before torch and NumPy load, so it cannot train in the caller's "
+                "process. Leave debug=True out, or use --debug on the command line."
+            )
+        if request.scheduler is not None:
+            return _run_on_dask(request, reporter)
+        if ranks > 1:
+            with torchrun.joined_ranks() as joined:
+                return _run_on_ranks(request, reporter, joined)
+        return _run_here(request, reporter)
+    except TrainerError as error:
+        shown = request.config.located(error) if isinstance(error, InputError) else error
+        if reporter.folder is not None:
+            reporter.folder.log(str(shown))
+        raise shown from None
+
+
+def _run_here(request: TrainRequest, reporter: Reporter) -> RunResult:
+    resources = local_resources(request.gpus)  # first, so that a refusal does not wait for the data
+    experiment = prepare(request.config, request.objects, reporter.warn)
+    return _run(request, experiment, LocalExecutor(resources, request.threads, reporter.emit), reporter)
+
+
+def _run_on_dask(request: TrainRequest, reporter: Reporter) -> RunResult:
+    pin_portable_kernels()
+    experiment = prepare(request.config, request.objects, reporter.warn)
+    with DaskExecutor(request, reporter.emit) as executor:
+        return _run(request, experiment, executor, reporter)
+
+
+def _run_on_ranks(request: TrainRequest, reporter: Reporter, ranks: Ranks) -> RunResult:
+    """Every rank returns rank 0's result, or raises its error."""
+    experiment, resources = torchrun.prepare_on_every_rank(ranks, request, reporter.warn)
+    if ranks.rank:
+        return torchrun.serve_rank_0(ranks, experiment)
+    try:
+        result = _run(request, experiment, LocalExecutor(resources, request.threads, reporter.emit), reporter)
+    except Exception as error:
+        torchrun.release_ranks(ranks, picklable_error(error))
+        raise
+    torchrun.release_ranks(ranks, result)
+    return result
+
+
+def _run(request: TrainRequest, experiment: Experiment, executor: Executor, reporter: Reporter) -> RunResult:
+    platform = executor.platform()
+    jobs = [Job(trial, fold) for trial in request.trials for fold in _folds(request, experiment.splits)]
+    for job in jobs:
+        check_fold(experiment.outline(*job))
+    reporter.say(summarise_data(experiment.trials[request.trials[0]]))
+    # From a loader of their own: callbacks are outside the experiment, and so outside its hash.
+    loader = PartLoader(experiment.loader.folder, request.objects)
+    parts = experiment.trials[1].config.callbacks
+    reporter.callbacks = [loader.function(part, f"callbacks.{index}") for index, part in enumerate(parts)]
+
+    folder = open_run(experiment, request, platform, reporter.emit)
+    refuse_fewer_epochs(folder, experiment)
+    plan = Plan(experiment, folder, request.debug)
+    results = {job: plan.stored(job) for job in jobs}
+    waiting = [job for job in jobs if results[job].status != "finished"]
+    if waiting:
+        continue_run(folder, experiment, platform, accept_platform=request.accept_platform)
+        reporter.keep_log(folder)
+    done = f"; {len(jobs) - len(waiting)} of {counted(jobs, 'fold')} already finished" * (len(waiting) < len(jobs))
+    reporter.say(f"Run {folder.record['number']}: {folder.path}{done}.")
+
+    if waiting:
+        reporter.emit(Planned(len(waiting), len(plan.trials) > 1))
+        refusals = 0
+        for job, outcome in executor.train(plan, waiting):
+            results[job], refusals = outcome.result, refusals + outcome.bad_input
+            if outcome.bad_input and (not request.sweep or refusals == len(jobs)):
+                raise InputError(outcome.result.error or "")
+            reporter.emit(plan.event(job, outcome.result.epochs, result=outcome.result))
+    with folder.locked():
+        for trial in request.trials:
+            write_out_of_fold(folder, trial, experiment.splits.count)
+        write_summary(folder)
+    return summarise(folder, list(results.values()))
+
+
+def _folds(request: TrainRequest, splits: Splits) -> list[FoldId]:
+    labels = range(1, splits.count + 1) if request.folds is None else request.folds
+    chosen = {pick_fold(label, splits.count) for label in labels}
+    return sorted(fold for fold in splits.folds if (FoldId(fold.number) if request.sweep else fold) in chosen)

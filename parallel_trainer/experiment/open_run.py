@@ -1,0 +1,156 @@
+"""Finds or makes an experiment's run folder, and refuses one that the experiment cannot continue."""
+
+import datetime
+import shutil
+from pathlib import Path
+from typing import Any
+
+from parallel_trainer.errors import InputError
+from parallel_trainer.experiment.identity import experiment_hash, identity_of
+from parallel_trainer.experiment.prepare import Experiment
+from parallel_trainer.experiment.upgrades import adopt
+from parallel_trainer.interface.events import Emit, Notice
+from parallel_trainer.interface.requests import TrainRequest
+from parallel_trainer.runs import data_digests
+from parallel_trainer.runs.array_files import write_splits
+from parallel_trainer.runs.atomic import write_bytes, write_text
+from parallel_trainer.runs.checkpoint import Checkpoints
+from parallel_trainer.runs.folder import FORMAT, RunFolder
+from parallel_trainer.runs.placement import Placement
+from parallel_trainer.runs.provenance import git_state, surroundings
+from parallel_trainer.runs.record import CodeFile, Inputs, TrialRecord, differences, latest_platform
+from parallel_trainer.runs.tensor_files import write_tensors
+from parallel_trainer.version import VERSION
+
+
+def open_run(experiment: Experiment, request: TrainRequest, platform: dict[str, str], emit: Emit) -> RunFolder:
+    """Return the folder to train in. An existing one supplies the splits: splitters change between releases."""
+    identity = identity_of(experiment)
+    digest, name = experiment_hash(identity), experiment.checked.file.name
+    placement = Placement(request.out or Path("runs", f"{name}-{digest[:8]}"))
+    with placement.locked():
+        folder = placement.fresh() if request.fresh else placement.current(digest)
+        if folder.exists() and (folder.record["experiment"] == digest or adopt(experiment, folder, emit)):
+            experiment.splits = folder.splits()
+            return folder
+        if folder.exists():
+            _clear_if_untrained(folder, identity)
+        earlier = placement.latest_named(name) if request.out is None and not placement.base.exists() else None
+        if earlier and (changes := differences(earlier.record["identity"], identity)):
+            emit(Notice(f"This is a new experiment. Since {earlier.path}: {'; '.join(changes)}."))
+        with folder.locked():
+            _create(folder, placement, experiment, identity, platform)
+    return folder
+
+
+def refuse_fewer_epochs(folder: RunFolder, experiment: Experiment) -> None:
+    for number, trial in experiment.trials.items():
+        epochs = trial.config.train.epochs
+        for fold in folder.started_folds(number) if epochs < folder.config(number).train.epochs else ():
+            if (history := folder.fold(number, fold).history()) and history[-1]["epoch"] > epochs:
+                raise too_few_epochs(folder.fold(number, fold).path, history[-1]["epoch"], epochs)
+
+
+def too_few_epochs(path: Path, reached: int, epochs: int) -> InputError:
+    return InputError(
+        f"{path} has already reached epoch {reached}, and train.epochs is {epochs}. "
+        f"Set it to {reached} or more, or start again with --fresh.",
+        "train.epochs",
+    )
+
+
+def continue_run(folder: RunFolder, experiment: Experiment, platform: dict[str, str], *, accept_platform: bool) -> None:
+    """Bring the record up to date before more training: the platform, the epochs, and where things lie."""
+    with folder.locked():
+        record = folder.record
+        if changes := differences(latest_platform(record), platform):
+            if not accept_platform:
+                raise InputError(
+                    f"{folder.path} was trained on another platform ({'; '.join(changes)}), so its result could "
+                    "not be repeated. Go back to that platform, start again with --fresh, or go on all the same "
+                    "with --accept-platform."
+                )
+            record["platform_changes"].append({"accepted": _now(), "changes": changes, "platform": platform})
+        outdated = [trial for number, trial in experiment.trials.items() if trial.config != folder.config(number)]
+        for trial in outdated:
+            if trial.config.train.epochs != folder.config(trial.number).train.epochs:
+                for path in folder.trial_path(trial.number).glob("out-of-fold.*"):
+                    path.unlink()
+            folder.write_config(trial.number, trial.config)
+        if changes or outdated or record["config_folder"] != str(experiment.checked.file.folder):
+            folder.write_record({**record, **_copy_inputs(folder, experiment)})
+
+
+def _create(
+    folder: RunFolder, placement: Placement, experiment: Experiment, identity: dict[str, Any], platform: dict[str, str]
+) -> None:
+    for number, trial in experiment.trials.items():
+        folder.write_config(number, trial.config)
+    write_splits(folder.splits_file, experiment.splits)
+    data_digests.write_data_digests(folder.path, experiment.trials)
+    for warm in {warm.digest: warm for warm in experiment.warm_weights.values()}.values():
+        write_tensors(folder.warm_start_file(warm.digest), warm.tensors)
+    git, diff = git_state(experiment.checked.file.folder)
+    if diff:
+        write_text(folder.path / "git.diff", diff)
+    trials: list[TrialRecord] = [
+        {
+            "trial": number,
+            "settings": point,
+            "data": experiment.trials[number].source.description.digest,
+            "warm_start": getattr(experiment.warm_weights.get(number), "digest", None),
+        }
+        for number, point in enumerate(experiment.checked.points, 1)
+    ]
+    folder.write_record(
+        {
+            "format": FORMAT,
+            "version": VERSION,
+            "number": placement.next_number(),
+            "name": experiment.checked.file.name,
+            "created": _now(),
+            "experiment": experiment_hash(identity),
+            "fresh_of": placement.base.name if folder.path != placement.base else None,
+            "identity": identity,
+            **_copy_inputs(folder, experiment),
+            "trials": trials,
+            "git": git,
+            "platform": platform,
+            "platform_changes": [],
+            **surroundings(),
+        }
+    )
+
+
+def _copy_inputs(folder: RunFolder, experiment: Experiment) -> Inputs:
+    """Copy the config and the user's code as they were given, and return the record's entries for them."""
+    file, loader = experiment.checked.file, experiment.loader
+    write_text(folder.path / "config.yaml", file.text)
+    code: dict[str, CodeFile] = {}
+    for path, module in loader.user_modules.items():
+        name = module.replace(".", "/") + ("/__init__.py" if path.name == "__init__.py" else ".py")
+        while name in code:
+            name = name.removesuffix(".py") + "_.py"
+        write_bytes(folder.code / name, path.read_bytes())
+        code[name] = {"from": str(path), "named": [named for named, at in loader.files.items() if at == path]}
+    return {"config_folder": str(file.folder), "overrides": dict(experiment.checked.overrides), "code": code}
+
+
+def _clear_if_untrained(folder: RunFolder, identity: dict[str, Any]) -> None:
+    """Let a corrected experiment take over a folder where every fold failed before it had anything to keep."""
+    folds = [folder.fold(trial, fold) for trial in folder.trial_numbers for fold in folder.started_folds(trial)]
+    if not folds or not all(
+        (fold.result() or {}).get("status") == "failed" and not fold.history() and not Checkpoints(fold.path).exist()
+        for fold in folds
+    ):
+        changes = "".join(f"  {change}\n" for change in differences(folder.record["identity"], identity))
+        raise InputError(f"{folder.path} holds another experiment:\n{changes}Choose another --out, or add --fresh.")
+    stale = [folder.code, folder.path / "warm-start", *map(folder.trial_path, folder.trial_numbers)]
+    for name in (folder.record_file.name, "git.diff", "summary.json", data_digests.FILE):
+        (folder.path / name).unlink(missing_ok=True)
+    for path in stale:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _now() -> str:
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")

@@ -1,0 +1,136 @@
+"""Rebuilds the trials of a run folder from its record, for `test`, `predict`, `export` and `replay`."""
+
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+
+from parallel_trainer.config.data import TableFormat
+from parallel_trainer.config.error_messages import explain
+from parallel_trainer.config.keys import with_settings
+from parallel_trainer.config.loading import CheckedConfig, ConfigFile
+from parallel_trainer.config.schema import Config, Logging
+from parallel_trainer.config.trials import Sweep
+from parallel_trainer.data.loading import load_source
+from parallel_trainer.data.source import Source
+from parallel_trainer.errors import InputError
+from parallel_trainer.experiment.prepare import Experiment, load_test_source, source_key
+from parallel_trainer.experiment.warm_start import WarmWeights
+from parallel_trainer.interface.events import Emit, Notice
+from parallel_trainer.interface.requests import ModelRequest
+from parallel_trainer.parts.loader import PartLoader
+from parallel_trainer.runs.folder import RunFolder
+from parallel_trainer.runs.tensor_files import read_tensors
+from parallel_trainer.text import listing
+from parallel_trainer.training.trial import Trial, load_trial
+
+_SEQUENCE_PATHS = ("sequences.labels", "sequences.index", "sequences.validation", "sequences.catalogue")
+
+
+class RecordedRun:
+    """With `copies_only`, the code in the folder is run even where the user's own files are unchanged."""
+
+    def __init__(self, request: ModelRequest, emit: Emit, *, copies_only: bool = False) -> None:
+        torch.set_num_threads(1)
+        self.folder = RunFolder.open(request.run)
+        self.loader = _loader(self.folder, request, emit, copies_only=copies_only)
+        self._request = request
+        self._sources: dict[str, tuple[Source, Source | None]] = {}
+
+    def config(self, number: int) -> Config:
+        """Return a trial's config, with the request's overrides, and with nothing that writes logs."""
+        return _with_overrides(self.folder.config(number), self._request).model_copy(update={"logging": Logging()})
+
+    def trial(self, number: int, config: Config, if_moved: str) -> Trial:
+        """Load a trial on the data that it was trained on. `if_moved` is the cure for data that is not there."""
+        if (key := source_key(config)) not in self._sources:
+            self._sources[key] = self._load_sources(config, if_moved)
+        source, test_source = self._sources[key]
+        if source.description.digest != self.folder.record["trials"][number - 1]["data"]:
+            raise InputError(f"The data's values are not those that {self.folder.path} was trained on. {if_moved}")
+        return load_trial(number, config, source, test_source, self.loader)
+
+    def experiment(self, numbers: Iterable[int], if_moved: str) -> Experiment:
+        """Return these trials, ready to be trained again on the recorded folds, from the recorded initial weights."""
+        run, trials = self.folder, {number: self.trial(number, self.config(number), if_moved) for number in numbers}
+        warm = {
+            number: WarmWeights(read_tensors(run.warm_start_file(digest)))
+            for number in trials
+            if (digest := run.record["trials"][number - 1]["warm_start"])
+        }
+        points = [run.settings(number) for number in run.trial_numbers]
+        file = ConfigFile(run.record["name"], self.loader.folder, "", {}, str(run.path / "config.yaml"))
+        checked = CheckedConfig(file, {}, Sweep(), points, [trial.config for trial in trials.values()])
+        return Experiment(checked, self.loader, trials, run.splits(), warm)
+
+    def _load_sources(self, config: Config, if_moved: str) -> tuple[Source, Source | None]:
+        try:
+            source = load_source(config, self.loader)
+        except InputError as error:
+            raise InputError(f"{error}\n{if_moved}") from None
+        try:
+            return source, load_test_source(config, source, self.loader)
+        except InputError as error:
+            raise InputError(f"{error}\nIf the test file has moved, add --set split.test=FILE.") from None
+
+
+def _with_overrides(config: Config, request: ModelRequest) -> Config:
+    """Apply `--set`, which may only say where things lie now."""
+    movable = {
+        "data.path",
+        "data.inputs",
+        "data.targets",
+        "data.groups",
+        "data.weights",
+        "data.id",
+        "data.preload",
+        "data.cache",
+        "data.row_axis",
+        "data.allow_pickle",
+        "data.images.folder",
+        *(f"data.table.{key}" for key in TableFormat.model_fields),
+        "split.test",
+        *(_SEQUENCE_PATHS if config.sequences else ()),
+        *(key for key, _ in config.parts()),
+    }
+    settings = {}
+    for key, value in request.overrides.items():
+        if key not in movable:
+            raise InputError(f"--set {key} would change the run. It takes only: {listing(sorted(movable), limit=40)}.")
+        settings[f"{key}.name" if isinstance(value, str) and key in dict(config.parts()) else key] = value
+        if key in ("data.path", "split.test", *_SEQUENCE_PATHS) and isinstance(value, str) and Path(value).exists():
+            settings[key] = str(Path(value).absolute())
+    try:
+        changed = Config.model_validate(with_settings(config.model_dump(), settings))
+    except ValidationError as error:
+        raise InputError("\n".join(message for _, message in explain(error))) from None
+    if len(changed.data.input_names) != len(config.data.input_names):
+        raise InputError(f"--set data.inputs must name as many as the run has: {listing(config.data.input_names)}.")
+    renamed, old = dict(zip(config.data.input_names, changed.data.input_names, strict=True)), config.data
+    by_name: dict[str, Any] = {"input_types": old.input_types, "categorical": old.categorical}
+    update = {
+        key: {renamed.get(name, name): value for name, value in values.items()}
+        for key, values in by_name.items()
+        if values and isinstance(values, dict)
+    }
+    return changed.model_copy(update={"data": changed.data.model_copy(update=update)})
+
+
+def _loader(run: RunFolder, request: ModelRequest, emit: Emit, *, copies_only: bool) -> PartLoader:
+    """Use the user's files where they are, as they may read files beside them; if any has changed, the copies."""
+    code, folder = run.record["code"], Path(run.record["config_folder"])
+
+    def unchanged(name: str) -> bool:
+        original, copy = Path(code[name]["from"]), run.code / name
+        return original.is_file() and copy.is_file() and original.read_bytes() == copy.read_bytes()
+
+    if not code or (not copies_only and all(map(unchanged, code))):
+        return PartLoader(folder, request.objects)
+    emit(Notice(f"Running the code recorded in {run.code}."))
+    sys.dont_write_bytecode = True
+    sys.path.insert(0, str(run.code.resolve()))
+    copies = {named: run.code / name for name, entry in code.items() for named in entry["named"]}
+    return PartLoader(folder, request.objects, copies)

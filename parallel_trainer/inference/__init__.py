@@ -1,0 +1,1 @@
+"""`test`, `predict` and `export`: the commands that use a run's saved models."""

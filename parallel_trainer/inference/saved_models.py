@@ -1,0 +1,115 @@
+"""Loads a run's saved models, for `test`, `predict` and `export`."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from parallel_trainer.config.optimization import Optimizer
+from parallel_trainer.config.schema import Config
+from parallel_trainer.data.loading import warnings_of
+from parallel_trainer.data.source import Source
+from parallel_trainer.data.splitting.folds import ALL, NO_ROWS, FoldId, FoldRows, pick_fold
+from parallel_trainer.engine.host import LocalHost
+from parallel_trainer.engine.local import LocalEngine
+from parallel_trainer.errors import InputError
+from parallel_trainer.experiment.reopen import RecordedRun
+from parallel_trainer.inference.new_data import NewRows, load_new_rows
+from parallel_trainer.interface.events import Emit, Notice
+from parallel_trainer.interface.requests import ModelRequest, pick_trial
+from parallel_trainer.interface.results import FoldResult
+from parallel_trainer.processes.fork_server import ForkServer
+from parallel_trainer.processes.signals import StopRequest
+from parallel_trainer.runs.fold_result import stored_results
+from parallel_trainer.runs.preprocessing import read_preprocessing
+from parallel_trainer.runs.provenance import current_platform
+from parallel_trainer.runs.record import differences
+from parallel_trainer.runs.tensor_files import read_tensors
+from parallel_trainer.text import listing
+from parallel_trainer.training.fold import Fold
+from parallel_trainer.training.trial import Trial
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    fold: FoldId
+    result: FoldResult
+    weights: Path
+    epoch: int
+
+
+class SavedModels:
+    """The finished folds of one trial that a request picks."""
+
+    def __init__(self, request: ModelRequest, emit: Emit) -> None:
+        self.recorded = RecordedRun(request, emit)
+        self.run, self.loader = self.recorded.folder, self.recorded.loader
+        self.number = pick_trial(request.trial, len(self.run.trial_numbers))
+        self.config = _without_training_parts(self.recorded.config(self.number))
+        self.splits = self.run.splits()
+        self._request, self._emit = request, emit
+        self.models = self._pick()
+        self.preprocessing = read_preprocessing(self.run.fold(self.number, self.models[0].fold).preprocessing)
+        if changes := differences(self.run.record["platform"], current_platform()):
+            emit(Notice(f"The platform is not the run's ({'; '.join(changes)}), so last digits may differ.", True))
+
+    def other_rows(self, location: NewRows, *, labelled: bool) -> Source:
+        request, config, known = self._request, self.config, self.preprocessing
+        source = load_new_rows(location, config, self.loader, known, request.overrides, labelled=labelled)
+        for warning in warnings_of(source):
+            self._emit(Notice(warning, warning=True))
+        return source
+
+    def on_engines(
+        self, trial: Trial, models: list[SavedModel], rows: int
+    ) -> Iterator[tuple[SavedModel, Fold, LocalEngine]]:
+        """Yield each model on an engine, with its own fold's preprocessing, to score about `rows` rows."""
+        threads = max(1, min(self._request.threads, rows // self.config.evaluation.shard_size))
+        with ExitStack() as stack:
+            context = SimpleNamespace(trials={trial.number: trial})
+            fork_server = stack.enter_context(closing(ForkServer(context))) if threads > 1 else None
+            for model in models:
+                scalings = read_preprocessing(self.run.fold(self.number, model.fold).preprocessing).scalings
+                sample = np.arange(min(2, trial.source.description.rows))  # for lazy layers
+                fold = Fold(trial, model.fold, FoldRows(sample, NO_ROWS), scalings)
+                with LocalEngine(fold, LocalHost(threads, StopRequest(), self._emit), fork_server) as engine:
+                    engine.flat_model.edit(functools.partial(_load, model.weights))
+                    yield model, fold, engine
+
+    def _pick(self) -> list[SavedModel]:
+        finished = {
+            FoldId.parse(result.label): result
+            for result in stored_results(self.run, self.number)
+            if result.status == "finished" and not result.nested_fold
+        }
+        if self._request.fold is not None:
+            chosen = [pick_fold(self._request.fold, self.splits.count)]
+        else:
+            chosen = [fold for fold in finished if fold != ALL] or [ALL]
+        if chosen[0] not in finished:
+            which = "no finished fold" if self._request.fold is None else f"not finished fold {chosen[0]}"
+            others = f" Finished: {listing(finished)}." if finished else ""
+            raise InputError(f"{self.run.path} has {which}. Train it first.{others}")
+        if self._request.fold is None and chosen != [ALL] and len(chosen) < self.splits.count:
+            self._emit(
+                Notice(f"Only {len(chosen)} of {self.splits.count} folds are finished: {listing(chosen)}.", True)
+            )
+        folders = {fold: self.run.fold(self.number, fold) for fold in chosen}
+        return [SavedModel(f, finished[f], folders[f].weights, finished[f].reported_epoch or 0) for f in chosen]
+
+
+def _without_training_parts(config: Config) -> Config:
+    data = config.data.model_copy(update={"transform": None})
+    return config.model_copy(update={"data": data, "optimizer": Optimizer(), "schedule": None})
+
+
+def _load(path: Path, model: torch.nn.Module) -> None:
+    try:
+        model.load_state_dict(read_tensors(path))
+    except RuntimeError as error:
+        raise InputError(f"{path} does not fit the model. Give the model that the run trained.\n{error}") from None

@@ -1,0 +1,110 @@
+"""What a run tells whoever is watching, and the plain lines that say it."""
+
+import copy
+import traceback
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from parallel_trainer.interface.results import Figures, FoldResult, HistoryLine
+
+
+class Notice(NamedTuple):
+    text: str
+    warning: bool = False
+
+
+class Planned(NamedTuple):
+    """Training is about to begin."""
+
+    folds: int
+    several_trials: bool
+
+
+class Advance(NamedTuple):
+    """How far a fold has come. Sent a few times a second."""
+
+    trial: int
+    fold: str
+    epoch: int
+    epochs: int
+    steps: int
+    total_steps: int
+    loss: float | None
+
+
+@dataclass(frozen=True)
+class Event:
+    """What a callback is given after each epoch and each fold. An event may repeat after a crash."""
+
+    kind: Literal["epoch", "fold"]
+    run: Path
+    trial: int
+    fold: int | Literal["all"]
+    nested_fold: int | None
+    settings: Mapping[str, Any]
+    """The trial's values from `grid` and `search`."""
+    epoch: int
+    history: HistoryLine | None = None
+    """After an epoch: its line of history.jsonl."""
+    result: FoldResult | None = None
+    """After a fold."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.fold}.{self.nested_fold}" if self.nested_fold else str(self.fold)
+
+
+Message = Notice | Planned | Advance | Event
+Emit = Callable[[Message], None]
+Callback = Callable[[Event], object]
+
+
+def call_back(callbacks: Iterable[Callback], event: Event, emit: Emit) -> None:
+    """Give each callback a copy of the event. One that raises is reported, and training goes on."""
+    for callback in callbacks:
+        try:
+            callback(copy.deepcopy(event))
+        except Exception:
+            emit(Notice(f"A callback failed, and training goes on.\n{traceback.format_exc().rstrip()}", warning=True))
+
+
+def name_fold(trial: int, fold: object, several_trials: bool) -> str:
+    return f"trial {trial} fold {fold}" if several_trials else f"fold {fold}"
+
+
+def describe(message: Notice | Event) -> str:
+    if isinstance(message, Notice):
+        return f"Warning: {message.text}" if message.warning else message.text
+    name = name_fold(message.trial, message.label, bool(message.settings))
+    if line := message.history:
+        words = [f"{name} epoch {message.epoch}:", format_figures(line["train"], "train ")]
+        words += [format_figures(line["validation"] or {}), f"lr {line['lr']:.3g}"]
+        words += [f"regime {line['regime']}" * (line["regime"] > 1), _format_seconds(line["seconds"])]
+        return "  ".join(filter(None, [*words, "*" * line["best"]]))
+    result = message.result
+    assert result is not None
+    if result.error:
+        return f"{name} failed: {result.error}"
+    figures = filter(None, [format_figures(result.metrics or {}), format_figures(result.test_metrics or {}, "test ")])
+    return "  ".join([f"{name} finished after epoch {result.epochs}:", *figures, f"fingerprint {result.fingerprint}"])
+
+
+def _format_seconds(seconds: Mapping[str, float]) -> str:
+    text = f"{seconds['total']:.2f} s"
+    if "step_total" in seconds:
+        total, reading, computing = (1000 * seconds[f"step_{name}"] for name in ("total", "reading", "computing"))
+        text += f" ({total:.1f} ms a step: {reading:.1f} reading, {computing:.1f} computing)"
+    return f"{text}, {seconds['left']:.0f} s left"
+
+
+def format_figures(figures: Figures, prefix: str = "") -> str:
+    return "  ".join(f"{prefix}{name} {format_figure(value)}" for name, value in figures.items())
+
+
+def format_figure(value: float | None, spread: float | None = None) -> str:
+    if value is None:
+        return "undefined"
+    form = ".4f" if value == 0 or 1e-3 <= abs(value) < 1e5 else ".3e"
+    return f"{value:{form}}" if spread is None else f"{value:{form}} ± {spread:{form}}"

@@ -1,0 +1,212 @@
+"""What the commands return. Their fields are those of the `--json` output."""
+
+import hashlib
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
+
+if TYPE_CHECKING:
+    import numpy as np
+    import pandas
+
+Figures = dict[str, float | None]
+"""Losses and metrics by name. An undefined figure is None."""
+
+
+class HistoryLine(TypedDict):
+    """An epoch's line of history.jsonl."""
+
+    epoch: int
+    regime: int
+    steps: int
+    lr: float
+    train: Figures
+    validation: Figures | None
+    best: bool
+    fingerprint: str
+    seconds: dict[str, float]
+
+
+@dataclass(frozen=True)
+class FoldResult:
+    trial: int
+    fold: int | Literal["all"]
+    status: Literal["finished", "failed", "unfinished"]
+    epochs: int = 0
+    """The last epoch that was trained."""
+    fingerprint: str | None = None
+    metrics: Figures | None = None
+    """On the held-out rows."""
+    test_metrics: Figures | None = None
+    weights: Path | None = None
+    predictions: Path | None = None
+    reported_epoch: int | None = None
+    """The epoch whose model the figures and files are of."""
+    best_epoch: int | None = None
+    stopped_early: bool = False
+    optimistic: bool = False
+    """The held-out rows chose the epoch, so `metrics` flatter the model. `split.inner` cures that."""
+    initial_fingerprint: str | None = None
+    nested_fold: int | None = None
+    error: str | None = None
+
+    @property
+    def label(self) -> str:
+        return f"{self.fold}.{self.nested_fold}" if self.nested_fold else str(self.fold)
+
+
+@dataclass(frozen=True)
+class TrialResult:
+    """Means and standard deviations (ddof 1) over folds. They are None unless every fold gave a figure."""
+
+    trial: int
+    settings: dict[str, Any]
+    mean: Figures
+    std: Figures
+    test_mean: Figures | None = None
+    test_std: Figures | None = None
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """Trials that differ only in their seed, pooled: each fold's figure is first averaged over the seeds."""
+
+    rank: int | None
+    trials: list[int]
+    settings: dict[str, Any]
+    metric: str
+    mean: float | None
+    std: float | None
+    """Over folds."""
+    seed_std: float | None
+    """Of the trials' means."""
+
+
+@dataclass(frozen=True)
+class NestedScore:
+    """Each fold's figure for the candidate that its nested folds chose: an unbiased score for the search."""
+
+    metric: str
+    mean: float | None
+    std: float | None
+    folds: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class RunResult:
+    run: Path
+    folds: list[FoldResult]
+    trials: list[TrialResult]
+    ranking: list[Candidate] = field(default_factory=list)
+    nested: NestedScore | None = None
+    nested_folds: list[FoldResult] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        """Whether every fold finished."""
+        return all(fold.status == "finished" for fold in self.folds + self.nested_folds)
+
+    @property
+    def fingerprint(self) -> str | None:
+        """A single fold's own fingerprint; for several, the SHA-256 of theirs, one to a line."""
+        prints = [fold.fingerprint for fold in self.folds + self.nested_folds]
+        if len(prints) == 1:
+            return prints[0]
+        return hashlib.sha256("".join(f"{p}\n" for p in prints).encode()).hexdigest() if all(prints) else None
+
+    def table(self) -> "pandas.DataFrame":
+        """Return a row for each fold, with its trial's settings and its figures."""
+        import pandas
+
+        settings = {trial.trial: trial.settings for trial in self.trials}
+        return pandas.DataFrame(
+            {
+                "trial": fold.trial,
+                "fold": fold.fold,
+                **settings[fold.trial],
+                "status": fold.status,
+                "epochs": fold.epochs,
+                **(fold.metrics or {}),
+                **{f"test_{name}": value for name, value in (fold.test_metrics or {}).items()},
+                "fingerprint": fold.fingerprint,
+            }
+            for fold in self.folds
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return what `--json` prints."""
+        return {**as_json(self), "fingerprint": self.fingerprint}
+
+
+def unexpected(fingerprint: str | None, expected: str | None) -> str | None:
+    """Return a complaint if a fingerprint does not begin as `--expect` says."""
+    if (fingerprint or "").startswith(expected or ""):
+        return None
+    return f"Expected the fingerprint {expected}, but got {fingerprint or 'none'}. `diff` shows where two runs part."
+
+
+def as_json(result: Any) -> dict[str, Any]:
+    """Return a dataclass as plain data, with paths as text."""
+    return asdict(result, dict_factory=lambda items: {k: str(v) if isinstance(v, Path) else v for k, v in items})
+
+
+@dataclass(frozen=True)
+class Predictions:
+    run: Path
+    trial: int
+    folds: list[int | Literal["all"]]
+    """The folds whose probabilities or values were averaged."""
+    output: Path | None
+    rows: int
+    predictions: Any
+    """An array of the user's own labels, of 0 and 1 for each of several labels, or of values.
+
+    For a model that gives a dict, a dict of its mean raw outputs."""
+    probabilities: "np.ndarray | None" = None
+    classes: "np.ndarray | None" = None
+    ids: "np.ndarray | None" = None
+    """Each row's `data.id`, where the rows came with one."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return what `--json` prints."""
+        output = self.output and str(self.output)
+        return {
+            "run": str(self.run),
+            "trial": self.trial,
+            "folds": self.folds,
+            "rows": self.rows,
+            "output": output,
+        }
+
+
+@dataclass(frozen=True)
+class Side:
+    """One side of a comparison: the trials of a run that differ only in their seed."""
+
+    run: Path
+    trials: list[int]
+    settings: dict[str, Any]
+    scores: list[float]
+    """For each fold, the mean over the seeds."""
+    mean: float
+    seed_std: float | None
+    """The spread of the seeds' means; None for a single seed."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """B minus A, paired by fold, with Nadeau and Bengio's correction for the overlap of training sets."""
+
+    metric: str
+    higher_is_better: bool | None
+    folds: list[int]
+    a: Side
+    b: Side
+    difference: float
+    interval: tuple[float, float] | None
+    """At 95%."""
+    t: float | None
+    p: float | None
+    """Two-sided."""
+    verdict: str
+    cautions: list[str]

@@ -1,0 +1,166 @@
+"""Finds the callables that a config names, and keeps track of the user's files that they come from."""
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import sys
+import sysconfig
+import traceback
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from parallel_trainer.config.sections import Part, is_object
+from parallel_trainer.errors import InputError
+from parallel_trainer.seeds import Purpose, seed_globals
+from parallel_trainer.text import suggest
+
+_NOT_THE_USERS = (Path(__file__).resolve().parents[1], Path(sysconfig.get_path("stdlib")).resolve())
+
+
+class PartLoader:
+    """Loads parts by name.
+
+    `folder` is where relative file names start. `objects` holds what was handed to the Python API.
+    `copies` redirects the files named in the config to their copies in a run folder.
+    """
+
+    def __init__(
+        self, folder: Path, objects: Mapping[str, Any] | None = None, copies: Mapping[str, Path] | None = None
+    ) -> None:
+        self.folder = folder
+        self.objects = objects or {}
+        self.files: dict[str, Path] = {}  # each file named so far, by the name that the config gives it
+        self.user_modules: dict[Path, str] = {}  # these and the user's files that they import, with import names
+        self._copies = copies or {}
+        self._modules: dict[str, ModuleType] = {}
+
+    def object(self, name: str, key: str) -> Any:
+        """Return what was handed to the Python API under a name such as `<model>`."""
+        if name not in self.objects:
+            argument = "data" if key in ("data.path", "data.dataset") else key
+            raise InputError(
+                f"{key} was a Python object, which a run folder does not store. "
+                f'Use the Python API, and pass it again with set={{"{argument}": ...}}.'
+            )
+        return self.objects[name]
+
+    def find(self, part: Part, key: str) -> Any:
+        """Return what the part's name refers to."""
+        if is_object(part.name):
+            return self.object(part.name, key)
+        location, _, attribute = part.built_in.get(part.name, part.name).rpartition(":")
+        if location not in self._modules:
+            self._modules[location] = self._import(location, key)
+        found: Any = self._modules[location]
+        for name in attribute.split("."):
+            if not hasattr(found, name):
+                offered = [n for n, value in vars(found).items() if callable(value) and n[0] != "_"]
+                raise InputError(f'{location} has no "{name}". {suggest(name, offered)}', key)
+            found = getattr(found, name)
+        return found
+
+    def function(self, part: Part, key: str) -> Callable[..., Any]:
+        """Return a part that is called with data: a class is instantiated, a function is given its `args`."""
+        found = self.find(part, key)
+        check_arguments(found, part, key, complete=inspect.isclass(found))
+        if inspect.isclass(found):
+            seed_globals(0, Purpose.IMPORT)
+            instance: Any = found(**part.args)
+            return instance
+        return functools.partial(found, **part.args) if part.args else found
+
+    def _import(self, location: str, key: str) -> ModuleType:
+        before = set(sys.modules)
+        seed_globals(0, Purpose.IMPORT)
+        try:
+            if location.endswith(".py"):
+                module = self._import_file(self._copies.get(location, self.folder / Path(location).expanduser()), key)
+                self.files[location] = Path(str(module.__file__))
+            else:
+                _add_to_path(self.folder)
+                module = importlib.import_module(location)
+        except InputError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise InputError(_import_failure(location, error), key) from None
+        torch.set_num_threads(1)  # the module may have asked for more
+        for loaded in [module, *(sys.modules[name] for name in sorted(set(sys.modules) - before))]:
+            if path := user_file(loaded):
+                name = path.stem if loaded is module and location.endswith(".py") else loaded.__name__
+                self.user_modules.setdefault(path, name)
+        return module
+
+    @staticmethod
+    def _import_file(path: Path, key: str) -> ModuleType:
+        path = path.resolve()
+        if not path.is_file():
+            raise InputError(f"{path} does not exist. Paths are relative to the config's folder.", key)
+        _add_to_path(path.parent)
+        name = path.stem
+        # Under its own name the file is shared with siblings that import it, but it must not replace another.
+        while name in sys.modules and user_file(sys.modules[name]) != path:
+            name += "_"
+        if name not in sys.modules:
+            spec = importlib.util.spec_from_file_location(name, path)
+            assert spec is not None
+            module = sys.modules[name] = importlib.util.module_from_spec(spec)
+            # Compiled afresh: cached bytecode misses an edit of equal length made within the same second.
+            exec(compile(path.read_bytes(), path, "exec"), vars(module))
+        return sys.modules[name]
+
+
+def user_file(module: object) -> Path | None:
+    """Return a module's source file, unless it belongs to Python, to this package or to an installed one."""
+    name = getattr(module, "__dict__", {}).get("__file__")
+    if not isinstance(name, str) or not name.endswith(".py") or "-packages" in name:
+        return None
+    path = Path(name).resolve()
+    return path if path.is_file() and not any(map(path.is_relative_to, _NOT_THE_USERS)) else None
+
+
+def takes(function: Callable[..., Any], parameter: str) -> bool:
+    try:
+        return parameter in inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return False
+
+
+def check_arguments(function: Any, part: Part, key: str, *, complete: bool, supplied: str = "") -> None:
+    """Refuse `args` that the callable cannot take and, if they must be `complete`, those that it lacks."""
+    if not callable(function):
+        raise InputError(f"{part.name} is a {type(function).__name__}, not a function or class.", key)
+    try:
+        parameters = inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return
+    named = {
+        name: parameter
+        for name, parameter in parameters.items()
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY) and name != supplied
+    }
+    if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for name in part.args:
+            if name not in named:
+                advice = suggest(name, named) if named else "It takes none."
+                raise InputError(f'{part.name} has no argument "{name}". {advice}', f"{key}.args.{name}")
+    for name, parameter in named.items():
+        if complete and parameter.default is parameter.empty and name not in part.args:
+            raise InputError(f'{part.name} needs the argument "{name}". Set {key}.args.{name}.', key)
+
+
+def _add_to_path(folder: Path) -> None:
+    # Last, so that a user's `random.py` cannot shadow a library that is imported later.
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+
+
+def _import_failure(location: str, error: BaseException) -> str:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+    place = f" at {frames[0].filename}:{frames[0].lineno}" if frames else ""
+    cure = "Install what is missing, or correct the name." if isinstance(error, ImportError) else "Mend it there."
+    return f"Importing {location} failed{place} with {type(error).__name__}: {error}. {cure}"

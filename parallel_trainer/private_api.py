@@ -1,0 +1,106 @@
+"""Every use of a name that PyTorch, Dask or Python does not promise to keep. A test holds each to its meaning.
+
+Torch is imported where it is used, since a Dask worker loads this module and must not load torch.
+"""
+
+from collections.abc import Callable, MutableMapping, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor, nn
+
+
+def own_parameters(module: "nn.Module") -> MutableMapping[str, Any]:
+    """Return the live mapping behind a module's parameter attributes. Writing to it passes no check or hook."""
+    return module._parameters
+
+
+def own_buffers(module: "nn.Module") -> MutableMapping[str, Any]:
+    """As `own_parameters`, for its buffers."""
+    return module._buffers
+
+
+def is_persistent(module: "nn.Module", buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def batch_norm_class() -> Any:
+    """Return the base class of every BatchNorm layer."""
+    from torch.nn.modules.batchnorm import _BatchNorm
+
+    return _BatchNorm
+
+
+def dropout_class() -> Any:
+    """Return the base class of every dropout layer."""
+    from torch.nn.modules.dropout import _DropoutNd
+
+    return _DropoutNd
+
+
+def is_rnn_weight_cache(attribute: str) -> bool:
+    """Tell the plain attributes in which a recurrent layer lists its own parameters."""
+    return attribute.startswith("_flat_weight")
+
+
+def write_count(tensor: "Tensor") -> int:
+    """Return a number that rises with each write in place."""
+    return tensor._version
+
+
+def set_data(tensor: "Tensor", data: "Tensor") -> None:
+    """Point a tensor at other memory, even if its class overrides `.data`."""
+    import torch
+
+    torch._C.TensorBase.data.__set__(tensor, data)  # type: ignore[attr-defined]
+
+
+def memory_format(tensor: "Tensor") -> "torch.memory_format":
+    """Return the format that torch's kernels take a tensor to have, also where its strides fit both."""
+    from torch._prims_common import suggest_memory_format
+
+    return suggest_memory_format(tensor)
+
+
+def foreach_copy(targets: Sequence["Tensor"], sources: Sequence["Tensor"]) -> None:
+    import torch
+
+    torch._foreach_copy_(targets, sources)  # type: ignore[arg-type]
+
+
+def foreach_add(targets: Sequence["Tensor"], sources: Sequence["Tensor"]) -> None:
+    import torch
+
+    torch._foreach_add_(targets, sources)  # type: ignore[call-overload]
+
+
+def fused_step(rule: str) -> Callable[..., None]:
+    """Return the kernel behind `torch.optim`'s `fused=True`, for "sgd", "adam" or "adamw"."""
+    import torch
+
+    return getattr(torch, f"_fused_{rule}_")
+
+
+def release_cuda_ipc_counter(handle: Any, offset: int) -> None:
+    """Count off a reference to shared CUDA memory, as its receiver would have done had it not died."""
+    import torch
+
+    torch.UntypedStorage._release_ipc_counter_cuda(handle, offset)
+
+
+def dask_cancellation(worker: Any) -> Callable[[], bool]:
+    """Within a Dask task, return a function that tells whether the task has been cancelled."""
+    task = worker.state.tasks[worker.get_current_task()]
+    return lambda: task.state == "cancelled"
+
+
+def metadata_folder(distribution: metadata.Distribution) -> Path:
+    return getattr(distribution, "_path", Path())
+
+
+def memory_map(array: Any) -> Any:
+    """Return the `mmap` behind a NumPy array, or None."""
+    return getattr(array, "_mmap", None)

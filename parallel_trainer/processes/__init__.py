@@ -1,0 +1,1 @@
+"""Starting, stopping and talking to processes. Nothing here knows of training."""

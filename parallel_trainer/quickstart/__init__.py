@@ -1,0 +1,1 @@
+"""`inspect` and `init`: from a data file to a first config."""

@@ -1,0 +1,223 @@
+"""Guesses, for `init`, which arrays or columns are inputs, targets, groups and ids. Every guess is said aloud."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from parallel_trainer.config.data import Data
+from parallel_trainer.data.formats import images
+from parallel_trainer.data.formats.open import ArrayFile
+from parallel_trainer.data.inputs import Input, default_columns, unfit_as_categories
+from parallel_trainer.data.tables.table import Column, Table
+from parallel_trainer.data.targets import Targets
+from parallel_trainer.errors import InputError
+from parallel_trainer.text import listing
+
+_TARGET_WORDS = {"y", "target", "targets", "label", "labels", "class", "outcome", "response"}
+_INPUT_WORDS = {"x", "data", "input", "inputs", "image", "images", "features"}
+_GROUP_WORDS = {"group", "subject", "patient", "participant", "speaker", "person", "animal", "user", "customer", "clip"}
+_ID_WORDS = {"id", "ids", "no", "nr", "uuid", "index", "idx"}
+_HELD_OUT_WORDS = {"test", "val", "valid", "validation"}
+_SAMPLE_ROWS, _MOST_COLUMNS = 2000, 500  # of the search for a column that gives the target away
+
+
+@dataclass
+class Roles:
+    settings: dict[str, Any]
+    """Keys of the config's `data` section."""
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def guess_roles(file: ArrayFile, data: Data) -> Roles:
+    """Fill in what `data` does not set itself."""
+    return _table_roles(file.table, data) if file.table else _array_roles(file, data)
+
+
+def giveaways(entry: Input, targets: Targets) -> list[str]:
+    """Return the columns from which alone a small tree predicts unseen rows almost without error."""
+    from sklearn.metrics import balanced_accuracy_score, r2_score
+    from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
+
+    if entry.categories is None or targets.values is None or targets.values.ndim > 1 or len(entry.values) < 20:
+        return []
+    rows = np.random.default_rng(0).permutation(len(entry.values))[:_SAMPLE_ROWS]
+    fitted, scored, truth = rows[::2], rows[1::2], targets.values
+    tree = DecisionTreeClassifier if targets.classes else DecisionTreeRegressor
+    score = balanced_accuracy_score if targets.classes else r2_score
+    found = []
+    with warnings.catch_warnings(action="ignore"):
+        for at, name in enumerate(entry.names[:_MOST_COLUMNS]):
+            column = entry.values[:, [at]].clip(-1e30, 1e30)
+            model = tree(max_leaf_nodes=64, random_state=0).fit(column[fitted], truth[fitted])
+            if score(truth[scored], model.predict(column[scored])) >= 0.99:
+                found.append(name)
+    return found
+
+
+def _table_roles(table: Table, data: Data) -> Roles:
+    roles, given = Roles({}), data.model_fields_set
+    if table.verbatim:
+        return roles
+    if "targets" in given:
+        targets = [table.column(name, "data.targets").name for name in data.target_names]
+    else:
+        targets = _guess_targets(table)
+        roles.warnings.append(f"The target is taken to be {_quoted(targets)}. If it is not, run init with --target.")
+    roles.settings["targets"] = targets if len(targets) > 1 else targets[0]
+    if "inputs" in given:
+        return roles
+    excluded, categorical, pictures = list(data.exclude), list(data.categorical), []
+    candidates = default_columns(table, data.model_copy(update=roles.settings))
+    for name in candidates:
+        column = table.columns[name]
+        if images.lists_images(column):
+            pictures.append(name)
+        elif name in categorical:
+            continue
+        elif not (data.groups or "groups" in roles.settings) and _is_group(name, column.labels()):
+            roles.settings["groups"] = name
+            roles.notes.append(f'Rows with the same "{name}" stay on one side of each split.')
+        elif _is_id(column) and not (data.id or "id" in roles.settings):
+            roles.settings["id"] = name
+            roles.notes.append(f'"{name}" looks like an id, so it is not an input. It is copied to the predictions.')
+        elif reason := _unfit(column):
+            excluded.append(name)
+            roles.notes.append(f'"{name}" is left out: it {reason}.')
+        elif _has_many_strays(column):
+            categorical.append(name)
+            roles.notes.append(f'"{name}" has a few values, some of them text, so it is taken as categories.')
+    taken = {*excluded, roles.settings.get("id"), roles.settings.get("groups")}
+    if taken >= set(candidates):
+        cure = "Add columns of numbers or categories, or read text with data.dataset."
+        raise InputError(" ".join([f"No column of {table.files[0][0]} can be an input.", *roles.notes, cure]))
+    if pictures:
+        roles.notes = [note for note in roles.notes if note.startswith("Rows")]
+        roles.notes.append(f'The input is the image that "{pictures[0]}" names. Other columns are left out.')
+        roles.settings["inputs"] = pictures[0]
+    else:
+        roles.settings |= {key: names for key, names in (("exclude", excluded), ("categorical", categorical)) if names}
+    return roles
+
+
+def _guess_targets(table: Table) -> list[str]:
+    columns = [
+        column for name, column in table.columns.items() if name not in table.non_input_columns and not _is_id(column)
+    ]
+    columns = [column for column in columns if not images.lists_images(column)] or list(table.columns.values())
+    if named := [column.name for column in columns if column.name.lower() in _TARGET_WORDS]:
+        return named[-1:]
+    flags = [column.name for column in columns if set(column.labels()) == {"0", "1"}]
+    if 3 <= len(flags) < len(columns) / 2 and flags == [column.name for column in columns[-len(flags) :]]:
+        return flags
+    complete = [column for column in (columns[-1], columns[0]) if not column.missing.any()]
+    classes = [c for c in complete if len(set(c.cells)) == 2 or (c.kind == "text" and not unfit_as_categories(c))]
+    return [(classes or complete or columns[-1:])[0].name]
+
+
+def _is_id(column: Column) -> bool:
+    labels = column.labels()
+    distinct = len(set(labels)) / len(labels)
+    if set(_words(column.name)[-1:]) & _ID_WORDS:
+        return distinct > 0.9
+    if column.kind != "number" or distinct < 0.9 or len(labels) < 20 or not all(map(str.isdecimal, labels)):
+        return False
+    numbers = labels.astype(np.float64)
+    counts_off = distinct == 1 and np.ptp(numbers) == len(numbers) - 1
+    return counts_off or (not column.table.has_header and numbers.min() >= 10_000)
+
+
+def _is_group(name: str, labels: np.ndarray) -> bool:
+    words = {word.removesuffix("s") for word in _words(name)} - _ID_WORDS
+    return len(words) == 1 and words <= _GROUP_WORDS and 5 <= len(set(labels.flat)) < len(labels) and all(labels != "")
+
+
+def _unfit(column: Column) -> str | None:
+    distinct = len(set(column.labels()))
+    if distinct == 1:
+        return "is empty" if column.missing.all() else "is the same in every row"
+    if _is_id(column) or (set(_words(column.name)[-1:]) & {"id", "uuid"} and distinct > 20):
+        return "looks like an id"
+    if _has_many_strays(column) and distinct > 20:
+        return f'mixes numbers with text such as "{column.strays[0][:40]}"'
+    return None if column.kind in ("number", "truth") else unfit_as_categories(column)
+
+
+def _has_many_strays(column: Column) -> bool:
+    """A few bad cells, or one word among many numbers, are for the user to mend; these are the column's nature."""
+    is_common = len(column.strays) > max(2, len(column.cells) / 20)
+    return is_common and (len(set(column.strays)) > 2 or len(set(column.cells)) <= 10)
+
+
+def _array_roles(file: ArrayFile, data: Data) -> Roles:
+    roles, given, shapes, refusals = Roles({}), data.model_fields_set, {}, []
+    for name in sorted(file.names(), key=_likeliest_first):
+        try:
+            found = file.find(name, "data.path")
+            shapes[name] = found.shape, found.dtype.kind != "U"
+        except InputError as error:
+            refusals.append(error)
+    if not shapes:
+        raise refusals[0] if refusals else InputError(f"{file.label} holds no arrays. Check that it is the right file.")
+    targets = data.target_names
+    if "targets" not in given:
+        targets = [name for name in shapes if set(_words(name)) & _TARGET_WORDS and "names" not in name][:1]
+        if not targets:
+            message = f"It is not clear which array of {file.label} is the target. Name it with --target."
+            raise InputError(f"{message} It has: {listing(file.names(), limit=30)}.")
+        if targets != ["y"]:
+            roles.warnings.append(
+                f"The target is taken to be {_quoted(targets)}. If it is not, run init with --target."
+            )
+    roles.settings["targets"] = targets if len(targets) > 1 else targets[0]
+    if "inputs" in given:
+        return roles
+    shape = file.find(targets[0], "data.targets").shape
+    rows = max(shape) if max(shape) == np.prod(shape) else shape[0]
+    fitting = [n for n, (shape, numbers) in shapes.items() if numbers and rows in shape and n not in targets]
+    fitting.sort(key=lambda name: (not set(_words(name)) & _INPUT_WORDS, -np.prod(shapes[name][0])))
+    if not fitting:
+        raise (
+            refusals[0]
+            if refusals
+            else InputError(f'{file.label} has no other array with the {rows:,} rows of "{targets[0]}".')
+        )
+    roles.settings = {"inputs": fitting[0], **roles.settings}
+    if (axis := shapes[fitting[0]][0].index(rows)) and "row_axis" not in given:
+        roles.settings["row_axis"] = {fitting[0]: axis}
+    others = [name for name, (shape, _) in shapes.items() if shape[0] == rows and name not in (fitting[0], *targets)]
+    for name in list(others):
+        with suppress(InputError):
+            if np.prod(shapes[name][0]) != rows:
+                continue
+            labels = file.read(name, "data.path").astype(str).reshape(-1)
+            if _words(name)[-1:] in (["lengths"], ["length"]) and len(shapes[fitting[0]][0]) == 3:
+                roles.settings["inputs"] = [fitting[0], name]
+                others.remove(name)
+            elif _is_group(name, labels) and not (data.groups or "groups" in roles.settings):
+                roles.settings["groups"] = name
+                roles.notes.append(f'Rows with the same "{name}" stay on one side of each split.')
+            elif set(_words(name)[-1:]) & _ID_WORDS and len(set(labels)) == rows:
+                roles.settings.setdefault("id", name)
+    if unused := [
+        name for name in others if name not in (*roles.settings.values(), data.groups, data.id, data.weights)
+    ]:
+        roles.notes.append(f"Not used: {_quoted(unused)}.")
+    return roles
+
+
+def _likeliest_first(name: str) -> tuple[bool, int]:
+    return bool(set(_words(name)) & _HELD_OUT_WORDS), len(_words(name))
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+
+
+def _quoted(names: Sequence[str]) -> str:
+    return listing(f'"{name}"' for name in names)

@@ -1,0 +1,161 @@
+"""`init`: writes a short config that suits the data. The data is loaded with it first, so it is known to work."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from parallel_trainer.config.keys import with_settings
+from parallel_trainer.config.loading import ConfigFile, check_config
+from parallel_trainer.data.array_source import ArraySource
+from parallel_trainer.data.formats.open import open_arrays
+from parallel_trainer.data.inputs import Input
+from parallel_trainer.data.loading import load_source
+from parallel_trainer.data.source import Description
+from parallel_trainer.data.splitting.splitters import default_kind
+from parallel_trainer.errors import InputError
+from parallel_trainer.experiment.prepare import prepare, summarise_data
+from parallel_trainer.interface.events import Emit, Notice
+from parallel_trainer.parts.loader import PartLoader
+from parallel_trainer.quickstart.guess_roles import Roles, giveaways, guess_roles
+from parallel_trainer.quickstart.inspect import data_settings, location_of
+from parallel_trainer.runs.atomic import write_text
+
+_BARE = re.compile(r"(?!(?i:true|false|null)$)([A-Za-z_/]|\.\./)[A-Za-z0-9_./-]*")
+_COMMENTS = {
+    "data.path": "relative to this file",
+    "data.exclude": "every other column is an input",
+    "data.normalize": "fitted on each fold's training rows",
+    "data.normalize_targets": "scores and predictions stay in the data's units",
+    "data.images": "height and width",
+}
+
+
+def write_first_config(
+    data: Path, targets: Sequence[str], output: Path | None, overrides: Mapping[str, Any], emit: Emit
+) -> Path:
+    output = output or Path(f"{re.sub(r'[*?:]', '_', Path(data.absolute().name).stem)}.yaml")
+    if targets:
+        overrides = {"data.targets": list(targets) if len(targets) > 1 else targets[0], **overrides}
+    settings = data_settings(data, overrides)
+    with open_arrays(location_of(data), "data.path", settings) as file:
+        roles = guess_roles(file, settings)
+    folder = output.absolute().parent
+    start = {"data": {"path": _as_seen_from(data, folder), **roles.settings}, "model": "mlp"}
+
+    def checked(document: Mapping[str, Any]) -> Any:
+        return check_config(ConfigFile(output.stem, folder, "", with_settings(document, overrides)), {})
+
+    source = load_source(checked(start).trials[0], PartLoader(folder))
+    assert isinstance(source, ArraySource)
+    document, comments = _design(source, start["data"], roles)
+    experiment = prepare(checked(document), {}, roles.warnings.append)
+    for name in giveaways(source.inputs[-1], source.description.targets):
+        roles.warnings.append(
+            f'"{name}" alone gives the target away. If it will not be known at prediction, list it in data.exclude.'
+        )
+    text = _text(with_settings(document, overrides), comments, roles)
+    if output.exists() and (output.is_dir() or output.read_bytes() != text.encode()):
+        raise InputError(f"{output} exists already, and would be lost. Remove it, or choose another --output.")
+    write_text(output, text)
+    emit(Notice(summarise_data(experiment.trials[1])))
+    for notice in [*map(Notice, roles.notes), *(Notice(warning, True) for warning in roles.warnings)]:
+        emit(notice)
+    return output
+
+
+def _design(source: ArraySource, keys: Any, roles: Roles) -> tuple[dict[str, Any], dict[str, str]]:
+    """Return the config, and a comment for some of its keys."""
+    data, first = source.description, source.inputs[0]
+    keys = {**keys, "task": data.targets.task, "normalize": "standard"}
+    if data.targets.task == "regression":
+        keys["normalize_targets"] = "standard"
+    if images := source.found.get("images"):
+        shrink = min(1, 64 / max(images.size))
+        keys["images"] = {"size": [max(1, round(side * shrink)) for side in images.size]}
+    model, train, steps = _model(source.inputs, keys["images"]["size"] if images else first.shape, data.rows)
+    shards = train["batch_size"] // train.get("shard_size", train["batch_size"])
+    comment = (
+        f"each fold feeds {shards} workers" if shards > 1 else "too small a model to shard: folds feed the workers"
+    )
+    if first.values.dtype.kind == "i" and first.values.ndim == 2 and first.categories is None:
+        roles.warnings.append(
+            f'"{first.names[0]}" is taken as measurements. If it holds token ids, choose a model with an embedding.'
+        )
+    epochs = round(steps * train["batch_size"] / (0.8 * data.rows))
+    document = {
+        "data": keys,
+        "model": model,
+        "metrics": _metrics(data),
+        "split": _split(data),
+        "train": {"epochs": min(100, max(epochs, 8)), **train},
+        "optimizer": {"name": "adamw", "lr": 0.003},
+        "schedule": {"name": "cosine", "warmup": 0.05},
+    }
+    return document, _COMMENTS | {"train": comment}
+
+
+def _model(inputs: list[Input], shape: Sequence[int], rows: int) -> tuple[dict[str, Any], dict[str, int], int]:
+    """Return a model, the sizes of its batches and shards, and about how many steps it needs."""
+    if len(inputs) == 2 and inputs[1].shape == ():  # sequences and their lengths
+        return {"name": "lstm"}, {"batch_size": 64, "shard_size": 32}, 1000
+    if len(shape) > 1:
+        halvings = math.ceil(math.log2(max(shape) / 7))
+        widths = [16, 32, 64, 64, 64, 64][: max(2, halvings)]
+        return {"name": "cnn", "args": {"channels": widths, "dropout": 0.25}}, {"batch_size": 64, "shard_size": 16}, 500
+    hidden = [64, 32] if math.prod(shape) < 200 else [256, 64]
+    batch_size = 32 if rows < 2000 else 128 if rows < 100_000 else 512
+    return {"name": "mlp", "args": {"hidden": hidden, "dropout": 0.1}}, {"batch_size": batch_size}, 600
+
+
+def _metrics(data: Description) -> list[str]:
+    strata = data.targets.strata
+    if strata is None:
+        return {"regression": ["rmse", "r2"], "multilabel": ["f1", "accuracy"]}.get(data.targets.task, ["accuracy"])
+    counts = np.unique(strata, return_counts=True)[1]
+    return (
+        ["accuracy"] + ["balanced_accuracy"] * bool(counts.max() > 3 * counts.min()) + ["roc_auc"] * (len(counts) == 2)
+    )
+
+
+def _split(data: Description) -> dict[str, Any]:
+    strata = data.targets.strata
+    if strata is not None and np.unique(strata, return_counts=True)[1].max() < 5:
+        strata = None
+    units = data.rows if data.groups is None else len(np.unique(data.groups))
+    return {"kind": default_kind(strata, data.groups), "folds": max(2, min(5, units))}
+
+
+def _as_seen_from(data: Path, folder: Path) -> str:
+    if isinstance(location_of(data), str):
+        return str(data)
+    relative = os.path.relpath(data.absolute().parent.resolve() / data.name, folder.resolve())
+    return str(data.absolute()) if relative.startswith("../../") or not folder.exists() else relative
+
+
+def _text(document: Mapping[str, Any], comments: Mapping[str, str], roles: Roles) -> str:
+    def line(key: str, value: Any) -> str:
+        comment = f"  # {comments[key]}" if key in comments else ""
+        return f"{key.rpartition('.')[2]}: {_flow(value)}{comment}"
+
+    said = [*roles.notes, *(f"Warning: {warning}" for warning in roles.warnings)]
+    lines = ["# Written by `parallel-trainer init`. Train it with `parallel-trainer sweep`."]
+    lines += ["# " + "".join(c if c.isprintable() else " " for c in sentence) for sentence in said]
+    lines += ["data:", *(f"  {line(f'data.{key}', value)}" for key, value in document["data"].items())]
+    return "\n".join([*lines, *(line(key, value) for key, value in document.items() if key != "data"), ""])
+
+
+def _flow(value: Any) -> str:
+    """Write a value on one line. JSON is YAML, so its quoting is safe for any name."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{_flow(key)}: {_flow(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_flow, value)) + "]"
+    if isinstance(value, str) and _BARE.fullmatch(value):
+        return value
+    return json.dumps(value, ensure_ascii=not str(value).isprintable())

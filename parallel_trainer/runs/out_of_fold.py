@@ -1,0 +1,92 @@
+"""Each row's prediction from the fold that held it out, in row order."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import h5py
+import numpy as np
+
+from parallel_trainer.data.splitting.folds import FoldId
+from parallel_trainer.nested import leaves, map_leaves
+from parallel_trainer.objectives.estimates import estimates
+from parallel_trainer.runs.array_files import read_arrays, write_arrays
+from parallel_trainer.runs.csv_file import write_csv
+from parallel_trainer.runs.fold_result import stored_result
+from parallel_trainer.runs.folder import RunFolder
+from parallel_trainer.runs.prediction_columns import as_columns, labelled, target_labels
+from parallel_trainer.runs.preprocessing import read_preprocessing
+from parallel_trainer.training.evaluation.outputs import join
+from parallel_trainer.training.evaluation.spool import Spool
+
+_MOST_BYTES = 64 * 2**20
+_COPIED = ("rows", "outputs", "targets", "ids", "weights")
+
+
+def write_out_of_fold(run: RunFolder, trial: int, fold_count: int) -> None:
+    """Write out-of-fold.h5, and .csv where a row fits a line, once all of a trial's folds are finished."""
+    path, epochs = run.trial_path(trial) / "out-of-fold.h5", run.config(trial).train.epochs
+    folds = [FoldId(number) for number in range(1, fold_count + 1)]
+    if path.exists() or any(stored_result(run, trial, fold, epochs).status != "finished" for fold in folds):
+        return
+    if (arrays := gather(run, trial, folds)) is None:
+        if (arrays := _gather_row_by_row(run, trial, folds)) is not None:
+            write_arrays(path, arrays)
+        return
+    if isinstance(arrays["outputs"], np.ndarray):
+        targets = read_preprocessing(run.fold(trial, folds[0]).preprocessing).targets
+        arrays |= labelled(estimates(arrays["outputs"], targets.task), targets)
+        truth = target_labels(arrays["targets"], targets) if isinstance(arrays["targets"], np.ndarray) else None
+        if columns := as_columns(arrays | {"targets": truth}, run.config(trial).data):
+            write_csv(path.with_suffix(".csv"), columns)
+    write_arrays(path, arrays)
+
+
+def gather(run: RunFolder, trial: int, folds: Sequence[FoldId]) -> dict[str, Any] | None:
+    """Join the folds' predictions, by row and then by fold; None if they are too large for memory, or ragged."""
+    if sum(run.fold(trial, fold).predictions.stat().st_size for fold in folds) > _MOST_BYTES:
+        return None
+    pieces = []
+    for fold in folds:
+        stored = read_arrays(run.fold(trial, fold).predictions)
+        piece = {name: stored.get(name) for name in _COPIED}
+        if any(len(array) != len(stored["rows"]) for _, array in leaves(piece, "")):
+            return None
+        pieces.append(piece | {"folds": np.full(len(stored["rows"]), fold.number)})
+    joined = join(pieces)
+    if any(len(array) != len(joined["rows"]) for _, array in leaves(joined, "")):
+        return None
+    order = np.argsort(joined["rows"], kind="stable")
+    return map_leaves(lambda array: array[order], joined)
+
+
+def _gather_row_by_row(run: RunFolder, trial: int, folds: Sequence[FoldId]) -> dict[str, Any] | None:
+    """As `gather`, with little memory; None if the outputs do not have one entry per row."""
+    with ExitStack() as opened:
+        files = [opened.enter_context(h5py.File(run.fold(trial, f).predictions, locking=False)) for f in folds]
+        sizes, spool = [len(file["rows"]) for file in files], Spool(run.trial_path(trial))
+        order = np.argsort(np.concatenate([file["rows"] for file in files]), kind="stable")
+        homes, places = np.repeat(range(len(files)), sizes)[order], np.concatenate(list(map(np.arange, sizes)))[order]
+        try:
+            for home, place in zip(homes.tolist(), places.tolist(), strict=True):
+                spool.add({name: _row(files[home].get(name), place, sizes[home]) for name in ("outputs", "targets")})
+        except IndexError:
+            return None
+        short = {
+            name: np.concatenate([file[name] for file in files])[order]
+            for name in ("rows", "ids", "weights")
+            if name in files[0]
+        }
+    return short | spool.joined() | {"folds": np.array([fold.number for fold in folds])[homes]}
+
+
+def _row(stored: Any, place: int, rows: int) -> Any:
+    if isinstance(stored, h5py.Group) and stored.keys() != {"values", "offsets", "shapes"}:
+        return {name: _row(item, place, rows) for name, item in stored.items()}
+    if stored is None:
+        return None
+    if len(stored if isinstance(stored, h5py.Dataset) else stored["shapes"]) != rows:
+        raise IndexError
+    if isinstance(stored, h5py.Dataset):
+        return stored[place : place + 1]
+    return stored["values"][slice(*stored["offsets"][place : place + 2])].reshape(1, *stored["shapes"][place])

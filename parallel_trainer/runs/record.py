@@ -1,0 +1,84 @@
+"""run.json: what a run records of its experiment and its surroundings, and how two such records differ."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, TypedDict
+
+from parallel_trainer.config.keys import format_value
+
+DIGEST = "digest of "
+"""Begins the keys of an identity whose values are hashes."""
+
+Platform = dict[str, str]
+
+
+class TrialRecord(TypedDict):
+    trial: int
+    settings: dict[str, Any]  # from `grid` and `search`
+    data: str  # a digest of its values
+    warm_start: str | None  # the name of its file in warm-start/
+
+
+CodeFile = TypedDict("CodeFile", {"from": str, "named": list[str]})
+"""A file of code/: the path that it came from, and the names that the config gives it."""
+
+
+class PlatformChange(TypedDict):
+    accepted: str  # when
+    changes: list[str]
+    platform: Platform
+
+
+class GitState(TypedDict):
+    commit: str
+    status: str
+
+
+class Inputs(TypedDict):
+    """Where the config and the code lie, which may change from one command to the next."""
+
+    config_folder: str
+    overrides: dict[str, Any]
+    code: dict[str, CodeFile]  # by its name in code/
+
+
+class Surroundings(TypedDict):
+    """What is worth knowing later, but does not have to match for a resume."""
+
+    python: str
+    system: str
+    packages: dict[str, str]
+
+
+class RunRecord(Inputs, Surroundings):
+    format: int
+    version: str
+    number: int
+    name: str
+    created: str
+    experiment: str  # the hash of `identity`
+    fresh_of: str | None  # the folder beside which --fresh made this one
+    identity: dict[str, Any]
+    trials: list[TrialRecord]
+    git: GitState | None
+    platform: Platform  # that the run began on
+    platform_changes: list[PlatformChange]
+
+
+def latest_platform(record: RunRecord) -> Platform:
+    return record["platform_changes"][-1]["platform"] if record["platform_changes"] else record["platform"]
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """Return a phrase for each key whose value differs."""
+
+    def value(mapping: Mapping[str, Any], key: str) -> str:
+        return format_value(mapping[key])[:80] if key in mapping else "the default"
+
+    return [
+        f"{key.removeprefix(DIGEST)} changed"
+        if key.startswith(DIGEST)
+        else f"{key}: {value(old, key)} → {value(new, key)}"
+        for key in sorted({*old, *new})
+        if json.dumps(old.get(key)) != json.dumps(new.get(key))
+    ]

@@ -1,0 +1,1 @@
+"""Scoring rows: their outputs, and the metrics of those."""

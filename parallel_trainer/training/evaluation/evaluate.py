@@ -1,0 +1,86 @@
+"""Scores rows: every row once, in shards of a fixed size, joined in row order."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from parallel_trainer.errors import TrainingError
+from parallel_trainer.interface.results import Figures
+from parallel_trainer.nested import leaves
+from parallel_trainer.objectives.terms import Totals, add_totals, loss_figures
+from parallel_trainer.seeds import Purpose
+from parallel_trainer.training.evaluation.metrics import metric_figures
+from parallel_trainer.training.evaluation.spool import MEMORY_BYTES, Spool
+from parallel_trainer.training.fold import Fold
+from parallel_trainer.training.protocol import Engine, Scored, Shard, Subset
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    rows: np.ndarray
+    outputs: Any
+    targets: Any
+    figures: Figures
+
+
+def evaluate(
+    fold: Fold, engine: Engine, subset: Subset, rows: np.ndarray, epoch: int, most_shards: int | None = None
+) -> Evaluation:
+    """Score `rows` with the current weights, which are those of `epoch`; or only some shards, evenly spread."""
+    shards = fold.evaluation_shards(subset, rows, epoch)
+    if most_shards and most_shards < len(shards):
+        shards = [shards[at * len(shards) // most_shards] for at in range(most_shards)]
+    return _join_shards(fold, subset, epoch, zip(shards, _scored(fold, engine, shards), strict=True))
+
+
+def _join_shards(fold: Fold, subset: Subset, epoch: int, pieces: Iterator[tuple[Shard, Scored]]) -> Evaluation:
+    totals: Totals = {}
+    scores: Totals = {}
+    spool = Spool(fold.scratch)
+    for shard, piece in pieces:
+        if not all(math.isfinite(total) for total, _ in piece.totals.values()):
+            raise diverged(shard)
+        add_totals(totals, piece.totals)
+        add_totals(scores, piece.scores)
+        spool.add({"rows": shard.rows, "outputs": piece.outputs, "targets": piece.targets})
+    rows, outputs, targets = spool.joined().values()
+    if subset == Subset.UNLABELLED:
+        return Evaluation(rows, outputs, None, {})
+    if not all(metric.is_built_in for metric, _ in fold.trial.metrics):
+        fold.seed(Purpose.METRICS, epoch, subset)
+    metrics = metric_figures(fold.trial, scores, outputs, targets, fold.trial.row_weights(subset, rows))
+    return Evaluation(rows, outputs, targets, (loss_figures(totals) if totals else {}) | metrics)
+
+
+def diverged(where: object) -> TrainingError:
+    return TrainingError(
+        f"The loss became NaN or infinite in {where}.\n"
+        "Lower optimizer.lr, set optimizer.clip_norm or data.normalize, or look at these rows."
+    )
+
+
+def _scored(fold: Fold, engine: Engine, shards: Sequence[Shard]) -> Iterator[Scored]:
+    """Ask for only as many shards at a time as fit in memory. Their size is learnt from the first two."""
+    subset, done = shards[0].subset, 0
+    while done < len(shards):
+        size = fold.output_bytes.get(subset)
+        pieces = engine.evaluate(shards[done : done + max(2, 2 * MEMORY_BYTES // size if size else 0)])
+        done += len(pieces)
+        sizes = (sum(array.nbytes for _, array in leaves({0: p.outputs, 1: p.targets}, "")) for p in pieces)
+        fold.output_bytes[subset] = max(size or 1, *sizes)
+        while pieces:
+            yield pieces.pop(0)
+
+
+def score(fold: Fold, engine: Engine, subset: Subset, rows: np.ndarray, epoch: int) -> Evaluation | None:
+    return evaluate(fold, engine, subset, rows, epoch) if len(rows) else None
+
+
+def test_rows(fold: Fold, set_aside: np.ndarray) -> np.ndarray:
+    """Return the rows of the test set. A nested fold has none: it only serves to choose a trial."""
+    if fold.id.nested:
+        return set_aside[:0]
+    return np.arange(fold.trial.test_source.description.rows) if fold.trial.test_source else set_aside

@@ -1,0 +1,98 @@
+"""Metrics: those that are means over rows, shard by shard, and the others on all the rows at once."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from parallel_trainer.config.built_in import TASK_FREE_METRICS
+from parallel_trainer.errors import InputError
+from parallel_trainer.interface.results import Figures
+from parallel_trainer.nested import leaves, map_leaves
+from parallel_trainer.objectives.estimates import read
+from parallel_trainer.objectives.terms import Totals
+from parallel_trainer.parts.loader import takes
+from parallel_trainer.training.evaluation.spool import release
+from parallel_trainer.training.trial import Trial
+
+
+def shard_scores(trial: Trial, outputs: Any, targets: Any, rows: int, weights: np.ndarray | None) -> Totals:
+    """Return each per-row metric's sum and weight. A single number is taken as the mean of the shard's rows."""
+    totals: Totals = {}
+    for name, value, each in _values(trial, outputs, targets, weights, per_row=True):
+        values = _numbers(name, value)
+        values = (
+            np.full(rows, values)
+            if not values.ndim
+            else values
+            if values.ndim == 1
+            else values.reshape(len(values), -1).mean(1)
+        )
+        if each is not None and len(each) != len(values):
+            raise InputError(f"The metric {name} gave {len(values)} values for {rows} rows. Give one each.", "metrics")
+        totals[name] = (
+            (float(values.sum()), len(values)) if each is None else (float((values * each).sum()), float(each.sum()))
+        )
+    return totals
+
+
+def mean_figures(scores: Totals) -> Figures:
+    return {name: _defined(total / weight) if weight else None for name, (total, weight) in scores.items()}
+
+
+def metric_figures(trial: Trial, scores: Totals, outputs: Any, targets: Any, weights: np.ndarray | None) -> Figures:
+    """Return every metric's figures, in the config's order. A list of numbers gives a figure for each."""
+    figures = mean_figures(scores)
+    for name, value, _ in _values(trial, outputs, targets, weights, per_row=False):
+        values = _numbers(name, value)
+        if values.size == 1:
+            figures[name] = _defined(values.item())
+        else:
+            figures |= {f"{name}/{at}": _defined(one) for at, one in enumerate(values.reshape(-1).tolist())}
+    titles = [f"{metric.title}/" for metric, _ in trial.metrics]
+    return {name: value for title in titles for name, value in figures.items() if f"{name}/".startswith(title)}
+
+
+def _values(
+    trial: Trial, outputs: Any, targets: Any, weights: np.ndarray | None, *, per_row: bool
+) -> Iterator[tuple[str, Any, np.ndarray | None]]:
+    """Yield each figure's name, what its metric gave, and the weights that go with that."""
+    kind, scored = trial.source.description.targets, None
+    for metric, function in trial.metrics:
+        if metric.is_per_row != per_row:
+            continue
+        if metric.is_built_in and metric.name not in TASK_FREE_METRICS:
+            scored = scored or read(outputs, targets, kind.task, kind.ignore_index, weights)
+            counts = len(scored.truth) and (scored.weights is None or scored.weights.any())
+            yield metric.title, function(scored) if counts or per_row else math.nan, scored.weights
+            continue
+        more = {"weights": torch.tensor(weights)} if weights is not None and takes(function, "weights") else {}
+        value = function(map_leaves(_tensor, outputs), map_leaves(_tensor, targets), **more)
+        for name, item in _named(metric.title, value):
+            yield name, item, weights
+        map_leaves(release, {"outputs": outputs, "targets": targets})
+
+
+def _tensor(array: np.ndarray) -> torch.Tensor:
+    """A copy, which the metric may overwrite. Of outputs on disk, only the pages that it writes are copied."""
+    return torch.from_numpy(array) if isinstance(array, np.memmap) else torch.tensor(array)
+
+
+def _numbers(name: str, value: Any) -> np.ndarray:
+    try:
+        return np.asarray(value.detach() if isinstance(value, torch.Tensor) else value).astype(np.float64)
+    except (TypeError, ValueError, RuntimeError):
+        message = f"The metric {name} gave a {type(value).__name__}. Return a number, or a list or dict of numbers."
+        raise InputError(message, "metrics") from None
+
+
+def _defined(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
+def _named(title: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """A dict's keys name its figures, and the key "" stands for the metric's own title. A list is one value."""
+    for path, item in leaves(value, title, is_leaf=lambda item: not isinstance(item, Mapping)):
+        yield path.replace("//", "/").removesuffix("/"), item

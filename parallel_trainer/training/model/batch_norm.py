@@ -1,0 +1,94 @@
+"""BatchNorm under sharding: a layer normalises over its shard, and its running statistics follow the batch."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from parallel_trainer import private_api
+
+
+class Moments(NamedTuple):
+    """What one call of one layer saw of one shard."""
+
+    layer: int
+    call: int
+    values_per_channel: int
+    mean_and_variance: bytes  # the variance is unbiased
+
+
+class BatchNorms:
+    """Makes a model's BatchNorm layers report their shard's moments, in place of updating their buffers."""
+
+    def __init__(self, model: nn.Module) -> None:
+        kind = private_api.batch_norm_class()
+        self.layers: list[Any] = [
+            layer for layer in model.modules() if isinstance(layer, kind) and layer.running_mean is not None
+        ]
+        self._seen: list[tuple[int, int, int, Tensor]] = []
+        self._calls: dict[int, int] = {}
+        for number, layer in enumerate(self.layers):
+            layer.forward = self._recording(number, layer)
+
+    def collect(self) -> list[Moments]:
+        """Return what the layers saw since the last call."""
+        seen, self._seen, self._calls = self._seen, [], {}
+        arrays = [entry[3] for entry in seen]
+        if arrays and not arrays[0].is_cpu:  # in one piece: each copy from a GPU waits for all its kernels
+            arrays = list(torch.cat(arrays, dim=1).cpu().split([array.shape[1] for array in arrays], dim=1))
+        return [Moments(*entry[:3], array.numpy().tobytes()) for entry, array in zip(seen, arrays, strict=True)]
+
+    def advance(self, moments: Iterable[Moments], published: Callable[[nn.Module, str], np.ndarray]) -> None:
+        """Advance the running statistics by one batch, given its shards' moments in shard order."""
+        calls: dict[tuple[int, int], list[Moments]] = {}
+        for entry in moments:
+            calls.setdefault((entry.layer, entry.call), []).append(entry)
+        for (number, _), entries in sorted(calls.items()):
+            layer = self.layers[number]
+            mean, variance = published(layer, "running_mean"), published(layer, "running_var")
+            batches = published(layer, "num_batches_tracked")
+            batches += 1
+            momentum = 1 / int(batches) if layer.momentum is None else layer.momentum
+            batch_mean, batch_variance = _pooled(entries, mean.dtype)
+            mean += momentum * (batch_mean - mean)
+            variance += momentum * (batch_variance - variance)
+
+    def _recording(self, number: int, layer: Any) -> Callable[..., Any]:
+        forward, buffers, attributes = layer.forward, private_api.own_buffers(layer), vars(layer)
+        assert layer.running_mean is not None
+        like, channels = layer.running_mean, layer.running_mean.numel()
+
+        def recording(inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
+            if not (layer.training and layer.track_running_stats):
+                return forward(inputs, *args, **kwargs)
+            # With a momentum of 1, the kernel leaves the moments that it computed anyway in the scratch buffers.
+            own, momentum = dict(buffers), layer.momentum
+            scratch = like.new_zeros(2, channels)
+            buffers["running_mean"], buffers["running_var"] = scratch.unbind()
+            buffers["num_batches_tracked"] = None
+            attributes["momentum"] = 1.0
+            try:
+                outputs = forward(inputs, *args, **kwargs)
+            finally:
+                buffers.update(own)
+                attributes["momentum"] = momentum
+            call = self._calls[number] = self._calls.get(number, 0) + 1
+            if count := inputs.numel() // channels:
+                self._seen.append((number, call, count, scratch))
+            return outputs
+
+        return recording
+
+
+def _pooled(entries: list[Moments], dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """Return the mean and unbiased variance of all the shards' values together."""
+    joined = np.frombuffer(b"".join(entry.mean_and_variance for entry in entries), dtype)
+    means, variances = joined.astype(np.float64).reshape(len(entries), 2, -1).swapaxes(0, 1)
+    if len(entries) == 1:
+        return means[0], variances[0]
+    counts = np.array([[entry.values_per_channel] for entry in entries], dtype=np.float64)
+    total = counts.sum()
+    mean = (counts * means).sum(axis=0) / total
+    return mean, ((counts - 1) * variances + counts * np.square(means - mean)).sum(axis=0) / (total - 1)

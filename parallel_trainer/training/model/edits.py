@@ -1,0 +1,92 @@
+"""What the config does to a new model: ties, initial weights, one dropout rate, and frozen layers."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from parallel_trainer import private_api
+from parallel_trainer.config.optimization import Init
+from parallel_trainer.config.schema import Config
+from parallel_trainer.errors import InputError
+from parallel_trainer.text import listing
+from parallel_trainer.training.model.layer_rules import Owned, matching, owned_parameters, picks
+
+_NIN_STD = 0.05
+
+
+def edit_model(model: nn.Module, config: Config, seed_initialiser: Callable[[int], object]) -> None:
+    """`seed_initialiser(n)` seeds the global generators for the n-th initialiser."""
+    for names in config.model.tie:
+        _tie(model, names)
+    everything = [(config.model.init, owned_parameters(model))] if config.model.init else []
+    with torch.no_grad():
+        for number, (init, picked) in enumerate([*everything, *picks(config, model, "init")]):
+            seed_initialiser(number)
+            for owned in picked:
+                _initialise(owned, init)
+    for layer in convolutions(model) if config.train.channels_last else ():
+        layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if config.model.dropout is not None:
+        _force_dropout(model, config.model.dropout)
+    if config.sequences and config.sequences.reinitialise_every:
+        _force_restarts(model, config.sequences.reinitialise_every)
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for name in matching(config.model.frozen, parameters, "model.frozen"):
+        parameters[name].requires_grad_(False)
+    thawed = list(picks(config, model, "train_from_epoch"))
+    if not thawed and not any(parameter.requires_grad for parameter in parameters.values()):
+        raise InputError("The model has no parameter to train. Check model.frozen and the model.", "model")
+
+
+def convolutions(model: nn.Module) -> list[nn.Conv2d | nn.ConvTranspose2d]:
+    return [layer for layer in model.modules() if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d)]
+
+
+def _tie(model: nn.Module, names: list[str]) -> None:
+    places = {owned.name: owned for owned in owned_parameters(model)}
+    first, *others = ([places[found] for found in sorted(matching([name], places, "model.tie"))] for name in names)
+    for other in others:
+        if [owned.parameter.shape for owned in other] != [owned.parameter.shape for owned in first]:
+            shapes = (listing(f"{o.name} {tuple(o.parameter.shape)}" for o in side) for side in (first, other))
+            raise InputError(f"{' cannot be tied to '.join(shapes)}. Tie parameters of equal shapes.", "model.tie")
+        for owned, kept in zip(other, first, strict=True):
+            setattr(owned.layer, owned.name.rpartition(".")[2], kept.parameter)
+
+
+def _initialise(owned: Owned, init: Init) -> None:
+    parameter = owned.parameter
+    if init.name in ("he", "nin") and any("Norm" in kind.__name__ for kind in type(owned.layer).__mro__):
+        return
+    if init.bound is not None:
+        parameter.uniform_(-init.bound, init.bound)
+    elif owned.is_bias:
+        parameter.fill_(init.bias)
+    elif init.std is not None:
+        parameter.normal_(0, init.std)
+    elif parameter.ndim > 1:
+        parameter.normal_(0, math.sqrt(2 / parameter[0].numel()) if init.name == "he" else _NIN_STD)
+    if isinstance(owned.layer, nn.Embedding) and owned.layer.padding_idx is not None:
+        parameter[owned.layer.padding_idx] = 0
+
+
+def _force_dropout(model: nn.Module, rate: float) -> None:
+    attributes = {private_api.dropout_class(): "p", nn.RNNBase: "dropout", nn.MultiheadAttention: "dropout"}
+    places = [
+        (layer, name) for layer in model.modules() for kind, name in attributes.items() if isinstance(layer, kind)
+    ]
+    if not places:
+        message = "The model has no dropout layer. Remove model.dropout; a built-in model takes model.args.dropout."
+        raise InputError(message, "model.dropout")
+    for layer, name in places:
+        setattr(layer, name, rate)
+
+
+def _force_restarts(model: nn.Module, steps: int) -> None:
+    layers = [layer for layer in model.modules() if hasattr(layer, "reinitialise_every")]
+    if not layers:
+        message = "No layer of the model has an attribute reinitialise_every. Remove the setting."
+        raise InputError(message, "sequences.reinitialise_every")
+    for layer in layers:
+        vars(layer)["reinitialise_every"] = steps

@@ -1,0 +1,138 @@
+"""A model with flat parameters: its weights and buffers live in one block of memory, which processes can share."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from parallel_trainer import private_api
+from parallel_trainer.errors import InputError
+from parallel_trainer.optim.layout import Layout
+from parallel_trainer.training.model.batch_norm import BatchNorms
+from parallel_trainer.training.model.buffers import Buffers
+from parallel_trainer.training.shard import hooks
+
+
+class _FlatParameter(nn.Parameter):
+    """A parameter whose `.data` neither hides a write nor moves it out of the flat weights."""
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if value.data_ptr() != self.data_ptr():
+            self.detach().copy_(value.detach())
+
+
+def private_memory(nbytes: int) -> Tensor:
+    return torch.zeros(nbytes, dtype=torch.uint8)
+
+
+class FlatModel:
+    """`allocate(nbytes)` gives the block. With `publish`, it is filled from the model; otherwise it is kept.
+
+    With `on_device(nbytes)`, the weights lie where that says, and the block holds the published buffers alone.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        dtype: torch.dtype,
+        allocate: Callable[[int], Tensor] = private_memory,
+        *,
+        publish: bool = True,
+        on_device: Callable[[int], Tensor] | None = None,
+    ) -> None:
+        self.module = model
+        named = {name: p for name, p in model.named_parameters() if p.is_floating_point() or p.is_complex()}
+        _check_ties(named)
+        self.parameters = list(named.values())
+        self.layout = Layout(named, dtype)
+        self.buffers = Buffers(model, dtype)
+        memory = allocate(self.layout.nbytes + self.buffers.nbytes)
+        self.weights = (on_device(self.layout.nbytes) if on_device else memory[: self.layout.nbytes]).view(dtype)
+        for parameter, view in zip(self.parameters, self.layout.views(self.weights), strict=True):
+            if publish:
+                view.copy_(parameter.detach())
+            parameter.grad = None
+            private_api.set_data(parameter, view)
+            if type(parameter) is nn.Parameter:
+                parameter.__class__ = _FlatParameter
+        for parameter in model.parameters() if on_device else ():
+            if parameter.device != self.weights.device:  # of whole numbers, and so outside the layout
+                parameter.data = parameter.data.to(self.weights.device)
+        self.buffers.attach(memory[self.layout.nbytes :], self.weights.device if on_device else None, publish=publish)
+        self.batch_norms = BatchNorms(model)
+        self._modules = list(model.modules())
+        self._owners: list[tuple[str, Any, str, nn.Parameter]] = [
+            (f"{prefix}.{attribute}".lstrip("."), private_api.own_parameters(module), attribute, parameter)
+            for prefix, module in model.named_modules()
+            for attribute, parameter in private_api.own_parameters(module).items()
+            if parameter is not None
+        ]
+        self._mode: tuple[bool, list[bool]] | None = None
+        if hooks.active is not None:
+            hooks.active.model(model)
+
+    def set_mode(self, training: bool) -> None:
+        """Call `model.train(training)`, unless every module is still as the last such call left it."""
+        if self._mode != (training, [module.training for module in self._modules]):
+            self.module.train(training)
+            self._mode = training, [module.training for module in self._modules]
+
+    def forget_mode(self) -> None:
+        self._mode = None
+
+    def versions(self) -> list[int]:
+        """Return a count of writes for each parameter, or -1 for one that the model has replaced."""
+        return [
+            -1 if owner.get(attribute) is not parameter else private_api.write_count(parameter)
+            for _, owner, attribute, parameter in self._owners
+        ]
+
+    def refuse_writes(self, since: list[int], culprit: str) -> None:
+        if (versions := self.versions()) != since:
+            changed = (owner[0] for owner, now, then in zip(self._owners, versions, since, strict=True) if now != then)
+            raise InputError(
+                f'{culprit} writes to the parameter "{next(changed)}", as Embedding(max_norm=…) does, so shards '
+                "would see different weights. Move the write to a function named in optimizer.constraint.",
+                "model",
+            )
+
+    def edit(self, function: Callable[[nn.Module], Any]) -> None:
+        """Let `function` change the published weights and buffers."""
+        self.buffers.reset()
+        with torch.no_grad():
+            function(self.module)
+        for name, owner, attribute, parameter in self._owners:
+            if owner.get(attribute) is not parameter:
+                raise InputError(f'The parameter "{name}" was replaced. Change it in place, as with copy_().')
+        self.buffers.publish(self.buffers.changes())
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return views of all that training changes: each parameter and buffer, once."""
+        weights = {name: p.detach() for name, p in zip(self.layout.names, self.parameters, strict=True)}
+        return weights | self.buffers.published
+
+    def load(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, view in self.tensors().items():
+            view.copy_(tensors[name])
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Return views of the tensors in the model's own `state_dict()`, at their published values."""
+        self.buffers.reset()
+        return {name: value for name, value in self.module.state_dict().items() if isinstance(value, Tensor)}
+
+
+def _check_ties(parameters: Mapping[str, Tensor]) -> None:
+    seen: dict[int, str] = {}
+    for name, parameter in parameters.items():
+        if parameter.numel() and (other := seen.setdefault(parameter.data_ptr(), name)) != name:
+            raise InputError(
+                f'"{other}" and "{name}" are two parameters over the same memory. To tie them, '
+                "assign the parameter itself (b.weight = a.weight); otherwise clone one.",
+                "model",
+            )

@@ -1,0 +1,79 @@
+"""The units of work, and what the loop asks of whoever computes them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from parallel_trainer.objectives.terms import Totals
+from parallel_trainer.text import listing
+from parallel_trainer.training.reduction.gradient_sum import GradientSum
+
+
+class Subset(IntEnum):
+    """Which rows a shard is from. The values are part of an evaluation shard's address."""
+
+    TRAINING = 0
+    HELD_OUT = 1
+    INNER = 2
+    TEST = 3
+    UNLABELLED = 4
+    LOSS_CHECK = 5
+
+
+class Shard(NamedTuple):
+    subset: int
+    epoch: int  # from 1
+    batch: int  # within the epoch, from 0
+    position: int  # within the batch, from 0
+    shards_in_batch: int
+    rows: np.ndarray
+    epochs_run: int = 0  # for training: `epoch`, plus any epochs that were rolled back. It is part of the address
+    windows: Any = None  # for sequences: the frames of each row, and any recurrent state
+
+    def __str__(self) -> str:
+        where = f"batch {self.batch + 1}" if self.subset == Subset.TRAINING else "evaluation"
+        return f"epoch {self.epoch}, {where}, rows {listing(self.rows.tolist(), limit=32)}"
+
+
+Batch = list[Shard]
+Round = list[Batch]
+
+
+class Scored(NamedTuple):
+    """What evaluating one shard gives. Outputs and targets are NumPy arrays, or dicts of them."""
+
+    totals: Totals
+    outputs: Any
+    targets: Any
+    scores: Totals  # of the per-row metrics
+
+
+class ShardExtras(NamedTuple):
+    """What a training shard hands back beside its gradient."""
+
+    scores: Totals
+    carried: Any  # a stream's state for the shard's batch slots, as arrays
+
+
+@dataclass(slots=True)
+class Clock:
+    """Seconds spent so far, for the average worker."""
+
+    reading: float = 0.0
+    waiting: float = 0.0
+
+
+class Engine(Protocol):
+    clock: Clock
+
+    def gradients(self, round_: Round, upcoming: Round) -> list[GradientSum]:
+        """Return each batch's sum over its shards, at the current weights. Valid until the next call.
+
+        `upcoming` is a hint for reading ahead. A round may be computed any number of times.
+        """
+
+    def evaluate(self, shards: Sequence[Shard]) -> list[Scored]:
+        """Return each shard's scores, in order."""

@@ -1,0 +1,1 @@
+"""One shard: reading its rows, and its forward and backward pass."""

@@ -1,0 +1,39 @@
+"""The docs are true: the tutorial runs, the reference is current, and links lead somewhere."""
+
+import re
+import runpy
+import shlex
+
+from tests.support.lab import ROOT
+
+DOCS = ROOT / "docs"
+
+
+def test_the_tutorial_runs(lab):
+    for language, text in re.findall(r"```(\w+)\n(.*?)```", (DOCS / "tutorial.md").read_text(), re.DOTALL):
+        if named := re.match(r"# (\S+\.\w+)\n", text):
+            lab.write(named[1], text)
+        elif language == "python":
+            lab.python("-c", text)
+        else:
+            for line in text.splitlines():
+                lab.command(*shlex.split(line)[1:])
+    assert (lab.path / "linear/report.html").exists()
+    assert "malignant" in (lab.path / "predictions.csv").read_text()
+
+
+def test_the_config_reference_is_made_from_the_schema():
+    page = runpy.run_path(str(DOCS / "make_config_page.py"))["page"]()
+    assert (DOCS / "config.md").read_text() == page, "run python docs/make_config_page.py"
+
+
+def test_every_page_is_in_the_readme_and_every_link_leads_somewhere():
+    readme = ROOT / "README.md"
+    assert [page.name for page in DOCS.glob("*.md") if f"(docs/{page.name})" not in readme.read_text()] == []
+    for page in [readme, *DOCS.glob("*.md")]:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), (page, target)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], (page, anchor)

@@ -1,0 +1,75 @@
+"""A sweep on a real Dask cluster: a scheduler and two worker processes, on loopback."""
+
+import json
+import os
+import signal
+import sys
+
+import psutil
+import pytest
+
+from tests.support.dask_cluster import local_cluster
+from tests.support.lab import ROOT, Lab, wait_for
+
+pytest.importorskip("distributed")
+
+
+# While the file "hold" exists, every fold dawdles in its second epoch.
+NET = """
+import os, pathlib, time, torch
+class Net(torch.nn.Sequential):
+    def __init__(self):
+        super().__init__(torch.nn.BatchNorm1d(6), torch.nn.Dropout(0.2), torch.nn.Linear(6, 3))
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+    def forward(self, x):
+        if self.epoch == 2 and pathlib.Path("hold").exists():
+            pathlib.Path(f"held-{os.getpid()}").touch()
+            time.sleep(0.3)
+        return super().forward(x)
+"""
+
+
+@pytest.fixture(scope="module")
+def scheduler(tmp_path_factory):
+    with local_cluster(ROOT, tmp_path_factory.mktemp("dask")) as address:
+        yield address
+
+
+def held(lab: Lab, *arguments):
+    """Start a sweep, and return it with the process of a fold that is halfway."""
+    lab.write("net.py", NET)
+    lab.config({"model": "net.py:Net", "checkpoint.every_seconds": 0})
+    lab.write("hold", "")
+    running = lab.start(*lab.arguments("sweep", *arguments, out="run"))
+    (marker, *_) = wait_for(lambda: running.ended() or list(lab.path.glob("held-*")))
+    return running, psutil.Process(int(marker.name.removeprefix("held-")))
+
+
+def test_a_cluster_that_loses_a_worker_gives_the_bits_of_one_machine(lab, scheduler):
+    running, trainer = held(lab, "--folds", "1,2", "--scheduler", scheduler)
+    trainer.parent().kill()  # the Dask worker
+    (lab.path / "hold").unlink()
+    done = running.wait()
+    assert done.status == 0, done.stderr
+    assert "Resuming" in done.stderr
+    assert "fold 2 epoch 2" in (lab.path / "run/log.txt").read_text()
+    assert done.bits() == lab.sweep("--folds", "1,2").bits()
+
+
+def test_stopping_the_command_stops_its_folds(lab, scheduler):
+    running, trainer = held(lab, "--folds", "1", "--scheduler", scheduler)
+    os.kill(running.pid, signal.SIGINT)
+    assert running.wait().status == 130
+    wait_for(lambda: not trainer.is_running())
+    assert not (lab.path / "run/trial-1/fold-1/result.json").exists()
+    (lab.path / "hold").unlink()
+    assert lab.sweep(out="run").bits() == lab.sweep().bits()
+    assert json.loads((lab.path / "run/run.json").read_text())["platform_changes"] == []
+
+
+def test_a_scheduler_that_cannot_be_used_is_refused(lab):
+    assert "tcp://host:8786" in lab.refusal("--scheduler", "nothing://at all", command="sweep")
+    assert "--debug" in lab.refusal("--scheduler", "x", "--debug", command="sweep")
+    missing = lab.refusal("--scheduler", "x", command="sweep", hook=lambda: sys.modules.update(distributed=None))
+    assert "pip install distributed" in missing

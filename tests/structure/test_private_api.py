@@ -1,0 +1,76 @@
+"""Each private name of another library still means what it is used for. The Dask one is in test_cluster.py."""
+
+from importlib import metadata
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from parallel_trainer import private_api
+
+
+def test_a_modules_mappings_are_live():
+    layer = nn.BatchNorm1d(2)
+    layer.register_buffer("cache", torch.zeros(1), persistent=False)
+    private_api.own_buffers(layer)["running_mean"] = mean = torch.ones(2)
+    assert layer.running_mean is mean
+    assert private_api.own_parameters(layer)["weight"] is layer.weight
+    assert [private_api.is_persistent(layer, name) for name in ("running_mean", "cache")] == [True, False]
+
+
+def test_the_base_classes_cover_their_layers():
+    assert all(issubclass(kind, private_api.batch_norm_class()) for kind in (nn.BatchNorm3d, nn.SyncBatchNorm))
+    assert not issubclass(nn.InstanceNorm1d, private_api.batch_norm_class())
+    assert all(issubclass(kind, private_api.dropout_class()) for kind in (nn.Dropout2d, nn.AlphaDropout))
+
+
+def test_a_recurrent_layer_lists_its_weights_in_its_caches_alone():
+    layer = nn.LSTM(2, 2)
+    lists = [name for name, value in vars(layer).items() if isinstance(value, list) and torch.is_tensor(value[0])]
+    assert lists
+    assert all(map(private_api.is_rnn_weight_cache, lists))
+
+
+def test_a_parameter_can_be_moved_and_its_writes_are_counted():
+    parameter, memory = nn.Parameter(torch.zeros(2)), torch.ones(2)
+    private_api.set_data(parameter, memory)
+    assert parameter.data_ptr() == memory.data_ptr()
+    before = private_api.write_count(parameter)
+    parameter.detach().add_(1)
+    assert private_api.write_count(parameter) > before
+
+
+def test_the_memory_format_of_a_tensor_whose_strides_fit_both():
+    weight = torch.zeros(8, 4, 1, 1)
+    assert private_api.memory_format(weight) == torch.contiguous_format
+    assert private_api.memory_format(weight.to(memory_format=torch.channels_last)) == torch.channels_last
+
+
+def test_lists_of_tensors_are_copied_and_added():
+    targets, sources = [torch.zeros(2), torch.zeros(3)], [torch.ones(2), torch.full([3], 2.0)]
+    private_api.foreach_copy(targets, sources)
+    private_api.foreach_add(targets, sources)
+    assert [target.tolist() for target in targets] == [[2, 2], [4, 4, 4]]
+
+
+@pytest.mark.parametrize("rule", ["sgd", "adam", "adamw"])
+def test_the_fused_kernels_exist(rule):
+    """tests/reference holds their steps to those of torch.optim."""
+    assert private_api.fused_step(rule).__name__ == f"_fused_{rule}_"
+
+
+def test_the_counter_of_cuda_memory_can_be_reached(monkeypatch):
+    calls = []
+    monkeypatch.setattr(torch.UntypedStorage, "_release_ipc_counter_cuda", lambda *given: calls.append(given))
+    private_api.release_cuda_ipc_counter(b"handle", 3)
+    assert calls == [(b"handle", 3)]
+
+
+def test_a_packages_folder_gives_its_version():
+    assert private_api.metadata_folder(metadata.distribution("numpy")).name == f"numpy-{np.__version__}.dist-info"
+
+
+def test_the_map_behind_an_array(tmp_path):
+    assert len(private_api.memory_map(np.memmap(tmp_path / "values", np.uint8, "w+", shape=16))) == 16
+    assert private_api.memory_map(np.zeros(1)) is None

@@ -1,0 +1,122 @@
+"""Small experiments that cover the features between them: for each, its data and its settings."""
+
+import numpy as np
+
+from tests.support.lab import blobs, part
+
+LONG = {"train": {"epochs": 13, "batch_size": 16, "shard_size": 2}}  # 104 steps on 128 rows
+IMAGES, SEQUENCES = blobs(192, (1, 6, 6)), blobs(192, (5, 6))
+TOKENS = {"x": np.random.default_rng(0).integers(7, size=(96, 5)), "y": np.arange(96) % 7}
+VALUES = {"x": blobs()["x"], "y": blobs()["x"][:, :2] * 1.5}
+
+
+# What the last release can train, and `make release-check` therefore compares with it.
+RELEASED = {
+    f"{name}, {batches} a round": (data, {**LONG, "model": part(model), "train.batches_per_round": batches})
+    for name, model, data in [
+        ("cnn", "models:cnn", IMAGES),
+        ("lstm", "models:Lstm", SEQUENCES),
+        ("transformer", "models:Transformer", SEQUENCES),
+    ]
+    for batches in (1, 4)
+} | {
+    "noise and sleeps": (blobs(192), {**LONG, "model": part("models:Noisy")}),
+    "built-in cnn, normalised": (IMAGES, {"model": "cnn", "data.normalize": "standard"}),
+    "built-in resnet": (IMAGES, {"model": {"name": "resnet", "args": {"channels": [4, 8]}}, "train.epochs": 1}),
+    "uneven shards": (blobs(100), {"train": {"epochs": 2, "batch_size": 23, "shard_size": 3, "batches_per_round": 2}}),
+    "float64, in order": (None, {"train.precision": "float64", "train.shuffle": False, "train.drop_last": True}),
+    "bfloat16": (IMAGES, {"model": part("models:cnn"), "train.precision": "bfloat16", "train.epochs": 1}),
+    "sgd, clipped": (
+        None,
+        {"optimizer": {"name": "sgd", "lr": 0.1, "momentum": 0.9, "clip_norm": 0.5, "clip_value": 0.2}},
+    ),
+    "adamw, cosine": (None, {"optimizer": {"amsgrad": True}, "schedule": {"name": "cosine", "warmup": 0.2}}),
+    "adadelta, constrained": (None, {"optimizer": {"name": "adadelta", "constraint": part("models:cap_rows")}}),
+    "class weights": (
+        None,
+        {"loss": {"name": "cross_entropy", "args": {"weight": [1, 2, 0.3], "label_smoothing": 0.1}}},
+    ),
+    "regression": (VALUES, {"loss": "l1", "metrics": ["rmse", "r2"]}),
+    "several labels": ({**VALUES, "y": VALUES["y"] > 0}, {"metrics": ["f1", "log_loss"]}),
+    "named losses": (None, {"model": part("models:Named"), "loss": part("objectives:named"), "metrics": []}),
+    "own metric": (None, {"metrics": [part("objectives:margins")]}),
+    "missing gradients": (
+        {**blobs(), "x": blobs()["x"] + 200 * (np.arange(96) % 17 == 0)[:, None]},
+        {"model": part("models:Heads")},
+    ),
+    "tied weights": (TOKENS, {"model": {"name": part("models:Tokens"), "args": {"tied": True}}}),
+    "sparse embedding": (TOKENS, {"model": {"name": part("models:Tokens"), "args": {"sparse": True}}}),
+    "lazy layers": (None, {"model": part("models:lazy")}),
+    "parametrized": (None, {"model": part("models:parametrized")}),
+    "complex weights": (None, {"model": part("models:Spectral")}),
+    "buffers and set_epoch": (None, {"model": part("models:Stateful"), "train.batches_per_round": 2}),
+    "transform": (None, {"data.transform": part("pipelines:jitter")}),
+    "transform with its own generator": (None, {"data.transform": part("pipelines:OwnGenerator")}),
+    "dataset": (None, {"data": {"dataset": part("pipelines:Points")}}),
+    "keyword inputs": (
+        None,
+        {"data.collate": part("pipelines:as_keywords"), "model": {"name": part("models:Named"), "output": "logits"}},
+    ),
+    "ragged outputs": (
+        None,
+        {
+            "data": {"dataset": part("pipelines:Sentences"), "collate": part("pipelines:pad")},
+            "model": part("models:PerToken"),
+            "loss": "cross_entropy",
+            "metrics": [],
+            "evaluation.shard_size": 2,
+        },
+    ),
+    "read ahead from disk": (
+        None,
+        {"data": {"path": "data.h5", "preload": False}, "data.transform": part("pipelines:jitter")},
+    ),
+    "best epoch, inner and test splits": (
+        None,
+        {
+            "split": {"folds": 3, "inner": 0.2, "test": 0.1},
+            "train.epochs": 9,
+            "optimizer.lr": 0.3,
+            "evaluation.report": "best",
+            "early_stopping.patience": 2,
+        },
+    ),
+    "row weights": ({**blobs(), "w": np.arange(96) % 5}, {"data.weights": "w", "metrics": ["accuracy", "f1"]}),
+    "moving average, thawing": (None, {"train.ema": 0.9, "layers": [{"name": "0", "train_from_epoch": 2}]}),
+    "layer rules, initialisers, ties": (
+        None,
+        {
+            "model": {"name": part("models:deep"), "init": "he", "tie": [["3", "4"]], "dropout": 0.3},
+            "layers": [{"type": "Linear", "index": -1, "lr_factor": 3, "init": {"name": "gauss", "std": 0.01}}],
+            "optimizer": {"name": "sgd", "lr": 0.01, "weight_decay": 0.1, "caffe_biases": True},
+        },
+    ),
+    "endless stream, augmented, with training metrics": (
+        IMAGES,
+        {"train.epoch_size": 11, "train.metrics": True, "data.transform": "flip_and_crop"},
+    ),
+    "balanced sampler": (None, {"sampler": "balanced"}),
+    "sampler with replacement": (None, {"sampler": {"name": "permuted", "replacement": True}}),
+    "the model's own losses": (
+        None,
+        {"model": part("models:OwnLosses"), "loss": {"name": "model", "args": {"targets_as": "targets"}}},
+    ),
+    "towers": (
+        {"x": SEQUENCES["x"], "e": SEQUENCES["x"][:, :2], "y": SEQUENCES["y"] % 2},
+        {
+            "data.targets": {"embeddings": "e", "outcomes": "y"},
+            "model": {"name": "towers", "args": {"hidden": 4, "slots": 2, "dropout": 0.2, "gated": True}},
+            "loss": "cosine_embedding",
+            "train.epochs": 1,
+        },
+    ),
+    "dice, per row, no outputs kept": (
+        {"x": IMAGES["x"][:96], "y": np.digitize(IMAGES["x"][:96, 0], [-1, 1])},
+        {"model": part("models:segmenter"), "loss": "dice", "evaluation.outputs": False, "evaluation.max_shards": 2},
+    ),
+    "warm start, frozen layer": (None, {"warm_start.path": "earlier", "model.frozen": ["0"]}),
+}
+
+CASES = RELEASED
+
+NOISY = {"model": part("models:Noisy"), "train.epochs": 3}

@@ -1,0 +1,289 @@
+"""Runs the real command line in real processes, without paying for the slow imports each time.
+
+A command is forked from the test's process into a session of its own. A `hook` runs in that fork first, so what it
+patches reaches the coordinator and all its workers. Every command is checked to leave no process behind.
+"""
+
+import itertools
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import h5py
+import numpy as np
+import psutil
+import sklearn.datasets
+import sklearn.model_selection  # noqa: F401
+import torch._dynamo  # noqa: F401
+from safetensors.numpy import load_file
+
+import parallel_trainer.execution.run
+import parallel_trainer.terminal.progress  # noqa: F401
+from parallel_trainer.commands import program
+from parallel_trainer.config import yaml_text
+from parallel_trainer.config.keys import with_settings
+from parallel_trainer.optim.optimizer import Optimizer
+
+ROOT = Path(__file__).parents[2]
+PARTS = Path(__file__).with_name("parts")
+
+BASE = {
+    "data": {"path": "data.npz"},
+    "model": {"name": "mlp", "args": {"hidden": [8], "dropout": 0.2}},
+    "split": {"folds": 3},
+    "train": {"epochs": 2, "batch_size": 16, "shard_size": 4},
+    "evaluation": {"shard_size": 8},
+    "optimizer": {"name": "adam", "lr": 0.01},
+}
+
+
+def part(name):
+    """Name a callable of tests/support/parts, as in part("models:Lstm")."""
+    module, _, attribute = name.partition(":")
+    return f"{PARTS / module}.py:{attribute}"
+
+
+def blobs(rows=96, shape=(6,), classes=3, seed=0):
+    generator = np.random.default_rng(seed)
+    y = np.arange(rows) % classes
+    x = generator.normal(size=(classes, *shape))[y] + generator.normal(size=(rows, *shape))
+    return {"x": x.astype(np.float32), "y": y}
+
+
+def read_h5(path):
+    def read(item):
+        return {name: read(child) for name, child in item.items()} if isinstance(item, h5py.Group) else item[()]
+
+    with h5py.File(path) as file:
+        return read(file)
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.005)
+    return value
+
+
+def check_no_shared_memory_left(before):
+    """What a test running beside this one has in /dev/shm goes when that test ends. A leak stays."""
+    new = set(Path("/dev/shm").glob("*")) - before
+    wait_for(lambda: not any(path.exists() for path in new))
+
+
+def after_steps(count, action):
+    """Return a hook that calls `action` when a process has taken `count` optimizer steps."""
+
+    def hook():
+        step, counter = Optimizer.step, itertools.count(1)
+
+        def counting(*args):
+            step(*args)
+            if next(counter) == count:
+                action()
+
+        Optimizer.step = counting
+
+    return hook
+
+
+def signal_after(count, number=signal.SIGINT):
+    """Return a hook that signals the coordinator, which leads the session."""
+    return after_steps(count, lambda: os.kill(os.getsid(0), number))
+
+
+@dataclass
+class Done:
+    status: int
+    stdout: str
+    stderr: str
+    cwd: Path
+
+    @property
+    def json(self):
+        return json.loads(self.stdout)
+
+    @property
+    def fold(self):
+        (fold,) = self.json["folds"]
+        return fold
+
+    @property
+    def run(self):
+        return self.cwd / self.json["run"]
+
+    @property
+    def folder(self):
+        return (self.cwd / self.fold["weights"]).parent
+
+    @property
+    def weights(self):
+        return load_file(self.folder / "weights.safetensors")
+
+    @property
+    def predictions(self):
+        return read_h5(self.folder / "predictions.h5")
+
+    @property
+    def history(self):
+        return history_of(self.folder)
+
+    def bits(self):
+        """Return all that the promise covers, for each fold, in a form that == compares exactly."""
+        folds = []
+        for fold in self.json["folds"] + self.json["nested_folds"]:
+            folder = (self.cwd / fold["weights"]).parent
+            files = {path.name: path.read_bytes() for path in [folder / "weights.safetensors", *folder.glob("*.h5")]}
+            state = {name: value.tobytes() for name, value in load_file(folder / "checkpoint.safetensors").items()}
+            folds.append([fold | {"weights": None, "predictions": None}, files, state, history_of(folder)])
+        return folds, self.json["trials"], self.json["ranking"], self.json["nested"]
+
+
+def history_of(folder):
+    return [json.loads(line) | {"seconds": None} for line in (folder / "history.jsonl").read_text().splitlines()]
+
+
+class Running:
+    def __init__(self, arguments, cwd, stem, hook):
+        self.cwd, self._out, self._err = cwd, stem.with_suffix(".out"), stem.with_suffix(".err")
+        self._status = None
+        with self._out.open("w") as out, self._err.open("w") as err:
+            self.pid = os.fork()
+            if self.pid == 0:
+                self._become(arguments, out, err, hook)
+        wait_for(lambda: os.getsid(self.pid) == self.pid)
+
+    def _become(self, arguments, out, err, hook):
+        status = 1
+        try:
+            os.setsid()
+            os.chdir(self.cwd)
+            os.dup2(out.fileno(), 1)
+            os.dup2(err.fileno(), 2)
+            sys.stdout, sys.stderr = (os.fdopen(number, "w", 1, closefd=False) for number in (1, 2))
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            if hook:
+                hook()
+            program(arguments, prog_name="parallel-trainer")
+        except SystemExit as end:
+            status = end.code
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(status or 0)
+
+    @property
+    def stderr(self):
+        return self._err.read_text()
+
+    def processes(self):
+        """Return the command's live processes, oldest first: the coordinator, the fork server, the workers."""
+        found = []
+        for pid in psutil.pids():
+            with suppress(psutil.Error, OSError):
+                if os.getsid(pid) == self.pid and (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
+                    found.append((process.create_time(), pid))
+        return [pid for _, pid in sorted(found)]
+
+    def ended(self):
+        if self._status is None and (waited := os.waitpid(self.pid, os.WNOHANG))[0]:
+            self._status = os.waitstatus_to_exitcode(waited[1])
+        return self._status is not None
+
+    def wait(self):
+        wait_for(self.ended, 150)
+        wait_for(lambda: not self.processes(), 5)
+        return Done(self._status, self._out.read_text(), self.stderr, self.cwd)
+
+    def kill(self):
+        if not self.ended():
+            os.killpg(self.pid, signal.SIGKILL)
+            self.wait()
+
+
+class Lab:
+    """A folder with data.npz and config.yaml, and the commands that run in it."""
+
+    def __init__(self, path):
+        self.path = path
+        self._started = []
+        self._numbers = itertools.count(1)
+        self.data(**blobs())
+        self.config()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        for running in self._started:
+            running.kill()
+
+    def data(self, **arrays):
+        np.savez(self.path / "data.npz", **arrays)
+
+    def config(self, settings=None):
+        self.write("config.yaml", yaml_text.dump(with_settings(BASE, settings or {})))
+
+    def write(self, name, text):
+        (self.path / name).write_text(text)
+
+    def start(self, *arguments, hook=None):
+        running = Running(list(map(str, arguments)), self.path, self.path / f".command-{next(self._numbers)}", hook)
+        self._started.append(running)
+        return running
+
+    def command(self, *arguments, status=0, hook=None):
+        done = self.start(*arguments, hook=hook).wait()
+        assert done.status == status, done.stderr
+        return done
+
+    def arguments(self, command="train", *more, threads=1, out="", settings=None):
+        """Without `out`, a new folder is used; with None, the default."""
+        out = f"run{next(self._numbers)}" if out == "" else out
+        words = [command, "config.yaml", "--json", "--threads", threads, *(["--out", out] if out else []), *more]
+        return words + [
+            word for key, value in (settings or {}).items() for word in ("--set", f"{key}={json.dumps(value)}")
+        ]
+
+    def train(self, *more, status=0, hook=None, **options):
+        return self.command(*self.arguments("train", *more, **options), status=status, hook=hook)
+
+    def sweep(self, *more, status=0, hook=None, **options):
+        return self.command(*self.arguments("sweep", *more, **options), status=status, hook=hook)
+
+    def refusal(self, *more, command="train", hook=None, **options):
+        """Return the message for bad input, having checked its status and that it has no traceback."""
+        done = self.command(*self.arguments(command, *more, **options), status=2, hook=hook)
+        assert "Traceback" not in done.stderr
+        return done.json["error"]
+
+    def check_promise(self, threads=(2, 3, 8), stops=(3,)):
+        """Check that config.yaml gives one worker's bits on others, and after stops at these steps."""
+        reference = self.train(threads=1)
+        assert reference.fold["fingerprint"] != reference.fold["initial_fingerprint"]
+        for count in threads:
+            assert self.train(threads=count).bits() == reference.bits(), f"{count} workers"
+        out = f"stopped{next(self._numbers)}"
+        for before, stop in itertools.pairwise([0, *stops]):
+            self.train(threads=2, out=out, hook=signal_after(stop - before), status=128 + signal.SIGINT)
+        resumed = self.train(threads=3, out=out)
+        assert "Resuming" in resumed.stderr
+        assert resumed.bits() == reference.bits()
+        return reference
+
+    def python(self, *arguments, environment=None, status=0):
+        """Run a new interpreter, for what a fork cannot show."""
+        variables = {**os.environ, "PYTHONPATH": str(ROOT), **(environment or {})}
+        variables = {name: value for name, value in variables.items() if value is not None}
+        command = [sys.executable, *map(str, arguments)]
+        done = subprocess.run(command, cwd=self.path, env=variables, capture_output=True, text=True, timeout=150)
+        assert done.returncode == status, done.stderr
+        return Done(done.returncode, done.stdout, done.stderr, self.path)

@@ -1,0 +1,32 @@
+import argparse
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import tests.conftest  # noqa: F401  # pins the environment before torch loads
+from tools import release_check
+from tools.release_check.checks import CHECKS
+from tools.release_check.versions import NoHistory, side_by_side
+
+
+def main(words: list[str]) -> int:
+    names = [name for name in CHECKS if not words or any(word in name for word in words)]
+    failed, started = 0, time.monotonic()
+    with tempfile.TemporaryDirectory() as scratch, side_by_side(Path(scratch)) as pair:
+        for name in names:
+            found = CHECKS[name](pair)
+            failed += bool(found)
+            print(f"{'DIFFERS' if found else 'same':8}{name}", *found[:10], sep="\n    ", flush=True)
+    seconds = time.monotonic() - started
+    print(f"{len(names) - failed} of {len(names)} checks agree with {release_check.RELEASE} ({seconds:.0f} s).")
+    return 1 if failed or not names else 0
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=release_check.__doc__)
+    parser.add_argument("words", nargs="*")
+    try:
+        sys.exit(main(parser.parse_args().words))
+    except NoHistory as error:
+        sys.exit(str(error))
