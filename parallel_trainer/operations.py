@@ -4,11 +4,16 @@ The work loads torch, which takes seconds. So the command line and the Python AP
 is called only once the input is checked, in the process that will do the work. Each operation takes `emit` last.
 """
 
-from collections.abc import Callable
-from pathlib import Path
+from __future__ import annotations
 
-from parallel_trainer.audit.findings import Difference, Replay, Verification
-from parallel_trainer.interface.results import Predictions, RunResult
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from pathlib import Path
+
+    from parallel_trainer.audit.findings import Difference, Replay, Verification
+    from parallel_trainer.interface.results import Predictions, RunResult
 
 
 def train() -> Callable[..., RunResult]:

@@ -7,7 +7,6 @@ import click
 from parallel_trainer.commands import options
 from parallel_trainer.commands.output import Answer, answering
 from parallel_trainer.errors import InputError
-from parallel_trainer.interface.results import as_json
 
 
 @click.command()
@@ -25,6 +24,7 @@ def compare(run_a: Path, run_b: Path | None, trials: tuple[int, ...], metric: st
         raise InputError("Give two runs, or one run and two trials: compare RUN --trial 1 --trial 2.")
 
     from parallel_trainer.analysis.compare import compare_runs
+    from parallel_trainer.interface.results import as_json
     from parallel_trainer.terminal.results import comparison_text
 
     trial_a, trial_b = (trials[0], trials[-1]) if trials else (None, None)

@@ -8,7 +8,6 @@ import click
 
 from parallel_trainer.commands import options
 from parallel_trainer.commands.output import Answer, answering
-from parallel_trainer.interface.events import Message, Notice
 
 
 @click.command()
@@ -32,6 +31,7 @@ def inspect(path: Path, overrides: dict[str, Any]) -> Answer:
 @answering
 def init(data: Path, targets: tuple[str, ...], output: Path | None, overrides: dict[str, Any]) -> Answer:
     """Write a working config for this data."""
+    from parallel_trainer.interface.events import Message, Notice
     from parallel_trainer.quickstart.init import write_first_config
     from parallel_trainer.terminal.progress import Display
 

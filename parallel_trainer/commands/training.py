@@ -13,7 +13,6 @@ from parallel_trainer.commands.output import Answer, answering
 from parallel_trainer.config.loading import check_config, read_config
 from parallel_trainer.errors import InputError
 from parallel_trainer.interface.requests import FoldLabel, checked_fingerprint, number_list, train_request
-from parallel_trainer.interface.results import unexpected
 
 _SHORT_FORMS = {
     "epochs": "train.epochs",
@@ -79,6 +78,7 @@ def _run(config: Path | None, overrides: dict[str, Any], expect: str | None, **a
     request = train_request(check_config(read_config(config), overrides), **arguments)
     result = call(operations.train, request, portable=request.portable)
 
+    from parallel_trainer.interface.results import unexpected
     from parallel_trainer.terminal.results import run_text
 
     if complaint := unexpected(result.fingerprint, expected):
