@@ -18,8 +18,8 @@ import numpy as np
 
 import parallel_trainer as pt
 from benchmarks.measuring import ROOT, print_table
-from parallel_trainer.objectives.estimates import ScoredRows
 from parallel_trainer.objectives.metrics import interpolated_map
+from parallel_trainer.objectives.scored_rows import ScoredRows
 
 CONFIGS = ROOT / "configs"
 Rows = Iterator[list[str]]

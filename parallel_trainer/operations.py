@@ -1,4 +1,4 @@
-"""Where each command's work begins. A function here imports that work and returns it.
+"""Where the work of each command that computes begins. A function here imports that work and returns it.
 
 The work loads torch, which takes seconds. So the command line and the Python API name one of these functions, and it
 is called only once the input is checked, in the process that will do the work. Each operation takes `emit` last.

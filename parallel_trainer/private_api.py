@@ -41,6 +41,11 @@ def dropout_class() -> Any:
     return _DropoutNd
 
 
+def is_compiled(module: "nn.Module") -> bool:
+    """Tell the result of `torch.compile(module)`, or a module after its own `compile()`."""
+    return hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None) is not None
+
+
 def is_rnn_weight_cache(attribute: str) -> bool:
     """Tell the plain attributes in which a recurrent layer lists its own parameters."""
     return attribute.startswith("_flat_weight")

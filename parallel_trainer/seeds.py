@@ -17,7 +17,7 @@ class Purpose(IntEnum):
     SHUFFLE = 3
     TRAINING = 4
     EVALUATION = 5
-    LOSS_CHECK = 6
+    REHEARSAL = 6
     EPOCH = 7
     CONSTRAINT = 8
     METRICS = 9

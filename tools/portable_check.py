@@ -66,7 +66,7 @@ def fingerprints(lab, cpu):
         raise SystemExit(f"{subprocess.list2cmdline(command)} failed:\n{log.read_text()}")
     ours = [name for name in programs.values() if name == EMULATOR or "python" in name]  # not git or uname
     if emulator and (len(ours) < 4 or set(ours) != {EMULATOR}):
-        raise SystemExit(f"The coordinator, the template and two workers should be emulated, but ran {ours}.")
+        raise SystemExit(f"The coordinator, the fork server and two workers should be emulated, but ran {ours}.")
     result = json.loads(answer.read_text())
     return {
         label(*trial["settings"].values()): fold["fingerprint"]

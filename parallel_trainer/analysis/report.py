@@ -15,8 +15,9 @@ from parallel_trainer.data.splitting.folds import FoldId
 from parallel_trainer.errors import InputError
 from parallel_trainer.interface.requests import pick_trial
 from parallel_trainer.interface.results import FoldResult
-from parallel_trainer.objectives.estimates import ScoredRows, read
+from parallel_trainer.objectives.scored_rows import ScoredRows, read
 from parallel_trainer.runs.atomic import write_text
+from parallel_trainer.runs.code_copies import code_files
 from parallel_trainer.runs.folder import RunFolder
 from parallel_trainer.runs.out_of_fold import gather
 from parallel_trainer.runs.preprocessing import read_preprocessing
@@ -44,6 +45,7 @@ def write_report(path: Path, output: Path | None, trial: int | None) -> Path:
     )
     page = environment.get_template("report.html").render(
         record=run.record,
+        code=list(code_files(run)),
         result=result,
         trial=started[trial],
         folds=folds,
@@ -83,8 +85,9 @@ def _errors(run: RunFolder, trial: int, folds: list[FoldResult]) -> dict[str, An
     if arrays is None:
         return shown
     targets = read_preprocessing(run.fold(trial, finished[0]).preprocessing).targets
+    returns = run.config(trial).model.returns
     try:
-        scored = read(arrays.get("outputs"), arrays.get("targets"), targets.task, targets.ignore_index)
+        scored = read(arrays.get("outputs"), arrays.get("targets"), targets.task, targets.ignore_index, returns=returns)
     except InputError:  # outputs of the user's own meaning
         return shown
     if targets.task == "regression":
@@ -112,7 +115,9 @@ def _confusion(scored: ScoredRows, classes: tuple[Any, ...]) -> dict[str, Any]:
 
 def _label_counts(scored: ScoredRows) -> Table:
     truth, decided = scored.truth > 0.5, scored.decisions == 1
-    counts = np.stack([(a & b).sum(axis=0) for a in (truth, ~truth) for b in (decided, ~decided)], axis=1)
+    counts = np.stack(
+        [(a & b & scored.known).sum(axis=0) for a in (truth, ~truth) for b in (decided, ~decided)], axis=1
+    )
     header = ["label", "true positives", "false negatives", "false positives", "true negatives"]
     return Table("", header, [[str(label), *map(str, row)] for label, row in enumerate(counts[:_MOST_CLASSES])])
 

@@ -52,6 +52,7 @@ def ranking_table(result: RunResult) -> Table:
 
 def remarks(result: RunResult) -> Iterator[str]:
     """Yield what a reader must know beside the tables."""
+    yield from (f"Warning: {warning}" for warning in result.warnings)
     folds = result.folds + result.nested_folds
     if failed := [f"trial {fold.trial} fold {fold.label}" for fold in folds if fold.status == "failed"]:
         yield f"Failed: {', '.join(failed)}. A trial with a failed fold has no mean and no rank."

@@ -17,13 +17,14 @@ from parallel_trainer.errors import InputError
 from parallel_trainer.interface.events import Emit
 from parallel_trainer.interface.requests import FoldLabel, pick_trial
 from parallel_trainer.runs.array_files import read_arrays
+from parallel_trainer.runs.code_copies import CODE_DIGEST, recorded_identity
 from parallel_trainer.runs.data_digests import changed_places
 from parallel_trainer.runs.fold_folder import FoldFolder
 from parallel_trainer.runs.folder import RunFolder
 from parallel_trainer.runs.record import DIGEST, differences, latest_platform
 from parallel_trainer.runs.tensor_files import read_tensors
 
-_CODE, _DATA = f"{DIGEST}the code in ", f"{DIGEST}the data's values"
+_DATA = f"{DIGEST}the data's values"
 _MOST_LINES = 40  # of one file's changes
 
 
@@ -78,8 +79,8 @@ def _data(runs: tuple[RunFolder, RunFolder], trials: list[int]) -> list[str]:
 def _code(runs: tuple[RunFolder, RunFolder]) -> Iterator[str]:
     old, new = (_digests(run, code=True) for run in runs)
     for key in sorted(old | new):
-        name = key.removeprefix(_CODE)
-        if not key.startswith(_CODE):
+        name = key.removeprefix(CODE_DIGEST)
+        if not key.startswith(CODE_DIGEST):
             yield from differences({key: old.get(key)}, {key: new.get(key)})
         elif key not in old or key not in new:
             yield f"{name} is only in run {'A' if key in old else 'B'}"
@@ -90,8 +91,8 @@ def _code(runs: tuple[RunFolder, RunFolder]) -> Iterator[str]:
 def _digests(run: RunFolder, *, code: bool) -> dict[str, Any]:
     return {
         key: value
-        for key, value in run.record["identity"].items()
-        if key.startswith(DIGEST) and key.startswith((_CODE, f"{DIGEST}the object")) == code
+        for key, value in recorded_identity(run).items()
+        if key.startswith(DIGEST) and key.startswith((CODE_DIGEST, f"{DIGEST}the object")) == code
     }
 
 

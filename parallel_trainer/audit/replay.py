@@ -61,6 +61,11 @@ def replay_run(request: ModelRequest, threads: int | None, gpus: GpuChoice, expe
     whole = RunResult(run.path, outer, [], nested_folds=nested)
     for job in _misstated(run, results, whole.fingerprint):
         folds[jobs.index(job)].differences.append("summary.json: fingerprint")
+    if "revision" not in run.record and any(fold.differences for fold in folds):
+        text = (
+            "An earlier release trained this run. docs/upgrading.md lists the results that have been corrected since."
+        )
+        emit(Notice(text, warning=True))
     return Replay(run.path, whole.fingerprint, folds, platform, expected)
 
 

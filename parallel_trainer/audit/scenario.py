@@ -56,6 +56,7 @@ class ScenarioResult:
     complete: bool = False
     max_useful_workers: int = 1
     warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     error: TrainerError | None = None
 
 
@@ -107,7 +108,8 @@ def _train(context: Context, segment: Segment, folder: Path, detailed: bool, res
 
     experiment = prepare(request.config, request.objects, result.warnings.append)
     job = Job(request.trials[0], pick_fold((request.folds or [1])[0], experiment.splits.count))
-    check_fold(experiment.outline(*job))
+    check_fold(experiment.bare_fold(*job))
+    result.notes = experiment.notes(job.trial)
     plan = Plan(experiment, RunFolder(folder))
     fold, files, result.max_useful_workers = (
         experiment.fold(*job),

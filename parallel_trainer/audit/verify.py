@@ -40,6 +40,8 @@ def verify_experiment(request: TrainRequest, counts: Sequence[int], full: bool, 
         if reference.error is not None:
             raise reference.error
         warnings = list(dict.fromkeys([*reference.warnings, *_idle_workers(reference, counts)]))
+        for note in reference.notes:
+            emit(Notice(note))
         for warning in warnings:
             emit(Notice(warning, warning=True))
         failed = []

@@ -21,6 +21,10 @@ def conflicts(config: "Config") -> Iterator[str]:
     no_loss = config.loss and config.loss.name == "model" and config.loss.args.get("field") is None
     if no_loss and config.chooses_epoch and config.evaluation.monitor.startswith("loss"):
         yield "this model gives no loss in evaluation, so that cannot choose. Set evaluation.monitor to a metric."
+    if not config.data.encode_labels and (
+        config.loss is None or (config.loss.is_built_in and config.loss.name != "model")
+    ):
+        yield "the built-in losses take class indices. Remove data.encode_labels, or name a loss of your own."
     if config.train.drop_last and config.is_endless:
         yield "train.drop_last has no effect on an endless stream, whose batches are all full. Remove it."
     if config.sampler and not config.train.shuffle:
@@ -36,7 +40,7 @@ def _sequence_conflicts(config: "Config") -> Iterator[str]:
         if config.sampler and config.sampler.name not in ("permuted", "balanced"):
             yield f"the {config.sampler.name} sampler draws windows of videos. Add a sequences section."
         return
-    usable = {"path", "task", "classes", "channels", "normalize", "transform"}
+    usable = {"path", "task", "classes", "positive", "channels", "normalize", "transform"}
     for key in sorted(config.data.model_dump(exclude_defaults=True).keys() - usable):
         yield f"data.{key} has no effect on sequences, whose rows are frames and whose groups are videos. Remove it."
     whole_window = config.model.name in ("mlp", "cnn") and not config.sequences.per_step

@@ -9,6 +9,7 @@ from parallel_trainer.config import built_in
 from parallel_trainer.config.sections import Fraction, Part, Section
 
 Task = Literal["classification", "multilabel", "regression"]
+OutputKind = Literal["logits", "probabilities", "log_probabilities"]
 Channels = Literal["first", "last", "none"]
 SplitKind = Literal[
     "kfold", "stratified", "group", "stratified_group", "leave_one_group_out", "time_series", "holdout", "given"
@@ -87,6 +88,12 @@ class Data(Section):
     classes: list[int | float | str | bool] | None = Field(
         None, description="The labels, in the order of the model's outputs. Default: those found, sorted."
     )
+    positive: int | float | str | bool | None = Field(
+        None, description="Of two classes, the one that `f1` and `average_precision` score. Default: the second."
+    )
+    encode_labels: bool = Field(
+        True, description="`false` gives your loss and metrics the labels as they are, such as −1 and 1, not indices."
+    )
     categorical: list[str] | dict[str, list[str]] = Field(
         [], description="Columns that hold categories, or a mapping to their labels. Columns of text always do."
     )
@@ -129,8 +136,8 @@ class Data(Section):
             if self.path is None:
                 raise ValueError("there is no data. Set data.path to a file, or data.dataset to a Dataset.")
             return self
-        unused = ("inputs", "exclude", "input_types", "normalize", "normalize_targets", "preload", "classes", "images")
-        for key in unused:
+        unused = ("inputs", "exclude", "input_types", "normalize", "normalize_targets", "preload", "images")
+        for key in (*unused, "encode_labels"):
             if getattr(self, key) != Data.model_fields[key].default:
                 raise ValueError(f"{key} has no effect on a Dataset, which makes its own items. Remove it.")
         if isinstance(self.targets, dict):
@@ -185,6 +192,10 @@ class Split(Section):
         None, description="For `holdout`: the fraction held out. Default: 0.2."
     )
     gap: int = Field(0, ge=0, description="For `time_series`: rows left out before each held-out block.")
+    ordered: bool | None = Field(
+        None,
+        description="For `given`: the rows are in order of time. Default: if several folds all hold out later rows.",
+    )
     column: str | None = Field(None, description="For `given`: the array or column with each row's fold.")
     path: str | None = Field(None, description="For `given`: a file with `train_idx` and `test_idx`.")
 
@@ -203,6 +214,7 @@ class Split(Section):
             "repeats": kind in ("leave_one_group_out", "time_series", "given"),
             "holdout": kind != "holdout",
             "gap": kind != "time_series",
+            "ordered": kind != "given",
             "column": kind != "given",
             "path": kind != "given",
         }

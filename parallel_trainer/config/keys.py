@@ -2,10 +2,12 @@
 
 import copy
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from parallel_trainer.errors import InputError
+from parallel_trainer.nested import leaves
 
 
 def with_settings(document: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -59,3 +61,14 @@ def _slot(place: Any, step: str, key: str) -> Any:
     if isinstance(place, list) and step.isdecimal() and int(step) < len(place):
         return int(step)
     raise InputError(f'{key} cannot be set: there is no "{step}" in {format_value(place)[:60]}. Check the key.', key)
+
+
+def interpolation_warnings(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield each key whose value holds `${…}`, as Hydra's and a shell's do, with a sentence about it."""
+    for path, value in leaves(settings):
+        if isinstance(value, str) and (found := re.search(r"\$\{[^}]*\}", value)):
+            key = path[1:].replace("/", ".")
+            yield (
+                key,
+                f"{key} holds {found[0]}, which is taken as text: nothing is substituted. Write the value itself.",
+            )

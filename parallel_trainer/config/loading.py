@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from parallel_trainer.config import yaml_text
 from parallel_trainer.config.error_messages import explain
-from parallel_trainer.config.keys import with_settings
+from parallel_trainer.config.keys import interpolation_warnings, with_settings
 from parallel_trainer.config.schema import Config
 from parallel_trainer.config.trials import Sweep
 from parallel_trainer.errors import InputError
@@ -103,6 +103,9 @@ def check_config(file: ConfigFile, overrides: Mapping[str, Any]) -> CheckedConfi
         except ValidationError as error:
             note(error, point)
     if mistakes:
+        for key, message in interpolation_warnings({**document, **varying}):
+            line, place = _origin(file, overrides, key)
+            mistakes[line, f"{place}: {message}"] = None
         raise InputError("\n".join(message for _, message in sorted(mistakes)))
     return CheckedConfig(file, overrides, sweep, points, trials)
 

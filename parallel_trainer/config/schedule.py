@@ -45,7 +45,7 @@ class Schedule(Named):
         None, description="For a path. The values `total_steps` and `total_epochs` stand for the run's length."
     )
     per: Literal["epoch", "step"] | None = Field(
-        None, description="For a path: when it steps. Default: `epoch`, unless `args` use `total_steps`."
+        None, description="For a path: when it steps. Default: `step` if its length is in steps, or else `epoch`."
     )
 
     @field_validator("name")
@@ -83,10 +83,6 @@ class Schedule(Named):
     @property
     def last_epoch(self) -> int | None:
         return self._ends[-1][0] if self._ends else None
-
-    @property
-    def follows_scores(self) -> bool:
-        return "ReduceLROnPlateau" in self.name
 
     @property
     def uses_total(self) -> bool:

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from parallel_trainer.config import built_in
 from parallel_trainer.config.conflicts import conflicts
-from parallel_trainer.config.data import Data, Split
+from parallel_trainer.config.data import Data, OutputKind, Split
 from parallel_trainer.config.optimization import EarlyStopping, Init, LayerRule, Optimizer
 from parallel_trainer.config.sampling import Sampler
 from parallel_trainer.config.schedule import Schedule
@@ -20,6 +20,10 @@ class Model(Part):
     built_in: ClassVar[Mapping[str, str]] = built_in.MODELS
 
     output: str | int | None = Field(None, description="The field or position of the output to use.")
+    returns: OutputKind | None = Field(
+        None, description="What a classifier's outputs are. Default: as the rehearsal finds, or else logits."
+    )
+    eval_mode: list[str] = Field([], description="Layers that stay in evaluation mode, as a frozen teacher should.")
     frozen: list[str] = Field([], description="Layers or parameters that are not trained; `*` is a wildcard.")
     init: Init | None = Field(None, description="An initialiser for every layer. Default: the model's own.")
     tie: list[Annotated[list[str], Field(min_length=2)]] = Field(
@@ -72,7 +76,7 @@ class Train(Section):
         "float32", description="`bfloat16` is autocast over float32 weights."
     )
     channels_last: bool | None = Field(
-        None, description="The faster layout for 2-D convolutions. Default: if the model passes a trial with it."
+        None, description="The faster layout for 2-D convolutions. Default: if the model runs with it."
     )
     ema: float | None = Field(None, gt=0, lt=1, description="Report a moving average of the weights, with this decay.")
     metrics: bool = Field(False, description="Log the metrics that are means over rows for the training pass too.")
@@ -180,9 +184,8 @@ class Config(Section):
 
     @property
     def chooses_epoch(self) -> bool:
-        """Whether scores on rows outside the training set decide which model is reported."""
-        steers = self.schedule is not None and self.schedule.follows_scores
-        return self.evaluation.report == "best" or self.early_stopping is not None or steers
+        """Whether scores on rows outside the training set pick the epoch that is reported."""
+        return self.evaluation.report == "best" or self.early_stopping is not None
 
     def parts(self) -> Iterator[tuple[str, Part]]:
         """Yield the parts that shape the result, each with its key."""

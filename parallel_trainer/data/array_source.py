@@ -1,6 +1,5 @@
 """Data as arrays whose first axis is the row, whether they came from arrays, tables or images."""
 
-import operator
 from dataclasses import replace
 from typing import Any
 
@@ -9,16 +8,15 @@ import torch
 
 from parallel_trainer.config.schema import Config
 from parallel_trainer.data import row_metadata
-from parallel_trainer.data.arrays import values_digest
+from parallel_trainer.data.arrays import is_lost_in_float32, values_digest
 from parallel_trainer.data.formats.cache import fits_in_memory
 from parallel_trainer.data.formats.open import ArrayFile
 from parallel_trainer.data.inputs import Inputs
+from parallel_trainer.data.preprocessing.assembly import Assembly, collated
 from parallel_trainer.data.preprocessing.scaling import Scaling, fit_scaling, infer_channels
 from parallel_trainer.data.source import Collate, Description, Scalings
 from parallel_trainer.data.targets import Targets, interpret
-from parallel_trainer.data.user_batches import as_pair
 from parallel_trainer.errors import InputError
-from parallel_trainer.nested import map_leaves
 
 _TAKE_A_DICT = ("model", "cosine_embedding")
 
@@ -63,11 +61,14 @@ class ArraySource:
         # A map that the system holds in memory is read faster than a thread could be asked to.
         self.slow = mapped > 0 and (data.preload is False or not fits_in_memory(mapped))
         self._arrays = list(map(np.asarray, arrays))
-        self._places = {entry.names[0]: at for at, entry in enumerate(self.inputs)}
+        self._assembly = Assembly([i.names[0] for i in self.inputs], [i.is_float for i in self.inputs], inputs.keywords)
+        self._gives_labels = not data.encode_labels and _check_labels(targets)
         self._normalize = data.normalize != "none"
         self._scale_targets = data.normalize_targets != "none"
-        self._keywords = inputs.keywords
         self._collate = collate
+        self.rounds_targets = (
+            targets.task == "regression" and not self._scale_targets and is_lost_in_float32(targets.values)
+        )
 
     def fit(self, rows: np.ndarray) -> Scalings:
         scalings = [entry.fit(rows, self.description.channels, normalize=self._normalize) for entry in self.inputs]
@@ -83,32 +84,27 @@ class ArraySource:
 
     def assemble(self, fetched: Fetched, scalings: Scalings, dtype: torch.dtype) -> tuple[object, object]:
         arrays, values = fetched
-        prepared = []
-        for entry, array, scaling in zip(self.inputs, arrays, scalings, strict=False):
-            array = scaling.apply(array) if scaling else array
-            if isinstance(scaling, Scaling) and scaling.lengths:
-                array[np.arange(array.shape[1]) >= arrays[self._places[scaling.lengths]][:, None]] = 0
-            # Copied even when the type is right, into memory that torch aligns alike in every process.
-            prepared.append(torch.from_numpy(array).to(dtype if entry.is_float else torch.int64, copy=True))
-        tensors = tuple(prepared)
-        inputs: Any = tensors[0] if len(tensors) == 1 else tensors
-        if self._keywords:
-            inputs = dict(zip(self._keywords, tensors, strict=True))
+        inputs = self._assembly.inputs(arrays, scalings, dtype)
         if isinstance(values, dict):
             target: Any = {name: _target(array, dtype) for name, array in values.items()}
         elif self._scale_targets and values.dtype.kind == "f" and (scaling := scalings[-1]):
             target = _target(scaling.apply(values.reshape(len(values), -1)).reshape(values.shape), dtype)
         else:
-            target = _target(values, dtype)
+            target = _target(self.description.targets.labels_of(values) if self._gives_labels else values, dtype)
         if self._collate is None:
             return inputs, target
-        items = [map_leaves(operator.itemgetter(row), (inputs, target)) for row in range(len(tensors[0]))]
-        return as_pair(self._collate(items), dtype, "data.collate")
+        return collated(self._collate, (inputs, target), len(arrays[0]), dtype)
 
     def restore(self, rows: np.ndarray, outputs: Any, targets: Any, scalings: Scalings) -> tuple[Any, Any]:
+        values = self.description.targets.values
+        if self._gives_labels and values is not None:
+            return outputs, values.take(rows, axis=0)
         if not self._scale_targets:
+            if self.rounds_targets and values is not None:
+                originals = values.take(rows, axis=0)
+                return outputs, originals if np.array_equal(originals.astype(np.float32), targets) else targets
             return outputs, targets
-        scaling, values = scalings[-1], self.description.targets.values
+        scaling = scalings[-1]
         assert isinstance(scaling, Scaling)
         if not isinstance(outputs, np.ndarray) or outputs.size != len(rows) * scaling.mean.size:
             raise InputError(
@@ -142,6 +138,13 @@ class ArraySource:
                 "data.normalize_targets",
             )
         return targets
+
+
+def _check_labels(targets: Targets) -> bool:
+    if targets.task != "classification" or targets.shape or any(isinstance(c, str) for c in targets.classes or ()):
+        message = "data.encode_labels is for one numeric label in each row. Other targets are always given as they are"
+        raise InputError(f"{message}, or as indices if they are text. Remove it.", "data.encode_labels")
+    return True
 
 
 def _target(values: np.ndarray, dtype: torch.dtype) -> torch.Tensor:

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from parallel_trainer.errors import InputError
 
@@ -13,6 +12,9 @@ PICKLE_CURE = (
     "Unpickling can run any code. Save it as plain numbers or text or, if you trust the file, set "
     "data.allow_pickle to true."
 )
+
+LENGTHS = "/lengths"
+"""After the name of an array whose rows differ in length, this names their lengths."""
 
 _BLOCK_VALUES = 2**20
 _MOST_PADDED_BYTES = 8 * 2**30
@@ -86,8 +88,21 @@ def check_finite(array: np.ndarray, name: str, key: str) -> None:
             raise InputError(f'"{name}" has NaN or infinity, first in row {row}. Fill or drop such rows.', key)
 
 
+def is_lost_in_float32(array: np.ndarray | None) -> bool:
+    """Tell whether rounding takes over a thousandth of some column's spread, as it does with timestamps."""
+    if array is None or array.dtype.itemsize < 4 or array.dtype == np.float32 or array.dtype.kind not in "fiu":
+        return False
+    sample = np.asarray(array[next(row_blocks(array))], np.float64)
+    sample = sample if sample.ndim == 2 else sample.reshape(-1, 1)
+    with np.errstate(over="ignore", invalid="ignore"):
+        errors, spreads = np.abs(sample - sample.astype(np.float32)).max(axis=0), np.ptp(sample, axis=0)
+    return bool(((errors > 1e-3 * spreads) & (spreads > 1e-12 * np.abs(sample[0]))).any())
+
+
 def values_digest(*arrays: np.ndarray | None) -> str:
     """Return a digest that is the same for equal numbers of any width, or equal text."""
+    import xxhash  # here, since an export does without it
+
     digest = xxhash.xxh3_128()
     for array in arrays:
         digest.update(repr(None if array is None else array.shape).encode())

@@ -1,10 +1,14 @@
 """How rows are cut into batches and shards. The cuts depend on the config alone, never on the workers."""
 
+from __future__ import annotations
+
 import itertools
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from parallel_trainer.config.schema import Train
+if TYPE_CHECKING:  # an export does without pydantic
+    from parallel_trainer.config.schema import Train
 
 
 def cuts(rows: int, size: int, *, join_single: bool = True) -> list[int]:

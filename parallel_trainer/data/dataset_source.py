@@ -1,24 +1,25 @@
 """Data from the user's map-style `Dataset`. Items are read under the shard's address, never ahead."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import IterableDataset
 
 from parallel_trainer.config.schema import Config
 from parallel_trainer.config.sections import Part
 from parallel_trainer.data import row_metadata
 from parallel_trainer.data.arrays import plain, values_digest
+from parallel_trainer.data.dataset_targets import Found, find_targets
 from parallel_trainer.data.formats.open import ArrayFile
 from parallel_trainer.data.preprocessing.scaling import infer_channels
+from parallel_trainer.data.reseeding import Reseeder
 from parallel_trainer.data.source import Collate, Description, Scalings
-from parallel_trainer.data.targets import Targets, interpret
-from parallel_trainer.data.user_batches import as_pair, reseed
+from parallel_trainer.data.targets import Targets
+from parallel_trainer.data.user_batches import stacked, with_target
 from parallel_trainer.errors import InputError
 from parallel_trainer.parts.loader import PartLoader, check_arguments, takes
 from parallel_trainer.parts.object_digest import object_digest
@@ -49,10 +50,12 @@ class DatasetSource:
         assert config.data.dataset is not None
         self._datasets = _build(loader, config.data.dataset, for_training=known is None)
         self._collate, self._labelled = collate, labelled
+        self._reseeders = {mode: Reseeder(dataset, within=collate) for mode, dataset in self._datasets.items()}
+        self.reseeds_inside = self._reseeders[True].reaches_inside
         rows = len(self._datasets[False])
         picked = np.unique(np.linspace(0, rows - 1, _SAMPLE_ITEMS).astype(np.int64))
         sample = [self._item(row) for row in picked]
-        inputs, target = self.assemble(sample[:1], (), torch.float32)
+        inputs, _ = self.assemble(sample[:1], (), torch.float32)
         values = groups = weights = ids = None
         if open_table is not None:
             with open_table() as table:  # only briefly: the dataset may want to open the same file
@@ -61,9 +64,13 @@ class DatasetSource:
                 groups = row_metadata.read_groups(table, config.data.groups, rows)
                 weights = row_metadata.read_weights(table, config.data.weights, rows)
                 ids = row_metadata.read_ids(table, config.data.id, rows)
-        if values is None and known is None:
-            values = self._all_targets(rows, target)
-        targets = known or _interpret(values, target, config)
+        found = (
+            Found(known, None)
+            if known
+            else self._find_targets(config, rows, dict(zip(picked.tolist(), sample, strict=True)), values)
+        )
+        targets, values = found.targets, found.values
+        self.warnings = [found.warning] if found.warning else []
         shapes = _row_shapes(inputs)
         facts = values_digest(values, groups, *([] if weights is None else [weights]))
         self.description = Description(
@@ -75,6 +82,7 @@ class DatasetSource:
             object_digest([rows, sample, facts]),
             weights,
             ids,
+            listed_strata=found.listed_strata,
         )
 
     def fit(self, rows: np.ndarray) -> Scalings:
@@ -82,18 +90,12 @@ class DatasetSource:
 
     def fetch(self, rows: np.ndarray, training: bool, seed: int) -> list[Any]:
         dataset = self._datasets[training]
-        reseed(dataset, seed)
+        self._reseeders[training].reseed(seed)
         items = [dataset[row] for row in rows.tolist()]
-        return items if self._labelled or self._collate else list(map(_with_target, items))
+        return items if self._labelled or self._collate else list(map(with_target, items))
 
     def assemble(self, fetched: list[Any], scalings: Scalings, dtype: torch.dtype) -> tuple[Any, Any]:
-        if self._collate is not None:
-            return as_pair(self._collate(fetched), dtype, "data.collate")
-        try:
-            inputs, target = as_pair(default_collate(fetched), dtype, _KEY)
-        except (TypeError, RuntimeError) as error:
-            raise InputError(f"The dataset's items cannot be stacked: {error}\nSet data.collate.", _KEY) from None
-        return tuple(inputs) if isinstance(fetched[0][0], tuple) else inputs, target
+        return stacked(fetched, self._collate, dtype)
 
     def restore(self, rows: np.ndarray, outputs: Any, targets: Any, scalings: Scalings) -> tuple[Any, Any]:
         return outputs, targets
@@ -101,35 +103,20 @@ class DatasetSource:
     def _item(self, row: int) -> Any:
         return self.fetch(np.array([row]), False, seed_globals(0, Purpose.DATASET, row))[0]
 
-    def _all_targets(self, rows: int, first: Any) -> np.ndarray | None:
-        if not isinstance(first, torch.Tensor) or first.numel() != 1:
-            return None
-        listed = getattr(self._datasets[False], "targets", None)
-        if listed is None or len(listed) != rows:
-            items = ([self._item(row)] for row in range(rows))
-            pairs = (item[0] if self._collate is None else self._collate(item) for item in items)
-            listed = np.concatenate([np.asarray(pair[1]).reshape(-1) for pair in pairs])
-        return plain(listed, "targets") if len(listed) == rows else None
+    def _find_targets(self, config: Config, rows: int, sample: dict[int, Any], listed: np.ndarray | None) -> Found:
+        targets = {row: self.assemble([item], (), torch.float32)[1] for row, item in sample.items()}
+        if not all(isinstance(target, torch.Tensor) for target in targets.values()):
+            return find_targets(config, rows, None, listed, self._read_targets)
+        arrays = {row: np.atleast_1d(target.numpy()) for row, target in targets.items()}
+        attribute = getattr(self._datasets[False], "targets", None)
+        if listed is None and arrays[0].size == 1 and isinstance(attribute, Sized) and len(attribute) == rows:
+            listed = plain(attribute, "targets")
+        return find_targets(config, rows, arrays, listed, self._read_targets)
 
-
-def _interpret(values: np.ndarray | None, first: Any, config: Config) -> Targets:
-    """Tell the task from all the targets or, failing that, from the first item's."""
-    try:
-        if values is not None:
-            return interpret(values, config, encode=False)
-        if isinstance(first, torch.Tensor):
-            return replace(interpret(first.numpy(), config, encode=False), values=None)
-    except InputError:
-        if config.loss is None or config.loss.name not in ("model", "cosine_embedding"):  # these take any target
-            raise
-    return Targets(config.data.task or "regression", (), 1)
-
-
-def _with_target(item: Any) -> Any:
-    """Let an item that is only to be predicted be its inputs alone."""
-    if not isinstance(item, tuple | list):
-        return item, 0
-    return (item[0], 0) if len(item) <= 2 else (tuple(item), 0)
+    def _read_targets(self, rows: Sequence[int]) -> list[np.ndarray]:
+        if self._collate is None:
+            return [np.asarray(self._item(row)[1])[None] for row in rows]
+        return [np.atleast_1d(np.asarray(self._collate([self._item(row)])[1])) for row in rows]
 
 
 def _build(loader: PartLoader, part: Part, *, for_training: bool) -> dict[bool, Any]:

@@ -7,15 +7,16 @@ import numpy as np
 
 from parallel_trainer.config.data import Channels, Data, Images
 from parallel_trainer.config.schema import Config
-from parallel_trainer.data.arrays import check_finite
+from parallel_trainer.data.arrays import LENGTHS, check_finite
 from parallel_trainer.data.formats import images
-from parallel_trainer.data.formats.open import LENGTHS, ArrayFile
+from parallel_trainer.data.formats.open import ArrayFile
 from parallel_trainer.data.preprocessing.scaling import Scaling, fit_padded_scaling, fit_scaling
 from parallel_trainer.data.preprocessing.table_encoding import Categories, Encoding, fit_encoding, widths
 from parallel_trainer.data.row_metadata import case_variants, check_rows
+from parallel_trainer.data.tables.categories import category_indices
 from parallel_trainer.data.tables.table import Column, Table
 from parallel_trainer.errors import InputError
-from parallel_trainer.text import counted, listing, suggest
+from parallel_trainer.text import listing, suggest
 
 MAX_CATEGORIES = 1000
 
@@ -145,27 +146,21 @@ class Inputs:
         return Input(names, matrix, True, categories)
 
     def _read_categories(self, column: Column) -> tuple[list[str], list[int]]:
-        cells = column.labels(self._categorical.get(column.name) or ()).tolist()
-        found = sorted(set(cells))
         if column.name not in self._categorical and (reason := unfit_as_categories(column)):
             raise InputError(
                 f'Column "{column.name}" of {self._file.label} {reason}. List it in data.exclude or, if these are '
                 "categories after all, in data.categorical.",
                 _KEY,
             )
-        labels = self._categorical.get(column.name) or found
+        labels = self._categorical.get(column.name) or sorted(set(column.labels().tolist()))
         if len(labels) > MAX_CATEGORIES:
             message = f'Column "{column.name}" has {len(labels):,} categories, and the limit is {MAX_CATEGORIES:,}.'
             raise InputError(f"{message} List the ones to keep in data.categorical, or exclude it.", "data.categorical")
-        indices = {label: index for index, label in enumerate(labels)}
-        if unknown := [f'"{label}"' for label in found if label not in indices and label]:
-            self.warnings.append(
-                f'Column "{column.name}" of {self._file.label} has {counted(unknown, "unknown label")}, which the '
-                f"model gets as no category at all: {listing(unknown)}."
-            )
-        elif variants := case_variants(labels):
+        indices, warnings = category_indices(column, labels, self._file.label)
+        self.warnings += warnings
+        if not warnings and (variants := case_variants(labels)):
             self.warnings.append(f'Column "{column.name}" has both {variants}, which count as two categories.')
-        return labels, [indices.get(cell, -1) for cell in cells]
+        return labels, indices
 
 
 def default_columns(table: Table, data: Data, fold_column: str | None = None) -> list[str]:
@@ -182,6 +177,20 @@ def default_columns(table: Table, data: Data, fold_column: str | None = None) ->
     if names := [name for name in table.columns if name not in taken]:
         return names
     raise InputError(f"{table.files[0][0]} has no column left for the inputs. Check its delimiter.", _KEY)
+
+
+def check_positions(table: Table | None, data: Data, key: str) -> None:
+    """Without a header a column is known by its place, so only targets at the very end may be left out."""
+    if table is None or table.has_header:
+        return
+    kept = [*data.input_names, *data.exclude, data.id, data.groups, data.weights]
+    needed = max(int(name) if name and name.isdecimal() else 0 for name in kept)
+    if len(table.columns) < needed:
+        raise InputError(
+            f"{table.files[0][0]} has no header and {len(table.columns)} columns, but the training data had at least "
+            f"{needed}. Keep every column in its place, and leave the targets' cells empty.",
+            key,
+        )
 
 
 def unfit_as_categories(column: Column) -> str | None:

@@ -11,11 +11,12 @@ from parallel_trainer.config.schema import Config
 from parallel_trainer.config.sections import Part, is_object
 from parallel_trainer.config.sequences import Recordings
 from parallel_trainer.data.array_source import ArraySource
+from parallel_trainer.data.arrays import LENGTHS
 from parallel_trainer.data.dataset_source import DatasetSource
-from parallel_trainer.data.formats.open import LENGTHS, ArrayFile, Location, open_arrays
+from parallel_trainer.data.formats.open import ArrayFile, Location, open_arrays
+from parallel_trainer.data.inputs import check_positions
 from parallel_trainer.data.sequences.source import SequenceSource
 from parallel_trainer.data.source import Collate, Source
-from parallel_trainer.data.tables.table import Table
 from parallel_trainer.data.targets import Targets
 from parallel_trainer.errors import InputError
 from parallel_trainer.parts.loader import PartLoader
@@ -59,10 +60,6 @@ def resolve_data(data: Data, source: Source) -> Data:
     return data.model_copy(update=found)
 
 
-def warnings_of(source: Source | None) -> list[str]:
-    return source.warnings if isinstance(source, ArraySource) else []
-
-
 def load_like(
     location: Location,
     config: Config,
@@ -81,8 +78,7 @@ def load_like(
         videos = SequenceSource(config, loader.folder, recordings, known, labelled=labelled)
         return _same_shapes(videos, input_shapes, [0], str(location), key)
     with open_data(config.data, loader, location, key) as file:
-        if file.table and not file.table.has_header:
-            _check_positions(file.table, config.data, key)
+        check_positions(file.table, config.data, key)
         config = config.model_copy(update={"data": _as_far_as_present(config.data, file, labelled)})
         source = ArraySource(file, config, _collate(config, loader), known, labelled=labelled)
     free = [int(entry.names[0] + LENGTHS in config.data.input_names) for entry in source.inputs]  # of any length
@@ -114,18 +110,6 @@ def load_dataset_like(
         data = _as_far_as_present(config.data, file, labelled).model_copy(update={"dataset": part})
     config = config.model_copy(update={"data": data})
     return DatasetSource(loader, config, opener, _collate(config, loader), known, labelled=labelled)
-
-
-def _check_positions(table: Table, data: Data, key: str) -> None:
-    """Without a header a column is known by its place, so only targets at the very end may be left out."""
-    kept = [*data.input_names, *data.exclude, data.id, data.groups, data.weights]
-    needed = max(int(name) if name and name.isdecimal() else 0 for name in kept)
-    if len(table.columns) < needed:
-        raise InputError(
-            f"{table.files[0][0]} has no header and {len(table.columns)} columns, but the training data had at least "
-            f"{needed}. Keep every column in its place, and leave the targets' cells empty.",
-            key,
-        )
 
 
 def _as_far_as_present(data: Data, file: ArrayFile | None, labelled: bool) -> Data:

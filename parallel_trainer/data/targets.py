@@ -1,6 +1,7 @@
 """Works out the task from the targets, and turns the user's labels into class indices."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +14,7 @@ from parallel_trainer.errors import InputError
 from parallel_trainer.text import listing
 
 _FEW_LABELS = 20
+_REGRESSION_LOSS = re.compile(r"torch\.nn[\w.]*:(mse|l1|smooth_?l1|huber|poisson_?nll)_?loss", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,18 @@ class Targets:
         if self.values.dtype.kind == "f" and self.values.ndim == 2:
             return self.values.argmax(axis=1)
         return self.values if self.values.ndim == 1 else None
+
+    @property
+    def has_labels(self) -> bool:
+        """Whether each row has one class, whose label is a number other than its index."""
+        classes = self.classes or ()
+        is_numeric = all(isinstance(label, int | float) for label in classes)
+        return not self.shape and is_numeric and classes != tuple(range(len(classes)))
+
+    def labels_of(self, indices: np.ndarray) -> np.ndarray:
+        """Return the numbers that class indices stand for, as float64. An ignored target keeps its value."""
+        labels = np.array(self.classes, np.float64).take(indices, mode="clip")
+        return np.where(indices == self.ignore_index, self.ignore_index, labels)
 
     @property
     def default_loss(self) -> str:
@@ -68,12 +82,14 @@ def _infer_task(values: np.ndarray, loss: str | None, ignored: int, *, floats_ar
     if loss == "binary_cross_entropy":
         return "classification" if one_per_row else "multilabel"
     if not one_per_row:
-        if not np.isin(values, (0, 1)).all():
+        if not np.isin(values[~np.isnan(values)], (0, 1)).all():
             return "regression"
         return "classification" if _are_probabilities(values) else "multilabel"
     labels = np.unique(values[values != ignored])
     if not _are_whole(labels) or (values.dtype.kind == "f" and not floats_are_labels):
         return "regression"
+    if _REGRESSION_LOSS.fullmatch(loss or "") and labels.tolist() != list(range(len(labels))):
+        return "regression"  # as classes, the loss would get their indices
     if len(labels) <= _FEW_LABELS:
         return "classification"
     counted_off = labels[0] in (0, 1) and labels[-1] - labels[0] + 1 == len(labels) <= len(values) / 2
@@ -133,7 +149,7 @@ def _indices(values: np.ndarray, ignored: int) -> Targets:
 def _check_numbers(values: np.ndarray, task: Task) -> None:
     if values.dtype.kind == "U":
         raise InputError(f"The targets are text, but {task} needs numbers. Use cross_entropy.", "data.targets")
-    if task == "multilabel" and not (values.min() >= 0 and values.max() <= 1):
+    if task == "multilabel" and ((values < 0) | (values > 1)).any():
         raise InputError("Multi-label targets must lie from 0 to 1. Recode them.", "data.targets")
 
 

@@ -1,12 +1,12 @@
 """Preparing what the user's dataset, collate function and transform hand over."""
 
-import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import default_collate
 
 from parallel_trainer.errors import InputError
 from parallel_trainer.nested import map_leaves
@@ -20,13 +20,22 @@ def as_pair(value: Any, dtype: torch.dtype, key: str) -> tuple[Any, Any]:
     return _prepared(dict(inputs) if isinstance(inputs, Mapping) else inputs, dtype), _prepared(target, dtype)
 
 
-def reseed(part: Any, seed: int) -> None:
-    """Reseed a part that keeps a generator of its own, as those of Albumentations and MONAI do."""
-    part = part.func if isinstance(part, functools.partial) else part
-    if hasattr(part, "set_random_seed"):
-        part.set_random_seed(seed)
-    elif hasattr(part, "set_random_state"):
-        part.set_random_state(seed)
+def stacked(items: list[Any], collate: Callable[[list[Any]], Any] | None, dtype: torch.dtype) -> tuple[Any, Any]:
+    """Make a batch of a Dataset's items."""
+    if collate is not None:
+        return as_pair(collate(items), dtype, "data.collate")
+    try:
+        inputs, target = as_pair(default_collate(items), dtype, "data.dataset")
+    except (TypeError, RuntimeError) as error:
+        raise InputError(f"The dataset's items cannot be stacked: {error}\nSet data.collate.", "data.dataset") from None
+    return tuple(inputs) if isinstance(items[0][0], tuple) else inputs, target
+
+
+def with_target(item: Any) -> Any:
+    """Let an item that is only to be predicted be its inputs alone."""
+    if not isinstance(item, tuple | list):
+        return item, 0
+    return (item[0], 0) if len(item) <= 2 else (tuple(item), 0)
 
 
 def _prepared(value: Any, dtype: torch.dtype) -> Any:

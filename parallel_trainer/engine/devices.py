@@ -111,8 +111,8 @@ def build_flat_model(
     if device is None:
         return FlatModel(model, fold.trial.dtype, allocate, publish=publish)
     use_deterministic_gpu(torch.device(device))
-    if isinstance(fold.trial.loss, nn.Module):
-        fold.trial.loss.to(device)
+    if fold.trial.loss_module is not None:
+        fold.trial.loss_module.to(device)
     # cuDNN would move a recurrent layer's weights out of the flat vector. It copies them for each call instead.
     warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
     for module in model.modules():

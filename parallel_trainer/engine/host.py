@@ -19,7 +19,8 @@ class Host(Protocol):
 
     def emit(self, message: Message) -> None: ...
 
-    def warn(self, message: str) -> None: ...
+    def warn(self, message: str) -> None:
+        """Warn of something that leaves the result as it is, such as a lost worker."""
 
 
 class LocalHost:
@@ -38,4 +39,4 @@ class LocalHost:
         self._emit(message)
 
     def warn(self, message: str) -> None:
-        self._emit(Notice(message, warning=True))
+        self._emit(Notice(message, warning=True, passing=True))

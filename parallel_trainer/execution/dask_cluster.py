@@ -96,7 +96,9 @@ class DaskExecutor:
                     continue
                 text = f"The worker of {name_fold(*job, len(plan.trials) > 1)} {ending}."
                 if retries.should_retry(job):
-                    self._emit(Notice(f"{text} Another goes on from the fold's last checkpoint.", warning=True))
+                    self._emit(
+                        Notice(f"{text} Another goes on from the fold's last checkpoint.", warning=True, passing=True)
+                    )
                     start(job)
                 else:
                     yield job, Outcome.failed(job, f"{text} {retries.exhausted}")

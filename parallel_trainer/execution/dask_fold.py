@@ -11,15 +11,14 @@ from parallel_trainer.errors import InputError
 from parallel_trainer.execution.local import LocalExecutor
 from parallel_trainer.execution.plan import Job, Plan
 from parallel_trainer.execution.resources import local_resources
-from parallel_trainer.experiment.identity import experiment_hash, identity_of
+from parallel_trainer.experiment.matching import Matcher, changes_since
 from parallel_trainer.experiment.open_run import continue_run
 from parallel_trainer.experiment.prepare import prepare
-from parallel_trainer.experiment.upgrades import adopt
 from parallel_trainer.interface.events import Emit
 from parallel_trainer.interface.requests import GpuChoice
 from parallel_trainer.interface.results import FoldResult
+from parallel_trainer.runs.code_copies import copy_late_imports
 from parallel_trainer.runs.folder import RunFolder
-from parallel_trainer.runs.record import differences
 
 
 def worker_platform(gpus: GpuChoice, emit: Emit) -> dict[str, str]:
@@ -40,11 +39,11 @@ def train_fold(shared: tuple[str, list[str], bytes], trial: int, fold: str, emit
         local_resources(request.gpus),
         prepare(request.config, request.objects, lambda warning: None),
     )
-    identity = identity_of(experiment)
-    if experiment_hash(identity) != folder.record["experiment"] and not adopt(experiment, folder, lambda message: None):
-        changes = "; ".join(differences(folder.record["identity"], identity))
+    if not (matcher := Matcher(experiment)).holds(folder):
+        changes = "; ".join(changes_since(folder, matcher.identity))
         raise InputError(f"{machine} finds another experiment: {changes}. Leave its files alone while a sweep runs.")
-    experiment.splits = folder.splits()
+    matcher.adopt(folder)
+    copy_late_imports(folder)
     continue_run(folder, experiment, resources.platform, accept_platform=request.accept_platform)
     _wait_until_free(folder, job, request.config.trials[0].workers.timeout_seconds)
     ((_, outcome),) = LocalExecutor(resources, request.threads, emit).train(Plan(experiment, folder), [job])

@@ -8,8 +8,10 @@ from typing import Any
 from parallel_trainer.engine.host import Host
 from parallel_trainer.errors import Stopped
 from parallel_trainer.execution.plan import Job, Plan
+from parallel_trainer.experiment.leaks import leak_warning
 from parallel_trainer.experiment.open_run import too_few_epochs
-from parallel_trainer.experiment.warm_start import apply_warm_start, leak_warning
+from parallel_trainer.experiment.prepare import check_validation_rows
+from parallel_trainer.experiment.warm_start import apply_warm_start
 from parallel_trainer.interface.events import Advance, Notice
 from parallel_trainer.interface.results import FoldResult
 from parallel_trainer.objectives.terms import loss_figures
@@ -20,11 +22,11 @@ from parallel_trainer.runs.preprocessing import write_preprocessing
 from parallel_trainer.runs.tensor_files import write_tensors
 from parallel_trainer.runs.tensorboard import TensorBoard
 from parallel_trainer.training import loop
-from parallel_trainer.training.epochs import EpochEnd
+from parallel_trainer.training.epochs import EpochEnd, consider_last_epoch, steers_by_scores
 from parallel_trainer.training.evaluation.evaluate import Evaluation, score, test_rows
+from parallel_trainer.training.evaluation.metrics import outputs_warning
 from parallel_trainer.training.fingerprint import fingerprint
 from parallel_trainer.training.fold import Fold
-from parallel_trainer.training.loss_check import check_loss
 from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.protocol import Engine, Subset
 from parallel_trainer.training.state import FoldState
@@ -82,7 +84,7 @@ class FoldRun:
         """Score the reported model and write its files. The state cannot be trained or saved afterwards."""
         self.close()
         self.save()
-        with self.state.average.swapped_in():
+        with self.state.reported_weights():
             return self._write_result()
 
     def close(self) -> None:
@@ -93,6 +95,11 @@ class FoldRun:
     def start(self) -> None:
         """Restore the newest checkpoint, or else begin the fold."""
         fold, state, config = self.fold, self.state, self.fold.config
+        check_validation_rows(fold, steers=steers_by_scores(fold, state))
+        if scheduler := state.rate_schedule.scheduler:
+            unit = "batch" if scheduler.unit == "step" else "epoch"
+            self._host.emit(Notice(f"The scheduler steps after each {unit} (schedule.per)."))
+            self._warn(scheduler.warning)
         if saved := self._checkpoints.load(self._host.warn):
             state.restore(*saved)
             progress = state.progress
@@ -105,11 +112,8 @@ class FoldRun:
             if config.warm_start:
                 warm = self._plan.experiment.warm_weights[fold.trial.number]
                 apply_warm_start(fold, state, warm)
-                if warning := leak_warning(fold, warm):
-                    self._host.warn(warning)
+                self._warn(leak_warning(fold, warm, self._plan.experiment.splits))
             state.progress.initial_fingerprint = fingerprint(state.flat_model.state_dict())
-            if warning := check_loss(fold, self._engine, state.progress.epoch + 1):
-                self._host.warn(warning)
         if self._plan.stored(self._job).status == "failed":
             self._folder.result_file.unlink()
         if state.progress.history or self._folder.history_file.exists():
@@ -138,10 +142,14 @@ class FoldRun:
             self._board.add(ended.line)
         if config.snapshot_every:
             if epoch % config.snapshot_every == 0:
-                with self.state.average.swapped_in():
+                with self.state.reported_weights():
                     self._folder.write_snapshot(self.state.flat_model.state_dict(), self.state.progress.history)
             self._folder.prune_snapshots(epoch, config.keep_last)
         self._host.emit(self._plan.event(self._job, epoch, history=ended.line))
+
+    def _warn(self, warning: str | None) -> None:
+        if warning is not None:
+            self._host.emit(Notice(warning, warning=True))
 
     def _report(self) -> None:
         if (now := time.monotonic()) - self._reported_at < _ADVANCE_SECONDS:
@@ -161,13 +169,16 @@ class FoldRun:
     def _write_result(self) -> FoldResult:
         fold, folder, state, progress = self.fold, self._folder, self.state, self.state.progress
         epoch = progress.epoch
-        if fold.config.evaluation.report == "best" and progress.best_epoch is not None:
+        consider_last_epoch(fold, state, self._engine)
+        if fold.config.evaluation.report == "best" and progress.best_epoch not in (None, epoch):
             state.flat_model.load(state.best)
-            epoch = progress.best_epoch
+            epoch = progress.best_epoch or epoch
         is_known = epoch == progress.epoch and not len(fold.rows.inner) and not fold.config.evaluation.max_shards
         held_out = self._last.evaluation if self._last and is_known else None
         held_out = held_out or score(fold, self._engine, Subset.HELD_OUT, fold.rows.held_out, epoch)
         test = score(fold, self._engine, Subset.TEST, test_rows(fold, self._plan.experiment.splits.test), epoch)
+        if scored := held_out or test:
+            self._warn(outputs_warning(fold.trial, scored.outputs))
         weights = state.flat_model.state_dict()
         result = replace(
             blank_result(*self._job),
@@ -179,7 +190,7 @@ class FoldRun:
             reported_epoch=epoch,
             best_epoch=progress.best_epoch,
             stopped_early=progress.stopped_early,
-            optimistic=fold.config.chooses_epoch and not len(fold.rows.inner),
+            optimistic=steers_by_scores(fold, state) and not len(fold.rows.inner),
             initial_fingerprint=progress.initial_fingerprint,
         )
         folder.result_file.unlink(missing_ok=True)

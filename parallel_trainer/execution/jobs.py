@@ -117,5 +117,5 @@ class _Attempt(ExitStack):
                 raise
             else:
                 self.outcome = Outcome.failed(self.job, str(picklable_error(error)))
-            if self._is_locked and (self._folder.result() or {}).get("status") != "finished":  # keep a shorter run's
-                store_result(self._folder, self.outcome.result)
+            if self._is_locked and (self._folder.result() or {}).get("status") != "finished":
+                store_result(self._folder, self.outcome.result)  # but never over the result of fewer epochs

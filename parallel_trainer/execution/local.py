@@ -30,6 +30,8 @@ class LocalExecutor:
 
     def train(self, plan: Plan, jobs: Sequence[Job]) -> Iterator[tuple[Job, Outcome]]:
         ranks, useful = self.resources.ranks, {job: max_useful_workers(plan, job) for job in jobs}
+        if ranks is not None:
+            ranks.send_objects(dict.fromkeys(ranks.others, plan.folder.path.absolute()))
         workers = self._count_workers(plan, list(useful.values()))
         host = LocalHost(workers, StopRequest(), self.emit, self.resources.gpus.for_workers(workers))
         with ExitStack() as stack:
@@ -77,4 +79,4 @@ def _stacked(plan: Plan, jobs: Sequence[Job], workers: int) -> list[Group]:
 
 def max_useful_workers(plan: Plan, job: Job) -> int:
     """Return the most workers that a fold can feed."""
-    return sum(map(len, next(plan.experiment.outline(*job).rounds(1))))
+    return sum(map(len, next(plan.experiment.bare_fold(*job).rounds(1))))

@@ -132,7 +132,7 @@ class Pool:
                 yield from self._on_death(runner)
             # A runner with workers has its own watchdog, and keeps reporting while it waits for them.
             elif (verdict := runner.watchdog.tick(runner.messages, waited)) == "slow":
-                self._emit(Notice(f"{self._name(runner)} {runner.watchdog.warning}", warning=True))
+                self._emit(Notice(f"{self._name(runner)} {runner.watchdog.warning}", warning=True, passing=True))
             elif verdict == "hung":
                 yield from self._on_death(runner, runner.watchdog.hang)
 
@@ -171,7 +171,7 @@ class Pool:
             for job in runner.jobs:
                 yield job, Outcome.failed(job, error)
         elif self._error is None:
-            self._emit(Notice(f"{text} A new one goes on from the fold's last checkpoint.", warning=True))
+            self._emit(Notice(f"{text} A new one goes on from the fold's last checkpoint.", warning=True, passing=True))
             self._queue.appendleft(runner.jobs)
 
     def _stop_all(self, error: TrainerError) -> None:
@@ -201,7 +201,7 @@ class _RunnerHost:
         self._channel.send(message)
 
     def warn(self, message: str) -> None:
-        self.emit(Notice(message, warning=True))
+        self.emit(Notice(message, warning=True, passing=True))
 
     def check(self) -> None:
         if (now := time.monotonic()) - self._checked_at < TICK_SECONDS:

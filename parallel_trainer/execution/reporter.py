@@ -2,6 +2,7 @@
 
 from parallel_trainer.interface.events import Callback, Emit, Event, Message, Notice, call_back, describe
 from parallel_trainer.runs.folder import RunFolder
+from parallel_trainer.runs.kept_warnings import keep_warnings
 
 
 class Reporter:
@@ -11,12 +12,19 @@ class Reporter:
         self._display = emit
         self._unlogged: list[str] = []
         self._said: set[str] = set()
+        self._warnings: list[str] = []
+        self._keeper: RunFolder | None = None
 
     def say(self, text: str) -> None:
         self.emit(Notice(text))
 
     def warn(self, text: str) -> None:
         self.emit(Notice(text, warning=True))
+
+    def keep_warnings(self, folder: RunFolder) -> None:
+        """Keep the warnings so far with the run, and all that follow."""
+        keep_warnings(folder, preparation=self._warnings)
+        self._keeper = folder
 
     def keep_log(self, folder: RunFolder) -> None:
         self.folder = folder
@@ -28,6 +36,10 @@ class Reporter:
             if message.text in self._said:  # every fold of a sweep may have the same thing to say
                 return
             self._said.add(message.text)
+            if message.warning and not message.passing:
+                self._warnings.append(message.text)
+                if self._keeper is not None:
+                    keep_warnings(self._keeper, training=[message.text])
         if isinstance(message, Notice | Event):
             (self.folder.log if self.folder else self._unlogged.append)(describe(message))
         self._display(message)

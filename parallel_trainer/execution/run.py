@@ -1,5 +1,6 @@
 """`train` and `sweep`: prepare the experiment, train the folds that are not finished, and sum up."""
 
+from parallel_trainer import user_code
 from parallel_trainer.data.splitting.folds import FoldId, Splits, pick_fold
 from parallel_trainer.engine.distributed.transport import Ranks
 from parallel_trainer.engine.portable_kernels import pin_portable_kernels
@@ -11,8 +12,9 @@ from parallel_trainer.execution.local import LocalExecutor
 from parallel_trainer.execution.plan import Executor, Job, Plan
 from parallel_trainer.execution.reporter import Reporter
 from parallel_trainer.execution.resources import local_resources
+from parallel_trainer.experiment.assumptions import summarise_data
 from parallel_trainer.experiment.open_run import continue_run, open_run, refuse_fewer_epochs
-from parallel_trainer.experiment.prepare import Experiment, check_fold, prepare, summarise_data
+from parallel_trainer.experiment.prepare import Experiment, check_fold, prepare
 from parallel_trainer.interface.events import Emit, Planned
 from parallel_trainer.interface.requests import TrainRequest
 from parallel_trainer.interface.results import RunResult
@@ -76,15 +78,20 @@ def _run(request: TrainRequest, experiment: Experiment, executor: Executor, repo
     platform = executor.platform()
     jobs = [Job(trial, fold) for trial in request.trials for fold in _folds(request, experiment.splits)]
     for job in jobs:
-        check_fold(experiment.outline(*job))
+        check_fold(experiment.bare_fold(*job))
     reporter.say(summarise_data(experiment.trials[request.trials[0]]))
+    for number in request.trials:
+        for note in experiment.notes(number):
+            reporter.say(note)
     # From a loader of their own: callbacks are outside the experiment, and so outside its hash.
     loader = PartLoader(experiment.loader.folder, request.objects)
     parts = experiment.trials[1].config.callbacks
-    reporter.callbacks = [loader.function(part, f"callbacks.{index}") for index, part in enumerate(parts)]
+    with user_code.paused():
+        reporter.callbacks = [loader.function(part, f"callbacks.{index}") for index, part in enumerate(parts)]
 
     folder = open_run(experiment, request, platform, reporter.emit)
     refuse_fewer_epochs(folder, experiment)
+    reporter.keep_warnings(folder)
     plan = Plan(experiment, folder, request.debug)
     results = {job: plan.stored(job) for job in jobs}
     waiting = [job for job in jobs if results[job].status != "finished"]

@@ -5,6 +5,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from parallel_trainer.engine.distributed.engine import serve
@@ -16,6 +17,8 @@ from parallel_trainer.experiment.prepare import Experiment, prepare
 from parallel_trainer.interface.requests import TrainRequest
 from parallel_trainer.interface.results import RunResult
 from parallel_trainer.processes.signals import STOP_SIGNALS
+from parallel_trainer.runs.code_copies import copy_late_imports
+from parallel_trainer.runs.folder import RunFolder
 from parallel_trainer.runs.record import differences
 from parallel_trainer.text import counted
 
@@ -66,7 +69,9 @@ def serve_rank_0(ranks: Ranks, experiment: Experiment) -> RunResult:
     # A cluster's SIGTERM reaches every rank. Rank 0 acts on it, and needs the others to end its round.
     earlier = {number: signal.signal(number, signal.SIG_IGN) for number in STOP_SIGNALS}
     try:
-        outcome = serve(ranks, experiment.trials)
+        while isinstance(outcome := serve(ranks, experiment.trials), Path):  # the run folder, which it may not see
+            if RunFolder(outcome).exists():
+                copy_late_imports(RunFolder(outcome))
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler)

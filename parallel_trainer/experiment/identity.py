@@ -10,14 +10,14 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
-import xxhash
-
+from parallel_trainer import user_code
 from parallel_trainer.config.data import Data
 from parallel_trainer.config.keys import flatten
 from parallel_trainer.config.sections import is_object
 from parallel_trainer.data.arrays import values_digest
 from parallel_trainer.experiment.prepare import Experiment
 from parallel_trainer.parts.object_digest import object_digest
+from parallel_trainer.runs.code_copies import copy_name, digest_entry
 from parallel_trainer.runs.record import DIGEST
 from parallel_trainer.training.trial import Trial, default_arguments
 
@@ -35,7 +35,7 @@ _LEFT_OUT: dict[str, Any] = {
 }
 
 
-def identity_of(experiment: Experiment) -> dict[str, Any]:
+def identity_of(experiment: Experiment, *, lazy_imports: bool = True) -> dict[str, Any]:
     """A key on which the trials differ holds a list, with an entry for each."""
     epochs_vary = len({trial.config.train.epochs for trial in experiment.trials.values()}) > 1
     digests: dict[str, str] = {}
@@ -45,8 +45,10 @@ def identity_of(experiment: Experiment) -> dict[str, Any]:
         values = [trial.get(key) for trial in each]
         identity[key] = values[0] if all(value == values[0] for value in values) else {"by trial": values}
     for path, name in experiment.loader.user_modules.items():
-        key = f"{DIGEST}the code in {name.replace('.', '/')}.py"
-        identity[key] = identity.get(key, "") + xxhash.xxh3_128_hexdigest(path.read_bytes())
+        for key, digest in digest_entry(f"{name.replace('.', '/')}.py", user_code.content(path)).items():
+            identity[key] = identity.get(key, "") + digest
+    for path, name in experiment.loader.lazy_modules.items() if lazy_imports else ():
+        identity = digest_entry(copy_name(path, name), user_code.content(path)) | identity
     if experiment.trials[1].config.split.kind == "given":
         sides = [side for rows in experiment.splits.folds.values() for side in (rows.train, rows.held_out)]
         identity[f"{DIGEST}the given folds"] = values_digest(*sides)
@@ -63,6 +65,8 @@ def _trial_identity(experiment: Experiment, trial: Trial, epochs_vary: bool, dig
     settings["metrics"] = {str(index): metric for index, metric in enumerate(settings.get("metrics", []))}
     found = flatten(settings)
     found.pop("train.epochs", None)
+    if experiment.checked.trials[trial.number - 1].model.returns is None:  # what was inferred follows from the code
+        found.pop("model.returns", None)
     if not config.train.channels_last:
         found.pop("train.channels_last", None)
     if epochs_vary or (config.schedule and config.schedule.uses_total):

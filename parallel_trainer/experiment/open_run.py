@@ -5,42 +5,71 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
+from parallel_trainer import user_code
 from parallel_trainer.errors import InputError
-from parallel_trainer.experiment.identity import experiment_hash, identity_of
+from parallel_trainer.experiment.identity import experiment_hash
+from parallel_trainer.experiment.matching import Identity, Matcher, changes_since, late_files, with_late_files
 from parallel_trainer.experiment.prepare import Experiment
-from parallel_trainer.experiment.upgrades import adopt
 from parallel_trainer.interface.events import Emit, Notice
 from parallel_trainer.interface.requests import TrainRequest
-from parallel_trainer.runs import data_digests
+from parallel_trainer.parts.object_digest import object_digest
+from parallel_trainer.runs import data_digests, kept_warnings
 from parallel_trainer.runs.array_files import write_splits
-from parallel_trainer.runs.atomic import write_bytes, write_text
+from parallel_trainer.runs.atomic import write_text
 from parallel_trainer.runs.checkpoint import Checkpoints
+from parallel_trainer.runs.code_copies import copy_late_imports, copy_name, write_code
 from parallel_trainer.runs.folder import FORMAT, RunFolder
 from parallel_trainer.runs.placement import Placement
-from parallel_trainer.runs.provenance import git_state, surroundings
-from parallel_trainer.runs.record import CodeFile, Inputs, TrialRecord, differences, latest_platform
+from parallel_trainer.runs.provenance import git_state, package_changes, surroundings
+from parallel_trainer.runs.record import REVISION, Inputs, TrialRecord, differences, latest_platform
 from parallel_trainer.runs.tensor_files import write_tensors
 from parallel_trainer.version import VERSION
 
 
 def open_run(experiment: Experiment, request: TrainRequest, platform: dict[str, str], emit: Emit) -> RunFolder:
-    """Return the folder to train in. An existing one supplies the splits: splitters change between releases."""
-    identity = identity_of(experiment)
-    digest, name = experiment_hash(identity), experiment.checked.file.name
-    placement = Placement(request.out or Path("runs", f"{name}-{digest[:8]}"))
+    """Return the folder to train in. From here on, the user's files are copied into it as they are imported."""
+    matcher, name = Matcher(experiment), experiment.checked.file.name
+    placement, identity = Placement(request.out or _default_folder(name, matcher.identity)), matcher.identity
     with placement.locked():
-        folder = placement.fresh() if request.fresh else placement.current(digest)
-        if folder.exists() and (folder.record["experiment"] == digest or adopt(experiment, folder, emit)):
-            experiment.splits = folder.splits()
-            return folder
-        if folder.exists():
-            _clear_if_untrained(folder, identity)
-        earlier = placement.latest_named(name) if request.out is None and not placement.base.exists() else None
-        if earlier and (changes := differences(earlier.record["identity"], identity)):
-            emit(Notice(f"This is a new experiment. Since {earlier.path}: {'; '.join(changes)}."))
-        with folder.locked():
-            _create(folder, placement, experiment, identity, platform)
+        if request.out is None:
+            placement, identity = _place_by_hash(matcher, name, request.fresh)
+        folder = placement.fresh() if request.fresh else placement.current(matcher.holds)
+        if folder.exists() and matcher.holds(folder):
+            packages = package_changes(folder.record, experiment.loader.packages)
+            for warning in filter(None, [*matcher.adopt(folder), packages]):
+                emit(Notice(warning, warning=True))
+        else:
+            if folder.exists():
+                _clear_if_untrained(folder, identity)
+            earlier = placement.latest_named(name) if request.out is None and not placement.base.exists() else None
+            if earlier and (changes := changes_since(earlier, identity)):
+                emit(Notice(f"This is a new experiment. Since {earlier.path}: {'; '.join(changes)}."))
+            with folder.locked():
+                _create(folder, placement, experiment, identity, platform)
+    copy_late_imports(folder)
     return folder
+
+
+def _place_by_hash(matcher: Matcher, name: str, fresh: bool) -> tuple[Placement, Identity]:
+    """A file that a run imported late is not in its hash. Once it has changed, it goes into the next run's."""
+    for released in [] if fresh else matcher.released_identities:
+        placement = Placement(_default_folder(name, released))
+        if (folder := placement.current(matcher.holds)).exists() and matcher.holds(folder):
+            return placement, matcher.identity
+    identity = matcher.identity
+    while (folder := (placement := Placement(_default_folder(name, identity))).current(matcher.holds)).exists():
+        if matcher.holds(folder) or (longer := with_late_files(folder, identity)) == identity:
+            break
+        for copy, path in late_files(folder, identity).items():
+            user_code.imported.setdefault(path, copy.removesuffix(".py").removesuffix("/__init__").replace("/", "."))
+        identity = dict(sorted(longer.items()))
+    return placement, identity
+
+
+def _default_folder(name: str, identity: Identity) -> Path:
+    return Path("runs", f"{name}-{experiment_hash(identity)[:8]}")
 
 
 def refuse_fewer_epochs(folder: RunFolder, experiment: Experiment) -> None:
@@ -118,6 +147,13 @@ def _create(
             "platform": platform,
             "platform_changes": [],
             **surroundings(),
+            "revision": REVISION,
+            "imports": sorted(experiment.loader.packages),
+            "modules": {
+                name: object_digest(value, weights=False)
+                for name, value in experiment.loader.objects.items()
+                if isinstance(value, nn.Module)
+            },
         }
     )
 
@@ -126,13 +162,12 @@ def _copy_inputs(folder: RunFolder, experiment: Experiment) -> Inputs:
     """Copy the config and the user's code as they were given, and return the record's entries for them."""
     file, loader = experiment.checked.file, experiment.loader
     write_text(folder.path / "config.yaml", file.text)
-    code: dict[str, CodeFile] = {}
-    for path, module in loader.user_modules.items():
-        name = module.replace(".", "/") + ("/__init__.py" if path.name == "__init__.py" else ".py")
-        while name in code:
-            name = name.removesuffix(".py") + "_.py"
-        write_bytes(folder.code / name, path.read_bytes())
-        code[name] = {"from": str(path), "named": [named for named, at in loader.files.items() if at == path]}
+    names = {
+        path: module.replace(".", "/") + ("/__init__.py" if path.name == "__init__.py" else ".py")
+        for path, module in loader.user_modules.items()
+    }
+    names |= {path: copy_name(path, module) for path, module in loader.lazy_modules.items()}
+    code = write_code(folder, names, loader.files)
     return {"config_folder": str(file.folder), "overrides": dict(experiment.checked.overrides), "code": code}
 
 
@@ -143,10 +178,10 @@ def _clear_if_untrained(folder: RunFolder, identity: dict[str, Any]) -> None:
         (fold.result() or {}).get("status") == "failed" and not fold.history() and not Checkpoints(fold.path).exist()
         for fold in folds
     ):
-        changes = "".join(f"  {change}\n" for change in differences(folder.record["identity"], identity))
+        changes = "".join(f"  {change}\n" for change in changes_since(folder, identity))
         raise InputError(f"{folder.path} holds another experiment:\n{changes}Choose another --out, or add --fresh.")
-    stale = [folder.code, folder.path / "warm-start", *map(folder.trial_path, folder.trial_numbers)]
-    for name in (folder.record_file.name, "git.diff", "summary.json", data_digests.FILE):
+    stale = [folder.code, folder.late_code, folder.path / "warm-start", *map(folder.trial_path, folder.trial_numbers)]
+    for name in (folder.record_file.name, "git.diff", "summary.json", data_digests.FILE, kept_warnings.FILE):
         (folder.path / name).unlink(missing_ok=True)
     for path in stale:
         shutil.rmtree(path, ignore_errors=True)

@@ -7,19 +7,23 @@ from typing import Any
 import torch
 
 from parallel_trainer import sklearn_preload
+from parallel_trainer.config.keys import interpolation_warnings
 from parallel_trainer.config.loading import CheckedConfig
 from parallel_trainer.config.schema import Config
-from parallel_trainer.data.loading import load_like, load_source, locate, warnings_of
+from parallel_trainer.data.loading import load_like, load_source, locate
 from parallel_trainer.data.source import Source
 from parallel_trainer.data.splitting.folds import ALL, FoldId, Splits
 from parallel_trainer.data.splitting.splits import draw_splits, resolve_split
 from parallel_trainer.errors import InputError
+from parallel_trainer.experiment.assumptions import assumptions, doubts
 from parallel_trainer.experiment.warm_start import WarmWeights, load_warm_weights
 from parallel_trainer.parts.loader import PartLoader
+from parallel_trainer.rehearsal.channels_last import Verdict, try_channels_last
+from parallel_trainer.rehearsal.findings import Findings
+from parallel_trainer.rehearsal.rehearse import needs_rehearsal, rehearse
 from parallel_trainer.runs import tensorboard
 from parallel_trainer.text import counted, listing
 from parallel_trainer.training.fold import Fold
-from parallel_trainer.training.model.channels_last import Verdict, try_channels_last
 from parallel_trainer.training.trial import Trial, load_trial, resolve
 
 
@@ -30,20 +34,33 @@ class Experiment:
     trials: dict[int, Trial]
     splits: Splits
     warm_weights: dict[int, WarmWeights] = field(default_factory=dict)
-    kept_channels_first: set[int] = field(default_factory=set)  # the trials that a oneDNN fault keeps so
+    findings: dict[int, Findings] = field(default_factory=dict)  # of the trials that were rehearsed
+    meets_onednn_fault: set[int] = field(default_factory=set)  # the trials whose memory format that fault bears on
+    diverts_convolutions: bool = False  # whether the guard against it may act in training
 
     def fold(self, trial: int, fold: FoldId) -> Fold:
+        """Raises the refusal of the trial's rehearsal, so that the other trials can go on."""
+        if trial in self.findings and (refusal := self.findings[trial].refusal):
+            raise InputError(*refusal)
         rows = self.splits.folds[fold]
         return Fold(self.trials[trial], fold, rows, self.trials[trial].source.fit(rows.train))
 
-    def outline(self, trial: int, fold: FoldId) -> Fold:
+    def bare_fold(self, trial: int, fold: FoldId) -> Fold:
         """Return a fold without its preprocessing: enough to count its batches and shards."""
         return Fold(self.trials[trial], fold, self.splits.folds[fold], [])
 
-    def set_channels_last(self, number: int, channels_last: bool) -> None:
+    def update(self, number: int, section: str, **values: Any) -> None:
+        """Fill in settings of one section of a trial's config."""
         config = self.trials[number].config
-        train = config.train.model_copy(update={"channels_last": channels_last})
-        self.trials[number] = replace(self.trials[number], config=config.model_copy(update={"train": train}))
+        changed = getattr(config, section).model_copy(update=values)
+        self.trials[number] = replace(self.trials[number], config=config.model_copy(update={section: changed}))
+
+    def notes(self, number: int) -> list[str]:
+        """Say what was inferred for a trial, and what its rehearsal confirmed."""
+        trial = self.trials[number]
+        ordered = ["The given folds follow time, so the splits within them do too (split.ordered)."]
+        rehearsed = self.findings[number].notes if number in self.findings else []
+        return [*assumptions(trial), *ordered * self.splits.is_ordered, *rehearsed]
 
 
 def prepare(checked: CheckedConfig, objects: Mapping[str, Any], warn: Callable[[str], None]) -> Experiment:
@@ -59,7 +76,7 @@ def prepare(checked: CheckedConfig, objects: Mapping[str, Any], warn: Callable[[
         config = resolve(given, source, loader).model_copy(update={"split": split})
         if key not in sources:
             sources[key] = source, load_test_source(config, source, loader)
-            for warning in (*warnings_of(source), *warnings_of(sources[key][1])):
+            for warning in [warning for one in sources[key] if one for warning in one.warnings]:
                 warn(warning)
         trials[number] = load_trial(number, config, *sources[key], loader)
         if config.warm_start and repr(config.warm_start) not in warm:
@@ -74,23 +91,61 @@ def prepare(checked: CheckedConfig, objects: Mapping[str, Any], warn: Callable[[
     by_trial = {n: warm[repr(trial.config.warm_start)] for n, trial in trials.items() if trial.config.warm_start}
     experiment = Experiment(checked, loader, trials, splits, by_trial)
     _choose_memory_formats(experiment)
+    _rehearse(experiment)
+    loader.note_lazy_imports()
+    _give_warnings(experiment, warn)
     return experiment
 
 
 def _choose_memory_formats(experiment: Experiment) -> None:
     verdicts: dict[str, Verdict] = {}
     for number, trial in experiment.trials.items():
-        config, fold = trial.config, experiment.outline(number, ALL)
+        config, fold = trial.config, experiment.bare_fold(number, ALL)
         train = config.train
         key = repr((config.model, config.data, config.sequences, config.layers, train.channels_last, train.precision))
         if key not in verdicts:
             if config.model.is_built_in:  # it checks its arguments as it is built. The user's own may be slow
                 fold.build_model()
-            verdicts[key] = try_channels_last(fold) if train.channels_last is None else Verdict.FAILS
-        if train.channels_last is None:
-            experiment.set_channels_last(number, verdicts[key] == Verdict.SUITS)
-        if verdicts[key] == Verdict.UNSAFE:
-            experiment.kept_channels_first.add(number)
+            verdicts[key] = Verdict.NOT_USABLE if train.channels_last is False else try_channels_last(fold)
+        meets_fault, is_float32 = verdicts[key] == Verdict.MEETS_FAULT, train.precision == "float32"
+        if train.channels_last is not None:
+            experiment.diverts_convolutions |= meets_fault and is_float32
+            continue
+        experiment.update(
+            number, "train", channels_last=verdicts[key] == Verdict.WORKS or (meets_fault and not is_float32)
+        )
+        if meets_fault:
+            experiment.meets_onednn_fault.add(number)
+
+
+def _rehearse(experiment: Experiment) -> None:
+    """Trials that differ only in how their weights are stepped share a rehearsal."""
+    alike: dict[str, list[int]] = {}
+    for number, trial in experiment.trials.items():
+        if needs_rehearsal(trial):
+            config, train = trial.config, trial.config.train.model_copy(update={"epochs": 1})
+            key = repr((source_key(config), config.model, config.metrics, train, config.evaluation, config.sampler))
+            alike.setdefault(key, []).append(number)
+    first_fold = next(fold for fold in experiment.splits.folds if fold != ALL)
+    folds = [experiment.bare_fold(numbers[0], first_fold) for numbers in alike.values()]
+    for numbers, findings in zip(alike.values(), rehearse(folds), strict=True):
+        experiment.findings |= dict.fromkeys(numbers, findings)
+    for number, trial in experiment.trials.items():
+        if trial.config.model.returns is None and trial.config.data.task != "regression":
+            returns = "logits" if trial.config.model.is_built_in else experiment.findings[number].returns
+            experiment.update(number, "model", returns=returns)
+
+
+def _give_warnings(experiment: Experiment, warn: Callable[[str], None]) -> None:
+    concerned: dict[str, list[int]] = {}
+    for number, trial in experiment.trials.items():
+        unfilled = interpolation_warnings(experiment.checked.trials[number - 1].model_dump(exclude_defaults=True))
+        rehearsed = experiment.findings[number].warnings if number in experiment.findings else []
+        for warning in (*(text for _, text in unfilled), *doubts(trial), *rehearsed):
+            concerned.setdefault(warning, []).append(number)
+    for warning, numbers in concerned.items():
+        trials = f"Trial{'s' * (len(numbers) > 1)} {listing(numbers)}: "
+        warn(trials * (len(numbers) < len(experiment.trials)) + warning)
 
 
 def source_key(config: Config) -> str:
@@ -116,30 +171,18 @@ def check_fold(fold: Fold) -> None:
             "train.drop_last would drop them all. Lower train.batch_size.",
             "train.drop_last",
         )
-    if config.chooses_epoch and fold.id == ALL and not config.split.inner:
+    check_validation_rows(fold, steers=config.chooses_epoch)
+
+
+def check_validation_rows(fold: Fold, *, steers: bool) -> None:
+    """`steers` says whether scores on validation rows choose the epoch or the rate."""
+    config = fold.config
+    if steers and fold.id == ALL and not config.split.inner:
         raise InputError(
             "Fold all holds no row out, so nothing can choose its epoch. Set split.inner, or fix train.epochs "
-            "and remove early_stopping and evaluation.report.",
+            "and remove early_stopping, evaluation.report and any scheduler that follows a score.",
             "split.inner",
         )
-    if config.chooses_epoch and config.evaluation.every > config.train.epochs:
+    if steers and config.evaluation.every > config.train.epochs:
         message = "evaluation.every is above train.epochs, so no epoch could be chosen. Lower it."
         raise InputError(message, "evaluation.every")
-
-
-def summarise_data(trial: Trial) -> str:
-    """Say what was inferred from the data."""
-    data, config = trial.source.description, trial.config
-    assert config.loss is not None
-    shapes = " and ".join("×".join(map(str, shape)) or "1" for shape in data.input_shapes)
-    if data.input_shapes and len(data.input_shapes[0]) > 1:
-        shapes += f", channels {data.channels}"
-    if config.data.categorical:
-        shapes += f" (categories: {listing(config.data.categorical)})"
-    task = (
-        f"{data.targets.task} ({listing(data.targets.classes, limit=12)})"
-        if data.targets.classes
-        else data.targets.task
-    )
-    rows = counted(data.rows, "row") + (f" of {shapes}" if shapes else "")
-    return f"Data: {rows}; {task}; loss {config.loss.name}; {config.split.kind} split."

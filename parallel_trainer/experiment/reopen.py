@@ -7,12 +7,15 @@ from typing import Any
 
 import torch
 from pydantic import ValidationError
+from torch import nn
 
+from parallel_trainer import user_code
 from parallel_trainer.config.data import TableFormat
 from parallel_trainer.config.error_messages import explain
 from parallel_trainer.config.keys import with_settings
 from parallel_trainer.config.loading import CheckedConfig, ConfigFile
 from parallel_trainer.config.schema import Config, Logging
+from parallel_trainer.config.sections import Part, is_object
 from parallel_trainer.config.trials import Sweep
 from parallel_trainer.data.loading import load_source
 from parallel_trainer.data.source import Source
@@ -22,10 +25,15 @@ from parallel_trainer.experiment.warm_start import WarmWeights
 from parallel_trainer.interface.events import Emit, Notice
 from parallel_trainer.interface.requests import ModelRequest
 from parallel_trainer.parts.loader import PartLoader
+from parallel_trainer.parts.object_digest import object_digest
+from parallel_trainer.runs.code_copies import code_files
 from parallel_trainer.runs.folder import RunFolder
+from parallel_trainer.runs.provenance import package_changes
+from parallel_trainer.runs.record import DIGEST
 from parallel_trainer.runs.tensor_files import read_tensors
 from parallel_trainer.text import listing
 from parallel_trainer.training.trial import Trial, load_trial
+from parallel_trainer.user_code import user_file
 
 _SEQUENCE_PATHS = ("sequences.labels", "sequences.index", "sequences.validation", "sequences.catalogue")
 
@@ -37,12 +45,22 @@ class RecordedRun:
         torch.set_num_threads(1)
         self.folder = RunFolder.open(request.run)
         self.loader = _loader(self.folder, request, emit, copies_only=copies_only)
-        self._request = request
+        self._request, self._emit = request, emit
+        if warning := package_changes(self.folder.record, self.folder.record.get("imports", ())):
+            emit(Notice(warning, warning=True))
         self._sources: dict[str, tuple[Source, Source | None]] = {}
 
     def config(self, number: int) -> Config:
         """Return a trial's config, with the request's overrides, and with nothing that writes logs."""
-        return _with_overrides(self.folder.config(number), self._request).model_copy(update={"logging": Logging()})
+        config = _with_overrides(self.folder.config(number), self._request).model_copy(update={"logging": Logging()})
+        for key, part in config.parts():
+            if key in self._request.overrides and key != "data.dataset" and not self._is_recorded(number, key, part):
+                text = (
+                    f"The {key} that was given is not the one that the run trained with, so the results may not be "
+                    "its own. Give the code as it was then, or train again."
+                )
+                self._emit(Notice(text, warning=True))
+        return config
 
     def trial(self, number: int, config: Config, if_moved: str) -> Trial:
         """Load a trial on the data that it was trained on. `if_moved` is the cure for data that is not there."""
@@ -65,6 +83,18 @@ class RecordedRun:
         file = ConfigFile(run.record["name"], self.loader.folder, "", {}, str(run.path / "config.yaml"))
         checked = CheckedConfig(file, {}, Sweep(), points, [trial.config for trial in trials.values()])
         return Experiment(checked, self.loader, trials, run.splits(), warm)
+
+    def _is_recorded(self, number: int, key: str, part: Part) -> bool:
+        record, found = self.folder.record, self.loader.find(part, key)
+        if not is_object(part.name):
+            module = sys.modules.get(getattr(found, "__module__", None) or "")
+            copies = {(self.folder.code / name).read_bytes() for name in code_files(self.folder)}
+            same_name = dict(self.folder.config(number).parts())[key].name.endswith(f":{part.name.rpartition(':')[2]}")
+            return user_code.content(path) in copies if same_name and (path := user_file(module)) else same_name
+        if isinstance(found, nn.Module) and object_digest(found, weights=False) in record.get("modules", {}).values():
+            return True
+        digest = record["identity"].get(f"{DIGEST}the object given as {key}")
+        return object_digest(found) == (digest["by trial"][number - 1] if isinstance(digest, dict) else digest)
 
     def _load_sources(self, config: Config, if_moved: str) -> tuple[Source, Source | None]:
         try:
@@ -93,6 +123,7 @@ def _with_overrides(config: Config, request: ModelRequest) -> Config:
         "data.images.folder",
         *(f"data.table.{key}" for key in TableFormat.model_fields),
         "split.test",
+        "model.returns",
         *(_SEQUENCE_PATHS if config.sequences else ()),
         *(key for key, _ in config.parts()),
     }
@@ -121,7 +152,7 @@ def _with_overrides(config: Config, request: ModelRequest) -> Config:
 
 def _loader(run: RunFolder, request: ModelRequest, emit: Emit, *, copies_only: bool) -> PartLoader:
     """Use the user's files where they are, as they may read files beside them; if any has changed, the copies."""
-    code, folder = run.record["code"], Path(run.record["config_folder"])
+    code, folder = code_files(run), Path(run.record["config_folder"])
 
     def unchanged(name: str) -> bool:
         original, copy = Path(code[name]["from"]), run.code / name

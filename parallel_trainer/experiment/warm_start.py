@@ -2,12 +2,13 @@
 
 import functools
 import pickle
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import xxhash
 from torch import Tensor
@@ -22,12 +23,14 @@ from parallel_trainer.runs.tensor_files import read_tensors
 from parallel_trainer.text import listing
 from parallel_trainer.training.fingerprint import hash_tensors
 from parallel_trainer.training.fold import Fold
-from parallel_trainer.training.model.layer_rules import matching
+from parallel_trainer.training.model.flat_model import FlatModel
+from parallel_trainer.training.model.layer_rules import matching, uncompiled
+from parallel_trainer.training.model.saved_state import is_dense
 from parallel_trainer.training.state import FoldState, group_of
 
 _KEY = "warm_start.path"
 _ANY_FOLD = "any"
-_WRAPPERS = ("module.", "_orig_mod.")  # from DistributedDataParallel and torch.compile
+_WRAPPER = "module."  # from DistributedDataParallel
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class WarmWeights:
 
     tensors: dict[str, Tensor]
     run: RunFolder | None = None  # that they came from
+    file_of: tuple[int, FoldId] | None = None  # the trial and the fold, if they came from one of its files
 
     @functools.cached_property
     def digest(self) -> str:
@@ -53,7 +57,11 @@ def load_warm_weights(config: WarmStart, folder: Path) -> WarmWeights:
         return WarmWeights(_from_run(run, config), run)
     if config.fold or config.trial or config.optimizer:
         raise InputError("warm_start's fold, trial and optimizer need a run folder, but its path is a file.", _KEY)
-    return WarmWeights({f"{_ANY_FOLD}/model/{name}": tensor for name, tensor in _from_file(path).items()})
+    tensors = {f"{_ANY_FOLD}/model/{name}": tensor for name, tensor in _from_file(path).items()}
+    if within := re.fullmatch(r"(.*)/trial-(\d+)/fold-(all|[\d.]+)/.+", path.resolve().as_posix()):
+        with suppress(InputError):
+            return WarmWeights(tensors, RunFolder.open(Path(within[1])), (int(within[2]), FoldId.parse(within[3])))
+    return WarmWeights(tensors)
 
 
 def apply_warm_start(fold: Fold, state: FoldState, warm: WarmWeights) -> None:
@@ -63,12 +71,11 @@ def apply_warm_start(fold: Fold, state: FoldState, warm: WarmWeights) -> None:
     if not tensors:
         raise InputError(f"{config.path} has no finished fold {fold.id}. Train it, or set warm_start.fold.", _KEY)
     own, given = state.flat_model.state_dict(), group_of(tensors, "model")
-    for prefix in _WRAPPERS:
-        if all(name.startswith(prefix) for name in given) and not all(name.startswith(prefix) for name in own):
-            given = {name.removeprefix(prefix): tensor for name, tensor in given.items()}
+    given = _renamed(given, own)
     ignored = matching(config.ignore, own | given, "warm_start.ignore")
     given = {name: tensor for name, tensor in given.items() if name not in ignored}
     _check_keys({name: tensor for name, tensor in own.items() if name not in ignored}, given, config.path)
+    _check_constants(state.flat_model, own, given)
     state.flat_model.edit(lambda model: model.load_state_dict(given, strict=False))
     if config.optimizer:
         moments = {k: v for k, v in group_of(tensors, "optimizer").items() if k.partition("/")[2] not in ignored}
@@ -84,20 +91,24 @@ def apply_warm_start(fold: Fold, state: FoldState, warm: WarmWeights) -> None:
     state.progress.steps = state.progress.epoch * fold.batches_per_epoch
 
 
-def leak_warning(fold: Fold, warm: WarmWeights) -> str | None:
-    """Say so if the initial weights were trained on rows that this fold holds out."""
-    config = fold.config.warm_start
-    if warm.run is None or config is None:
-        return None
-    if warm.run.record["trials"][(config.trial or 1) - 1]["data"] != fold.trial.source.description.digest:
-        return None
-    earlier = warm.run.splits().folds[FoldId.parse(str(config.fold or fold.id))]
-    if not len(seen := np.intersect1d(earlier.train, fold.rows.held_out)):
-        return None
-    return (
-        f"The warm start was trained on {len(seen)} of fold {fold.id}'s held-out rows, so its score will be "
-        "too good. Use the same split in both runs, and leave warm_start.fold unset."
-    )
+def _renamed(given: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Give keys the model's own names, whichever of the two was wrapped for DDP or compiled."""
+    names = {uncompiled(name): name for name in own}
+    given = {uncompiled(name): tensor for name, tensor in given.items()}
+    if all(name.startswith(_WRAPPER) for name in given) and not all(name.startswith(_WRAPPER) for name in names):
+        given = {name.removeprefix(_WRAPPER): tensor for name, tensor in given.items()}
+    return {names.get(name, name): tensor for name, tensor in given.items()}
+
+
+def _check_constants(flat_model: FlatModel, own: Mapping[str, Tensor], given: Mapping[str, Tensor]) -> None:
+    """Workers and checkpoints get only parameters of floats, and buffers. All else comes from the model's factory."""
+    constants = {
+        name for name, p in flat_model.module.named_parameters() if not (p.is_floating_point() or p.is_complex())
+    }
+    for name, tensor in given.items():
+        if (name in constants or name.endswith("_extra_state")) and not torch.equal(tensor, own[name].cpu()):
+            message = f'The warm start would change "{name}", which is neither a parameter of floats nor a buffer.'
+            raise InputError(f"{message} Make it a buffer, or list it in warm_start.ignore.", _KEY)
 
 
 def _check_keys(own: Mapping[str, Tensor], given: Mapping[str, Tensor], source: str) -> None:
@@ -127,6 +138,10 @@ def _from_file(path: Path) -> Mapping[str, Tensor]:
     for wrapper in ("state_dict", "model_state_dict", "model"):
         if isinstance(content, Mapping) and isinstance(content.get(wrapper), Mapping):
             content = content[wrapper]
+    if isinstance(content, Mapping):
+        content = {
+            k: v for k, v in content.items() if is_dense(v) or not (torch.is_tensor(v) or "_extra_state" in str(k))
+        }
     if not isinstance(content, Mapping) or not content or not all(map(torch.is_tensor, content.values())):
         raise InputError(
             f"{path} is neither safetensors nor a state dict that loads without running code. "

@@ -1,18 +1,23 @@
-"""`export`: weights, preprocessing and a short loader that need only PyTorch, NumPy and safetensors."""
+"""`export`: weights, preprocessing and a loader that need only PyTorch, NumPy and safetensors."""
 
 from pathlib import Path
 from typing import Any
 
-from parallel_trainer.config.sections import is_object
+from parallel_trainer.config.sections import Part, is_object
 from parallel_trainer.errors import InputError
+from parallel_trainer.inference.export_proof import prove
+from parallel_trainer.inference.export_runtime import PACKAGE, write_runtime
 from parallel_trainer.inference.saved_models import SavedModels
 from parallel_trainer.interface.events import Emit, Notice
 from parallel_trainer.interface.requests import ModelRequest
 from parallel_trainer.models.info import ModelInfo
 from parallel_trainer.models.source_code import source_code
 from parallel_trainer.runs.atomic import write_bytes, write_json, write_text
+from parallel_trainer.runs.code_copies import code_files
+from parallel_trainer.training.protocol import Subset
 
-_LOAD_PY = Path(__file__).with_name("templates") / "load.py.txt"
+_NOT_FOR_READING = {"path", "dataset", "collate", "transform", "cache"}
+_TRAINING_FILES = {"labels", "index", "validation", "catalogue"}
 
 
 def export_models(request: ModelRequest, output: Path, emit: Emit) -> Path:
@@ -23,39 +28,70 @@ def export_models(request: ModelRequest, output: Path, emit: Emit) -> Path:
         folder = saved.run.fold(saved.number, model.fold)
         for path in (folder.weights, folder.preprocessing):
             write_bytes(output / folder.path.name / path.name, path.read_bytes())
-    manifest = {
+    write_json(output / "export.json", _manifest(saved) | _export_code(saved, output))
+    write_runtime(output)
+    parts = {"model": saved.config.model, "collate": saved.config.data.collate}
+    if objects := [name for name, part in parts.items() if part and is_object(part.name)]:
+        saved.warn(
+            f"The run was given its {' and its '.join(objects)} as a Python object, so the export lacks that code and "
+            f"is unproven. Pass {' and '.join(f'{name}=' for name in objects)} to load.py's functions."
+        )
+    elif proof := prove(saved, output):
+        emit(Notice(proof))
+    return output
+
+
+def _manifest(saved: SavedModels) -> dict[str, Any]:
+    config = saved.config
+    return {
         "experiment": saved.run.record["experiment"],
         "trial": saved.number,
         "folds": [model.fold.label for model in saved.models],
         "fingerprints": [model.result.fingerprint for model in saved.models],
-        "output": saved.config.model.output,
-        "targets_as": saved.config.loss.args.get("targets_as") if saved.config.loss else None,
-        **_export_code(saved, output, emit),
+        "output": config.model.output,
+        "returns": config.model.returns,
+        "targets_as": config.loss.args.get("targets_as") if config.loss else None,
+        "seed": config.seed,
+        "epochs": {str(model.fold): model.epoch for model in saved.models},
+        "subset": Subset.UNLABELLED.value,
+        "shard_size": config.evaluation.shard_size,
+        "data": config.data.model_dump(mode="json", exclude=_NOT_FOR_READING, exclude_defaults=True),
+        "sequences": config.sequences
+        and config.sequences.model_dump(mode="json", exclude=_TRAINING_FILES, exclude_defaults=True),
     }
-    write_json(output / "export.json", manifest)
-    write_text(output / "load.py", _LOAD_PY.read_text())
-    return output
 
 
-def _export_code(saved: SavedModels, output: Path, emit: Emit) -> dict[str, Any]:
-    """Write what builds the model into `code`, and return its import path and arguments."""
-    part, known, record = saved.config.model, saved.preprocessing, saved.run.record
-    if part.is_built_in:
-        targets, channels = known.targets, saved.config.data.channels or "first"
-        steps = saved.config.sequences is not None and not saved.config.sequences.per_step
-        info = ModelInfo(
-            known.input_shapes, channels, targets.shape, targets.task, targets.classes, targets.outputs, "all", steps
-        )
-        write_text(
-            output / "code" / "exported_model.py", source_code(saved.loader.find(part, "model")(info, **part.args))
-        )
-        return {"factory": "exported_model:build", "args": {}}
+def _export_code(saved: SavedModels, output: Path) -> dict[str, Any]:
+    """Write the model and the collate function into `code`, and return their import paths and arguments."""
+    model, collate = saved.config.model, saved.config.data.collate
+    is_needed = any(part and not part.is_built_in and not is_object(part.name) for part in (model, collate))
+    files = {name: (saved.run.code / name).read_bytes() for name in code_files(saved.run)} if is_needed else {}
+    for name, content in files.items():
+        write_bytes(output / "code" / name, content)
+    if model.is_built_in:
+        write_text(output / "code" / "exported_model.py", _built_in_as_code(saved))
+    return {
+        **({"factory": "exported_model:build", "args": {}} if model.is_built_in else _reference(saved, model)),
+        "collate": collate and _reference(saved, collate),
+        "stands_in_for": PACKAGE if any(PACKAGE.encode() in content for content in files.values()) else None,
+    }
+
+
+def _built_in_as_code(saved: SavedModels) -> str:
+    config, known = saved.config, saved.preprocessing
+    targets, channels = known.targets, config.data.channels or "first"
+    steps = config.sequences is not None and not config.sequences.per_step
+    info = ModelInfo(
+        known.input_shapes, channels, targets.shape, targets.task, targets.classes, targets.outputs, "all", steps
+    )
+    return source_code(saved.loader.find(config.model, "model")(info, **config.model.args))
+
+
+def _reference(saved: SavedModels, part: Part) -> dict[str, Any]:
     if is_object(part.name):
-        emit(Notice("The model was a Python object, so pass an instance of it to load.py's functions."))
         return {"factory": None, "args": {}}
     location, _, attribute = part.name.rpartition(":")
-    for name, entry in record["code"].items():
-        write_bytes(output / "code" / name, (saved.run.code / name).read_bytes())
+    for name, entry in saved.run.record["code"].items():
         if location in entry["named"]:
             location = name.removesuffix(".py")
     return {"factory": f"{location}:{attribute}", "args": part.args}

@@ -11,7 +11,7 @@ import numpy as np
 from parallel_trainer.config.data import Data
 from parallel_trainer.config.schema import Config
 from parallel_trainer.config.sections import REFERENCE, Part
-from parallel_trainer.data.formats.open import LENGTHS
+from parallel_trainer.data.arrays import LENGTHS
 from parallel_trainer.data.loading import load_dataset_like, load_like, locate, open_data
 from parallel_trainer.data.source import Source
 from parallel_trainer.errors import InputError

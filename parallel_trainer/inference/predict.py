@@ -7,18 +7,19 @@ import numpy as np
 
 from parallel_trainer.config.schema import Config, Loss
 from parallel_trainer.data.formats.open import expand
+from parallel_trainer.data.source import Source
 from parallel_trainer.errors import InputError
 from parallel_trainer.inference.new_data import NewRows
 from parallel_trainer.inference.saved_models import SavedModels
 from parallel_trainer.interface.events import Emit
 from parallel_trainer.interface.requests import ModelRequest
 from parallel_trainer.interface.results import Predictions
-from parallel_trainer.nested import as_dicts, leaves
-from parallel_trainer.objectives.estimates import estimates
+from parallel_trainer.objectives.estimates import MeanPrediction
 from parallel_trainer.runs.array_files import write_arrays
 from parallel_trainer.runs.csv_file import write_csv
-from parallel_trainer.runs.prediction_columns import as_columns, labelled
+from parallel_trainer.runs.prediction_columns import as_columns
 from parallel_trainer.training.evaluation.evaluate import evaluate
+from parallel_trainer.training.evaluation.metrics import outputs_warning
 from parallel_trainer.training.protocol import Subset
 from parallel_trainer.training.trial import load_trial
 
@@ -28,20 +29,8 @@ def predict_rows(request: ModelRequest, data: NewRows, output: Path | None, emit
     if output is not None:
         _check_output(output, [data, *(saved.loader.folder / path for path in _data_paths(saved.config))])
     source = saved.other_rows(data, labelled=False)
-    # No loss or metric is called, so the user's need not be at hand. "model" also says how forward is called.
-    loss = saved.config.loss if saved.config.loss and saved.config.loss.name == "model" else Loss(name="mse")
-    unscored = saved.config.model_copy(update={"loss": loss, "metrics": []})
-    trial = load_trial(saved.number, unscored, source, None, saved.loader)
-    rows, targets = np.arange(source.description.rows), saved.preprocessing.targets
-    totals: dict[str, np.ndarray] = {}
-    for model, fold, engine in saved.on_engines(trial, saved.models, len(rows)):
-        outputs = evaluate(fold, engine, Subset.UNLABELLED, rows, model.epoch).outputs
-        outputs = outputs if isinstance(outputs, dict) else estimates(outputs, targets.task)
-        for path, array in leaves(outputs):
-            totals[path] = totals[path] + array if path in totals else array.astype(np.float64)
-    mean = _mean(outputs, totals, len(saved.models))
-    # Only the user's loss knows what the fields of a dict mean, so they are averaged as they are.
-    arrays: dict[str, Any] = {"predictions": mean} if isinstance(mean, dict) else labelled(mean, targets)
+    rows = np.arange(source.description.rows)
+    arrays = predict_source(saved, source, rows)
     arrays["ids"] = source.description.ids
     if output is not None and output.suffix.lower() == ".csv":
         if (columns := as_columns({"rows": rows, **arrays}, saved.config.data)) is None:
@@ -50,13 +39,21 @@ def predict_rows(request: ModelRequest, data: NewRows, output: Path | None, emit
     elif output is not None:
         write_arrays(output, {"rows": rows, **arrays})
     folds = [model.fold.label for model in saved.models]
-    return Predictions(saved.run.path, saved.number, folds, output, len(rows), **arrays)
+    return Predictions(saved.run.path, saved.number, folds, output, len(rows), **arrays, warnings=saved.warnings)
 
 
-def _mean(like: Any, totals: dict[str, np.ndarray], count: int) -> Any:
-    """Give the means the form of one model's outputs. The layout of ragged outputs is the same for all models."""
-    means = (array if path.endswith(("/offsets", "/shapes")) else totals[path] / count for path, array in leaves(like))
-    return as_dicts(lambda array: None if array is None else next(means), like)
+def predict_source(saved: SavedModels, source: Source, rows: np.ndarray) -> dict[str, Any]:
+    """Return `predictions` and, unless the task is regression, `probabilities` and `classes`."""
+    # No loss or metric is called, so the user's need not be at hand. "model" also says how forward is called.
+    loss = saved.config.loss if saved.config.loss and saved.config.loss.name == "model" else Loss(name="mse")
+    unscored = saved.config.model_copy(update={"loss": loss, "metrics": []})
+    trial, targets = load_trial(saved.number, unscored, source, None, saved.loader), saved.preprocessing.targets
+    mean = MeanPrediction(targets.task, saved.config.model.returns)
+    for model, fold, engine in saved.on_engines(trial, saved.models, len(rows)):
+        mean.add(outputs := evaluate(fold, engine, Subset.UNLABELLED, rows, model.epoch).outputs)
+        if warning := outputs_warning(trial, outputs):
+            saved.warn(warning)
+    return mean.labelled(targets.classes, targets.shape)
 
 
 def _data_paths(config: Config) -> list[str]:

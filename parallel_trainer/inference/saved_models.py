@@ -12,7 +12,6 @@ import torch
 
 from parallel_trainer.config.optimization import Optimizer
 from parallel_trainer.config.schema import Config
-from parallel_trainer.data.loading import warnings_of
 from parallel_trainer.data.source import Source
 from parallel_trainer.data.splitting.folds import ALL, NO_ROWS, FoldId, FoldRows, pick_fold
 from parallel_trainer.engine.host import LocalHost
@@ -20,7 +19,7 @@ from parallel_trainer.engine.local import LocalEngine
 from parallel_trainer.errors import InputError
 from parallel_trainer.experiment.reopen import RecordedRun
 from parallel_trainer.inference.new_data import NewRows, load_new_rows
-from parallel_trainer.interface.events import Emit, Notice
+from parallel_trainer.interface.events import Emit, Message, Notice
 from parallel_trainer.interface.requests import ModelRequest, pick_trial
 from parallel_trainer.interface.results import FoldResult
 from parallel_trainer.processes.fork_server import ForkServer
@@ -32,6 +31,7 @@ from parallel_trainer.runs.record import differences
 from parallel_trainer.runs.tensor_files import read_tensors
 from parallel_trainer.text import listing
 from parallel_trainer.training.fold import Fold
+from parallel_trainer.training.model.saved_state import load_state
 from parallel_trainer.training.trial import Trial
 
 
@@ -47,22 +47,36 @@ class SavedModels:
     """The finished folds of one trial that a request picks."""
 
     def __init__(self, request: ModelRequest, emit: Emit) -> None:
-        self.recorded = RecordedRun(request, emit)
+        self.warnings: list[str] = []
+        self._show = emit
+        self.recorded = RecordedRun(request, self._emit)
         self.run, self.loader = self.recorded.folder, self.recorded.loader
         self.number = pick_trial(request.trial, len(self.run.trial_numbers))
         self.config = _without_training_parts(self.recorded.config(self.number))
         self.splits = self.run.splits()
-        self._request, self._emit = request, emit
+        self._request = request
         self.models = self._pick()
         self.preprocessing = read_preprocessing(self.run.fold(self.number, self.models[0].fold).preprocessing)
         if changes := differences(self.run.record["platform"], current_platform()):
-            emit(Notice(f"The platform is not the run's ({'; '.join(changes)}), so last digits may differ.", True))
+            self._emit(
+                Notice(f"The platform is not the run's ({'; '.join(changes)}), so last digits may differ.", True)
+            )
+
+    def warn(self, text: str) -> None:
+        self._emit(Notice(text, warning=True))
+
+    def _emit(self, message: Message) -> None:
+        if isinstance(message, Notice) and message.warning and not message.passing:
+            if message.text in self.warnings:
+                return
+            self.warnings.append(message.text)
+        self._show(message)
 
     def other_rows(self, location: NewRows, *, labelled: bool) -> Source:
         request, config, known = self._request, self.config, self.preprocessing
         source = load_new_rows(location, config, self.loader, known, request.overrides, labelled=labelled)
-        for warning in warnings_of(source):
-            self._emit(Notice(warning, warning=True))
+        for warning in source.warnings:
+            self.warn(warning)
         return source
 
     def on_engines(
@@ -110,6 +124,6 @@ def _without_training_parts(config: Config) -> Config:
 
 def _load(path: Path, model: torch.nn.Module) -> None:
     try:
-        model.load_state_dict(read_tensors(path))
+        load_state(model, read_tensors(path))
     except RuntimeError as error:
         raise InputError(f"{path} does not fit the model. Give the model that the run trained.\n{error}") from None

@@ -13,6 +13,7 @@ from parallel_trainer.interface.results import RunResult
 from parallel_trainer.runs.summary import summarise
 from parallel_trainer.text import listing
 from parallel_trainer.training.evaluation.evaluate import score, test_rows
+from parallel_trainer.training.evaluation.metrics import outputs_warning
 from parallel_trainer.training.fingerprint import fingerprint
 from parallel_trainer.training.protocol import Subset
 from parallel_trainer.training.trial import load_trial
@@ -36,6 +37,8 @@ def test_models(request: ModelRequest, epoch: Epoch, data: NewRows | None, emit:
         rows = saved.splits.folds[model.fold].held_out if data is None else NO_ROWS
         held_out = score(fold, engine, Subset.HELD_OUT, rows, model.epoch)
         test = score(fold, engine, Subset.TEST, test_rows(fold, saved.splits.test), model.epoch)
+        if (scored := held_out or test) and (warning := outputs_warning(trial, scored.outputs)):
+            saved.warn(warning)
         results.append(
             replace(
                 model.result,
@@ -48,7 +51,8 @@ def test_models(request: ModelRequest, epoch: Epoch, data: NewRows | None, emit:
                 optimistic=model.result.optimistic or (epoch == "best" and not saved.config.split.inner),
             )
         )
-    return summarise(saved.run, results)
+    summary = summarise(saved.run, results)
+    return replace(summary, warnings=sorted({*summary.warnings, *saved.warnings}))
 
 
 def _at_epoch(saved: SavedModels, model: SavedModel, epoch: Epoch) -> SavedModel:

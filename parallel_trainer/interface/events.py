@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from parallel_trainer import user_code
 from parallel_trainer.interface.results import Figures, FoldResult, HistoryLine
 
 
 class Notice(NamedTuple):
     text: str
     warning: bool = False
+    passing: bool = False  # it is about this command's processes, and not about the result, so it is not kept
 
 
 class Planned(NamedTuple):
@@ -65,9 +67,11 @@ def call_back(callbacks: Iterable[Callback], event: Event, emit: Emit) -> None:
     """Give each callback a copy of the event. One that raises is reported, and training goes on."""
     for callback in callbacks:
         try:
-            callback(copy.deepcopy(event))
+            with user_code.paused():
+                callback(copy.deepcopy(event))
         except Exception:
-            emit(Notice(f"A callback failed, and training goes on.\n{traceback.format_exc().rstrip()}", warning=True))
+            text = f"A callback failed, and training goes on.\n{traceback.format_exc().rstrip()}"
+            emit(Notice(text, warning=True, passing=True))
 
 
 def name_fold(trial: int, fold: object, several_trials: bool) -> str:

@@ -100,6 +100,8 @@ class RunResult:
     ranking: list[Candidate] = field(default_factory=list)
     nested: NestedScore | None = None
     nested_folds: list[FoldResult] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    """About the results: all that are kept with the run."""
 
     @property
     def ok(self) -> bool:
@@ -166,6 +168,7 @@ class Predictions:
     classes: "np.ndarray | None" = None
     ids: "np.ndarray | None" = None
     """Each row's `data.id`, where the rows came with one."""
+    warnings: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `--json` prints."""
@@ -176,6 +179,7 @@ class Predictions:
             "folds": self.folds,
             "rows": self.rows,
             "output": output,
+            "warnings": self.warnings,
         }
 
 

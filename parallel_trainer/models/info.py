@@ -1,9 +1,12 @@
 """What a model's factory is told about the data."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from __future__ import annotations
 
-from parallel_trainer.config.data import Channels, Task
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:  # an export does without pydantic
+    from parallel_trainer.config.data import Channels, Task
 
 
 @dataclass(frozen=True)

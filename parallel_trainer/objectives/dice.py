@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from parallel_trainer.errors import InputError
-from parallel_trainer.objectives.losses import output_tensor
+from parallel_trainer.objectives.losses import check_unit_range, output_tensor
 
 
 def dice_loss(output: Tensor, target: Tensor, smooth: float = 1.0, background: bool = False) -> Tensor:
@@ -30,6 +30,7 @@ def _masks(logits: Tensor, target: Tensor, background: bool, *, hard: bool) -> t
     if logits.ndim > 2 and logits.numel() == target.numel():
         logits = logits.reshape(rows, logits.shape[1] if logits.ndim > target.ndim or logits.ndim > 3 else 1, -1)
         truth = target.reshape(logits.shape)
+        check_unit_range(truth, "Dice", "masks")
         return (logits > 0, truth > 0.5) if hard else (logits.sigmoid(), truth)
     if (
         logits.ndim < 3

@@ -15,6 +15,8 @@ from torch.nn import functional
 from parallel_trainer.errors import InputError
 from parallel_trainer.objectives.terms import spread
 
+_ROUNDING = 1e-3
+
 
 class CrossEntropy:
     """As `torch.nn.CrossEntropyLoss`: classes lie on axis 1, and targets are indices or probabilities."""
@@ -32,6 +34,8 @@ class CrossEntropy:
 
     def __call__(self, output: Tensor, target: Tensor, weights: Tensor | None = None) -> tuple[Tensor, float]:
         output = output_tensor(output)
+        if isinstance(target, Tensor) and target.is_floating_point():
+            check_unit_range(target, "cross_entropy", "class indices as whole numbers, or probabilities")
         try:
             weight = None if self._weight is None else self._weight.to(output.device, output.dtype)
             total = functional.cross_entropy(
@@ -70,6 +74,7 @@ class BinaryCrossEntropy:
 
     def __call__(self, output: Tensor, target: Tensor, weights: Tensor | None = None) -> tuple[Tensor, float]:
         output, target = _paired(output, target, "binary_cross_entropy")
+        check_unit_range(target, "binary_cross_entropy", "targets")
         weight = None if self._pos_weight is None else self._pos_weight.to(output.device, output.dtype)
         total = functional.binary_cross_entropy_with_logits(
             output, target, pos_weight=weight, reduction=_reduction(weights)
@@ -135,6 +140,15 @@ def _summed(total: Tensor, weights: Tensor | None, count: int) -> tuple[Tensor, 
     if weights is None:
         return total, count
     return (total * spread(weights, total)).sum(), float(weights.sum()) * (count // len(weights))
+
+
+def check_unit_range(target: Tensor, loss: str, needed: str) -> None:
+    """On a GPU this would wait for the device, so there the rehearsal alone checks."""
+    if target.is_cpu and target.numel():
+        low, high = map(float, torch.aminmax(target.detach()))
+        if low < -_ROUNDING or high > 1 + _ROUNDING:
+            message = f"{loss} needs {needed} from 0 to 1, but is given values from {low:g} to {high:g}."
+            raise InputError(f"{message} Recode the targets, or choose another loss.", "loss")
 
 
 def output_tensor(output: Any) -> Tensor:

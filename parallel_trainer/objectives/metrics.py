@@ -10,13 +10,13 @@ from collections.abc import Callable
 import numpy as np
 
 from parallel_trainer.errors import InputError
-from parallel_trainer.objectives.estimates import ScoredRows
+from parallel_trainer.objectives.scored_rows import ScoredRows
 
 
 def accuracy(scored: ScoredRows) -> np.ndarray:
-    """The share of rows that are right; for several labels, right in every label."""
-    right = scored.decisions == scored.truth
-    return right if right.ndim == 1 else right.all(axis=1)
+    """The share of rows that are right; for several labels, right in every label that is known."""
+    right = scored.decisions == scored.true_decisions
+    return right if right.ndim == 1 else (right | ~scored.known).all(axis=1)
 
 
 def top_k_error(scored: ScoredRows, k: int = 5) -> np.ndarray:
@@ -36,18 +36,22 @@ def balanced_accuracy(scored: ScoredRows) -> float:
 
 
 def f1(scored: ScoredRows, average: str | None = None) -> float:
-    """By default, of the second class if there are two, and otherwise the macro average."""
+    """By default, of the positive class if there are two, and otherwise the macro average."""
     from sklearn.metrics import f1_score
 
     if average not in (None, "macro", "micro", "weighted"):
         raise InputError(f'f1 has the average "{average}". Choose macro, micro or weighted.', "metrics")
-    average = average or ("binary" if _is_binary(scored) else "macro")
+    average = average or ("binary" if scored.is_binary else "macro")
     options = {"average": average, "sample_weight": scored.weights, "zero_division": np.nan}
-    return float(f1_score(scored.truth, scored.decisions, **options))
+    if scored.task == "multilabel":  # a missing label becomes a true negative, which F1 does not count
+        return float(f1_score(scored.true_decisions, scored.decisions * scored.known, **options))
+    return float(
+        f1_score(scored.truth, scored.decisions, pos_label=scored.positive if average == "binary" else 1, **options)
+    )
 
 
 def roc_auc(scored: ScoredRows) -> float:
-    """Of the second class if there are two, and otherwise the mean of each against the rest."""
+    """Of the positive class if there are two, and otherwise the mean of each against the rest."""
     from sklearn.metrics import roc_auc_score
 
     return _against_the_rest(roc_auc_score, scored)
@@ -65,6 +69,7 @@ def interpolated_map(scored: ScoredRows) -> float:
     scores = []
     for column in range(scored.estimates.shape[1]):
         order = np.argsort(-scored.estimates[:, column], kind="stable")
+        order = order[_known(scored, column)[order]]
         order = order if scored.weights is None else order[scored.weights[order] > 0]
         weights = np.ones(len(order)) if scored.weights is None else scored.weights[order]
         if (hits := _positives(scored, column)[order] * weights).any():
@@ -76,10 +81,9 @@ def interpolated_map(scored: ScoredRows) -> float:
 def log_loss(scored: ScoredRows) -> np.ndarray:
     """The mean negative log-likelihood, without class weights or smoothing."""
     if scored.task == "multilabel":
-        likelihoods = np.where(scored.truth == 1, scored.estimates, 1 - scored.estimates)
-    else:
-        likelihoods = np.take_along_axis(scored.estimates, scored.truth[:, None], axis=1)
-    return -np.log(likelihoods.clip(min=np.finfo(np.float64).eps)).mean(axis=1)
+        losses = -(scored.truth * _log(scored.estimates) + (1 - scored.truth) * _log(1 - scored.estimates))
+        return np.nansum(losses, axis=1) / scored.known.sum(axis=1).clip(min=1)
+    return -_log(np.take_along_axis(scored.estimates, scored.truth[:, None], axis=1)).mean(axis=1)
 
 
 def rmse(scored: ScoredRows) -> float:
@@ -105,19 +109,24 @@ def _mean(values: np.ndarray, scored: ScoredRows) -> np.ndarray:
 
 
 def _positives(scored: ScoredRows, column: int) -> np.ndarray:
-    return scored.truth[:, column] == 1 if scored.task == "multilabel" else scored.truth == column
+    return scored.truth[:, column] > 0.5 if scored.task == "multilabel" else scored.truth == column
 
 
-def _is_binary(scored: ScoredRows) -> bool:
-    return scored.task == "classification" and scored.estimates.shape[1] == 2
+def _known(scored: ScoredRows, column: int) -> np.ndarray:
+    return ~np.isnan(scored.truth[:, column]) if scored.task == "multilabel" else np.ones(len(scored.truth), bool)
+
+
+def _log(probabilities: np.ndarray) -> np.ndarray:
+    return np.log(probabilities.clip(min=np.finfo(np.float64).eps))
 
 
 def _against_the_rest(score: Callable[..., float], scored: ScoredRows) -> float:
-    columns = [1] if _is_binary(scored) else range(scored.estimates.shape[1])
+    columns = [scored.positive] if scored.is_binary else range(scored.estimates.shape[1])
     scores = []
     for column in columns:
-        positive = _positives(scored, column)
+        known = _known(scored, column)
+        positive, weights = _positives(scored, column)[known], None if scored.weights is None else scored.weights[known]
         if positive.all() or not positive.any():
             return math.nan
-        scores.append(score(positive, scored.estimates[:, column], sample_weight=scored.weights))
+        scores.append(score(positive, scored.estimates[known, column], sample_weight=weights))
     return float(np.mean(scores))

@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -35,6 +36,10 @@ class Optimizer:
     def step(self, result: LossAndGradient, rates: Rates, closure: Closure) -> None:
         """Step the parameters that have a gradient, which is overwritten."""
         self.method.step(self._prepared(result), rates, lambda: self._prepared(closure()))
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        """Within it, the weights are those that the optimizer wants to be evaluated."""
+        return self.method.evaluating() if isinstance(self.method, TorchOptimizerAdapter) else nullcontext()
 
     def state_dict(self) -> dict[str, Tensor]:
         return self.method.state_dict()

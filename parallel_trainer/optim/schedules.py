@@ -2,19 +2,15 @@
 
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from parallel_trainer.config.schedule import RUN_LENGTHS, Schedule
+from parallel_trainer.config.schedule import Schedule
 from parallel_trainer.config.schema import Config
-from parallel_trainer.errors import InputError
 from parallel_trainer.optim.rules import Rates
-from parallel_trainer.optim.state_packing import pack, unpack
-from parallel_trainer.optim.torch_adapter import rates_of
+from parallel_trainer.optim.torch_scheduler import TorchScheduler
 
 _MOST_MOMENTUM = 0.999999
 
@@ -50,14 +46,14 @@ class RateSchedule:
         self._listed = config.schedule.rates if config.schedule else []
         self._base = base._replace(lr=self._listed[0][1]) if self._listed else base
         self._total = config.train.epochs * batches_per_epoch
-        self._scheduler = _Scheduler(config, base, self._total, torch_class) if torch_class else None
+        self.scheduler = TorchScheduler(config, base, self._total, torch_class) if torch_class else None
 
     def rates(self, steps: int, epoch: int, regime: int) -> Rates:
         """Return the rates for the step after `steps`, when `regime` later regimes have been taken."""
         optimizer, stopping = self._config.optimizer, self._config.early_stopping
         lr, momentum, decay = self._base
-        if self._scheduler:
-            momentum = self._scheduler.rates.momentum
+        if self.scheduler:
+            momentum = self.scheduler.rates.momentum
         for taken in stopping.regimes[:regime] if stopping else ():
             lr, momentum = taken.lr, momentum if taken.momentum is None else taken.momentum
         if optimizer.momentum_growth:
@@ -65,6 +61,10 @@ class RateSchedule:
         if optimizer.decay_until_epoch is not None and epoch > optimizer.decay_until_epoch:
             decay = 0.0
         return Rates(self._scheduled(self._schedule, lr, steps, epoch) if self._schedule else lr, momentum, decay)
+
+    @property
+    def follows_scores(self) -> bool:
+        return self.scheduler is not None and self.scheduler.follows_scores
 
     def empties_momentum(self, epoch: int) -> bool:
         """Whether a listed rate begins with this epoch. In a `sched_` name, only a new rate counts."""
@@ -74,75 +74,30 @@ class RateSchedule:
 
     def after(self, unit: str, figure: float | None = None) -> None:
         """Note the end of a "step" or an "epoch", with the monitored figure if it was evaluated."""
-        if self._scheduler:
-            self._scheduler.after(unit, figure)
+        if self.scheduler:
+            self.scheduler.after(unit, figure)
 
     def skip(self, epochs: int) -> None:
         """Bring a scheduler to where it would be after some epochs."""
-        for _ in range(epochs if self._scheduler else 0):
+        for _ in range(epochs if self.scheduler else 0):
             for _ in range(self._total // self._config.train.epochs):
                 self.after("step")
             self.after("epoch")
 
     def state_dict(self) -> dict[str, Tensor]:
-        return self._scheduler.state_dict() if self._scheduler else {}
+        return self.scheduler.state_dict() if self.scheduler else {}
 
     def load_state_dict(self, tensors: Mapping[str, Tensor]) -> None:
-        if self._scheduler:
-            self._scheduler.load_state_dict(tensors)
+        if self.scheduler:
+            self.scheduler.load_state_dict(tensors)
 
     def _scheduled(self, schedule: Schedule, lr: float, steps: int, epoch: int) -> float:
         warmup = round(schedule.warmup * self._total)
-        if self._scheduler or self._listed:  # they give rates of their own, which a regime scales
-            own = self._scheduler.rates.lr if self._scheduler else [r for e, r in self._listed if e <= epoch][-1]
+        if self.scheduler or self._listed:  # they give rates of their own, which a regime scales
+            own = self.scheduler.rates.lr if self.scheduler else [r for e, r in self._listed if e <= epoch][-1]
             lr = own * (lr / self._base.lr if self._base.lr else 1.0)
         elif schedule.name in _FACTORS:
             share = min(1.0, max(0, steps - warmup) / max(1, self._total - warmup))
             gamma, size = 0.1 if schedule.gamma is None else schedule.gamma, schedule.step_size or self._total
             lr *= _FACTORS[schedule.name](_Place(steps, epoch, self._config.train.epochs, share, gamma, size), schedule)
         return lr * ((steps + 1) / warmup) if steps < warmup else lr
-
-
-class _Scheduler:
-    """A `torch.optim.lr_scheduler` class. It drives a dummy optimizer, whose rates are then read off."""
-
-    def __init__(self, config: Config, base: Rates, total_steps: int, kind: Any) -> None:
-        assert config.schedule is not None
-        self._last_step = total_steps - 1 if "total_steps" in (config.schedule.args or {}).values() else None
-        self._unit = config.schedule.per or ("epoch" if self._last_step is None else "step")
-        lengths = dict(zip(RUN_LENGTHS, (total_steps, config.train.epochs), strict=True))
-        args = {k: lengths.get(v, v) if isinstance(v, str) else v for k, v in (config.schedule.args or {}).items()}
-        if config.schedule.follows_scores:
-            args.setdefault("mode", "max" if config.higher_is_better(config.evaluation.monitor) else "min")
-        defaults = {"lr": base.lr, **({"momentum": base.momentum} if base.momentum else {})}
-        optimizer = torch.optim.Optimizer([torch.zeros(1)], defaults)
-        self._group = optimizer.param_groups[0]
-        try:
-            self._scheduler = kind(optimizer, **args)
-        except (ValueError, TypeError) as error:
-            raise InputError(f"{config.schedule.name} refused its args: {error}. Correct them.", "schedule") from None
-        self._watches = isinstance(self._scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
-        if self._watches and self._unit == "step":
-            raise InputError("This scheduler follows evaluation.monitor, so it steps per epoch.", "schedule.per")
-
-    @property
-    def rates(self) -> Rates:
-        return rates_of(self._group)
-
-    def after(self, unit: str, figure: float | None) -> None:
-        if self._scheduler.last_epoch == self._last_step:  # a regime may take more steps than the run has
-            return
-        if unit == self._unit and not (self._watches and figure is None):
-            with warnings.catch_warnings(
-                action="ignore", category=UserWarning
-            ):  # that the dummy optimizer never stepped
-                self._scheduler.step(*[figure] * self._watches)
-
-    def state_dict(self) -> dict[str, Tensor]:
-        group = {key: value for key, value in self._group.items() if key != "params"}
-        return pack([self._scheduler.state_dict(), group], "schedule")
-
-    def load_state_dict(self, tensors: Mapping[str, Tensor]) -> None:
-        state, group = unpack(tensors, torch.device("cpu"))
-        self._scheduler.load_state_dict(state)
-        self._group.update(group)

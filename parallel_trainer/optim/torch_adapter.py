@@ -1,7 +1,8 @@
 """Steps the weights with any `torch.optim` optimizer, which is given views of them as its parameters."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -22,12 +23,35 @@ class TorchOptimizerAdapter:
         self._parameters = layout.views(weights)
         members = [{"params": [self._parameters[index] for index in layout.members(mask)]} for mask in groups.values()]
         self._optimizer = built(factory, members)
+        self._weights = weights
+        self._has_modes = all(callable(getattr(self._optimizer, name, None)) for name in ("train", "eval"))
+        self._is_sparse = isinstance(self._optimizer, torch.optim.SparseAdam)
         self.rates = rates_of(self._optimizer.param_groups[0])
+        if self._has_modes:
+            self._optimizer.train()  # type: ignore[attr-defined]
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """A schedule-free optimizer moves the weights in `eval()`. Its `train()` would not restore them exactly."""
+        if not self._has_modes:
+            yield
+            return
+        own, optimizer = self._weights.clone(), cast(Any, self._optimizer)
+        optimizer.eval()
+        try:
+            yield
+        finally:
+            optimizer.train()
+            self._weights.copy_(own)
 
     def step(self, result: LossAndGradient, rates: Rates, closure: Closure) -> None:
         gradients = self._layout.views(result.gradient)
         for index, (parameter, gradient) in enumerate(zip(self._parameters, gradients, strict=True)):
-            parameter.grad = gradient if result.mask >> index & 1 else None
+            parameter.grad = None
+            if (
+                result.mask >> index & 1
+            ):  # the tree adds dense gradients, so the rows that are not zero were the used ones
+                parameter.grad = gradient.to_sparse(1) if self._is_sparse else gradient
         for factors, group in zip(self._groups, self._optimizer.param_groups, strict=True):
             set_rates(group, factors.applied(rates))
         self._optimizer.step()

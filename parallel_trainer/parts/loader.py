@@ -4,8 +4,8 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import re
 import sys
-import sysconfig
 import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -14,12 +14,14 @@ from typing import Any
 
 import torch
 
+from parallel_trainer import user_code
 from parallel_trainer.config.sections import Part, is_object
 from parallel_trainer.errors import InputError
 from parallel_trainer.seeds import Purpose, seed_globals
 from parallel_trainer.text import suggest
+from parallel_trainer.user_code import user_file
 
-_NOT_THE_USERS = (Path(__file__).resolve().parents[1], Path(sysconfig.get_path("stdlib")).resolve())
+_IMPORT = re.compile(r"^\s*(?:from|import) +(\w+)", re.MULTILINE)
 
 
 class PartLoader:
@@ -36,7 +38,11 @@ class PartLoader:
         self.objects = objects or {}
         self.files: dict[str, Path] = {}  # each file named so far, by the name that the config gives it
         self.user_modules: dict[Path, str] = {}  # these and the user's files that they import, with import names
+        self.lazy_modules: dict[Path, str] = {}  # the user's files that are imported only when those are called
+        self.packages: set[str] = set()  # the top-level names of all that they import
         self._copies = copies or {}
+        self._imported_before = set(user_code.imported)
+        user_code.track()
         self._modules: dict[str, ModuleType] = {}
 
     def object(self, name: str, key: str) -> Any:
@@ -74,6 +80,14 @@ class PartLoader:
             return instance
         return functools.partial(found, **part.args) if part.args else found
 
+    def note_lazy_imports(self) -> None:
+        """Count the files that have been imported since this loader was made, and the packages that all name."""
+        known = self._imported_before | self.user_modules.keys()
+        self.lazy_modules = {path: name for path, name in user_code.imported.items() if path not in known}
+        for path in {*self.user_modules, *user_code.imported}:
+            self.packages.update(_IMPORT.findall(user_code.content(path).decode(errors="replace")))
+        self.packages.update(location.partition(".")[0] for location in self._modules if location not in self.files)
+
     def _import(self, location: str, key: str) -> ModuleType:
         before = set(sys.modules)
         seed_globals(0, Purpose.IMPORT)
@@ -109,18 +123,9 @@ class PartLoader:
             spec = importlib.util.spec_from_file_location(name, path)
             assert spec is not None
             module = sys.modules[name] = importlib.util.module_from_spec(spec)
-            # Compiled afresh: cached bytecode misses an edit of equal length made within the same second.
-            exec(compile(path.read_bytes(), path, "exec"), vars(module))
+            assert spec.loader is not None
+            spec.loader.exec_module(module)
         return sys.modules[name]
-
-
-def user_file(module: object) -> Path | None:
-    """Return a module's source file, unless it belongs to Python, to this package or to an installed one."""
-    name = getattr(module, "__dict__", {}).get("__file__")
-    if not isinstance(name, str) or not name.endswith(".py") or "-packages" in name:
-        return None
-    path = Path(name).resolve()
-    return path if path.is_file() and not any(map(path.is_relative_to, _NOT_THE_USERS)) else None
 
 
 def takes(function: Callable[..., Any], parameter: str) -> bool:

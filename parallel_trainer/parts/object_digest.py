@@ -13,13 +13,14 @@ import numpy as np
 import torch
 import xxhash
 
-from parallel_trainer.parts.loader import user_file
+from parallel_trainer.user_code import content, user_file
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, type(Ellipsis))
 _CLASS_NOISE = {"__dict__", "__weakref__", "__module__", "__firstlineno__", "__slotnames__", "_abc_impl"}
 
 
-def object_digest(value: Any) -> str:
+def object_digest(value: Any, *, weights: bool = True) -> str:
+    """Without `weights`, tensors count by their shapes alone, and a module's mode does not count."""
     digest = xxhash.xxh3_128()
     seen: dict[int, tuple[int, Any]] = {}  # holds each object, so that its id is not used again
     pending = [value]
@@ -34,10 +35,19 @@ def object_digest(value: Any) -> str:
         else:
             if not isinstance(item, tuple | frozenset):  # whether equal constants are shared is an accident
                 seen[id(item)] = len(seen), item
-            contents = list(_contents(item))
+            contents = list(_contents(item) if weights else _structure(item))
             digest.update(f"{type(item).__name__}/{len(contents)},".encode())
             pending += reversed(contents)
     return digest.hexdigest()
+
+
+def _structure(item: Any) -> Iterator[Any]:
+    if isinstance(item, torch.Tensor):
+        yield None if torch.nn.parameter.is_lazy(item) else tuple(item.shape)
+    elif isinstance(item, torch.nn.Module):
+        yield from (type(item), {name: value for name, value in vars(item).items() if name != "training"})
+    else:
+        yield from _contents(item)
 
 
 def _contents(item: Any) -> Iterator[Any]:
@@ -54,8 +64,8 @@ def _contents(item: Any) -> Iterator[Any]:
     elif isinstance(item, types.MappingProxyType) or type(item) is dict:
         yield from item.items()
     elif isinstance(item, types.ModuleType):
-        yield from (item.__name__, path.read_bytes() if (path := user_file(item)) else None)
-    elif isinstance(item, type | types.FunctionType) and _is_installed(item):
+        yield from (item.__name__, content(path) if (path := user_file(item)) else None)
+    elif isinstance(item, type | types.FunctionType) and is_installed(item):
         yield from (item.__module__, item.__qualname__)
     else:
         yield from _code_contents(item)
@@ -85,7 +95,7 @@ def _code_contents(item: Any) -> Iterator[Any]:
         yield from (list(part) if isinstance(part, Iterator) else part for part in recipe)
 
 
-def _is_installed(item: Any) -> bool:
+def is_installed(item: Any) -> bool:
     module = sys.modules.get(item.__module__)
     return item.__module__ != "__main__" and module is not None and user_file(module) is None
 

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, TypeVar
 import cloudpickle
 import numpy as np
 
-from parallel_trainer import errors
+from parallel_trainer import errors, user_code
 from parallel_trainer.environment import coordinator_environment, die_with_parent
 from parallel_trainer.errors import InputError, Stopped, TrainerError, TrainingError
 from parallel_trainer.interface.events import Emit
@@ -101,7 +101,7 @@ def call_in_subprocess(
 
 def call_in_process(operation: Operation[Result], arguments: tuple[Any, ...], emit: Emit) -> Result:
     """As `call_in_subprocess`, but in this process, where a debugger can follow."""
-    with _callers_state_kept():
+    with _callers_state_kept(), user_code.tracking():
         return operation()(*arguments, emit)
 
 
@@ -114,7 +114,9 @@ def serve() -> None:
     with suppress(ConnectionError):
         operation, payload = channel.receive()
         try:
-            reply: _Returned | TrainerError = _Returned(load(operation)(*pickle.loads(payload), channel.send))
+            function = load(operation)
+            user_code.track()  # unpickling imports the modules of the user's classes
+            reply: _Returned | TrainerError = _Returned(function(*pickle.loads(payload), channel.send))
         except Exception as error:
             reply = errors.picklable_error(error)
         channel.send(reply)

@@ -19,7 +19,8 @@ from parallel_trainer.data.loading import load_source
 from parallel_trainer.data.source import Description
 from parallel_trainer.data.splitting.splitters import default_kind
 from parallel_trainer.errors import InputError
-from parallel_trainer.experiment.prepare import prepare, summarise_data
+from parallel_trainer.experiment.assumptions import summarise_data
+from parallel_trainer.experiment.prepare import prepare
 from parallel_trainer.interface.events import Emit, Notice
 from parallel_trainer.parts.loader import PartLoader
 from parallel_trainer.quickstart.guess_roles import Roles, giveaways, guess_roles

@@ -5,13 +5,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import xxhash
 from safetensors import SafetensorError
 from torch import Tensor
 
 from parallel_trainer.runs.atomic import storing, unreadable, write_bytes
-from parallel_trainer.runs.tensor_files import encode
+from parallel_trainer.runs.tensor_files import decode, encode
 from parallel_trainer.training.fingerprint import hash_tensors
 
 Saved = tuple[dict[str, Tensor], dict[str, Any]]
@@ -53,7 +52,7 @@ def read_checkpoint(path: Path) -> Saved | None:
     try:
         header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
         note = json.loads(header["__metadata__"][_KEY])
-        tensors = safetensors.torch.load(content)
+        tensors = decode(content)
         return (tensors, note["progress"]) if note["checksum"] == _checksum(tensors, note["progress"]) else None
     except (SafetensorError, ValueError, LookupError, TypeError):
         return None

@@ -35,6 +35,16 @@ def changed_places(folders: tuple[Path, Path], digests: tuple[str, str]) -> list
     return [phrase for name in a if name in b for phrase in _compare(name, a[name], b[name])] if a and b else []
 
 
+def input_hashes(source: Trial | tuple[Path, str]) -> np.ndarray | None:
+    """Return a hash of each row's inputs: of a trial's data, or of a folder's data with some digest."""
+    if isinstance(source, Trial):
+        group = _group(source)
+    else:
+        group = read_arrays(source[0] / FILE).get(source[1], {}) if (source[0] / FILE).exists() else {}
+    first = group.get("inputs", group.get("input 1"))
+    return first["rows"] if first and len(first["rows"]) == first["shape"][0] else None
+
+
 def _group(trial: Trial) -> dict[str, Any]:
     source, data = trial.source, trial.source.description
     if type(source) is not ArraySource or data.rows * sum(map(math.prod, data.input_shapes)) > _MOST_VALUES:

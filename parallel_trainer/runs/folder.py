@@ -32,6 +32,7 @@ class RunFolder:
         self.lock_file = path / ".lock"
         self.splits_file = path / "splits.h5"
         self.code = path / "code"
+        self.late_code = path / "late-code"
 
     @classmethod
     def open(cls, path: Path) -> "RunFolder":

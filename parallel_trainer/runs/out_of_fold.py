@@ -9,12 +9,12 @@ import numpy as np
 
 from parallel_trainer.data.splitting.folds import FoldId
 from parallel_trainer.nested import leaves, map_leaves
-from parallel_trainer.objectives.estimates import estimates
+from parallel_trainer.objectives.estimates import estimates, labelled
 from parallel_trainer.runs.array_files import read_arrays, write_arrays
 from parallel_trainer.runs.csv_file import write_csv
 from parallel_trainer.runs.fold_result import stored_result
 from parallel_trainer.runs.folder import RunFolder
-from parallel_trainer.runs.prediction_columns import as_columns, labelled, target_labels
+from parallel_trainer.runs.prediction_columns import as_columns, target_labels
 from parallel_trainer.runs.preprocessing import read_preprocessing
 from parallel_trainer.training.evaluation.outputs import join
 from parallel_trainer.training.evaluation.spool import Spool
@@ -35,7 +35,12 @@ def write_out_of_fold(run: RunFolder, trial: int, fold_count: int) -> None:
         return
     if isinstance(arrays["outputs"], np.ndarray):
         targets = read_preprocessing(run.fold(trial, folds[0]).preprocessing).targets
-        arrays |= labelled(estimates(arrays["outputs"], targets.task), targets)
+        arrays |= labelled(
+            estimates(arrays["outputs"], targets.task, run.config(trial).model.returns),
+            targets.task,
+            targets.classes,
+            targets.shape,
+        )
         truth = target_labels(arrays["targets"], targets) if isinstance(arrays["targets"], np.ndarray) else None
         if columns := as_columns(arrays | {"targets": truth}, run.config(trial).data):
             write_csv(path.with_suffix(".csv"), columns)

@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -37,12 +37,12 @@ class Placement:
         with held:
             yield
 
-    def current(self, experiment: str) -> RunFolder:
+    def current(self, holds_experiment: Callable[[RunFolder], bool]) -> RunFolder:
         """Return the newest fresh folder of this experiment, or else the base, which may not exist yet."""
         for number in sorted(self._numbers(), reverse=True):
             folder = self._numbered(number)
             with suppress(InputError):
-                if folder.record.get("fresh_of") == self.base.name and folder.record["experiment"] == experiment:
+                if folder.record.get("fresh_of") == self.base.name and holds_experiment(folder):
                     return folder
         return _usable(RunFolder(self.base))
 

@@ -1,4 +1,4 @@
-"""A model's estimates in the user's own labels, as the arrays of an HDF5 file or the columns of a CSV."""
+"""A model's estimates in the user's own labels, as the columns of a CSV."""
 
 from typing import Any
 
@@ -7,7 +7,6 @@ import numpy as np
 from parallel_trainer.config.data import Data
 from parallel_trainer.data.targets import Targets
 from parallel_trainer.nested import leaves
-from parallel_trainer.objectives.estimates import decisions
 
 _HEADINGS = {
     "rows": "row",
@@ -17,19 +16,6 @@ _HEADINGS = {
     "predictions": "prediction",
     "probabilities": "probability",
 }
-
-
-def labelled(estimates: np.ndarray, targets: Targets) -> dict[str, Any]:
-    """Return `predictions` and, unless the task is regression, `probabilities` and `classes`."""
-    if targets.task == "regression":
-        fits = estimates[0].size == targets.outputs
-        return {"predictions": estimates.reshape(len(estimates), *targets.shape) if fits else estimates}
-    if targets.classes is None:
-        return {"predictions": decisions(estimates, targets.task), "probabilities": estimates}
-    # A model may have more outputs than there are classes; those have no label to give.
-    estimates = estimates[:, : len(targets.classes)]
-    classes = np.array(targets.classes)
-    return {"predictions": classes[decisions(estimates, targets.task)], "probabilities": estimates, "classes": classes}
 
 
 def target_labels(values: np.ndarray, targets: Targets) -> np.ndarray:

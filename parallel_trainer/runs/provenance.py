@@ -2,7 +2,9 @@
 
 import os
 import platform
+import re
 import subprocess
+from collections.abc import Collection
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -11,7 +13,7 @@ import torch
 
 from parallel_trainer import private_api
 from parallel_trainer.environment import is_portable
-from parallel_trainer.runs.record import GitState, Surroundings
+from parallel_trainer.runs.record import GitState, RunRecord, Surroundings
 
 _PACKAGES_THAT_MOVE_BITS = ("numpy", "scipy", "scikit-learn", "pillow")
 _VARIABLES_THAT_MOVE_BITS = (
@@ -64,3 +66,23 @@ def _cpu() -> str:
             if line.startswith(("model name", "CPU part")):
                 return line.partition(":")[2].strip()
     return platform.processor()
+
+
+def package_changes(record: RunRecord, imports: Collection[str]) -> str | None:
+    """Return a warning if an installed package behind one of these top-level names is not the recorded version."""
+    old, new = ({_normalised(n): v for n, v in found["packages"].items()} for found in (record, surroundings()))
+    changed = {name for name in old.keys() & new.keys() if old[name] != new[name]}
+    changed -= {"torch", "parallel_trainer", *map(_normalised, _PACKAGES_THAT_MOVE_BITS)}  # these are the platform
+    owners = metadata.packages_distributions() if changed and imports else {}  # slow, and seldom needed
+    used = changed & {_normalised(package) for name in imports for package in [name, *owners.get(name, ())]}
+    if not used:
+        return None
+    return (
+        f"Packages that your code uses have changed since the run began "
+        f"({'; '.join(f'{name}: {old[name]} → {new[name]}' for name in sorted(used))}), so results may differ. "
+        "Install those versions, or train again with --fresh."
+    )
+
+
+def _normalised(package: str) -> str:
+    return re.sub(r"[-_.]+", "_", package).lower()

@@ -2,12 +2,15 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from parallel_trainer.config.keys import format_value
 
 DIGEST = "digest of "
 """Begins the keys of an identity whose values are hashes."""
+
+REVISION = 1
+"""Rises with each release that corrects a result. A folder with none is from before the first."""
 
 Platform = dict[str, str]
 
@@ -63,6 +66,9 @@ class RunRecord(Inputs, Surroundings):
     git: GitState | None
     platform: Platform  # that the run began on
     platform_changes: list[PlatformChange]
+    revision: NotRequired[int]  # see REVISION
+    imports: NotRequired[list[str]]  # the top-level names that the user's code imports
+    modules: NotRequired[dict[str, str]]  # for each `nn.Module` given to the API, a digest that leaves its weights out
 
 
 def latest_platform(record: RunRecord) -> Platform:

@@ -11,6 +11,7 @@ from parallel_trainer.interface.results import Candidate, Figures, FoldResult, N
 from parallel_trainer.runs.atomic import write_json
 from parallel_trainer.runs.fold_result import stored_results
 from parallel_trainer.runs.folder import RunFolder
+from parallel_trainer.runs.kept_warnings import read_warnings
 
 
 def mean_of(values: Sequence[float | None]) -> float | None:
@@ -43,7 +44,7 @@ def summarise(run: RunFolder, results: Sequence[FoldResult]) -> RunResult:
     for result in outer:
         by_trial.setdefault(result.trial, []).append(result)
     trials = [_trial(number, run.settings(number), folds) for number, folds in by_trial.items()]
-    summary = RunResult(run.path, outer, trials, nested_folds=nested)
+    summary = RunResult(run.path, outer, trials, nested_folds=nested, warnings=read_warnings(run))
     if len(trials) < 2 and not nested:
         return summary
     ranking = _Ranking(run, list(by_trial), results)

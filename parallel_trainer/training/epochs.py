@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from parallel_trainer.config.schema import Config
 from parallel_trainer.errors import TrainingError
 from parallel_trainer.interface.results import HistoryLine
 from parallel_trainer.objectives.terms import loss_figures
@@ -37,12 +38,40 @@ def begin_epoch(fold: Fold, state: FoldState) -> int:
 
 
 def validate(fold: Fold, state: FoldState, engine: Engine, epoch: int) -> Evaluation | None:
+    if epoch % fold.config.evaluation.every:
+        return None
+    with state.reported_weights():
+        return _score_validation_rows(fold, engine, epoch)
+
+
+def consider_last_epoch(fold: Fold, state: FoldState, engine: Engine) -> None:
+    """Let the last epoch be the best, also if `evaluation.every` passed over it. Call it on the reported weights.
+
+    It comes after the last checkpoint, so that a fold which gets more epochs goes on as if it had always had them.
+    """
+    progress, config = state.progress, fold.config
+    if progress.best_value is None or not progress.epoch % config.evaluation.every:
+        return
+    evaluation = _score_validation_rows(fold, engine, progress.epoch)
+    value = evaluation.figures.get(config.evaluation.monitor) if evaluation else None
+    if value is not None and _improves(config, value, progress.best_value):
+        progress.best_epoch, progress.best_value = progress.epoch, value
+
+
+def steers_by_scores(fold: Fold, state: FoldState) -> bool:
+    """Whether scores on rows outside the training set decide which model is reported."""
+    return fold.config.chooses_epoch or state.rate_schedule.follows_scores
+
+
+def _score_validation_rows(fold: Fold, engine: Engine, epoch: int) -> Evaluation | None:
     """Score the rows that may steer training: the inner split if there is one, or else the held-out fold."""
     subset, rows = (Subset.INNER, fold.rows.inner) if len(fold.rows.inner) else (Subset.HELD_OUT, fold.rows.held_out)
-    if epoch % fold.config.evaluation.every or not len(rows):
-        return None
-    with state.average.swapped_in():
-        return evaluate(fold, engine, subset, rows, epoch, fold.config.evaluation.max_shards)
+    return evaluate(fold, engine, subset, rows, epoch, fold.config.evaluation.max_shards) if len(rows) else None
+
+
+def _improves(config: Config, value: float, best: float) -> bool:
+    gain = value - best if config.higher_is_better(config.evaluation.monitor) else best - value
+    return gain > (config.early_stopping.min_delta if config.early_stopping else 0)
 
 
 def end_epoch(fold: Fold, state: FoldState, epoch: int, evaluation: Evaluation | None) -> EpochEnd:
@@ -50,7 +79,7 @@ def end_epoch(fold: Fold, state: FoldState, epoch: int, evaluation: Evaluation |
     state.rate_schedule.after("epoch", value)
     if evaluation is not None:
         _track_best(fold, state, epoch, value)
-    with state.average.swapped_in():
+    with state.reported_weights():
         digest = fingerprint(state.flat_model.state_dict(), evaluation and evaluation.outputs)
     line: HistoryLine = {
         "epoch": epoch,
@@ -72,7 +101,7 @@ def _track_best(fold: Fold, state: FoldState, epoch: int, value: float | None) -
     config, progress = fold.config, state.progress
     monitor, stopping = config.evaluation.monitor, config.early_stopping
     if value is None:
-        if config.chooses_epoch:
+        if steers_by_scores(fold, state):
             raise TrainingError(
                 f"{monitor} is undefined on this fold's validation rows, so it cannot choose an epoch. "
                 "Set evaluation.monitor to another figure, or use fewer folds."
@@ -81,8 +110,7 @@ def _track_best(fold: Fold, state: FoldState, epoch: int, value: float | None) -
     if progress.best_value is None or progress.best_epoch is None:
         state.remember_best(epoch, value)
         return
-    gain = value - progress.best_value if config.higher_is_better(monitor) else progress.best_value - value
-    if gain > (stopping.min_delta if stopping else 0):
+    if _improves(config, value, progress.best_value):
         state.remember_best(epoch, value)
     elif stopping and epoch - progress.best_epoch >= stopping.patience:
         progress.backing_off, progress.stopped_early = state.has_regime_left, not state.has_regime_left

@@ -20,7 +20,6 @@ class Subset(IntEnum):
     INNER = 2
     TEST = 3
     UNLABELLED = 4
-    LOSS_CHECK = 5
 
 
 class Shard(NamedTuple):

@@ -1,6 +1,7 @@
 """All that a fold needs to go on from a round's boundary."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -59,10 +60,16 @@ class FoldState:
         self._rollback: Tensors = {}  # and all that training needs to go on from there
         self._stopping = config.early_stopping
 
+    @contextmanager
+    def reported_weights(self) -> Iterator[None]:
+        """Within it, the model has the weights that are evaluated and saved: an average, if there is one."""
+        with self.optimizer.evaluating(), self.average.swapped_in():
+            yield
+
     def remember_best(self, epoch: int, value: float) -> None:
         progress = self.progress
         progress.best_epoch, progress.best_value, progress.best_steps = epoch, value, progress.steps
-        with self.average.swapped_in():
+        with self.reported_weights():
             self.best = _copied(self.flat_model.tensors())
         if self.has_regime_left:
             self._rollback = _copied(self._tensors())

@@ -3,7 +3,7 @@
 import functools
 import importlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,10 +18,11 @@ from parallel_trainer.data.loading import resolve_data
 from parallel_trainer.data.source import Source
 from parallel_trainer.data.targets import Targets
 from parallel_trainer.errors import InputError
+from parallel_trainer.objectives.conventions import TruthFirst, outputs_first
 from parallel_trainer.objectives.losses import FromModel
 from parallel_trainer.optim.optimizer import needs_closure
 from parallel_trainer.parts.loader import PartLoader, check_arguments, takes
-from parallel_trainer.text import listing, suggest
+from parallel_trainer.text import counted, listing, suggest
 from parallel_trainer.training.protocol import Subset
 
 Function = Callable[..., Any]
@@ -51,6 +52,17 @@ class Trial:
     def row_weights(self, subset: int, rows: np.ndarray) -> np.ndarray | None:
         weights = self.source_of(subset).description.weights
         return None if weights is None else weights[rows]
+
+    @property
+    def loss_module(self) -> nn.Module | None:
+        loss = self.loss.function if isinstance(self.loss, TruthFirst) else self.loss
+        return loss if isinstance(loss, nn.Module) else None
+
+    @functools.cached_property
+    def positive(self) -> int:
+        """Of two classes, the index of the one that the metrics score."""
+        label, classes = self.config.data.positive, self.source.description.targets.classes
+        return 1 if label is None else _index_of(label, classes or ())
 
     @functools.cached_property
     def loss_takes_weights(self) -> bool:
@@ -86,8 +98,11 @@ def load_trial(number: int, config: Config, source: Source, test_source: Source 
         source,
         test_source,
         factory,
-        loss,
-        [(metric, loader.function(metric, f"metrics.{at}")) for at, metric in enumerate(config.metrics or [])],
+        loss if isinstance(loss, FromModel) else outputs_first(loss),
+        [
+            (metric, outputs_first(loader.function(metric, f"metrics.{at}")))
+            for at, metric in enumerate(config.metrics or [])
+        ],
         optional(config.data.transform, "data.transform"),
         optional(config.optimizer.constraint, "optimizer.constraint"),
         torch_class(config.optimizer.part, "optimizer"),
@@ -118,6 +133,7 @@ def resolve(config: Config, source: Source, loader: PartLoader) -> Config:
         }
     )
     _check_class_weights(resolved, targets)
+    _check_positive(resolved, targets)
     _check_figures(resolved, targets)
     return resolved
 
@@ -155,6 +171,26 @@ def _check_class_weights(config: Config, targets: Targets) -> None:
     if isinstance(weights, list) and config.data.classes and len(weights) < targets.outputs:
         message = f"loss.args.weight has {len(weights)} numbers, but there are {targets.outputs} classes."
         raise InputError(f"{message} Give one for each of: {listing(config.data.classes)}.", "loss.args.weight")
+
+
+def _index_of(label: Any, classes: Sequence[Any]) -> int:
+    """YAML reads 1 as a number, where a table's label may be the text "1"."""
+    for index, own in enumerate(classes):
+        if own == label or str(own) == str(label):
+            return index
+    raise InputError(f"data.positive is {label!r}, but the classes are {listing(classes)}. Name one.", "data.positive")
+
+
+def _check_positive(config: Config, targets: Targets) -> None:
+    if config.data.positive is not None:
+        if len(targets.classes or ()) != 2:
+            found = counted(targets.classes, "class") if targets.classes else f"the task {targets.task}"
+            raise InputError(
+                f"data.positive picks one of two classes, but the data has {found}. Remove it.", "data.positive"
+            )
+        _index_of(config.data.positive, targets.classes or ())
+    if config.model.returns is not None and targets.task == "regression":
+        raise InputError("model.returns is for classifiers, but the task is regression. Remove it.", "model.returns")
 
 
 def _check_figures(config: Config, targets: Targets) -> None:

@@ -105,6 +105,7 @@ def test_a_folder_that_was_begun_channels_last_goes_on_with_a_warning(lab):
     lab.data(**blobs(96, (2, 6, 6)))
     lab.config({"model": NARROW_RESNET, "train.epochs": 1})
     lab.train(out="run", settings={"train.channels_last": True})
+    lab.as_released("run")
     continued = lab.train("--epochs", 2, out="run")
     assert "oneDNN" in continued.stderr
     assert continued.bits() == lab.train("--epochs", 2, settings={"train.channels_last": True}).bits()

@@ -77,13 +77,12 @@ def test_a_loss_that_sharding_changes_gets_a_warning(lab, loss, advice):
 )
 def test_33_rows_are_all_trained_on(lab, model, sizes, steps):
     lab.data(**blobs(43), fold=np.repeat([-1, 0], [33, 10]))
-    lab.write("count.py", "def rows(x, y):\n    open('rows.txt', 'a').write(f'{len(x)}\\n')\n    return x, y\n")
     lab.config(
         {
             "model": part(f"models:{model}"),
             "train": {"epochs": 1, **sizes},
             "split": {"column": "fold"},
-            "data.transform": "count.py:rows",
+            "data.transform": part("pipelines:count_rows"),
         }
     )
     done = lab.train(threads=2)

@@ -117,6 +117,29 @@ RELEASED = {
     "warm start, frozen layer": (None, {"warm_start.path": "earlier", "model.frozen": ["0"]}),
 }
 
-CASES = RELEASED
+CASES = RELEASED | {
+    "extra state": (None, {"model": part("traps:Tempered")}),
+    "complex128": (None, {"model": part("traps:Spectral"), "train.precision": "float64"}),
+    "a sparse buffer": (None, {"model": part("traps:Graph")}),
+    "scripted": (None, {"model": {"name": part("traps:scripted"), "args": {"norm": True}}}),
+    "observers": (None, {"model": part("traps:quantized")}),
+    "a module in eval mode": (None, {"model": {"name": part("traps:Distilled"), "eval_mode": ["teacher"]}}),
+    "generators in a dataset": (None, {"data": {"dataset": part("traps:Augmented")}}),
+    "an optimizer with modes": (None, {"optimizer": {"name": part("traps:TwoModes"), "lr": 0.1}}),
+    "sparse adam": (
+        TOKENS | {"y": TOKENS["y"] % 3},
+        {"model": part("traps:bag"), "optimizer": "torch.optim:SparseAdam"},
+    ),
+    "signs as they are": (
+        blobs() | {"y": np.arange(96) % 2 * 2 - 1},
+        {
+            "model": {"name": part("traps:ending_in"), "args": {"end": "nothing", "outputs": 1}},
+            "loss": part("traps:hinge"),
+            "data.encode_labels": False,
+            "data.positive": -1,
+            "metrics": ["f1"],
+        },
+    ),
+}
 
 NOISY = {"model": part("models:Noisy"), "train.epochs": 3}

@@ -26,6 +26,7 @@ from safetensors.numpy import load_file
 
 import parallel_trainer.execution.run
 import parallel_trainer.terminal.progress  # noqa: F401
+from parallel_trainer import user_code
 from parallel_trainer.commands import program
 from parallel_trainer.config import yaml_text
 from parallel_trainer.config.keys import with_settings
@@ -170,6 +171,7 @@ class Running:
             os.dup2(err.fileno(), 2)
             sys.stdout, sys.stderr = (os.fdopen(number, "w", 1, closefd=False) for number in (1, 2))
             signal.signal(signal.SIGINT, signal.SIG_DFL)
+            user_code.imported.clear()  # what earlier tests loaded is no part of this command
             if hook:
                 hook()
             program(arguments, prog_name="parallel-trainer")
@@ -264,6 +266,11 @@ class Lab:
         done = self.command(*self.arguments(command, *more, **options), status=2, hook=hook)
         assert "Traceback" not in done.stderr
         return done.json["error"]
+
+    def as_released(self, run):
+        """Take from a run's record what the last release did not write."""
+        record = json.loads((path := self.path / run / "run.json").read_text())
+        path.write_text(json.dumps({key: record[key] for key in record.keys() - {"revision", "imports", "modules"}}))
 
     def check_promise(self, threads=(2, 3, 8), stops=(3,)):
         """Check that config.yaml gives one worker's bits on others, and after stops at these steps."""

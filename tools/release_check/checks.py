@@ -12,7 +12,7 @@ import pandas as pd
 
 from parallel_trainer.commands import program
 from parallel_trainer.config.built_in import OPTIMIZERS
-from tests.support.cases import IMAGES, RELEASED
+from tests.support.cases import IMAGES, RELEASED, SEQUENCES
 from tests.support.dask_cluster import local_cluster
 from tests.support.lab import ROOT, Lab, blobs, part
 from tools.release_check.comparing import contents, differences
@@ -72,6 +72,7 @@ _ON_A_FOLDER: list[list[Any]] = [
     ["report", "run"],
     ["diff", "run", "whole"],
     ["replay", "run", "--threads", 1],
+    ["train", "config.yaml", "--trial", 1, "--out", "run", "--expect", "FINGERPRINT"],
     ["verify", "config.yaml", "--trial", 1, "--threads", 1],
     ["train", "config.yaml", "--trial", 1, "--fold", 2, "--out", "run", "--threads", 2],
     ["sweep", "config.yaml", "--out", "run", "--threads", 1],
@@ -131,7 +132,11 @@ def released_folder(pair: Pair, *, stopped: bool) -> list[str]:
 
     def use(version: Version) -> Any:
         folder = shutil.copytree(written, version.new_folder(), dirs_exist_ok=True)
-        answers = {" ".join(map(str, words)): version.command(folder, *words) for words in _ON_A_FOLDER}
+        known = {"FINGERPRINT": contents(folder / "whole/trial-1/fold-1/result.json")["fingerprint"]}
+        answers = {
+            " ".join(map(str, words)): version.command(folder, *(known.get(word, word) for word in words))
+            for words in _ON_A_FOLDER
+        }
         return answers | {name: contents(folder / name) for name in ("run", "written")}
 
     return list(differences(*pair.both(use)))
@@ -187,6 +192,8 @@ CHECKS: dict[str, Callable[[Pair], list[str]]] = {
     "engine: two ranks": on_two_ranks,
     "engine: Dask": _training(IMAGES, _CNN, "sweep", "--folds", "1,2", "--scheduler"),
     "engine: portable mode": _training(IMAGES, _CNN | {"train.portable": True}),
+    **{f"model: {name}": _training(SEQUENCES, {"model": name}) for name in ("lstm", "gru")},
+    "model: resnet": _training(IMAGES, {"model": "resnet", "train.epochs": 1}),
     **{f"optimizer: {name}": _training(None, settings) for name, settings in _OPTIMIZERS.items()},
     "recipe: built-in": functools.partial(shipped_config, config=None, epochs=2),
     **{

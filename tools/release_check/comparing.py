@@ -22,6 +22,8 @@ def differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
         for key in old:
             if key not in new:
                 yield f"{path}/{key} is gone"
+            elif key == "seconds" and isinstance(old[key], dict):
+                yield from differences(dict.fromkeys(old[key]), dict.fromkeys(new[key]), f"{path}/{key}")
             elif key not in _ANY_VALUE:
                 yield from differences(old[key], new[key], f"{path}/{key}")
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):

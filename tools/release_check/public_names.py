@@ -7,6 +7,7 @@ are printed.
 import importlib
 import inspect
 import json
+import pkgutil
 import sys
 import typing
 from collections.abc import Iterator
@@ -56,8 +57,16 @@ def within(annotation: Any) -> Iterator[Any]:
         yield from within(argument)
 
 
+def part_arguments(path: str) -> dict[str, str]:
+    """Return the `args` of a built-in part, with their defaults."""
+    parameters = inspect.signature(pkgutil.resolve_name(path)).parameters.values()
+    return {p.name: repr(p.default) for p in parameters if p.default is not p.empty}
+
+
 def config_keys(section: type[BaseModel]) -> dict[str, Any]:
-    found: dict[str, Any] = {"built in": dict.fromkeys(getattr(section, "built_in", ()), True)}
+    found: dict[str, Any] = {
+        "built in": {name: part_arguments(path) for name, path in getattr(section, "built_in", {}).items()}
+    }
     for name, field in section.model_fields.items():
         inner = [kind for kind in within(field.annotation) if type(kind) is type(BaseModel)]
         found[name] = {

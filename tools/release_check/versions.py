@@ -19,6 +19,10 @@ from tools.release_check import RELEASE
 HERE = Path(__file__).parent
 
 
+class CommandFailed(Exception):
+    pass
+
+
 class NoHistory(Exception):
     pass
 
@@ -59,7 +63,7 @@ class Version:
 
     def _answer(self, arguments: tuple[object, ...], as_expected: bool, stdout: str, stderr: str) -> Any:
         if not as_expected:
-            raise RuntimeError(f"{self.tree}: {' '.join(map(str, arguments))} failed:\n{stderr[-3000:]}")
+            raise CommandFailed(f"{self.tree}: {' '.join(map(str, arguments))} failed:\n{stderr[-3000:]}")
         return json.loads(stdout)
 
 

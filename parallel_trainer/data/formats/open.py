@@ -15,7 +15,7 @@ import numpy as np
 from parallel_trainer import sklearn_preload
 from parallel_trainer.config.built_in import DIGITS
 from parallel_trainer.config.data import Data
-from parallel_trainer.data.arrays import is_ragged, padded, plain
+from parallel_trainer.data.arrays import LENGTHS, is_ragged, padded, plain
 from parallel_trainer.data.formats import hdf5
 from parallel_trainer.data.formats.cache import realise
 from parallel_trainer.data.formats.hdf5_tables import find_table
@@ -29,9 +29,6 @@ from parallel_trainer.text import listing, suggest
 
 Location = Any
 """A path or a list of them, the name of a built-in data set, a mapping of arrays, or a DataFrame."""
-
-LENGTHS = "/lengths"
-"""After the name of an array whose rows differ in length, this names their lengths."""
 
 _FOREIGN = {
     b"CDF": "is classic netCDF, which is not HDF5. Convert it: nccopy -k netCDF-4 OLD NEW",

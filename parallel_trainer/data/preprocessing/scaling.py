@@ -1,12 +1,17 @@
 """Per-fold normalisation: fitted on a fold's training rows alone, in float64."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from parallel_trainer.config.data import Channels
 from parallel_trainer.data.arrays import blocks
+
+if TYPE_CHECKING:  # an export does without pydantic
+    from parallel_trainer.config.data import Channels
 
 
 @dataclass(frozen=True)

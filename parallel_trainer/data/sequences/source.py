@@ -12,7 +12,7 @@ from parallel_trainer.config.sequences import Recordings, Sequences
 from parallel_trainer.data.arrays import blocks, values_digest
 from parallel_trainer.data.preprocessing.scaling import Scaling, fit_scaling
 from parallel_trainer.data.sequences.frames import Frames, Video, open_videos
-from parallel_trainer.data.sequences.windows import CENTRE, Cutter, Windows
+from parallel_trainer.data.sequences.windows import Cutter, Windows, cropped
 from parallel_trainer.data.source import Description, Scalings
 from parallel_trainer.data.targets import Targets, interpret
 from parallel_trainer.errors import InputError
@@ -35,6 +35,7 @@ class SequenceSource:
     ) -> None:
         assert config.sequences is not None
         self._config = own = config.sequences
+        self.warnings: list[str] = []
         self._normalize = config.data.normalize != "none"
         recordings = recordings or Recordings(path=str(config.data.path), labels=own.labels, index=own.index)
         count = own.label_count or (known.outputs if known and not own.only_labels else None)
@@ -44,7 +45,7 @@ class SequenceSource:
         held_out_from = sum(len(video.frames) for video in videos)
         if known is None and own.validation:
             videos += _validation_videos(videos, own.validation, folder, own)
-        self._frames = frames = Frames(videos, own.colours)
+        self.frames = frames = Frames(videos, own.colours)
         self.slow = any(video.store.slow for video in videos)
         self.cutter = Cutter(frames.starts, own.length, own.step)
         rows, lengths = np.arange(frames.shape[0]), np.diff(frames.starts)
@@ -67,18 +68,21 @@ class SequenceSource:
 
     def fit(self, rows: np.ndarray) -> Scalings:
         if self._config.pixel_mean is not None:
-            mean = np.reshape(self._config.pixel_mean, (-1, *[1] * (self._frames.ndim - 2)))
+            mean = np.reshape(self._config.pixel_mean, (-1, *[1] * (self.frames.ndim - 2)))
             return [Scaling(mean, np.ones_like(mean))]
-        frames: Any = self._frames
+        frames: Any = self.frames
         return [fit_scaling(frames, self._some(rows), "first") if self._normalize else None]
 
     def fetch(self, rows: np.ndarray, training: bool, seed: int) -> tuple[np.ndarray, np.ndarray]:
         """Read a `Windows.request`, or the windows that end at some rows."""
         request = Windows.of(self.cutter.ending(rows)).request if rows.ndim == 1 else rows
-        frames, values = self._frames.take(request[:, :-1]), self.description.targets.values
+        frames, values = self.frames.take(request[:, :-1]), self.description.targets.values
         if self._crop is not None:
             frames = np.stack(
-                [self._cropped(*pair, *self._crop) for pair in zip(frames, request[:, -1].tolist(), strict=True)]
+                [
+                    cropped(*pair, *self._crop, flip=self._config.flip)
+                    for pair in zip(frames, request[:, -1].tolist(), strict=True)
+                ]
             )
         return frames, np.zeros(frames.shape[:2], np.int64) if values is None else values[request[:, :-1]]
 
@@ -93,16 +97,9 @@ class SequenceSource:
     def restore(self, rows: np.ndarray, outputs: Any, targets: Any, scalings: Scalings) -> tuple[Any, Any]:
         return outputs, targets
 
-    def _cropped(self, sequence: np.ndarray, seed: int, height: int, width: int) -> np.ndarray:
-        down, across = sequence.shape[-2] - height, sequence.shape[-1] - width
-        top, left, mirrored = down // 2, across // 2, 0
-        if seed != CENTRE:
-            top, left, mirrored = np.random.default_rng(seed).integers([down + 1, across + 1, 1 + self._config.flip])
-        return sequence[..., top : top + height, left : left + width][..., :: -1 if mirrored else 1]
-
     def _input_shape(self) -> tuple[int, ...]:
         """Return the shape of what the model is given for one row."""
-        own, frame = self._config, self._frames.shape[1:]
+        own, frame = self._config, self.frames.shape[1:]
         frame = frame if self._crop is None else (*frame[:-2], *self._crop)
         shape = (min(own.length, own.truncate or own.length), *frame)
         if own.axes is not None and len(own.axes) != len(shape) + 1:
@@ -114,8 +111,8 @@ class SequenceSource:
 
     def _frames_digest(self, rows: np.ndarray) -> np.ndarray:
         rows = self._some(rows)
-        cuts = blocks(len(rows), int(np.prod(self._frames.shape[1:])))
-        return np.array([values_digest(self._frames.take(rows[cut])) for cut in cuts])
+        cuts = blocks(len(rows), int(np.prod(self.frames.shape[1:])))
+        return np.array([values_digest(self.frames.take(rows[cut])) for cut in cuts])
 
 
 def _validation_videos(training: list[Video], recordings: Recordings, folder: Path, config: Sequences) -> list[Video]:

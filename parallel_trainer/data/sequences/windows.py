@@ -58,3 +58,11 @@ class Cutter(NamedTuple):
 
     def _walk(self, rows: np.ndarray, step: int) -> np.ndarray:
         return rows[:, None] + step * np.minimum(np.arange(self.length), self._room(rows, step)[:, None])
+
+
+def cropped(sequence: np.ndarray, seed: int, height: int, width: int, *, flip: bool) -> np.ndarray:
+    down, across = sequence.shape[-2] - height, sequence.shape[-1] - width
+    top, left, mirrored = down // 2, across // 2, 0
+    if seed != CENTRE:
+        top, left, mirrored = np.random.default_rng(seed).integers([down + 1, across + 1, 1 + flip])
+    return sequence[..., top : top + height, left : left + width][..., :: -1 if mirrored else 1]

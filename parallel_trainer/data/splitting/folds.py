@@ -42,6 +42,7 @@ class FoldRows:
 class Splits:
     folds: dict[FoldId, FoldRows]
     test: np.ndarray
+    is_ordered: bool = False  # given folds were found to follow time
 
     @property
     def count(self) -> int:

@@ -1,6 +1,8 @@
 """Draws an experiment's test set, folds and inner splits, and refuses any that would leak."""
 
+import itertools
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -22,7 +24,7 @@ def resolve_split(split: Split, data: Description) -> Split:
     """Fill in the kind and the number of folds, and check that they suit the data."""
     if data.validation is not None:
         return split.model_copy(update={"kind": "holdout"})
-    strata = data.targets.strata
+    strata = data.strata
     kind = split.kind or split.implied_kind or default_kind(strata, data.groups)
     if data.groups is not None and kind in ("kfold", "stratified", "time_series"):
         raise InputError(
@@ -45,13 +47,20 @@ def draw_splits(config: Config, source: Source, loader: PartLoader, warn: Callab
     """Draw the splits of a resolved config."""
     split, data = config.split, source.description
     splitter = Splitter(
-        split, data.targets.strata, data.groups, "data.path" if config.sequences else config.data.groups
+        split,
+        data.strata,
+        data.groups,
+        "data.path" if config.sequences else config.data.groups,
+        split.gap if split.kind == "time_series" else None,
     )
 
     def seed(*indices: int) -> int:
         return entropy(split.seed, Purpose.SPLIT, *indices) % 2**32
 
     rows, test = np.arange(data.rows), NO_ROWS
+    if split.kind == "given" and (split.inner or split.nested or (isinstance(split.test, float) and split.test)):
+        gap = _gap_in_time(given_folds(config, source, loader, splitter, rows), split.ordered, warn)
+        splitter = replace(splitter, gap_in_time=gap)
     if isinstance(split.test, float) and split.test:
         rows, test = splitter.carve(rows, split.test, seed(_TEST), "split.test")
 
@@ -85,7 +94,24 @@ def draw_splits(config: Config, source: Source, loader: PartLoader, warn: Callab
             _check_fold(fold, train, inner, data.groups)
         folds[fold] = FoldRows(train, held_out, inner)
     _warn_of_rare_classes(data, rows, split.folds or 0, warn)
-    return Splits(folds, test)
+    return Splits(folds, test, is_ordered=splitter.gap_in_time is not None and split.kind == "given")
+
+
+def _gap_in_time(given: list[Pair], ordered: bool | None, warn: Callable[[str], None]) -> int | None:
+    """If the rows are in order of time, return how many the given folds leave out before their held-out rows."""
+    given = [(train, held_out) for train, held_out in given if len(train) and len(held_out)]
+    gaps = [int(held_out[0] - train[-1]) - 1 for train, held_out in given]
+    if ordered or (ordered is None and len(gaps) > 1 and min(gaps) >= 0):
+        return max(0, min(gaps, default=0))
+    by_size = sorted(given, key=lambda pair: len(pair[0]))
+    grows = [np.isin(np.union1d(*a), b[0]).all() for a, b in itertools.pairwise(by_size)]
+    if ordered is None and grows and all(grows):
+        warn(
+            "Each given fold trains on all the rows of the one before, as folds in time do, but the rows are not in "
+            "that order. So split.inner, split.nested and split.test mix earlier and later rows. Sort the rows by "
+            "time, or set split.ordered to false."
+        )
+    return None
 
 
 def _check_fold(fold: FoldId, train: np.ndarray, held_out: np.ndarray, groups: np.ndarray | None) -> None:

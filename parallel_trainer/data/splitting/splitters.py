@@ -1,7 +1,7 @@
 """The kinds of split, on scikit-learn's splitters. None puts a group on both sides."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,7 @@ class Splitter:
     strata: np.ndarray | None
     groups: np.ndarray | None
     groups_name: str | None
+    gap_in_time: int | None  # if the rows are in order of time: how many to leave out before held-out ones
 
     def folds(self, rows: np.ndarray, count: int, seed: int, key: str) -> list[Pair]:
         """Return `count` folds; `key` is the setting that asked for that many."""
@@ -42,8 +43,9 @@ class Splitter:
             raise InputError(
                 f"{key} is {count}, but {what} only {unit}.\nSet {key} to {available} or fewer{other}.", key
             )
-        if self.config.kind == "time_series":
-            return self.apply(SplitterSpec("TimeSeriesSplit", {"n_splits": count, "gap": self.config.gap}), rows, key)
+        if self.gap_in_time is not None:
+            spec = SplitterSpec("TimeSeriesSplit", {"n_splits": count, "gap": self.gap_in_time})
+            return [self._groups_apart(*pair) for pair in replace(self, groups=None).apply(spec, rows, key)]
         kind = self.config.kind if self.config.kind in _K_FOLDS else default_kind(self.strata, self.groups)
         return self.apply(
             SplitterSpec(_K_FOLDS[kind], {"n_splits": count, "shuffle": True, "random_state": seed}), rows, key
@@ -54,9 +56,9 @@ class Splitter:
 
     def carve(self, rows: np.ndarray, fraction: float, seed: int, key: str) -> Pair:
         """Set a fraction aside: of the groups, or the latest rows, or of each class."""
-        if self.config.kind == "time_series":
+        if self.gap_in_time is not None:
             start = len(rows) - math.ceil(fraction * len(rows))
-            return rows[: max(0, start - self.config.gap)], rows[start:]
+            return self._groups_apart(rows[: max(0, start - self.gap_in_time)], rows[start:])
         splitter = "ShuffleSplit"
         if self.groups is not None:
             splitter = "GroupShuffleSplit"
@@ -83,6 +85,10 @@ class Splitter:
         except ValueError as error:
             message = f"{counted(rows, 'row')} cannot be split as asked: {error}\nChange {key} or split.kind."
             raise InputError(message, key) from None
+
+    def _groups_apart(self, train: np.ndarray, held_out: np.ndarray) -> Pair:
+        """A group that a cut in time runs through loses its earlier rows."""
+        return (train if self.groups is None else train[~np.isin(self.groups[train], self.groups[held_out])]), held_out
 
 
 def default_kind(strata: np.ndarray | None, groups: np.ndarray | None) -> Any:

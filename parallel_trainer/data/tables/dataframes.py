@@ -1,16 +1,20 @@
 """Makes tables of columns that have types already, such as a DataFrame's, and of other tables."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from parallel_trainer.config.data import TableFormat
 from parallel_trainer.data.tables import cells
 from parallel_trainer.data.tables.table import Table
 from parallel_trainer.errors import InputError
 from parallel_trainer.text import listing
+
+if TYPE_CHECKING:  # an export does without pydantic
+    from parallel_trainer.config.data import TableFormat
 
 
 def named_table(columns: Mapping[str, np.ndarray], path: Path, options: TableFormat) -> Table:

@@ -1,18 +1,22 @@
 """A table: named columns, whose cells become numbers or labels. A cell in doubt is refused, with its place."""
 
+from __future__ import annotations
+
 import functools
 import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from parallel_trainer.config.data import TableFormat
 from parallel_trainer.data.tables import cells
 from parallel_trainer.errors import InputError
 from parallel_trainer.text import listing, suggest
+
+if TYPE_CHECKING:  # an export does without pydantic
+    from parallel_trainer.config.data import TableFormat
 
 _WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
@@ -40,11 +44,11 @@ class Table:
         if not self.rows or not columns:
             raise InputError(f"{files[0][0]} has no rows of data. Check that it is the right file.")
 
-    def find(self, name: str) -> "Column | None":
+    def find(self, name: str) -> Column | None:
         """Find a column, overlooking letter case and spacing."""
         return self.columns.get(name) or self.columns.get(self._folded.get(_folded(name), name))
 
-    def column(self, name: str, key: str) -> "Column":
+    def column(self, name: str, key: str) -> Column:
         if column := self.find(name):
             return column
         if self.has_header:

@@ -8,10 +8,13 @@ import numpy as np
 import torch
 
 from parallel_trainer.config.built_in import TASK_FREE_METRICS
+from parallel_trainer.config.schema import Metric
 from parallel_trainer.errors import InputError
 from parallel_trainer.interface.results import Figures
 from parallel_trainer.nested import leaves, map_leaves
-from parallel_trainer.objectives.estimates import read
+from parallel_trainer.objectives.conventions import TruthFirst
+from parallel_trainer.objectives.estimates import probabilities_warning
+from parallel_trainer.objectives.scored_rows import read
 from parallel_trainer.objectives.terms import Totals
 from parallel_trainer.parts.loader import takes
 from parallel_trainer.training.evaluation.spool import release
@@ -55,24 +58,49 @@ def metric_figures(trial: Trial, scores: Totals, outputs: Any, targets: Any, wei
     return {name: value for title in titles for name, value in figures.items() if f"{name}/".startswith(title)}
 
 
+def outputs_warning(trial: Trial, outputs: Any) -> str | None:
+    return probabilities_warning(outputs, trial.source.description.targets.task, trial.config.model.returns)
+
+
+def call_own_metric(trial: Trial, metric: Metric, function: Any, outputs: Any, targets: Any, **more: Any) -> Any:
+    """Call a metric that takes the outputs and the targets as tensors."""
+    kind, returns = trial.source.description.targets, trial.config.model.returns
+    if metric.name == "dice" and returns in ("probabilities", "log_probabilities"):
+        outputs = torch.logit(outputs.exp() if returns == "log_probabilities" else outputs)
+    if not trial.config.data.encode_labels and kind.classes and not metric.is_built_in:
+        targets = torch.from_numpy(kind.labels_of(targets.numpy())).to(trial.dtype)
+    return function(outputs, targets, **more)
+
+
+def takes_scored_rows(trial: Trial, metric: Metric, function: Any) -> bool:
+    if isinstance(function, TruthFirst):
+        return function.is_scikit_learns and trial.source.description.targets.task != "regression"
+    return metric.is_built_in and metric.name not in TASK_FREE_METRICS
+
+
 def _values(
     trial: Trial, outputs: Any, targets: Any, weights: np.ndarray | None, *, per_row: bool
 ) -> Iterator[tuple[str, Any, np.ndarray | None]]:
     """Yield each figure's name, what its metric gave, and the weights that go with that."""
-    kind, scored = trial.source.description.targets, None
+    kind, returns, scored = trial.source.description.targets, trial.config.model.returns, None
     for metric, function in trial.metrics:
         if metric.is_per_row != per_row:
             continue
-        if metric.is_built_in and metric.name not in TASK_FREE_METRICS:
-            scored = scored or read(outputs, targets, kind.task, kind.ignore_index, weights)
-            counts = len(scored.truth) and (scored.weights is None or scored.weights.any())
-            yield metric.title, function(scored) if counts or per_row else math.nan, scored.weights
+        if takes_scored_rows(trial, metric, function):
+            scored = scored or read(
+                outputs, targets, kind.task, kind.ignore_index, weights, returns=returns, positive=trial.positive
+            )
+            if isinstance(function, TruthFirst):
+                yield metric.title, function.on_classes(scored, kind.classes), weights
+            else:
+                counts = len(scored.truth) and (scored.weights is None or scored.weights.any())
+                yield metric.title, function(scored) if counts or per_row else math.nan, scored.weights
             continue
         more = {"weights": torch.tensor(weights)} if weights is not None and takes(function, "weights") else {}
-        value = function(map_leaves(_tensor, outputs), map_leaves(_tensor, targets), **more)
+        value = call_own_metric(trial, metric, function, *map_leaves(_tensor, (outputs, targets)), **more)
         for name, item in _named(metric.title, value):
             yield name, item, weights
-        map_leaves(release, {"outputs": outputs, "targets": targets})
+        map_leaves(release, (outputs, targets))
 
 
 def _tensor(array: np.ndarray) -> torch.Tensor:

@@ -56,7 +56,7 @@ class BatchNorms:
             variance += momentum * (batch_variance - variance)
 
     def _recording(self, number: int, layer: Any) -> Callable[..., Any]:
-        forward, buffers, attributes = layer.forward, private_api.own_buffers(layer), vars(layer)
+        forward, buffers = layer.forward, private_api.own_buffers(layer)
         assert layer.running_mean is not None
         like, channels = layer.running_mean, layer.running_mean.numel()
 
@@ -68,12 +68,12 @@ class BatchNorms:
             scratch = like.new_zeros(2, channels)
             buffers["running_mean"], buffers["running_var"] = scratch.unbind()
             buffers["num_batches_tracked"] = None
-            attributes["momentum"] = 1.0
+            layer.momentum = 1.0  # a plain assignment, which torch.compile follows
             try:
                 outputs = forward(inputs, *args, **kwargs)
             finally:
                 buffers.update(own)
-                attributes["momentum"] = momentum
+                layer.momentum = momentum
             call = self._calls[number] = self._calls.get(number, 0) + 1
             if count := inputs.numel() // channels:
                 self._seen.append((number, call, count, scratch))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from parallel_trainer import private_api
 from parallel_trainer.errors import InputError
+from parallel_trainer.training.model.saved_state import is_dense
 
 _ALIGNMENT_BYTES = 64
 
@@ -49,14 +50,22 @@ class _DeviceCopy:
 class Buffers:
     def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
         self._dtype = dtype
-        self._initial = dict(model.named_buffers())
+        self._initial = {name: buffer for name, buffer in model.named_buffers() if is_dense(buffer)}
         names = {id(buffer): name for name, buffer in self._initial.items()}
         # Every attribute that holds a buffer, with the buffer's name; None for one that is still empty.
         self._attributes = {
             (module, attribute): names.get(id(buffer))
             for module in model.modules()
             for attribute, buffer in private_api.own_buffers(module).items()
+            if buffer is None or is_dense(buffer)
         }
+        # Sparse and quantized buffers, such as a graph's adjacency matrix, stay outside the block, as constants.
+        self._constants = [
+            (private_api.own_buffers(module), attribute)
+            for module in model.modules()
+            for attribute, buffer in private_api.own_buffers(module).items()
+            if buffer is not None and not is_dense(buffer)
+        ]
         sizes = [buffer.numel() * self._type(buffer).itemsize for buffer in self._initial.values()]
         starts = [0, *itertools.accumulate(-(-size // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for size in sizes)]
         self._spans = {
@@ -68,6 +77,8 @@ class Buffers:
         """Use `memory` for the published values; with `publish`, fill it from the model."""
         private = torch.zeros_like(memory, device=device)
         self.memory = memory
+        for buffers, attribute in self._constants:
+            buffers[attribute] = buffers[attribute].to(device, self._type(buffers[attribute]))
         self._copy = _PrivateCopy(memory, private) if device is None else _DeviceCopy(memory, private)
         self.published = self._views(memory)
         self._live = self._views(private)
@@ -95,7 +106,7 @@ class Buffers:
         if not self._slots:
             return {}
         for (buffers, attribute, live), owner in zip(self._slots, self._attributes, strict=True):
-            if buffers.get(attribute) is not live:
+            if attribute not in buffers or buffers[attribute] is not live:
                 self._take_over(*owner)
         if (live_bytes := self._copy.if_changed()) is None:
             return {}
@@ -113,7 +124,7 @@ class Buffers:
 
     def _take_over(self, module: nn.Module, attribute: str) -> None:
         """Copy in a buffer that the model assigned anew, as in `self.count = self.count + 1`."""
-        name, new = self._attributes[module, attribute], private_api.own_buffers(module).get(attribute)
+        name, new = self._attributes[module, attribute], getattr(module, attribute, None)
         if name is not None and new is not None and new.shape == self._live[name].shape:
             self._live[name].copy_(new.detach())
         elif private_api.is_persistent(module, attribute):  # the others are caches, and are made again

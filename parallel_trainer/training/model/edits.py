@@ -32,6 +32,10 @@ def edit_model(model: nn.Module, config: Config, seed_initialiser: Callable[[int
         _force_dropout(model, config.model.dropout)
     if config.sequences and config.sequences.reinitialise_every:
         _force_restarts(model, config.sequences.reinitialise_every)
+    layers = dict(model.named_modules(remove_duplicate=False))
+    for name in matching(config.model.eval_mode, layers, "model.eval_mode"):
+        keep_in_eval_mode(layers[name])
+    _size_observers(model)
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for name in matching(config.model.frozen, parameters, "model.frozen"):
         parameters[name].requires_grad_(False)
@@ -42,6 +46,20 @@ def edit_model(model: nn.Module, config: Config, seed_initialiser: Callable[[int
 
 def convolutions(model: nn.Module) -> list[nn.Conv2d | nn.ConvTranspose2d]:
     return [layer for layer in model.modules() if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d)]
+
+
+def keep_in_eval_mode(layer: nn.Module) -> None:
+    """Put a layer in evaluation mode, and have it ignore later calls of `train`."""
+    layer.eval()
+    vars(layer)["train"] = lambda mode=True: layer
+
+
+def _size_observers(model: nn.Module) -> None:
+    """In quantization-aware training, a weight's observer gets its size from the first weight that it sees."""
+    for layer in model.modules():
+        if isinstance(observer := getattr(layer, "weight_fake_quant", None), nn.Module):
+            with torch.no_grad():
+                observer(layer.weight)
 
 
 def _tie(model: nn.Module, names: list[str]) -> None:
@@ -71,12 +89,14 @@ def _initialise(owned: Owned, init: Init) -> None:
         parameter[owned.layer.padding_idx] = 0
 
 
-def _force_dropout(model: nn.Module, rate: float) -> None:
+def dropout_rates(model: nn.Module) -> list[tuple[nn.Module, str]]:
+    """Return each layer that has a rate of dropout, with the name of that attribute."""
     attributes = {private_api.dropout_class(): "p", nn.RNNBase: "dropout", nn.MultiheadAttention: "dropout"}
-    places = [
-        (layer, name) for layer in model.modules() for kind, name in attributes.items() if isinstance(layer, kind)
-    ]
-    if not places:
+    return [(layer, name) for layer in model.modules() for kind, name in attributes.items() if isinstance(layer, kind)]
+
+
+def _force_dropout(model: nn.Module, rate: float) -> None:
+    if not (places := dropout_rates(model)):
         message = "The model has no dropout layer. Remove model.dropout; a built-in model takes model.args.dropout."
         raise InputError(message, "model.dropout")
     for layer, name in places:

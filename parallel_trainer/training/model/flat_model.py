@@ -11,6 +11,7 @@ from parallel_trainer.errors import InputError
 from parallel_trainer.optim.layout import Layout
 from parallel_trainer.training.model.batch_norm import BatchNorms
 from parallel_trainer.training.model.buffers import Buffers
+from parallel_trainer.training.model.saved_state import dense_state, is_dense
 from parallel_trainer.training.shard import hooks
 
 
@@ -48,6 +49,7 @@ class FlatModel:
     ) -> None:
         self.module = model
         named = {name: p for name, p in model.named_parameters() if p.is_floating_point() or p.is_complex()}
+        _check_kinds(model)
         _check_ties(named)
         self.parameters = list(named.values())
         self.layout = Layout(named, dtype)
@@ -89,7 +91,7 @@ class FlatModel:
     def versions(self) -> list[int]:
         """Return a count of writes for each parameter, or -1 for one that the model has replaced."""
         return [
-            -1 if owner.get(attribute) is not parameter else private_api.write_count(parameter)
+            -1 if attribute not in owner or owner[attribute] is not parameter else private_api.write_count(parameter)
             for _, owner, attribute, parameter in self._owners
         ]
 
@@ -108,7 +110,7 @@ class FlatModel:
         with torch.no_grad():
             function(self.module)
         for name, owner, attribute, parameter in self._owners:
-            if owner.get(attribute) is not parameter:
+            if attribute not in owner or owner[attribute] is not parameter:
                 raise InputError(f'The parameter "{name}" was replaced. Change it in place, as with copy_().')
         self.buffers.publish(self.buffers.changes())
 
@@ -124,7 +126,19 @@ class FlatModel:
     def state_dict(self) -> dict[str, Tensor]:
         """Return views of the tensors in the model's own `state_dict()`, at their published values."""
         self.buffers.reset()
-        return {name: value for name, value in self.module.state_dict().items() if isinstance(value, Tensor)}
+        return dense_state(self.module)
+
+
+def _check_kinds(model: nn.Module) -> None:
+    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+        if tensor.is_meta:
+            raise InputError(f'"{name}" is on the meta device, and so has no values. Build it on the CPU.', "model")
+        if isinstance(tensor, nn.Parameter) and not is_dense(tensor):
+            kind = "quantized" if tensor.is_quantized else "sparse"
+            message = f'The parameter "{name}" is {kind}, and only dense ones can be trained.'
+            raise InputError(
+                f"{message} Make its values the parameter or, if it is constant, make it a buffer.", "model"
+            )
 
 
 def _check_ties(parameters: Mapping[str, Tensor]) -> None:

@@ -33,11 +33,20 @@ def owned_parameters(model: nn.Module) -> list[Owned]:
     ]
 
 
+def uncompiled(name: str) -> str:
+    """Return a parameter's name without the wrappers that `torch.compile` puts into it."""
+    return name.replace("_orig_mod.", "")
+
+
 def matching(patterns: Iterable[str], names: Iterable[str], key: str) -> set[str]:
     """Return the names that a pattern matches, itself or as the layer that holds them."""
     names, matched = list(names), set()
     for pattern in patterns:
-        found = [n for n in names if fnmatch.fnmatchcase(n, pattern) or fnmatch.fnmatchcase(n, f"{pattern}.*")]
+        found = [
+            name
+            for name in names
+            if any(fnmatch.fnmatchcase(n, p) for n in (name, uncompiled(name)) for p in (pattern, f"{pattern}.*"))
+        ]
         if not found:
             raise InputError(f'"{pattern}" in {key} matches nothing. The names are: {listing(names, limit=20)}.', key)
         matched.update(found)

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from parallel_trainer import private_api
 
@@ -35,15 +35,21 @@ class Guard:
             return self._kernel.call_boxed(_CPU, gradient, inputs, weight, *settings)
         self.diverted_calls += 1
         copies = (tensor.clone(memory_format=torch.contiguous_format) for tensor in (gradient, inputs, weight))
-        *maps, bias = self._kernel.call_boxed(_CPU, *copies, *settings)
+        *gradients, bias = self._kernel.call_boxed(_CPU, *copies, *settings)
         # Compiled code asserts the strides that the plain kernel would have given.
-        return *(None if map_ is None else map_.to(memory_format=torch.channels_last) for map_ in maps), bias
+        return *(None if one is None else one.to(memory_format=torch.channels_last) for one in gradients), bias
 
 
 @functools.cache
 def install() -> Guard:
     """Guard this process, and those that are forked from it."""
     return Guard()
+
+
+def may_divert(layer: nn.Conv2d | nn.ConvTranspose2d) -> bool:
+    """Tell whether a layer meets the fault, if it is channels last and its stride divides its input's size."""
+    channels = layer.out_channels if layer.transposed else layer.in_channels
+    return layer.kernel_size == (1, 1) and layer.stride != (1, 1) and layer.groups == 1 and channels < SAFE_CHANNELS
 
 
 def _would_overflow(
@@ -57,17 +63,17 @@ def _would_overflow(
     transposed: bool,
     output_padding: Sequence[int],
     groups: int,
-    wanted: Sequence[bool],
+    output_mask: Sequence[bool],
 ) -> bool:
-    fine, coarse = (gradient, inputs) if transposed else (inputs, gradient)
+    large, small = (gradient, inputs) if transposed else (inputs, gradient)
     steps = stride[0], stride[-1]
     return (
-        fine.shape[1] < SAFE_CHANNELS
+        large.shape[1] < SAFE_CHANNELS
         and steps != (1, 1)
-        and fine.shape[2:] == (coarse.shape[2] * steps[0], coarse.shape[3] * steps[1])  # or oneDNN takes another kernel
+        and large.shape[2:] == (small.shape[2] * steps[0], small.shape[3] * steps[1])  # or oneDNN takes another kernel
         and not any(padding)
         and groups == 1
-        and any(wanted[1:])
+        and any(output_mask[1:])
         and weight.dtype == torch.float32
         and bool(torch.backends.mkldnn.enabled)
         and torch.channels_last in map(private_api.memory_format, (inputs, weight))

@@ -18,9 +18,9 @@ from parallel_trainer.data.sequences.windows import Windows
 from parallel_trainer.errors import InputError
 from parallel_trainer.nested import from_dicts, leaves, map_leaves
 from parallel_trainer.parts.loader import takes
-from parallel_trainer.training.model.calls import step_through
+from parallel_trainer.training.model.calls import pick, step_through
 from parallel_trainer.training.protocol import Shard, Subset
-from parallel_trainer.training.shard.forward import Pass, pick, score
+from parallel_trainer.training.shard.forward import Pass, score
 from parallel_trainer.training.shard.reader import Reader
 from parallel_trainer.training.trial import Trial
 

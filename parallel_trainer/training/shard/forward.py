@@ -1,15 +1,12 @@
 """A shard's forward pass, through the model and the loss."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from parallel_trainer.errors import InputError
 from parallel_trainer.objectives.losses import FromModel
 from parallel_trainer.objectives.terms import Term, terms_of
-from parallel_trainer.text import listing
-from parallel_trainer.training.model.calls import call
+from parallel_trainer.training.model.calls import call, pick
 from parallel_trainer.training.protocol import Subset
 from parallel_trainer.training.trial import Trial
 
@@ -43,16 +40,3 @@ def score(trial: Trial, output: Any, target: Any, rows: int, weights: Tensor | N
     if weights is not None and trial.loss_takes_weights:
         return terms_of(trial.loss(output, target, weights=weights), rows)
     return terms_of(trial.loss(output, target), rows, weights)
-
-
-def pick(output: Any, field: str | int | None, key: str) -> Any:
-    if field is None:
-        return output
-    try:
-        by_key = isinstance(output, Mapping) or (isinstance(field, int) and not isinstance(output, Tensor))
-        return output[field] if by_key else getattr(output, str(field))
-    except (LookupError, AttributeError, TypeError):
-        has = f" with {listing(output)}" if isinstance(output, Mapping) else ""
-        raise InputError(
-            f"{key} is {field!r}, but the model gives a {type(output).__name__}{has}. Correct it.", key
-        ) from None

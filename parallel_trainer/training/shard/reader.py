@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from parallel_trainer.data.user_batches import as_pair, reseed
+from parallel_trainer.data.reseeding import Reseeder
+from parallel_trainer.data.user_batches import as_pair
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.protocol import Shard, Subset
 from parallel_trainer.training.shard import hooks
@@ -21,6 +22,7 @@ class Reader:
         self._trial = fold.trial
         self._dtype = fold.trial.dtype
         self._scalings = fold.scalings
+        self._reseeder = Reseeder(fold.trial.transform)
         self._thread = ThreadPoolExecutor(1, "prefetch") if fold.trial.source.slow else None
         self._ahead: dict[bytes, Future[Any]] = {}
 
@@ -53,7 +55,7 @@ class Reader:
         pair = _shown(shard, "data.collate", source.assemble(fetched, self._scalings, self._dtype))
         if not training or trial.transform is None:
             return pair
-        reseed(trial.transform, seed ^ 0x9E3779B9)  # not the dataset's seed, or both would draw alike
+        self._reseeder.reseed(seed ^ 0x9E3779B9)  # not the dataset's seed, or both would draw alike
         return _shown(shard, "data.transform", as_pair(trial.transform(*pair), self._dtype, "data.transform"))
 
     def restore(self, shard: Shard, outputs: Any, targets: Any) -> tuple[Any, Any]:

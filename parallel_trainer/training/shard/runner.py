@@ -61,9 +61,7 @@ class ShardRunner:
         totals: Totals = {}
         for done in passes:
             add_totals(totals, _totals(done.terms))
-        return (
-            Scored(totals, None, None, {}) if shard.subset == Subset.LOSS_CHECK else self._scored(shard, passes, totals)
-        )
+        return self._scored(shard, passes, totals)
 
     def _scored(self, shard: Shard, passes: list[Pass], totals: Totals) -> Scored:
         trial = self._fold.trial

@@ -1,4 +1,4 @@
-"""Dropout's factors, addressed by the row's position in its epoch, so that any range of them is one cheap draw."""
+"""Dropout's masks, addressed by the row's position in its epoch, so that any range of them is one cheap draw."""
 
 import numpy as np
 import torch
@@ -37,5 +37,5 @@ class Dropout:
         return draws.view("<u2")[:, : self._units] >= self._threshold
 
 
-def factors(kept: np.ndarray, scale: float | Tensor, dtype: torch.dtype) -> Tensor:
+def scaled_mask(kept: np.ndarray, scale: float | Tensor, dtype: torch.dtype) -> Tensor:
     return torch.from_numpy(kept.view(np.uint8)).to(dtype).mul_(scale)

@@ -41,13 +41,14 @@ class Use(Enum):
 _KEYS: dict[Use, dict[str, str]] = {
     Use.FREE: {
         "": "seed strategy",
-        "data": "path exclude targets groups id task classes categorical input_types normalize normalize_targets "
-        "channels row_axis allow_pickle preload cache",
+        "data": "path exclude targets groups id task classes positive categorical input_types normalize "
+        "normalize_targets channels row_axis allow_pickle preload cache",
         "data.table": "name delimiter decimal encoding header skip missing",
         "data.images": "size mode fit folder",
+        "model": "returns",
         "model.init": "name std bias bound",
         "metrics": "name args label better per_row",
-        "split": "kind folds seed repeats test inner nested holdout gap column path",
+        "split": "kind folds seed repeats test inner nested holdout gap ordered column path",
         "train": "epochs shuffle drop_last channels_last portable",
         "evaluation": "shard_size every monitor report rank_by outputs max_shards",
         "early_stopping": "patience min_delta optimizer regimes.lr regimes.momentum",
@@ -82,7 +83,11 @@ _KEYS: dict[Use, dict[str, str]] = {
         "layers": "name type index parameters lr_factor gradient_factor decay_factor init",
         "warm_start": "optimizer",  # the layers that it ignored have taken fewer steps than the others
     },
-    Use.AUTOGRAD: {"": "sequences", "data": "weights dataset collate transform", "model": "frozen tie"},
+    Use.AUTOGRAD: {
+        "": "sequences",
+        "data": "weights dataset collate transform encode_labels",
+        "model": "frozen tie eval_mode",
+    },
 }
 USES = {
     f"{section}.{name}".lstrip("."): use

@@ -46,8 +46,8 @@ class MlpGradient:
         """Return the gradient of the summed loss, each value's loss, and the outputs.
 
         `parameters` are weights (members, outputs, inputs) and biases (members, 1, outputs) in turn. `x` is (members,
-        rows, inputs). `kept` is dropout's factor for each hidden unit of each row. A single member may have
-        its gradients written straight `into` tensors shaped as the parameters.
+        rows, inputs). `kept` is dropout's scaled mask, with a value for each hidden unit of each row. A
+        single member may have its gradients written straight `into` tensors shaped as the parameters.
         """
         masks = [None] * len(self.hidden) if kept is None else kept.split(self.hidden, 2) if self.hidden[1:] else [kept]
         inputs, activated = [x], []

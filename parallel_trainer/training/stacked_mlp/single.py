@@ -10,7 +10,7 @@ from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.protocol import Shard
 from parallel_trainer.training.reduction.gradient_sum import Vector
-from parallel_trainer.training.stacked_mlp.dropout import Dropout, factors
+from parallel_trainer.training.stacked_mlp.dropout import Dropout, scaled_mask
 from parallel_trainer.training.stacked_mlp.gradient import MlpGradient, summed
 
 
@@ -27,7 +27,9 @@ class SingleShard:
         (inputs, target), rows, mlp, kept = pair, len(shard.rows), self._mlp, None
         if self._dropout.is_on:
             first = shard.batch * self._train.batch_size + shard.position * (self._train.shard_size or 0)
-            kept = factors(self._dropout.kept(shard.epochs_run, first, rows)[None], self._dropout.scale, inputs.dtype)
+            kept = scaled_mask(
+                self._dropout.kept(shard.epochs_run, first, rows)[None], self._dropout.scale, inputs.dtype
+            )
         x, y = inputs.reshape(1, rows, -1), mlp.as_target(target)[None]
         if into.number not in self._gradients:
             self._gradients[into.number] = _stacked(into.views)

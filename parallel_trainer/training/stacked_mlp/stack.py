@@ -17,7 +17,7 @@ from parallel_trainer.optim.built_in import BuiltInMethod
 from parallel_trainer.training.epochs import begin_epoch
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.reduction.tree import add_siblings
-from parallel_trainer.training.stacked_mlp.dropout import Dropout, factors
+from parallel_trainer.training.stacked_mlp.dropout import Dropout, scaled_mask
 from parallel_trainer.training.stacked_mlp.gradient import MlpGradient, summed
 from parallel_trainer.training.state import FoldState
 
@@ -100,7 +100,7 @@ class Stack:
         held = [vector for at in range(len(members)) for vector in memory[1:, at]]
         private_api.foreach_copy(held, own)
         weight, limit = size * self._mlp.values_per_row, self._config.optimizer.clip_value
-        runs, losses = _runs(members, memory), []
+        groups, losses = _step_groups(members, memory), []
         for step, shards in enumerate(self._batches(members, orders, size, count)):
             (batch,) = add_siblings(self._nodes(parameters, shards), len(shards), _add)
             losses.append(batch.losses)
@@ -108,7 +108,7 @@ class Stack:
                 torch.div(gradient, weight, out=into)
             if limit:
                 memory[0].clamp_(-limit, limit)
-            for leader, (gradient, weights, *state) in runs:
+            for leader, (gradient, weights, *state) in groups:
                 rates = _rates(leader, step)
                 leader.method.rule.step(
                     [weights], [gradient], [[s] for s in state], rates, leader.method.count + step + 1
@@ -125,7 +125,7 @@ class Stack:
     def _batches(
         self, members: list[Member], orders: list[np.ndarray], size: int, count: int
     ) -> Iterator[list[tuple[Tensor, Tensor, Tensor | None]]]:
-        """Yield each batch's shards: inputs, targets and dropout's factors."""
+        """Yield each batch's shards: inputs, targets and dropout's scaled mask."""
         firsts = [member.fold.batches.cuts[member.state.progress.batch] for member in members]
         rows = np.stack(
             [order[at : at + count * size].reshape(count, size) for order, at in zip(orders, firsts, strict=True)], 1
@@ -141,7 +141,7 @@ class Stack:
                 (
                     torch.embedding(self._x, piece),
                     torch.embedding(self._y, piece),
-                    None if kept is None else factors(kept[step, :, a:b], scales, self._x.dtype),
+                    None if kept is None else scaled_mask(kept[step, :, a:b], scales, self._x.dtype),
                 )
                 for piece, (a, b) in zip(pieces, edges, strict=True)
             ]
@@ -175,20 +175,20 @@ def _next_batches(member: Member) -> tuple[int, int]:
     return size, len(edges) - 1 - batch - (edges[-1] - edges[-2] != size)
 
 
-def _runs(members: list[Member], memory: Tensor) -> list[tuple[Member, list[Tensor]]]:
-    """Return the runs of neighbours that step alike, each as its first member and its spans of the memory."""
+def _step_groups(members: list[Member], memory: Tensor) -> list[tuple[Member, list[Tensor]]]:
+    """Return the groups of neighbours that step alike, each as its first member and its spans of the memory."""
 
     def rate_schedule(member: Member) -> Hashable:
         progress, schedule = member.state.progress, member.fold.config.schedule
         total = member.fold.batches_per_epoch if schedule else None
         return member.fold.trial.number, progress.epoch, progress.steps, progress.regime, member.method.count, total
 
-    runs, first = [], 0
+    groups, first = [], 0
     for _, group in itertools.groupby(members, rate_schedule):
         count = len(list(group))
-        runs.append((members[first], [vectors[first : first + count].view(-1) for vectors in memory]))
+        groups.append((members[first], [vectors[first : first + count].view(-1) for vectors in memory]))
         first += count
-    return runs
+    return groups
 
 
 def _rates(member: Member, ahead: int) -> Any:

@@ -75,14 +75,11 @@ def by_process(inputs, target):
 
 
 class Unseeded(torch.utils.data.Dataset):
-    def __init__(self):
-        self.generator = np.random.default_rng()
-
     def __len__(self):
         return 96
 
     def __getitem__(self, row):
-        return self.generator.normal(size=6) + row % 3, row % 3
+        return np.random.default_rng().normal(size=6) + row % 3, row % 3
 
 
 def noisy_loss(output, target):

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import traceback
 
 import numpy as np
 import torch
@@ -37,9 +38,20 @@ def as_keywords(items):
     return {"x": torch.stack([x for x, _ in items]), "scale": 0.5}, torch.stack([y for _, y in items])
 
 
+def is_rehearsal():
+    return any("/rehearsal/" in frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+
+
+def count_rows(inputs, target):
+    if not is_rehearsal():
+        with open("rows.txt", "a") as file:  # noqa: PTH123
+            file.write(f"{len(inputs)}\n")
+    return inputs, target
+
+
 def jitter(inputs, target):
     draws = [random.random(), np.random.random(), torch.rand((), dtype=torch.float64).item()]
-    if "DRAWS" in os.environ:
+    if "DRAWS" in os.environ and not is_rehearsal():
         with open(os.environ["DRAWS"], "a") as file:  # noqa: PTH123
             file.write(json.dumps(draws) + "\n")
     return inputs.add_(sum(draws) / 10), target

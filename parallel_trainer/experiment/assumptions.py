@@ -1,0 +1,82 @@
+"""Says what the trainer inferred from the data and from the user's parts, and warns where that is in doubt."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from parallel_trainer.data.array_source import ArraySource
+from parallel_trainer.data.arrays import is_lost_in_float32
+from parallel_trainer.objectives.conventions import TruthFirst
+from parallel_trainer.text import counted, listing
+from parallel_trainer.training.trial import Trial
+
+_SCORE_ONE_CLASS = ("f1", "average_precision")
+
+
+def summarise_data(trial: Trial) -> str:
+    """Say what was inferred from the data."""
+    data, config = trial.source.description, trial.config
+    assert config.loss is not None
+    shapes = " and ".join("×".join(map(str, shape)) or "1" for shape in data.input_shapes)
+    if data.input_shapes and len(data.input_shapes[0]) > 1:
+        shapes += f", channels {data.channels}"
+    if config.data.categorical:
+        shapes += f" (categories: {listing(config.data.categorical)})"
+    task = (
+        f"{data.targets.task} ({listing(data.targets.classes, limit=12)})"
+        if data.targets.classes
+        else data.targets.task
+    )
+    rows = counted(data.rows, "row") + (f" of {shapes}" if shapes else "")
+    return f"Data: {rows}; {task}; loss {config.loss.name}; {config.split.kind} split."
+
+
+def assumptions(trial: Trial) -> Iterator[str]:
+    config, classes = trial.config, trial.source.description.targets.classes or ()
+    if titles := _scoring_one_class(trial):
+        source = "data.positive" if config.data.positive is not None else "the second class; data.positive sets it"
+        yield f"The positive class of {listing(titles)} is {classes[trial.positive]!r} ({source})."
+    if config.model.returns and not config.model.is_built_in:
+        yield f"The model's outputs are read as {config.model.returns.replace('_', '-')} (model.returns)."
+    elif not config.model.is_built_in and config.data.task != "regression":
+        yield "The model's outputs are assumed to be logits. If they are not, set model.returns."
+    for title, function in [("The loss", trial.loss), *((metric.title, own) for metric, own in trial.metrics)]:
+        if isinstance(function, TruthFirst):
+            yield f"{title} takes ({', '.join(function.names)}), so it is given the targets first."
+
+
+def doubts(trial: Trial) -> Iterator[str]:
+    config, source, targets = trial.config, trial.source, trial.source.description.targets
+    if (titles := _scoring_one_class(trial)) and config.data.positive is None and targets.strata is not None:
+        assert targets.classes is not None
+        rare, common = targets.classes
+        if isinstance(common, str) and (share := np.mean(targets.strata == 1)) > 0.55:
+            yield (
+                f"The positive class of {listing(titles)} is {common!r}, only because it sorts last, and it has "
+                f"{share:.0%} of the rows. Set data.positive to {rare!r} if that is the event of interest, or else to "
+                f"{common!r}."
+            )
+    if not isinstance(source, ArraySource) or config.train.precision == "float64":
+        return
+    if source.rounds_targets:
+        yield (
+            "The targets are so large beside their spread that float32 loses their differences. Set "
+            "data.normalize_targets to standard, or train.precision to float64."
+        )
+    for entry in source.inputs if config.data.normalize == "none" else ():
+        if entry.is_float and is_lost_in_float32(entry.values):
+            yield (
+                f"Values of {listing(entry.names)} are so large beside their spread that float32 loses their "
+                "differences. Set data.normalize to standard, or train.precision to float64."
+            )
+
+
+def _scoring_one_class(trial: Trial) -> list[str]:
+    targets = trial.source.description.targets
+    if targets.task != "classification" or len(targets.classes or ()) != 2:
+        return []
+    return [
+        metric.title
+        for metric, function in trial.metrics
+        if metric.name in _SCORE_ONE_CLASS or (isinstance(function, TruthFirst) and function.scores_one_class)
+    ]

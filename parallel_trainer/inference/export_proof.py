@@ -1,0 +1,137 @@
+"""Runs an export on sample rows, in a new interpreter that cannot import this package, beside `predict`."""
+
+import pickle
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from parallel_trainer.data.array_source import ArraySource
+from parallel_trainer.data.loading import load_source
+from parallel_trainer.data.preprocessing.scaling import Scaling
+from parallel_trainer.data.preprocessing.table_encoding import Categories, Encoding
+from parallel_trainer.data.sequences.source import SequenceSource
+from parallel_trainer.data.source import Source
+from parallel_trainer.errors import InputError, TrainerError
+from parallel_trainer.inference.export_runtime import PACKAGE
+from parallel_trainer.inference.predict import predict_source
+from parallel_trainer.inference.saved_models import SavedModels
+from parallel_trainer.nested import leaves
+
+_ROWS = 16
+_TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "bfloat16": 5e-2}
+_SCRIPT = f"""
+import pickle, runpy, sys
+from pathlib import Path
+sys.modules["{PACKAGE}"] = None
+export, exchange = map(Path, sys.argv[1:])
+exported = runpy.run_path(str(export / "load.py"))
+fold, arguments = pickle.loads(exchange.read_bytes())
+exported["load"](fold)  # first, as the rows may be of the user's classes
+exchange.write_bytes(pickle.dumps(exported["predict"](*pickle.loads(arguments))))
+"""
+
+
+class Sample(NamedTuple):
+    arguments: list[Any]  # for the export
+    source: Source  # the same rows, for `predict`
+    rows: np.ndarray
+    kind: str = "training"
+
+
+def prove(saved: SavedModels, output: Path) -> str | None:
+    """Return a sentence on the proof, or None after a warning that there is none. Raises if the two disagree."""
+    try:
+        sample = _sample(saved)
+        arguments = pickle.dumps(sample.arguments)
+    except (InputError, pickle.PicklingError, TypeError, AttributeError) as error:
+        reason = str(error).partition("\n")[0]
+        saved.warn(f"The export is unproven, for want of sample rows. Compare it with predict yourself. {reason}")
+        return None
+    expected = predict_source(saved, sample.source, sample.rows)
+    predictions, probabilities = _run(output, saved.models[0].fold.label, arguments)
+    ours = dict(leaves(expected.get("probabilities", expected["predictions"])))
+    theirs = dict(leaves(predictions if probabilities is None else probabilities))
+    for name, values in ours.items():
+        found = theirs.get(name, np.zeros(0))[: len(values)]
+        distance = np.abs(np.nan_to_num(found - values)).max() if found.shape == values.shape else np.inf
+        if distance > _TOLERANCES[saved.config.train.precision] * max(1.0, np.nanmax(np.abs(values))):
+            raise TrainerError(
+                f"{output} is not the model that was trained: on {len(sample.rows)} {sample.kind} rows it differs from "
+                f"predict by {distance:.3g}. Look for state outside the model's state_dict(), and for code that "
+                "depends on its surroundings. Do not use the folder."
+            )
+    return f"Without this package, the export agrees with predict on {len(sample.rows)} {sample.kind} rows."
+
+
+def _run(output: Path, fold: int | str, arguments: bytes) -> Any:
+    with tempfile.TemporaryDirectory("-export") as scratch:
+        (exchange := Path(scratch, "rows")).write_bytes(pickle.dumps((fold, arguments)))
+        command = [sys.executable, "-B", "-P", "-c", _SCRIPT, str(output.absolute()), str(exchange)]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
+        if done.returncode:
+            ending = "\n".join(done.stderr.splitlines()[-6:])
+            raise TrainerError(
+                f"{output} was written, but does not run on its own:\n{ending}\nCopy any file that the code reads "
+                f"into {output / 'code'}, or mend the code and train again."
+            )
+        return pickle.loads(exchange.read_bytes())
+
+
+def _sample(saved: SavedModels) -> Sample:
+    try:
+        source = load_source(saved.config, saved.loader)
+    except InputError:
+        if not saved.config.data.input_types or saved.config.data.images.size:
+            raise
+        return _made_up(saved)
+    rows = np.unique(np.linspace(0, source.description.rows - 1, _ROWS).astype(np.int64))
+    if isinstance(source, SequenceSource):
+        return _first_frames(saved, source)
+    if isinstance(source, ArraySource):
+        arrays = [
+            entry.values[rows]
+            if entry.categories is None
+            else _columns(entry.names, entry.categories, entry.values[rows])
+            for entry in source.inputs
+        ]
+        return Sample(arrays, source, rows)
+    items = source.fetch(rows, False, 0)
+    return Sample([items], saved.other_rows(items, labelled=False), np.arange(len(items)))
+
+
+def _columns(names: list[str], categories: Categories, matrix: np.ndarray) -> dict[str, np.ndarray]:
+    return {
+        name: np.array([*categories[name], ""], object)[cells.astype(int)] if name in categories else cells
+        for name, cells in zip(names, matrix.T, strict=True)
+    }
+
+
+def _first_frames(saved: SavedModels, source: SequenceSource) -> Sample:
+    own, length = saved.config.sequences, int(source.frames.starts[1])
+    assert own is not None
+    video = source.frames.take(np.arange(min(length, _ROWS + own.length * abs(own.step))))
+    rows = np.arange(len(video) if saved.config.is_streaming else min(length, _ROWS))
+    return Sample([(video[:, ::-1] if own.colours == "bgr" else video).repeat(own.every, axis=0)], source, rows)
+
+
+def _made_up(saved: SavedModels) -> Sample:
+    """Draw rows like the training data's, which is not at hand. Whole numbers are 1: a valid index, or length."""
+    generator, known, named = np.random.default_rng(0), saved.preprocessing, {}
+    inputs = zip(saved.config.data.input_types.items(), known.scalings, known.input_shapes, strict=False)
+    for (name, kind), scaling, shape in inputs:
+        if isinstance(scaling, Encoding):
+            fills = iter(scaling.fill)
+            for column in scaling.columns:
+                labels = scaling.categories.get(column)
+                noise = generator.normal(size=_ROWS) * (kind == "float")
+                named[column] = generator.choice(labels, _ROWS) if labels else next(fills) + noise
+        elif kind == "float":
+            values = generator.normal(size=(_ROWS, *shape))
+            named[name] = values * scaling.std + scaling.mean if isinstance(scaling, Scaling) else values
+        else:
+            named[name] = np.ones((_ROWS, *shape), np.int64)
+    return Sample([named], saved.other_rows(named, labelled=False), np.arange(_ROWS), "random")

@@ -1,0 +1,107 @@
+"""Estimates beside the truth, as the built-in metrics take them. Targets outside their domain are refused here."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from parallel_trainer.config.data import Task
+from parallel_trainer.errors import InputError
+from parallel_trainer.objectives.estimates import decisions, estimates
+
+
+@dataclass(frozen=True)
+class ScoredRows:
+    """One case to a row, without the cases that the loss ignores."""
+
+    task: Task
+    estimates: np.ndarray  # (cases, classes or labels or values)
+    truth: np.ndarray  # (cases,) class indices for classification; otherwise as `estimates`. A missing label is NaN
+    weights: np.ndarray | None = None  # (cases,)
+    positive: int = 1  # of two classes, the index of the one that is scored
+
+    @property
+    def decisions(self) -> np.ndarray:
+        return decisions(self.estimates, self.task)
+
+    @property
+    def is_binary(self) -> bool:
+        return self.task == "classification" and self.estimates.shape[1] == 2
+
+    @property
+    def known(self) -> np.ndarray:
+        """For several labels: which are not missing."""
+        return ~np.isnan(self.truth)
+
+    @property
+    def true_decisions(self) -> np.ndarray:
+        """The truth in the form of `decisions`. A soft label counts as the nearer of 0 and 1."""
+        return (self.truth > 0.5).astype(np.int64) if self.task == "multilabel" else self.truth
+
+
+def read(
+    outputs: Any,
+    targets: Any,
+    task: Task,
+    ignore_index: int,
+    weights: np.ndarray | None = None,
+    *,
+    returns: str | None = None,
+    positive: int = 1,
+) -> ScoredRows:
+    """`weights` are of the rows. A row may hold many cases, such as pixels or tokens."""
+    values = estimates(outputs, task, returns)
+    if isinstance(targets, np.ndarray) and task != "classification" and _are_paired(values, targets):
+        values, truth = values.reshape(len(targets), -1), targets.reshape(len(targets), -1)
+        return ScoredRows(task, values, _labels(truth, ignore_index) if task == "multilabel" else truth, weights)
+    if isinstance(targets, np.ndarray) and task == "classification":
+        truth = _class_indices(targets, values.shape, ignore_index)
+        values = np.moveaxis(values, 1, -1).reshape(-1, values.shape[1])
+        counts = truth != ignore_index
+        if len(values) == len(truth) and truth[counts].max(initial=0) < values.shape[1]:
+            each = None if weights is None else weights.repeat(len(truth) // len(weights))[counts]
+            return ScoredRows(task, values[counts], truth[counts], each, positive)
+    raise InputError(
+        f"Outputs of shape {outputs.shape} cannot be scored as {task} against targets of shape "
+        f"{getattr(targets, 'shape', '(not an array)')}. Check the model's last layer and data.task, "
+        "or set metrics to your own functions or to [].",
+        "metrics",
+    )
+
+
+def _are_paired(values: np.ndarray, targets: np.ndarray) -> bool:
+    is_flat = min(values.ndim, targets.ndim) <= 2
+    return values.size == targets.size and (is_flat or values.squeeze().shape == targets.squeeze().shape)
+
+
+def _labels(truth: np.ndarray, ignore_index: int) -> np.ndarray:
+    truth = np.where(truth == ignore_index, np.nan, truth) if ignore_index not in (0, 1) else truth
+    if (outside := (truth < 0) | (truth > 1)).any():
+        raise InputError(
+            f"The targets hold {truth[outside][0]:g}, but the built-in metrics need labels from 0 to 1. "
+            "Give NaN for a missing label, or set data.task.",
+            "metrics",
+        )
+    return truth
+
+
+def _class_indices(targets: np.ndarray, shape: tuple[int, ...], ignore_index: int) -> np.ndarray:
+    if targets.shape == shape and shape[1] > 1:
+        if not np.allclose(targets.sum(axis=1), 1, atol=1e-2):
+            message = "The task is classification, but some rows' targets do not add up to 1."
+            raise InputError(f"{message} If a row may have several labels, set data.task to multilabel.", "data.task")
+        return targets.argmax(axis=1).reshape(-1)
+    truth = targets.reshape(-1)
+    if truth.dtype.kind == "f":
+        truth = np.where(np.isnan(truth), ignore_index, truth)
+        if shape[1] > 2 and (truth % 1).any():
+            message = "The task is classification, but some targets are not whole numbers."
+            raise InputError(f"{message} Give class indices, or set data.task.", "data.task")
+        truth = truth.round()  # a soft target of two classes
+    if (negative := (truth < 0) & (truth != ignore_index)).any():
+        raise InputError(
+            f"The targets hold {truth[negative][0]:g}, but the built-in metrics need class indices from 0. "
+            "Renumber them or, for rows that do not count, set loss.args.ignore_index.",
+            "metrics",
+        )
+    return truth.astype(np.int64)

@@ -1,0 +1,99 @@
+"""The rows of a rehearsal: the start of a fold's first batch, whole and in shards."""
+
+import copy
+import itertools
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import numpy as np
+
+from parallel_trainer.data.cuts import cuts
+from parallel_trainer.data.dataset_source import DatasetSource
+from parallel_trainer.data.source import Source
+from parallel_trainer.seeds import Purpose, seed_globals
+from parallel_trainer.training.fold import Fold
+from parallel_trainer.training.protocol import Shard, Subset
+
+_FITTED_ROWS = 256
+
+
+@dataclass(frozen=True)
+class SampleBatch:
+    whole: Shard
+    shards: list[Shard]
+
+    def for_evaluation(self) -> "SampleBatch":
+        """Return the same rows to be scored, whole and in two halves."""
+        whole = Shard(Subset.HELD_OUT, 1, 0, 0, 1, self.whole.rows)
+        halves = [rows for rows in np.array_split(whole.rows, 2) if len(rows)]
+        return SampleBatch(whole, [Shard(Subset.HELD_OUT, 1, 0, at, 2, rows) for at, rows in enumerate(halves)])
+
+
+class _OneSeedPerBatch(Fold):
+    """A draw that is made once for each call, such as the choice of a branch, falls alike in all shards."""
+
+    def seed(self, purpose: Purpose, *indices: int) -> int:
+        return super().seed(purpose, *(indices[:2] if purpose == Purpose.TRAINING else indices))
+
+
+def rehearsal_fold(fold: Fold) -> Fold:
+    """Return the fold without autocast, whose rounding would hide differences, and with items that are read once."""
+    train, source = fold.config.train, fold.trial.source
+    train = train.model_copy(update={"precision": "float32"} if train.precision == "bfloat16" else {})
+    source = cast(Source, _FixedItems(source)) if isinstance(source, DatasetSource) else source
+    trial = replace(fold.trial, config=fold.config.model_copy(update={"train": train}), source=source)
+    return _OneSeedPerBatch(trial, fold.id, fold.rows, source.fit(_spread(fold.rows.train, _FITTED_ROWS)))
+
+
+def sample_batch(fold: Fold, most_shards: int, most_rows: int) -> SampleBatch:
+    """Cut the first batch down to `most_shards` shards of `most_rows` rows."""
+    train = fold.config.train
+    unsplit = train.model_copy(update={"shard_size": train.batch_size + 1, "batches_per_round": 1, "drop_last": False})
+    trial = replace(fold.trial, config=fold.config.model_copy(update={"train": unsplit}))
+    whole = next(replace(fold, trial=trial).rounds(1))[0][0]
+    count = len(cuts(len(whole.rows), train.shard_size or 0, join_single=not fold.config.is_streaming)) - 1
+    size = min(len(whole.rows) // count, most_rows)
+    count = min(count, most_shards)
+    whole = _part(whole, slice(count * size))
+    if whole.windows is None:
+        whole = whole._replace(rows=_with_rarest_class(fold, whole.rows))
+    edges = itertools.pairwise(range(0, count * size + 1, size))
+    shards = [_part(whole, slice(*edge))._replace(position=at, shards_in_batch=count) for at, edge in enumerate(edges)]
+    return SampleBatch(whole, shards)
+
+
+def _part(shard: Shard, rows: slice) -> Shard:
+    return shard._replace(rows=shard.rows[rows], windows=shard.windows and shard.windows.cut(rows))
+
+
+def _with_rarest_class(fold: Fold, rows: np.ndarray) -> np.ndarray:
+    """A mean that is weighted by class shows only where the shards' classes differ."""
+    strata = fold.trial.source.description.strata
+    if strata is None:
+        return rows
+    classes, first, counts = np.unique(strata[fold.rows.train], return_index=True, return_counts=True)
+    rarest = counts.argmin()
+    return rows if classes[rarest] in strata[rows] else np.array([fold.rows.train[first[rarest]], *rows[1:]])
+
+
+def _spread(rows: np.ndarray, count: int) -> np.ndarray:
+    return rows[:: max(1, len(rows) // count)]
+
+
+class _FixedItems:
+    """Gives a row of a Dataset the same item in every shard, whatever augmentation the Dataset draws."""
+
+    def __init__(self, source: DatasetSource) -> None:
+        self._source = source
+        self._items: dict[tuple[int, bool], Any] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._source, name)
+
+    def fetch(self, rows: np.ndarray, training: bool, seed: int) -> list[Any]:
+        for row in rows.tolist():
+            if (row, training) not in self._items:
+                own_seed = seed_globals(0, Purpose.REHEARSAL, row)
+                self._items[row, training] = self._source.fetch(np.array([row]), training, own_seed)[0]
+        seed_globals(seed, Purpose.REHEARSAL)
+        return [copy.deepcopy(self._items[row, training]) for row in rows.tolist()]

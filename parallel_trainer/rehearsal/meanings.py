@@ -1,0 +1,173 @@
+"""Checks that the model, the loss and the metrics take each other's values for what they are."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parallel_trainer.data.array_source import ArraySource
+from parallel_trainer.nested import map_leaves
+from parallel_trainer.rehearsal.data_flow import Call, DataFlow, Kind, Lineage
+from parallel_trainer.rehearsal.findings import Findings
+from parallel_trainer.rehearsal.passes import PlainModel, Step
+from parallel_trainer.text import counted, listing
+from parallel_trainer.training.evaluation.metrics import call_own_metric, takes_scored_rows
+from parallel_trainer.training.protocol import Shard, Subset
+from parallel_trainer.training.trial import Trial
+
+_TAKE_LOGITS = {"cross_entropy", "binary_cross_entropy_with_logits"}
+_TAKE_CLASSES = _TAKE_LOGITS | {"nll_loss", "binary_cross_entropy", "multi_margin_loss", "ctc_loss"}
+_TAKE_INDICES = {"one_hot", "gather", "take_along_dim", "scatter", "scatter_", "embedding", "index_select"}
+_TAKE_NUMBERS = {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss", "sub", "__rsub__"}
+_TAKE_SIGNS = {"soft_margin_loss", "hinge_embedding_loss", "margin_ranking_loss", "cosine_embedding_loss"}
+_PROBABILITIES = (Kind.SIGMOID, Kind.SOFTMAX)
+_RETURNS = {
+    Kind.LINEAR: "logits",
+    Kind.LOG_SOFTMAX: "logits",  # a softmax turns both into the same probabilities
+    Kind.SIGMOID: "probabilities",
+    Kind.SOFTMAX: "probabilities",
+    Kind.LOG_SIGMOID: "log_probabilities",
+}
+
+
+def watched_step(plain: PlainModel, shard: Shard, findings: Findings) -> Step:
+    """Take a step, and check what its torch functions were given."""
+    trial, flow, targets = plain.fold.trial, DataFlow(plain.module), []
+
+    def mark(inputs: Any, target: Any) -> None:
+        flow.mark(target, Lineage(Kind.TARGET, from_target=True))
+        flow.mark(inputs, Lineage(from_inputs=True))
+        for name, tensor in _unscaled_integers(trial, inputs).items():
+            flow.mark(tensor, Lineage(from_inputs=True, integer_input=name))
+        targets.append(target)
+
+    with flow:
+        step = plain.step(shard, mark)
+    for call in flow.calls:
+        _check_broadcast(call, len(shard.rows), "The loss", findings)
+        _check_domain(trial, call, findings)
+    _check_class_indices(trial, flow.calls, findings)
+    _check_model(flow, findings)
+    if shard.subset != Subset.TRAINING:
+        findings.returns = _returns(flow, step.output)
+        _check_metrics(plain, step.output, targets[-1], len(shard.rows), findings)
+    return step
+
+
+def _returns(flow: DataFlow, output: Any) -> str | None:
+    if (kind := flow.lineage(output).kind) in _RETURNS:
+        return _RETURNS[kind]
+    losses = {call.name for call in flow.calls if call.arguments[0][0] is output}
+    return "probabilities" if "binary_cross_entropy" in losses else None
+
+
+def _check_broadcast(call: Call, rows: int, culprit: str, findings: Findings) -> None:
+    """Find (N, 1) against (N,), which compares every row with every other."""
+    if rows < 2 or not (call.name.endswith("_loss") or (call.shape or ())[:2] == (rows, rows)):
+        return
+    for wide, made in call.arguments:
+        for narrow, other in call.arguments:
+            if wide.shape[:2] != (rows, 1) or narrow.ndim != wide.ndim - 1 or narrow.shape[:1] != (rows,):
+                continue
+            if call.name in _TAKE_CLASSES or not (made.from_inputs or other.from_inputs):
+                continue
+            is_bare = not (made.from_inputs and other.from_inputs)
+            message = (
+                f"{culprit} broadcasts the shape {tuple(wide.shape)} against {tuple(narrow.shape)} in {call.name}, so "
+                f"each of {rows} rows is scored against every row's target. Give both one shape, as with squeeze(1). "
+                "If all pairs are meant, write [None] on the second."
+            )
+            if is_bare and not made.gained_axis and culprit == "The loss":
+                findings.refuse(message, "loss")
+            elif is_bare or not made.gained_axis:
+                findings.warn(message)
+
+
+def _check_domain(trial: Trial, call: Call, findings: Findings) -> None:
+    kind, (target, _) = call.arguments[0][1].kind, call.arguments[-1]
+    if call.name in _TAKE_LOGITS and kind in _PROBABILITIES and trial.config.model.returns != "logits":
+        findings.warn(
+            f"The model ends in a {kind.name.lower()}, and {call.name} applies another, as it expects logits. "
+            "Remove it from the model, or use a loss that takes probabilities."
+        )
+    elif call.name == "nll_loss" and kind in (Kind.LINEAR, *_PROBABILITIES):
+        given = "logits" if kind == Kind.LINEAR else "probabilities"
+        findings.warn(f"nll_loss expects log-probabilities, but is given {given}. End the model in a log_softmax.")
+    elif call.name in _TAKE_SIGNS and bool((target == 0).any()):
+        findings.warn(
+            f"{call.name} expects targets of -1 and 1, but is given 0. Pass it 2 * target - 1 or, if the labels are "
+            "-1 and 1, set data.encode_labels to false."
+        )
+
+
+def _check_class_indices(trial: Trial, calls: list[Call], findings: Findings) -> None:
+    """Warn of a loss that does arithmetic on class indices, as if they were the file's labels."""
+    targets, data = trial.source.description.targets, trial.config.data
+    if targets.task != "classification" or targets.shape or (trial.config.loss and trial.config.loss.name == "dice"):
+        return
+    if not calls or any(call.name in _TAKE_CLASSES | _TAKE_INDICES or _indexes(call) for call in calls):
+        return
+    is_declared = "encode_labels" in data.model_fields_set
+    if targets.has_labels and isinstance(trial.source, ArraySource) and not is_declared:
+        findings.warn(
+            f"The labels {listing(targets.classes or ())} were taken as classes, so the loss is given their indices, "
+            "from 0. To give it the labels themselves, set data.encode_labels to false, or data.task to regression. "
+            "If it expects indices, set data.encode_labels to true."
+        )
+    elif data.encode_labels and trial.config.model.returns is None and any(map(_regresses, calls)):
+        findings.warn(
+            "The task was taken to be classification, where a single output is a logit, but the loss fits it to the "
+            "class index as a number. Set data.task to regression, or use binary_cross_entropy."
+        )
+
+
+def _indexes(call: Call) -> bool:
+    return call.name == "__getitem__" and any(lineage.kind == Kind.TARGET for _, lineage in call.arguments[1:])
+
+
+def _regresses(call: Call) -> bool:
+    return call.name in _TAKE_NUMBERS and {lineage.kind for _, lineage in call.arguments} == {Kind.LINEAR, Kind.TARGET}
+
+
+def _unscaled_integers(trial: Trial, inputs: Any) -> dict[str, Tensor]:
+    """Return the inputs that `data.normalize` skips, apart from lengths and masks."""
+    if not isinstance(trial.source, ArraySource) or trial.config.data.normalize == "none" or trial.config.data.collate:
+        return {}
+    tensors = inputs.values() if isinstance(inputs, Mapping) else inputs if isinstance(inputs, tuple) else [inputs]
+    return {
+        entry.names[0]: tensor
+        for entry, tensor in zip(trial.source.inputs, tensors, strict=False)
+        if isinstance(tensor, Tensor)
+        and tensor.dtype == torch.int64
+        and tensor[0].numel() > 1
+        and tensor.abs().max() > 1
+    }
+
+
+def _check_model(flow: DataFlow, findings: Findings) -> None:
+    for name in sorted(flow.floated_inputs):
+        findings.warn(
+            f'"{name}" holds whole numbers, which data.normalize leaves as they are, but the model uses them as '
+            f"floats. To have them scaled, set data.input_types to {{{name}: float}}."
+        )
+    if stray := [tuple(tensor.shape) for tensor in flow.stray_parameters.values()]:
+        findings.warn(
+            f"The forward pass uses {counted(stray, 'parameter')} ({listing(stray)}) that model.parameters() lacks, "
+            "and so no optimizer trains and no file holds. Keep layers in an nn.ModuleList, and make them in __init__."
+        )
+
+
+def _check_metrics(plain: PlainModel, output: Any, target: Any, rows: int, findings: Findings) -> None:
+    trial = plain.fold.trial
+    for metric, function in trial.metrics:
+        if metric.is_built_in or takes_scored_rows(trial, metric, function):
+            continue
+        flow = DataFlow(plain.module)
+        with suppress(Exception), flow:  # so few rows may leave a metric undefined
+            flow.mark(output, Lineage(from_inputs=True))
+            flow.mark(target, Lineage(from_target=True))
+            call_own_metric(trial, metric, function, *map_leaves(Tensor.clone, (output, target)))
+        for call in flow.calls:
+            _check_broadcast(call, rows, f"The metric {metric.title}", findings)

@@ -1,0 +1,94 @@
+"""Checks what a model and its loss hold: their types, and state that a shard changes behind the engine's back."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from parallel_trainer import private_api
+from parallel_trainer.parts.object_digest import is_installed, object_digest
+from parallel_trainer.rehearsal.findings import Findings
+from parallel_trainer.rehearsal.passes import PlainModel, Step
+from parallel_trainer.text import listing
+from parallel_trainer.training.model.layer_rules import by_parameter
+from parallel_trainer.training.model.saved_state import is_dense
+from parallel_trainer.training.trial import Trial
+
+_HARMLESS_ROUNDING = 1e-4
+_WIDE = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+
+
+def check_as_built(trial: Trial, model: nn.Module, findings: Findings) -> None:
+    if callable(getattr(model, "training_step", None)):
+        findings.warn(
+            f"{type(model).__name__} has a training_step, which is not called, and neither is configure_optimizers or "
+            "any other hook. Only its forward runs, with the config's loss and optimizer: set these to match."
+        )
+    parameters = dict(model.named_parameters())
+    wide = {name: one for name, one in (parameters | dict(model.named_buffers())).items() if one.dtype in _WIDE}
+    if trial.dtype == torch.float64 or not wide:
+        return
+    if lossy := [name for name, one in wide.items() if name in parameters or _loses_much(one)]:
+        findings.warn(
+            f"The model holds {listing(lossy)} in double precision, but trains in {trial.config.train.precision}, "
+            "which rounds the values. Set train.precision to float64."
+        )
+    else:
+        findings.notes.append(f"The model's {listing(wide)} will be rounded from float64 to float32.")
+
+
+def _loses_much(values: Tensor) -> bool:
+    if not is_dense(values):
+        return False
+    rounded = values.to(_WIDE[values.dtype]).to(values.dtype)
+    return bool((((rounded - values).abs() > _HARMLESS_ROUNDING) | ((rounded == 0) & (values != 0))).any())
+
+
+def check_buffers(plain: PlainModel, step: Step, findings: Findings) -> None:
+    """`step` is one training step of `plain`."""
+    layers, frozen = dict(plain.module.named_modules()), []
+    thawed = by_parameter(plain.fold.config, plain.module, "train_from_epoch")
+    for name, initial in plain.initial_buffers.items():
+        owner, _, attribute = name.rpartition(".")
+        if (now := step.buffers.get(name, initial)).shape != initial.shape:
+            if private_api.is_persistent(layers[owner], attribute):
+                findings.refuse(
+                    f"The buffer {name} changed its shape in the forward pass. Give it its final shape in __init__ "
+                    "or, if it is only a cache, register it with persistent=False.",
+                    "model",
+                )
+        elif attribute == "running_mean" and not torch.equal(now, initial):
+            parameters = list(layers[owner].parameters()) or list(layers[owner.rpartition(".")[0]].parameters())
+            if parameters and not any(parameter.requires_grad or parameter in thawed for parameter in parameters):
+                frozen.append(owner)
+    if frozen:
+        findings.warn(
+            f"The weights of {listing(frozen)} are frozen, but the running statistics still move, since training "
+            "calls model.train(). To keep them, name these layers, or the module that holds them, in model.eval_mode."
+        )
+
+
+def loss_buffers(trial: Trial) -> dict[str, str]:
+    named = trial.loss_module.named_buffers() if trial.loss_module else ()
+    return {name: object_digest(buffer) for name, buffer in named}
+
+
+def attributes(trial: Trial, model: nn.Module) -> dict[str, str]:
+    """Return digests of the numbers and tensors that the user's classes keep outside parameters and buffers."""
+    owners: dict[str, Any] = dict(model.named_modules(prefix="model"))
+    owners |= trial.loss_module.named_modules(prefix="loss") if trial.loss_module else {"loss": trial.loss}
+    return {f"{prefix}.{name}": digest for prefix, owner in owners.items() for name, digest in _own_state(owner)}
+
+
+def _own_state(owner: Any) -> Iterator[tuple[str, str]]:
+    if getattr(type(owner), "get_extra_state", nn.Module.get_extra_state) is not nn.Module.get_extra_state:
+        yield "get_extra_state()", object_digest(owner.get_extra_state())
+    if not is_installed(type(owner)):
+        for name, value in getattr(owner, "__dict__", {}).items():
+            if type(value) in (int, float) or (is_dense(value) and value.numel() < 2**16):
+                yield name, object_digest(value.detach() if isinstance(value, Tensor) else value)
+
+
+def changed(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
+    return [name for name, digest in after.items() if before.get(name) != digest]

@@ -1,0 +1,137 @@
+"""Rehearses trials: one batch through the engine and through plain PyTorch, in a process that is then thrown away."""
+
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from parallel_trainer import private_api, user_code
+from parallel_trainer.errors import InputError
+from parallel_trainer.processes.forked_call import call_in_fork
+from parallel_trainer.rehearsal import model_state
+from parallel_trainer.rehearsal.batch import SampleBatch, rehearsal_fold, sample_batch
+from parallel_trainer.rehearsal.findings import Findings
+from parallel_trainer.rehearsal.meanings import watched_step
+from parallel_trainer.rehearsal.noise import silence_layers
+from parallel_trainer.rehearsal.one_shard import check_one_shard
+from parallel_trainer.rehearsal.passes import EngineModel, PlainModel
+from parallel_trainer.rehearsal.sharding import check_evaluation_shards, check_training_shards
+from parallel_trainer.text import counted
+from parallel_trainer.training.fold import Fold
+from parallel_trainer.training.shard import hooks
+from parallel_trainer.training.stacked_mlp.eligibility import has_manual_backward
+from parallel_trainer.training.trial import Trial
+
+# Shards, and rows in each. An odd number of rows is seldom the size of another axis.
+_SMALL_MODEL, _LARGE_MODEL, _WHOLE_BATCH = (4, 7), (2, 3), (sys.maxsize, sys.maxsize)
+_LARGE_PARAMETERS, _LARGE_INPUT = 2**20, 2**10
+
+Imports = dict[Path, tuple[str, bytes]]
+
+
+def needs_rehearsal(trial: Trial) -> bool:
+    """The built-in parts are compared with PyTorch by the tests."""
+    parts = [part for key, part in trial.config.parts() if key.startswith(("model", "loss", "metrics", "data"))]
+    return bool(trial.config.model.frozen) or not all(part.is_built_in for part in parts)
+
+
+def rehearse(folds: Sequence[Fold]) -> list[Findings]:
+    """Return the findings for each fold's trial. The user's files that the passes import join `user_code`."""
+    if not folds:
+        return []
+    answer = call_in_fork(lambda: _in_child(folds), folds[0].config.workers.timeout_seconds * len(folds))
+    if answer is None and len(folds) > 1:
+        return [rehearse([fold])[0] for fold in folds]
+    if answer is None:
+        findings = Findings()
+        findings.could_not_check("its process crashed, or took longer than workers.timeout_seconds")
+        return [findings]
+    for path, (name, content) in answer[1].items():
+        user_code.imported.setdefault(path, name)
+        user_code.contents.setdefault(path, content)
+    return answer[0]
+
+
+def _in_child(folds: Sequence[Fold]) -> tuple[list[Findings], Imports]:
+    hooks.active = None
+    findings = [_rehearse(fold) for fold in folds]
+    return findings, {path: (name, user_code.content(path)) for path, name in user_code.imported.items()}
+
+
+def _rehearse(fold: Fold) -> Findings:
+    """Code that fails on a few rows may need the whole batch. If it refuses that too, training will say why."""
+    for is_cut_down in (True, False):
+        findings = Findings()
+        try:
+            _compare(rehearsal_fold(fold), findings, is_cut_down=is_cut_down)
+            break
+        except Exception as error:
+            if findings.refusal:
+                break
+            if not isinstance(error, InputError):
+                findings.could_not_check(
+                    f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200].rstrip('.')}"
+                )
+    return findings
+
+
+def _compare(fold: Fold, findings: Findings, *, is_cut_down: bool) -> None:
+    model = fold.build_model()
+    is_compiled = _run_uncompiled(model, findings)
+    model_state.check_as_built(fold.trial, model, findings)
+    plain, batch = PlainModel(fold, model), sample_batch(fold, *(_size(fold, model) if is_cut_down else _WHOLE_BATCH))
+    shard = batch.shards[0]._replace(shards_in_batch=1)
+    expected = watched_step(plain, shard, findings)
+    model_state.check_buffers(plain, expected, findings)
+    scored = batch.for_evaluation()
+    watched_step(plain, scored.whole._replace(rows=scored.whole.rows[: _SMALL_MODEL[1]]), findings)
+    if findings.refusal or has_manual_backward(fold.trial):
+        return
+    if not expected.is_finite:
+        raise FloatingPointError("the loss or a gradient is not finite")
+    engine = EngineModel(fold, fold.build_model())
+    if not check_one_shard(plain, expected, engine, shard, findings):
+        return
+    _compare_shards(plain, engine, batch, findings, without_transform=is_cut_down)
+    if not findings.warnings:
+        findings.notes.append(
+            f"Rehearsal: {counted(batch.whole.rows, 'row')} in {counted(batch.shards, 'shard')} give plain PyTorch's "
+            f"loss, gradients and buffers{' (both uncompiled)' * is_compiled}."
+        )
+
+
+def _compare_shards(
+    plain: PlainModel, engine: EngineModel, batch: SampleBatch, findings: Findings, *, without_transform: bool
+) -> None:
+    fold = plain.fold
+    if without_transform:  # it is meant to see one shard at a time
+        plain.fold = engine.fold = replace(fold, trial=replace(fold.trial, transform=None))
+    for module in (plain.module, engine.module):
+        silence_layers(module)
+    if len(batch.shards) > 1:
+        check_training_shards(plain, engine, batch, findings)
+    is_cut = max(len(fold.rows.held_out), len(fold.rows.inner)) > fold.config.evaluation.shard_size
+    if is_cut and len(batch.whole.rows) > 1 and not fold.config.is_streaming:
+        check_evaluation_shards(plain, batch.for_evaluation(), findings)
+
+
+def _run_uncompiled(model: nn.Module, findings: Findings) -> bool:
+    """Compiling takes seconds. Returns whether the model has compiled layers."""
+    if "torch._dynamo" not in sys.modules:
+        return False
+    torch.compiler.set_stance("force_eager")
+    compiled = [layer for layer in model.modules() if private_api.is_compiled(layer)]
+    findings.has_compiled_batch_norm = any(
+        isinstance(inner, private_api.batch_norm_class()) for layer in compiled for inner in layer.modules()
+    )
+    return bool(compiled)
+
+
+def _size(fold: Fold, model: nn.Module) -> tuple[int, int]:
+    values = sum(map(math.prod, fold.trial.source.description.input_shapes))
+    is_large = values > _LARGE_INPUT or sum(parameter.numel() for parameter in model.parameters()) > _LARGE_PARAMETERS
+    return _LARGE_MODEL if is_large else _SMALL_MODEL

@@ -1,0 +1,114 @@
+"""Finds out whether cutting a batch into shards changes its loss, its gradients or the buffers, and why."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from parallel_trainer.objectives.terms import Totals, add_totals
+from parallel_trainer.rehearsal.batch import SampleBatch
+from parallel_trainer.rehearsal.findings import Findings
+from parallel_trainer.rehearsal.noise import WithoutNoise
+from parallel_trainer.rehearsal.passes import (
+    EngineModel,
+    PlainModel,
+    Step,
+    are_close,
+    differing_buffers,
+    differing_gradients,
+    differing_terms,
+    mean_of,
+)
+from parallel_trainer.text import listing
+
+_SUMMED = (
+    "It is a sum over the rows, and a scalar is taken as their mean, so its scale follows the shard's size. Return "
+    "the mean, or a value for each row."
+)
+_WEIGHTED_MEAN = (
+    "If it is a weighted or masked mean, return the pair (sum, weight) instead: a scalar is taken as a plain "
+    "mean over rows."
+)
+_COUPLED = "If it couples rows, as in-batch negatives do, each row meets only its own shard."
+_MIXED = "A row's output depends on the other rows, and it meets only those of its own shard."
+_ONE_SHARD = (
+    "Set train.shard_size to train.batch_size to avoid that, and feed the workers with train.batches_per_round."
+)
+_ONE_EVALUATION_SHARD = "Set evaluation.shard_size to the number of held-out rows to avoid that."
+_RANDOM = "it draws random numbers in a way that cannot be switched off"
+
+
+def check_training_shards(plain: PlainModel, engine: EngineModel, batch: SampleBatch, findings: Findings) -> None:
+    with WithoutNoise(batch_statistics=False):
+        whole, sharded = plain.step(batch.whole), engine.step(batch.shards)
+        terms, gradients = differing_terms(whole.totals, sharded.totals), differing_gradients(whole, sharded)
+        buffers = differing_buffers(whole.buffers, sharded.buffers)
+        if not whole.is_finite:
+            raise FloatingPointError("the loss or a gradient is not finite")
+        if not (terms or gradients or buffers):
+            return
+        if _differ(whole, plain.step(batch.whole._replace(batch=1))):
+            findings.could_not_check(_RANDOM)
+            return
+        parts = [plain.step(shard) for shard in batch.shards]
+    if terms:
+        values = f"{mean_of(sharded.totals, terms[0]):.5g} in shards, and {mean_of(whole.totals, terms[0]):.5g} unsplit"
+        findings.warn(
+            f'Sharding changes "{terms[0]}": a batch gives {values}. {_cause(whole, parts, terms[0], _ONE_SHARD)}'
+        )
+    elif gradients:
+        findings.warn(
+            f"Sharding changes the gradient of {listing(gradients)}. {_cause(whole, parts, None, _ONE_SHARD)}"
+        )
+    if buffers:
+        warn_of_first_shard(buffers, findings)
+
+
+def warn_of_first_shard(buffers: Sequence[str], findings: Findings) -> None:
+    findings.warn(
+        f"The forward pass updates {listing(buffers)}, but a buffer keeps only the update of a round's first shard, "
+        "and misses the other rows. Set train.shard_size to train.batch_size and train.batches_per_round to 1, or "
+        "update it in a function named in optimizer.constraint."
+    )
+
+
+def check_evaluation_shards(plain: PlainModel, batch: SampleBatch, findings: Findings) -> None:
+    with WithoutNoise(batch_statistics=True):
+        whole, parts = plain.step(batch.whole), [plain.step(shard) for shard in batch.shards]
+        totals: Totals = {}
+        for part in parts:
+            add_totals(totals, part.totals)
+        terms = differing_terms(whole.totals, totals)
+        if not whole.is_finite or not (terms or _mixes_rows(whole, parts)):
+            return
+        if _differ(whole, plain.step(batch.whole._replace(batch=1))):
+            findings.could_not_check(_RANDOM)
+            return
+    changed = f'"{terms[0]}"' if terms else "outputs"
+    cause = _cause(whole, parts, terms[0] if terms else None, _ONE_EVALUATION_SHARD)
+    findings.warn(f"evaluation.shard_size changes the held-out {changed}. {cause}")
+
+
+def _differ(a: Step, b: Step) -> bool:
+    return bool(differing_terms(a.totals, b.totals) or differing_gradients(a, b)) or _mixes_rows(a, [b])
+
+
+def _mixes_rows(whole: Step, parts: Sequence[Step]) -> bool:
+    outputs = [part.output for part in parts]
+    if not all(isinstance(one, Tensor) and one.ndim for one in [whole.output, *outputs]):
+        return False
+    return len({one.shape[1:] for one in outputs}) == 1 and not are_close(whole.output, torch.cat(outputs))
+
+
+def _cause(whole: Step, parts: Sequence[Step], term: str | None, cure: str) -> str:
+    if _mixes_rows(whole, parts):
+        return f"{_MIXED} {cure}"
+    causes = [_WEIGHTED_MEAN, f"{_COUPLED} {cure}"]
+    if term is None or not (means := [mean_of(part.totals, term) for part in parts if term in part.totals]):
+        return " ".join(causes)
+    mean = mean_of(whole.totals, term)
+    if math.isclose(mean, sum(means), rel_tol=1e-3):
+        return _SUMMED
+    # A weighted mean of the whole lies between those of its parts; a coupled loss seldom does.
+    return " ".join(causes if min(means) <= mean <= max(means) else causes[::-1])

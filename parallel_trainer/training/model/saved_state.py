@@ -1,0 +1,53 @@
+"""Which of a model's state a weights file holds, and how. An export holds a copy of this module.
+
+A file holds the dense tensors of `state_dict()`. The rest, such as a sparse adjacency matrix or the value of
+`get_extra_state`, cannot change in training, so it is as the model's factory makes it.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_AS_REALS = ":complex"  # after the name of a complex128 tensor, for which safetensors has no type
+
+
+def is_dense(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided and not (value.is_quantized or value.is_nested)
+
+
+def dense_state(model: nn.Module) -> dict[str, Tensor]:
+    return {name: value for name, value in model.state_dict().items() if is_dense(value)}
+
+
+def load_state(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """Raises RuntimeError unless the tensors are those of `dense_state`."""
+    state = model.state_dict()  # loaded in place, since it also carries each layer's version
+    for name in [name for name, value in state.items() if is_dense(value) or nn.parameter.is_lazy(value)]:
+        del state[name]
+    state.update(tensors)
+    model.load_state_dict(state)
+
+
+def cast(model: nn.Module, dtype: torch.dtype) -> None:
+    """Give a model the types that it trains in. `Module.to` would make its complex parameters real."""
+    model.double() if dtype == torch.float64 else model.float()
+    for parameter in model.parameters():
+        if parameter.is_complex():
+            parameter.data = parameter.data.to(dtype.to_complex())
+
+
+def to_storable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    wide = {name for name, tensor in tensors.items() if tensor.dtype == torch.complex128}
+    return {
+        name + _AS_REALS * (name in wide): torch.view_as_real(tensor) if name in wide else tensor
+        for name, tensor in tensors.items()
+    }
+
+
+def from_stored(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        name.removesuffix(_AS_REALS): torch.view_as_complex(tensor) if name.endswith(_AS_REALS) else tensor
+        for name, tensor in tensors.items()
+    }

@@ -1,0 +1,82 @@
+"""An export is the model: it reads what `predict` reads, warns as it does, and is proven when it is written."""
+
+import runpy
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from tests.support.lab import blobs, part, read_h5
+from tests.support.parts import traps
+
+X, Y = blobs()["x"], blobs()["y"]
+KINDS = {
+    "a collate function": {"data.collate": part("traps:rescaled")},
+    "extra state": {"model": part("traps:Tempered")},
+    "complex128": {"model": part("traps:Spectral"), "train.precision": "float64"},
+    "sparse and unsaved tensors": {"model": part("traps:Graph")},
+    "scripted": {"model": part("traps:scripted")},
+    "observers": {"model": part("traps:quantized")},
+    "noise in evaluation": {"model": part("traps:Variational")},
+}
+IN_THE_TRAINER = """
+import sys
+from torch import nn
+from parallel_trainer import ModelInfo
+
+class Net(nn.Linear):
+    def __init__(self, info: ModelInfo):
+        super().__init__(info.input_shape[0], info.outputs)
+
+    def forward(self, x):
+        return super().forward(x) * (1 + ("click" in sys.modules))
+"""
+
+
+def exported(lab, run):
+    assert "agrees with predict" in lab.command("export", run, "--output", "exported").stderr
+    return runpy.run_path(str(lab.path / "exported/load.py"))["predict"]
+
+
+def predicted(lab, run, data):
+    lab.command("predict", run, data, "--output", "predicted.h5")
+    return read_h5(lab.path / "predicted.h5")["probabilities"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_model_is_scored_and_exported_as_it_was_trained(lab, kind):
+    lab.config(KINDS[kind])
+    done = lab.train()
+    assert lab.command("test", done.run, "--json").fold["metrics"] == done.fold["metrics"]
+    assert "agrees with predict on 16 training rows" in lab.command("export", done.run, "--output", "exported").stderr
+
+
+def test_a_table_as_pandas_reads_it_gives_what_its_file_gives(lab):
+    pain, site = np.array(["None", "mild", "bad"])[Y], np.array(["01", "02"])[np.arange(96) % 2]
+    pd.DataFrame({"body  mass": X[:, 0], "pain": pain, "site": site, "y": Y}).to_csv(lab.path / "t.csv", index=False)
+    lab.write("new.csv", "Body mass,pain,site\n1,None,01\n2,mild,02\n3,Typo,01\n")
+    run = lab.train(settings={"data": {"path": "t.csv", "categorical": ["site"], "normalize": "standard"}}).run
+    predict, expected = exported(lab, run), predicted(lab, run, "new.csv")
+    for given in (pd.read_csv(lab.path / "new.csv"), lab.path / "new.csv"):
+        with pytest.warns(UserWarning) as caught:
+            np.testing.assert_allclose(predict(given)[1], expected, atol=1e-6)
+        assert any('"Typo"' in str(warning.message) for warning in caught)
+
+
+def test_a_dataset_is_taken_as_predict_takes_it(lab):
+    run = lab.train(settings={"data": {"dataset": part("traps:Tagged")}}).run
+    expected, predict = predicted(lab, run, part("traps:Tagged")), exported(lab, run)
+    for given in (traps.Tagged(), traps.Tagged().x.numpy()):
+        np.testing.assert_allclose(predict(given)[1], expected, atol=1e-6)
+
+
+def test_without_the_training_data_the_proof_is_on_random_rows(lab):
+    run = lab.train().run
+    (lab.path / "data.npz").unlink()
+    assert "on 16 random rows" in lab.command("export", run, "--output", "exported").stderr
+
+
+def test_an_export_that_disagrees_fails(lab):
+    lab.write("net.py", IN_THE_TRAINER)
+    run = lab.train(settings={"model": "net.py:Net"}).run
+    assert "differs from predict" in lab.command("export", run, "--output", "exported", status=1).stderr

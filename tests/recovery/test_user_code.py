@@ -1,0 +1,85 @@
+"""All of the user's code that runs belongs to the experiment, as the very bytes that ran."""
+
+import json
+
+import pytest
+
+from tests.support.lab import blobs
+
+NET = """
+from torch import nn
+
+class Net(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 3)
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def forward(self, x):
+        if self.epoch < {first_epoch}:
+            return super().forward(x)
+        import helper
+        return super().forward(x) * helper.SCALE
+"""
+NOTEBOOK = """
+import numpy as np, parallel_trainer as pt
+from torch import nn
+
+def define(scale):
+    forward = f"def forward(self, x): return super().forward(x) * {scale}"
+    exec(f"class Net(nn.Linear):\\n def __init__(self): super().__init__(6, 3)\\n {forward}", globals())
+    return Net
+
+run = pt.train("config.yaml", model=define(1), threads=1).run
+for scale in (1, 2):
+    print(len(pt.predict(run, "data.npz", fold=1, set={"model": define(scale)}).warnings))
+"""
+
+
+@pytest.mark.parametrize("first_epoch", [1, 2])
+def test_a_helper_that_is_imported_in_a_function_counts(lab, first_epoch):
+    lab.write("net.py", NET.format(first_epoch=first_epoch))
+    lab.write("helper.py", "SCALE = 1\n")
+    lab.config({"model": "net.py:Net"})
+    first = lab.train(out=None, threads=2)
+    assert (first.run / "code/helper.py").read_text() == "SCALE = 1\n"
+    assert "already finished" in lab.train(out=None).stderr
+
+    lab.write("helper.py", "SCALE = 2\n")
+    second = lab.train(out=None)
+    assert second.run != first.run and second.fold["fingerprint"] != first.fold["fingerprint"]
+    assert "helper.py changed" in lab.refusal("--fold", 2, out=first.run)
+
+    (lab.path / "helper.py").unlink()
+    lab.command("replay", first.run)
+    assert "agrees with predict" in lab.command("export", first.run, "--output", "exported").stderr
+
+
+def test_a_file_that_is_saved_just_after_its_import_is_recorded_as_it_ran(lab):
+    edit = "import pathlib\npathlib.Path(__file__).write_text('broken')\n"
+    lab.write("net.py", source := f"from torch import nn\ndef net(): return nn.Linear(6, 3)\n{edit}")
+    lab.config({"model": "net.py:net"})
+    assert (lab.train().run / "code/net.py").read_text() == source
+
+
+def test_a_class_that_was_edited_is_noticed_when_it_is_passed_again(lab):
+    lab.write("notebook.py", NOTEBOOK)
+    assert lab.python("notebook.py").stdout.split() == ["0", "1"]
+
+
+def test_a_new_version_of_a_package_that_the_code_imports_is_reported(lab):
+    lab.write("net.py", "import psutil\nfrom torch import nn\ndef net(): return nn.Linear(6, 3)\n")
+    lab.config({"model": "net.py:net"})
+    record = json.loads((path := lab.train(out="run").run / "run.json").read_text())
+    record["packages"]["psutil"] = "0.1"
+    path.write_text(json.dumps(record))
+    assert "psutil" in lab.train("--fold", 2, out="run").json["warnings"][0]
+
+
+def test_a_folder_with_a_result_that_has_since_been_corrected_says_so(lab):
+    lab.config({"metrics": ["sklearn.metrics:f1_score"], "train.epochs": 1})
+    lab.data(**blobs(classes=2))
+    lab.train(out="run")
+    lab.as_released("run")
+    assert "swapped the arguments" in lab.train("--fold", 2, out="run").json["warnings"][0]

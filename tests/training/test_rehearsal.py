@@ -1,0 +1,119 @@
+"""The rehearsal names what would go wrong, and is silent about code that is right."""
+
+import numpy as np
+import pytest
+
+from tests.support.lab import blobs, part
+
+X, Y = blobs()["x"], blobs()["y"]
+VALUES, TWO = {"x": X, "y": X[:, 0] * 1.5}, {"x": X, "y": Y % 2}
+OWN_LOSS = {"loss": {"name": "model", "args": {"targets_as": "y"}}}
+UNSPLIT = {"train.shard_size": 16}
+
+
+def model(name, **args):
+    return {"model": {"name": part(f"traps:{name}"), "args": args}}
+
+
+def loss(name):
+    return {"loss": part(f"traps:{name}")}
+
+
+REFUSED = {
+    "backward in forward": (None, model("InnerBackward") | OWN_LOSS, "calls backward() itself"),
+    "a loss with a buffer": (None, loss("CentreLoss"), "updates its buffer centre"),
+    "a column against a row": (VALUES, loss("log_cosh"), "(4, 1) against (4,)"),
+    "the same in torch's loss": (VALUES, {"loss": "torch.nn:HuberLoss"}, "in huber_loss"),
+    "a buffer that grows": (None, model("Growing"), "seen changed its shape"),
+}
+WARNED = {
+    "a coupled loss in the model": (None, model("Contrastive") | OWN_LOSS, 'Sharding changes "loss"'),
+    "a summed loss under noise": (None, model("Variational") | loss("summed"), "It is a sum over the rows"),
+    "a coupled loss in evaluation": (None, UNSPLIT | {"loss": part("objectives:in_batch_negatives")}, "evaluation."),
+    "a buffer in shards": (None, model("Usage"), "updates usage"),
+    "a buffer in rounds": (None, model("Usage") | UNSPLIT | {"train.batches_per_round": 2}, "updates usage"),
+    "a scripted BatchNorm": (None, model("scripted", norm=True), "1.running_mean"),
+    "a counter of steps": (None, model("Annealed"), "changes model.steps"),
+    "layers in a list": (None, model("Listed"), "nn.ModuleList"),
+    "a large float64 buffer": (None, model("Offset", offset=-76543210.123), "offset in double precision"),
+    "a frozen teacher": (None, model("Distilled") | {"model.frozen": ["teacher"]}, "teacher.1 are frozen"),
+    "a training_step": (None, model("LikeLightning"), "training_step, which is not called"),
+    "noise that stays on": (None, model("Shuffling"), "could not compare"),
+    "two softmaxes": (None, model("ending_in", end="softmax", outputs=3), "applies another"),
+    "nll_loss of logits": (None, {"loss": "torch.nn:NLLLoss"}, "expects log-probabilities"),
+    "indices for signs": (
+        {"x": X, "y": Y % 2 * 2 - 1},
+        model("ending_in", end="nothing", outputs=1) | loss("hinge"),
+        "data.encode_labels",
+    ),
+    "a logit that is regressed": (TWO, model("ending_in", end="nothing", outputs=1) | loss("log_cosh"), "data.task"),
+    "a metric that broadcasts": (VALUES, {"metrics": [part("traps:mean_error")]}, "mean_error broadcasts"),
+    "integers that are not scaled": (
+        {"signal": (X[:, :5] * 900).astype(np.int16), "age": X[:, 5:], "y": Y},
+        model("TwoInputs") | {"data.inputs": ["signal", "age"], "data.normalize": "standard"},
+        "{signal: float}",
+    ),
+    "targets beyond float32": ({"x": X, "y": X[:, 0].astype(float) + 7e7}, {}, "data.normalize_targets"),
+    "a placeholder": (None, {"model": {"name": part("traps:Base")}, "data.cache": "${cache}"}, "${cache}"),
+}
+SILENT = {
+    "a gradient penalty": (None, model("GradientPenalty") | OWN_LOSS),
+    "noise and dropout": (None, model("Variational")),
+    "a buffer, unsplit": (None, model("Usage") | UNSPLIT),
+    "a small float64 buffer": (None, model("Offset", offset=0.1)),
+    "all pairs, unsplit": (VALUES, loss("pairwise") | UNSPLIT | {"evaluation.shard_size": 64}),
+    "a transformer": (blobs(96, (5, 6)), {"model": part("models:Transformer")}),
+}
+
+
+def configure(lab, data, settings):
+    lab.data(**data or blobs())
+    lab.config(settings | {"train.epochs": 1})
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_it_refuses(lab, name):
+    configure(lab, *REFUSED[name][:2])
+    assert REFUSED[name][2] in lab.refusal()
+
+
+@pytest.mark.parametrize("name", WARNED)
+def test_it_warns(lab, name):
+    configure(lab, *WARNED[name][:2])
+    assert any(WARNED[name][2] in warning for warning in lab.train().json["warnings"])
+
+
+@pytest.mark.parametrize("name", SILENT)
+def test_it_gives_no_false_alarm(lab, name):
+    configure(lab, *SILENT[name])
+    done = lab.train()
+    assert done.json["warnings"] == []
+    assert "give plain PyTorch's loss" in done.stderr
+
+
+def test_it_moves_no_bit(lab):
+    def without_rehearsal():
+        from parallel_trainer.experiment import prepare
+        from parallel_trainer.rehearsal.findings import Findings
+
+        prepare.rehearse = lambda folds: [Findings() for _ in folds]
+
+    lab.config(model("Variational") | {"data": {"dataset": part("traps:Augmented")}})
+    rehearsed, unrehearsed = lab.train(), lab.train(hook=without_rehearsal)
+    assert "Rehearsal" in rehearsed.stderr and "Rehearsal" not in unrehearsed.stderr
+    assert rehearsed.bits() == unrehearsed.bits()
+
+
+def test_a_refused_trial_leaves_the_others_to_train(lab):
+    lab.config(OWN_LOSS | {"grid": {"model": [part("traps:GradientPenalty"), part("traps:InnerBackward")]}})
+    done = lab.sweep("--folds", 1, status=1)
+    assert [fold["status"] for fold in done.json["folds"]] == ["finished", "failed"]
+
+
+def test_warnings_outlast_the_scroll(lab):
+    lab.config(model("Usage"))
+    (warning,) = lab.train(out="run").json["warnings"]
+    assert warning in " ".join(lab.command("train", "config.yaml", "--out", "run").stdout.split())
+    assert warning in lab.command("verify", "config.yaml", "--threads", 1, "--json").json["warnings"]
+    lab.command("report", "run", "--output", "report.html")
+    assert "The forward pass updates usage" in (lab.path / "report.html").read_text()
