@@ -153,3 +153,11 @@ def test_a_class_of_2_rows_gives_a_warning_full_width_outputs_and_an_undefined_a
     assert sum(fold["metrics"]["roc_auc"] is None for fold in done.json["folds"]) == 3
     assert done.json["trials"][0]["mean"]["roc_auc"] is None
     assert read_h5(done.run / "trial-1/out-of-fold.h5")["outputs"].shape == (100, 3)
+
+
+def test_splits_within_given_folds_in_time_keep_their_order():
+    split = {"path": "<splitter>", "inner": 0.25, "nested": 2, "test": 0.1}
+    splits = splits_of(blobs(200), split, {"<splitter>": model_selection.TimeSeriesSplit(3)})
+    for fold, rows in splits.folds.items():
+        assert rows.train.max() < rows.inner.min() <= rows.inner.max() < rows.held_out.min(initial=200), fold
+        assert rows.inner.max() < splits.test.min()

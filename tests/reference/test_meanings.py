@@ -150,8 +150,3 @@ def test_a_warm_start_that_has_seen_the_held_out_rows_is_named(lab):
     assert f"trained on {len(seen)} of fold 1's held-out rows" in done.json["warnings"][0]
 
 
-def test_an_inner_split_of_folds_in_time_comes_after_its_training_rows(lab):
-    splitter = {"name": "sklearn.model_selection:TimeSeriesSplit", "args": {"n_splits": 2}}
-    lab.config({"split": {"splitter": splitter, "inner": 0.25}})
-    rows = read_h5(lab.train().run / "splits.h5")["fold-2"]
-    assert rows["train"].max() < rows["inner"].min()
