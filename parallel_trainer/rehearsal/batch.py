@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import sys
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -54,11 +55,14 @@ def sample_batch(fold: Fold, most_shards: int, most_rows: int) -> SampleBatch:
     count = len(cuts(len(whole.rows), train.shard_size or 0, join_single=not fold.config.is_streaming)) - 1
     size = min(len(whole.rows) // count, most_rows)
     count = min(count, most_shards)
-    whole = _part(whole, slice(count * size))
+    edges = list(range(0, count * size + 1, size))
+    if count > 1 and size > 2 and most_rows < sys.maxsize:
+        edges[-1] -= 1  # equal shards often have equal weights, which would hide a weighted mean
+    whole = _part(whole, slice(edges[-1]))
     if whole.windows is None:
         whole = whole._replace(rows=_with_rarest_class(fold, whole.rows))
-    edges = itertools.pairwise(range(0, count * size + 1, size))
-    shards = [_part(whole, slice(*edge))._replace(position=at, shards_in_batch=count) for at, edge in enumerate(edges)]
+    spans = [slice(*pair) for pair in itertools.pairwise(edges)]
+    shards = [_part(whole, span)._replace(position=at, shards_in_batch=count) for at, span in enumerate(spans)]
     return SampleBatch(whole, shards)
 
 

@@ -17,7 +17,7 @@ def test_the_tutorial_runs(lab):
             lab.python("-c", text)
         else:
             for line in text.splitlines():
-                lab.command(*shlex.split(line)[1:])
+                assert "Warning" not in lab.command(*shlex.split(line)[1:]).stderr
     assert (lab.path / "linear/report.html").exists()
     assert "malignant" in (lab.path / "predictions.csv").read_text()
 

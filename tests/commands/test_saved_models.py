@@ -120,7 +120,8 @@ EXPORTS = {
 PLAIN_PYTORCH = """
 import json, runpy, sys
 import numpy as np
-sys.modules["parallel_trainer"] = None
+for package in ("parallel_trainer", "pydantic", "pandas", "h5py", "xxhash", "PIL", "sklearn", "scipy", "ruamel"):
+    sys.modules[package] = None
 answers = {}
 for name in sys.argv[1:]:
     predictions, probabilities = runpy.run_path(f"{name}/load.py")["predict"](np.load(f"{name}.npz")["x"])

@@ -148,5 +148,3 @@ def test_a_warm_start_that_has_seen_the_held_out_rows_is_named(lab):
     done = lab.train(settings={"warm_start": {"path": "first"}})
     seen = np.intersect1d(read_h5(first.run / "splits.h5")["fold-1"]["train"], done.predictions["rows"])
     assert f"trained on {len(seen)} of fold 1's held-out rows" in done.json["warnings"][0]
-
-
