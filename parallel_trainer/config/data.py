@@ -11,6 +11,7 @@ from parallel_trainer.config.sections import Fraction, Part, Section
 Task = Literal["classification", "multilabel", "regression"]
 OutputKind = Literal["logits", "probabilities", "log_probabilities"]
 Channels = Literal["first", "last", "none"]
+InputType = Literal["float", "integer", "bool"]
 SplitKind = Literal[
     "kfold", "stratified", "group", "stratified_group", "leave_one_group_out", "time_series", "holdout", "given"
 ]
@@ -97,8 +98,8 @@ class Data(Section):
     categorical: list[str] | dict[str, list[str]] = Field(
         [], description="Columns that hold categories, or a mapping to their labels. Columns of text always do."
     )
-    input_types: dict[str, Literal["float", "integer"]] = Field(
-        {}, description="What the model is given, by array. Default: signed and wide integers stay integers."
+    input_types: dict[str, InputType] = Field(
+        {}, description="What the model is given, by array. Default: float, but signed and wide integers stay integers."
     )
     normalize: Literal["none", "standard"] = Field(
         "none", description="`standard`: zero mean and unit variance, fitted on the fold's training rows."

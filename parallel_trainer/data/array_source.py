@@ -61,7 +61,7 @@ class ArraySource:
         # A map that the system holds in memory is read faster than a thread could be asked to.
         self.slow = mapped > 0 and (data.preload is False or not fits_in_memory(mapped))
         self._arrays = list(map(np.asarray, arrays))
-        self._assembly = Assembly([i.names[0] for i in self.inputs], [i.is_float for i in self.inputs], inputs.keywords)
+        self._assembly = Assembly([i.names[0] for i in self.inputs], [i.type for i in self.inputs], inputs.keywords)
         self._gives_labels = not data.encode_labels and _check_labels(targets)
         self._normalize = data.normalize != "none"
         self._scale_targets = data.normalize_targets != "none"

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from parallel_trainer.config.data import Channels, Data, Images
+from parallel_trainer.config.data import Channels, Data, Images, InputType
 from parallel_trainer.config.schema import Config
 from parallel_trainer.data.arrays import LENGTHS, check_finite
 from parallel_trainer.data.formats import images
@@ -28,9 +28,13 @@ _FEW_CATEGORIES = 20
 class Input:
     names: list[str]  # an array, or the columns of a matrix
     values: np.ndarray
-    is_float: bool
+    type: InputType
     categories: Categories | None = None  # None unless these are columns
     lengths: np.ndarray | None = None  # if the rows were padded
+
+    @property
+    def is_float(self) -> bool:
+        return self.type == "float"
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -76,7 +80,7 @@ class Inputs:
         self.found["inputs"] = dict(zip(keywords, names, strict=True)) if keywords else by_position
         if file.table and file.table.verbatim and config.data.id is None:
             self.found["id"] = images.FILE_COLUMN
-        self.found["input_types"] = {entry.names[0]: "float" if entry.is_float else "integer" for entry in self.each}
+        self.found["input_types"] = {entry.names[0]: entry.type for entry in self.each}
 
     def _from_arrays(self) -> tuple[list[str] | None, list[Input]]:
         data, file = self._data, self._file
@@ -97,10 +101,11 @@ class Inputs:
             check_finite(array, name, _KEY)
             lengths = file.lengths(name)
             keywords.append(keyword)
-            inputs.append(Input([name], array, array.dtype.kind in "fb" or array.dtype == np.uint8, lengths=lengths))
+            is_float = array.dtype.kind in "fb" or array.dtype == np.uint8
+            inputs.append(Input([name], array, "float" if is_float else "integer", lengths=lengths))
             if lengths is not None and name + LENGTHS not in data.input_names:
                 keywords.append(f"{keyword}_lengths")
-                inputs.append(Input([name + LENGTHS], lengths, False))
+                inputs.append(Input([name + LENGTHS], lengths, "integer"))
         return keywords if data.keywords else None, inputs
 
     def _from_table(self, table: Table) -> tuple[list[str] | None, list[Input]]:
@@ -135,7 +140,7 @@ class Inputs:
             self.found["channels"] = data.channels or "first"
             stored = images.lazy_images(paths, options)
             stored = stored.transpose([0, 2, 3, 1]) if data.channels == "last" else stored
-            return Input(names, self._file.realise(stored, names[0], "data.path", data.preload), True)
+            return Input(names, self._file.realise(stored, names[0], "data.path", data.preload), "float")
         matrix, categories = np.empty((table.rows, len(columns))), {}
         for at, (name, column) in enumerate(zip(names, columns, strict=True)):
             # In other rows a column is what it was in training, whatever its few cells look like.
@@ -143,7 +148,7 @@ class Inputs:
                 categories[name], matrix[:, at] = self._read_categories(column)
             else:
                 matrix[:, at] = column.numbers(_KEY)
-        return Input(names, matrix, True, categories)
+        return Input(names, matrix, "float", categories)
 
     def _read_categories(self, column: Column) -> tuple[list[str], list[int]]:
         if column.name not in self._categorical and (reason := unfit_as_categories(column)):
@@ -207,17 +212,18 @@ def unfit_as_categories(column: Column) -> str | None:
 def _check_role(name: str, ids: list[Any], targets: list[str]) -> None:
     if name in ids or name in targets:
         role = "the id" if name in ids else "the targets"
-        raise InputError(f'"{name}" is both an input and {role}. Name another.', _KEY)
+        cure = "Name another." + " For an autoencoder, store the targets under a name of their own." * (name in targets)
+        raise InputError(f'"{name}" is both an input and {role}. {cure}', _KEY)
 
 
 def _typed(inputs: list[Input], config: Config) -> list[Input]:
     """Decide which inputs the model gets as floats. Other integers may be token ids or lengths."""
-    floats = [entry.is_float for entry in inputs]
-    if not any(floats) and (config.model.is_built_in or config.data.normalize != "none"):
-        floats[0] = True
+    types = [entry.type for entry in inputs]
+    if "float" not in types and (config.model.is_built_in or config.data.normalize != "none"):
+        types[0] = "float"
     places = {name: at for at, entry in enumerate(inputs) for name in entry.names}
     for name, kind in config.data.input_types.items():
         if name not in places:
             raise InputError(f'"{name}" is not an input. {suggest(name, places)}', "data.input_types")
-        floats[places[name]] = kind == "float"
-    return [replace(entry, is_float=is_float) for entry, is_float in zip(inputs, floats, strict=True)]
+        types[places[name]] = kind
+    return [replace(entry, type=kind) for entry, kind in zip(inputs, types, strict=True)]

@@ -15,7 +15,8 @@ from parallel_trainer.nested import map_leaves
 def as_pair(value: Any, dtype: torch.dtype, key: str) -> tuple[Any, Any]:
     """Check that the part at `key` gave `(inputs, target)`, and make its tensors fit for computing."""
     if not isinstance(value, tuple | list) or len(value) != 2:
-        raise InputError(f"{key} must give a pair (inputs, target), but gave a {type(value).__name__}.", key)
+        cure = " For items of another form, set data.collate." * (key == "data.dataset")
+        raise InputError(f"{key} must give a pair (inputs, target), but gave a {type(value).__name__}.{cure}", key)
     inputs, target = value
     return _prepared(dict(inputs) if isinstance(inputs, Mapping) else inputs, dtype), _prepared(target, dtype)
 

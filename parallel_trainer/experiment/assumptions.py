@@ -40,6 +40,11 @@ def assumptions(trial: Trial) -> Iterator[str]:
         yield f"The model's outputs are read as {config.model.returns.replace('_', '-')} (model.returns)."
     elif not config.model.is_built_in and config.data.task != "regression":
         yield "The model's outputs are assumed to be logits. If they are not, set model.returns."
+    for entry in trial.source.inputs if isinstance(trial.source, ArraySource) and not config.model.is_built_in else ():
+        if entry.is_float and entry.values.dtype == bool:
+            yield f'The model gets the booleans of "{entry.names[0]}" as floats (data.input_types).'
+        if entry.categories:
+            yield f"The model gets {listing(entry.categories)} one-hot; argmax gives an index for nn.Embedding."
     for title, function in [("The loss", trial.loss), *((metric.title, own) for metric, own in trial.metrics)]:
         if isinstance(function, TruthFirst):
             yield f"{title} takes ({', '.join(function.names)}), so it is given the targets first."

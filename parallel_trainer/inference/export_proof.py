@@ -57,8 +57,9 @@ def prove(saved: SavedModels, output: Path) -> str | None:
     theirs = dict(leaves(predictions if probabilities is None else probabilities))
     for name, values in ours.items():
         found = theirs.get(name, np.zeros(0))[: len(values)]
-        distance = np.abs(np.nan_to_num(found - values)).max() if found.shape == values.shape else np.inf
-        if distance > _TOLERANCES[saved.config.train.precision] * max(1.0, np.nanmax(np.abs(values))):
+        tolerance = _TOLERANCES[saved.config.train.precision] * np.abs(values[np.isfinite(values)]).max(initial=1)
+        if found.shape != values.shape or not np.allclose(found, values, rtol=0, atol=tolerance, equal_nan=True):
+            distance = np.abs(found - values).max() if found.shape == values.shape else np.inf
             raise TrainerError(
                 f"{output} is not the model that was trained: on {len(sample.rows)} {sample.kind} rows it differs from "
                 f"predict by {distance:.3g}. Look for state outside the model's state_dict(), and for code that "

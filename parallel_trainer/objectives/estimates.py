@@ -19,7 +19,8 @@ def estimates(outputs: Any, task: str, returns: str | None) -> np.ndarray:
     if not isinstance(outputs, np.ndarray):
         raise InputError(
             "Built-in metrics and predictions need the model to give one array of a fixed shape. "
-            "Set model.output to pick it, or set metrics to your own functions or to [].",
+            "Set model.output to pick it for them and for the loss. If the loss needs all that the model gives, set "
+            "metrics to your own functions or to [].",
             "metrics",
         )
     values = outputs.astype(np.float64)

@@ -50,7 +50,7 @@ class CrossEntropy:
             raise InputError(
                 f"cross_entropy cannot score outputs of shape {tuple(output.shape)} against targets of shape "
                 f"{tuple(target.shape)}: {error}\nGive the model one output, and loss.args.weight one number, "
-                "for each class. For a single output, use binary_cross_entropy.",
+                "for each class, on axis 1. For a single output, use binary_cross_entropy.",
                 "loss",
             ) from None
         if target.is_floating_point():

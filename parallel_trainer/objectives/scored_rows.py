@@ -63,8 +63,8 @@ def read(
             return ScoredRows(task, values[counts], truth[counts], each, positive)
     raise InputError(
         f"Outputs of shape {outputs.shape} cannot be scored as {task} against targets of shape "
-        f"{getattr(targets, 'shape', '(not an array)')}. Check the model's last layer and data.task, "
-        "or set metrics to your own functions or to [].",
+        f"{getattr(targets, 'shape', '(not an array)')}. Check data.task and the model's last layer, whose "
+        "classes must lie on axis 1, or set metrics to your own functions or to [].",
         "metrics",
     )
 

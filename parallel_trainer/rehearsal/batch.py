@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import sys
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -46,24 +45,22 @@ def rehearsal_fold(fold: Fold) -> Fold:
     return _OneSeedPerBatch(trial, fold.id, fold.rows, source.fit(_spread(fold.rows.train, _FITTED_ROWS)))
 
 
-def sample_batch(fold: Fold, most_shards: int, most_rows: int) -> SampleBatch:
-    """Cut the first batch down to `most_shards` shards of `most_rows` rows."""
+def sample_batch(fold: Fold, limits: tuple[int, int] | None) -> SampleBatch:
+    """Return the first batch, cut down to `limits`: a number of shards, and of rows in each."""
     train = fold.config.train
     unsplit = train.model_copy(update={"shard_size": train.batch_size + 1, "batches_per_round": 1, "drop_last": False})
     trial = replace(fold.trial, config=fold.config.model_copy(update={"train": unsplit}))
     whole = next(replace(fold, trial=trial).rounds(1))[0][0]
-    count = len(cuts(len(whole.rows), train.shard_size or 0, join_single=not fold.config.is_streaming)) - 1
-    size = min(len(whole.rows) // count, most_rows)
-    count = min(count, most_shards)
-    edges = list(range(0, count * size + 1, size))
-    if count > 1 and size > 2 and most_rows < sys.maxsize:
-        edges[-1] -= 1  # equal shards often have equal weights, which would hide a weighted mean
-    whole = _part(whole, slice(edges[-1]))
+    edges = cuts(len(whole.rows), train.shard_size or 0, join_single=not fold.config.is_streaming)
+    if limits is not None:
+        count, size = min(len(edges) - 1, limits[0]), min(len(whole.rows) // (len(edges) - 1), limits[1])
+        edges = list(range(0, count * size + 1, size))
+        edges[-1] -= count > 1 and size > 2  # equal shards often have equal weights, which would hide a weighted mean
+        whole = _part(whole, slice(edges[-1]))
     if whole.windows is None:
         whole = whole._replace(rows=_with_rarest_class(fold, whole.rows))
-    spans = [slice(*pair) for pair in itertools.pairwise(edges)]
-    shards = [_part(whole, span)._replace(position=at, shards_in_batch=count) for at, span in enumerate(spans)]
-    return SampleBatch(whole, shards)
+    parts = [_part(whole, slice(*pair)) for pair in itertools.pairwise(edges)]
+    return SampleBatch(whole, [part._replace(position=at, shards_in_batch=len(parts)) for at, part in enumerate(parts)])
 
 
 def _part(shard: Shard, rows: slice) -> Shard:

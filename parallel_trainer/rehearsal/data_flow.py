@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -29,7 +28,7 @@ class Lineage:
     from_inputs: bool = False
     from_target: bool = False
     gained_axis: bool = False  # in the operation that made it
-    integer_input: str | None = None  # the name of the input of whole numbers that it still is
+    raw_input: str | None = None  # the name of the input of integers or booleans that it still is
 
 
 class Call(NamedTuple):
@@ -54,10 +53,11 @@ _CONVERTED_BY = {
     ("exp", Kind.LOG_SOFTMAX): Kind.SOFTMAX,
 }
 _KEPT_BY = {
-    *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "ravel", "squeeze", "unsqueeze"),
+    *("expand", "view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "ravel", "squeeze", "unsqueeze"),
     *("permute", "transpose", "movedim", "t", "contiguous", "clone", "detach", "__getitem__", "cat", "stack"),
     *("to", "type", "type_as", "float", "double", "long", "cpu", "mean", "interpolate"),
 }
+_ATTENTION = {"multi_head_attention_forward", "scaled_dot_product_attention"}
 _CLIPS = {"clamp", "clip", "clamp_min", "clamp_max"}
 _TAKE_AS_NUMBERS = {"to", "type", "type_as", "float", "double", "cat", "stack", "add", "sub", "mul", "div"}
 
@@ -66,6 +66,7 @@ class DataFlow(TorchFunctionMode):
     def __init__(self, model: nn.Module) -> None:
         self.calls: list[Call] = []
         self.floated_inputs: set[str] = set()  # inputs of whole numbers that were turned into floats
+        self.float_masks: set[str] = set()  # inputs of booleans that reached attention as floats
         self.stray_parameters: dict[int, Tensor] = {}  # trainable, but not the model's
         self._parameters = {id(parameter) for parameter in model.parameters()}
         self._known: dict[int, tuple[Tensor, Lineage]] = {}  # holds each tensor, so that its id stays its own
@@ -97,7 +98,9 @@ class DataFlow(TorchFunctionMode):
         if name in ("to", "type_as", "view_as", "reshape_as"):  # a second tensor gives only its type or its shape
             arguments = arguments[:1]
         first, lineages = arguments[0], [lineage for _, lineage in arguments]
-        integers = {lineage.integer_input for lineage in lineages if lineage.integer_input}
+        integers = {own.raw_input for tensor, own in arguments if own.raw_input and not tensor.is_floating_point()}
+        if name in _ATTENTION:
+            self.float_masks |= {own.raw_input for _, own in arguments[3:] if own.raw_input}
         if result.is_floating_point() and name.strip("_") in _TAKE_AS_NUMBERS:
             self.floated_inputs |= integers
         lineage = Lineage(
@@ -106,8 +109,8 @@ class DataFlow(TorchFunctionMode):
             any(lineage.from_target for lineage in lineages),
             name in _KEPT_BY and result.ndim > first[0].ndim,
         )
-        is_same = name in _KEPT_BY and result.dtype == torch.int64
-        return replace(lineage, integer_input=first[1].integer_input) if is_same else lineage
+        is_same = name in _KEPT_BY and result.dtype == first[0].dtype
+        return replace(lineage, raw_input=first[1].raw_input) if is_same else lineage
 
 
 def _kind(name: str, arguments: list[Lineage]) -> Kind | None:

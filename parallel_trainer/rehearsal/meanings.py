@@ -1,10 +1,11 @@
 """Checks that the model, the loss and the metrics take each other's values for what they are."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from parallel_trainer.data.array_source import ArraySource
@@ -39,8 +40,8 @@ def watched_step(plain: PlainModel, shard: Shard, findings: Findings) -> Step:
     def mark(inputs: Any, target: Any) -> None:
         flow.mark(target, Lineage(Kind.TARGET, from_target=True))
         flow.mark(inputs, Lineage(from_inputs=True))
-        for name, tensor in _unscaled_integers(trial, inputs).items():
-            flow.mark(tensor, Lineage(from_inputs=True, integer_input=name))
+        for name, tensor in _raw_inputs(trial, inputs):
+            flow.mark(tensor, Lineage(from_inputs=True, raw_input=name))
         targets.append(target)
 
     with flow:
@@ -49,6 +50,7 @@ def watched_step(plain: PlainModel, shard: Shard, findings: Findings) -> Step:
         _check_broadcast(call, len(shard.rows), "The loss", findings)
         _check_domain(trial, call, findings)
     _check_class_indices(trial, flow.calls, findings)
+    _check_task(trial, flow.calls, step.output, findings)
     _check_model(flow, findings)
     if shard.subset != Subset.TRAINING:
         findings.returns = _returns(flow, step.output)
@@ -119,8 +121,27 @@ def _check_class_indices(trial: Trial, calls: list[Call], findings: Findings) ->
     elif data.encode_labels and trial.config.model.returns is None and any(map(_regresses, calls)):
         findings.warn(
             "The task was taken to be classification, where a single output is a logit, but the loss fits it to the "
-            "class index as a number. Set data.task to regression, or use binary_cross_entropy."
+            "class index as a number. Set data.task to regression or, for two classes, use a loss of logits."
         )
+
+
+def _check_task(trial: Trial, calls: list[Call], output: Any, findings: Findings) -> None:
+    """Warn if the loss and the outputs do not fit the task, by which metrics and predictions go."""
+    targets, losses = trial.source.description.targets, {call.name for call in calls} & _TAKE_CLASSES
+    if targets.task == "regression" and targets.values is not None and not targets.shape:
+        if losses and np.isin(targets.values, (0, 1)).all():
+            findings.warn(
+                f"The task is regression, but the targets are 0 and 1, and the loss is {listing(sorted(losses))}. So "
+                "metrics and predictions are of the raw outputs. Set data.task to classification."
+            )
+    elif targets.classes and not targets.shape and isinstance(output, Tensor) and output.ndim == 2:
+        width, classes = output.shape[1], len(targets.classes)
+        if (1 < width < classes) or (width == 1 and classes > 2) or (calls and not losses and width > classes):
+            findings.warn(
+                f"The model gives {counted(width, 'output')} for {classes} classes, so the labels and probabilities "
+                "that are made of them are wrong. If they are ordinal logits or an embedding, set data.task to "
+                "regression: predictions are then the outputs as they are."
+            )
 
 
 def _indexes(call: Call) -> bool:
@@ -131,19 +152,15 @@ def _regresses(call: Call) -> bool:
     return call.name in _TAKE_NUMBERS and {lineage.kind for _, lineage in call.arguments} == {Kind.LINEAR, Kind.TARGET}
 
 
-def _unscaled_integers(trial: Trial, inputs: Any) -> dict[str, Tensor]:
-    """Return the inputs that `data.normalize` skips, apart from lengths and masks."""
-    if not isinstance(trial.source, ArraySource) or trial.config.data.normalize == "none" or trial.config.data.collate:
-        return {}
+def _raw_inputs(trial: Trial, inputs: Any) -> Iterator[tuple[str, Tensor]]:
+    """Yield the booleans that became floats, and the integers that `data.normalize` skips, but no lengths."""
+    if not isinstance(trial.source, ArraySource) or trial.config.data.collate:
+        return
     tensors = inputs.values() if isinstance(inputs, Mapping) else inputs if isinstance(inputs, tuple) else [inputs]
-    return {
-        entry.names[0]: tensor
-        for entry, tensor in zip(trial.source.inputs, tensors, strict=False)
-        if isinstance(tensor, Tensor)
-        and tensor.dtype == torch.int64
-        and tensor[0].numel() > 1
-        and tensor.abs().max() > 1
-    }
+    for entry, tensor in zip(trial.source.inputs, tensors, strict=False):
+        is_skipped = entry.type == "integer" and trial.config.data.normalize != "none" and math.prod(entry.shape) > 1
+        if (is_skipped and tensor.abs().max() > 1) or (entry.is_float and entry.values.dtype == bool):
+            yield entry.names[0], tensor
 
 
 def _check_model(flow: DataFlow, findings: Findings) -> None:
@@ -151,6 +168,11 @@ def _check_model(flow: DataFlow, findings: Findings) -> None:
         findings.warn(
             f'"{name}" holds whole numbers, which data.normalize leaves as they are, but the model uses them as '
             f"floats. To have them scaled, set data.input_types to {{{name}: float}}."
+        )
+    for name in sorted(flow.float_masks):
+        findings.warn(
+            f'The booleans of "{name}" reach the attention as floats, which are added to its scores and mask nothing. '
+            f"Set data.input_types to {{{name}: bool}}."
         )
     if stray := [tuple(tensor.shape) for tensor in flow.stray_parameters.values()]:
         findings.warn(

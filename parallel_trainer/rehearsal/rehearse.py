@@ -27,10 +27,14 @@ from parallel_trainer.training.stacked_mlp.eligibility import has_manual_backwar
 from parallel_trainer.training.trial import Trial
 
 # Shards, and rows in each. An odd number of rows is seldom the size of another axis.
-_SMALL_MODEL, _LARGE_MODEL, _WHOLE_BATCH = (4, 7), (2, 3), (sys.maxsize, sys.maxsize)
+_SMALL_MODEL, _LARGE_MODEL = (4, 7), (2, 3)
 _LARGE_PARAMETERS, _LARGE_INPUT = 2**20, 2**10
 
 Imports = dict[Path, tuple[str, bytes]]
+
+
+class _FailsAnyway(Exception):
+    """Plain PyTorch fails on a shard. So will training, which gives the whole error."""
 
 
 def needs_rehearsal(trial: Trial) -> bool:
@@ -63,7 +67,7 @@ def _in_child(folds: Sequence[Fold]) -> tuple[list[Findings], Imports]:
 
 
 def _rehearse(fold: Fold) -> Findings:
-    """Code that fails on a few rows may need the whole batch. If it refuses that too, training will say why."""
+    """Code that fails on a few rows may need the whole batch."""
     for is_cut_down in (True, False):
         findings = Findings()
         try:
@@ -72,7 +76,9 @@ def _rehearse(fold: Fold) -> Findings:
         except Exception as error:
             if findings.refusal:
                 break
-            if not isinstance(error, InputError):
+            if isinstance(error, InputError | _FailsAnyway):
+                findings.notes.append("The rehearsal could not check this trial, whose code fails on its first batch.")
+            else:
                 findings.could_not_check(
                     f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200].rstrip('.')}"
                 )
@@ -83,9 +89,12 @@ def _compare(fold: Fold, findings: Findings, *, is_cut_down: bool) -> None:
     model = fold.build_model()
     is_compiled = _run_uncompiled(model, findings)
     model_state.check_as_built(fold.trial, model, findings)
-    plain, batch = PlainModel(fold, model), sample_batch(fold, *(_size(fold, model) if is_cut_down else _WHOLE_BATCH))
+    plain, batch = PlainModel(fold, model), sample_batch(fold, _size(fold, model) if is_cut_down else None)
     shard = batch.shards[0]._replace(shards_in_batch=1)
-    expected = watched_step(plain, shard, findings)
+    try:
+        expected = watched_step(plain, shard, findings)
+    except Exception as error:
+        raise _FailsAnyway from error
     model_state.check_buffers(plain, expected, findings)
     scored = batch.for_evaluation()
     watched_step(plain, scored.whole._replace(rows=scored.whole.rows[: _SMALL_MODEL[1]]), findings)

@@ -53,7 +53,7 @@ def test_every_shipped_config_passes(lab, config):
     trial = ["--trial", 1]
     done = lab.command("verify", *filter(None, [config]), *trial, "--threads", "1,3", "--json", hook=briefly)
     assert done.json["ok"]
-    assert not any("1 shard" in warning for warning in done.json["warnings"])
+    assert done.json["warnings"] == []
 
 
 @pytest.mark.parametrize("fault", FAULTS)

@@ -118,6 +118,10 @@ RELEASED = {
 }
 
 CASES = RELEASED | {
+    "a mask of booleans": (
+        blobs(96, (5, 6)) | {"padding": np.arange(5) > np.arange(96)[:, None] % 3},
+        {"model": part("traps:Attending"), "data.inputs": ["x", "padding"], "data.input_types": {"padding": "bool"}},
+    ),
     "extra state": (None, {"model": part("traps:Tempered")}),
     "complex128": (None, {"model": part("traps:Spectral"), "train.precision": "float64"}),
     "a sparse buffer": (None, {"model": part("traps:Graph")}),

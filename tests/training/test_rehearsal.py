@@ -8,6 +8,7 @@ from tests.support.lab import blobs, part
 X, Y = blobs()["x"], blobs()["y"]
 VALUES, TWO = {"x": X, "y": X[:, 0] * 1.5}, {"x": X, "y": Y % 2}
 OWN_LOSS = {"loss": {"name": "model", "args": {"targets_as": "y"}}}
+PADDED = blobs(96, (5, 6)) | {"padding": np.arange(5) > Y[:, None]}
 UNSPLIT = {"train.shard_size": 16}
 
 
@@ -54,6 +55,13 @@ WARNED = {
         "{signal: float}",
     ),
     "targets beyond float32": ({"x": X, "y": X[:, 0].astype(float) + 7e7}, {}, "data.normalize_targets"),
+    "a mask as floats": (PADDED, model("Attending") | {"data.inputs": ["x", "padding"]}, "{padding: bool}"),
+    "ordinal logits": (None, model("Base", outputs=2) | loss("ordinal") | {"metrics": []}, "2 outputs for 3 classes"),
+    "labels taken for values": (
+        None,
+        model("ending_in", end="sigmoid", outputs=1) | loss("bce") | {"data": {"dataset": part("traps:float_labels")}},
+        "Set data.task to classification",
+    ),
     "a placeholder": (None, {"model": {"name": part("traps:Base")}, "data.cache": "${cache}"}, "${cache}"),
 }
 SILENT = {
@@ -62,6 +70,7 @@ SILENT = {
     "a buffer, unsplit": (None, model("Usage") | UNSPLIT),
     "a small float64 buffer": (None, model("Offset", offset=0.1)),
     "all pairs, unsplit": (VALUES, loss("pairwise") | UNSPLIT | {"evaluation.shard_size": 64}),
+    "a mask": (PADDED, model("Attending") | {"data.inputs": ["x", "padding"], "data.input_types": {"padding": "bool"}}),
     "a transformer": (blobs(96, (5, 6)), {"model": part("models:Transformer")}),
 }
 

@@ -13,25 +13,27 @@ from parallel_trainer.data.preprocessing.table_encoding import Encoding
 from parallel_trainer.data.user_batches import as_pair
 from parallel_trainer.nested import map_leaves
 
+_DTYPES = {"integer": torch.int64, "bool": torch.bool}
+
 
 @dataclass(frozen=True)
 class Assembly:
-    """For each input its name and whether the model gets it as floats; and their keywords, if they have any."""
+    """For each input its name and its type, as in `data.input_types`; and their keywords, if they have any."""
 
     names: list[str]
-    floats: list[bool]
+    types: Sequence[str]
     keywords: list[str] | None
 
     def inputs(
         self, arrays: list[np.ndarray], scalings: Sequence[Scaling | Encoding | None], dtype: torch.dtype
     ) -> Any:
         tensors = []
-        for is_float, array, scaling in zip(self.floats, arrays, scalings, strict=False):
+        for kind, array, scaling in zip(self.types, arrays, scalings, strict=False):
             array = scaling.apply(array) if scaling else array
             if isinstance(scaling, Scaling) and scaling.lengths:
                 array[np.arange(array.shape[1]) >= arrays[self.names.index(scaling.lengths)][:, None]] = 0
             # Copied even when the type is right, into memory that torch aligns alike in every process.
-            tensors.append(torch.from_numpy(array).to(dtype if is_float else torch.int64, copy=True))
+            tensors.append(torch.from_numpy(array).to(_DTYPES.get(kind, dtype), copy=True))
         if self.keywords:
             return dict(zip(self.keywords, tensors, strict=True))
         return tensors[0] if len(tensors) == 1 else tuple(tensors)

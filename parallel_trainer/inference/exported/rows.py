@@ -59,7 +59,7 @@ class Rows:
         if not entries:
             return self._from_dataset(rows, dtype)
         keywords = [entry["keyword"] for entry in entries] if "keyword" in entries[0] else None
-        assembly = Assembly([e["name"] for e in entries], [e["type"] == "float" for e in entries], keywords)
+        assembly = Assembly([e["name"] for e in entries], [e["type"] for e in entries], keywords)
         inputs = assembly.inputs([array[rows] for array in self._arrays], list(map(from_entry, entries)), dtype)
         if self._collate is None:
             return inputs

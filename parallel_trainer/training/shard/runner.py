@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
@@ -141,6 +142,8 @@ class ShardRunner:
             error.add_note(f"Raised in {shard}.")
             if trial.config.train.channels_last and "view size is not compatible" in str(error):
                 error.add_note("Use .reshape in place of .view, or set train.channels_last to false.")
+            if re.search("desired output type Long|Found dtype Long but expected", str(error)):
+                error.add_note("Class indices are integers. For the labels as floats, set data.encode_labels to false.")
             raise
         flat_model.refuse_writes(versions, "The forward pass")
 

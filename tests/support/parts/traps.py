@@ -115,6 +115,15 @@ class TwoInputs(Base):
         return self.head(torch.cat([signal, age], 1))
 
 
+class Attending(Base):
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(6, 1, batch_first=True)
+
+    def forward(self, x, padding):
+        return self.head(self.attention(x, x, x, key_padding_mask=padding)[0][:, 0])
+
+
 class Tempered(Base):
     temperature = 2.0
 
@@ -198,6 +207,14 @@ def hinge(output, target):
 
 def bce(output, target):
     return F.binary_cross_entropy(output, target.to(output))
+
+
+def ordinal(output, target):
+    return F.binary_cross_entropy_with_logits(output, (target[:, None] > torch.arange(2)).to(output))
+
+
+def float_labels():
+    return torch.utils.data.TensorDataset(torch.randn(96, 6), torch.arange(96.0) % 2)
 
 
 def pairwise(output, target):
