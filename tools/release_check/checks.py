@@ -22,6 +22,8 @@ Settings = dict[str, Any]
 
 # For each result that docs/upgrading.md lists as corrected: the settings with which the release gives today's.
 CORRECTED: dict[str, Settings] = {"built-in resnet": {"train.channels_last": False}}
+# Where no setting makes it: the fields that it got wrong. It counted this Dataset's classes in the first item alone.
+CORRECTED_FIELDS = {"ragged outputs": ("json/classes", "json/outputs", "h5/classes")}
 
 _CNN = {"model": part("models:cnn")}
 _GRID = {"grid": {"optimizer.lr": [0.01, 0.03], "seed": [1, 2]}}
@@ -171,9 +173,13 @@ def _result(folder: Path, answer: Any) -> dict[str, Any]:
 
 
 def _training(
-    data: Any, settings: Settings, *words: Any, released: Settings | None = None
+    data: Any, settings: Settings, *words: Any, released: Settings | None = None, fields: tuple[str, ...] = ()
 ) -> Callable[[Pair], list[str]]:
-    return lambda pair: training(pair, data, settings, *words or ("train", "--threads", 1), released=released)
+    def check(pair: Pair) -> list[str]:
+        found = training(pair, data, settings, *words or ("train", "--threads", 1), released=released)
+        return [line for line in found if not line.partition(": ")[0].endswith(fields)]
+
+    return check
 
 
 CHECKS: dict[str, Callable[[Pair], list[str]]] = {
@@ -200,5 +206,8 @@ CHECKS: dict[str, Callable[[Pair], list[str]]] = {
         f"recipe: {name}": functools.partial(shipped_config, config=f"{name}.yaml", epochs=epochs)
         for name, epochs in _RECIPES.items()
     },
-    **{f"case: {name}": _training(*case, released=CORRECTED.get(name)) for name, case in RELEASED.items()},
+    **{
+        f"case: {name}": _training(*case, released=CORRECTED.get(name), fields=CORRECTED_FIELDS.get(name, ()))
+        for name, case in RELEASED.items()
+    },
 }
