@@ -46,7 +46,8 @@ def run(scratch: Path, repeats: int) -> None:
 
     rows = []
     for title, command in COMMANDS.items():
+        is_short = "--fresh" not in command[0]  # and so needs more repeats to rise above the noise
         contenders = {name: functools.partial(timed, tree, *command) for name, tree in trees.items()}
-        old, new = (figures["seconds"] for figures in in_turn(contenders, repeats).values())
+        old, new = (figures["seconds"] for figures in in_turn(contenders, repeats * (5 if is_short else 1)).values())
         rows.append([title, f"{old:.3f} s", f"{new:.3f} s", f"{new / old:.2f}"])
     print_table(["Whole process", *trees, "Ratio"], rows)
