@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install train test lint format benchmark chaos examples gpu-check portable-check release-check
+.PHONY: install train test pytest lint format benchmark chaos examples gpu-check portable-check release-check
 
 install: $(INSTALLED)
 
@@ -14,7 +14,10 @@ $(INSTALLED): pyproject.toml constraints.txt
 train: install
 	$(BIN)/python cli.py train --fold 3 --threads 8
 
-test: lint
+test: install
+	$(MAKE) --no-print-directory --jobs 2 --output-sync lint pytest
+
+pytest: install
 	$(BIN)/pytest --quiet --numprocesses 2
 
 lint: install

@@ -24,9 +24,6 @@ def corrections(experiment: Experiment) -> list[str]:
             found.append(f"trained code that is now refused ({findings.refusal[0]})")
     if experiment.diverts_convolutions:
         found.append("could corrupt the gradients of this model's strided 1×1 convolutions")
-    split = experiment.trials[1].config.split
-    if experiment.splits.is_ordered and (split.inner or split.nested):
-        found.append("drew the splits within these folds without regard to time")
     return list(dict.fromkeys(found))
 
 
@@ -38,12 +35,10 @@ def _of_fold(fold: Fold) -> Iterator[str]:
         yield "swapped the arguments of a loss or metric that takes the targets first"
     if config.chooses_epoch and config.train.epochs % config.evaluation.every:
         yield "never took the last epoch for the best"
-    is_dataset = isinstance(trial.source, DatasetSource)
-    if is_dataset and (trial.source.warnings or trial.source.description.listed_strata is not None):
+    dataset = trial.source if isinstance(trial.source, DatasetSource) else None
+    if dataset and (dataset.warnings or dataset.description.listed_strata is not None):
         yield "took the classes from a list that the Dataset's items contradict"
-    if Reseeder(trial.transform).reaches_inside or (
-        isinstance(trial.source, DatasetSource) and trial.source.reseeds_inside
-    ):
+    if Reseeder(trial.transform).reaches_inside or (dataset and dataset.reseeds_inside):
         yield "left a generator inside the Dataset or the transform unseeded"
     if trial.scheduler is not None:
         with suppress(InputError):

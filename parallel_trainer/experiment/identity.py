@@ -24,7 +24,7 @@ from parallel_trainer.training.trial import Trial, default_arguments
 # Where things lie and what they are called, and settings that cannot move a bit.
 _LEFT_OUT: dict[str, Any] = {
     "data": Data.outside_the_experiment,
-    "split": {"path", "column"},
+    "split": {"path", "column", "ordered"},  # these count by the folds that they give
     "warm_start": {"path", "trial"},
     "strategy": True,  # it counts by the settings that it stands for
     "sequences": {"labels", "index", "validation", "catalogue"},

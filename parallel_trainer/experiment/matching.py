@@ -67,6 +67,9 @@ class Matcher:
         assert match is not None
         self._experiment.trials.update(match[0].trials)
         self._experiment.splits = folder.splits()  # scikit-learn's splitters change between its releases
+        for number, trial in self._experiment.trials.items():
+            if trial.config.model.returns is None and (returns := folder.config(number).model.returns):
+                self._experiment.update(number, "model", returns=returns)  # this time its rehearsal failed
         if "revision" in folder.record or not (faults := [*match[1], *corrections(self._experiment)]):
             return []
         return [

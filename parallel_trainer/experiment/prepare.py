@@ -111,9 +111,8 @@ def _choose_memory_formats(experiment: Experiment) -> None:
         if train.channels_last is not None:
             experiment.diverts_convolutions |= meets_fault and is_float32
             continue
-        experiment.update(
-            number, "train", channels_last=verdicts[key] == Verdict.WORKS or (meets_fault and not is_float32)
-        )
+        is_usable = verdicts[key] == Verdict.WORKS or (meets_fault and not is_float32)
+        experiment.update(number, "train", channels_last=is_usable)
         if meets_fault:
             experiment.meets_onednn_fault.add(number)
 

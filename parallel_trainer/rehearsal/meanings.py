@@ -69,8 +69,10 @@ def _check_broadcast(call: Call, rows: int, culprit: str, findings: Findings) ->
     """Find (N, 1) against (N,), which compares every row with every other."""
     if rows < 2 or not (call.name.endswith("_loss") or (call.shape or ())[:2] == (rows, rows)):
         return
-    for wide, made in call.arguments:
-        for narrow, other in call.arguments:
+    operands = call.arguments[:2] if call.name.endswith("_loss") else call.arguments
+    of_rows = [(tensor, lineage) for tensor, lineage in operands if lineage.from_inputs or lineage.from_target]
+    for wide, made in of_rows:
+        for narrow, other in of_rows:
             if wide.shape[:2] != (rows, 1) or narrow.ndim != wide.ndim - 1 or narrow.shape[:1] != (rows,):
                 continue
             if call.name in _TAKE_CLASSES or not (made.from_inputs or other.from_inputs):
@@ -109,7 +111,7 @@ def _check_class_indices(trial: Trial, calls: list[Call], findings: Findings) ->
     targets, data = trial.source.description.targets, trial.config.data
     if targets.task != "classification" or targets.shape or (trial.config.loss and trial.config.loss.name == "dice"):
         return
-    if not calls or any(call.name in _TAKE_CLASSES | _TAKE_INDICES or _indexes(call) for call in calls):
+    if not calls or any(map(_takes_classes, calls)):
         return
     is_declared = "encode_labels" in data.model_fields_set
     if targets.has_labels and isinstance(trial.source, ArraySource) and not is_declared:
@@ -136,7 +138,8 @@ def _check_task(trial: Trial, calls: list[Call], output: Any, findings: Findings
             )
     elif targets.classes and not targets.shape and isinstance(output, Tensor) and output.ndim == 2:
         width, classes = output.shape[1], len(targets.classes)
-        if (1 < width < classes) or (width == 1 and classes > 2) or (calls and not losses and width > classes):
+        is_embedding = calls and width > classes and not any(map(_takes_classes, calls))
+        if (width < classes and (width, classes) != (1, 2)) or is_embedding:
             findings.warn(
                 f"The model gives {counted(width, 'output')} for {classes} classes, so the labels and probabilities "
                 "that are made of them are wrong. If they are ordinal logits or an embedding, set data.task to "
@@ -144,8 +147,9 @@ def _check_task(trial: Trial, calls: list[Call], output: Any, findings: Findings
             )
 
 
-def _indexes(call: Call) -> bool:
-    return call.name == "__getitem__" and any(lineage.kind == Kind.TARGET for _, lineage in call.arguments[1:])
+def _takes_classes(call: Call) -> bool:
+    is_index = call.name == "__getitem__" and any(lineage.kind == Kind.TARGET for _, lineage in call.arguments[1:])
+    return is_index or call.name in _TAKE_CLASSES | _TAKE_INDICES
 
 
 def _regresses(call: Call) -> bool:

@@ -79,9 +79,8 @@ def _rehearse(fold: Fold) -> Findings:
             if isinstance(error, InputError | _FailsAnyway):
                 findings.notes.append("The rehearsal could not check this trial, whose code fails on its first batch.")
             else:
-                findings.could_not_check(
-                    f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200].rstrip('.')}"
-                )
+                first_line = str(error).partition("\n")[0]
+                findings.could_not_check(f"{type(error).__name__}: {first_line[:200].rstrip('.')}")
     return findings
 
 

@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 from scipy.special import softmax
 
+from parallel_trainer.inference import export
 from tests.support.lab import PARTS, blobs, part, read_h5
 
 X, Y = blobs().values()
@@ -132,10 +133,14 @@ print(json.dumps(answers))
 
 
 def test_exported_models_predict_alike_without_this_package(lab):
+    def without_proof():
+        """It would start an interpreter for each export. One checks them all below."""
+        export.prove = lambda saved, output: None
+
     for name, (data, settings) in EXPORTS.items():
         np.savez(lab.path / f"{name}.npz", **data)
         run = lab.sweep("--folds", "1-2", settings={"data.path": f"{name}.npz", **settings}).run
-        lab.command("export", run, "--output", name)
+        lab.command("export", run, "--output", name, hook=without_proof)
         lab.command("predict", run, f"{name}.npz", "--output", f"{name}.h5")
         shutil.rmtree(run)
     for name, (predictions, probabilities) in json.loads(lab.python("-c", PLAIN_PYTORCH, *EXPORTS).stdout).items():

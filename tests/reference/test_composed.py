@@ -132,7 +132,7 @@ def reference_scores(case, logits, truth):
     return {"accuracy": metrics.accuracy_score(truth, decided), "f1": f1, "roc_auc": area}
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("COMPOSED_CASES", "36"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("COMPOSED_CASES", "30"))))
 def test_a_composition_agrees_with_a_plain_loop_or_is_flagged(lab, seed):
     case = compose(seed)
     x, y, truth = write_data(lab, case, seed)

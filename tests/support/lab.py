@@ -4,6 +4,7 @@ A command is forked from the test's process into a session of its own. A `hook` 
 patches reaches the coordinator and all its workers. Every command is checked to leave no process behind.
 """
 
+import gc
 import itertools
 import json
 import os
@@ -159,6 +160,7 @@ class Running:
         with self._out.open("w") as out, self._err.open("w") as err:
             self.pid = os.fork()
             if self.pid == 0:
+                gc.freeze()  # or a collection would copy every page that the test's process has touched
                 self._become(arguments, out, err, hook)
         wait_for(lambda: os.getsid(self.pid) == self.pid)
 

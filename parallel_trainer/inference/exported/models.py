@@ -32,6 +32,8 @@ from parallel_trainer.training.model.saved_state import cast, from_stored, is_de
 
 Function = Callable[..., Any]
 
+_OPTIONAL = {"images": None, "sequences": None, "target_scaling": None, "per_step_outputs": False}  # in format 1
+
 
 class ExportedModels:
     def __init__(self, folder: Path) -> None:
@@ -42,7 +44,7 @@ class ExportedModels:
         return dict(json.loads((self._folder / "export.json").read_bytes()))
 
     def preprocessing(self, fold: int | str) -> dict[str, Any]:
-        return dict(json.loads((self._folder / f"fold-{fold}" / "preprocessing.json").read_bytes()))
+        return {**_OPTIONAL, **json.loads((self._folder / f"fold-{fold}" / "preprocessing.json").read_bytes())}
 
     def load(self, fold: int | str, model: nn.Module | None) -> nn.Module:
         preprocessing = self.preprocessing(fold)
