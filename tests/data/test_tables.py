@@ -219,7 +219,8 @@ def test_a_table_keeps_the_promise_and_its_models_predict_anywhere(lab):
     predicted = read_h5(lab.path / "out.h5")
     assert predicted["ids"].tolist() == [b"0000", b"0001", b"0002", b"0003"]
     lab.command("export", done.run, "--output", "exported")
-    exported = runpy.run_path(str(lab.path / "exported/load.py"))["predict"](new)[0]
+    with pytest.warns(UserWarning, match='"moon"'):
+        exported = runpy.run_path(str(lab.path / "exported/load.py"))["predict"](new)[0]
     np.testing.assert_allclose(exported, predicted["predictions"], rtol=1e-5)
     columns = json.loads((lab.path / "exported/fold-1/preprocessing.json").read_text())["inputs"][0]["columns"]
     assert columns[1] == {"name": "place", "categories": ["", "=shore", "hill", "wood"], "unseen": []}

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -43,15 +43,7 @@ class Rows:
             self._arrays = _read(given[0], manifest)
         else:
             self._arrays = _from_memory(given, entries, manifest) if entries else []
-        for entry, array, shape in zip(entries, self._arrays, preprocessing["input_shapes"], strict=False):
-            free = int(any(other["name"] == entry["name"] + LENGTHS for other in entries))
-            if (
-                "columns" not in entry
-                and not preprocessing["sequences"]
-                and list(array.shape[1 + free :]) != shape[free:]
-            ):
-                message = f'Rows of "{entry["name"]}" have the shape {array.shape[1:]}, but in training {tuple(shape)}.'
-                raise InputError(f"{message} Prepare both in the same way.")
+        _warn(_other_shapes(self._arrays, preprocessing))
         self.count = len((self._arrays or given)[0])
 
     def inputs(self, rows: np.ndarray, preprocessing: dict[str, Any]) -> Any:
@@ -150,10 +142,18 @@ def _matrix(table: Table, entry: Entry) -> np.ndarray:
     return matrix
 
 
+def _other_shapes(arrays: list[np.ndarray], preprocessing: dict[str, Any]) -> Iterator[str]:
+    entries = [] if preprocessing["sequences"] else preprocessing["inputs"]
+    for entry, array, shape in zip(entries, arrays, preprocessing["input_shapes"], strict=False):
+        free = int(any(other["name"] == entry["name"] + LENGTHS for other in entries))  # an axis of any length
+        if "columns" not in entry and list(array.shape[1 + free :]) != shape[free:]:
+            yield f'Rows of "{entry["name"]}" have the shape {array.shape[1:]}, but had {tuple(shape)} in training.'
+
+
 def _are_numbers(row: Any) -> bool:
     return isinstance(row, int | float) or (isinstance(row, list) and all(map(_are_numbers, row)))
 
 
-def _warn(remarks: list[str]) -> None:
+def _warn(remarks: Iterable[str]) -> None:
     for remark in remarks:
         warnings.warn(remark, stacklevel=2)
