@@ -3,6 +3,8 @@
 Torch is imported where it is used, since a Dask worker loads this module and must not load torch.
 """
 
+import os
+import sys
 from collections.abc import Callable, MutableMapping, Sequence
 from importlib import metadata
 from pathlib import Path
@@ -87,6 +89,31 @@ def fused_step(rule: str) -> Callable[..., None]:
     import torch
 
     return getattr(torch, f"_fused_{rule}_")
+
+
+def use_deterministic_algorithms() -> None:
+    """As torch's function of this name, which spends seconds on importing the compiler's settings."""
+    import torch
+
+    os.environ["TORCHINDUCTOR_DETERMINISTIC"] = "1"
+    if "torch._inductor.config" in sys.modules:
+        torch.use_deterministic_algorithms(True)
+    else:
+        torch._C._set_deterministic_algorithms(True)
+
+
+def on_cuda_out_of_memory(observer: Callable[..., None]) -> None:
+    """Have torch call `observer(device, nbytes, …)` before it raises its own error."""
+    import torch
+
+    torch._C._cuda_attach_out_of_memory_observer(observer)  # type: ignore[attr-defined]
+
+
+def set_allocator_settings(settings: str) -> None:
+    """Take settings in the form of PYTORCH_ALLOC_CONF, for the GPU memory that is allocated from now on."""
+    import torch
+
+    torch._C._accelerator_setAllocatorSettings(settings)
 
 
 def release_cuda_ipc_counter(handle: Any, offset: int) -> None:

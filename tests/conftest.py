@@ -2,11 +2,13 @@ import os
 
 from parallel_trainer.environment import PINNED
 
-os.environ.update(PINNED)  # before torch loads: the tests fork, so this process must never start math threads
+# Before torch loads: the tests fork, so this process must start neither math threads nor CUDA.
+os.environ.update(PINNED, PYTORCH_NVML_BASED_CUDA_CHECK="1")
 
 import pytest
 from hypothesis import settings
 
+from tests.support import cheap_forks
 from tests.support.lab import Lab
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
@@ -15,5 +17,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture
 def lab(tmp_path):
+    cheap_forks.warm_up()
+    cheap_forks.use_huge_pages()
     with Lab(tmp_path) as lab:
         yield lab

@@ -8,7 +8,14 @@ from typing import Any, TypedDict
 from parallel_trainer.api.objects import Objects, PathLike, config_file
 from parallel_trainer.config.loading import check_config
 from parallel_trainer.interface.events import Callback, Emit, Event, Message, Notice, call_back
-from parallel_trainer.interface.requests import FoldLabel, ModelRequest, TrainRequest, checked_threads, train_request
+from parallel_trainer.interface.requests import (
+    FoldLabel,
+    ModelRequest,
+    TrainRequest,
+    checked_gpus,
+    checked_threads,
+    train_request,
+)
 from parallel_trainer.interface.results import RunResult
 from parallel_trainer.terminal.progress import Display
 
@@ -81,12 +88,19 @@ def _overrides(options: ExperimentOptions, objects: Objects) -> dict[str, Any]:
 
 
 def model_request(
-    run: Run, fold: FoldLabel | None, trial: int | None, threads: int | None, settings: Mapping[str, Any] | None
+    run: Run,
+    fold: FoldLabel | None,
+    trial: int | None,
+    threads: int | None,
+    settings: Mapping[str, Any] | None,
+    gpus: Gpus = None,
 ) -> ModelRequest:
     objects, settings = Objects(), dict(settings or {})
     overrides = objects.arrays(settings.pop("data")) if "data" in settings else {}
     overrides |= objects.plain(settings)
-    return ModelRequest(run_path(run), fold, trial, checked_threads(threads), overrides, objects.named)
+    return ModelRequest(
+        run_path(run), fold, trial, checked_threads(threads), overrides, objects.named, checked_gpus(gpus)
+    )
 
 
 def run_path(run: Run) -> Path:

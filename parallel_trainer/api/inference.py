@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from parallel_trainer import operations
-from parallel_trainer.api.arguments import Run, model_request
+from parallel_trainer.api.arguments import Gpus, Run, model_request
 from parallel_trainer.api.objects import PathLike, inputs_by_name, new_rows
 from parallel_trainer.interface.requests import FoldLabel
 from parallel_trainer.interface.results import Predictions, RunResult
@@ -22,9 +22,10 @@ def test(
     trial: int | None = None,
     threads: int | None = None,
     set: Mapping[str, Any] | None = None,
+    gpus: Gpus = None,
 ) -> RunResult:
     """Score saved models on their held-out rows and the test set, or on `data`: a file, `(x, y)` or a mapping."""
-    request = model_request(run, fold, trial, threads, set)
+    request = model_request(run, fold, trial, threads, set, gpus)
     if isinstance(data, tuple):
         data = (*inputs_by_name(data[0]).values(), *data[1:])
     return call_in_subprocess(operations.test, (request, epoch, new_rows(data)), Display(), portable=request.portable)
@@ -39,9 +40,10 @@ def predict(
     trial: int | None = None,
     threads: int | None = None,
     set: Mapping[str, Any] | None = None,
+    gpus: Gpus = None,
 ) -> Predictions:
     """Predict `data` (a file, arrays, a DataFrame or a Dataset) with one fold's model or the mean of all."""
-    arguments = model_request(run, fold, trial, threads, set), new_rows(data), output and Path(output)
+    arguments = model_request(run, fold, trial, threads, set, gpus), new_rows(data), output and Path(output)
     return call_in_subprocess(operations.predict, arguments, Display(), portable=arguments[0].portable)
 
 

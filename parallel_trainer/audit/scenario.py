@@ -11,7 +11,8 @@ from typing import NamedTuple
 from parallel_trainer.audit.probe import Probe
 from parallel_trainer.audit.trace import Address, Paused, Trace, TracingEngine, digest
 from parallel_trainer.data.splitting.folds import pick_fold
-from parallel_trainer.engine.devices import Gpus, explain_gpu_error
+from parallel_trainer.engine.cuda.failures import explain_gpu_error
+from parallel_trainer.engine.devices import Gpus
 from parallel_trainer.engine.host import LocalHost
 from parallel_trainer.engine.local import LocalEngine
 from parallel_trainer.errors import InputError, TrainerError, TrainingError, picklable_error
@@ -106,7 +107,7 @@ def _train(context: Context, segment: Segment, folder: Path, detailed: bool, res
             os.kill(pids[0], signal.SIGKILL)
             to_kill = None
 
-    experiment = prepare(request.config, request.objects, result.warnings.append)
+    experiment = prepare(request.config, request.objects, result.warnings.append, context.gpus.first)
     job = Job(request.trials[0], pick_fold((request.folds or [1])[0], experiment.splits.count))
     check_fold(experiment.bare_fold(*job))
     result.notes = experiment.notes(job.trial)

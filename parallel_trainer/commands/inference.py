@@ -10,7 +10,7 @@ from parallel_trainer import operations
 from parallel_trainer.commands import options
 from parallel_trainer.commands.invoke import call
 from parallel_trainer.commands.output import Answer, answering
-from parallel_trainer.interface.requests import ModelRequest, checked_threads
+from parallel_trainer.interface.requests import ModelRequest, checked_gpus, checked_threads
 from parallel_trainer.text import counted, listing
 
 _fold = options.fold(None, "One fold's model, or `all` for the final model. Default: every finished fold.")
@@ -23,11 +23,12 @@ _fold = options.fold(None, "One fold's model, or `all` for the final model. Defa
 @click.option("--data", type=options.PATH, metavar="DATA", help="Score other rows, given as for predict.")
 @options.trial
 @options.threads
+@options.gpus
 @options.overrides
 @answering
-def test(epoch: Any, data: Path | None, threads: int | None, **choice: Any) -> Answer:
+def test(epoch: Any, data: Path | None, threads: int | None, gpus: str | None, **choice: Any) -> Answer:
     """Score saved models, without training."""
-    request = ModelRequest(threads=checked_threads(threads), **choice)
+    request = ModelRequest(threads=checked_threads(threads), gpus=checked_gpus(gpus), **choice)
 
     from parallel_trainer.terminal.results import run_text
 
@@ -43,15 +44,16 @@ def test(epoch: Any, data: Path | None, threads: int | None, **choice: Any) -> A
 @_fold
 @options.trial
 @options.threads
+@options.gpus
 @options.overrides
 @answering
-def predict(data: Path, output: Path, threads: int | None, **choice: Any) -> Answer:
+def predict(data: Path, output: Path, threads: int | None, gpus: str | None, **choice: Any) -> Answer:
     """Predict new rows with one fold's model, or the mean of all.
 
     DATA is a file or folder like the run's own. For a run with data.dataset, it is a Dataset named as
     file.py:callable, or a path that the run's own factory is given in place of its old one.
     """
-    request = ModelRequest(threads=checked_threads(threads), **choice)
+    request = ModelRequest(threads=checked_threads(threads), gpus=checked_gpus(gpus), **choice)
 
     result = call(operations.predict, request, data, output)
     models = f"the mean of folds {listing(result.folds)}" if len(result.folds) > 1 else f"fold {result.folds[0]}"

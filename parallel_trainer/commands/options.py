@@ -52,7 +52,7 @@ trial = click.option("--trial", type=int, metavar="N", help="Pick one of several
 threads = click.option(
     "--threads", "--workers", type=int, metavar="N", help="Worker processes. Default: the CPUs this process may use."
 )
-gpus = click.option("--gpus", metavar="0,1", help="GPUs to train on: 0,1 or 0-3 or all. By default a worker on each.")
+gpus = click.option("--gpus", metavar="0,1", help="GPUs to compute on: 0,1 or 0-3 or all. By default a worker on each.")
 expect = click.option(
     "--expect", metavar="FINGERPRINT", help="Exit with status 1 unless the fingerprint is this one, or begins so."
 )

@@ -1,6 +1,6 @@
 """The config's `sequences` section: recordings or videos, the windows cut from them, and how a model meets time."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -23,6 +23,9 @@ class Recordings(Section):
 
 
 class Sequences(Section):
+    files: ClassVar[set[str]] = {"labels", "index", "validation", "catalogue"}
+    """Keys that say where the training data lies. It counts by its values."""
+
     labels: str | None = Field(None, description="An HDF5 file with a dataset for each video of `data.path`.")
     index: str | None = Field(None, description="For LMDB: a copy without the images, which is scanned in its place.")
     label_count: Size | None = Field(None, description="For LMDB. Default: one more than the highest label id.")

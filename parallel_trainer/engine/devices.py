@@ -1,10 +1,10 @@
-"""GPUs: which ones a run uses, how a process is made deterministic on one, and what its failures mean.
+"""Which GPUs a run uses, and how a model gets onto one.
 
-A process that has used CUDA cannot be forked, so nothing here touches a GPU until `use_deterministic_gpu` is called.
+A process that has used CUDA cannot be forked, so nothing here touches a GPU until a model is built.
 """
 
+import ctypes
 import os
-import re
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -14,14 +14,17 @@ import torch
 import torch.multiprocessing
 from torch import Tensor, nn
 
+from parallel_trainer import private_api
+from parallel_trainer.engine.cuda import determinism
 from parallel_trainer.engine.portable_kernels import pin_portable_kernels
 from parallel_trainer.environment import usable_cpus
-from parallel_trainer.errors import InputError, TrainingError
+from parallel_trainer.errors import InputError
+from parallel_trainer.interface.requests import MAX_THREADS
 from parallel_trainer.text import counted, listing
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.model.flat_model import FlatModel
 
-_NO_KERNEL = re.compile(r"(.+?) does not have a deterministic implementation")
+_COMPUTE_MODE, _EXCLUSIVE_PROCESS = 20, 3  # as cuda.h numbers them
 
 
 class Gpus(NamedTuple):
@@ -29,21 +32,32 @@ class Gpus(NamedTuple):
 
     devices: Sequence[str] = ()
     platform: dict[str, str] = {}  # noqa: RUF012
+    exclusive: bool = False  # whether a GPU admits one process only
+
+    @property
+    def first(self) -> str | None:
+        return self.devices[0] if self.devices else None
 
     def workers(self, threads: int | None) -> int:
         """Return the number of workers: by default one for each GPU, or else for each CPU."""
-        return threads or len(self.devices) or usable_cpus()
+        return threads or len(self.devices) or min(usable_cpus(), MAX_THREADS)
 
     def for_workers(self, workers: int) -> list[str]:
         """Return each worker's device. They take turns, so that no GPU has two before all have one."""
         return [self.devices[worker % len(self.devices)] for worker in range(workers)] if self.devices else []
 
 
+class VisibleGpus(NamedTuple):
+    models: list[str]
+    exclusive: list[bool]
+    libraries: dict[str, str]  # and their settings, which move bits too
+
+
 def choose_gpus(wanted: Sequence[int] | Literal["all"] | None) -> Gpus:
     """Check `--gpus` against the GPUs that this process can see."""
     if wanted is None:
         return Gpus()
-    models, libraries = visible_gpus()
+    models, exclusive, libraries = visible_gpus()
     numbers = range(len(models)) if wanted == "all" else wanted
     if missing := [number for number in numbers if number >= len(models)]:
         raise InputError(
@@ -55,11 +69,11 @@ def choose_gpus(wanted: Sequence[int] | Literal["all"] | None) -> Gpus:
             f"--gpus mixes models ({listing(f'{number}: {models[number]}' for number in numbers)}), and each model "
             "gives other bits. List GPUs of one model."
         )
-    return Gpus([f"cuda:{number}" for number in numbers], {"gpu": models[numbers[0]], **libraries})
+    platform = {"gpu": models[numbers[0]], **libraries}
+    return Gpus([f"cuda:{number}" for number in numbers], platform, any(exclusive[number] for number in numbers))
 
 
-def visible_gpus() -> tuple[list[str], dict[str, str]]:
-    """Return the model of each visible GPU, and the libraries and settings that move their bits."""
+def visible_gpus() -> VisibleGpus:
     if torch.version.cuda is None:
         raise InputError(
             f"--gpus needs CUDA, and torch {torch.__version__} was built without it. "
@@ -77,26 +91,6 @@ def visible_gpus() -> tuple[list[str], dict[str, str]]:
         ) from None
 
 
-def use_deterministic_gpu(device: torch.device) -> None:
-    """Make `device` this process's GPU, with deterministic kernels only. It undoes what a model's file has set."""
-    if device.type != "cuda":
-        return
-    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-    torch.cuda.set_device(device)
-    torch.cuda.init()  # from here on, addresses seed its generator too
-    torch.use_deterministic_algorithms(True)
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    torch.backends.cudnn.benchmark = False
-    torch.backends.cudnn.deterministic = True
-    torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = True, False  # PyTorch's defaults
-
-
-def synchronize(device: torch.device) -> None:
-    """Wait until the device has done all that this process asked of it, so that another may read the results."""
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-
-
 def build_flat_model(
     fold: Fold,
     device: str | None,
@@ -105,12 +99,28 @@ def build_flat_model(
     *,
     publish: bool = True,
 ) -> FlatModel:
-    """Build the model on the CPU. On a `device`, its weights are new memory, or those that `open_weights` gives."""
+    """Build and `flatten` the model. The process is set up after the factory too, which may have changed that."""
+    if device is not None:
+        determinism.use_deterministic_gpu(torch.device(device))  # for a factory that draws on the GPU
     model = fold.build_model()
     pin_portable_kernels()
+    if device is not None:
+        determinism.use_deterministic_gpu(torch.device(device))
+    return flatten(fold, model, device, allocate, open_weights, publish=publish)
+
+
+def flatten(
+    fold: Fold,
+    model: nn.Module,
+    device: str | None,
+    allocate: Callable[[int], Tensor],
+    open_weights: Callable[[], Tensor] | None = None,
+    *,
+    publish: bool = True,
+) -> FlatModel:
+    """On a `device`, the weights are new memory, or those that `open_weights` gives."""
     if device is None:
         return FlatModel(model, fold.trial.dtype, allocate, publish=publish)
-    use_deterministic_gpu(torch.device(device))
     if fold.trial.loss_module is not None:
         fold.trial.loss_module.to(device)
     # cuDNN would move a recurrent layer's weights out of the flat vector. It copies them for each call instead.
@@ -120,38 +130,36 @@ def build_flat_model(
             module.flatten_parameters = lambda: None  # type: ignore[method-assign]
 
     def on_device(nbytes: int) -> Tensor:
-        return open_weights() if open_weights else torch.zeros(nbytes, dtype=torch.uint8, device=device)
+        return open_weights() if open_weights else shareable_zeros(nbytes, torch.uint8, device)
 
     return FlatModel(model, fold.trial.dtype, allocate, publish=publish, on_device=on_device)
 
 
-def explain_gpu_error(error: Exception) -> Exception:
-    """Return an error that names the cure for a GPU's usual failures, or else `error` itself."""
-    # A built-in loss turns its kernel's error into one about shapes, so look behind it too.
-    for cause in filter(None, (error, error.__context__)):
-        where = "".join(f"\n{note}" for note in getattr(error, "__notes__", ()))
-        if isinstance(cause, torch.OutOfMemoryError):
-            return TrainingError(
-                f"The GPU ran out of memory: {'. '.join(str(cause).split('. ')[:2]).rstrip('.')}.{where}\n"
-                "Lower train.shard_size (or evaluation.shard_size, in evaluation), or put fewer workers on each GPU "
-                "with --threads."
-            )
-        if isinstance(cause, RuntimeError) and (found := _NO_KERNEL.match(str(cause))):
-            return InputError(
-                f"{found[1]} has no deterministic kernel on the GPU, so the result could not be repeated.{where}\n"
-                "Replace the operation (the documentation of torch.use_deterministic_algorithms lists them), or "
-                "train without --gpus.",
-                "model",
-            )
-    return error
+def shareable_zeros(size: int, dtype: torch.dtype, device: str) -> Tensor:
+    """Return memory that a worker can open. For an expandable segment it would need a right that containers refuse."""
+    settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
+    if "expandable_segments:True" not in settings.replace(" ", ""):
+        return torch.zeros(size, dtype=dtype, device=device)
+    private_api.set_allocator_settings("expandable_segments:False")
+    try:
+        return torch.zeros(size, dtype=dtype, device=device)
+    finally:
+        private_api.set_allocator_settings(settings)
 
 
-def _query_gpus() -> tuple[list[str], dict[str, str]]:
+def _query_gpus() -> VisibleGpus:
     torch.cuda.init()  # raises if there is no GPU
-    found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    numbers = range(torch.cuda.device_count())
     # Random streams depend on the number of multiprocessors, in which slices of one card differ.
-    models = [f"{gpu.name}, {gpu.multi_processor_count} SMs" for gpu in found]
-    return models, {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version()), "tf32": "cudnn only"}
+    models = [f"{gpu.name}, {gpu.multi_processor_count} SMs" for gpu in map(torch.cuda.get_device_properties, numbers)]
+    return VisibleGpus(models, list(map(_is_exclusive, numbers)), determinism.library_settings())
+
+
+def _is_exclusive(number: int) -> bool:
+    """Torch does not tell a GPU's compute mode, so ask the driver."""
+    mode = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDeviceGetAttribute(ctypes.byref(mode), _COMPUTE_MODE, number)
+    return mode.value == _EXCLUSIVE_PROCESS
 
 
 def _visibility() -> str:

@@ -1,8 +1,6 @@
 """A round in one process: the reference, and what `--debug` and a single worker use."""
 
-import itertools
-import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -23,7 +21,7 @@ class InlineEngine:
     def gradients(self, round_: Round, upcoming: Round) -> list[GradientSum]:
         self._runner.reader.expect(shard for batch in (*round_, *upcoming) for shard in batch)
         self._vectors.release_all()
-        return [self._runner.sums(batch, len(batch))[0] for batch in round_]
+        return [node for _, node in self._runner.sums([shard for batch in round_ for shard in batch])]
 
     def evaluate(self, shards: Sequence[Shard]) -> list[Scored]:
         return [self._runner.evaluate(shard) for shard in shards]
@@ -35,10 +33,3 @@ class InlineEngine:
 def share(shards: Sequence[Shard], index: int, count: int) -> Sequence[Shard]:
     """Return the run of neighbouring shards that falls to one of `count` workers."""
     return shards[len(shards) * index // count : len(shards) * (index + 1) // count]
-
-
-def run_sums(runner: ShardRunner, shards: Sequence[Shard]) -> Iterator[tuple[int, GradientSum]]:
-    """Compute a run of shards, which may span batches. Yield its nodes of the tree, each with its batch."""
-    for (batch, leaves), run in itertools.groupby(shards, operator.attrgetter("batch", "shards_in_batch")):
-        for node in runner.sums(run, leaves):
-            yield batch, node

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
-from parallel_trainer.engine.devices import explain_gpu_error
+from parallel_trainer.engine.cuda.failures import explain_gpu_error
 from parallel_trainer.engine.distributed.engine import DistributedEngine
 from parallel_trainer.engine.distributed.transport import Ranks
 from parallel_trainer.engine.host import Host

@@ -29,11 +29,12 @@ class LocalExecutor:
         return self.resources.platform
 
     def train(self, plan: Plan, jobs: Sequence[Job]) -> Iterator[tuple[Job, Outcome]]:
-        ranks, useful = self.resources.ranks, {job: max_useful_workers(plan, job) for job in jobs}
+        ranks, gpus = self.resources.ranks, self.resources.gpus
+        useful = {job: 1 if gpus.exclusive and not ranks else max_useful_workers(plan, job) for job in jobs}
         if ranks is not None:
             ranks.send_objects(dict.fromkeys(ranks.others, plan.folder.path.absolute()))
         workers = self._count_workers(plan, list(useful.values()))
-        host = LocalHost(workers, StopRequest(), self.emit, self.resources.gpus.for_workers(workers))
+        host = LocalHost(workers, StopRequest(), self.emit, gpus.for_workers(workers))
         with ExitStack() as stack:
             if not plan.debug:
                 stack.enter_context(host.stop)
@@ -55,6 +56,13 @@ class LocalExecutor:
         else:
             offered = 1 if plan.debug else self.resources.gpus.workers(self.threads)
             used, noun = min(offered, sum(useful)), "workers"
+            if self.resources.gpus.exclusive and offered > (most := min(len(self.resources.gpus.devices), used)):
+                text = (
+                    f"Using {most} of {offered} workers: the GPUs are in exclusive mode, so each takes one process "
+                    "and a fold takes one GPU. To spread a fold over several, use torchrun."
+                )
+                self.emit(Notice(text))
+                return most
         if used < offered:
             text = (
                 f"Using {used} of {offered} {noun}: a round has {counted(max(useful), 'shard')}. "

@@ -49,7 +49,7 @@ def run_experiment(request: TrainRequest, emit: Emit) -> RunResult:
 
 def _run_here(request: TrainRequest, reporter: Reporter) -> RunResult:
     resources = local_resources(request.gpus)  # first, so that a refusal does not wait for the data
-    experiment = prepare(request.config, request.objects, reporter.warn)
+    experiment = prepare(request.config, request.objects, reporter.warn, resources.gpus.first)
     return _run(request, experiment, LocalExecutor(resources, request.threads, reporter.emit), reporter)
 
 

@@ -45,8 +45,8 @@ def prepare_on_every_rank(
     found: dict[str, Any] | TrainerError
     try:
         resources = local_resources(request.gpus)
-        _check_gpus(resources)
-        experiment = prepare(request.config, request.objects, warn)
+        device = _own_gpu(resources)
+        experiment = prepare(request.config, request.objects, warn, device)
         found = identity_of(experiment) | resources.platform
     except Exception as error:
         found = picklable_error(error)
@@ -59,8 +59,8 @@ def prepare_on_every_rank(
     if refusal is not None:
         raise refusal
     ranks.timeout_seconds = request.config.trials[0].workers.timeout_seconds
-    if resources.gpus.devices:
-        ranks.use_gpu(resources.gpus.devices[int(os.environ.get("LOCAL_RANK", 0))])
+    if device is not None:
+        ranks.use_gpu(device)
     return experiment, resources._replace(ranks=ranks)
 
 
@@ -86,13 +86,14 @@ def release_ranks(ranks: Ranks, outcome: RunResult | TrainerError) -> None:
             ranks.send_objects(dict.fromkeys(ranks.others, outcome))
 
 
-def _check_gpus(resources: Resources) -> None:
+def _own_gpu(resources: Resources) -> str | None:
     here, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), resources.gpus.devices
     if 0 < len(gpus) < here:
         raise InputError(
             f"torchrun started {here} ranks on this machine, but --gpus gives {counted(gpus, 'GPU')}, "
             "and NCCL needs one for each. Lower --nproc-per-node."
         )
+    return gpus[int(os.environ.get("LOCAL_RANK", 0))] if gpus else None
 
 
 def _first_mismatch(by_rank: list[Any]) -> TrainerError | None:

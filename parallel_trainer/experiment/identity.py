@@ -14,6 +14,7 @@ from parallel_trainer import user_code
 from parallel_trainer.config.data import Data
 from parallel_trainer.config.keys import flatten
 from parallel_trainer.config.sections import is_object
+from parallel_trainer.config.sequences import Sequences
 from parallel_trainer.data.arrays import values_digest
 from parallel_trainer.experiment.prepare import Experiment
 from parallel_trainer.parts.object_digest import object_digest
@@ -27,7 +28,7 @@ _LEFT_OUT: dict[str, Any] = {
     "split": {"path", "column", "ordered"},  # these count by the folds that they give
     "warm_start": {"path", "trial"},
     "strategy": True,  # it counts by the settings that it stands for
-    "sequences": {"labels", "index", "validation", "catalogue"},
+    "sequences": Sequences.files,
     "checkpoint": True,
     "workers": True,
     "logging": True,

@@ -19,7 +19,7 @@ from parallel_trainer.runs import data_digests, kept_warnings
 from parallel_trainer.runs.array_files import write_splits
 from parallel_trainer.runs.atomic import write_text
 from parallel_trainer.runs.checkpoint import Checkpoints
-from parallel_trainer.runs.code_copies import copy_late_imports, copy_name, write_code
+from parallel_trainer.runs.code_copies import copy_late_imports, copy_name, module_file, write_code
 from parallel_trainer.runs.folder import FORMAT, RunFolder
 from parallel_trainer.runs.placement import Placement
 from parallel_trainer.runs.provenance import git_state, package_changes, surroundings
@@ -162,10 +162,7 @@ def _copy_inputs(folder: RunFolder, experiment: Experiment) -> Inputs:
     """Copy the config and the user's code as they were given, and return the record's entries for them."""
     file, loader = experiment.checked.file, experiment.loader
     write_text(folder.path / "config.yaml", file.text)
-    names = {
-        path: module.replace(".", "/") + ("/__init__.py" if path.name == "__init__.py" else ".py")
-        for path, module in loader.user_modules.items()
-    }
+    names = {path: module_file(path, module) for path, module in loader.user_modules.items()}
     names |= {path: copy_name(path, module) for path, module in loader.lazy_modules.items()}
     code = write_code(folder, names, loader.files)
     return {"config_folder": str(file.folder), "overrides": dict(experiment.checked.overrides), "code": code}

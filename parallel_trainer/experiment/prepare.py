@@ -63,7 +63,10 @@ class Experiment:
         return [*assumptions(trial), *ordered * self.splits.is_ordered, *rehearsed]
 
 
-def prepare(checked: CheckedConfig, objects: Mapping[str, Any], warn: Callable[[str], None]) -> Experiment:
+def prepare(
+    checked: CheckedConfig, objects: Mapping[str, Any], warn: Callable[[str], None], gpu: str | None = None
+) -> Experiment:
+    """Code that fails on the CPU is rehearsed on `gpu`."""
     torch.set_num_threads(1)
     loader = PartLoader(checked.file.folder, objects)
     sources: dict[str, tuple[Source, Source | None]] = {}
@@ -91,7 +94,7 @@ def prepare(checked: CheckedConfig, objects: Mapping[str, Any], warn: Callable[[
     by_trial = {n: warm[repr(trial.config.warm_start)] for n, trial in trials.items() if trial.config.warm_start}
     experiment = Experiment(checked, loader, trials, splits, by_trial)
     _choose_memory_formats(experiment)
-    _rehearse(experiment)
+    _rehearse(experiment, gpu)
     loader.note_lazy_imports()
     _give_warnings(experiment, warn)
     return experiment
@@ -117,7 +120,7 @@ def _choose_memory_formats(experiment: Experiment) -> None:
             experiment.meets_onednn_fault.add(number)
 
 
-def _rehearse(experiment: Experiment) -> None:
+def _rehearse(experiment: Experiment, gpu: str | None) -> None:
     """Trials that differ only in how their weights are stepped share a rehearsal."""
     alike: dict[str, list[int]] = {}
     for number, trial in experiment.trials.items():
@@ -127,7 +130,7 @@ def _rehearse(experiment: Experiment) -> None:
             alike.setdefault(key, []).append(number)
     first_fold = next(fold for fold in experiment.splits.folds if fold != ALL)
     folds = [experiment.bare_fold(numbers[0], first_fold) for numbers in alike.values()]
-    for numbers, findings in zip(alike.values(), rehearse(folds), strict=True):
+    for numbers, findings in zip(alike.values(), rehearse(folds, gpu), strict=True):
         experiment.findings |= dict.fromkeys(numbers, findings)
     for number, trial in experiment.trials.items():
         if trial.config.model.returns is None and trial.config.data.task != "regression":

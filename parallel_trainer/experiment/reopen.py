@@ -16,6 +16,7 @@ from parallel_trainer.config.keys import with_settings
 from parallel_trainer.config.loading import CheckedConfig, ConfigFile
 from parallel_trainer.config.schema import Config, Logging
 from parallel_trainer.config.sections import Part, is_object
+from parallel_trainer.config.sequences import Sequences
 from parallel_trainer.config.trials import Sweep
 from parallel_trainer.data.loading import load_source
 from parallel_trainer.data.source import Source
@@ -35,7 +36,7 @@ from parallel_trainer.text import listing
 from parallel_trainer.training.trial import Trial, load_trial
 from parallel_trainer.user_code import user_file
 
-_SEQUENCE_PATHS = ("sequences.labels", "sequences.index", "sequences.validation", "sequences.catalogue")
+_SEQUENCE_PATHS = [f"sequences.{key}" for key in Sequences.files]
 
 
 class RecordedRun:

@@ -4,20 +4,20 @@ from pathlib import Path
 from typing import Any
 
 from parallel_trainer.config.sections import Part, is_object
+from parallel_trainer.config.sequences import Sequences
 from parallel_trainer.errors import InputError
 from parallel_trainer.inference.export_proof import prove
 from parallel_trainer.inference.export_runtime import PACKAGE, write_runtime
 from parallel_trainer.inference.saved_models import SavedModels
 from parallel_trainer.interface.events import Emit, Notice
 from parallel_trainer.interface.requests import ModelRequest
-from parallel_trainer.models.info import ModelInfo
+from parallel_trainer.models.info import stored_info
 from parallel_trainer.models.source_code import source_code
-from parallel_trainer.runs.atomic import write_bytes, write_json, write_text
+from parallel_trainer.runs.atomic import read_json, write_bytes, write_json, write_text
 from parallel_trainer.runs.code_copies import code_files
 from parallel_trainer.training.protocol import Subset
 
 _NOT_FOR_READING = {"path", "dataset", "collate", "transform", "cache"}
-_TRAINING_FILES = {"labels", "index", "validation", "catalogue"}
 
 
 def export_models(request: ModelRequest, output: Path, emit: Emit) -> Path:
@@ -57,7 +57,7 @@ def _manifest(saved: SavedModels) -> dict[str, Any]:
         "shard_size": config.evaluation.shard_size,
         "data": config.data.model_dump(mode="json", exclude=_NOT_FOR_READING, exclude_defaults=True),
         "sequences": config.sequences
-        and config.sequences.model_dump(mode="json", exclude=_TRAINING_FILES, exclude_defaults=True),
+        and config.sequences.model_dump(mode="json", exclude=Sequences.files, exclude_defaults=True),
     }
 
 
@@ -78,13 +78,9 @@ def _export_code(saved: SavedModels, output: Path) -> dict[str, Any]:
 
 
 def _built_in_as_code(saved: SavedModels) -> str:
-    config, known = saved.config, saved.preprocessing
-    targets, channels = known.targets, config.data.channels or "first"
-    steps = config.sequences is not None and not config.sequences.per_step
-    info = ModelInfo(
-        known.input_shapes, channels, targets.shape, targets.task, targets.classes, targets.outputs, "all", steps
-    )
-    return source_code(saved.loader.find(config.model, "model")(info, **config.model.args))
+    model, fold = saved.config.model, saved.models[0].fold
+    info = stored_info(read_json(saved.run.fold(saved.number, fold).preprocessing), fold.label)
+    return source_code(saved.loader.find(model, "model")(info, **model.args))
 
 
 def _reference(saved: SavedModels, part: Part) -> dict[str, Any]:

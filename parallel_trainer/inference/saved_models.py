@@ -14,6 +14,7 @@ from parallel_trainer.config.optimization import Optimizer
 from parallel_trainer.config.schema import Config
 from parallel_trainer.data.source import Source
 from parallel_trainer.data.splitting.folds import ALL, NO_ROWS, FoldId, FoldRows, pick_fold
+from parallel_trainer.engine.devices import choose_gpus
 from parallel_trainer.engine.host import LocalHost
 from parallel_trainer.engine.local import LocalEngine
 from parallel_trainer.errors import InputError
@@ -49,6 +50,7 @@ class SavedModels:
     def __init__(self, request: ModelRequest, emit: Emit) -> None:
         self.warnings: list[str] = []
         self._show = emit
+        self._gpus = choose_gpus(request.gpus)  # before the user's code is loaded
         self.recorded = RecordedRun(request, self._emit)
         self.run, self.loader = self.recorded.folder, self.recorded.loader
         self.number = pick_trial(request.trial, len(self.run.trial_numbers))
@@ -57,7 +59,7 @@ class SavedModels:
         self._request = request
         self.models = self._pick()
         self.preprocessing = read_preprocessing(self.run.fold(self.number, self.models[0].fold).preprocessing)
-        if changes := differences(self.run.record["platform"], current_platform()):
+        if changes := differences(self.run.record["platform"], current_platform() | self._gpus.platform):
             self._emit(
                 Notice(f"The platform is not the run's ({'; '.join(changes)}), so last digits may differ.", True)
             )
@@ -83,7 +85,9 @@ class SavedModels:
         self, trial: Trial, models: list[SavedModel], rows: int
     ) -> Iterator[tuple[SavedModel, Fold, LocalEngine]]:
         """Yield each model on an engine, with its own fold's preprocessing, to score about `rows` rows."""
-        threads = max(1, min(self._request.threads, rows // self.config.evaluation.shard_size))
+        offered = 1 if self._gpus.exclusive else self._gpus.workers(self._request.threads)
+        threads = max(1, min(offered, rows // self.config.evaluation.shard_size))
+        host = LocalHost(threads, StopRequest(), self._emit, self._gpus.for_workers(threads))
         with ExitStack() as stack:
             context = SimpleNamespace(trials={trial.number: trial})
             fork_server = stack.enter_context(closing(ForkServer(context))) if threads > 1 else None
@@ -91,7 +95,7 @@ class SavedModels:
                 scalings = read_preprocessing(self.run.fold(self.number, model.fold).preprocessing).scalings
                 sample = np.arange(min(2, trial.source.description.rows))  # for lazy layers
                 fold = Fold(trial, model.fold, FoldRows(sample, NO_ROWS), scalings)
-                with LocalEngine(fold, LocalHost(threads, StopRequest(), self._emit), fork_server) as engine:
+                with LocalEngine(fold, host, fork_server) as engine:
                     engine.flat_model.edit(functools.partial(_load, model.weights))
                     yield model, fold, engine
 

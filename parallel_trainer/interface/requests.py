@@ -6,16 +6,18 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from parallel_trainer.config.loading import CheckedConfig
-from parallel_trainer.environment import launched_ranks, usable_cpus, why_not_portable
+from parallel_trainer.environment import launched_ranks, why_not_portable
 from parallel_trainer.errors import InputError
 
 MAX_THREADS = 1024
 
 FoldLabel = int | Literal["all"]
 GpuChoice = Sequence[int] | Literal["all"] | None
+
+Threads = TypeVar("Threads", int, int | None)
 
 _MOST_LISTED = 1_000_000
 
@@ -47,9 +49,10 @@ class ModelRequest:
     run: Path
     fold: FoldLabel | None = None  # None: every finished fold
     trial: int | None = None
-    threads: int = 1
+    threads: int | None = 1  # None: one for each GPU, or else for each CPU
     overrides: Mapping[str, Any] = field(default_factory=dict)
     objects: Mapping[str, Any] = field(default_factory=dict)
+    gpus: GpuChoice = None
 
     @property
     def portable(self) -> bool:
@@ -64,10 +67,8 @@ def was_portable(run: Path) -> bool:
         return False
 
 
-def checked_threads(threads: int | None) -> int:
-    if threads is None:
-        return min(usable_cpus(), MAX_THREADS)
-    if type(threads) is not int or not 1 <= threads <= MAX_THREADS:
+def checked_threads(threads: Threads) -> Threads:
+    if threads is not None and (type(threads) is not int or not 1 <= threads <= MAX_THREADS):
         raise InputError(f"--threads is {threads}, but must be from 1 to {MAX_THREADS}.")
     return threads
 
@@ -130,15 +131,15 @@ def train_request(
         threads = 1 if threads is None and gpus is None else threads  # a Dask worker has a task for each core
     if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":  # the first attempt has made the fresh folder
         options["fresh"] = False
-    threads = None if threads is None else checked_threads(threads)
-    return TrainRequest(config, trials=trials, threads=threads, sweep=sweep, gpus=checked_gpus(gpus), **options)
+    return TrainRequest(
+        config, trials=trials, threads=checked_threads(threads), sweep=sweep, gpus=checked_gpus(gpus), **options
+    )
 
 
 def replay_arguments(
     request: ModelRequest, threads: int | None, gpus: Any, expect: str | None
 ) -> tuple[ModelRequest, int | None, GpuChoice, str | None]:
-    threads = None if threads is None else checked_threads(threads)
-    return request, threads, checked_gpus(gpus), checked_fingerprint(expect)
+    return request, checked_threads(threads), checked_gpus(gpus), checked_fingerprint(expect)
 
 
 def _check_portable(config: CheckedConfig, *, on_gpus: bool) -> None:

@@ -43,8 +43,8 @@ class InitUpdate(_Restarting):
         for_init, for_update = x if isinstance(x, tuple) else (x, x)
         anew, taken = self._anew(for_init, state)
         anew = anew.view(anew.shape[:2])
-        branches = (self.init, for_init, anew), (self.update, for_update, ~anew)
-        results = [(layer(inputs[where]), where) for layer, inputs, where in branches if where.any()]
+        branches = (self.init, for_init, torch.where(anew)), (self.update, for_update, torch.where(~anew))
+        results = [(layer(inputs[where]), where) for layer, inputs, where in branches if len(where[0])]
         outputs = results[0][0].new_zeros(*anew.shape, *results[0][0].shape[1:])
         for result, where in results:
             outputs[where] = result
@@ -76,3 +76,11 @@ class PredictiveCorrective(nn.Module):
         changes, _ = self.branches((x, x - earlier), state)
         outputs, (_, last) = self.sum(changes, state and state[::2])
         return outputs, (*coupled, last)
+
+
+def force_restarts(model: nn.Module, steps: int) -> bool:
+    """Set R in every layer that has one, the user's own too. Returns whether there is any."""
+    layers = [layer for layer in model.modules() if hasattr(layer, "reinitialise_every")]
+    for layer in layers:
+        vars(layer)["reinitialise_every"] = steps
+    return bool(layers)

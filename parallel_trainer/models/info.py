@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -31,3 +32,17 @@ class ModelInfo:
     def input_shape(self) -> tuple[int, ...]:
         """The shape of the first input."""
         return self.input_shapes[0]
+
+
+def stored_info(preprocessing: Mapping[str, Any], fold: int | str) -> ModelInfo:
+    """Return what a fold's factory was told, from the content of its preprocessing.json."""
+    return ModelInfo(
+        tuple(map(tuple, preprocessing["input_shapes"])),
+        preprocessing["channels"],
+        tuple(preprocessing["target_shape"]),
+        preprocessing["task"],
+        preprocessing["classes"] and tuple(preprocessing["classes"]),
+        preprocessing["outputs"],
+        "all" if fold == "all" else int(fold),
+        preprocessing.get("per_step_outputs", False),
+    )

@@ -35,7 +35,7 @@ def _masks(logits: Tensor, target: Tensor, background: bool, *, hard: bool) -> t
     if (
         logits.ndim < 3
         or logits[:, 0].numel() != target.numel()
-        or not 0 <= target.min() <= target.max() < logits.shape[1]
+        or (target.is_cpu and not 0 <= target.min() <= target.max() < logits.shape[1])
     ):
         raise InputError(
             f"Dice cannot score outputs of shape {tuple(logits.shape)} against targets of shape {tuple(target.shape)}. "

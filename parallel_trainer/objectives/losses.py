@@ -5,7 +5,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,9 +13,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from parallel_trainer.errors import InputError
-from parallel_trainer.objectives.terms import spread
+from parallel_trainer.objectives.terms import Weight, spread, weight_of
+from parallel_trainer.transfers import upload
 
 _ROUNDING = 1e-3
+
+
+class _ClassWeights(NamedTuple):
+    values: Tensor
+
+    def like(self, output: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return upload(self.values.to(dtype or output.dtype), output.device)
 
 
 class CrossEntropy:
@@ -32,12 +40,12 @@ class CrossEntropy:
         self._ignore_index = ignore_index
         self._smoothing = label_smoothing
 
-    def __call__(self, output: Tensor, target: Tensor, weights: Tensor | None = None) -> tuple[Tensor, float]:
+    def __call__(self, output: Tensor, target: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Weight]:
         output = output_tensor(output)
         if isinstance(target, Tensor) and target.is_floating_point():
             check_unit_range(target, "cross_entropy", "class indices as whole numbers, or probabilities")
         try:
-            weight = None if self._weight is None else self._weight.to(output.device, output.dtype)
+            weight = None if self._weight is None else self._weight.like(output)
             total = functional.cross_entropy(
                 output,
                 target,
@@ -60,10 +68,12 @@ class CrossEntropy:
         counts = target.ne(self._ignore_index)
         if weights is not None:
             shares = counts if weight is None else weight[target * counts] * counts
-            return (total * spread(weights, total)).sum(), float((shares * spread(weights, total)).sum())
+            return (total * spread(weights, total)).sum(), weight_of(shares * spread(weights, total))
         if self._weight is None:
-            return total, int(counts.count_nonzero())
-        return total, float(self._weight[target[counts].cpu()].sum())
+            return total, weight_of(counts)
+        if target.is_cpu:
+            return total, weight_of(self._weight.values[target[counts]])
+        return total, weight_of(self._weight.like(output, torch.float64)[target * counts] * counts)
 
 
 class BinaryCrossEntropy:
@@ -72,22 +82,22 @@ class BinaryCrossEntropy:
     def __init__(self, pos_weight: float | Sequence[float] | None = None) -> None:
         self._pos_weight = _weights(pos_weight, "pos_weight")
 
-    def __call__(self, output: Tensor, target: Tensor, weights: Tensor | None = None) -> tuple[Tensor, float]:
+    def __call__(self, output: Tensor, target: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Weight]:
         output, target = _paired(output, target, "binary_cross_entropy")
         check_unit_range(target, "binary_cross_entropy", "targets")
-        weight = None if self._pos_weight is None else self._pos_weight.to(output.device, output.dtype)
+        weight = None if self._pos_weight is None else self._pos_weight.like(output)
         total = functional.binary_cross_entropy_with_logits(
             output, target, pos_weight=weight, reduction=_reduction(weights)
         )
         return _summed(total, weights, target.numel())
 
 
-def mse(output: Tensor, target: Tensor, weights: Tensor | None = None) -> tuple[Tensor, float]:
+def mse(output: Tensor, target: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Weight]:
     total = functional.mse_loss(*_paired(output, target, "mse"), reduction=_reduction(weights))
     return _summed(total, weights, target.numel())
 
 
-def l1(output: Tensor, target: Tensor, weights: Tensor | None = None) -> tuple[Tensor, float]:
+def l1(output: Tensor, target: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Weight]:
     total = functional.l1_loss(*_paired(output, target, "l1"), reduction=_reduction(weights))
     return _summed(total, weights, target.numel())
 
@@ -136,10 +146,10 @@ def _reduction(weights: Tensor | None) -> str:
     return "sum" if weights is None else "none"
 
 
-def _summed(total: Tensor, weights: Tensor | None, count: int) -> tuple[Tensor, float]:
+def _summed(total: Tensor, weights: Tensor | None, count: int) -> tuple[Tensor, Weight]:
     if weights is None:
         return total, count
-    return (total * spread(weights, total)).sum(), float(weights.sum()) * (count // len(weights))
+    return (total * spread(weights, total)).sum(), weight_of(weights, count // len(weights))
 
 
 def check_unit_range(target: Tensor, loss: str, needed: str) -> None:
@@ -176,10 +186,10 @@ def _paired(output: Any, target: Tensor, name: str) -> tuple[Tensor, Tensor]:
     return output, target.to(output.dtype)
 
 
-def _weights(values: float | Sequence[float] | None, name: str) -> Tensor | None:
+def _weights(values: float | Sequence[float] | None, name: str) -> _ClassWeights | None:
     if values is None:
         return None
     listed = values if isinstance(values, Sequence) else [values]
     if not all(type(value) in (int, float) and 0 <= value < math.inf for value in listed):
         raise InputError(f"{name} is {values}, but must be numbers of 0 or more.", f"loss.args.{name}")
-    return torch.tensor(listed, dtype=torch.float64)
+    return _ClassWeights(torch.tensor(listed, dtype=torch.float64))

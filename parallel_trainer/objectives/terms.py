@@ -1,7 +1,9 @@
 """Brings whatever a loss returns into one form: named terms, each a sum and its weight."""
 
+import functools
 import math
-from collections.abc import Mapping
+import operator
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -11,12 +13,32 @@ from parallel_trainer.errors import InputError
 Totals = dict[str, tuple[float, float]]
 """For each term of a loss, its sum and its weight over some rows."""
 
+Weight = float | Tensor
+"""A weight that was computed on a GPU stays there, since reading it would wait for the device."""
+
 
 class Term(NamedTuple):
     name: str
     total: Tensor
-    weight: float
+    weight: Weight
     by_rows: bool  # its weight is that of the rows, whatever the rows hold
+
+    def read(self) -> tuple[float, float]:
+        """Return the sum and the weight. A shard that has no valid target may give 0/0, which counts as 0."""
+        total, weight = self.total.item(), float(self.weight)
+        if not 0 <= weight < math.inf:
+            raise InputError(f"{self.name} has the weight {weight}. A weight must be finite and 0 or more.", "loss")
+        return total if weight or abs(total) > 0 else 0.0, weight
+
+
+def weight_of(values: Tensor, times: float = 1) -> Weight:
+    """Return `times` the sum of the values."""
+    total = values.detach().sum() if values.ndim else values.detach()
+    return scaled(float(total) if total.is_cpu else total, times)
+
+
+def scaled(weight: Weight, factor: float) -> Weight:
+    return weight if factor == 1 else factor * (weight.double() if isinstance(weight, Tensor) else weight)
 
 
 def terms_of(value: Any, rows: int, weights: Tensor | None = None) -> list[Term]:
@@ -38,11 +60,20 @@ def add_totals(totals: Totals, more: Totals) -> None:
         totals[name] = earlier_total + total, earlier_weight + weight
 
 
+def totals_of(terms: Iterable[Term]) -> Totals:
+    """Read the terms, and add those of one name in their order."""
+    totals: Totals = {}
+    for term in terms:
+        add_totals(totals, {term.name: term.read()})
+    return totals
+
+
 def loss_figures(totals: Totals) -> dict[str, float | None]:
     """Return each term's mean, and their sum as "loss". A term of no weight has no mean."""
     means = {name: total / weight if weight else None for name, (total, weight) in sorted(totals.items())}
     defined = [mean for mean in means.values() if mean is not None]
-    return {"loss": sum(defined) if defined else None, **means}
+    # From Python 3.12 on, sum() rounds in another way.
+    return {"loss": functools.reduce(operator.add, defined, 0.0) if defined else None, **means}
 
 
 def _weighted(name: str, value: Any, weights: Tensor) -> Term:
@@ -52,16 +83,14 @@ def _weighted(name: str, value: Any, weights: Tensor) -> Term:
             "per row, or give the loss a parameter called `weights` and return the pair (sum, weight).",
             "loss",
         )
-    weight = float(weights.sum()) * (value.numel() // len(weights))
+    weight = weight_of(weights, value.numel() // len(weights))
     return Term(name, (value * spread(weights, value)).sum(), weight, by_rows=value.ndim == 1)
 
 
 def _term(name: str, value: Any, rows: int) -> Term:
     if isinstance(value, tuple | list) and len(value) == 2 and isinstance(value[0], Tensor):
         total, weight = value
-        weight = float(weight.detach().sum() if isinstance(weight, Tensor) else weight)
-        if not 0 <= weight < math.inf:
-            raise InputError(f"{name} has the weight {weight}. A weight must be finite and 0 or more.", "loss")
+        weight = weight_of(weight) if isinstance(weight, Tensor) else float(weight)
         return Term(name, total.sum() if total.ndim else total, weight, by_rows=False)
     if not isinstance(value, Tensor):
         raise InputError(

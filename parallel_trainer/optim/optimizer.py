@@ -52,15 +52,22 @@ class Optimizer:
             for part in self._layout.parts(result.gradient, result.mask):
                 part.clamp_(-limit, limit)
         if limit := self._config.clip_norm:
-            parts = self._layout.parts(result.gradient, result.mask)
-            norm = math.hypot(*(float(torch.linalg.vector_norm(part, dtype=torch.float64)) for part in parts))
-            if (factor := limit / (norm + 1e-6)) < 1:
-                for part in parts:
-                    part.mul_(factor)
+            _clip_norm(self._layout.parts(result.gradient, result.mask), limit)
         for factor, mask in self._scaled:
             for part in self._layout.parts(result.gradient, result.mask & mask):
                 part.mul_(factor)
         return result
+
+
+def _clip_norm(parts: Sequence[Tensor], limit: float) -> None:
+    norms = [torch.linalg.vector_norm(part, dtype=torch.float64) for part in parts]
+    factor: Tensor | float
+    if norms and not norms[0].is_cpu:  # reading the norm would wait for the GPU
+        factor = (limit / (torch.linalg.vector_norm(torch.stack(norms)) + 1e-6)).nan_to_num(1).clamp(max=1)
+    elif not (factor := limit / (math.hypot(*map(float, norms)) + 1e-6)) < 1:
+        return
+    for part in parts:
+        part.mul_(factor)
 
 
 def rule_of(config: Config) -> tuple[Rule, Rates]:

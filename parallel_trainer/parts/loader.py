@@ -1,6 +1,5 @@
 """Finds the callables that a config names, and keeps track of the user's files that they come from."""
 
-import functools
 import importlib
 import importlib.util
 import inspect
@@ -17,6 +16,7 @@ import torch
 from parallel_trainer import user_code
 from parallel_trainer.config.sections import Part, is_object
 from parallel_trainer.errors import InputError
+from parallel_trainer.parts.binding import bound
 from parallel_trainer.seeds import Purpose, seed_globals
 from parallel_trainer.text import suggest
 from parallel_trainer.user_code import user_file
@@ -71,14 +71,10 @@ class PartLoader:
         return found
 
     def function(self, part: Part, key: str) -> Callable[..., Any]:
-        """Return a part that is called with data: a class is instantiated, a function is given its `args`."""
+        """Return a part that is called with data, with its `args`."""
         found = self.find(part, key)
         check_arguments(found, part, key, complete=inspect.isclass(found))
-        if inspect.isclass(found):
-            seed_globals(0, Purpose.IMPORT)
-            instance: Any = found(**part.args)
-            return instance
-        return functools.partial(found, **part.args) if part.args else found
+        return bound(found, part.args)
 
     def note_lazy_imports(self) -> None:
         """Count the files that have been imported since this loader was made, and the packages that all name."""

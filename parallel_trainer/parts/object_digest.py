@@ -54,7 +54,7 @@ def _contents(item: Any) -> Iterator[Any]:
     if isinstance(item, torch.Tensor):
         yield from (str(item.dtype), item.requires_grad, tuple(item.shape))
         if not torch.nn.parameter.is_lazy(item):
-            yield item.detach().to_dense().reshape(-1).contiguous().view(torch.uint8).numpy().data
+            yield item.detach().cpu().to_dense().reshape(-1).contiguous().view(torch.uint8).numpy().data
     elif isinstance(item, np.ndarray) and not item.dtype.hasobject:
         yield from (item.dtype.str, item.shape, np.ascontiguousarray(item).reshape(-1).view(np.uint8).data)
     elif type(item) in (list, tuple):

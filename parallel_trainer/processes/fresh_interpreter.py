@@ -45,6 +45,9 @@ class _Pickler(cloudpickle.Pickler):
         # A function that names torch.backends.cudnn drags that module along, and its class is not one that is known.
         if isinstance(value, types.ModuleType) and type(value) is not types.ModuleType:
             return importlib.import_module, (value.__name__,)
+        # CUDA must not start in a process that forks, so what lies on a GPU arrives on the CPU.
+        if (torch := sys.modules.get("torch")) and type(value) is torch.Tensor and value.is_cuda:
+            return value.detach().cpu().requires_grad_(value.requires_grad).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         return super().reducer_override(value)
 
 
@@ -142,7 +145,7 @@ def _callers_state_kept() -> Iterator[None]:
     states = torch.get_rng_state(), np.random.get_state(), random.getstate()
     torch.set_default_dtype(torch.float32)
     try:
-        with torch.enable_grad():
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(torch.autograd.is_multithreading_enabled()):
             yield
     finally:
         torch.set_num_threads(threads)

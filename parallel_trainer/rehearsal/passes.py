@@ -10,17 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from parallel_trainer import private_api
-from parallel_trainer.objectives.terms import Totals, add_totals
+from parallel_trainer.engine.devices import flatten
+from parallel_trainer.objectives.terms import Totals, totals_of
 from parallel_trainer.seeds import Purpose
 from parallel_trainer.training.fold import Fold
-from parallel_trainer.training.model.flat_model import FlatModel
+from parallel_trainer.training.model.flat_model import private_memory
 from parallel_trainer.training.model.layer_rules import by_parameter
 from parallel_trainer.training.model.saved_state import cast, is_dense
 from parallel_trainer.training.protocol import Clock, Shard, Subset
 from parallel_trainer.training.reduction.gradient_sum import Vectors, mean_gradient
-from parallel_trainer.training.shard.bptt import WindowReader, unroll
+from parallel_trainer.training.shard.bptt import reader_for, unroll
 from parallel_trainer.training.shard.forward import Pass, forward
-from parallel_trainer.training.shard.reader import Reader
 from parallel_trainer.training.shard.runner import ShardRunner, set_epoch_hooks
 
 _LOSS_TOLERANCE = 1e-4
@@ -44,8 +44,10 @@ class Step(NamedTuple):
 class PlainModel:
     """A model as a hand-written loop has it. Every step starts from its initial buffers."""
 
-    def __init__(self, fold: Fold, module: nn.Module) -> None:
-        self.fold, self.module = fold, module
+    def __init__(self, fold: Fold, module: nn.Module, device: str | None) -> None:
+        self.fold, self.module, self._device = fold, module.to(device or "cpu"), torch.device(device or "cpu")
+        if fold.trial.loss_module is not None:
+            fold.trial.loss_module.to(self._device)
         self.inner_backward = False  # whether a forward pass has left gradients on the parameters
         cast(module, fold.trial.dtype)
         for parameter, first_epoch in by_parameter(fold.config, module, "train_from_epoch").items():
@@ -66,18 +68,14 @@ class PlainModel:
         self._reset(training)
         with torch.set_grad_enabled(training):
             passes = self._forward(shard, on_read)
-            self.inner_backward |= any(p.grad is not None and bool(p.grad.ne(0).any()) for p in self._parameters())
+            left = (parameter.grad for parameter in self.module.parameters() if parameter.grad is not None)
+            self.inner_backward |= any(bool(gradient.to_dense().any()) for gradient in left)
             terms = [term for done in passes for term in done.terms if term.weight]
-            totals: Totals = {}
-            for term in terms:
-                add_totals(totals, {term.name: (term.total.item(), term.weight)})
+            totals = totals_of(terms)
             if means := [term.total / totals[term.name][1] for term in terms if term.total.requires_grad]:
                 torch.autograd.backward(means)
         gradients = {name: p.grad.to_dense() for name, p in self.module.named_parameters() if p.grad is not None}
         return Step(totals, gradients, _copied_buffers(self.module), passes[-1].output)
-
-    def _parameters(self) -> list[nn.Parameter]:
-        return [p for p in self.module.parameters() if p.grad is None or not p.grad.is_sparse]
 
     def _reset(self, training: bool) -> None:
         copies = {id(buffer): buffer.detach().clone() for *_, buffer in self._slots if buffer is not None}
@@ -90,7 +88,7 @@ class PlainModel:
     def _forward(self, shard: Shard, on_read: Callable[[Any, Any], None] | None) -> list[Pass]:
         fold, trial = self.fold, self.fold.trial
         seed = fold.seed(Purpose.TRAINING, shard.epochs_run, shard.batch, shard.position)
-        reader = (WindowReader if fold.config.sequences else Reader)(fold, torch.device("cpu"))
+        reader = reader_for(fold, self._device)
 
         def read(shard: Shard) -> tuple[Any, Any]:
             pair = reader.read(shard, seed)
@@ -101,24 +99,24 @@ class PlainModel:
         if fold.config.sequences:
             return list(unroll(trial, self.module, shard, read, nullcontext))
         own = trial.row_weights(shard.subset, shard.rows)
-        weights = None if own is None else torch.tensor(own, dtype=trial.dtype)
+        weights = None if own is None else torch.tensor(own, dtype=trial.dtype, device=self._device)
         return [forward(trial, self.module, read(shard), len(shard.rows), weights, shard.subset)]
 
 
 class EngineModel:
     """A model as a worker has it. Every step starts from its initial buffers."""
 
-    def __init__(self, fold: Fold, module: nn.Module) -> None:
+    def __init__(self, fold: Fold, module: nn.Module, device: str | None) -> None:
         self.fold, self.module = fold, module
-        self.flat_model = FlatModel(module, fold.trial.dtype)
+        self.flat_model = flatten(fold, module, device, private_memory)
         set_epoch_hooks(fold, self.flat_model, 1)
         self.flat_model.buffers.publish(self.flat_model.buffers.changes())
-        self._vectors = Vectors(self.flat_model.layout)
+        self._vectors = Vectors(self.flat_model.layout, lambda number: torch.zeros_like(self.flat_model.weights))
 
     def step(self, shards: Sequence[Shard]) -> Step:
         flat_model, layout, buffers = self.flat_model, self.flat_model.layout, self.flat_model.buffers
         self._vectors.release_all()
-        batch, initial = self._runner().sums(shards, len(shards))[0], buffers.memory.clone()
+        batch, initial = self._runner().sums(shards)[0][1], buffers.memory.clone()
         gradients = {}
         if mean := mean_gradient(batch, layout):
             named = enumerate(zip(layout.names, mean.vector.views, strict=True))
@@ -169,4 +167,4 @@ def are_close(a: Tensor, b: Tensor) -> bool:
 
 
 def _copied_buffers(module: nn.Module) -> dict[str, Tensor]:
-    return {name: buffer.detach().clone() for name, buffer in module.named_buffers() if is_dense(buffer)}
+    return {name: buffer.detach().to("cpu", copy=True) for name, buffer in module.named_buffers() if is_dense(buffer)}

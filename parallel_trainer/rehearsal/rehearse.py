@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from parallel_trainer import private_api, user_code
+from parallel_trainer.engine.cuda import determinism
 from parallel_trainer.errors import InputError
 from parallel_trainer.processes.forked_call import call_in_fork
 from parallel_trainer.rehearsal import model_state
@@ -43,13 +44,13 @@ def needs_rehearsal(trial: Trial) -> bool:
     return bool(trial.config.model.frozen) or not all(part.is_built_in for part in parts)
 
 
-def rehearse(folds: Sequence[Fold]) -> list[Findings]:
+def rehearse(folds: Sequence[Fold], gpu: str | None) -> list[Findings]:
     """Return the findings for each fold's trial. The user's files that the passes import join `user_code`."""
     if not folds:
         return []
-    answer = call_in_fork(lambda: _in_child(folds), folds[0].config.workers.timeout_seconds * len(folds))
+    answer = call_in_fork(lambda: _in_child(folds, gpu), folds[0].config.workers.timeout_seconds * len(folds))
     if answer is None and len(folds) > 1:
-        return [rehearse([fold])[0] for fold in folds]
+        return [rehearse([fold], gpu)[0] for fold in folds]
     if answer is None:
         findings = Findings()
         findings.could_not_check("its process crashed, or took longer than workers.timeout_seconds")
@@ -60,18 +61,18 @@ def rehearse(folds: Sequence[Fold]) -> list[Findings]:
     return answer[0]
 
 
-def _in_child(folds: Sequence[Fold]) -> tuple[list[Findings], Imports]:
+def _in_child(folds: Sequence[Fold], gpu: str | None) -> tuple[list[Findings], Imports]:
     hooks.active = None
-    findings = [_rehearse(fold) for fold in folds]
+    findings = [_rehearse(fold, gpu) for fold in folds]
     return findings, {path: (name, user_code.content(path)) for path, name in user_code.imported.items()}
 
 
-def _rehearse(fold: Fold) -> Findings:
-    """Code that fails on a few rows may need the whole batch."""
-    for is_cut_down in (True, False):
+def _rehearse(fold: Fold, gpu: str | None) -> Findings:
+    """Code that fails on a few rows on the CPU may need the GPU, which takes a second to start, or the whole batch."""
+    for device, is_cut_down in dict.fromkeys([(None, True), (gpu, True), (gpu, False)]):
         findings = Findings()
         try:
-            _compare(rehearsal_fold(fold), findings, is_cut_down=is_cut_down)
+            _compare(rehearsal_fold(fold), findings, device, is_cut_down=is_cut_down)
             break
         except Exception as error:
             if findings.refusal:
@@ -84,11 +85,16 @@ def _rehearse(fold: Fold) -> Findings:
     return findings
 
 
-def _compare(fold: Fold, findings: Findings, *, is_cut_down: bool) -> None:
+def _compare(fold: Fold, findings: Findings, device: str | None, *, is_cut_down: bool) -> None:
+    if device is not None:
+        determinism.use_deterministic_gpu(torch.device(device))
     model = fold.build_model()
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = (
+        False  # its rounding would hide differences
+    )
     is_compiled = _run_uncompiled(model, findings)
     model_state.check_as_built(fold.trial, model, findings)
-    plain, batch = PlainModel(fold, model), sample_batch(fold, _size(fold, model) if is_cut_down else None)
+    plain, batch = PlainModel(fold, model, device), sample_batch(fold, _size(fold, model) if is_cut_down else None)
     shard = batch.shards[0]._replace(shards_in_batch=1)
     try:
         expected = watched_step(plain, shard, findings)
@@ -101,7 +107,7 @@ def _compare(fold: Fold, findings: Findings, *, is_cut_down: bool) -> None:
         return
     if not expected.is_finite:
         raise FloatingPointError("the loss or a gradient is not finite")
-    engine = EngineModel(fold, fold.build_model())
+    engine = EngineModel(fold, fold.build_model(), device)
     if not check_one_shard(plain, expected, engine, shard, findings):
         return
     _compare_shards(plain, engine, batch, findings, without_transform=is_cut_down)

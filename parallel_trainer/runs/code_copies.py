@@ -23,9 +23,14 @@ from parallel_trainer.runs.record import DIGEST, CodeFile
 CODE_DIGEST = f"{DIGEST}the code in "
 
 
+def module_file(path: Path, module: str) -> str:
+    """Return where an import of `module` looks for its file."""
+    return module.replace(".", "/") + ("/__init__.py" if path.name == "__init__.py" else ".py")
+
+
 def copy_name(path: Path, module: str) -> str:
-    """Return where a file goes in code/, so that the same import finds it there."""
-    name = module.replace(".", "/") + ("/__init__.py" if path.name == "__init__.py" else ".py")
+    """Return where a file that is imported lazily goes in code/, so that the same import finds it there."""
+    name = module_file(path, module)
     if path.as_posix().endswith(f"/{name}"):
         return name
     # It was loaded by its path, most likely from beside another of the user's files.

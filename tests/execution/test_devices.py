@@ -1,8 +1,7 @@
-"""The path that GPUs take, with CPUs standing in for them. tests/execution/test_gpu.py needs real ones."""
+"""The path that GPUs take, under strict stand-ins. tests/execution/test_gpu.py needs real ones."""
 
 import os
 import signal
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,26 +10,31 @@ import torch
 from parallel_trainer.config.loading import check_config, read_config
 from parallel_trainer.data.splitting.folds import FoldId
 from parallel_trainer.engine import devices
+from parallel_trainer.engine.cuda import determinism, kernels
 from parallel_trainer.errors import InputError
 from parallel_trainer.execution import resources
 from parallel_trainer.experiment.prepare import prepare
 from parallel_trainer.interface.requests import checked_gpus
-from parallel_trainer.training.shard import device_feed
+from parallel_trainer.training.model import buffers
+from parallel_trainer.training.shard import device_feed, runner
 from parallel_trainer.training.shard.reader import Reader
-from tests.support.cases import CASES
+from tests.support.gpu_cases import GPU_CASES
+from tests.support.kernels import kernel_results
 from tests.support.lab import blobs, part, signal_after
 from tests.support.ranks import agreed, in_shard, on_ranks
+from tests.support.strict_gpu import counting_waits, strict_gpus
 
-
-def stand_ins():
-    """Give `--gpus` devices that torch tells apart, and note in a file where each process builds its model."""
-
-    def use(device):
-        with Path("devices.txt").open("a") as file:
-            file.write(f"{device.index}\n")
-
-    resources.choose_gpus = lambda numbers: devices.Gpus([f"cpu:{number}" for number in numbers], {"gpu": "stand-in"})
-    devices.use_deterministic_gpu = use
+OTHER_KERNELS = [
+    *("cross-entropy on masks", "ragged outputs"),  # ours
+    "built-in gru, padded",  # it runs over all the padding
+    *("transformer, 1 a round", "transformer, 4 a round"),  # a stand-in keeps torch from its fast evaluation
+]
+MUST_WAIT = [
+    *("named losses", "missing gradients", "the model's own losses", "a sparse buffer"),  # the user's code does
+    *("lbfgs", "cg"),  # a line search looks at each loss
+    "video.yaml",  # the number of frames that each branch gets depends on the state
+    "shards without a valid target",
+]
 
 
 def placed(lab):
@@ -40,41 +44,51 @@ def placed(lab):
     return numbers
 
 
-@pytest.mark.parametrize("case", ["built-in cnn, normalised", "buffers and set_epoch", "named losses"])
-def test_weights_on_any_number_of_devices_give_the_same_bits(lab, case):
-    data, settings = CASES[case]
-    lab.data(**data or blobs())
-    lab.config(settings)
-    expected = lab.train().bits()
-    assert lab.train("--gpus", "3", hook=stand_ins).bits() == expected
+def with_autograd():
+    """A hook that has the CPU train the built-in mlp as a GPU does."""
+    runner.has_manual_backward = lambda trial: False
+
+
+@pytest.mark.parametrize("case", GPU_CASES)
+def test_every_case_gives_the_cpus_result_on_any_number_of_devices_and_waits_once_a_round(lab, case):
+    GPU_CASES[case](lab)
+    on_cpu, on_one = lab.train(hook=with_autograd), lab.train("--gpus", "3", hook=counting_waits)
     assert placed(lab) == [3]
-    assert lab.train("--gpus", "0,1", threads=3, hook=stand_ins).bits() == expected
-    assert placed(lab) == [0, 0, 0, 1]  # the coordinator, and its workers in turn
+    if case in OTHER_KERNELS:
+        for name, expected in on_cpu.weights.items():
+            np.testing.assert_allclose(on_one.weights[name], expected, atol=1e-5)
+    else:
+        assert on_one.bits() == on_cpu.bits()
+    second_round = (lab.path / "waits.txt").read_text().splitlines()[1].split()
+    assert len(second_round) == 1 or case in MUST_WAIT, second_round
+    assert lab.train("--gpus", "0,1", threads=2, hook=strict_gpus).bits() == on_one.bits()
+    assert placed(lab) == [0, 0, 1]  # the coordinator, and its workers
 
 
 def test_a_lost_worker_a_stop_and_ranks_change_nothing_on_devices(lab):
     def killing():
-        stand_ins()
+        strict_gpus()
         in_shard(5, signal.SIGKILL)()
 
     def stopping():
-        stand_ins()
+        strict_gpus()
         signal_after(3)()
 
     lab.config({"model": part("models:normed")})
     expected = lab.train().bits()
-    killed = lab.train("--gpus", "0-1", threads=2, hook=killing)
+    killed = lab.train("--gpus", "0-1", threads=3, hook=killing)
     assert "SIGKILL" in killed.stderr
     assert killed.bits() == expected
     lab.train("--gpus", "0-1", threads=2, out="run", hook=stopping, status=130)
     assert "gpu: stand-in" in lab.refusal(out="run")
-    assert lab.train("--gpus", "1", out="run", hook=stand_ins).bits() == expected
-    assert agreed(on_ranks(lab, 2, "--gpus", "0,1", hooks={0: stand_ins, 1: stand_ins})).bits() == expected
-    assert "one for each" in agreed(on_ranks(lab, 2, "--gpus", "0", hooks={0: stand_ins, 1: stand_ins}), 2).stderr
+    assert lab.train("--gpus", "1", out="run", hook=strict_gpus).bits() == expected
+    assert agreed(on_ranks(lab, 2, "--gpus", "0,1", hooks={0: strict_gpus, 1: strict_gpus})).bits() == expected
+    assert "one for each" in agreed(on_ranks(lab, 2, "--gpus", "0", hooks={0: strict_gpus, 1: strict_gpus}), 2).stderr
 
 
 def test_a_sweep_spreads_its_folds_with_a_worker_on_each_device(lab):
-    done = lab.command("sweep", "config.yaml", "--json", "--gpus", "4-6", hook=stand_ins)
+    lab.config({"model": part("models:normed")})
+    done = lab.command("sweep", "config.yaml", "--json", "--gpus", "4-6", hook=strict_gpus)
     assert set(placed(lab)) == {4, 5, 6}
     assert done.bits() == lab.sweep().bits()
 
@@ -96,9 +110,9 @@ def test_rows_reach_a_device_unchanged_by_either_way(lab, monkeypatch, resident_
 def test_a_gpu_is_held_to_deterministic_kernels(lab):
     def hook():
         torch.cuda.set_device = torch.cuda.init = lambda *device: None
-        torch.use_deterministic_algorithms = torch._C._set_deterministic_algorithms  # without seconds of imports
+        torch._C._cuda_attach_out_of_memory_observer = determinism.replace_kernels = lambda given: None
         torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
-        devices.use_deterministic_gpu(torch.device("cuda:0"))
+        determinism.use_deterministic_gpu(torch.device("cuda:0"))
         flags = torch.backends.cudnn.benchmark, torch.backends.cuda.matmul.allow_tf32
         assert (torch.are_deterministic_algorithms_enabled(), *flags) == (True, False, False)
 
@@ -106,9 +120,12 @@ def test_a_gpu_is_held_to_deterministic_kernels(lab):
 
 
 def test_gpus_are_chosen_among_those_of_one_model(monkeypatch):
-    monkeypatch.setattr(devices, "visible_gpus", lambda: (["A100", "A100", "T4"], {"cuda": "12.8"}))
+    monkeypatch.setattr(
+        devices, "visible_gpus", lambda: (["A100", "A100", "T4"], [False, True, False], {"cuda": "12.8"})
+    )
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,6,7")
     gpus = devices.choose_gpus(checked_gpus("0-1"))
+    assert (gpus.exclusive, devices.choose_gpus([0]).exclusive) == (True, False)
     assert gpus.platform == {"gpu": "A100", "cuda": "12.8"}
     assert (gpus.workers(None), gpus.for_workers(3)) == (2, ["cuda:0", "cuda:1", "cuda:0"])
     refusals = {"all": "mixes models", "3": 'VISIBLE_DEVICES="5,6,7"', "0,0": "twice", "-1": "0,1 or 0-3", "": "0-3"}
@@ -144,3 +161,72 @@ def test_a_failure_on_a_device_names_its_cure(lab, line, status, words):
         done = lab.train(threads=threads, status=status)
         assert words in done.stderr
         assert "epoch 1, batch 1" in done.stderr
+
+
+def test_in_exclusive_mode_a_gpu_gets_one_process(lab):
+    def exclusive():
+        strict_gpus()
+        choose = resources.choose_gpus
+        resources.choose_gpus = lambda numbers: choose(numbers)._replace(exclusive=True)
+
+    assert "Using 1 of 4 workers" in lab.train("--gpus", "0,1", threads=4, hook=exclusive).stderr
+    assert placed(lab) == [0]
+    lab.sweep("--gpus", "0,1", threads=4, hook=exclusive)
+    assert placed(lab) == [0, 1]
+
+
+def test_saved_models_are_scored_and_predict_on_devices(lab):
+    lab.config({"model": part("models:normed")})
+    trained = lab.train("--gpus", "0", hook=strict_gpus)
+    placed(lab)
+    scored = lab.command("test", trained.run, "--json", "--fold", 1, "--gpus", "1,2", hook=strict_gpus)
+    assert (scored.fold["fingerprint"], scored.json["warnings"]) == (trained.fold["fingerprint"], [])
+    assert placed(lab) == [1, 1, 2]
+    lab.command("predict", trained.run, "data.npz", "--output", "gpu.csv", "--gpus", "4", hook=strict_gpus)
+    assert placed(lab) == [4]
+    assert (
+        "The platform is not the run's" in lab.command("predict", trained.run, "data.npz", "--output", "cpu.csv").stderr
+    )
+    assert (lab.path / "gpu.csv").read_text() == (lab.path / "cpu.csv").read_text()
+
+
+def test_code_that_needs_the_device_is_rehearsed_on_it(lab):
+    lab.write(
+        "net.py",
+        "import torch\nclass Net(torch.nn.Linear):\n    def forward(self, x):\n        assert not x.is_cpu\n"
+        "        return super().forward(x - x.mean(0))\n",
+    )
+    lab.config({"model": {"name": "net.py:Net", "args": {"in_features": 6, "out_features": 3}}})
+    assert "depends on the other rows" in lab.train("--gpus", "0", hook=strict_gpus).json["warnings"][0]
+
+
+def test_large_buffers_are_compared_on_the_device(lab):
+    def as_large():
+        strict_gpus()
+        buffers._SMALL_BYTES = 0
+
+    lab.config({"model": part("models:Stateful")})
+    assert lab.train("--gpus", "0", hook=as_large).bits() == lab.train().bits()
+
+
+@pytest.mark.parametrize(
+    ("outputs", "status", "words"),
+    [
+        ("super().forward(x + torch.ones(6))", 1, "device=x.device"),
+        ("super().forward(torch.from_numpy(x.numpy()))", 1, "to numpy"),
+        ("torch.nn.functional.pad(super().forward(x)[:, :2], (1, 0), 'reflect')", 2, "no deterministic kernel"),
+    ],
+)
+def test_a_stand_in_refuses_what_a_gpu_does(lab, outputs, status, words):
+    lab.write("net.py", f"import torch\nclass Net(torch.nn.Linear):\n    def forward(self, x): return {outputs}\n")
+    lab.config({"model": {"name": "net.py:Net", "args": {"in_features": 6, "out_features": 3}}})
+    assert words in lab.train("--gpus", "0", hook=strict_gpus, status=status).stderr
+
+
+def test_our_kernels_equal_pytorchs(lab):
+    def compare():
+        expected = kernel_results("cpu")
+        kernels.replace_kernels("CPU")
+        torch.testing.assert_close(kernel_results("cpu"), expected, rtol=1e-12, atol=1e-12, equal_nan=True)
+
+    lab.command("--version", hook=compare)

@@ -59,7 +59,7 @@ def test_a_run_that_lost_a_rank_resumes_on_fewer(images, victim, number):
 
 def test_a_silent_rank_is_given_up(lab):
     def dozing():
-        ShardRunner._train = lambda *arguments: (time.sleep(2), os._exit(0))
+        ShardRunner._leaf = lambda *arguments: (time.sleep(2), os._exit(0))
 
     first, _ = on_ranks(lab, 2, hooks={1: dozing}, settings={"workers.timeout_seconds": 0.5})
     assert (first.status, "Timed out" in first.json["error"]) == (1, True)

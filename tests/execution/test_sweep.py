@@ -57,8 +57,8 @@ def test_a_sweep_killed_in_fold_2_of_5_keeps_fold_1_and_resumes_fold_2(lab):
 
 def slowly():
     """Make rounds long enough for a runner to hear from its supervisor."""
-    train = ShardRunner._train
-    ShardRunner._train = lambda *args: time.sleep(0.02) or train(*args)
+    train = ShardRunner._leaf
+    ShardRunner._leaf = lambda *args: time.sleep(0.02) or train(*args)
 
 
 def test_a_stop_saves_every_running_fold(lab):

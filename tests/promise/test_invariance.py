@@ -1,22 +1,14 @@
 """The promise, as a matrix. Every feature has a row here, or calls `Lab.check_promise` beside its own tests."""
 
-import h5py
 import pytest
 
-from tests.support.cases import CASES, IMAGES
-from tests.support.lab import blobs, part
+from tests.support.cases import CASES, IMAGES, use_case
+from tests.support.lab import part
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_any_number_of_workers_and_a_resume_give_the_same_bits(lab, case):
-    data, settings = CASES[case]
-    data = data or blobs()
-    lab.data(**data)
-    with h5py.File(lab.path / "data.h5", "w") as file:
-        file.update(data)
-    if "warm_start.path" in settings:
-        lab.train(out="earlier")
-    lab.config(settings)
+    use_case(lab, case)
     lab.check_promise()
 
 

@@ -1,5 +1,6 @@
 """Small experiments that cover the features between them: for each, its data and its settings."""
 
+import h5py
 import numpy as np
 
 from tests.support.lab import blobs, part
@@ -122,6 +123,19 @@ CASES = RELEASED | {
         blobs(96, (5, 6)) | {"padding": np.arange(5) > np.arange(96)[:, None] % 3},
         {"model": part("traps:Attending"), "data.inputs": ["x", "padding"], "data.input_types": {"padding": "bool"}},
     ),
+    "cross-entropy on masks": (
+        {"x": IMAGES["x"][:96], "y": np.digitize(IMAGES["x"][:96, 0], [-1, 1])},
+        {"model": part("models:segmenter"), "loss": "torch.nn:CrossEntropyLoss", "data.task": "classification"},
+    ),
+    "built-in cnn on volumes": (blobs(96, (1, 4, 4, 4)), {"model": {"name": "cnn", "args": {"channels": [2]}}}),
+    "built-in gru, padded": (
+        blobs(96, (5, 6)) | {"lengths": np.arange(96) % 4 + 1},
+        {"model": {"name": "gru", "args": {"hidden": 4}}, "data.inputs": ["x", "lengths"]},
+    ),
+    "shards without a valid target": (
+        blobs() | {"y": np.where(np.arange(96) % 4, 0, np.arange(96) % 3)},
+        {"model": part("models:normed"), "loss": part("objectives:masked_mean"), "train.shard_size": 2},
+    ),
     "extra state": (None, {"model": part("traps:Tempered")}),
     "complex128": (None, {"model": part("traps:Spectral"), "train.precision": "float64"}),
     "a sparse buffer": (None, {"model": part("traps:Graph")}),
@@ -147,3 +161,14 @@ CASES = RELEASED | {
 }
 
 NOISY = {"model": part("models:Noisy"), "train.epochs": 3}
+
+
+def use_case(lab, name, **more):
+    """Put a case's data and config in the lab, with `more` settings."""
+    data, settings = CASES[name]
+    lab.data(**data or blobs())
+    with h5py.File(lab.path / "data.h5", "w") as file:
+        file.update(data or blobs())
+    if "warm_start.path" in settings:
+        lab.train(out="earlier")
+    lab.config(settings | more)

@@ -5,20 +5,24 @@ import socket
 
 import torch.distributed
 
+from parallel_trainer.training.protocol import Subset
 from parallel_trainer.training.shard.runner import ShardRunner
 
 _kept = []
 
 
-def on_ranks(lab, count, *more, hooks=None, command="train", **options):
-    """Run a command on `count` ranks, and return how each ended."""
+def on_ranks(lab, count, *more, hooks=None, command="train", one_machine=True, **options):
+    """Run a command on `count` ranks, and return how each ended. Ranks that play machines can share a GPU."""
     listener = socket.create_server(("127.0.0.1", 0))
     port, arguments = listener.getsockname()[1], lab.arguments(command, *more, **options)
 
     def start(rank):
         def hook():
             place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
+            if not one_machine:
+                place |= {"LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1, "NCCL_HOSTID": rank, "NCCL_IB_DISABLE": 1}
             address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
+            address |= {"NCCL_SOCKET_IFNAME": "lo", "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
             os.environ.update({name: str(value) for name, value in (place | address).items()})
             os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
             if rank == 0:
@@ -45,14 +49,14 @@ def in_shard(count, number):
     """Return a hook that signals its own rank as it begins its `count`th training shard."""
 
     def hook():
-        train, seen = ShardRunner._train, []
+        read, seen = ShardRunner._read, []
 
-        def counting(runner, shard):
-            seen.append(shard)
+        def counting(runner, shard, seed):
+            seen.extend([shard] * (shard.subset == Subset.TRAINING))
             if len(seen) == count:
                 os.kill(os.getpid(), number)
-            return train(runner, shard)
+            return read(runner, shard, seed)
 
-        ShardRunner._train = counting
+        ShardRunner._read = counting
 
     return hook

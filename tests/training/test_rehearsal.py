@@ -105,7 +105,7 @@ def test_it_moves_no_bit(lab):
         from parallel_trainer.experiment import prepare
         from parallel_trainer.rehearsal.findings import Findings
 
-        prepare.rehearse = lambda folds: [Findings() for _ in folds]
+        prepare.rehearse = lambda folds, gpu: [Findings() for _ in folds]
 
     lab.config(model("Variational") | {"data": {"dataset": part("traps:Augmented")}})
     rehearsed, unrehearsed = lab.train(), lab.train(hook=without_rehearsal)

@@ -23,11 +23,12 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from parallel_trainer.engine import messages
-from parallel_trainer.engine.devices import build_flat_model, explain_gpu_error
+from parallel_trainer.engine.cuda.failures import explain_gpu_error
+from parallel_trainer.engine.devices import build_flat_model
 from parallel_trainer.engine.distributed import collectives
 from parallel_trainer.engine.distributed.transport import Ranks, Transfers
 from parallel_trainer.engine.host import Host
-from parallel_trainer.engine.inline import run_sums, share
+from parallel_trainer.engine.inline import share
 from parallel_trainer.errors import TrainerError, picklable_error
 from parallel_trainer.optim.layout import Layout
 from parallel_trainer.training.fold import Fold
@@ -86,7 +87,7 @@ class _RankWorker:
             if shards and shards[0].subset != Subset.TRAINING:
                 return list(map(self.runner.evaluate, shards))
             self.runner.reader.expect(itertools.chain(shards, messages.unpack_shards(work.upcoming)))
-            return list(itertools.starmap(self._node, run_sums(self.runner, shards)))
+            return list(itertools.starmap(self._node, self.runner.sums(shards)))
         except Exception as error:
             return picklable_error(explain_gpu_error(error))
 

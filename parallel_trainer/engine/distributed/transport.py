@@ -4,6 +4,7 @@ import datetime
 import os
 import pickle
 import signal
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from parallel_trainer.engine.devices import use_deterministic_gpu
+from parallel_trainer.engine.cuda.determinism import use_deterministic_gpu
 from parallel_trainer.errors import Stopped, TrainingError
 
 Transfers = Iterable[tuple[int, Tensor]]
@@ -22,6 +23,8 @@ Transfers = Iterable[tuple[int, Tensor]]
 _FRAME_BYTES = 4096  # a message's first piece, whose size the receiver must know
 _HEADER_BYTES = 8
 _START_SECONDS = 1800  # for ranks to appear, and to load their data
+_SPIN_SECONDS = 0.02
+_ABORT_AND_GO_ON = "2"
 
 
 class RankLost(Stopped):
@@ -66,7 +69,9 @@ class Ranks:
         self.device = device
         if torch.device(device).type == "cuda":
             use_deterministic_gpu(torch.device(device))
-            self._nccl = dist.new_group(backend="nccl")
+            # torchrun's choice would end the process when a rank is lost, before rank 0 has saved.
+            os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = _ABORT_AND_GO_ON
+            self._nccl = dist.new_group(backend="nccl", timeout=datetime.timedelta(seconds=self.timeout_seconds))
             # A group's first operation must be one of all its ranks.
             dist.all_reduce(torch.zeros(1, device=device), group=self._nccl)
 
@@ -106,8 +111,16 @@ class Ranks:
                         on_gpus.append(dist.P2POp(function, tensor, rank, self._nccl))
                     elif tensor.numel():
                         works.append(direct([tensor], rank, 0))
-            for work in works + (dist.batch_isend_irecv(on_gpus) if on_gpus else []):
+            for work in works + (_started_on_gpus(on_gpus) if on_gpus else []):
                 work.wait(datetime.timedelta(seconds=self.timeout_seconds))
+
+
+def _started_on_gpus(transfers: list[dist.P2POp]) -> list[Any]:
+    """NCCL's wait sleeps for a millisecond at a time, which is longer than most transfers take. So spin first."""
+    works, deadline = dist.batch_isend_irecv(transfers), time.perf_counter() + _SPIN_SECONDS
+    while not all(work.is_completed() for work in works) and time.perf_counter() < deadline:
+        pass
+    return works
 
 
 @contextmanager

@@ -17,10 +17,11 @@ import torch.multiprocessing.reductions
 from torch import Tensor
 
 from parallel_trainer import private_api
-from parallel_trainer.engine.devices import synchronize
+from parallel_trainer.engine.devices import shareable_zeros
 from parallel_trainer.processes.channel import Channel
 from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.reduction.gradient_sum import Gradient, GradientSum, Vectors
+from parallel_trainer.transfers import synchronize
 
 
 class HandleRequest(NamedTuple):
@@ -43,11 +44,12 @@ class DeviceMemory:
 
     def vectors(self, device: str) -> Vectors:
         layout = self._layout
-        return Vectors(layout, lambda number: torch.zeros(layout.size, dtype=layout.dtype, device=device))
+        return Vectors(layout, lambda number: shareable_zeros(layout.size, layout.dtype, device))
 
     def weights(self, device: str) -> Tensor:
         if device not in self._weights:
-            self._weights[device] = self._weights[self._home].to(device, copy=True)
+            home = self._weights[self._home]
+            self._weights[device] = shareable_zeros(len(home), home.dtype, device).copy_(home)
         return self._weights[device]
 
     def publish(self) -> None:

@@ -5,8 +5,8 @@ import itertools
 import time
 
 from parallel_trainer.engine import messages
-from parallel_trainer.engine.devices import build_flat_model, explain_gpu_error, synchronize
-from parallel_trainer.engine.inline import run_sums
+from parallel_trainer.engine.cuda.failures import explain_gpu_error
+from parallel_trainer.engine.devices import build_flat_model
 from parallel_trainer.engine.workers.cuda_ipc import open_handle
 from parallel_trainer.engine.workers.shared_memory import SharedFile, WorkerBuffers
 from parallel_trainer.errors import picklable_error
@@ -16,6 +16,7 @@ from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.protocol import Clock, Shard, Subset
 from parallel_trainer.training.reduction.gradient_sum import Vectors
 from parallel_trainer.training.shard.runner import ShardRunner
+from parallel_trainer.transfers import synchronize
 
 _SPIN_SECONDS = 0.005
 
@@ -57,7 +58,7 @@ class _Worker:
         if shards[0].subset == Subset.TRAINING:
             self._runner.reader.expect(itertools.chain(shards, upcoming))
             self._vectors.release_all()
-            results += [(batch, messages.pack_sum(node)) for batch, node in run_sums(self._runner, shards)]
+            results += [(batch, messages.pack_sum(node)) for batch, node in self._runner.sums(shards)]
         else:
             results += map(self._runner.evaluate, shards)
         synchronize(self._device)

@@ -28,7 +28,8 @@ _MODELS = ExportedModels(HERE)
 
 def load(fold: int | str, model: nn.Module | None = None) -> tuple[nn.Module, dict[str, Any]]:
     """Return a fold's model in evaluation mode, and its preprocessing. `model` is an instance to load into."""
-    return _MODELS.load(fold, model), _MODELS.preprocessing(fold)
+    preprocessing = _MODELS.preprocessing(fold)
+    return _MODELS.load(fold, model, preprocessing), preprocessing
 
 
 def prepare(arrays: Sequence[Any], preprocessing: dict[str, Any]) -> list[Any] | dict[str, Any]:

@@ -23,8 +23,9 @@ from parallel_trainer.data.preprocessing.scaling import Scaling
 from parallel_trainer.inference.exported.frames import read_videos, score_frames
 from parallel_trainer.inference.exported.rows import Rows, dtype_of
 from parallel_trainer.models import corrective
-from parallel_trainer.models.info import ModelInfo
+from parallel_trainer.models.info import ModelInfo, stored_info
 from parallel_trainer.objectives.estimates import MeanPrediction
+from parallel_trainer.parts.binding import bound
 from parallel_trainer.seeds import Purpose, seed_globals
 from parallel_trainer.training.evaluation.outputs import join, to_arrays
 from parallel_trainer.training.model.calls import call, pick
@@ -46,8 +47,7 @@ class ExportedModels:
     def preprocessing(self, fold: int | str) -> dict[str, Any]:
         return {**_OPTIONAL, **json.loads((self._folder / f"fold-{fold}" / "preprocessing.json").read_bytes())}
 
-    def load(self, fold: int | str, model: nn.Module | None) -> nn.Module:
-        preprocessing = self.preprocessing(fold)
+    def load(self, fold: int | str, model: nn.Module | None, preprocessing: dict[str, Any]) -> nn.Module:
         weights = from_stored(load_file(self._folder / f"fold-{fold}" / "weights.safetensors"))
         with _callers_generators_kept(), torch.no_grad():
             model = self._build(fold, preprocessing) if model is None else model
@@ -57,25 +57,25 @@ class ExportedModels:
                 self._seed(Purpose.EPOCH, fold, epoch := self._manifest["epochs"][str(fold)])
                 set_epoch(epoch)
                 load_state(model, weights)
-        rate = (preprocessing["sequences"] or {}).get("reinitialise_every")
-        for layer in model.modules():
-            if rate and hasattr(layer, "reinitialise_every"):
-                layer.reinitialise_every = rate
+        if steps := (preprocessing["sequences"] or {}).get("reinitialise_every"):
+            corrective.force_restarts(model, steps)
         return model.eval()
 
     def prepare(self, given: Sequence[Any], preprocessing: dict[str, Any]) -> list[Any] | dict[str, Any]:
         rows = Rows(given, preprocessing, self._manifest, self._collate(None))
-        inputs = rows.inputs(np.arange(rows.count), preprocessing)
+        inputs = rows.reader(preprocessing)(np.arange(rows.count))
         return inputs if isinstance(inputs, dict) else list(inputs) if isinstance(inputs, tuple) else [inputs]
 
     def predict(self, given: Sequence[Any], model: nn.Module | None, collate: Function | None) -> tuple[Any, Any]:
-        manifest, first = self._manifest, self.preprocessing(self._manifest["folds"][0])
+        manifest = self._manifest
+        by_fold = {fold: self.preprocessing(fold) for fold in manifest["folds"]}
+        first = next(iter(by_fold.values()))
         mean = MeanPrediction(first["task"], manifest["returns"])
         with _callers_generators_kept(), torch.no_grad():
             videos = read_videos(given, first, manifest) if first["sequences"] else None
             rows = None if videos else Rows(given, first, manifest, self._collate(collate))
-            for fold in manifest["folds"]:
-                loaded, own = self.load(fold, model), self.preprocessing(fold)
+            for fold, own in by_fold.items():
+                loaded = self.load(fold, model, own)
                 with torch.autocast("cpu", torch.bfloat16, enabled=own["precision"] == "bfloat16"):
                     scored = (score_frames(loaded, video, own, manifest["output"]) for video in videos or ())
                     outputs = join(list(map(to_arrays, self._outputs(loaded, rows, fold, own) if rows else scored)))
@@ -85,7 +85,7 @@ class ExportedModels:
         return found["predictions"], found.get("probabilities")
 
     def _outputs(self, model: nn.Module, rows: Rows, fold: int | str, preprocessing: dict[str, Any]) -> Iterator[Any]:
-        manifest = self._manifest
+        manifest, read = self._manifest, rows.reader(preprocessing)
         more = {manifest["targets_as"]: None} if manifest["targets_as"] else {}
         buffers = {name: buffer.clone() for name, buffer in model.named_buffers() if is_dense(buffer)}
         for position, shard in enumerate(cut(np.arange(rows.count), manifest["shard_size"])):
@@ -93,7 +93,7 @@ class ExportedModels:
                 if name in buffers and buffer.shape == buffers[name].shape and not torch.equal(buffer, buffers[name]):
                     buffer.copy_(buffers[name])
             self._seed(Purpose.EVALUATION, fold, manifest["epochs"][str(fold)], manifest["subset"], position)
-            yield pick(call(model, rows.inputs(shard, preprocessing), **more), manifest["output"], "model.output")
+            yield pick(call(model, read(shard), **more), manifest["output"], "model.output")
 
     def _build(self, fold: int | str, preprocessing: dict[str, Any]) -> nn.Module:
         if self._manifest["factory"] is None:
@@ -102,7 +102,7 @@ class ExportedModels:
         if isinstance(factory, nn.Module):
             return copy.deepcopy(factory)
         if "info" in inspect.signature(factory).parameters:
-            arguments["info"] = _info(fold, preprocessing)
+            arguments["info"] = stored_info(preprocessing, fold)
         self._seed(Purpose.INITIAL_WEIGHTS, fold)  # for what is drawn at random and is in no weights file
         model: nn.Module = factory(**arguments)
         return model
@@ -113,9 +113,7 @@ class ExportedModels:
         if part["factory"] is None:
             raise ValueError("The code of data.collate was not exported. Pass the function to predict as `collate`.")
         with _callers_generators_kept():
-            found, args = self._find(part["factory"]), part["args"]
-            collate: Function = found(**args) if isinstance(found, type) else functools.partial(found, **args)
-        return collate
+            return bound(self._find(part["factory"]), part["args"])
 
     def _find(self, reference: str) -> Any:
         code, (module, _, name) = self._folder / "code", reference.partition(":")
@@ -130,19 +128,6 @@ class ExportedModels:
 
     def _seed(self, purpose: Purpose, fold: int | str, *indices: int) -> None:
         seed_globals(self._manifest["seed"], purpose, 0 if fold == "all" else int(fold), 0, *indices)
-
-
-def _info(fold: int | str, preprocessing: dict[str, Any]) -> ModelInfo:
-    return ModelInfo(
-        tuple(map(tuple, preprocessing["input_shapes"])),
-        preprocessing["channels"],
-        tuple(preprocessing["target_shape"]),
-        preprocessing["task"],
-        preprocessing["classes"] and tuple(preprocessing["classes"]),
-        preprocessing["outputs"],
-        "all" if fold == "all" else int(fold),
-        preprocessing["per_step_outputs"],
-    )
 
 
 def _stand_in(package: str) -> None:

@@ -1,5 +1,6 @@
 """The rows that an export is given, in whichever form, as the model's inputs."""
 
+import functools
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -46,16 +47,22 @@ class Rows:
         _warn(_other_shapes(self._arrays, preprocessing))
         self.count = len((self._arrays or given)[0])
 
-    def inputs(self, rows: np.ndarray, preprocessing: dict[str, Any]) -> Any:
+    def reader(self, preprocessing: dict[str, Any]) -> Callable[[np.ndarray], Any]:
+        """Return a function from row numbers to the inputs of the fold that has this preprocessing."""
         entries, dtype = preprocessing["inputs"], dtype_of(preprocessing)
         if not entries:
-            return self._from_dataset(rows, dtype)
+            return functools.partial(self._from_dataset, dtype=dtype)
         keywords = [entry["keyword"] for entry in entries] if "keyword" in entries[0] else None
         assembly = Assembly([e["name"] for e in entries], [e["type"] for e in entries], keywords)
-        inputs = assembly.inputs([array[rows] for array in self._arrays], list(map(from_entry, entries)), dtype)
-        if self._collate is None:
-            return inputs
-        return collated(self._collate, (inputs, torch.zeros(len(rows), dtype=torch.int64)), len(rows), dtype)[0]
+        scalings = list(map(from_entry, entries))
+
+        def read(rows: np.ndarray) -> Any:
+            inputs = assembly.inputs([array[rows] for array in self._arrays], scalings, dtype)
+            if self._collate is None:
+                return inputs
+            return collated(self._collate, (inputs, torch.zeros(len(rows), dtype=torch.int64)), len(rows), dtype)[0]
+
+        return read
 
     def _from_dataset(self, rows: np.ndarray, dtype: torch.dtype) -> Any:
         """Arrays stand for a batch that is collated already."""

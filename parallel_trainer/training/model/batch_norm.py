@@ -1,5 +1,6 @@
 """BatchNorm under sharding: a layer normalises over its shard, and its running statistics follow the batch."""
 
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from parallel_trainer import private_api
+from parallel_trainer.transfers import download
 
 
 class Moments(NamedTuple):
@@ -32,13 +34,19 @@ class BatchNorms:
         for number, layer in enumerate(self.layers):
             layer.forward = self._recording(number, layer)
 
-    def collect(self) -> list[Moments]:
-        """Return what the layers saw since the last call."""
+    def capture(self) -> Callable[[], list[Moments]]:
+        """Return a function that gives what the layers saw since the last call, once the device has caught up."""
         seen, self._seen, self._calls = self._seen, [], {}
-        arrays = [entry[3] for entry in seen]
-        if arrays and not arrays[0].is_cpu:  # in one piece: each copy from a GPU waits for all its kernels
-            arrays = list(torch.cat(arrays, dim=1).cpu().split([array.shape[1] for array in arrays], dim=1))
-        return [Moments(*entry[:3], array.numpy().tobytes()) for entry, array in zip(seen, arrays, strict=True)]
+        if not seen:
+            return list
+        joined = download(torch.cat([entry[3] for entry in seen], dim=1))
+        stops = list(itertools.accumulate(entry[3].shape[1] for entry in seen))
+
+        def read() -> list[Moments]:
+            values, edges = joined.numpy(), itertools.pairwise([0, *stops])
+            return [Moments(*entry[:3], values[:, a:b].tobytes()) for entry, (a, b) in zip(seen, edges, strict=True)]
+
+        return read
 
     def advance(self, moments: Iterable[Moments], published: Callable[[nn.Module, str], np.ndarray]) -> None:
         """Advance the running statistics by one batch, given its shards' moments in shard order."""

@@ -4,7 +4,7 @@ The published values are always in the CPU's memory. The private copy is where t
 """
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
@@ -13,38 +13,43 @@ from torch import Tensor, nn
 from parallel_trainer import private_api
 from parallel_trainer.errors import InputError
 from parallel_trainer.training.model.saved_state import is_dense
+from parallel_trainer.transfers import download, synchronize, upload
 
 _ALIGNMENT_BYTES = 64
+_SMALL_BYTES = 2**18  # which cost less to copy from a GPU than to compare there
 
 
 class _PrivateCopy:
     def __init__(self, published: Tensor, live: Tensor) -> None:
         self._published, self._live = published.numpy(), live.numpy()
 
-    def reset(self) -> None:
+    def reset(self, revision: int) -> None:
         self._live[:] = self._published
 
-    def if_changed(self) -> np.ndarray | None:
-        return None if (self._live == self._published).all() else self._live
+    def capture(self) -> Callable[[], np.ndarray | None]:
+        """Return a function that gives the private bytes, if they differ. Call it before the next `reset`."""
+        return lambda: None if (self._live == self._published).all() else self._live
 
 
 class _DeviceCopy:
-    """Bytes cross to the device only when the published ones have changed, and back only when a shard changed some."""
+    """Bytes cross to the device only when the published ones may have changed, and back if a shard changed some."""
 
     def __init__(self, published: Tensor, live: Tensor) -> None:
-        self._published, self._live = published, live
-        self._sent, self._mirror = torch.zeros_like(published), torch.zeros_like(live)
+        self._published, self._live = published.view(torch.int64), live.view(torch.int64)
+        self._mirror, self._revision = self._live, -1
 
-    def reset(self) -> None:
-        self._live.copy_(self._current_mirror())
+    def reset(self, revision: int) -> None:
+        if revision != self._revision:
+            self._mirror, self._revision = upload(self._published, self._live.device), revision
+        self._live.copy_(self._mirror)
 
-    def if_changed(self) -> np.ndarray | None:
-        return None if torch.equal(self._live, self._current_mirror()) else self._live.cpu().numpy()
-
-    def _current_mirror(self) -> Tensor:
-        if not np.array_equal(self._sent.numpy(), self._published.numpy()):
-            self._mirror.copy_(self._sent.copy_(self._published))
-        return self._mirror
+    def capture(self) -> Callable[[], np.ndarray | None]:
+        """As on the CPU, but the function is to be called once the device has caught up, however much later."""
+        if self._live.nbytes <= _SMALL_BYTES:
+            values, published = download(self._live), self._published.numpy()
+            return lambda: None if np.array_equal(values.numpy(), published) else values.numpy().view(np.uint8)
+        changed, kept = download(self._live.ne(self._mirror).any()), self._live.clone()
+        return lambda: kept.cpu().numpy().view(np.uint8) if changed else None
 
 
 class Buffers:
@@ -71,16 +76,18 @@ class Buffers:
         self._spans = {
             name: slice(at, at + size) for name, at, size in zip(names.values(), starts, sizes, strict=False)
         }
-        self.nbytes = starts[-1]
+        self.nbytes = starts[-1] + _ALIGNMENT_BYTES  # the last few count the revisions
 
-    def attach(self, memory: Tensor, device: torch.device | None, *, publish: bool) -> None:
-        """Use `memory` for the published values; with `publish`, fill it from the model."""
+    def attach(self, block: Tensor, device: torch.device | None, *, publish: bool) -> None:
+        """Use `block` for the published values; with `publish`, fill it from the model."""
+        self._memory = memory = block[:-_ALIGNMENT_BYTES]
+        self._revision = block[-_ALIGNMENT_BYTES:].numpy().data.cast("q")
         private = torch.zeros_like(memory, device=device)
-        self.memory = memory
+        self._device = private.device
         for buffers, attribute in self._constants:
             buffers[attribute] = buffers[attribute].to(device, self._type(buffers[attribute]))
         self._copy = _PrivateCopy(memory, private) if device is None else _DeviceCopy(memory, private)
-        self.published = self._views(memory)
+        self._published = self._views(memory)
         self._live = self._views(private)
         self._published_bytes = memory.numpy()
         self._slots = [
@@ -94,33 +101,56 @@ class Buffers:
         self._initial = {}
         self.reset()
 
+    @property
+    def memory(self) -> Tensor:
+        """The bytes of all published values. Ask again before each write: that is how a GPU's copy learns of it."""
+        self._revision[0] += 1
+        return self._memory
+
+    @property
+    def published(self) -> dict[str, Tensor]:
+        """Views of `memory`, under the same rule."""
+        self._revision[0] += 1
+        return self._published
+
     def reset(self) -> None:
         """Give the model the published values."""
         if self._slots:
-            self._copy.reset()
+            self._copy.reset(self._revision[0])
             for buffers, attribute, live in self._slots:
                 buffers[attribute] = live
 
     def changes(self) -> dict[str, bytes]:
         """Return the bytes of each buffer that differs from its published value."""
+        read = self.capture()
+        if self._slots:
+            synchronize(self._device)
+        return read()
+
+    def capture(self) -> Callable[[], dict[str, bytes]]:
+        """Return a function that gives the `changes` of this moment, once the device has caught up."""
         if not self._slots:
-            return {}
+            return dict
         for (buffers, attribute, live), owner in zip(self._slots, self._attributes, strict=True):
             if attribute not in buffers or buffers[attribute] is not live:
                 self._take_over(*owner)
-        if (live_bytes := self._copy.if_changed()) is None:
-            return {}
-        values = {name: live_bytes[span].tobytes() for name, span in self._spans.items()}
-        return {name: new for name, new in values.items() if new != self._published_bytes[self._spans[name]].tobytes()}
+        if_changed = self._copy.capture()
+        return lambda: {} if (live_bytes := if_changed()) is None else self._differences(live_bytes)
 
     def publish(self, changes: Mapping[str, bytes]) -> None:
+        self._revision[0] += bool(changes)
         for name, value in changes.items():
             self._published_bytes[self._spans[name]] = np.frombuffer(value, np.uint8)
 
     def published_array(self, module: nn.Module, attribute: str) -> np.ndarray:
+        self._revision[0] += 1
         if (module, attribute) not in self._arrays:
             self._arrays[module, attribute] = self.published[self._attributes[module, attribute] or ""].numpy()
         return self._arrays[module, attribute]
+
+    def _differences(self, live_bytes: np.ndarray) -> dict[str, bytes]:
+        values = {name: live_bytes[span].tobytes() for name, span in self._spans.items()}
+        return {name: new for name, new in values.items() if new != self._published_bytes[self._spans[name]].tobytes()}
 
     def _take_over(self, module: nn.Module, attribute: str) -> None:
         """Copy in a buffer that the model assigned anew, as in `self.count = self.count + 1`."""

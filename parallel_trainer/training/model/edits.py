@@ -10,6 +10,7 @@ from parallel_trainer import private_api
 from parallel_trainer.config.optimization import Init
 from parallel_trainer.config.schema import Config
 from parallel_trainer.errors import InputError
+from parallel_trainer.models.corrective import force_restarts
 from parallel_trainer.text import listing
 from parallel_trainer.training.model.layer_rules import Owned, matching, owned_parameters, picks
 
@@ -30,8 +31,9 @@ def edit_model(model: nn.Module, config: Config, seed_initialiser: Callable[[int
         layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     if config.model.dropout is not None:
         _force_dropout(model, config.model.dropout)
-    if config.sequences and config.sequences.reinitialise_every:
-        _force_restarts(model, config.sequences.reinitialise_every)
+    if config.sequences and (steps := config.sequences.reinitialise_every) and not force_restarts(model, steps):
+        message = "No layer of the model has an attribute reinitialise_every. Remove the setting."
+        raise InputError(message, "sequences.reinitialise_every")
     layers = dict(model.named_modules(remove_duplicate=False))
     for name in matching(config.model.eval_mode, layers, "model.eval_mode"):
         keep_in_eval_mode(layers[name])
@@ -101,12 +103,3 @@ def _force_dropout(model: nn.Module, rate: float) -> None:
         raise InputError(message, "model.dropout")
     for layer, name in places:
         setattr(layer, name, rate)
-
-
-def _force_restarts(model: nn.Module, steps: int) -> None:
-    layers = [layer for layer in model.modules() if hasattr(layer, "reinitialise_every")]
-    if not layers:
-        message = "No layer of the model has an attribute reinitialise_every. Remove the setting."
-        raise InputError(message, "sequences.reinitialise_every")
-    for layer in layers:
-        vars(layer)["reinitialise_every"] = steps

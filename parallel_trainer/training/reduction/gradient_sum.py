@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -71,6 +71,10 @@ class GradientSum:
     buffers: dict[str, bytes]  # the new value of each buffer that a shard changed
     diverged: int | None  # the first shard whose loss was NaN or infinite
     extras: list[Any]  # plain data that shards hand back, such as carried state, in shard order
+
+    def with_gradients_of(self, other: "GradientSum") -> Self:
+        self.gradients = other.gradients
+        return self
 
 
 def add_sums(left: GradientSum, right: GradientSum, layout: Layout, pool: Vectors | None = None) -> GradientSum:

@@ -17,12 +17,15 @@ from parallel_trainer.config.schema import Config
 from parallel_trainer.data.sequences.windows import Windows
 from parallel_trainer.errors import InputError
 from parallel_trainer.nested import from_dicts, leaves, map_leaves
+from parallel_trainer.objectives.terms import scaled
 from parallel_trainer.parts.loader import takes
+from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.model.calls import pick, step_through
 from parallel_trainer.training.protocol import Shard, Subset
 from parallel_trainer.training.shard.forward import Pass, score
 from parallel_trainer.training.shard.reader import Reader
 from parallel_trainer.training.trial import Trial
+from parallel_trainer.transfers import upload
 
 
 class WindowReader(Reader):
@@ -33,6 +36,10 @@ class WindowReader(Reader):
 
     def read(self, shard: Shard, seed: int) -> tuple[Any, Any]:
         return super().read(_as_request(shard), seed)
+
+
+def reader_for(fold: Fold, device: torch.device) -> Reader:
+    return (WindowReader if fold.config.sequences else Reader)(fold, device)
 
 
 def unroll(
@@ -51,7 +58,7 @@ def unroll(
         inputs, target = read(shard._replace(windows=windows))
         counts = torch.ones(target.shape[:2], dtype=torch.bool) if windows is None else torch.from_numpy(windows.counts)
         if windows is not None and windows.carried is not None:
-            state = from_dicts(functools.partial(torch.tensor, device=target.device), windows.carried)
+            state = from_dicts(functools.partial(_on, target.device), windows.carried)
         chunk = sequences.truncate or sequences.length
         for first in range(0, sequences.length, chunk):
             steps = slice(first, first + chunk)
@@ -90,13 +97,23 @@ def _apply_loss(trial: Trial, output: Any, target: Tensor, counts: Tensor, steps
     )
     terms, cases = [], int(scored[:, here].sum())
     if cases and subset != Subset.UNLABELLED:
-        terms = score(trial, output[scored[:, here]], target[:, here][scored[:, here]], cases, None)
+        terms = score(trial, *_picked(scored[:, here], output, target[:, here]), cases, None)
     if sequences.loss == "sum":  # each sequence weighs as one step does, and only once
         share = int(counts.any(1).sum()) / max(1, cases) * (chunk.start == 0)
-        terms = [term._replace(weight=term.weight * share) for term in terms]
+        terms = [term._replace(weight=scaled(term.weight, share)) for term in terms]
     if not (is_last or config.is_streaming) or not shown[:, here].any():
         return Pass(None, None, terms)
-    return Pass(output[shown[:, here]], target[:, here][shown[:, here]], terms)
+    return Pass(*_picked(shown[:, here], output, target[:, here]), terms)
+
+
+def _picked(mask: Tensor, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """Index by a mask on the CPU. Given the mask itself, torch would wait for a GPU."""
+    rows, steps = upload(mask.nonzero(), output.device).unbind(1)
+    return output[rows, steps], target[rows, steps]
+
+
+def _on(device: torch.device, array: np.ndarray) -> Tensor:
+    return upload(torch.tensor(array), device)
 
 
 def _by_step(output: Any, steps: int, trial: Trial) -> Tensor:

@@ -11,11 +11,13 @@ from torch import Tensor
 from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.nested import map_leaves
 from parallel_trainer.training.fold import Fold
+from parallel_trainer.transfers import upload
 
 RESIDENT_BYTES = 2**29
 """Inputs up to this size live on the device, once for each worker."""
 
 _BLOCK_ROWS = 4096
+_OVERLAP_BYTES = 2**20  # a smaller copy takes less time than a change of streams
 
 
 class Feeder:
@@ -36,19 +38,24 @@ class Feeder:
         """Return `(inputs, target)` from the rows on the device."""
         if self._resident is None:
             self._resident = self._load()
-        index = self.upload(torch.tensor(rows))
-        return _map_tensors(lambda tensor: tensor.index_select(0, index), self._resident)
+        index = upload(torch.tensor(rows), self._device)
+        return map_leaves(lambda tensor: tensor.index_select(0, index), self._resident)
 
     def upload(self, value: Any) -> Any:
         return _map_tensors(self._send, value)
 
     def _send(self, tensor: Tensor) -> Tensor:
-        if self._stream is None or tensor.device.type != "cpu" or tensor.layout != torch.strided:
-            return tensor.to(self._device)
+        if (
+            self._stream is None
+            or tensor.device.type != "cpu"
+            or tensor.layout != torch.strided
+            or tensor.nbytes < _OVERLAP_BYTES
+        ):
+            return upload(tensor, self._device)
         # On a stream of its own, the copy runs while the last shard's kernels still do.
         computing = torch.cuda.current_stream(self._device)
         with torch.cuda.stream(self._stream):
-            arrived = tensor.contiguous().pin_memory().to(self._device, non_blocking=True)
+            arrived = upload(tensor.contiguous(), self._device)
         computing.wait_stream(self._stream)
         arrived.record_stream(computing)
         return arrived

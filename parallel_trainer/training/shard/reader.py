@@ -58,9 +58,6 @@ class Reader:
         self._reseeder.reseed(seed ^ 0x9E3779B9)  # not the dataset's seed, or both would draw alike
         return _shown(shard, "data.transform", as_pair(trial.transform(*pair), self._dtype, "data.transform"))
 
-    def restore(self, shard: Shard, outputs: Any, targets: Any) -> tuple[Any, Any]:
-        return self._trial.source_of(shard.subset).restore(shard.rows, outputs, targets, self._scalings)
-
     def close(self) -> None:
         if self._thread is not None:
             self._thread.shutdown(cancel_futures=True)

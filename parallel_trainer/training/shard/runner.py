@@ -1,11 +1,12 @@
 """One shard, as a pure function of the published weights and buffers, its rows and its address."""
 
 import functools
+import itertools
 import math
 import operator
-import re
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -13,21 +14,22 @@ import torch
 from torch import Tensor
 
 from parallel_trainer import private_api
-from parallel_trainer.objectives.terms import Term, Totals, add_totals
+from parallel_trainer.objectives.terms import Term, totals_of
 from parallel_trainer.seeds import Purpose
-from parallel_trainer.training.evaluation.metrics import shard_scores
-from parallel_trainer.training.evaluation.outputs import join, to_arrays
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.model.layer_rules import by_parameter
-from parallel_trainer.training.protocol import Clock, Scored, Shard, ShardExtras, Subset
+from parallel_trainer.training.protocol import Clock, Scored, Shard, Subset
 from parallel_trainer.training.reduction.gradient_sum import Gradient, GradientSum, TermGroup, Vectors, add_sums
 from parallel_trainer.training.reduction.tree import add_siblings
-from parallel_trainer.training.shard.bptt import WindowReader, unroll
+from parallel_trainer.training.shard import hooks
+from parallel_trainer.training.shard.bptt import reader_for, unroll
+from parallel_trainer.training.shard.figures import Captured, Figures
 from parallel_trainer.training.shard.forward import Pass, forward
-from parallel_trainer.training.shard.reader import Reader
+from parallel_trainer.training.shard.hints import add_hints
 from parallel_trainer.training.stacked_mlp.eligibility import has_manual_backward
 from parallel_trainer.training.stacked_mlp.single import SingleShard
+from parallel_trainer.transfers import synchronize, upload
 
 
 class ShardRunner:
@@ -36,42 +38,69 @@ class ShardRunner:
     def __init__(
         self, fold: Fold, flat_model: FlatModel, vectors: Vectors, before_shard: Callable[[Shard], None], clock: Clock
     ) -> None:
-        self.reader = (WindowReader if fold.config.sequences else Reader)(fold, flat_model.weights.device)
+        self._device = flat_model.weights.device
+        self.reader = reader_for(fold, self._device)
         self._clock = clock
         self._fold = fold
         self._flat_model = flat_model
         self._vectors = vectors
         self._before_shard = before_shard
         self._add = functools.partial(add_sums, layout=flat_model.layout, pool=vectors)
-        autocast = functools.partial(torch.autocast, flat_model.weights.device.type, torch.bfloat16)
+        autocast = functools.partial(torch.autocast, self._device.type, torch.bfloat16)
         self._precision: Callable[[], Any] = autocast if fold.config.train.precision == "bfloat16" else nullcontext
-        self._scores_training, self._streams = fold.config.train.metrics, fold.config.is_streaming
+        self._figures = Figures(fold, flat_model)
+        self._reads_once = not flat_model.weights.is_cpu and hooks.active is None
         self._single = (
             SingleShard(fold, flat_model) if flat_model.weights.is_cpu and has_manual_backward(fold.trial) else None
         )
         self._epoch: int | None = None
 
-    def sums(self, shards: Iterable[Shard], leaves: int) -> list[GradientSum]:
-        """Compute neighbouring shards of a batch of `leaves` shards, and add them as far as the tree allows."""
-        return add_siblings(map(self._train, shards), leaves, self._add)
+    def sums(self, shards: Sequence[Shard]) -> list[tuple[int, GradientSum]]:
+        """Compute a run of shards, which may span batches. Return its nodes of the tree, each with its batch."""
+        if self._reads_once and (nodes := self._sums_read_once(shards)) is not None:
+            return nodes
+        return self._added(shards, self._leaf)
 
     def evaluate(self, shard: Shard) -> Scored:
         with torch.no_grad():
             passes = list(self._passes(shard))
-        self._flat_model.batch_norms.collect()
-        totals: Totals = {}
-        for done in passes:
-            add_totals(totals, _totals(done.terms))
-        return self._scored(shard, passes, totals)
+        self._flat_model.batch_norms.capture()
+        return self._figures.scored(shard, passes, totals_of(term for done in passes for term in done.terms))
 
-    def _scored(self, shard: Shard, passes: list[Pass], totals: Totals) -> Scored:
-        trial = self._fold.trial
-        outputs, targets = join([to_arrays(p.output) for p in passes]), join([to_arrays(p.target) for p in passes])
-        outputs, targets = self.reader.restore(shard, outputs, targets)
-        if shard.subset == Subset.UNLABELLED or outputs is None:
-            return Scored(totals, outputs, None, {})
-        scores = shard_scores(trial, outputs, targets, len(shard.rows), trial.row_weights(shard.subset, shard.rows))
-        return Scored(totals, outputs, targets if trial.config.evaluation.outputs else None, scores)
+    def _added(self, shards: Sequence[Shard], leaf: Callable[[Shard], GradientSum]) -> list[tuple[int, GradientSum]]:
+        runs = itertools.groupby(shards, operator.attrgetter("batch", "shards_in_batch"))
+        return [
+            (batch, node) for (batch, leaves), run in runs for node in add_siblings(map(leaf, run), leaves, self._add)
+        ]
+
+    def _leaf(self, shard: Shard) -> GradientSum:
+        if self._single is not None:
+            return self._train_manual_backward(shard)
+        gradients, captured = self._train(shard)
+        synchronize(self._device)
+        return self._figures.read(captured).with_gradients_of(gradients)
+
+    def _sums_read_once(self, shards: Sequence[Shard]) -> list[tuple[int, GradientSum]] | None:
+        """Add the gradients as they come, and all else in the same tree after one wait for the GPU.
+
+        That takes every term of the loss to count. If one does not, return None, and look at each from now on.
+        """
+        unread: deque[Captured] = deque()
+
+        def gradients_only(shard: Shard) -> GradientSum:
+            gradients, captured = self._train(shard)
+            unread.append(captured)
+            return gradients
+
+        nodes = self._added(shards, gradients_only)
+        synchronize(self._device)
+        if all(_counts(term) for captured in unread for done in captured.passes for term in done.terms):
+            rest = self._added(shards, lambda shard: self._figures.read(unread.popleft()))
+            return [(batch, node.with_gradients_of(own)) for (batch, node), (_, own) in zip(rest, nodes, strict=True)]
+        self._reads_once = False
+        for vector, _ in [gradient for _, node in nodes for gradient in node.gradients.values()]:
+            self._vectors.release(vector)
+        return None
 
     def _train_manual_backward(self, shard: Shard) -> GradientSum:
         assert self._single is not None
@@ -79,35 +108,26 @@ class ShardRunner:
         pair, gradient = self._read(shard, 0), Gradient(self._vectors.take(), self._flat_model.layout.everything)
         total, outputs = self._single.compute(shard, pair, gradient.vector)
         diverged = None if math.isfinite(total[0]) else shard.position
-        extras = (
-            [ShardExtras(self._scored(shard, [Pass(outputs, pair[1], [])], {}).scores, None)]
-            if self._scores_training
-            else []
-        )
+        extras = self._figures.extras(shard, [Pass(outputs, pair[1], [])])
         return GradientSum(
             shard.position, shard.position + 1, {"loss": total}, {("loss",): gradient}, [], {}, diverged, extras
         )
 
-    def _train(self, shard: Shard) -> GradientSum:
-        if self._single is not None:
-            return self._train_manual_backward(shard)
+    def _train(self, shard: Shard) -> tuple[GradientSum, Captured]:
+        """Return a node that holds the shard's gradients alone, and the rest."""
         node, passes = None, []
         for done in self._passes(shard):
             own = self._backward(shard, done.terms)
             node = own if node is None else self._add(node, own)
             passes.append(done)
         assert node is not None
-        node.moments, node.buffers = self._flat_model.batch_norms.collect(), self._flat_model.buffers.changes()
-        if self._scores_training or self._streams:
-            scores = self._scored(shard, passes, {}).scores if self._scores_training else {}
-            node.extras = [ShardExtras(scores, to_arrays(passes[-1].state) if self._streams else None)]
-        return node
+        return node, self._figures.capture(shard, passes)
 
     def _backward(self, shard: Shard, terms: list[Term]) -> GradientSum:
         by_rows = tuple(sorted([term.name for term in terms if term.by_rows]))
         groups: dict[TermGroup, list[Tensor]] = {}
         for term in terms:
-            if term.total.requires_grad and _counts(term):
+            if term.total.requires_grad and (self._reads_once or _counts(term)):
                 groups.setdefault(by_rows if term.by_rows else (term.name,), []).append(term.total)
         gradients = {}
         for count, (group, sums) in enumerate(groups.items(), 1):
@@ -117,9 +137,7 @@ class ShardRunner:
                 error.add_note(f"Raised in the backward pass of {shard}.")
                 raise
             gradients[group] = self._take_gradient()
-        totals = _totals(terms)  # only now, or a GPU would be waited for before its backward pass
-        diverged = None if all(math.isfinite(total) for total, _ in totals.values()) else shard.position
-        return GradientSum(shard.position, shard.position + 1, totals, gradients, [], {}, diverged, [])
+        return GradientSum(shard.position, shard.position + 1, {}, gradients, [], {}, None, [])
 
     def _passes(self, shard: Shard) -> Iterator[Pass]:
         """Yield the shard's forward passes: one, unless backpropagation through time is truncated."""
@@ -132,7 +150,7 @@ class ShardRunner:
                 )
             else:
                 pair, own = self._read(shard, seed), trial.row_weights(shard.subset, shard.rows)
-                weights = None if own is None else flat_model.weights.new_tensor(own)
+                weights = None if own is None else upload(torch.tensor(own, dtype=trial.dtype), self._device)
                 with self._precision():
                     done = forward(trial, flat_model.module, pair, len(shard.rows), weights, shard.subset)
                 flat_model.refuse_writes(versions, "The forward pass")
@@ -140,10 +158,7 @@ class ShardRunner:
                 return
         except Exception as error:
             error.add_note(f"Raised in {shard}.")
-            if trial.config.train.channels_last and "view size is not compatible" in str(error):
-                error.add_note("Use .reshape in place of .view, or set train.channels_last to false.")
-            if re.search("desired output type Long|Found dtype Long but expected", str(error)):
-                error.add_note("Class indices are integers. For the labels as floats, set data.encode_labels to false.")
+            add_hints(error, trial.config)
             raise
         flat_model.refuse_writes(versions, "The forward pass")
 
@@ -196,10 +211,6 @@ def set_epoch_hooks(fold: Fold, flat_model: FlatModel, epoch: int) -> None:
         flat_model.forget_mode()
 
 
-def _totals(terms: list[Term]) -> Totals:
-    return {term.name: (term.total.item() if _counts(term) else 0.0, term.weight) for term in terms}
-
-
 def _counts(term: Term) -> bool:
     """Tell a term with something to add from the 0, or 0/0, of a shard that has no valid target."""
-    return term.weight > 0 or abs(term.total.item()) > 0
+    return (isinstance(term.weight, int | float) and term.weight > 0) or any(term.read())

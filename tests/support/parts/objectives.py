@@ -45,3 +45,9 @@ def told_weights(output, target, weights):
 
 def confidence(outputs, targets):
     return outputs.double().softmax(1).amax(1)
+
+
+def masked_mean(output, target):
+    """Is 0/0, and has a gradient of NaN, where every target is 0."""
+    count = (target > 0).sum()
+    return torch.nn.functional.cross_entropy(output, target, ignore_index=0, reduction="sum") / count * count, count

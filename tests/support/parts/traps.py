@@ -153,7 +153,7 @@ class Graph(Base):
         self.projection = torch.randn(6, 6)
 
     def forward(self, x):
-        return self.head(torch.sparse.mm(self.adjacency, x.T).T @ self.projection)
+        return self.head(torch.sparse.mm(self.adjacency, x.T).T @ self.projection.to(x.device))
 
 
 def normed(compiled=False):

@@ -1,0 +1,53 @@
+"""Holds a process to one GPU, and to kernels that depend on neither timing nor free memory."""
+
+import functools
+import os
+
+import torch
+
+from parallel_trainer import private_api
+from parallel_trainer.engine.cuda.kernels import replace_kernels
+
+# Variables by which CUDA's libraries choose other kernels. Those that are set are part of the platform.
+_VARIABLES = (
+    "CUBLASLT_WORKSPACE_SIZE",
+    "CUDNN_CONV_WSCAP_DBG",
+    "DISABLE_ADDMM_CUDA_LT",
+    "NVIDIA_TF32_OVERRIDE",
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
+    "TORCH_BLAS_PREFER_CUBLASLT",
+    "TORCH_CUDNN_USE_HEURISTIC_MODE_B",
+    "TORCH_CUDNN_V8_API_DISABLED",
+)
+
+
+def library_settings() -> dict[str, str]:
+    """Return what decides a GPU's bits, apart from its model."""
+    versions = {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version()), "tf32": "cudnn only"}
+    return versions | {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+
+
+def use_deterministic_gpu(device: torch.device) -> None:
+    """Make `device` this process's GPU, with deterministic kernels only. It undoes what a model's file has set."""
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    torch.cuda.set_device(device)
+    torch.cuda.init()  # from here on, addresses seed its generator too
+    private_api.use_deterministic_algorithms()
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.backends.cudnn.benchmark = False
+    torch.backends.cudnn.deterministic = True
+    torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = True, False  # PyTorch's defaults
+    torch.autograd.set_multithreading_enabled(False)  # one device needs no second thread, and handing over is slow
+    replace_kernels("CUDA")
+    _never_work_around_full_memory()
+
+
+@functools.cache
+def _never_work_around_full_memory() -> None:
+    """When cuDNN gets no workspace, torch takes another algorithm. It does not catch an error raised from Python."""
+
+    def refuse(device: int, nbytes: int, *others: int) -> None:
+        if nbytes <= torch.cuda.get_device_properties(device).total_memory:  # or no GPU of this model has room
+            raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {nbytes / 2**20:,.0f} MiB.")
+
+    private_api.on_cuda_out_of_memory(refuse)

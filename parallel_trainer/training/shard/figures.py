@@ -1,0 +1,83 @@
+"""What a shard gives beside its gradient: its loss, its scores, and what it did to the buffers.
+
+On a GPU these are read in two steps. `capture` queues their copies, and `read` follows once the device has caught up.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from parallel_trainer.nested import as_dicts
+from parallel_trainer.objectives.terms import Term, Totals, totals_of
+from parallel_trainer.seeds import Purpose
+from parallel_trainer.training.evaluation.metrics import shard_scores
+from parallel_trainer.training.evaluation.outputs import join, to_arrays
+from parallel_trainer.training.fold import Fold
+from parallel_trainer.training.model.batch_norm import Moments
+from parallel_trainer.training.model.flat_model import FlatModel
+from parallel_trainer.training.protocol import Scored, Shard, ShardExtras, Subset
+from parallel_trainer.training.reduction.gradient_sum import GradientSum
+from parallel_trainer.training.shard.forward import Pass
+from parallel_trainer.transfers import download
+
+
+class Captured(NamedTuple):
+    shard: Shard
+    passes: list[Pass]
+    moments: Callable[[], list[Moments]]
+    buffers: Callable[[], dict[str, bytes]]
+
+
+class Figures:
+    def __init__(self, fold: Fold, flat_model: FlatModel) -> None:
+        self._fold, self._flat_model = fold, flat_model
+        self._on_gpu = not flat_model.weights.is_cpu
+        self._scores_training, self._streams = fold.config.train.metrics, fold.config.is_streaming
+
+    def capture(self, shard: Shard, passes: list[Pass]) -> Captured:
+        """Keep what the next shard would overwrite."""
+        if self._on_gpu:
+            passes = [self._downloaded(done) for done in passes]
+        return Captured(shard, passes, self._flat_model.batch_norms.capture(), self._flat_model.buffers.capture())
+
+    def read(self, captured: Captured) -> GradientSum:
+        """Return a training shard's leaf of the tree, without its gradients."""
+        shard, passes = captured.shard, captured.passes
+        totals = totals_of(term for done in passes for term in done.terms)
+        diverged = None if all(math.isfinite(total) for total, _ in totals.values()) else shard.position
+        moments, buffers, extras = captured.moments(), captured.buffers(), self.extras(shard, passes)
+        return GradientSum(shard.position, shard.position + 1, totals, {}, moments, buffers, diverged, extras)
+
+    def extras(self, shard: Shard, passes: list[Pass]) -> list[ShardExtras]:
+        if not (self._scores_training or self._streams):
+            return []
+        if self._on_gpu:  # other shards may have drawn since
+            self._fold.seed(Purpose.METRICS, shard.epochs_run, shard.batch, shard.position)
+        scores = self.scored(shard, passes, {}).scores if self._scores_training else {}
+        return [ShardExtras(scores, to_arrays(passes[-1].state) if self._streams else None)]
+
+    def scored(self, shard: Shard, passes: list[Pass], totals: Totals) -> Scored:
+        trial = self._fold.trial
+        outputs, targets = join([to_arrays(p.output) for p in passes]), join([to_arrays(p.target) for p in passes])
+        outputs, targets = trial.source_of(shard.subset).restore(shard.rows, outputs, targets, self._fold.scalings)
+        if shard.subset == Subset.UNLABELLED or outputs is None:
+            return Scored(totals, outputs, None, {})
+        scores = shard_scores(trial, outputs, targets, len(shard.rows), trial.row_weights(shard.subset, shard.rows))
+        return Scored(totals, outputs, targets if trial.config.evaluation.outputs else None, scores)
+
+    def _downloaded(self, done: Pass) -> Pass:
+        terms = [
+            Term(name, download(total), _downloaded(weight), by_rows) for name, total, weight, by_rows in done.terms
+        ]
+        output, target = map(_tensors_within, done[:2]) if self._scores_training else (None, None)
+        return Pass(output, target, terms, _tensors_within(done.state) if self._streams else None)
+
+
+def _downloaded(value: Any) -> Any:
+    return download(value) if isinstance(value, Tensor) else value
+
+
+def _tensors_within(value: Any) -> Any:
+    return as_dicts(lambda leaf: download(leaf.to_dense()) if isinstance(leaf, Tensor) else None, value)

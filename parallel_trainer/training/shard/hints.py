@@ -1,0 +1,17 @@
+"""Adds the setting that cures it to an error from the user's code."""
+
+import re
+
+from parallel_trainer.config.schema import Config
+
+
+def add_hints(error: Exception, config: Config) -> None:
+    text = str(error)
+    if config.train.channels_last and "view size is not compatible" in text:
+        error.add_note("Use .reshape in place of .view, or set train.channels_last to false.")
+    if re.search("desired output type Long|Found dtype Long but expected", text):
+        error.add_note("Class indices are integers. For the labels as floats, set data.encode_labels to false.")
+    if config.data.task == "regression" and re.search("target dtype to be Long|scalar type Long but found", text):
+        error.add_note(
+            "The task is regression, whose targets are floats. For classes, set data.task to classification."
+        )

@@ -1,0 +1,40 @@
+"""Makes the test's process cheap to fork. Every command, and every worker of a command, is such a fork."""
+
+import ctypes
+import functools
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import parallel_trainer
+
+_HUGE_PAGE = 2**21
+_LARGEST_HEAP = 2**29  # larger maps are reserved, not used
+_MADV_COLLAPSE = 25
+
+
+@functools.cache
+def warm_up():
+    """Train once, so that the caches which Python and the libraries fill on first use are inherited.
+
+    The built-in mlp runs no autograd, whose threads would not survive a fork.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        (config := Path(folder, "config.yaml")).write_text("{model: mlp, train: {epochs: 4, batch_size: 8}}")
+        data = np.eye(3, dtype=np.float32).repeat(20, axis=0), np.arange(3).repeat(20)
+        parallel_trainer.train(config, data=data, out=Path(folder, "run"), debug=True, progress=False)
+
+
+def use_huge_pages():
+    """A fork copies the page table, which huge pages make 512 times shorter. Linux before 6.1 declines."""
+    if sys.platform != "linux":
+        return
+    advise = ctypes.CDLL(None).madvise
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        span, permissions, _, _, inode, *_ = line.split()
+        start, stop = (int(address, 16) for address in span.split("-"))
+        if (permissions, inode) == ("rw-p", "0") and stop - start < _LARGEST_HEAP:
+            for page in range(-(-start // _HUGE_PAGE), stop // _HUGE_PAGE):
+                advise(ctypes.c_void_p(page * _HUGE_PAGE), ctypes.c_size_t(_HUGE_PAGE), _MADV_COLLAPSE)
