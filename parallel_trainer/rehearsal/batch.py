@@ -2,10 +2,13 @@
 
 import copy
 import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from parallel_trainer.data.cuts import cuts
 from parallel_trainer.data.dataset_source import DatasetSource
@@ -97,4 +100,14 @@ class _FixedItems:
                 own_seed = seed_globals(0, Purpose.REHEARSAL, row)
                 self._items[row, training] = self._source.fetch(np.array([row]), training, own_seed)[0]
         seed_globals(seed, Purpose.REHEARSAL)
-        return [copy.deepcopy(self._items[row, training]) for row in rows.tolist()]
+        with _OwnValuesOnly():
+            return [copy.deepcopy(self._items[row, training]) for row in rows.tolist()]
+
+
+class _OwnValuesOnly(TorchFunctionMode):
+    """A deep copy of a view copies all that it is a view of, which for an item is often the whole data."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return args[0].clone() if function is Tensor.__deepcopy__ else function(*args, **kwargs or {})

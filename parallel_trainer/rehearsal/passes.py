@@ -37,8 +37,8 @@ class Step(NamedTuple):
 
     @property
     def is_finite(self) -> bool:
-        sums = [total for total, _ in self.totals.values()]
-        return all(map(math.isfinite, sums)) and all(bool(one.isfinite().all()) for one in self.gradients.values())
+        sums = [total for total, _ in self.totals.values()] + [abs(one.sum().item()) for one in self.gradients.values()]
+        return all(map(math.isfinite, sums))
 
 
 class PlainModel:
@@ -111,16 +111,14 @@ class EngineModel:
         self.flat_model = flatten(fold, module, device, private_memory)
         set_epoch_hooks(fold, self.flat_model, 1)
         self.flat_model.buffers.publish(self.flat_model.buffers.changes())
-        self._vectors = Vectors(self.flat_model.layout, lambda number: torch.zeros_like(self.flat_model.weights))
 
     def step(self, shards: Sequence[Shard]) -> Step:
         flat_model, layout, buffers = self.flat_model, self.flat_model.layout, self.flat_model.buffers
-        self._vectors.release_all()
         batch, initial = self._runner().sums(shards)[0][1], buffers.memory.clone()
         gradients = {}
         if mean := mean_gradient(batch, layout):
             named = enumerate(zip(layout.names, mean.vector.views, strict=True))
-            gradients = {name: view.clone() for index, (name, view) in named if mean.mask >> index & 1}
+            gradients = {name: view for index, (name, view) in named if mean.mask >> index & 1}
         buffers.publish(batch.buffers)
         flat_model.batch_norms.advance(batch.moments, buffers.published_array)
         updated = {name: buffer.clone() for name, buffer in buffers.published.items()}
@@ -128,7 +126,9 @@ class EngineModel:
         return Step({name: total for name, total in batch.totals.items() if total[1]}, gradients, updated)
 
     def _runner(self) -> ShardRunner:
-        return ShardRunner(self.fold, self.flat_model, self._vectors, lambda shard: None, Clock())
+        """A new one for each step, whose gradients therefore outlast the next."""
+        vectors = Vectors(self.flat_model.layout, lambda number: torch.empty_like(self.flat_model.weights))
+        return ShardRunner(self.fold, self.flat_model, vectors, lambda shard: None, Clock())
 
 
 def differing_terms(ours: Totals, theirs: Totals) -> list[str]:

@@ -1,8 +1,12 @@
 """The rehearsal names what would go wrong, and is silent about code that is right."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
+import torch
 
+from parallel_trainer.rehearsal import batch
 from tests.support.lab import blobs, part
 
 X, Y = blobs()["x"], blobs()["y"]
@@ -126,3 +130,10 @@ def test_warnings_outlast_the_scroll(lab):
     assert warning in lab.command("verify", "config.yaml", "--threads", 1, "--json").json["warnings"]
     lab.command("report", "run", "--output", "report.html")
     assert "The forward pass updates usage" in (lab.path / "report.html").read_text()
+
+
+def test_an_item_that_is_a_view_is_copied_without_the_rest_of_the_data():
+    data = torch.zeros(1000, 4)
+    source = SimpleNamespace(fetch=lambda rows, training, seed: [(SimpleNamespace(x=data[rows[0]]), 0)])
+    ((inputs, _),) = batch._FixedItems(source).fetch(np.array([3]), True, 0)
+    assert inputs.x.untyped_storage().nbytes() == 16
