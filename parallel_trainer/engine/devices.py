@@ -5,7 +5,6 @@ A process that has used CUDA cannot be forked, so nothing here touches a GPU unt
 
 import ctypes
 import os
-import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Literal, NamedTuple
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 
 from parallel_trainer import private_api
 from parallel_trainer.engine.cuda import determinism
+from parallel_trainer.engine.cuda.recurrent import adapt_recurrent_layers
 from parallel_trainer.engine.portable_kernels import pin_portable_kernels
 from parallel_trainer.environment import usable_cpus
 from parallel_trainer.errors import InputError
@@ -123,11 +123,7 @@ def flatten(
         return FlatModel(model, fold.trial.dtype, allocate, publish=publish)
     if fold.trial.loss_module is not None:
         fold.trial.loss_module.to(device)
-    # cuDNN would move a recurrent layer's weights out of the flat vector. It copies them for each call instead.
-    warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
-    for module in model.modules():
-        if isinstance(module, nn.RNNBase):
-            module.flatten_parameters = lambda: None  # type: ignore[method-assign]
+    adapt_recurrent_layers(model, torch.device(device), autocast=fold.config.train.precision == "bfloat16")
 
     def on_device(nbytes: int) -> Tensor:
         return open_weights() if open_weights else shareable_zeros(nbytes, torch.uint8, device)

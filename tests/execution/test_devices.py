@@ -230,3 +230,9 @@ def test_our_kernels_equal_pytorchs(lab):
         torch.testing.assert_close(kernel_results("cpu"), expected, rtol=1e-12, atol=1e-12, equal_nan=True)
 
     lab.command("--version", hook=compare)
+
+
+def test_under_bfloat16_a_recurrent_layer_stays_in_float32(lab):
+    lab.data(**blobs(96, (5, 6)))
+    lab.config({"model": part("devices:MixedPrecision"), "train.precision": "bfloat16", "train.epochs": 1})
+    lab.train("--gpus", "0", hook=strict_gpus)

@@ -48,12 +48,6 @@ def test_any_number_of_workers_a_lost_one_and_a_resume_give_the_same_bits(lab, m
     assert lab.train(*FIRST, out="run").bits() == reference.bits()
 
 
-@pytest.mark.parametrize("case", GPU_CASES)
-def test_every_case_gives_one_workers_bits_on_two(lab, case):
-    GPU_CASES[case](lab)
-    assert lab.train(*ALL, threads=2).bits() == lab.train(*FIRST).bits()
-
-
 @pytest.mark.parametrize("case", ["built-in resnet", "cross-entropy on masks", "shards without a valid target"])
 def test_a_gpu_agrees_with_the_cpu_to_rounding(lab, case):
     use_case(lab, case, **{"train.precision": "float64", "optimizer": {"name": "sgd", "lr": 0.1, "clip_norm": 0.5}})
@@ -221,3 +215,15 @@ def test_a_failure_names_its_cure_in_the_first_round(lab, outputs, status, words
     done = lab.train(*FIRST, status=status)
     assert words in done.stderr
     assert "epoch 1, batch 1" in done.stderr
+
+
+def test_under_bfloat16_a_recurrent_layer_stays_in_float32(lab):
+    use(lab, "Lstm", **{"train.precision": "bfloat16", "train.epochs": 1})
+    lab.train(*FIRST, settings={"model": part("devices:MixedPrecision")})
+
+
+# Last, since `make gpu-check` stops when its time is up.
+@pytest.mark.parametrize("case", GPU_CASES)
+def test_every_case_gives_one_workers_bits_on_two(lab, case):
+    GPU_CASES[case](lab)
+    assert lab.train(*ALL, threads=2).bits() == lab.train(*FIRST).bits()

@@ -20,11 +20,12 @@ from parallel_trainer.execution import resources
 from parallel_trainer.inference import saved_models
 from parallel_trainer.training import loop
 
-# As on torch 2.11. tests/execution/test_gpu.py holds the list to what a real GPU refuses.
+# The commoner of the kernels that torch.use_deterministic_algorithms lists, as of torch 2.11.
 NOT_DETERMINISTIC = {
     *("adaptive_max_pool2d_backward", "adaptive_max_pool3d_backward", "max_pool3d_with_indices_backward"),
     *("_adaptive_avg_pool2d_backward", "_adaptive_avg_pool3d_backward", "avg_pool3d_backward"),
     *("grid_sampler_2d_backward", "upsample_linear1d_backward", "reflection_pad1d_backward"),
+    *("upsample_bicubic2d_backward", "fractional_max_pool2d_backward", "_ctc_loss_backward"),
 }
 _READ_VALUES = {"item", "tolist", "equal", "allclose", "nonzero", "unique", "masked_select", "new_tensor"} | {
     f"__{name}__" for name in ("int", "float", "bool", "index", "format")
