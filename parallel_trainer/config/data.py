@@ -28,7 +28,7 @@ class TableFormat(Section):
     name: str | None = Field(None, description="The sheet of a workbook, or the table or group in an HDF5 file.")
     delimiter: str | None = Field(None, min_length=1, max_length=1, description="Default: found in the file.")
     decimal: Literal[".", ","] | None = Field(None, description="The decimal mark. Default: found in the file.")
-    encoding: str | None = Field(None, description="Default: UTF-8, UTF-16 or Windows-1252, as found.")
+    encoding: str | None = Field(None, description="Default: Unicode or Windows-1252, as found.")
     header: bool | None = Field(None, description="Whether a row names the columns. Without one they are 1, 2, …")
     skip: int | None = Field(None, ge=0, description="Lines above the table. Default: those of a title.")
     missing: list[str | int | float] = Field([], description="Cells that mean no value, beside `NA`, `?` and the like.")

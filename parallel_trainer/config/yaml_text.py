@@ -1,6 +1,5 @@
 """YAML 1.2 in and out. Reading keeps each key's line, builds only plain data, and is bounded."""
 
-import codecs
 import io
 import re
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.events import CollectionEndEvent, CollectionStartEvent
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
+from parallel_trainer.decoding import decode
 from parallel_trainer.errors import InputError
 
 MAX_BYTES = 256 * 1024
@@ -39,18 +39,14 @@ def read_text(path: Path) -> str:
             raw = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"Cannot read the config {path}: {error.strerror}. Check the path.") from None
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = raw.decode("utf-16", errors="replace")
-    elif b"\0" in raw:
+    decoded = decode(raw)
+    if b"\0" in raw and (decoded is None or "\0" in str(decoded)):
         raise InputError(f"{path} is not a text file. Give a YAML config, and name data in its data.path.")
-    else:
-        try:
-            text = raw.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = raw.decode("cp1252", errors="replace")
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path} is over the limit of {MAX_BYTES // 1024} KiB. Move data out of the config.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    if decoded is None:
+        raise InputError(f"{path} is neither Unicode nor Windows-1252. Save it as UTF-8.")
+    return str(decoded).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def parse(text: str, source: str) -> Document:

@@ -130,7 +130,12 @@ class ArraySource:
             self._named_targets = row_metadata.read_named_targets(file, data.targets, rows)
             targets = Targets(data.task or "regression", (), 1)
         else:
-            targets = interpret(row_metadata.read_targets(file, data, rows), config)
+            targets = interpret(row_metadata.read_targets(file, config, rows), config)
+            if file.table and targets.may_be_scores and not (data.task or data.classes or config.loss):
+                self.warnings.append(
+                    f'The whole numbers of "{data.target_names[0]}" are taken as {targets.outputs} classes. If they '
+                    "are scores or counts, set data.task to regression; if not, to classification."
+                )
         if data.normalize_targets != "none" and (targets.task != "regression" or targets.values is None):
             raise InputError(
                 "data.normalize_targets is for one array or matrix of regression targets. "

@@ -60,7 +60,7 @@ class DatasetSource:
         if open_table is not None:
             with open_table() as table:  # only briefly: the dataset may want to open the same file
                 if known is None and (config.data.targets != "y" or table.has("y")):
-                    values = row_metadata.read_targets(table, config.data, rows)
+                    values = row_metadata.read_targets(table, config, rows)
                 groups = row_metadata.read_groups(table, config.data.groups, rows)
                 weights = row_metadata.read_weights(table, config.data.weights, rows)
                 ids = row_metadata.read_ids(table, config.data.id, rows)

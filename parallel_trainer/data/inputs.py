@@ -1,18 +1,19 @@
 """Reads what `data.inputs` names: one input for each argument of the model."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from parallel_trainer.config.data import Channels, Data, Images, InputType
+from parallel_trainer.config.data import Channels, Data, Images, InputType, TableFormat
 from parallel_trainer.config.schema import Config
 from parallel_trainer.data.arrays import LENGTHS, check_finite
 from parallel_trainer.data.formats import images
 from parallel_trainer.data.formats.open import ArrayFile
 from parallel_trainer.data.preprocessing.scaling import Scaling, fit_padded_scaling, fit_scaling
 from parallel_trainer.data.preprocessing.table_encoding import Categories, Encoding, fit_encoding, widths
-from parallel_trainer.data.row_metadata import case_variants, check_rows
+from parallel_trainer.data.row_metadata import check_rows, spelling_variants
 from parallel_trainer.data.tables.categories import category_indices
 from parallel_trainer.data.tables.table import Column, Table
 from parallel_trainer.errors import InputError
@@ -22,6 +23,7 @@ MAX_CATEGORIES = 1000
 
 _KEY = "data.inputs"
 _FEW_CATEGORIES = 20
+_POSTAL = re.compile(r"(zip|post(al)?)[ _-]?code|zip|plz", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,9 @@ class Inputs:
         self._fold_column = config.split.column
         self.found: dict[str, Any] = {}
         self.warnings: list[str] = list(file.table.remarks) if file.table else []
+        if file.table:
+            file.table.holds_new_rows = other_rows
+            self.found["table"] = _as_found(config.data.table, file.table)
         keywords, inputs = self._from_table(file.table) if file.table else self._from_arrays()
         self.keywords, self.each = keywords, _typed(inputs, config)
         if config.data.images != Images() and "images" not in self.found:
@@ -148,6 +153,11 @@ class Inputs:
                 categories[name], matrix[:, at] = self._read_categories(column)
             else:
                 matrix[:, at] = column.numbers(_KEY)
+                if not self._other_rows and name not in data.input_types and looks_like_codes(column):
+                    self.warnings.append(
+                        f'Column "{column.name}" looks like codes, but is taken as a quantity. List it in '
+                        f"data.categorical or, if it is one, set data.input_types to {{{name}: float}}."
+                    )
         return Input(names, matrix, "float", categories)
 
     def _read_categories(self, column: Column) -> tuple[list[str], list[int]]:
@@ -162,8 +172,13 @@ class Inputs:
             message = f'Column "{column.name}" has {len(labels):,} categories, and the limit is {MAX_CATEGORIES:,}.'
             raise InputError(f"{message} List the ones to keep in data.categorical, or exclude it.", "data.categorical")
         indices, warnings = category_indices(column, labels, self._file.label)
+        if not self._categorical.get(column.name) and column.has_na_among_codes:
+            warnings.append(
+                f'"NA" in column "{column.name}" counts as missing, but may be a code like the others. If so, list the '
+                f"column's labels: data.categorical: {{{column.name}: [NA, {labels[-1]}, …]}}."
+            )
         self.warnings += warnings
-        if not warnings and (variants := case_variants(labels)):
+        if not warnings and (variants := spelling_variants(labels)):
             self.warnings.append(f'Column "{column.name}" has both {variants}, which count as two categories.')
         return labels, indices
 
@@ -198,6 +213,13 @@ def check_positions(table: Table | None, data: Data, key: str) -> None:
         )
 
 
+def looks_like_codes(column: Column) -> bool:
+    """Tell postal codes and their like: by their name, or by digits of one length of which some begin with 0."""
+    if _POSTAL.fullmatch(column.name):
+        return column.kind == "number"
+    return column.holds_codes and len(lengths := set(map(len, column.cells[~column.missing]))) == 1 and min(lengths) > 2
+
+
 def unfit_as_categories(column: Column) -> str | None:
     """Say why a column of text should not become categories unasked."""
     if column.kind == "date":
@@ -207,6 +229,13 @@ def unfit_as_categories(column: Column) -> str | None:
     if count > MAX_CATEGORIES or (count > _FEW_CATEGORIES and 2 * count > len(present)):
         return f"has {count:,} different texts in {len(present):,} rows, like names or free text"
     return None
+
+
+def _as_found(options: TableFormat, table: Table) -> TableFormat:
+    """Note what a few new rows could not show again."""
+    if table.lines is None:
+        return options
+    return options.model_copy(update={"decimal": options.decimal or table.decimal_mark, "header": table.has_header})
 
 
 def _check_role(name: str, ids: list[Any], targets: list[str]) -> None:

@@ -5,10 +5,11 @@ from contextlib import suppress
 
 import numpy as np
 
-from parallel_trainer.config.data import Data
+from parallel_trainer.config.schema import Config
 from parallel_trainer.data.arrays import check_finite
 from parallel_trainer.data.formats.open import ArrayFile
 from parallel_trainer.data.tables.table import Table
+from parallel_trainer.data.targets import task_of
 from parallel_trainer.errors import InputError
 
 
@@ -28,11 +29,11 @@ def read_labels(file: ArrayFile, name: str, rows: int, key: str) -> np.ndarray:
     return array.reshape(-1)
 
 
-def read_targets(file: ArrayFile, data: Data, rows: int) -> np.ndarray:
+def read_targets(file: ArrayFile, config: Config, rows: int) -> np.ndarray:
     """Return the one array of targets, or a list of them side by side."""
-    names = data.target_names
+    names = config.data.target_names
     if len(names) == 1 and file.table:
-        return _table_targets(file.table, names[0], data, rows)
+        return _table_targets(file.table, names[0], config, rows)
     if len(names) == 1:
         return read_column(file, names[0], rows, "data.targets")
     return np.hstack([_numbers(file, name, rows).reshape(rows, -1) for name in names])
@@ -45,13 +46,16 @@ def read_named_targets(file: ArrayFile, names: dict[str, str], rows: int) -> dic
 
 
 def read_groups(file: ArrayFile, name: str | None, rows: int) -> np.ndarray | None:
-    if name is not None and file.table:
-        with suppress(InputError):  # "7" beside "7b" is a label like any other
-            return read_labels(file, name, rows, "data.groups")
-        groups = file.table.column(name, "data.groups").values("data.groups", as_labels=True)
-        check_rows(groups, name, rows, "data.groups")
-        return groups
-    return None if name is None else read_labels(file, name, rows, "data.groups")
+    if name is None or not file.table:
+        return None if name is None else read_labels(file, name, rows, "data.groups")
+    column = file.table.column(name, "data.groups")
+    groups = column.values("data.groups", as_labels=True, known=["NA"] * column.has_na_among_codes)
+    check_rows(groups, name, rows, "data.groups")
+    with suppress(InputError):  # "7" beside "7b" is a label like any other
+        # Numbers sort in another way, which moves the folds. They stand in only if they tell the same groups apart.
+        if len(np.unique(numbers := column.values("data.groups"))) == len(np.unique(groups)):
+            return numbers
+    return groups
 
 
 def read_ids(file: ArrayFile, name: str | None, rows: int) -> np.ndarray | None:
@@ -86,26 +90,29 @@ def check_rows(array: np.ndarray, name: str, rows: int, key: str) -> None:
         )
 
 
-def case_variants(labels: Iterable[str]) -> str | None:
-    """Name two labels that differ only in letter case, if there are any."""
+def spelling_variants(labels: Iterable[str]) -> str | None:
+    """Name two labels that differ only in letter case, a closing full stop or leading zeros, if there are any."""
     seen: dict[str, str] = {}
     for label in labels:
-        if seen.setdefault(label.casefold(), label) != label:
-            return f'"{seen[label.casefold()]}" and "{label}"'
+        folded = label.lstrip("0") or "0" if label.isdecimal() else label.casefold().removesuffix(".") or label
+        if seen.setdefault(folded, label) != label:
+            return f'"{seen[folded]}" and "{label}"'
     return None
 
 
-def _table_targets(table: Table, name: str, data: Data, rows: int) -> np.ndarray:
-    key = "data.targets"
+def _table_targets(table: Table, name: str, config: Config, rows: int) -> np.ndarray:
+    key, data = "data.targets", config.data
     column = table.column(name, key)
     listed = any(table.find(other) is column for other in data.categorical)
     known = [label for label in data.classes or () if isinstance(label, str)]
     values = column.values(key, as_labels=listed or bool(known), known=known)
+    if column.holds_codes and data.encode_labels and not data.classes and task_of(values, config) == "classification":
+        values = column.values(key, as_labels=True)
     check_rows(values, name, rows, key)
     if (
         values.dtype.kind == "U"
         and not (data.classes or table.verbatim)
-        and (variants := case_variants(np.unique(values)))
+        and (variants := spelling_variants(np.unique(values)))
     ):
         message = f'Column "{column.name}" has both {variants}. Spell them alike, or list every class in data.classes.'
         raise InputError(message, key)

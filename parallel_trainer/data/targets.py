@@ -14,6 +14,7 @@ from parallel_trainer.errors import InputError
 from parallel_trainer.text import listing
 
 _FEW_LABELS = 20
+_IGNORED = -100
 _REGRESSION_LOSS = re.compile(r"torch\.nn[\w.]*:(mse|l1|smooth_?l1|huber|poisson_?nll)_?loss", re.IGNORECASE)
 
 
@@ -23,7 +24,7 @@ class Targets:
     shape: tuple[int, ...]  # of one row's target
     outputs: int  # the number of values that a model should give for one row
     classes: tuple[Any, ...] | None = None
-    ignore_index: int = -100
+    ignore_index: int = _IGNORED
     values: np.ndarray | None = None  # as the loss gets them; None if only a Dataset's items know
 
     @property
@@ -34,6 +35,11 @@ class Targets:
         if self.values.dtype.kind == "f" and self.values.ndim == 2:
             return self.values.argmax(axis=1)
         return self.values if self.values.ndim == 1 else None
+
+    @property
+    def may_be_scores(self) -> bool:
+        """Whether the classes are so many whole numbers that they could be a quantity."""
+        return len(self.classes or ()) > _FEW_LABELS and not self.shape and type((self.classes or ())[0]) is int
 
     @property
     def has_labels(self) -> bool:
@@ -55,9 +61,11 @@ class Targets:
 
 def interpret(values: np.ndarray, config: Config, *, encode: bool = True) -> Targets:
     """Interpret an array of targets. Without `encode`, whole numbers are taken to be class indices already."""
-    loss = config.loss.name if config.loss else None
-    ignored = config.loss.args.get("ignore_index", -100) if config.loss else -100
-    task = config.data.task or _infer_task(values, loss, ignored, floats_are_labels=encode)
+    loss, ignored, task = (
+        config.loss and config.loss.name,
+        _ignore_index(config),
+        task_of(values, config, encode=encode),
+    )
     if task != "classification":
         _check_numbers(values, task)
         return Targets(task, values.shape[1:], math.prod(values.shape[1:]), values=values.astype(np.float64))
@@ -71,6 +79,24 @@ def interpret(values: np.ndarray, config: Config, *, encode: bool = True) -> Tar
         message = f"binary_cross_entropy needs two classes, but there are {targets.outputs}. Use cross_entropy."
         raise InputError(message, "loss")
     return replace(targets, outputs=1)
+
+
+def task_of(values: np.ndarray, config: Config, *, encode: bool = True) -> Task:
+    loss = config.loss.name if config.loss else None
+    return config.data.task or _infer_task(values, loss, _ignore_index(config), floats_are_labels=encode)
+
+
+def _ignore_index(config: Config) -> int:
+    return config.loss.args.get("ignore_index", _IGNORED) if config.loss else _IGNORED
+
+
+def _is_a_class(label: int, labels: list[Any], classes: Sequence[Any] | None) -> bool:
+    """Tell whether PyTorch's mark for an ignored target is a label like the others, as among -100, 0 and 100."""
+    if label != _IGNORED or label not in labels:
+        return False
+    if classes is not None:
+        return label in classes
+    return len(labels) < 3 or max(abs(other) for other in labels if other != label) > max(_FEW_LABELS, 2 * len(labels))
 
 
 def _infer_task(values: np.ndarray, loss: str | None, ignored: int, *, floats_are_labels: bool) -> Task:
@@ -108,8 +134,9 @@ def _labels(values: np.ndarray, classes: Sequence[Any] | None, ignored: int) -> 
         values = values.astype(np.int64) if _are_whole(values) else values
     found, positions = np.unique(values, return_inverse=True)
     labels = found.tolist()
+    skipped = None if _is_a_class(ignored, labels, classes) else ignored
     if classes is None:
-        classes = [label for label in labels if label != ignored]
+        classes = [label for label in labels if label != skipped]
         if values.dtype.kind in "iu" and 0 <= ignored < len(classes):
             # The ignored label would collide with an index, so every label is its own index, as in PyTorch.
             return _indices(values, ignored)
@@ -117,13 +144,13 @@ def _labels(values: np.ndarray, classes: Sequence[Any] | None, ignored: int) -> 
     if len(indices) < max(2, len(classes)):
         message = f"Classification needs two or more different classes, but has: {listing(classes)}."
         raise InputError(f"{message} Check data.targets and data.classes.", "data.targets")
-    if unknown := [label for label in labels if label not in indices and label != ignored]:
+    if unknown := [label for label in labels if label not in indices and label != skipped]:
         raise InputError(
             f"The targets hold {listing(map(repr, unknown))}, but the classes are {listing(map(repr, classes))}. "
             "Correct the labels, or list them all in data.classes.",
             "data.targets",
         )
-    encoded = np.array([ignored if label == ignored else indices[label] for label in labels], dtype=np.int64)
+    encoded = np.array([ignored if label == skipped else indices[label] for label in labels], dtype=np.int64)
     return Targets("classification", (), len(classes), tuple(classes), ignored, encoded[positions])
 
 

@@ -36,6 +36,12 @@ def assumptions(trial: Trial) -> Iterator[str]:
     if titles := _scoring_one_class(trial):
         source = "data.positive" if config.data.positive is not None else "the second class; data.positive sets it"
         yield f"The positive class of {listing(titles)} is {classes[trial.positive]!r} ({source})."
+    targets = trial.source.description.targets
+    if targets.strata is not None and (ignored := int((targets.strata == targets.ignore_index).sum())):
+        yield (
+            f"The label {targets.ignore_index} leaves {counted(ignored, 'row')} out of the loss and the metrics "
+            "(loss.args.ignore_index). If it is a class, list all in data.classes."
+        )
     if config.model.returns and not config.model.is_built_in:
         yield f"The model's outputs are read as {config.model.returns.replace('_', '-')} (model.returns)."
     elif not config.model.is_built_in and config.data.task != "regression":

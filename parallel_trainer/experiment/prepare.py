@@ -16,6 +16,7 @@ from parallel_trainer.data.splitting.folds import ALL, FoldId, Splits
 from parallel_trainer.data.splitting.splits import draw_splits, resolve_split
 from parallel_trainer.errors import InputError
 from parallel_trainer.experiment.assumptions import assumptions, doubts
+from parallel_trainer.experiment.data_doubts import duplicates_doubt, name_doubts
 from parallel_trainer.experiment.warm_start import WarmWeights, load_warm_weights
 from parallel_trainer.parts.loader import PartLoader
 from parallel_trainer.rehearsal.channels_last import Verdict, try_channels_last
@@ -140,10 +141,15 @@ def _rehearse(experiment: Experiment, gpu: str | None) -> None:
 
 def _give_warnings(experiment: Experiment, warn: Callable[[str], None]) -> None:
     concerned: dict[str, list[int]] = {}
+    of_data: dict[int, list[str]] = {}
     for number, trial in experiment.trials.items():
-        unfilled = interpolation_warnings(experiment.checked.trials[number - 1].model_dump(exclude_defaults=True))
+        given = experiment.checked.trials[number - 1]
+        if id(trial.source) not in of_data:
+            names = name_doubts(trial, classes_are_listed=given.data.classes is not None)
+            of_data[id(trial.source)] = [*names, *duplicates_doubt(trial, experiment.splits)]
+        unfilled = interpolation_warnings(given.model_dump(exclude_defaults=True))
         rehearsed = experiment.findings[number].warnings if number in experiment.findings else []
-        for warning in (*(text for _, text in unfilled), *doubts(trial), *rehearsed):
+        for warning in (*(text for _, text in unfilled), *of_data[id(trial.source)], *doubts(trial), *rehearsed):
             concerned.setdefault(warning, []).append(number)
     for warning, numbers in concerned.items():
         trials = f"Trial{'s' * (len(numbers) > 1)} {listing(numbers)}: "

@@ -12,6 +12,8 @@ import torch
 
 from parallel_trainer.config.optimization import Optimizer
 from parallel_trainer.config.schema import Config
+from parallel_trainer.data.array_source import ArraySource
+from parallel_trainer.data.preprocessing.ranges import far_values
 from parallel_trainer.data.source import Source
 from parallel_trainer.data.splitting.folds import ALL, NO_ROWS, FoldId, FoldRows, pick_fold
 from parallel_trainer.engine.devices import choose_gpus
@@ -77,7 +79,8 @@ class SavedModels:
     def other_rows(self, location: NewRows, *, labelled: bool) -> Source:
         request, config, known = self._request, self.config, self.preprocessing
         source = load_new_rows(location, config, self.loader, known, request.overrides, labelled=labelled)
-        for warning in source.warnings:
+        arrays = [entry.values for entry in source.inputs] if isinstance(source, ArraySource) else []
+        for warning in [*source.warnings, *far_values(arrays, known.inputs)]:
             self.warn(warning)
         return source
 

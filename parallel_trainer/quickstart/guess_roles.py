@@ -12,7 +12,7 @@ import numpy as np
 from parallel_trainer.config.data import Data
 from parallel_trainer.data.formats import images
 from parallel_trainer.data.formats.open import ArrayFile
-from parallel_trainer.data.inputs import Input, default_columns, unfit_as_categories
+from parallel_trainer.data.inputs import MAX_CATEGORIES, Input, default_columns, looks_like_codes, unfit_as_categories
 from parallel_trainer.data.tables.table import Column, Table
 from parallel_trainer.data.targets import Targets
 from parallel_trainer.errors import InputError
@@ -92,6 +92,11 @@ def _table_roles(table: Table, data: Data) -> Roles:
         elif _has_many_strays(column):
             categorical.append(name)
             roles.notes.append(f'"{name}" has a few values, some of them text, so it is taken as categories.')
+        elif looks_like_codes(column) and len(set(column.labels())) <= min(MAX_CATEGORIES, table.rows / 2):
+            categorical.append(name)
+            roles.notes.append(f'"{name}" looks like codes, so it is taken as categories.')
+        if name not in (roles.settings.get("groups"), data.groups) and name not in pictures:
+            _warn_if_groups(name, column.labels(), roles)
     taken = {*excluded, roles.settings.get("id"), roles.settings.get("groups")}
     if taken >= set(candidates):
         cure = "Add columns of numbers or categories, or read text with data.dataset."
@@ -133,8 +138,23 @@ def _is_id(column: Column) -> bool:
 
 
 def _is_group(name: str, labels: np.ndarray) -> bool:
+    present = labels[labels != ""]
+    return _names_groups(name) and 5 <= len(set(present)) < len(present)
+
+
+def _names_groups(name: str) -> bool:
     words = {word.removesuffix("s") for word in _words(name)} - _ID_WORDS
-    return len(words) == 1 and words <= _GROUP_WORDS and 5 <= len(set(labels.flat)) < len(labels) and all(labels != "")
+    return len(words) == 1 and words <= _GROUP_WORDS
+
+
+def _warn_if_groups(name: str, labels: np.ndarray, roles: Roles) -> None:
+    present = labels[labels != ""]
+    is_named = _names_groups(name) or _words(name)[-1:] in (["id"], ["ids"], ["uuid"])
+    if is_named and 1 < len(set(present)) < len(present):
+        roles.warnings.append(
+            f'"{name}" has {len(set(present)):,} values in {len(present):,} rows, but does not decide the folds. If '
+            "rows with the same value belong together, name it in data.groups."
+        )
 
 
 def _unfit(column: Column) -> str | None:
@@ -204,6 +224,8 @@ def _array_roles(file: ArrayFile, data: Data) -> Roles:
                 roles.notes.append(f'Rows with the same "{name}" stay on one side of each split.')
             elif set(_words(name)[-1:]) & _ID_WORDS and len(set(labels)) == rows:
                 roles.settings.setdefault("id", name)
+            elif name != data.groups:
+                _warn_if_groups(name, labels, roles)
     if unused := [
         name for name in others if name not in (*roles.settings.values(), data.groups, data.id, data.weights)
     ]:

@@ -56,6 +56,7 @@ def write_first_config(
     assert isinstance(source, ArraySource)
     document, comments = _design(source, start["data"], roles)
     experiment = prepare(checked(document), {}, roles.warnings.append)
+    roles.warnings = list(dict.fromkeys([*roles.warnings, *source.warnings]))  # the config settles some of them
     for name in giveaways(source.inputs[-1], source.description.targets):
         roles.warnings.append(
             f'"{name}" alone gives the target away. If it will not be known at prediction, list it in data.exclude.'

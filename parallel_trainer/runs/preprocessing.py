@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.data.preprocessing.entries import as_entry, from_entry
+from parallel_trainer.data.preprocessing.ranges import training_range
 from parallel_trainer.data.preprocessing.table_encoding import Encoding
 from parallel_trainer.data.source import Scalings
 from parallel_trainer.data.targets import Targets
@@ -29,6 +32,7 @@ class Preprocessing:
     input_shapes: tuple[tuple[int, ...], ...]
     scalings: Scalings
     targets: Targets
+    inputs: list[dict[str, Any]]  # as they are stored
 
     @property
     def from_table(self) -> bool:
@@ -36,11 +40,13 @@ class Preprocessing:
 
 
 def write_preprocessing(path: Path, fold: Fold) -> None:
-    data, description = fold.config.data, fold.trial.source.description
+    data, source, description = fold.config.data, fold.trial.source, fold.trial.source.description
     inputs = [
         {"name": name, "type": kind, **as_entry(scaling)}
         for (name, kind), scaling in zip(data.input_types.items(), fold.scalings, strict=False)  # a Dataset has none
     ]
+    for entry, own in zip(inputs, source.inputs if isinstance(source, ArraySource) else (), strict=False):
+        entry["range"] = training_range(own.values, fold.rows.train, by_column=own.categories is not None)
     sequences = fold.config.sequences and fold.config.sequences.model_dump(include=_OF_SEQUENCES)
     if sequences:
         inputs = [{"name": "frames", "type": "float", **as_entry(fold.scalings[0])}]
@@ -73,4 +79,5 @@ def read_preprocessing(path: Path) -> Preprocessing:
         tuple(map(tuple, content["input_shapes"])),
         [from_entry(entry) for entry in [*content["inputs"], content.get("target_scaling")] if entry],
         Targets(content["task"], tuple(content["target_shape"]), content["outputs"], classes, content["ignore_index"]),
+        content["inputs"],
     )

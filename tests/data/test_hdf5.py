@@ -171,7 +171,7 @@ def test_what_cannot_be_read_is_refused_with_its_cause(tmp_path):
     (tmp_path / "classic.nc").write_bytes(b"CDF\x01" + bytes(28))
     (tmp_path / "old.mat").write_bytes(b"MATLAB 5.0 MAT-file" + bytes(200))
     assert "nccopy" in refusal(tmp_path / "classic.nc")
-    assert "-v7.3" in refusal(tmp_path / "old.mat")
+    assert "may be cut off" in refusal(tmp_path / "old.mat")
     assert 'no array "x". It has: set/images, y.' in refusal(write(tmp_path / "a.h5", **{"set/images": X, "y": Y}))
     assert "a link to /x in gone.h5" in refusal(write(tmp_path / "b.h5", x=h5py.ExternalLink("gone.h5", "/x"), y=Y))
     layout = h5py.VirtualLayout(X.shape, X.dtype)

@@ -77,6 +77,15 @@ FORMS = {
     "letter case": CLEAN.replace("kind", " KIND "),
     "question marks": CLEAN.replace("NA", "?").replace(",,", ",?,"),
     "trailing commas": CLEAN.replace("\n", ",\n"),
+    "comments": "# site: Lyon, France\n# a, b, c, d\n" + CLEAN.replace("NA,", "# weighed again\nNA,"),
+    "np.savetxt's header": "# " + CLEAN,
+    "units": CLEAN.replace("kind\n", "kind\n(mm),g,,\n"),
+    "headings above": "Body,,Place,Result\n" + CLEAN,
+    "R's write.table": written(
+        [ROWS[0], *([at, *row] for at, row in enumerate(ROWS[1:], 1))], delimiter=" ", quoting=1
+    ),
+    "R's row names, with commas": written([ROWS[0], *([at, *row] for at, row in enumerate(ROWS[1:], 1))]),
+    "UTF-32": CLEAN.encode("utf-32"),
     "pandas' index": written([[str(at - 1) if at else "", *row] for at, row in enumerate(ROWS)]),
 }
 
@@ -101,7 +110,10 @@ def test_other_containers_give_the_same_digest(tmp_path):
     saved(tmp_path, gzip.compress(CLEAN.encode()), "t.csv.gz")
     saved(tmp_path, written(ROWS[:3]), "part2.csv")
     saved(tmp_path, written([row[::-1] for row in [ROWS[0], *ROWS[3:]]]), "part10.csv")
-    names = ("t.csv", "t.xlsx", "t.parquet", "t.h5", "t.csv.gz", "part*.csv")
+    frame.to_feather(tmp_path / "t.feather")
+    frame.fillna({"île": ""}).to_stata(tmp_path / "t.dta", write_index=False, version=118)
+    frame.to_json(tmp_path / "t.jsonl", orient="records", lines=True)
+    names = ("t.csv", "t.xlsx", "t.parquet", "t.h5", "t.csv.gz", "part*.csv", "t.feather", "t.dta", "t.jsonl")
     sources = [load(tmp_path / name, targets="kind") for name in names]
     for source in sources:
         check_clean(source)
@@ -124,7 +136,18 @@ def test_other_containers_give_the_same_digest(tmp_path):
         (CLEAN + CLEAN, "line 8 repeats the header"),
         (CLEAN + "Source: a survey\n", "line 8 has 1 cell"),
         ("name,x,kind\nu,1,5\nv,2,6\nTotal,3,11\n", "line 4 looks like a total"),
-        ("x,w,kind\n(mm),(g),\n1,2,a\n3,4,b\n5,6,a\n", 'line 2: column "x" has "(mm)"'),
+        ("x,w,kind\nlost,lost,a\n1,2,a\n3,4,b\n5,6,a\n", 'line 2: column "x" has "lost"'),
+        ("name,x,kind\nu,1,5\nv,2,6\nw,3,7\nMean,2,6\nSD,1,1\n", "line 5 looks like a summary"),
+        ("id,400,402\n" + "".join(f"s{n},{n % 3},{n % 4}\n" for n in range(9)), "as years or wavelengths"),
+        ("2019,2020,2021,2022\n" + "".join(f"{n},3000,{n * n},1\n" for n in range(9)), "as years or wavelengths"),
+        ("Lyon, France\nx,y,z\n" + "1,2,3\n" * 5, 'no column "kind". It has: x, y, z'),
+        (CLEAN.replace("Zoë,a", "Zoë,a."), 'both "a" and "a."'),
+        (CLEAN.replace(",b\n", ",NA\n"), "list all in data.classes"),
+        (("x,kind\n" + "1.5,恶性\n2,良性\n" * 9).encode("gbk"), "Set data.table.encoding"),
+        (("x,kind\n" + "1.5,悪性\n2,良性\n" * 9).encode("shift_jis"), "Set data.table.encoding"),
+        (CLEAN.encode("utf-16-le"), "utf-16-le"),
+        ('{"x": [1, 2], "kind": 1}\n', '"x" holds lists'),
+        ("@relation t\n@attribute x string\n@data\nu\n", "as ARFF"),
         ('x,kind\n"1,234",a\n"2,500",b\n', "may be 1234 or 1.234. Set data.table.decimal"),
         ("x;kind\n1.234;a\n2.500;b\n", "may be 1.234 or 1234"),
         ("x,kind\n12 kg,a\n13 kg,b\n", 'has "12 kg"'),

@@ -1,9 +1,10 @@
 """Tables inside HDF5 files: pandas' stores, compound datasets, and groups of columns.
 
-pandas keeps even its column names as pickles. They are read here as a stream of opcodes, which runs nothing.
+pandas keeps even its column names as pickles. They are read by an unpickler that finds no class, and so runs nothing.
 """
 
-import pickletools
+import io
+import pickle
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from parallel_trainer.config.data import Data
 from parallel_trainer.data.arrays import PICKLE_CURE
 from parallel_trainer.data.formats.hdf5 import Hdf5, load_dataset, text_attribute
 from parallel_trainer.data.formats.lazy_array import LazyArray
-from parallel_trainer.data.tables.dataframes import frame_table, named_table
+from parallel_trainer.data.tables.dataframes import column_name, frame_table, named_table
 from parallel_trainer.data.tables.table import Table
 from parallel_trainer.errors import InputError, missing_extra
 from parallel_trainer.text import listing
@@ -108,9 +109,9 @@ def _table_format(group: h5py.Group) -> tuple[list[str], dict[str, np.ndarray]]:
             matrix = np.array([*labels, None], dtype=object)[matrix]
         elif matrix.dtype.kind == "S":
             matrix = np.where(matrix == (text_attribute(table, f"{field}_nan_rep") or "nan").encode(), b"", matrix)
-        names = _listed(table.attrs[f"{field}_kind"])
+        names = list(map(column_name, _plain_data(table.attrs[f"{field}_kind"])))
         columns |= dict(zip(names, matrix.reshape(len(matrix), -1).T, strict=False))
-    return _listed(group.attrs["non_index_axes"])[1:], columns
+    return [column_name(name) for _, names in _plain_data(group.attrs["non_index_axes"]) for name in names], columns
 
 
 def _typed(values: np.ndarray, kind: str) -> np.ndarray:
@@ -123,10 +124,17 @@ def _names(dataset: h5py.Dataset) -> list[str]:
     return [name.decode(errors="replace") if isinstance(name, bytes) else str(name) for name in _values(dataset)]
 
 
-def _listed(pickled: bytes) -> list[str]:
-    """Return the texts and whole numbers in a pickled list."""
-    kinds = ("UNICODE", "STRING", "INT", "LONG")
-    return [str(argument) for opcode, argument, _ in pickletools.genops(bytes(pickled)) if opcode.name in kinds]
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        raise pickle.UnpicklingError
+
+
+def _plain_data(pickled: bytes) -> Any:
+    """Return a pickled list of texts, numbers and tuples, or an empty one if it holds anything else."""
+    try:
+        return _PlainUnpickler(io.BytesIO(pickled), encoding="utf-8").load()
+    except pickle.UnpicklingError:
+        return []
 
 
 def _unpickled(path: Path, name: str) -> Any:

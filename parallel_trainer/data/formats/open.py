@@ -21,18 +21,21 @@ from parallel_trainer.data.formats.cache import realise
 from parallel_trainer.data.formats.hdf5_tables import find_table
 from parallel_trainer.data.formats.lazy_array import LazyArray, joined
 from parallel_trainer.data.formats.numpy_files import Npys, Npz
+from parallel_trainer.data.formats.whole_files import read_old_matlab, read_torch
 from parallel_trainer.data.tables import readers
 from parallel_trainer.data.tables.dataframes import frame_table, joined_table, named_table
 from parallel_trainer.data.tables.table import Table
+from parallel_trainer.data.tables.typed_files import read_typed_table
+from parallel_trainer.data.tables.workbook import read_workbook
 from parallel_trainer.errors import InputError
 from parallel_trainer.text import listing, suggest
 
 Location = Any
 """A path or a list of them, the name of a built-in data set, a mapping of arrays, or a DataFrame."""
 
+_HEAD_BYTES = 2**16  # an ARFF file may begin with pages of comments
 _FOREIGN = {
     b"CDF": "is classic netCDF, which is not HDF5. Convert it: nccopy -k netCDF-4 OLD NEW",
-    b"MATLAB": "is a MATLAB file from before version 7.3, or is cut off. Save it again: save(name, '-v7.3')",
     b"\x0e\x03\x13\x01": "is HDF4, which is not HDF5. Convert it with h4toh5.",
     b"\xd0\xcf\x11\xe0": "is an old or encrypted Excel file. Save it as .xlsx or CSV, without a password.",
     b"\x80": "is a pickle, which is never opened. Save the data as NPZ, HDF5, Parquet or CSV.",
@@ -180,7 +183,7 @@ def _open(path: Path, key: str, data: Data, stack: ExitStack) -> Container | Tab
         return folder_table(path)
     try:
         with path.open("rb") as file:
-            head = file.read(8)
+            head = file.read(_HEAD_BYTES)
     except OSError as error:
         raise InputError(
             f"Cannot open {path}: {error.strerror}. Paths in a config are relative to its folder."
@@ -193,15 +196,21 @@ def _open(path: Path, key: str, data: Data, stack: ExitStack) -> Container | Tab
     if head.startswith(b"PK") and zipfile.is_zipfile(path):
         archive = stack.enter_context(zipfile.ZipFile(path))
         if "xl/workbook.xml" in archive.namelist():
-            return readers.read_workbook(path, data.table)
+            return read_workbook(path, data.table)
+        if any(name.endswith("/data.pkl") for name in archive.namelist()):
+            return _InMemory(read_torch(path, data.input_names[0]))
         if not (npz := Npz(archive, path, allow_pickle=data.allow_pickle)).names():
             raise InputError(f"{path} is an archive, but neither NPZ nor xlsx. Unpack it, or save it as one of these.")
         return npz
-    if head.startswith(b"PAR1"):
-        return readers.read_parquet(path, data.table)
     if hdf5.is_hdf5(path):
         container = stack.enter_context(hdf5.open_file(path, key))
         return find_table(container, path, data) or container
+    if head.startswith(b"MATLAB ") and b"MAT-file" in head[:32]:
+        return _InMemory(read_old_matlab(path))
+    if head.startswith(b"\x80") and path.suffix in (".pt", ".pth"):
+        return _InMemory(read_torch(path, data.input_names[0]))
+    if table := read_typed_table(path, head, data.table):
+        return table
     for start, explanation in _FOREIGN.items():
         if head.startswith(start) and (start != b"CDF" or head[3:4] < b"\t"):
             raise InputError(f"{path} {explanation}")

@@ -20,9 +20,11 @@ _DRESSED = re.compile(
     rf"(?P<open>\()?(?P<sign>[-+−]?)(?:{_MONEY}\s?(?P<inner>[-−]?))?(?P<digits>[0-9.,][0-9.,{_SPACES}]*?)"
     rf"(?:[eE](?P<power>[-+]?[0-9]{{1,4}}))?\s?(?:(?P<percent>%)|{_MONEY})?(?(open)\))"
 )
+_LAKHS = "[1-9][0-9]?(?:,[0-9]{2})+,[0-9]{3}"  # as in 1,20,000
 _DIGITS = {
     mark: re.compile(
-        rf"(?:[0-9]+|[1-9][0-9]{{0,2}}([{other}{_SPACES}])[0-9]{{3}}(?:\1[0-9]{{3}})*)(?:[{mark}][0-9]*)?|[{mark}][0-9]+"
+        rf"(?:[0-9]+|[1-9][0-9]{{0,2}}([{other}{_SPACES}])[0-9]{{3}}(?:\1[0-9]{{3}})*{f'|{_LAKHS}' * (mark == '.')})"
+        rf"(?:[{mark}][0-9]*)?|[{mark}][0-9]+"
     )
     for mark, other in (MARKS, MARKS[::-1])
 }

@@ -31,16 +31,21 @@ def frame_table(frame: Any, path: Path, options: TableFormat) -> Table:
 
     index = [name for name in frame.index.names if name is not None and name not in frame.columns]
     frame = frame.reset_index(index) if index else frame
-    check_names([str(name).strip() for name in frame.columns], path)
+    check_names(list(map(column_name, frame.columns)), path)
     columns = {}
     for name, series in frame.items():
         if isinstance(series.dtype, np.dtype) and series.dtype.kind in "biuf":
-            columns[str(name)] = series.to_numpy()
+            columns[column_name(name)] = series.to_numpy()
         else:
-            columns[str(name)] = np.where(pd.isna(series), None, series.astype(object))
+            columns[column_name(name)] = np.where(pd.isna(series), None, series.astype(object))
     table = named_table(columns, path, options)
     table.non_input_columns = set(map(str, index))
     return table
+
+
+def column_name(label: Any) -> str:
+    """Join the levels of a MultiIndex."""
+    return " ".join(map(str, label if isinstance(label, tuple) else [label])).strip()
 
 
 def joined_table(tables: Sequence[Table]) -> Table:

@@ -18,6 +18,7 @@ from parallel_trainer.text import listing, suggest
 if TYPE_CHECKING:  # an export does without pydantic
     from parallel_trainer.config.data import TableFormat
 
+_TUPLE = re.compile(r"\(('.*', .*|.*, '.*')\)")
 _WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
@@ -39,6 +40,7 @@ class Table:
         self.point_is_decimal = True  # unless some cell shows otherwise
         self.non_input_columns: set[str] = set()  # columns that are inputs only if they are named, such as an index
         self.verbatim = False  # the cells are names of files and folders: none is missing, and "01" is not 1
+        self.holds_new_rows = False  # then the options are the training data's, and yield to what the cells prove
         self.remarks: list[str] = []
         self._folded = {_folded(name): name for name in columns}
         if not self.rows or not columns:
@@ -162,6 +164,20 @@ class Column:
         whole = all(map(_WHOLE.fullmatch, self.cells))
         return self.cells.astype(np.int64 if whole else str)
 
+    @functools.cached_property
+    def holds_codes(self) -> bool:
+        """Whether the cells are digits that a number would not give back, as "007" or twenty of them."""
+        if self.cells.dtype != object or self.kind != "number":
+            return False
+        present = set(self.cells[~self._blank])
+        return all(map(str.isdecimal, present)) and not all(map(_WHOLE.fullmatch, present))
+
+    @functools.cached_property
+    def has_na_among_codes(self) -> bool:
+        """Whether "NA" stands among other codes of two capitals, such as those of countries or continents."""
+        codes = set(self.cells[~self.missing]) if self.kind == "text" else set()
+        return bool(codes) and all(re.fullmatch("[A-Z]{2}", code) for code in codes) and "NA" in self.cells
+
     def values(self, key: str, *, as_labels: bool = False, known: Collection[str] = ()) -> np.ndarray:
         """Return a column that may have no gaps, as whole numbers, reals, truth values or text."""
         if self.table.verbatim:
@@ -169,10 +185,12 @@ class Column:
         is_text = as_labels or self.kind in ("text", "date")
         values = self.labels(known) if is_text else self.numbers(key)
         if (gaps := values == "" if is_text else np.isnan(values)).any():
+            is_word = is_text and self.cells.dtype == object and self.cells[gaps.argmax()]
+            other = " or, if it is a class, list all in data.classes" if is_word and key == "data.targets" else ""
             raise self._refusal(
                 int(gaps.argmax()),
                 f"which counts as missing (as in {gaps.sum():,} of {len(gaps):,} rows), but {key} needs a value in "
-                "every row. Fill in or delete such rows.",
+                f"every row. Fill in or delete such rows{other}.",
                 key,
             )
         if is_text or self.kind == "truth":
@@ -212,7 +230,12 @@ class Column:
         return np.array([known[cell] for cell in self.cells], dtype=np.float64)
 
     def _mark(self, key: str) -> cells.Mark:
-        if mark := self.table.options.decimal or (self.marks[0] if len(self.marks) == 1 else None):
+        proven, given = self.marks[0] if len(self.marks) == 1 else None, self.table.options.decimal
+        if (
+            mark := (proven or self.table.decimal_mark or given)
+            if given and self.table.holds_new_rows
+            else given or proven
+        ):
             return mark
         if self._plain is not None and "." not in "".join(self.cells):
             return "."
@@ -240,4 +263,7 @@ def _floats(texts: np.ndarray) -> np.ndarray | None:
 
 
 def _folded(name: str) -> str:
-    return "_".join(name.casefold().split())
+    """The levels of a MultiIndex may be written as a tuple, and np.savetxt puts "# " before the first name."""
+    if levels := _TUPLE.fullmatch(name):
+        name = re.sub("[',]", "", levels[1])
+    return "_".join(name.removeprefix("# ").casefold().split())

@@ -15,6 +15,7 @@ import torch
 from parallel_trainer.data.arrays import LENGTHS, check_finite, object_array, padded
 from parallel_trainer.data.preprocessing.assembly import Assembly, collated
 from parallel_trainer.data.preprocessing.entries import from_entry
+from parallel_trainer.data.preprocessing.ranges import far_values
 from parallel_trainer.data.tables.categories import category_indices
 from parallel_trainer.data.tables.dataframes import frame_table, named_table
 from parallel_trainer.data.tables.table import Table
@@ -44,7 +45,7 @@ class Rows:
             self._arrays = _read(given[0], manifest)
         else:
             self._arrays = _from_memory(given, entries, manifest) if entries else []
-        _warn(_other_shapes(self._arrays, preprocessing))
+        _warn([*_other_shapes(self._arrays, preprocessing), *far_values(self._arrays, entries)])
         self.count = len((self._arrays or given)[0])
 
     def reader(self, preprocessing: dict[str, Any]) -> Callable[[np.ndarray], Any]:
@@ -82,8 +83,10 @@ def importing_readers() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        message = "Reading a file needs filelock, h5py, pillow, pydantic, ruamel.yaml and xxhash. Install them"
-        raise InputError(f"{message} ({error.name} is missing), or give the rows as arrays or a DataFrame.") from None
+        message = "Reading a file needs charset-normalizer, filelock, h5py, pillow, pydantic, ruamel.yaml and xxhash."
+        raise InputError(
+            f"{message} Install them ({error.name} is missing), or give the rows as arrays or a DataFrame."
+        ) from None
 
 
 def _read(location: Any, manifest: dict[str, Any]) -> list[np.ndarray]:
@@ -129,12 +132,19 @@ def _from_memory(given: Sequence[Any], entries: list[Entry], manifest: dict[str,
 def _table(given: Any, columns: list[Entry], manifest: dict[str, Any]) -> Table:
     options: Any = SimpleNamespace(**{"missing": [], "decimal": None} | manifest["data"].get("table", {}))
     if hasattr(given, "columns"):
-        return frame_table(given, Path(_GIVEN), options)
+        table = frame_table(given, Path(_GIVEN), options)
+    else:
+        table = named_table(_by_name(given, columns), Path(_GIVEN), options)
+    table.holds_new_rows = True
+    return table
+
+
+def _by_name(given: Any, columns: list[Entry]) -> dict[str, np.ndarray]:
     if not isinstance(given, Mapping):
         if np.shape(given)[1:] != (len(columns),):
             raise InputError(f"The model needs the columns {listing(c['name'] for c in columns)}. Give them by name.")
         given = dict(zip((column["name"] for column in columns), np.asarray(given).T, strict=True))
-    return named_table({str(name): np.atleast_1d(cells) for name, cells in given.items()}, Path(_GIVEN), options)
+    return {str(name): np.atleast_1d(cells) for name, cells in given.items()}
 
 
 def _matrix(table: Table, entry: Entry) -> np.ndarray:

@@ -1,0 +1,12 @@
+"""Turns a file's bytes into text."""
+
+from charset_normalizer import CharsetMatch, from_bytes
+
+# Given a free choice, the library misreads Western files.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_MOST_MESS = 0.5  # a table has more symbols than the prose that its default is made for
+
+
+def decode(raw: bytes) -> CharsetMatch | None:
+    """Return None if the bytes are neither Unicode nor Windows-1252. `str` of a match is the text."""
+    return from_bytes(raw, cp_isolation=_ENCODINGS, threshold=_MOST_MESS, preemptive_behaviour=False).best()
