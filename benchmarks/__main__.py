@@ -5,7 +5,7 @@ import importlib
 import tempfile
 from pathlib import Path
 
-from parallel_trainer.environment import usable_cpus
+from parallel_trainer.machine import usable_cpus
 from parallel_trainer.runs.provenance import current_platform
 
 SUITES = (

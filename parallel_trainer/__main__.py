@@ -2,12 +2,15 @@
 
 import gc
 import os
+import signal
 import sys
 
 from parallel_trainer.environment import coordinator_environment
 
 
 def main() -> None:
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback from within an import
     environment = coordinator_environment()
     # The hash seed can only be set from outside, so start again; under a debugger, make do without it.
     if environment != dict(os.environ) and sys.gettrace() is None and not sys.flags.inspect:

@@ -1,4 +1,4 @@
-"""What a process needs from the system: variables set before it starts, CPUs, and a signal at its parent's death."""
+"""What a process needs from the system: variables set before it starts, and a signal at its parent's death."""
 
 import ctypes
 import os
@@ -59,13 +59,6 @@ def launched_ranks() -> tuple[int, int]:
     """Return this process's rank and the number of ranks: 0 and 1, unless torchrun or its like started it."""
     rank, count = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     return (int(rank), int(count)) if rank.isdecimal() and count.isdecimal() and "MASTER_ADDR" in os.environ else (0, 1)
-
-
-def usable_cpus() -> int:
-    """Return the number of CPUs that this process may run on."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def die_with_parent() -> None:

@@ -31,7 +31,7 @@ class TrainingError(TrainerError):
 
 
 class StorageError(TrainerError):
-    """A file of the run could not be written."""
+    """A file could not be written, or the data's changed under the run. It concerns every fold."""
 
 
 class Stopped(TrainerError):

@@ -14,7 +14,8 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, TypeVar
 
-from parallel_trainer.environment import die_with_parent, usable_cpus
+from parallel_trainer.environment import die_with_parent
+from parallel_trainer.machine import usable_cpus
 
 Result = TypeVar("Result")
 

@@ -50,6 +50,8 @@ def answering(command: Callable[..., Answer]) -> Callable[..., int]:
         debug = arguments.get("debug", False)
         for number in () if debug else STOP_SIGNALS:
             signal.signal(number, exit_immediately)
+        if debug:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
         # Whatever the user's code prints, from Python or from C, goes to stderr.
         sys.stdout.flush()
         rank = launched_ranks()[0]  # of torchrun's ranks, the first answers, and one on each machine shows an error

@@ -61,7 +61,7 @@ class Metric(Part):
 
 
 class Train(Section):
-    epochs: int = Field(20, ge=1, description="Passes over the training rows.")
+    epochs: int = Field(20, ge=1, le=10**9, description="Passes over the training rows.")
     epoch_size: int | None = Field(
         None, ge=1, description="Batches per epoch, from an endless stream. Default: one pass over the rows."
     )

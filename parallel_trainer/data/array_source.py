@@ -10,6 +10,7 @@ from parallel_trainer.config.schema import Config
 from parallel_trainer.data import row_metadata
 from parallel_trainer.data.arrays import is_lost_in_float32, values_digest
 from parallel_trainer.data.formats.cache import fits_in_memory
+from parallel_trainer.data.formats.file_watch import FileWatch
 from parallel_trainer.data.formats.open import ArrayFile
 from parallel_trainer.data.inputs import Inputs
 from parallel_trainer.data.preprocessing.assembly import Assembly, collated
@@ -40,6 +41,7 @@ class ArraySource:
         self.inputs, self.warnings = inputs.each, inputs.warnings
         self.found = inputs.found
         """The keys of `data` whose values followed from the file."""
+        self._watch = FileWatch(file.mapped_files)
         rows = len(self.inputs[0].values)
         self._named_targets: dict[str, np.ndarray] = {}
         targets = self._read_targets(file, config, rows) if labelled else None
@@ -70,13 +72,18 @@ class ArraySource:
             targets.task == "regression" and not self._scale_targets and is_lost_in_float32(targets.values)
         )
 
+    def check_unchanged(self) -> None:
+        self._watch.check()
+
     def fit(self, rows: np.ndarray) -> Scalings:
+        self._watch.check()
         scalings = [entry.fit(rows, self.description.channels, normalize=self._normalize) for entry in self.inputs]
         if self._scale_targets and (values := self.description.targets.values) is not None:
             scalings.append(fit_scaling(values.reshape(len(values), -1), rows, "first"))
         return scalings
 
     def fetch(self, rows: np.ndarray, training: bool, seed: int) -> Fetched:
+        self._watch.check()  # reading beyond the end of a file that was cut short would be a bus error
         arrays, values = [array.take(rows, axis=0) for array in self._arrays], self.description.targets.values
         if self._named_targets:
             return arrays, {name: array.take(rows, axis=0) for name, array in self._named_targets.items()}

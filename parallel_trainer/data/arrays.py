@@ -16,6 +16,7 @@ PICKLE_CURE = (
 LENGTHS = "/lengths"
 """After the name of an array whose rows differ in length, this names their lengths."""
 
+_WIDE_TEXT = 256
 _BLOCK_VALUES = 2**20
 _MOST_PADDED_BYTES = 8 * 2**30
 
@@ -113,3 +114,9 @@ def values_digest(*arrays: np.ndarray | None) -> str:
                 else:
                     digest.update(np.ascontiguousarray(array[block], dtype="<f8").data)
     return digest.hexdigest()
+
+
+def text_array(texts: np.ndarray) -> np.ndarray:
+    """Return str objects as an array of fixed width, unless a few long ones would make that wasteful."""
+    lengths = np.fromiter(map(len, texts.flat), np.int64, texts.size)
+    return texts if lengths.max(initial=0) > _WIDE_TEXT + 4 * lengths.sum() / max(1, texts.size) else texts.astype(str)

@@ -17,9 +17,9 @@ from parallel_trainer import private_api
 from parallel_trainer.engine.cuda import determinism
 from parallel_trainer.engine.cuda.recurrent import adapt_recurrent_layers
 from parallel_trainer.engine.portable_kernels import pin_portable_kernels
-from parallel_trainer.environment import usable_cpus
 from parallel_trainer.errors import InputError
 from parallel_trainer.interface.requests import MAX_THREADS
+from parallel_trainer.machine import usable_cpus
 from parallel_trainer.text import counted, listing
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.model.flat_model import FlatModel

@@ -8,7 +8,7 @@ from parallel_trainer.engine.host import Host
 from parallel_trainer.engine.inline import InlineEngine
 from parallel_trainer.engine.workers.coordinator import ProcessEngine
 from parallel_trainer.engine.workers.shared_memory import SharedFile
-from parallel_trainer.environment import usable_cpus
+from parallel_trainer.machine import usable_cpus
 from parallel_trainer.processes.fork_server import ForkServer
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.protocol import Clock, Round, Scored, Shard

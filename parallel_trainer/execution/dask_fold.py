@@ -3,7 +3,6 @@
 import os
 import pickle
 import sys
-import time
 from contextlib import suppress
 
 from parallel_trainer.data.splitting.folds import FoldId
@@ -45,14 +44,6 @@ def train_fold(shared: tuple[str, list[str], bytes], trial: int, fold: str, emit
     matcher.adopt(folder)
     copy_late_imports(folder)
     continue_run(folder, experiment, resources.platform, accept_platform=request.accept_platform)
-    _wait_until_free(folder, job, request.config.trials[0].workers.timeout_seconds)
-    ((_, outcome),) = LocalExecutor(resources, request.threads, emit).train(Plan(experiment, folder), [job])
+    plan = Plan(experiment, folder, waits=True)  # a worker that Dask has given up for lost may still be saving the fold
+    ((_, outcome),) = LocalExecutor(resources, request.threads, emit).train(plan, [job])
     return outcome.result, outcome.bad_input
-
-
-def _wait_until_free(folder: RunFolder, job: Job, seconds: float) -> None:
-    """A worker that Dask has given up for lost may still be saving the fold."""
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        with suppress(InputError), folder.fold(*job).locked():
-            return

@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.engine.host import Host
 from parallel_trainer.errors import Stopped
 from parallel_trainer.execution.plan import Job, Plan
@@ -137,14 +138,16 @@ class FoldRun:
 
     def _end_epoch(self, ended: EpochEnd) -> None:
         self._last, epoch, config = ended, ended.line["epoch"], self.fold.config.checkpoint
+        history = self.state.progress.history
         self._folder.append_history(ended.line)
         if self._board is not None:
             self._board.add(ended.line)
         if config.snapshot_every:
             if epoch % config.snapshot_every == 0:
                 with self.state.reported_weights():
-                    self._folder.write_snapshot(self.state.flat_model.state_dict(), self.state.progress.history)
-            self._folder.prune_snapshots(epoch, config.keep_last)
+                    self._folder.write_snapshot(self.state.flat_model.state_dict(), history[-config.snapshot_every :])
+            if config.keep_last or self.state.progress.rejected_epochs:
+                self._folder.prune_snapshots(epoch, config.keep_last)
         self._host.emit(self._plan.event(self._job, epoch, history=ended.line))
 
     def _warn(self, warning: str | None) -> None:
@@ -162,9 +165,15 @@ class FoldRun:
         )
 
     def save(self) -> None:
+        self._check_data()
         if not self._plan.debug:
             self._checkpoints.save(*self.state.export())
         self._saved_at = time.monotonic()
+
+    def _check_data(self) -> None:
+        for source in (self.fold.trial.source, self.fold.trial.test_source):
+            if isinstance(source, ArraySource):
+                source.check_unchanged()
 
     def _write_result(self) -> FoldResult:
         fold, folder, state, progress = self.fold, self._folder, self.state, self.state.progress
@@ -193,6 +202,7 @@ class FoldRun:
             optimistic=steers_by_scores(fold, state) and not len(fold.rows.inner),
             initial_fingerprint=progress.initial_fingerprint,
         )
+        self._check_data()
         folder.result_file.unlink(missing_ok=True)
         write_tensors(folder.weights, weights)
         write_preprocessing(folder.preprocessing, fold)

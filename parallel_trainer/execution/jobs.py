@@ -12,7 +12,9 @@ from parallel_trainer.engine.local import LocalEngine
 from parallel_trainer.errors import InputError, Stopped, StorageError, picklable_error
 from parallel_trainer.execution.fold_run import FoldRun
 from parallel_trainer.execution.plan import Group, Job, Outcome, Plan
+from parallel_trainer.interface.events import Notice
 from parallel_trainer.processes.fork_server import ForkServer
+from parallel_trainer.runs.fold_integrity import mark_as_of
 from parallel_trainer.runs.fold_result import store_result
 from parallel_trainer.training.stacked_mlp.stack import Member, Stack
 
@@ -88,11 +90,17 @@ class _Attempt(ExitStack):
         self, host: Host, fork_server: ForkServer | None = None, *, isolate: bool = False, ranks: Ranks | None = None
     ) -> FoldRun | None:
         """Return None if another command has finished the fold while this one queued."""
-        self.enter_context(self._folder.locked())
+
+        def wait(held: str) -> None:
+            host.emit(Notice(f"{held} Waiting for it."))
+            host.check()
+
+        self.enter_context(self._folder.locked(wait if self._plan.waits else None))
         self._is_locked = True
-        if (stored := self._plan.stored(self.job)).status == "finished":
-            self.outcome = Outcome(stored)
+        if not self._plan.needs_training(self.job):
+            self.outcome = Outcome(self._plan.stored(self.job))
             return None
+        mark_as_of(self._folder, self._plan.folder.record["experiment"])
         fold = self._plan.experiment.fold(*self.job)
         engine = (
             DistributedEngine(fold, host, ranks) if ranks else LocalEngine(fold, host, fork_server, isolate=isolate)

@@ -8,6 +8,8 @@ from parallel_trainer.data.splitting.folds import FoldId
 from parallel_trainer.experiment.prepare import Experiment
 from parallel_trainer.interface.events import Event
 from parallel_trainer.interface.results import FoldResult
+from parallel_trainer.runs.checkpoint import Checkpoints
+from parallel_trainer.runs.fold_integrity import damaged_files
 from parallel_trainer.runs.fold_result import blank_result, stored_result
 from parallel_trainer.runs.folder import RunFolder
 from parallel_trainer.training.trial import Trial
@@ -38,6 +40,7 @@ class Plan:
     experiment: Experiment
     folder: RunFolder
     debug: bool = False
+    waits: bool = False  # for a fold that another command holds
 
     @property
     def trials(self) -> dict[int, Trial]:
@@ -45,6 +48,16 @@ class Plan:
 
     def stored(self, job: Job) -> FoldResult:
         return stored_result(self.folder, *job, self.trials[job.trial].config.train.epochs)
+
+    def needs_training(self, job: Job) -> bool:
+        """A finished fold with a damaged file is ended again: from its checkpoint or, for the model, from the start."""
+        if self.stored(job).status != "finished":
+            return True
+        folder = self.folder.fold(*job)
+        essential = (
+            None if Checkpoints(folder.path).exist() else [folder.weights, folder.preprocessing, folder.predictions]
+        )
+        return bool(damaged_files(folder, essential))
 
     def event(self, job: Job, epoch: int, **details: Any) -> Event:
         kind: Any = "fold" if "result" in details else "epoch"

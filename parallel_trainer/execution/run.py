@@ -15,13 +15,14 @@ from parallel_trainer.execution.resources import local_resources
 from parallel_trainer.experiment.assumptions import summarise_data
 from parallel_trainer.experiment.open_run import continue_run, open_run, refuse_fewer_epochs
 from parallel_trainer.experiment.prepare import Experiment, check_fold, prepare
-from parallel_trainer.interface.events import Emit, Planned
+from parallel_trainer.interface.events import Emit, Notice, Planned
 from parallel_trainer.interface.requests import TrainRequest
 from parallel_trainer.interface.results import RunResult
 from parallel_trainer.parts.loader import PartLoader
+from parallel_trainer.runs.fold_integrity import damaged_files
 from parallel_trainer.runs.out_of_fold import write_out_of_fold
 from parallel_trainer.runs.summary import summarise, write_summary
-from parallel_trainer.text import counted
+from parallel_trainer.text import counted, listing
 
 
 def run_experiment(request: TrainRequest, emit: Emit) -> RunResult:
@@ -91,10 +92,15 @@ def _run(request: TrainRequest, experiment: Experiment, executor: Executor, repo
 
     folder = open_run(experiment, request, platform, reporter.emit)
     refuse_fewer_epochs(folder, experiment)
-    reporter.keep_warnings(folder)
-    plan = Plan(experiment, folder, request.debug)
+    if folder.is_writable:
+        reporter.keep_warnings(folder)
+    plan = Plan(experiment, folder, request.debug, waits=request.sweep)
     results = {job: plan.stored(job) for job in jobs}
-    waiting = [job for job in jobs if results[job].status != "finished"]
+    damaged = {job: damaged_files(folder.fold(*job)) for job in jobs}
+    waiting = [job for job in jobs if (damaged[job] or results[job].status != "finished") and plan.needs_training(job)]
+    for job in filter(damaged.get, jobs):
+        cure = "Making that again." if job in waiting else "Without its checkpoint, only training anew would mend that."
+        reporter.emit(Notice(f"Missing or damaged: {listing(damaged[job])}. {cure}", warning=True, passing=True))
     if waiting:
         continue_run(folder, experiment, platform, accept_platform=request.accept_platform)
         reporter.keep_log(folder)
@@ -109,10 +115,11 @@ def _run(request: TrainRequest, experiment: Experiment, executor: Executor, repo
             if outcome.bad_input and (not request.sweep or refusals == len(jobs)):
                 raise InputError(outcome.result.error or "")
             reporter.emit(plan.event(job, outcome.result.epochs, result=outcome.result))
-    with folder.locked():
-        for trial in request.trials:
-            write_out_of_fold(folder, trial, experiment.splits.count)
-        write_summary(folder)
+    if folder.is_writable:
+        with folder.locked():
+            for trial in request.trials:
+                write_out_of_fold(folder, trial, experiment.splits.count)
+            write_summary(folder)
     return summarise(folder, list(results.values()))
 
 

@@ -20,6 +20,8 @@ from parallel_trainer.runs.array_files import write_splits
 from parallel_trainer.runs.atomic import write_text
 from parallel_trainer.runs.checkpoint import Checkpoints
 from parallel_trainer.runs.code_copies import copy_late_imports, copy_name, module_file, write_code
+from parallel_trainer.runs.fold_folder import FoldFolder
+from parallel_trainer.runs.fold_integrity import is_of
 from parallel_trainer.runs.folder import FORMAT, RunFolder
 from parallel_trainer.runs.placement import Placement
 from parallel_trainer.runs.provenance import git_state, package_changes, surroundings
@@ -43,6 +45,7 @@ def open_run(experiment: Experiment, request: TrainRequest, platform: dict[str, 
         else:
             if folder.exists():
                 _clear_if_untrained(folder, identity)
+            _refuse_orphans(folder, experiment_hash(identity))
             earlier = placement.latest_named(name) if request.out is None and not placement.base.exists() else None
             if earlier and (changes := changes_since(earlier, identity)):
                 emit(Notice(f"This is a new experiment. Since {earlier.path}: {'; '.join(changes)}."))
@@ -166,6 +169,17 @@ def _copy_inputs(folder: RunFolder, experiment: Experiment) -> Inputs:
     names |= {path: copy_name(path, module) for path, module in loader.lazy_modules.items()}
     code = write_code(folder, names, loader.files)
     return {"config_folder": str(file.folder), "overrides": dict(experiment.checked.overrides), "code": code}
+
+
+def _refuse_orphans(folder: RunFolder, experiment: str) -> None:
+    """Folds whose run.json is gone are taken up again only by the experiment that they name."""
+    for path in sorted(folder.path.glob("trial-*/fold-*")):
+        fold = FoldFolder(path)
+        if (fold.result_file.exists() or Checkpoints(path).exist()) and not is_of(fold, experiment):
+            raise InputError(
+                f"{folder.path} has lost its run.json, and {path} is not known to be of this experiment. "
+                "Restore run.json, choose another --out, or add --fresh."
+            )
 
 
 def _clear_if_untrained(folder: RunFolder, identity: dict[str, Any]) -> None:

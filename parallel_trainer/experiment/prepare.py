@@ -90,7 +90,7 @@ def prepare(
         raise InputError("The trials' data differ in their number of rows, so they cannot share folds.", "grid")
     if first.config.logging.tensorboard:
         tensorboard.check_installed()
-    splits = draw_splits(first.config, first.source, loader, warn)
+    splits = draw_splits(first.config, first.source, loader, warn, len(trials))
     sklearn_preload.stop()
     by_trial = {n: warm[repr(trial.config.warm_start)] for n, trial in trials.items() if trial.config.warm_start}
     experiment = Experiment(checked, loader, trials, splits, by_trial)

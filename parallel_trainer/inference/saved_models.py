@@ -27,6 +27,7 @@ from parallel_trainer.interface.requests import ModelRequest, pick_trial
 from parallel_trainer.interface.results import FoldResult
 from parallel_trainer.processes.fork_server import ForkServer
 from parallel_trainer.processes.signals import StopRequest
+from parallel_trainer.runs.fold_integrity import damaged_files
 from parallel_trainer.runs.fold_result import stored_results
 from parallel_trainer.runs.preprocessing import read_preprocessing
 from parallel_trainer.runs.provenance import current_platform
@@ -121,6 +122,10 @@ class SavedModels:
                 Notice(f"Only {len(chosen)} of {self.splits.count} folds are finished: {listing(chosen)}.", True)
             )
         folders = {fold: self.run.fold(self.number, fold) for fold in chosen}
+        if damaged := [path for f in folders.values() for path in damaged_files(f, [f.weights, f.preprocessing])]:
+            raise InputError(
+                f"Damaged: {listing(damaged)}. Run the command that trained the run again, which mends it."
+            )
         return [SavedModel(f, finished[f], folders[f].weights, finished[f].reported_epoch or 0) for f in chosen]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from parallel_trainer.data.arrays import text_array
 from parallel_trainer.data.splitting.folds import FoldId, FoldRows, Splits
 from parallel_trainer.nested import leaves
 from parallel_trainer.runs.atomic import unreadable, writing
@@ -17,17 +18,18 @@ from parallel_trainer.training.evaluation import spool
 _SIDES = ("train", "held_out", "inner")
 
 
-def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+def write_arrays(path: Path, arrays: Mapping[str, Any], attributes: Mapping[str, Any] | None = None) -> None:
     """Write arrays as datasets and dicts as groups; None is left out."""
     # HDF5 copes badly with a disk that fills up under it. So a small file is built in memory, and for a large one
     # the space is tried first.
     nbytes = sum(np.asarray(array).nbytes for _, array in leaves(dict(arrays), ""))
     with writing(path) as target:
         buffer = io.BytesIO() if nbytes < spool.MEMORY_BYTES else None
-        if buffer is None:
+        if buffer is None and hasattr(os, "posix_fallocate"):
             os.posix_fallocate(target.fileno(), 0, nbytes + 2**20)
         with h5py.File(buffer or target.name, "w", **({} if buffer else {"locking": False})) as file:
             _store(file, arrays)
+            file.attrs.update(attributes or {})
         if buffer:
             target.write(buffer.getbuffer())
 
@@ -62,13 +64,13 @@ def _store(group: h5py.Group, arrays: Mapping[str, Any]) -> None:
                 dataset[rows] = block
         elif value is not None:
             array = np.asarray(value)
-            group[name] = array.astype(h5py.string_dtype()) if array.dtype.kind == "U" else array
+            group[name] = array.astype(h5py.string_dtype()) if array.dtype.kind in "UO" else array
 
 
 def _fetch(group: h5py.Group) -> dict[str, Any]:
     def value(item: Any) -> Any:
         if isinstance(item, h5py.Group):
             return _fetch(item)
-        return item.asstr()[()].astype(str) if item.dtype.hasobject else item[()]
+        return text_array(np.asarray(item.asstr()[()], object)) if item.dtype.hasobject else item[()]
 
     return {name: value(item) for name, item in group.items()}

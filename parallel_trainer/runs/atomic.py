@@ -1,5 +1,6 @@
 """Files that expect to be killed: each is written under a temporary name, synced, and then renamed."""
 
+import errno
 import json
 import os
 from collections.abc import Iterator
@@ -8,6 +9,14 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from parallel_trainer.errors import InputError, StorageError
+
+_CURES: dict[int | None, str] = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Free some space"),
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "Make the folder writable, or copy it to one that is"),
+    **dict.fromkeys((errno.EMFILE, errno.ENFILE), "Lower --threads, or raise the limit on open files with `ulimit -n`"),
+    errno.EFBIG: "Raise the limit on a file's size with `ulimit -f`, or use another file system",
+    errno.ENAMETOOLONG: "Choose a shorter path",
+}
 
 
 @contextmanager
@@ -18,7 +27,7 @@ def storing(path: Path) -> Iterator[None]:
     except OSError as error:
         raise StorageError(
             f"Cannot write {path}: {error.strerror or error}. What was saved before is whole. "
-            "Free some space or mend the folder's permissions, then run the same command again."
+            f"{_CURES.get(error.errno, 'Check the folder and its disk')}, then run the same command again."
         ) from None
 
 
@@ -69,4 +78,6 @@ def read_json(path: Path) -> Any:
 
 def unreadable(path: Path, error: Exception) -> InputError:
     cause = error.strerror if isinstance(error, OSError) and error.strerror else error
+    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+        return InputError(f"Cannot read {path}: {cause}. {_CURES[error.errno]}.")
     return InputError(f"Cannot read {path}: {cause}. Restore it from a copy, or train again with --fresh.")

@@ -3,7 +3,7 @@
 import json
 import os
 import socket
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ _LOCK_TIMEOUT_SECONDS = 1.0
 class FoldFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.identity_file = path / "identity.json"
         self.result_file = path / "result.json"
         self.weights = path / "weights.safetensors"
         self.best_weights = path / "best.safetensors"
@@ -32,17 +33,20 @@ class FoldFolder:
         self.history_file = path / "history.jsonl"
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Hold the fold. The system releases the lock when its holder dies, so none is ever stale."""
+    def locked(self, while_held: Callable[[str], None] | None = None) -> Iterator[None]:
+        """Hold the fold. The system releases the lock when its holder dies, so none is ever stale.
+
+        If another holds it, refuse; or else wait, and tell `while_held` every second who that is.
+        """
         lock, holder = FileLock(self.path / ".lock"), self.path / ".holder"
         try:
-            with storing(self.path), suppress(Timeout):
-                self.path.mkdir(parents=True, exist_ok=True)
-                lock.acquire(timeout=_LOCK_TIMEOUT_SECONDS)
-                holder.write_text(f"process {os.getpid()} on {socket.gethostname()}")
-            if not lock.is_locked:
-                who = holder.read_text() if holder.exists() else "another process"
-                raise InputError(f"{self.path} is being trained by {who}. Wait for it, or pick another fold.")
+            while not lock.is_locked:
+                with storing(self.path), suppress(Timeout):
+                    self.path.mkdir(parents=True, exist_ok=True)
+                    lock.acquire(timeout=_LOCK_TIMEOUT_SECONDS)
+                    holder.write_text(f"process {os.getpid()} on {socket.gethostname()}")
+                if not lock.is_locked:
+                    (while_held or _refuse)(f"{self.path} is being trained by {_named_in(holder)}.")
             yield
         finally:
             if lock.is_locked:
@@ -72,7 +76,7 @@ class FoldFolder:
         return self.path / "snapshots" / f"epoch-{epoch:04d}.safetensors"
 
     def write_snapshot(self, weights: Mapping[str, Tensor], history: list[HistoryLine]) -> None:
-        """Save the last epoch's weights, with the scores so far as the file's metadata."""
+        """Save the last epoch's weights, with these lines of the history as the file's metadata."""
         scores = [{key: value for key, value in line.items() if key != "seconds"} for line in history]
         write_bytes(self.snapshot(history[-1]["epoch"]), encode(weights, {"history": json.dumps(scores)}))
 
@@ -85,3 +89,13 @@ class FoldFolder:
     def snapshot_epochs(self) -> list[int]:
         names = (path.stem.removeprefix("epoch-") for path in self.path.glob("snapshots/epoch-*.safetensors"))
         return sorted(int(name) for name in names if name.isdecimal())
+
+
+def _named_in(holder: Path) -> str:
+    with suppress(FileNotFoundError):
+        return holder.read_text()
+    return "another process"
+
+
+def _refuse(held: str) -> None:
+    raise InputError(f"{held} Wait for it, or pick another fold.")

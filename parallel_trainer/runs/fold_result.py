@@ -6,6 +6,7 @@ from parallel_trainer.data.splitting.folds import FoldId
 from parallel_trainer.interface.results import FoldResult, as_json
 from parallel_trainer.runs.atomic import write_json
 from parallel_trainer.runs.fold_folder import FoldFolder
+from parallel_trainer.runs.fold_integrity import checksums, refuse_foreign
 from parallel_trainer.runs.folder import RunFolder
 
 _STORED = [field.name for field in fields(FoldResult) if field.name not in ("weights", "predictions")]
@@ -17,12 +18,14 @@ def blank_result(trial: int, fold: FoldId) -> FoldResult:
 
 def store_result(folder: FoldFolder, result: FoldResult) -> None:
     content = as_json(result)
-    write_json(folder.result_file, {name: content[name] for name in _STORED})
+    files = {"files": checksums(folder)} if result.status == "finished" else {}
+    write_json(folder.result_file, {name: content[name] for name in _STORED} | files)
 
 
 def stored_result(run: RunFolder, trial: int, fold: FoldId, epochs: int) -> FoldResult:
     """Return a fold's result. One that has not had `epochs` epochs, or has lost a file, is unfinished."""
     folder, blank = run.fold(trial, fold), blank_result(trial, fold)
+    refuse_foreign(folder, run.record["experiment"])
     content = folder.result()
     if content is None:
         return blank

@@ -1,6 +1,7 @@
 """A run folder: where things lie in it, and its record."""
 
 import functools
+import os
 import re
 import time
 from collections.abc import Iterator
@@ -45,6 +46,10 @@ class RunFolder:
 
     def exists(self) -> bool:
         return self.record_file.is_file()
+
+    @property
+    def is_writable(self) -> bool:
+        return os.access(self.path, os.W_OK)
 
     @functools.cached_property
     def record(self) -> RunRecord:

@@ -1,7 +1,8 @@
 """Each row's prediction from the fold that held it out, in row order."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
 import h5py
@@ -27,12 +28,13 @@ def write_out_of_fold(run: RunFolder, trial: int, fold_count: int) -> None:
     """Write out-of-fold.h5, and .csv where a row fits a line, once all of a trial's folds are finished."""
     path, epochs = run.trial_path(trial) / "out-of-fold.h5", run.config(trial).train.epochs
     folds = [FoldId(number) for number in range(1, fold_count + 1)]
-    if path.exists() or any(stored_result(run, trial, fold, epochs).status != "finished" for fold in folds):
+    if _is_whole(path) or any(stored_result(run, trial, fold, epochs).status != "finished" for fold in folds):
         return
     if (arrays := gather(run, trial, folds)) is None:
         if (arrays := _gather_row_by_row(run, trial, folds)) is not None:
             write_arrays(path, arrays)
         return
+    notes = {}
     if isinstance(arrays["outputs"], np.ndarray):
         targets = read_preprocessing(run.fold(trial, folds[0]).preprocessing).targets
         arrays |= labelled(
@@ -44,7 +46,15 @@ def write_out_of_fold(run: RunFolder, trial: int, fold_count: int) -> None:
         truth = target_labels(arrays["targets"], targets) if isinstance(arrays["targets"], np.ndarray) else None
         if columns := as_columns(arrays | {"targets": truth}, run.config(trial).data):
             write_csv(path.with_suffix(".csv"), columns)
-    write_arrays(path, arrays)
+            notes["has_csv"] = True
+    write_arrays(path, arrays, notes)
+
+
+def _is_whole(path: Path) -> bool:
+    """The CSV is written first, and the HDF5 file notes that there is one."""
+    with suppress(OSError), h5py.File(path, locking=False) as file:
+        return not file.attrs.get("has_csv") or path.with_suffix(".csv").stat().st_size > 0
+    return False
 
 
 def gather(run: RunFolder, trial: int, folds: Sequence[FoldId]) -> dict[str, Any] | None:

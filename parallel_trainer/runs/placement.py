@@ -25,6 +25,9 @@ class Placement:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other starting commands out while a folder is chosen and made."""
+        if RunFolder(self.base).exists() and not any(os.access(path, os.W_OK) for path in (self._home, self.base)):
+            yield  # nothing can be made here, so the run can only be read
+            return
         try:
             self._home.mkdir(parents=True, exist_ok=True)
             if not os.access(self._home, os.W_OK):
@@ -47,7 +50,7 @@ class Placement:
         return _usable(RunFolder(self.base))
 
     def fresh(self) -> RunFolder:
-        if not RunFolder(self.base).exists():
+        if not RunFolder(self.base).exists() and not any(self.base.glob("trial-*/fold-*")):
             return _usable(RunFolder(self.base))
         return self._numbered(max(self._numbers(), default=1) + 1)
 

@@ -23,6 +23,7 @@ from parallel_trainer.training.batches import Batches, evaluation_shards
 from parallel_trainer.training.model import onednn_guard
 from parallel_trainer.training.model.calls import call, step_through
 from parallel_trainer.training.model.edits import edit_model
+from parallel_trainer.training.model.size_limit import limited_size
 from parallel_trainer.training.protocol import Round, Shard, Subset
 from parallel_trainer.training.trial import Trial
 
@@ -68,7 +69,8 @@ class Fold:
         if isinstance(factory, nn.Module):
             model = copy.deepcopy(factory)
         else:
-            model = factory(**part.args, **({"info": self.info} if takes(factory, "info") else {}))
+            with limited_size():
+                model = factory(**part.args, **({"info": self.info} if takes(factory, "info") else {}))
         torch.set_num_threads(1)  # the factory may have asked for more
         if not isinstance(model, nn.Module):
             raise InputError(f"{part.name} must give an nn.Module, but gave a {type(model).__name__}.", "model")

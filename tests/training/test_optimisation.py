@@ -246,7 +246,7 @@ def test_training_pass_metrics_timers_and_snapshots_with_their_scores(lab):
         "accuracy": sum(right) / 64,
     }
     with safe_open(done.folder / "snapshots/epoch-0002.safetensors", "np") as snapshot:
-        assert [line | {"seconds": None} for line in json.loads(snapshot.metadata()["history"])] == done.history[:2]
+        assert [line | {"seconds": None} for line in json.loads(snapshot.metadata()["history"])] == done.history[1:2]
     lines = [line for line in (done.run / "log.txt").read_text().splitlines() if "lr 0" in line]
     assert ["ms a step" in line for line in lines] == [False, False, True]  # the first ten steps are left out
 

@@ -21,11 +21,14 @@ from numpy.lib import format as npy
 
 from parallel_trainer.data.formats.lazy_array import LazyArray
 from parallel_trainer.errors import InputError, StorageError
+from parallel_trainer.machine import gibibytes, usable_memory
 from parallel_trainer.text import plain_text
 
 PRELOAD_BYTES = 256 * 2**20
-VARIABLE = "PARALLEL_TRAINER_CACHE"
+VARIABLE, SIZE_VARIABLE = "PARALLEL_TRAINER_CACHE", "PARALLEL_TRAINER_CACHE_GIB"
 
+_DEFAULT_GIB = 100
+_ENTRY = "-".join(["[0-9a-f]" * 16] * 2) + ".npy"
 _MANY_FILES = 10_000  # opening more than these takes long, however small they are
 _FORMAT = 1  # raise it when a reader gives other values for the same file
 
@@ -34,6 +37,11 @@ def realise(stored: LazyArray, label: str, preload: bool | None, cache: bool | s
     """Return the values: in memory if they are few, or else mapped from the file itself or from the cache."""
     if preload is None:
         preload = stored.nbytes <= PRELOAD_BYTES and len(stored.files) <= _MANY_FILES
+    if preload and stored.nbytes > (memory := usable_memory()):
+        raise InputError(
+            f"{gibibytes(stored.nbytes)} of values do not fit the {gibibytes(memory)} of memory at hand. Inputs can "
+            "stay on disk, unless data.preload is true; targets cannot."
+        )
     if preload:
         return stored.read()
     if stored.mapped is not None:
@@ -53,10 +61,7 @@ def cache_folder() -> Path:
 
 def fits_in_memory(nbytes: int) -> bool:
     """Tell whether the system is likely to keep this much of a memory map at hand."""
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with suppress(OSError, ValueError):
-        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return nbytes <= memory // 2
+    return nbytes <= usable_memory() // 2
 
 
 def _cached(stored: LazyArray, label: str, folder: Path) -> np.ndarray:
@@ -80,6 +85,7 @@ def _cached(stored: LazyArray, label: str, folder: Path) -> np.ndarray:
             with _writing(folder, stored):
                 for stale in folder.glob(f"{what}-*.npy"):
                     stale.unlink()  # a run that has it mapped keeps its values
+                _make_room(folder, stored.nbytes)
                 with temporary.open("w+b") as file:
                     header = {"descr": stored.dtype.str, "fortran_order": False, "shape": stored.shape}
                     npy.write_array_header_1_0(file, header)
@@ -93,10 +99,27 @@ def _cached(stored: LazyArray, label: str, folder: Path) -> np.ndarray:
         return np.load(entry, mmap_mode="r")
 
 
+def _make_room(folder: Path, needed: int) -> None:
+    """Drop the entries that were used longest ago, until a new one fits the limit or is alone."""
+    try:
+        limit = float(os.environ.get(SIZE_VARIABLE, _DEFAULT_GIB)) * 2**30
+    except ValueError:
+        raise InputError(f'{SIZE_VARIABLE} is "{os.environ[SIZE_VARIABLE]}". Set it to a number of GiB.') from None
+    entries = []
+    for path in folder.glob(_ENTRY):
+        with suppress(FileNotFoundError):  # another run has dropped it
+            entries.append((path.stat().st_mtime, path.stat().st_size, path))
+    for _, size, path in sorted(entries, reverse=True):
+        if (needed := needed + size) > limit:
+            path.unlink(missing_ok=True)
+
+
 def _open(entry: Path, stored: LazyArray) -> np.ndarray | None:
     with suppress(OSError, ValueError, EOFError):
         array = np.load(entry, mmap_mode="r")
         if (array.shape, array.dtype) == (stored.shape, stored.dtype):
+            with suppress(OSError):  # a cache that is only read keeps no order of use
+                os.utime(entry)
             return array
     return None
 

@@ -62,6 +62,7 @@ class ArrayFile:
         self._containers = [(label, part) for label, part in parts if not isinstance(part, Table)]
         self._data = data
         self._lengths: dict[str, np.ndarray] = {}
+        self.mapped_files: list[str] = []  # the user's own, as opposed to the cache's
 
     def names(self) -> list[str]:
         return list(self.table.columns) if self.table else self._containers[0][1].names()
@@ -104,7 +105,10 @@ class ArrayFile:
         if not isinstance(values, LazyArray):
             return values
         with self._explaining(self.label, name, key):
-            return realise(values, f'"{name}" of {self.label}', preload, self._data.cache)
+            array = realise(values, f'"{name}" of {self.label}', preload, self._data.cache)
+        if array is values.mapped:
+            self.mapped_files.append(str(values.files[0].absolute()))
+        return array
 
     def _load(self, label: str, container: Container, name: str, key: str) -> np.ndarray | LazyArray:
         try:

@@ -13,9 +13,12 @@ from parallel_trainer.data.splitting.folds import ALL, NO_ROWS, FoldId, FoldRows
 from parallel_trainer.data.splitting.given_folds import given_folds
 from parallel_trainer.data.splitting.splitters import Pair, Splitter, default_kind
 from parallel_trainer.errors import InputError
+from parallel_trainer.machine import gibibytes, usable_memory
 from parallel_trainer.parts.loader import PartLoader
 from parallel_trainer.seeds import Purpose, entropy
 from parallel_trainer.text import counted, listing
+
+MAX_FITS = 1_000_000
 
 _TEST, _REPEAT, _INNER, _NESTED = range(4)
 
@@ -43,7 +46,9 @@ def resolve_split(split: Split, data: Description) -> Split:
     return split.model_copy(update={"kind": kind, "folds": None if counts_itself else split.folds or 5})
 
 
-def draw_splits(config: Config, source: Source, loader: PartLoader, warn: Callable[[str], None]) -> Splits:
+def draw_splits(
+    config: Config, source: Source, loader: PartLoader, warn: Callable[[str], None], trials: int = 1
+) -> Splits:
     """Draw the splits of a resolved config."""
     split, data = config.split, source.description
     splitter = Splitter(
@@ -57,6 +62,7 @@ def draw_splits(config: Config, source: Source, loader: PartLoader, warn: Callab
     def seed(*indices: int) -> int:
         return entropy(split.seed, Purpose.SPLIT, *indices) % 2**32
 
+    _check_size(split, data, trials)
     rows, test = np.arange(data.rows), NO_ROWS
     if split.kind == "given" and (split.inner or split.nested or (isinstance(split.test, float) and split.test)):
         gap = _gap_in_time(given_folds(config, source, loader, splitter, rows), split.ordered, warn)
@@ -95,6 +101,17 @@ def draw_splits(config: Config, source: Source, loader: PartLoader, warn: Callab
         folds[fold] = FoldRows(train, held_out, inner)
     _warn_of_rare_classes(data, rows, split.folds or 0, warn)
     return Splits(folds, test, is_ordered=splitter.gap_in_time is not None and split.kind == "given")
+
+
+def _check_size(split: Split, data: Description, trials: int) -> None:
+    groups = len(np.unique(data.groups)) if split.kind == "leave_one_group_out" and data.groups is not None else 1
+    folds = (split.folds or groups) * split.repeats * (1 + (split.nested or 0))
+    cure = "Use fewer folds, repeats, nested folds or trials."
+    if folds * trials > MAX_FITS:
+        raise InputError(f"This is {folds * trials:,} fits in all, and the limit is {MAX_FITS:,}. {cure}", "split")
+    if (nbytes := 8 * folds * data.rows) > (memory := usable_memory()):
+        sizes = f"would take {gibibytes(nbytes)}, and {gibibytes(memory)} of memory are at hand"
+        raise InputError(f"The row numbers of {folds:,} folds {sizes}. {cure}", "split")
 
 
 def _gap_in_time(given: list[Pair], ordered: bool | None, warn: Callable[[str], None]) -> int | None:

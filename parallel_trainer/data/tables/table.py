@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+from parallel_trainer.data.arrays import text_array
 from parallel_trainer.data.tables import cells
 from parallel_trainer.errors import InputError
 from parallel_trainer.text import listing, suggest
@@ -162,7 +163,7 @@ class Column:
         if self.cells.dtype != object:
             return self.cells
         whole = all(map(_WHOLE.fullmatch, self.cells))
-        return self.cells.astype(np.int64 if whole else str)
+        return self.cells.astype(np.int64) if whole else text_array(self.cells)
 
     @functools.cached_property
     def holds_codes(self) -> bool:
@@ -181,7 +182,7 @@ class Column:
     def values(self, key: str, *, as_labels: bool = False, known: Collection[str] = ()) -> np.ndarray:
         """Return a column that may have no gaps, as whole numbers, reals, truth values or text."""
         if self.table.verbatim:
-            return self.names()
+            return names.astype(str) if (names := self.names()).dtype == object else names
         is_text = as_labels or self.kind in ("text", "date")
         values = self.labels(known) if is_text else self.numbers(key)
         if (gaps := values == "" if is_text else np.isnan(values)).any():

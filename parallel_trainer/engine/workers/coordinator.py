@@ -26,8 +26,8 @@ from parallel_trainer.engine.inline import share
 from parallel_trainer.engine.workers import worker
 from parallel_trainer.engine.workers.cuda_ipc import DeviceMemory, HandleRequest, IpcBuffers
 from parallel_trainer.engine.workers.shared_memory import SharedFile, WorkerBuffers
-from parallel_trainer.environment import usable_cpus
 from parallel_trainer.errors import TrainerError, TrainingError
+from parallel_trainer.machine import usable_cpus
 from parallel_trainer.processes.fork_server import Child, ForkServer
 from parallel_trainer.processes.retries import SHARD_TRIES, Retries
 from parallel_trainer.processes.watchdog import TICK_SECONDS, Watchdog
