@@ -85,9 +85,9 @@ def _errors(run: RunFolder, trial: int, folds: list[FoldResult]) -> dict[str, An
     if arrays is None:
         return shown
     targets = read_preprocessing(run.fold(trial, finished[0]).preprocessing).targets
-    returns = run.config(trial).model.returns
+    meaning = run.config(trial).model.model_dump(include={"returns", "class_axis"})
     try:
-        scored = read(arrays.get("outputs"), arrays.get("targets"), targets.task, targets.ignore_index, returns=returns)
+        scored = read(arrays.get("outputs"), arrays.get("targets"), targets.task, targets.ignore_index, **meaning)
     except InputError:  # outputs of the user's own meaning
         return shown
     if targets.task == "regression":

@@ -20,8 +20,15 @@ class Model(Part):
     built_in: ClassVar[Mapping[str, str]] = built_in.MODELS
 
     output: str | int | None = Field(None, description="The field or position of the output to use.")
+    inferred: ClassVar[tuple[str, ...]] = ("returns", "class_axis")
+    """Keys that the rehearsal fills in."""
+
     returns: OutputKind | None = Field(
         None, description="What a classifier's outputs are. Default: as the rehearsal finds, or else logits."
+    )
+    class_axis: Literal[1, -1] | None = Field(
+        None,
+        description="Where outputs for tokens or pixels have their classes. Default: as the rehearsal finds, or 1.",
     )
     eval_mode: list[str] = Field([], description="Layers that stay in evaluation mode, as a frozen teacher should.")
     frozen: list[str] = Field([], description="Layers or parameters that are not trained; `*` is a wildcard.")

@@ -19,7 +19,7 @@ from parallel_trainer.interface.events import Emit, Notice, Planned
 from parallel_trainer.interface.requests import TrainRequest
 from parallel_trainer.interface.results import RunResult
 from parallel_trainer.parts.loader import PartLoader
-from parallel_trainer.runs.fold_integrity import damaged_files
+from parallel_trainer.runs.fold_integrity import damaged_files, refuse_foreign
 from parallel_trainer.runs.out_of_fold import write_out_of_fold
 from parallel_trainer.runs.summary import summarise, write_summary
 from parallel_trainer.text import counted, listing
@@ -95,6 +95,8 @@ def _run(request: TrainRequest, experiment: Experiment, executor: Executor, repo
     if folder.is_writable:
         reporter.keep_warnings(folder)
     plan = Plan(experiment, folder, request.debug, waits=request.sweep)
+    for job in jobs:
+        refuse_foreign(folder.fold(*job), folder.record["experiment"])
     results = {job: plan.stored(job) for job in jobs}
     damaged = {job: damaged_files(folder.fold(*job)) for job in jobs}
     waiting = [job for job in jobs if (damaged[job] or results[job].status != "finished") and plan.needs_training(job)]

@@ -46,6 +46,9 @@ def assumptions(trial: Trial) -> Iterator[str]:
         yield f"The model's outputs are read as {config.model.returns.replace('_', '-')} (model.returns)."
     elif not config.model.is_built_in and config.data.task != "regression":
         yield "The model's outputs are assumed to be logits. If they are not, set model.returns."
+    if config.model.class_axis:
+        axis = "their last axis" if config.model.class_axis == -1 else "axis 1"
+        yield f"The outputs' classes are read from {axis} (model.class_axis)."
     for entry in trial.source.inputs if isinstance(trial.source, ArraySource) and not config.model.is_built_in else ():
         if entry.is_float and entry.values.dtype == bool:
             yield f'The model gets the booleans of "{entry.names[0]}" as floats (data.input_types).'

@@ -31,6 +31,8 @@ def _of_fold(fold: Fold) -> Iterator[str]:
     trial, config = fold.trial, fold.config
     if config.model.returns not in (None, "logits"):
         yield "took this model's outputs for logits"
+    if config.model.class_axis == -1:
+        yield "looked for this model's classes on axis 1"
     if any(isinstance(function, TruthFirst) for function in [trial.loss, *(own for _, own in trial.metrics)]):
         yield "swapped the arguments of a loss or metric that takes the targets first"
     if config.chooses_epoch and config.train.epochs % config.evaluation.every:

@@ -13,6 +13,7 @@ from typing import Any
 from parallel_trainer import user_code
 from parallel_trainer.config.data import Data
 from parallel_trainer.config.keys import flatten
+from parallel_trainer.config.schema import Model
 from parallel_trainer.config.sections import is_object
 from parallel_trainer.config.sequences import Sequences
 from parallel_trainer.data.arrays import values_digest
@@ -66,8 +67,9 @@ def _trial_identity(experiment: Experiment, trial: Trial, epochs_vary: bool, dig
     settings["metrics"] = {str(index): metric for index, metric in enumerate(settings.get("metrics", []))}
     found = flatten(settings)
     found.pop("train.epochs", None)
-    if experiment.checked.trials[trial.number - 1].model.returns is None:  # what was inferred follows from the code
-        found.pop("model.returns", None)
+    for key in Model.inferred:  # what was inferred follows from the code
+        if getattr(experiment.checked.trials[trial.number - 1].model, key) is None:
+            found.pop(f"model.{key}", None)
     if not config.train.channels_last:
         found.pop("train.channels_last", None)
     if epochs_vary or (config.schedule and config.schedule.uses_total):

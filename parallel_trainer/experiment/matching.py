@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from parallel_trainer import user_code
+from parallel_trainer.config.schema import Model
 from parallel_trainer.experiment.corrections import corrections
 from parallel_trainer.experiment.identity import identity_of
 from parallel_trainer.experiment.prepare import Experiment
@@ -68,8 +69,9 @@ class Matcher:
         self._experiment.trials.update(match[0].trials)
         self._experiment.splits = folder.splits()  # scikit-learn's splitters change between its releases
         for number, trial in self._experiment.trials.items():
-            if trial.config.model.returns is None and (returns := folder.config(number).model.returns):
-                self._experiment.update(number, "model", returns=returns)  # this time its rehearsal failed
+            for key in Model.inferred:  # this time its rehearsal may have failed
+                if getattr(trial.config.model, key) is None and (earlier := getattr(folder.config(number).model, key)):
+                    self._experiment.update(number, "model", **{key: earlier})
         if "revision" in folder.record or not (faults := [*match[1], *corrections(self._experiment)]):
             return []
         return [

@@ -137,6 +137,8 @@ def _rehearse(experiment: Experiment, gpu: str | None) -> None:
         if trial.config.model.returns is None and trial.config.data.task != "regression":
             returns = "logits" if trial.config.model.is_built_in else experiment.findings[number].returns
             experiment.update(number, "model", returns=returns)
+        if trial.config.model.class_axis is None and number in experiment.findings:
+            experiment.update(number, "model", class_axis=experiment.findings[number].class_axis)
 
 
 def _give_warnings(experiment: Experiment, warn: Callable[[str], None]) -> None:

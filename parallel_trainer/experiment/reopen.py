@@ -14,7 +14,7 @@ from parallel_trainer.config.data import TableFormat
 from parallel_trainer.config.error_messages import explain
 from parallel_trainer.config.keys import with_settings
 from parallel_trainer.config.loading import CheckedConfig, ConfigFile
-from parallel_trainer.config.schema import Config, Logging
+from parallel_trainer.config.schema import Config, Logging, Model
 from parallel_trainer.config.sections import Part, is_object
 from parallel_trainer.config.sequences import Sequences
 from parallel_trainer.config.trials import Sweep
@@ -124,7 +124,7 @@ def _with_overrides(config: Config, request: ModelRequest) -> Config:
         "data.images.folder",
         *(f"data.table.{key}" for key in TableFormat.model_fields),
         "split.test",
-        "model.returns",
+        *(f"model.{key}" for key in Model.inferred),
         *(_SEQUENCE_PATHS if config.sequences else ()),
         *(key for key, _ in config.parts()),
     }

@@ -50,6 +50,7 @@ def _manifest(saved: SavedModels) -> dict[str, Any]:
         "fingerprints": [model.result.fingerprint for model in saved.models],
         "output": config.model.output,
         "returns": config.model.returns,
+        "class_axis": config.model.class_axis,
         "targets_as": config.loss.args.get("targets_as") if config.loss else None,
         "seed": config.seed,
         "epochs": {str(model.fold): model.epoch for model in saved.models},

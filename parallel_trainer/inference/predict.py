@@ -48,7 +48,7 @@ def predict_source(saved: SavedModels, source: Source, rows: np.ndarray) -> dict
     loss = saved.config.loss if saved.config.loss and saved.config.loss.name == "model" else Loss(name="mse")
     unscored = saved.config.model_copy(update={"loss": loss, "metrics": []})
     trial, targets = load_trial(saved.number, unscored, source, None, saved.loader), saved.preprocessing.targets
-    mean = MeanPrediction(targets.task, saved.config.model.returns)
+    mean = MeanPrediction(targets.task, saved.config.model.returns, saved.config.model.class_axis)
     for model, fold, engine in saved.on_engines(trial, saved.models, len(rows)):
         mean.add(outputs := evaluate(fold, engine, Subset.UNLABELLED, rows, model.epoch).outputs)
         if warning := outputs_warning(trial, outputs):

@@ -11,6 +11,15 @@ from parallel_trainer.nested import as_dicts, leaves
 _ROUNDING = 1e-2  # that bfloat16 may leave on a probability
 
 
+def classes_first(values: Any, class_axis: int | None) -> Any:
+    """Bring the classes of outputs for tokens or pixels to axis 1. `class_axis` is `model.class_axis`."""
+    return (
+        np.moveaxis(values, -1, 1)
+        if class_axis == -1 and isinstance(values, np.ndarray) and values.ndim > 2
+        else values
+    )
+
+
 def estimates(outputs: Any, task: str, returns: str | None) -> np.ndarray:
     """Return float64 probabilities (classes or labels on axis 1), or values for regression.
 
@@ -57,12 +66,13 @@ def labelled(values: np.ndarray, task: str, classes: Sequence[Any] | None, shape
 class MeanPrediction:
     """The mean of several models' estimates. Only the user's loss knows what a dict means, so that is averaged raw."""
 
-    def __init__(self, task: str, returns: str | None) -> None:
-        self._task, self._returns = task, returns
+    def __init__(self, task: str, returns: str | None, class_axis: int | None) -> None:
+        self._task, self._returns, self._class_axis = task, returns, class_axis
         self._totals: dict[str, np.ndarray] = {}
         self._count = 0
 
     def add(self, outputs: Any) -> None:
+        outputs = classes_first(outputs, self._class_axis)
         self._last = outputs if isinstance(outputs, dict) else estimates(outputs, self._task, self._returns)
         self._count += 1
         for path, array in leaves(self._last):

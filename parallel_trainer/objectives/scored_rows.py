@@ -7,7 +7,7 @@ import numpy as np
 
 from parallel_trainer.config.data import Task
 from parallel_trainer.errors import InputError
-from parallel_trainer.objectives.estimates import decisions, estimates
+from parallel_trainer.objectives.estimates import classes_first, decisions, estimates
 
 
 @dataclass(frozen=True)
@@ -47,10 +47,13 @@ def read(
     weights: np.ndarray | None = None,
     *,
     returns: str | None = None,
+    class_axis: int | None = None,
     positive: int = 1,
 ) -> ScoredRows:
     """`weights` are of the rows. A row may hold many cases, such as pixels or tokens."""
-    values = estimates(outputs, task, returns)
+    if np.shape(targets) == np.shape(outputs):  # a probability for each class
+        targets = classes_first(targets, class_axis)
+    values = estimates(classes_first(outputs, class_axis), task, returns)
     if isinstance(targets, np.ndarray) and task != "classification" and _are_paired(values, targets):
         values, truth = values.reshape(len(targets), -1), targets.reshape(len(targets), -1)
         return ScoredRows(task, values, _labels(truth, ignore_index) if task == "multilabel" else truth, weights)
@@ -63,8 +66,8 @@ def read(
             return ScoredRows(task, values[counts], truth[counts], each, positive)
     raise InputError(
         f"Outputs of shape {outputs.shape} cannot be scored as {task} against targets of shape "
-        f"{getattr(targets, 'shape', '(not an array)')}. Check data.task and the model's last layer, whose "
-        "classes must lie on axis 1, or set metrics to your own functions or to [].",
+        f"{getattr(targets, 'shape', '(not an array)')}. Check data.task, the model's last layer and "
+        "model.class_axis. For outputs of another meaning, such as ordinal logits, set metrics to your own or to [].",
         "metrics",
     )
 

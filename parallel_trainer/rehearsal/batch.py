@@ -13,6 +13,9 @@ from torch.overrides import TorchFunctionMode
 from parallel_trainer.data.cuts import cuts
 from parallel_trainer.data.dataset_source import DatasetSource
 from parallel_trainer.data.source import Source
+from parallel_trainer.nested import leaves
+from parallel_trainer.parts.object_digest import object_digest
+from parallel_trainer.rehearsal.findings import Findings
 from parallel_trainer.seeds import Purpose, seed_globals
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.protocol import Shard, Subset
@@ -97,11 +100,29 @@ class _FixedItems:
     def fetch(self, rows: np.ndarray, training: bool, seed: int) -> list[Any]:
         for row in rows.tolist():
             if (row, training) not in self._items:
-                own_seed = seed_globals(0, Purpose.REHEARSAL, row)
-                self._items[row, training] = self._source.fetch(np.array([row]), training, own_seed)[0]
+                self._items[row, training] = _read_item(self._source, row, training)
         seed_globals(seed, Purpose.REHEARSAL)
         with _OwnValuesOnly():
             return [copy.deepcopy(self._items[row, training]) for row in rows.tolist()]
+
+
+def check_items_repeat(fold: Fold, findings: Findings) -> None:
+    def read() -> list[str]:
+        item = _read_item(source, int(fold.rows.train[0]), training=True)
+        return [object_digest(leaf) for _, leaf in leaves(item) if isinstance(leaf, Tensor | np.ndarray)]
+
+    if isinstance(source := fold.trial.source, DatasetSource) and read() != read():
+        findings.warn(
+            "The Dataset gave two different items for the same row and seed, so this run cannot be repeated. If "
+            "__getitem__ changes its data in place, as x *= 2 does, clone it first. Or look for a generator that it "
+            "makes without a seed."
+        )
+
+
+def _read_item(source: Source, row: int, training: bool) -> Any:
+    item = source.fetch(np.array([row]), training, seed_globals(0, Purpose.REHEARSAL, row))[0]
+    with _OwnValuesOnly():
+        return copy.deepcopy(item)
 
 
 class _OwnValuesOnly(TorchFunctionMode):

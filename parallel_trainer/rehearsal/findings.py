@@ -9,6 +9,7 @@ class Findings:
     warnings: list[str] = field(default_factory=list)
     refusal: tuple[str, str] | None = None  # the message and its config key
     returns: str | None = None  # `model.returns`, where the model's last operation leaves no doubt
+    class_axis: int | None = None  # `model.class_axis`, where outputs have more than two axes
     has_compiled_batch_norm: bool = False
 
     def warn(self, text: str) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.nested import map_leaves
+from parallel_trainer.rehearsal.class_axis import find_class_axis
 from parallel_trainer.rehearsal.data_flow import Call, DataFlow, Kind, Lineage
 from parallel_trainer.rehearsal.findings import Findings
 from parallel_trainer.rehearsal.passes import PlainModel, Step
@@ -54,6 +55,7 @@ def watched_step(plain: PlainModel, shard: Shard, findings: Findings) -> Step:
     _check_model(flow, findings)
     if shard.subset != Subset.TRAINING:
         findings.returns = _returns(flow, step.output)
+        find_class_axis(trial, step.output, targets[-1], findings)
         _check_metrics(plain, step.output, targets[-1], len(shard.rows), findings)
     return step
 
@@ -130,11 +132,19 @@ def _check_class_indices(trial: Trial, calls: list[Call], findings: Findings) ->
 def _check_task(trial: Trial, calls: list[Call], output: Any, findings: Findings) -> None:
     """Warn if the loss and the outputs do not fit the task, by which metrics and predictions go."""
     targets, losses = trial.source.description.targets, {call.name for call in calls} & _TAKE_CLASSES
-    if targets.task == "regression" and targets.values is not None and not targets.shape:
-        if losses and np.isin(targets.values, (0, 1)).all():
+    if targets.task == "regression":
+        are_classes = targets.values is not None and not targets.shape and np.isin(targets.values, (0, 1)).all()
+        of_logits = {call.name for call in calls if call.arguments[0][0] is output} & _TAKE_LOGITS
+        if losses and are_classes:
             findings.warn(
                 f"The task is regression, but the targets are 0 and 1, and the loss is {listing(sorted(losses))}. So "
                 "metrics and predictions are of the raw outputs. Set data.task to classification."
+            )
+        elif of_logits and any(metric.is_built_in for metric, _ in trial.metrics):
+            findings.warn(
+                f"The task is regression, but {listing(sorted(of_logits))} takes the outputs as logits, which the "
+                "metrics compare with the targets as they are. Set data.task to classification or multilabel, or "
+                "metrics to your own."
             )
     elif targets.classes and not targets.shape and isinstance(output, Tensor) and output.ndim == 2:
         width, classes = output.shape[1], len(targets.classes)
@@ -143,7 +153,7 @@ def _check_task(trial: Trial, calls: list[Call], output: Any, findings: Findings
             findings.warn(
                 f"The model gives {counted(width, 'output')} for {classes} classes, so the labels and probabilities "
                 "that are made of them are wrong. If they are ordinal logits or an embedding, set data.task to "
-                "regression: predictions are then the outputs as they are."
+                "regression, and metrics to your own or to []: predictions are then the outputs as they are."
             )
 
 

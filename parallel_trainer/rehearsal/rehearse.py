@@ -14,7 +14,7 @@ from parallel_trainer.engine.cuda import determinism
 from parallel_trainer.errors import InputError
 from parallel_trainer.processes.forked_call import call_in_fork
 from parallel_trainer.rehearsal import model_state
-from parallel_trainer.rehearsal.batch import SampleBatch, rehearsal_fold, sample_batch
+from parallel_trainer.rehearsal.batch import SampleBatch, check_items_repeat, rehearsal_fold, sample_batch
 from parallel_trainer.rehearsal.findings import Findings
 from parallel_trainer.rehearsal.meanings import watched_step
 from parallel_trainer.rehearsal.noise import silence_layers
@@ -72,6 +72,7 @@ def _rehearse(fold: Fold, gpu: str | None) -> Findings:
     for device, is_cut_down in dict.fromkeys([(None, True), (gpu, True), (gpu, False)]):
         findings = Findings()
         try:
+            check_items_repeat(fold, findings)
             _compare(rehearsal_fold(fold), findings, device, is_cut_down=is_cut_down)
             break
         except Exception as error:

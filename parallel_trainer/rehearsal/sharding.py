@@ -30,6 +30,10 @@ _WEIGHTED_MEAN = (
     "If it is a weighted or masked mean, return the pair (sum, weight) instead: a scalar is taken as a plain "
     "mean over rows."
 )
+_UNEVEN_WEIGHT = (
+    "The shards' weights do not add up to the batch's. If a count is clamped to 1, or has a little added, let it be 0: "
+    "the trainer passes over such a shard. If it counts pairs of rows, each row meets only its own shard."
+)
 _COUPLED = "If it couples rows, as in-batch negatives do, each row meets only its own shard."
 _MIXED = "A row's output depends on the other rows, and it meets only those of its own shard."
 _ONE_SHARD = (
@@ -107,6 +111,9 @@ def _cause(whole: Step, parts: Sequence[Step], term: str | None, cure: str) -> s
     causes = [_WEIGHTED_MEAN, f"{_COUPLED} {cure}"]
     if term is None or not (means := [mean_of(part.totals, term) for part in parts if term in part.totals]):
         return " ".join(causes)
+    weights = [part.totals[term][1] for part in parts if term in part.totals]
+    if not math.isclose(sum(weights), whole.totals[term][1], rel_tol=1e-3):
+        return _UNEVEN_WEIGHT
     mean = mean_of(whole.totals, term)
     if math.isclose(mean, sum(means), rel_tol=1e-3):
         return _SUMMED

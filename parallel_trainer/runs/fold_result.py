@@ -25,7 +25,6 @@ def store_result(folder: FoldFolder, result: FoldResult) -> None:
 def stored_result(run: RunFolder, trial: int, fold: FoldId, epochs: int) -> FoldResult:
     """Return a fold's result. One that has not had `epochs` epochs, or has lost a file, is unfinished."""
     folder, blank = run.fold(trial, fold), blank_result(trial, fold)
-    refuse_foreign(folder, run.record["experiment"])
     content = folder.result()
     if content is None:
         return blank
@@ -41,5 +40,7 @@ def stored_result(run: RunFolder, trial: int, fold: FoldId, epochs: int) -> Fold
 
 def stored_results(run: RunFolder, trial: int) -> list[FoldResult]:
     """Return the results of a trial's folds that have been started."""
-    epochs = run.config(trial).train.epochs
-    return [stored_result(run, trial, fold, epochs) for fold in run.started_folds(trial)]
+    epochs, folds = run.config(trial).train.epochs, run.started_folds(trial)
+    for fold in folds:
+        refuse_foreign(run.fold(trial, fold), run.record["experiment"])
+    return [stored_result(run, trial, fold, epochs) for fold in folds]

@@ -10,7 +10,7 @@ import numpy as np
 
 from parallel_trainer.data.splitting.folds import FoldId
 from parallel_trainer.nested import leaves, map_leaves
-from parallel_trainer.objectives.estimates import estimates, labelled
+from parallel_trainer.objectives.estimates import classes_first, estimates, labelled
 from parallel_trainer.runs.array_files import read_arrays, write_arrays
 from parallel_trainer.runs.csv_file import write_csv
 from parallel_trainer.runs.fold_result import stored_result
@@ -37,8 +37,9 @@ def write_out_of_fold(run: RunFolder, trial: int, fold_count: int) -> None:
     notes = {}
     if isinstance(arrays["outputs"], np.ndarray):
         targets = read_preprocessing(run.fold(trial, folds[0]).preprocessing).targets
+        model = run.config(trial).model
         arrays |= labelled(
-            estimates(arrays["outputs"], targets.task, run.config(trial).model.returns),
+            estimates(classes_first(arrays["outputs"], model.class_axis), targets.task, model.returns),
             targets.task,
             targets.classes,
             targets.shape,

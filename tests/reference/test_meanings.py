@@ -148,3 +148,16 @@ def test_a_warm_start_that_has_seen_the_held_out_rows_is_named(lab):
     done = lab.train(settings={"warm_start": {"path": "first"}})
     seen = np.intersect1d(read_h5(first.run / "splits.h5")["fold-1"]["train"], done.predictions["rows"])
     assert f"trained on {len(seen)} of fold 1's held-out rows" in done.json["warnings"][0]
+
+
+@pytest.mark.parametrize("length", [4, 6])
+def test_a_taggers_classes_may_lie_last_even_if_they_are_as_many_as_its_tokens(lab, length):
+    tokens = np.random.default_rng(0).integers(7, size=(96, length))
+    lab.data(x=tokens, y=tokens % 4)
+    lab.config({"model": part("traps:tagger"), "loss": part("traps:tag_loss"), "data.task": "classification"})
+    done = lab.train()
+    tags, rows = done.predictions["outputs"].argmax(-1), done.predictions["rows"]
+    assert done.json["warnings"] == []
+    assert done.fold["metrics"]["accuracy"] == pytest.approx(np.mean(tags == tokens[rows] % 4))
+    lab.command("predict", done.run, "data.npz", "--output", "p.h5")
+    np.testing.assert_array_equal(read_h5(lab.path / "p.h5")["predictions"][rows], tags)

@@ -136,6 +136,10 @@ CASES = RELEASED | {
         blobs() | {"y": np.where(np.arange(96) % 4, 0, np.arange(96) % 3)},
         {"model": part("models:normed"), "loss": part("objectives:masked_mean"), "train.shard_size": 2},
     ),
+    "classes last": (
+        {"x": TOKENS["x"], "y": TOKENS["x"] % 4},
+        {"model": part("traps:tagger"), "loss": part("traps:tag_loss"), "data.task": "classification"},
+    ),
     "extra state": (None, {"model": part("traps:Tempered")}),
     "complex128": (None, {"model": part("traps:Spectral"), "train.precision": "float64"}),
     "a sparse buffer": (None, {"model": part("traps:Graph")}),

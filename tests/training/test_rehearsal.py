@@ -38,6 +38,13 @@ WARNED = {
     "a buffer in shards": (None, model("Usage"), "updates usage"),
     "a buffer in rounds": (None, model("Usage") | UNSPLIT | {"train.batches_per_round": 2}, "updates usage"),
     "a scripted BatchNorm": (None, model("scripted", norm=True), "1.running_mean"),
+    "a clamped count": (VALUES, loss("clamped_count"), "let it be 0"),
+    "items that are changed in place": (None, {"data": {"dataset": part("traps:InPlace")}}, "clone it first"),
+    "soft labels as a regression": (
+        {"x": X, "y": np.eye(3)[Y] * 0.7 + 0.1},
+        {"loss": "torch.nn:CrossEntropyLoss"},
+        "takes the outputs as logits",
+    ),
     "a counter of steps": (None, model("Annealed"), "changes model.steps"),
     "layers in a list": (None, model("Listed"), "nn.ModuleList"),
     "a large float64 buffer": (None, model("Offset", offset=-76543210.123), "offset in double precision"),

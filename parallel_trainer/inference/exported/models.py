@@ -70,7 +70,7 @@ class ExportedModels:
         manifest = self._manifest
         by_fold = {fold: self.preprocessing(fold) for fold in manifest["folds"]}
         first = next(iter(by_fold.values()))
-        mean = MeanPrediction(first["task"], manifest["returns"])
+        mean = MeanPrediction(first["task"], manifest["returns"], manifest["class_axis"])
         with _callers_generators_kept(), torch.no_grad():
             videos = read_videos(given, first, manifest) if first["sequences"] else None
             rows = None if videos else Rows(given, first, manifest, self._collate(collate))

@@ -65,6 +65,8 @@ def outputs_warning(trial: Trial, outputs: Any) -> str | None:
 def call_own_metric(trial: Trial, metric: Metric, function: Any, outputs: Any, targets: Any, **more: Any) -> Any:
     """Call a metric that takes the outputs and the targets as tensors."""
     kind, returns = trial.source.description.targets, trial.config.model.returns
+    if metric.name == "dice" and trial.config.model.class_axis == -1:
+        outputs, targets = outputs.movedim(-1, 1), targets.movedim(-1, 1) if targets.shape == outputs.shape else targets
     if metric.name == "dice" and returns in ("probabilities", "log_probabilities"):
         outputs = torch.logit(outputs.exp() if returns == "log_probabilities" else outputs)
     if not trial.config.data.encode_labels and kind.classes and not metric.is_built_in:
@@ -88,7 +90,14 @@ def _values(
             continue
         if takes_scored_rows(trial, metric, function):
             scored = scored or read(
-                outputs, targets, kind.task, kind.ignore_index, weights, returns=returns, positive=trial.positive
+                outputs,
+                targets,
+                kind.task,
+                kind.ignore_index,
+                weights,
+                returns=returns,
+                class_axis=trial.config.model.class_axis,
+                positive=trial.positive,
             )
             if isinstance(function, TruthFirst):
                 yield metric.title, function.on_classes(scored, kind.classes), weights

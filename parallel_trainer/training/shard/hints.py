@@ -11,6 +11,8 @@ def add_hints(error: Exception, config: Config) -> None:
         error.add_note("Use .reshape in place of .view, or set train.channels_last to false.")
     if re.search("desired output type Long|Found dtype Long but expected", text):
         error.add_note("Class indices are integers. For the labels as floats, set data.encode_labels to false.")
+    if re.search("only supports boolean masks|condition to be a boolean|bitwise.*for 'Float'|byte or bool", text):
+        error.add_note("An input of booleans reaches the model as floats, unless data.input_types makes it bool.")
     if config.data.task == "regression" and re.search("target dtype to be Long|scalar type Long but found", text):
         error.add_note(
             "The task is regression, whose targets are floats. For classes, set data.task to classification."

@@ -45,7 +45,7 @@ _KEYS: dict[Use, dict[str, str]] = {
         "normalize_targets channels row_axis allow_pickle preload cache",
         "data.table": "name delimiter decimal encoding header skip missing",
         "data.images": "size mode fit folder",
-        "model": "returns",
+        "model": "returns class_axis",
         "model.init": "name std bias bound",
         "metrics": "name args label better per_row",
         "split": "kind folds seed repeats test inner nested holdout gap ordered column path",

@@ -310,3 +310,27 @@ class TwoModes(torch.optim.SGD):
 
 class OwnPlateau(torch.optim.lr_scheduler.ReduceLROnPlateau):
     pass
+
+
+def tagger():
+    return nn.Sequential(nn.Embedding(7, 5), nn.Linear(5, 4))
+
+
+def tag_loss(output, target):
+    return nn.functional.cross_entropy(output.flatten(0, 1), target.flatten())
+
+
+def clamped_count(output, target):
+    valid = target > 1.5
+    return (output[:, 0] - target)[valid].square().sum(), valid.sum().clamp(min=1)
+
+
+class InPlace(torch.utils.data.Dataset):
+    def __init__(self):
+        self.x = torch.randn(96, 6)
+
+    def __len__(self):
+        return 96
+
+    def __getitem__(self, row):
+        return self.x[row].mul_(0.5), row % 3
