@@ -36,10 +36,7 @@ class Heatmaps(nn.Module):
         logits = self.layers(image[:, None])
         log_heat = logits.flatten(2).log_softmax(2).view_as(logits)
         heat = log_heat.exp()
-        ys, xs = (
-            (torch.arange(length, dtype=heat.dtype, device=heat.device) + 0.5) * self.stride - 0.5
-            for length in heat.shape[2:]
-        )
+        ys, xs = ((torch.arange(length).to(heat) + 0.5) * self.stride - 0.5 for length in heat.shape[2:])
         joints = torch.stack([heat.sum(2) @ xs, heat.sum(3) @ ys], dim=2)
         if targets is None or not self.training:
             return {"joints": joints, "confidence": heat.amax((2, 3))}

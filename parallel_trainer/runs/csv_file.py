@@ -1,7 +1,7 @@
 """CSV that a spreadsheet opens as data."""
 
+import codecs
 import csv
-import io
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,20 +9,24 @@ from typing import Any
 
 import numpy as np
 
-from parallel_trainer.runs.atomic import write_bytes
+from parallel_trainer.data.arrays import blocks
+from parallel_trainer.runs.atomic import writing
 
+_CELL_COST = 4  # a Python number against one in an array
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 
 
 def write_csv(path: Path, columns: Mapping[str, np.ndarray]) -> None:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(_cell, columns))
-    cells = [c.tolist() if c.dtype.kind in "biuf" else list(map(_cell, c.tolist())) for c in columns.values()]
-    writer.writerows(zip(*cells, strict=True))
-    content = text.getvalue()
-    # Without a byte order mark, Excel reads anything beyond ASCII in the local code page.
-    write_bytes(path, content.encode("ascii" if content.isascii() else "utf-8-sig"))
+    texts = [columns, *(column.tolist() for column in columns.values() if column.dtype.kind not in "biuf")]
+    is_ascii = all(str(cell).isascii() for cells in texts for cell in cells)
+    with writing(path) as file:
+        # Without a byte order mark, Excel reads anything beyond ASCII in the local code page.
+        writer = csv.writer(codecs.getwriter("ascii" if is_ascii else "utf-8-sig")(file), lineterminator="\n")
+        writer.writerow(map(_cell, columns))
+        for rows in blocks(max(map(len, columns.values())), _CELL_COST * len(columns)):
+            parts = (column[rows] for column in columns.values())
+            cells = [c.tolist() if c.dtype.kind in "biuf" else list(map(_cell, c.tolist())) for c in parts]
+            writer.writerows(zip(*cells, strict=True))
 
 
 def _cell(value: Any) -> Any:

@@ -8,7 +8,10 @@ from typing import Any
 import h5py
 import numpy as np
 
+from parallel_trainer.config.schema import Model
+from parallel_trainer.data.arrays import row_blocks
 from parallel_trainer.data.splitting.folds import FoldId
+from parallel_trainer.data.targets import Targets
 from parallel_trainer.nested import leaves, map_leaves
 from parallel_trainer.objectives.estimates import classes_first, estimates, labelled
 from parallel_trainer.runs.array_files import read_arrays, write_arrays
@@ -18,7 +21,7 @@ from parallel_trainer.runs.folder import RunFolder
 from parallel_trainer.runs.prediction_columns import as_columns, target_labels
 from parallel_trainer.runs.preprocessing import read_preprocessing
 from parallel_trainer.training.evaluation.outputs import join
-from parallel_trainer.training.evaluation.spool import Spool
+from parallel_trainer.training.evaluation.spool import Spool, release
 
 _MOST_BYTES = 64 * 2**20
 _COPIED = ("rows", "outputs", "targets", "ids", "weights")
@@ -26,29 +29,35 @@ _COPIED = ("rows", "outputs", "targets", "ids", "weights")
 
 def write_out_of_fold(run: RunFolder, trial: int, fold_count: int) -> None:
     """Write out-of-fold.h5, and .csv where a row fits a line, once all of a trial's folds are finished."""
-    path, epochs = run.trial_path(trial) / "out-of-fold.h5", run.config(trial).train.epochs
+    path, config = run.trial_path(trial) / "out-of-fold.h5", run.config(trial)
     folds = [FoldId(number) for number in range(1, fold_count + 1)]
-    if _is_whole(path) or any(stored_result(run, trial, fold, epochs).status != "finished" for fold in folds):
+    if _is_whole(path) or any(stored_result(run, trial, f, config.train.epochs).status != "finished" for f in folds):
         return
-    if (arrays := gather(run, trial, folds)) is None:
-        if (arrays := _gather_row_by_row(run, trial, folds)) is not None:
-            write_arrays(path, arrays)
+    if (arrays := gather(run, trial, folds) or _gather_row_by_row(run, trial, folds)) is None:
         return
-    notes = {}
-    if isinstance(arrays["outputs"], np.ndarray):
+    columns = None
+    if isinstance(arrays.get("outputs"), np.ndarray):
         targets = read_preprocessing(run.fold(trial, folds[0]).preprocessing).targets
-        model = run.config(trial).model
-        arrays |= labelled(
-            estimates(classes_first(arrays["outputs"], model.class_axis), targets.task, model.returns),
-            targets.task,
-            targets.classes,
-            targets.shape,
-        )
+        arrays |= _labelled(arrays["outputs"], targets, config.model, path.parent)
         truth = target_labels(arrays["targets"], targets) if isinstance(arrays["targets"], np.ndarray) else None
-        if columns := as_columns(arrays | {"targets": truth}, run.config(trial).data):
+        if columns := as_columns(arrays | {"targets": truth}, config.data):
             write_csv(path.with_suffix(".csv"), columns)
-            notes["has_csv"] = True
-    write_arrays(path, arrays, notes)
+    write_arrays(path, arrays, {"has_csv": bool(columns)})
+
+
+def _labelled(outputs: np.ndarray, targets: Targets, model: Model, scratch: Path) -> dict[str, Any]:
+    """Work in blocks. Maps that are too large for memory get no probabilities, which would triple the file."""
+    spool, texts, piece = Spool(scratch), [], {}
+    for rows in row_blocks(outputs):
+        values = estimates(classes_first(outputs[rows], model.class_axis), targets.task, model.returns)
+        piece = labelled(values, targets.task, targets.classes, targets.shape)
+        if piece["predictions"].dtype.kind == "U":
+            texts.append(piece.pop("predictions"))
+        if outputs.ndim > 2 and outputs.nbytes > _MOST_BYTES:
+            piece.pop("probabilities", None)
+        spool.add({name: array for name, array in piece.items() if name != "classes"})
+        release(outputs)
+    return piece | (spool.joined() or {}) | ({"predictions": np.concatenate(texts)} if texts else {})
 
 
 def _is_whole(path: Path) -> bool:
@@ -89,11 +98,15 @@ def _gather_row_by_row(run: RunFolder, trial: int, folds: Sequence[FoldId]) -> d
         except IndexError:
             return None
         short = {
-            name: np.concatenate([file[name] for file in files])[order]
+            name: np.concatenate([_whole(file[name]) for file in files])[order]
             for name in ("rows", "ids", "weights")
             if name in files[0]
         }
     return short | spool.joined() | {"folds": np.array([fold.number for fold in folds])[homes]}
+
+
+def _whole(stored: h5py.Dataset) -> np.ndarray:
+    return np.asarray((stored.asstr() if stored.dtype.hasobject else stored)[()])
 
 
 def _row(stored: Any, place: int, rows: int) -> Any:

@@ -30,7 +30,13 @@ OTHER_KERNELS = [
     *("transformer, 1 a round", "transformer, 4 a round"),  # a stand-in keeps torch from its fast evaluation
 ]
 MUST_WAIT = [
-    *("named losses", "missing gradients", "the model's own losses", "a sparse buffer"),  # the user's code does
+    *(
+        "named losses",
+        "missing gradients",
+        "the model's own losses",
+        "a sparse buffer",
+        "pose.yaml",
+    ),  # the user's code does
     *("lbfgs", "cg"),  # a line search looks at each loss
     "video.yaml",  # the number of frames that each branch gets depends on the state
     "shards without a valid target",

@@ -4,9 +4,13 @@ import os
 import shutil
 
 import h5py
+import numpy as np
 import pytest
 
+from parallel_trainer.data import arrays
+from parallel_trainer.runs import out_of_fold
 from parallel_trainer.runs.array_files import read_arrays
+from parallel_trainer.training.evaluation import spool
 from tests.support.faults import paused, suicide
 from tests.support.lab import after_steps, blobs, wait_for
 from tests.support.sources import load
@@ -96,3 +100,15 @@ def test_one_long_id_widens_no_other(lab):
     stored = read_arrays(run / "trial-1/out-of-fold.h5")["ids"]
     assert (stored.tolist(), stored.nbytes) == (ids, 8 * len(ids))
     assert load(lab.path / "t.csv", id="id").description.ids.nbytes == 8 * len(ids)
+
+
+def test_out_of_fold_files_that_outgrow_memory_are_the_same(lab):
+    def with_little_memory():
+        out_of_fold._MOST_BYTES = spool.MEMORY_BYTES = 0
+        arrays._BLOCK_VALUES = 50
+
+    lab.data(**blobs() | {"y": np.array(["é", "b", "c"])[blobs()["y"]], "id": np.arange(96).astype(str)})
+    lab.config({"data.id": "id"})
+    small, large = (lab.sweep(hook=hook).run / "trial-1" for hook in (None, with_little_memory))
+    assert (large / "out-of-fold.csv").read_bytes() == (small / "out-of-fold.csv").read_bytes()
+    np.testing.assert_equal(*(read_arrays(folder / "out-of-fold.h5") for folder in (large, small)))

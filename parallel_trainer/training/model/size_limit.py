@@ -7,6 +7,7 @@ from torch import nn
 
 from parallel_trainer.errors import InputError
 from parallel_trainer.machine import gibibytes, usable_memory
+from parallel_trainer.training.model.saved_state import is_dense
 
 _COPIES = 2  # the factory's weights, and the flat ones
 _SMALL_BYTES = 2**20  # of a parameter that is not worth a look at the limits
@@ -17,7 +18,7 @@ def limited_size() -> Iterator[None]:
     sizes: dict[int, int] = {}
 
     def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-        if not nn.parameter.is_lazy(parameter) and parameter.is_cpu and not parameter.is_sparse:
+        if not nn.parameter.is_lazy(parameter) and is_dense(parameter) and parameter.is_cpu:
             sizes[parameter.data_ptr()] = parameter.nbytes  # memory that is used again counts once
             if parameter.nbytes > _SMALL_BYTES and _COPIES * (nbytes := sum(sizes.values())) > usable_memory():
                 raise _too_large(f"weights take {gibibytes(nbytes)} or more, and are needed twice to start")
