@@ -14,6 +14,7 @@ from parallel_trainer.execution.fold_run import FoldRun
 from parallel_trainer.execution.plan import Group, Job, Outcome, Plan
 from parallel_trainer.interface.events import Notice
 from parallel_trainer.processes.fork_server import ForkServer
+from parallel_trainer.runs.fold_folder import FoldHeld
 from parallel_trainer.runs.fold_integrity import mark_as_of
 from parallel_trainer.runs.fold_result import store_result
 from parallel_trainer.training.stacked_mlp.stack import Member, Stack
@@ -100,7 +101,8 @@ class _Attempt(ExitStack):
         if not self._plan.needs_training(self.job):
             self.outcome = Outcome(self._plan.stored(self.job))
             return None
-        mark_as_of(self._folder, self._plan.folder.record["experiment"])
+        if self._plan.folder.exists():  # a replay trains in a bare one
+            mark_as_of(self._folder, self._plan.folder.record["experiment"])
         fold = self._plan.experiment.fold(*self.job)
         engine = (
             DistributedEngine(fold, host, ranks) if ranks else LocalEngine(fold, host, fork_server, isolate=isolate)
@@ -115,6 +117,8 @@ class _Attempt(ExitStack):
             yield
         except (Stopped, StorageError):
             raise
+        except FoldHeld as held:
+            self.outcome = Outcome.failed(self.job, str(held), bad_input=True)._replace(held=True)
         except Exception as raised:
             error = explain_gpu_error(raised)
             if isinstance(error, InputError):

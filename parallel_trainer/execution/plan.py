@@ -27,6 +27,7 @@ Group = tuple[Job, ...]
 class Outcome(NamedTuple):
     result: FoldResult
     bad_input: bool = False
+    held: bool = False  # by another command
 
     @classmethod
     def failed(cls, job: Job, error: str, *, bad_input: bool = False) -> "Outcome":

@@ -1,5 +1,8 @@
 """`train` and `sweep`: prepare the experiment, train the folds that are not finished, and sum up."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 from parallel_trainer import user_code
 from parallel_trainer.data.splitting.folds import FoldId, Splits, pick_fold
 from parallel_trainer.engine.distributed.transport import Ranks
@@ -9,7 +12,7 @@ from parallel_trainer.errors import InputError, TrainerError, picklable_error
 from parallel_trainer.execution import torchrun
 from parallel_trainer.execution.dask_cluster import DaskExecutor
 from parallel_trainer.execution.local import LocalExecutor
-from parallel_trainer.execution.plan import Executor, Job, Plan
+from parallel_trainer.execution.plan import Executor, Job, Outcome, Plan
 from parallel_trainer.execution.reporter import Reporter
 from parallel_trainer.execution.resources import local_resources
 from parallel_trainer.experiment.assumptions import summarise_data
@@ -94,15 +97,9 @@ def _run(request: TrainRequest, experiment: Experiment, executor: Executor, repo
     refuse_fewer_epochs(folder, experiment)
     if folder.is_writable:
         reporter.keep_warnings(folder)
-    plan = Plan(experiment, folder, request.debug, waits=request.sweep)
-    for job in jobs:
-        refuse_foreign(folder.fold(*job), folder.record["experiment"])
+    plan = Plan(experiment, folder, request.debug)
+    waiting = [job for job in jobs if _is_to_do(plan, job, reporter.emit)]
     results = {job: plan.stored(job) for job in jobs}
-    damaged = {job: damaged_files(folder.fold(*job)) for job in jobs}
-    waiting = [job for job in jobs if (damaged[job] or results[job].status != "finished") and plan.needs_training(job)]
-    for job in filter(damaged.get, jobs):
-        cure = "Making that again." if job in waiting else "Without its checkpoint, only training anew would mend that."
-        reporter.emit(Notice(f"Missing or damaged: {listing(damaged[job])}. {cure}", warning=True, passing=True))
     if waiting:
         continue_run(folder, experiment, platform, accept_platform=request.accept_platform)
         reporter.keep_log(folder)
@@ -112,7 +109,7 @@ def _run(request: TrainRequest, experiment: Experiment, executor: Executor, repo
     if waiting:
         reporter.emit(Planned(len(waiting), len(plan.trials) > 1))
         refusals = 0
-        for job, outcome in executor.train(plan, waiting):
+        for job, outcome in _outcomes(executor, plan, waiting, waits=request.sweep):
             results[job], refusals = outcome.result, refusals + outcome.bad_input
             if outcome.bad_input and (not request.sweep or refusals == len(jobs)):
                 raise InputError(outcome.result.error or "")
@@ -123,6 +120,29 @@ def _run(request: TrainRequest, experiment: Experiment, executor: Executor, repo
                 write_out_of_fold(folder, trial, experiment.splits.count)
             write_summary(folder)
     return summarise(folder, list(results.values()))
+
+
+def _is_to_do(plan: Plan, job: Job, emit: Emit) -> bool:
+    folder = plan.folder.fold(*job)
+    refuse_foreign(folder, plan.folder.record["experiment"])
+    if not (damaged := damaged_files(folder)):
+        return plan.stored(job).status != "finished"
+    is_mended = plan.needs_training(job)
+    cure = "Making that again." if is_mended else "Without its checkpoint, only training anew would mend that."
+    emit(Notice(f"Missing or damaged: {listing(damaged)}. {cure}", warning=True, passing=True))
+    return is_mended
+
+
+def _outcomes(executor: Executor, plan: Plan, jobs: list[Job], *, waits: bool) -> Iterator[tuple[Job, Outcome]]:
+    """Folds that other commands hold come last, so that two sweeps share the work."""
+    held = []
+    for job, outcome in executor.train(plan, jobs):
+        if outcome.held and waits:
+            held.append(job)
+        else:
+            yield job, outcome
+    if held:
+        yield from executor.train(replace(plan, waits=True), sorted(held))
 
 
 def _folds(request: TrainRequest, splits: Splits) -> list[FoldId]:

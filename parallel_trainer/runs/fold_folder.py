@@ -20,6 +20,10 @@ from parallel_trainer.runs.tensor_files import encode
 _LOCK_TIMEOUT_SECONDS = 1.0
 
 
+class FoldHeld(InputError):
+    """Another command is training the fold."""
+
+
 class FoldFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -98,4 +102,4 @@ def _named_in(holder: Path) -> str:
 
 
 def _refuse(held: str) -> None:
-    raise InputError(f"{held} Wait for it, or pick another fold.")
+    raise FoldHeld(f"{held} Wait for it, or pick another fold.")

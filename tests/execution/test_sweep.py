@@ -11,9 +11,8 @@ import numpy as np
 import pytest
 
 from parallel_trainer.engine.workers.coordinator import ProcessEngine
-from parallel_trainer.execution import fold_run
 from parallel_trainer.training.shard.runner import ShardRunner
-from tests.support.faults import fill_the_disk, on_call, suicide
+from tests.support.faults import fill_the_disk, on_call, pause, suicide
 from tests.support.lab import after_steps, blobs, part, read_h5, signal_after, wait_for
 
 GRID = {"model": part("models:Noisy"), "grid": {"optimizer.lr": [0.01, 0.03], "seed": [1, 2]}}
@@ -115,16 +114,15 @@ def test_a_failed_fold_is_shown_and_the_others_go_on(lab):
     assert "Failed: trial 1 fold 2" in lab.command("sweep", "config.yaml", status=1).stdout
 
 
-def test_a_fold_held_by_another_command_is_left_to_it(lab):
-    def hook():
-        fold_run.FoldRun._after_round = lambda *_: (lab.path / "held").touch() or time.sleep(100)
-
-    holder = lab.start(*lab.arguments("train", "--fold", 2, out="run"), hook=hook)
-    wait_for((lab.path / "held").exists)
-    folds = lab.sweep(out="run", status=1).json["folds"]
-    assert [fold["status"] for fold in folds] == ["finished", "failed", "finished"]
-    assert f"process {holder.pid}" in folds[1]["error"]
-    assert not (lab.path / "run/trial-1/fold-2/result.json").exists()
+def test_a_fold_held_by_another_command_is_left_to_it_and_waited_for(lab):
+    holder = lab.start(*lab.arguments("train", "--fold", 2, out="run"), hook=after_steps(1, pause))
+    wait_for((lab.path / "paused").exists)
+    sweep = lab.start(*lab.arguments("sweep", out="run"))
+    wait_for(lambda: f"process {holder.pid} on" in sweep.stderr)
+    assert [(lab.path / f"run/trial-1/fold-{fold}/result.json").exists() for fold in (1, 2, 3)] == [True, False, True]
+    (lab.path / "go").touch()
+    trained, swept = holder.wait(), sweep.wait()
+    assert (swept.status, swept.json["folds"][1]) == (0, trained.fold)
 
 
 def test_seeds_are_pooled_and_ranked_as_one(lab):

@@ -11,8 +11,8 @@ from parallel_trainer.data import arrays
 from parallel_trainer.runs import out_of_fold
 from parallel_trainer.runs.array_files import read_arrays
 from parallel_trainer.training.evaluation import spool
-from tests.support.faults import paused, suicide
-from tests.support.lab import after_steps, blobs, wait_for
+from tests.support.faults import suicide
+from tests.support.lab import after_steps, blobs
 from tests.support.sources import load
 
 
@@ -58,15 +58,6 @@ def test_damaged_files_are_made_again_without_training_and_never_exported(lab):
     assert "Damaged: " in lab.command("export", run, "--output", "exported", status=2).stderr
     assert lab.sweep(out="run", hook=after_steps(1, suicide())).stderr.count("Missing or damaged") == 3
     assert files_of(run) == whole
-
-
-def test_a_sweep_waits_for_a_fold_that_another_command_holds(lab):
-    first = paused(lab)
-    second = lab.start(*lab.arguments("sweep", out="run"))
-    wait_for(lambda: f"process {first.pid} on" in second.stderr)
-    (lab.path / "go").touch()
-    trained, swept = first.wait(), second.wait()
-    assert (swept.status, swept.json["folds"][0]) == (0, trained.fold)
 
 
 def test_a_finished_folder_that_cannot_be_written_is_reported(lab):

@@ -32,6 +32,7 @@ from parallel_trainer.commands import program
 from parallel_trainer.config import yaml_text
 from parallel_trainer.config.keys import with_settings
 from parallel_trainer.optim.optimizer import Optimizer
+from tests.support.rehearsals import remember_rehearsals
 
 ROOT = Path(__file__).parents[2]
 PARTS = Path(__file__).with_name("parts")
@@ -174,6 +175,7 @@ class Running:
             sys.stdout, sys.stderr = (os.fdopen(number, "w", 1, closefd=False) for number in (1, 2))
             signal.signal(signal.SIGINT, signal.SIG_DFL)
             user_code.imported.clear()  # what earlier tests loaded is no part of this command
+            remember_rehearsals(self.cwd)
             if hook:
                 hook()
             program(arguments, prog_name="parallel-trainer")

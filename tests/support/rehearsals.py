@@ -1,0 +1,28 @@
+"""Spares a test's later commands the rehearsal that its first one has made of the same experiment."""
+
+import os
+import pickle
+
+import xxhash
+
+from parallel_trainer import user_code
+from parallel_trainer.experiment import prepare
+
+
+def remember_rehearsals(folder):
+    """Call it in a command's process. A rehearsal that imported a file of the user's is always made again."""
+    rehearse = prepare.rehearse
+
+    def remembering(folds, gpu):
+        imported = sorted(user_code.imported)
+        given = [(fold.config.model_dump(), fold.trial.source.description.digest) for fold in folds]
+        key = xxhash.xxh3_64_hexdigest(repr((given, gpu, list(map(user_code.content, imported)))).encode())
+        if (path := folder / f".rehearsal-{key}").exists():
+            return pickle.loads(path.read_bytes())
+        findings = rehearse(folds, gpu)
+        if folds and sorted(user_code.imported) == imported:
+            (own := path.with_suffix(f".{os.getpid()}")).write_bytes(pickle.dumps(findings))
+            own.replace(path)
+        return findings
+
+    prepare.rehearse = remembering
