@@ -41,6 +41,7 @@ class ArraySource:
         self.inputs, self.warnings = inputs.each, inputs.warnings
         self.found = inputs.found
         """The keys of `data` whose values followed from the file."""
+        self.conventions = file.table.conventions if file.table else {}
         self._watch = FileWatch(file.mapped_files)
         rows = len(self.inputs[0].values)
         self._named_targets: dict[str, np.ndarray] = {}

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from parallel_trainer.config.data import Channels, Data, Images, InputType, TableFormat
+from parallel_trainer.config.data import Channels, Data, Images, InputType
 from parallel_trainer.config.schema import Config
 from parallel_trainer.data.arrays import LENGTHS, check_finite
 from parallel_trainer.data.formats import images
@@ -68,7 +68,6 @@ class Inputs:
         self.warnings: list[str] = list(file.table.remarks) if file.table else []
         if file.table:
             file.table.holds_new_rows = other_rows
-            self.found["table"] = _as_found(config.data.table, file.table)
         keywords, inputs = self._from_table(file.table) if file.table else self._from_arrays()
         self.keywords, self.each = keywords, _typed(inputs, config)
         if config.data.images != Images() and "images" not in self.found:
@@ -229,13 +228,6 @@ def unfit_as_categories(column: Column) -> str | None:
     if count > MAX_CATEGORIES or (count > _FEW_CATEGORIES and 2 * count > len(present)):
         return f"has {count:,} different texts in {len(present):,} rows, like names or free text"
     return None
-
-
-def _as_found(options: TableFormat, table: Table) -> TableFormat:
-    """Note what a few new rows could not show again."""
-    if table.lines is None:
-        return options
-    return options.model_copy(update={"decimal": options.decimal or table.decimal_mark, "header": table.has_header})
 
 
 def _check_role(name: str, ids: list[Any], targets: list[str]) -> None:

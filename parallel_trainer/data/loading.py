@@ -1,6 +1,7 @@
 """Builds the source that a config's `data` section describes."""
 
 import functools
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -58,6 +59,12 @@ def resolve_data(data: Data, source: Source) -> Data:
     if isinstance(source, ArraySource | SequenceSource):
         found["classes"] = list(targets.classes) if targets.classes and not targets.shape else None
     return data.model_copy(update=found)
+
+
+def with_conventions(config: Config, conventions: Mapping[str, Any]) -> Config:
+    """Have other tables read by the training table's `Table.conventions`."""
+    data = config.data.model_copy(update={"table": config.data.table.model_copy(update=conventions)})
+    return config.model_copy(update={"data": data})
 
 
 def load_like(

@@ -10,7 +10,8 @@ from parallel_trainer import sklearn_preload
 from parallel_trainer.config.keys import interpolation_warnings
 from parallel_trainer.config.loading import CheckedConfig
 from parallel_trainer.config.schema import Config
-from parallel_trainer.data.loading import load_like, load_source, locate
+from parallel_trainer.data.array_source import ArraySource
+from parallel_trainer.data.loading import load_like, load_source, locate, with_conventions
 from parallel_trainer.data.source import Source
 from parallel_trainer.data.splitting.folds import ALL, FoldId, Splits
 from parallel_trainer.data.splitting.splits import draw_splits, resolve_split
@@ -169,6 +170,7 @@ def load_test_source(config: Config, source: Source, loader: PartLoader) -> Sour
     if config.data.dataset is not None:
         raise InputError("A test file needs data from arrays. With a Dataset, set a fraction.", "split.test")
     location, data = locate(config.split.test, loader, "split.test"), source.description
+    config = with_conventions(config, source.conventions) if isinstance(source, ArraySource) else config
     return load_like(location, config, loader, data.input_shapes, data.targets, key="split.test")
 
 

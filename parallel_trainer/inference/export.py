@@ -5,6 +5,7 @@ from typing import Any
 
 from parallel_trainer.config.sections import Part, is_object
 from parallel_trainer.config.sequences import Sequences
+from parallel_trainer.data.loading import with_conventions
 from parallel_trainer.errors import InputError
 from parallel_trainer.inference.export_proof import prove
 from parallel_trainer.inference.export_runtime import PACKAGE, write_runtime
@@ -42,7 +43,7 @@ def export_models(request: ModelRequest, output: Path, emit: Emit) -> Path:
 
 
 def _manifest(saved: SavedModels) -> dict[str, Any]:
-    config = saved.config
+    config = with_conventions(saved.config, saved.preprocessing.conventions)
     return {
         "experiment": saved.run.record["experiment"],
         "trial": saved.number,

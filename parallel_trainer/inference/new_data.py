@@ -12,7 +12,7 @@ from parallel_trainer.config.data import Data
 from parallel_trainer.config.schema import Config
 from parallel_trainer.config.sections import REFERENCE, Part
 from parallel_trainer.data.arrays import LENGTHS
-from parallel_trainer.data.loading import load_dataset_like, load_like, locate, open_data
+from parallel_trainer.data.loading import load_dataset_like, load_like, locate, open_data, with_conventions
 from parallel_trainer.data.source import Source
 from parallel_trainer.errors import InputError
 from parallel_trainer.parts.loader import PartLoader
@@ -53,6 +53,7 @@ def load_new_rows(
         import pandas as pd
 
         rows = pd.DataFrame(rows)
+    config = with_conventions(config, known.conventions)
     return load_like(rows, config, loader, known.input_shapes, known.targets, key="DATA", labelled=labelled)
 
 

@@ -33,6 +33,7 @@ class Preprocessing:
     scalings: Scalings
     targets: Targets
     inputs: list[dict[str, Any]]  # as they are stored
+    conventions: dict[str, Any]  # of a training table
 
     @property
     def from_table(self) -> bool:
@@ -65,6 +66,7 @@ def write_preprocessing(path: Path, fold: Fold) -> None:
         "sequences": {**sequences, "streaming": fold.config.is_streaming} if sequences else None,
         "per_step_outputs": fold.info.per_step_outputs,
         "missing": data.table.missing,
+        "table": source.conventions if isinstance(source, ArraySource) else {},
         "target_scaling": as_entry(fold.scalings[-1]) if data.normalize_targets != "none" else None,
         "outputs": targets.outputs,
         "ignore_index": targets.ignore_index,
@@ -80,4 +82,5 @@ def read_preprocessing(path: Path) -> Preprocessing:
         [from_entry(entry) for entry in [*content["inputs"], content.get("target_scaling")] if entry],
         Targets(content["task"], tuple(content["target_shape"]), content["outputs"], classes, content["ignore_index"]),
         content["inputs"],
+        content.get("table", {}),
     )

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -70,6 +70,13 @@ class Table:
                 return f"{path}, row {within}" if self.lines is None else f"{path}, line {self.lines[row]}"
             within -= rows
         raise IndexError(row)
+
+    @property
+    def conventions(self) -> dict[str, Any]:
+        """The keys of `data.table` that were found here, and that a few new rows could not show again."""
+        if self.lines is None:
+            return {}
+        return {"decimal": self.options.decimal or self.decimal_mark, "header": self.has_header}
 
     @functools.cached_property
     def decimal_mark(self) -> cells.Mark | None:
