@@ -5,7 +5,6 @@ python -m benchmarks.gpu ours|loop|deterministic DEVICE
 
 import functools
 import json
-import os
 import sys
 import time
 from pathlib import Path
@@ -53,12 +52,11 @@ def loop(workload: Workload, device: str) -> list[float]:
 if __name__ == "__main__":
     way, device = sys.argv[1:]
     if way == "deterministic":
-        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
         torch.use_deterministic_algorithms(True)
     figures = {}
     for name, workload in WORKLOADS.items():
         if device == "cuda":
-            workload = workload._replace(batches=200)
+            workload = workload._replace(batches=100)
         ends = (
             ours(workload, 1, shards=1, gpus=[0] if device == "cuda" else None).ends
             if way == "ours"

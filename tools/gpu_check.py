@@ -78,7 +78,17 @@ def check(scratch):
     if missing := list(missing_packages()):
         yield "Packages", *python(packages, "-m", "pip", "install", "-q", "--target", packages, *missing)
     at_once = max(1, min(usable_cpus() * 3 // 4, int(survey.split()[-2]) // _GIB_FOR_A_TEST))
-    tests = ["-m", "pytest", "-q", "--tb=short", "-n", at_once, "--maxschedchunk=1", "tests/execution/test_gpu.py"]
+    tests = [
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "--disable-warnings",
+        "-n",
+        at_once,
+        "--maxschedchunk=1",
+        "tests/execution/test_gpu.py",
+    ]
     passed, output = python(packages, *tests, seconds=_TEST_SECONDS)
     print(output)
     yield "Tests", passed, output.rpartition("short test summary info")[2].lstrip("= \n")

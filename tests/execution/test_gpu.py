@@ -1,5 +1,6 @@
 """The promise on real GPUs. `make gpu-check` runs these. This process must not use CUDA itself, since it forks."""
 
+import faulthandler
 import itertools
 import json
 import os
@@ -121,9 +122,14 @@ def test_rank_0_saves_when_nccl_loses_a_rank(lab):
 
         Ranks.send_objects = without_tensors
 
-    use(lab, "cnn", **{"train.epochs": 2, "workers.timeout_seconds": 30})
-    first, _ = on_ranks(lab, 2, *ALL, one_machine=GPUS > 1, out="run", hooks={1: dying_before_its_gradients})
-    assert first.status == 1, first.stderr
+    def showing_a_hang():
+        faulthandler.dump_traceback_later(55, exit=True, file=2)
+
+    use(lab, "cnn", **{"train.epochs": 2, "workers.timeout_seconds": 20})
+    first, _ = on_ranks(
+        lab, 2, *ALL, one_machine=GPUS > 1, out="run", hooks={0: showing_a_hang, 1: dying_before_its_gradients}
+    )
+    assert (first.status, bool(first.stdout), "Timeout (" in first.stderr) == (1, True, False), first.stderr
     assert "A rank was lost" in first.json["error"]
     resumed = lab.train(*FIRST, out="run")
     assert "Resuming" in resumed.stderr
@@ -204,7 +210,7 @@ print(json.dumps([*results, train(out="b", threads=2), train(out="c", debug=True
 @pytest.mark.parametrize(
     ("outputs", "status", "words"),
     [
-        ("x.new_empty(2**40)", 1, "train.shard_size"),
+        ("super().forward(x) if x.is_cpu else x.new_empty(2**40)", 1, "train.shard_size"),
         ("torch.nn.functional.interpolate(super().forward(x)[None], 4, mode='linear')[0]", 2, "upsample_linear1d"),
         ("super().forward(x + torch.ones(6))", 1, "device=x.device"),
     ],

@@ -292,7 +292,8 @@ class Lab:
 
     def python(self, *arguments, environment=None, status=0):
         """Run a new interpreter, for what a fork cannot show."""
-        variables = {**os.environ, "PYTHONPATH": str(ROOT), **(environment or {})}
+        paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        variables = {**os.environ, "PYTHONPATH": paths, **(environment or {})}
         variables = {name: value for name, value in variables.items() if value is not None}
         command = [sys.executable, *map(str, arguments)]
         done = subprocess.run(command, cwd=self.path, env=variables, capture_output=True, text=True, timeout=150)

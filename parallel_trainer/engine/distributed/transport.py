@@ -71,6 +71,7 @@ class Ranks:
             use_deterministic_gpu(torch.device(device))
             # torchrun's choice would end the process when a rank is lost, before rank 0 has saved.
             os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = _ABORT_AND_GO_ON
+            os.environ.setdefault("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "250")  # or the end waits a minute for a dump
             self._nccl = dist.new_group(backend="nccl", timeout=datetime.timedelta(seconds=self.timeout_seconds))
             # A group's first operation must be one of all its ranks.
             dist.all_reduce(torch.zeros(1, device=device), group=self._nccl)
@@ -103,7 +104,7 @@ class Ranks:
     def batch_p2p(self, sends: Transfers, receipts: Transfers) -> None:
         """Make all these transfers at once, and wait for them. Empty tensors are left out, at both ends."""
         works, on_gpus, gloo = [], [], self._gloo
-        with _raising_rank_lost():
+        with _raising_rank_lost(self._nccl):
             # Gloo is called directly: the checks in dist.isend take longer than a small transfer.
             for function, direct, transfers in ((dist.irecv, gloo.recv, receipts), (dist.isend, gloo.send, sends)):
                 for rank, tensor in transfers:
@@ -124,11 +125,13 @@ def _started_on_gpus(transfers: list[dist.P2POp]) -> list[Any]:
 
 
 @contextmanager
-def _raising_rank_lost() -> Iterator[None]:
+def _raising_rank_lost(nccl: Any) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
+        if nccl is not None:
+            nccl.abort()  # a kernel that waits for the lost rank would hold up the checkpoint, and the exit
         # Gloo puts its own file and line first, and advice last.
         raise RankLost(str(error).split("] ", 1)[-1].split(". ")[0].strip()) from None
