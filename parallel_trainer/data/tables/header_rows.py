@@ -101,10 +101,13 @@ def column_names(header: Sequence[Row]) -> tuple[list[str], list[int]]:
 def _names_a_scale(first: list[str], body: list[list[str]]) -> bool:
     """Tell numbers that rise in equal steps as no other row's do, or that rise and lie far from those below."""
     places = [at for at, cell in enumerate(first) if cells.is_number(cell)]
+    if len(places) < 2 or not (np.diff([_value(first[at]) for at in places]) > 0).all():
+        return False
     values = np.array([[_value(row[at]) for at in places] for row in (first, *body) if len(row) == len(first)])
     values = values[~np.isnan(values).any(axis=1)]
-    if len(places) < 2 or len(values) <= _FEWEST_TO_COMPARE or not ((steps := np.diff(values))[0] > 0).all():
+    if len(values) <= _FEWEST_TO_COMPARE:
         return False
+    steps = np.diff(values)
     is_even = np.isclose(steps, steps[:, :1]).all(axis=1) & (steps[:, 0] != 0)
     low, high = values[1:].min(axis=0), values[1:].max(axis=0)
     is_far = (values[0] < 2 * low - high) | (values[0] > 2 * high - low)
