@@ -5,6 +5,7 @@ python -m benchmarks.gpu ours|loop|deterministic DEVICE
 
 import functools
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -52,6 +53,7 @@ def loop(workload: Workload, device: str) -> list[float]:
 if __name__ == "__main__":
     way, device = sys.argv[1:]
     if way == "deterministic":
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
         torch.use_deterministic_algorithms(True)
     figures = {}
     for name, workload in WORKLOADS.items():

@@ -11,7 +11,6 @@ from parallel_trainer.engine.cuda.kernels import replace_kernels
 # Variables by which CUDA's libraries choose other kernels. Those that are set are part of the platform.
 _VARIABLES = (
     "CUBLASLT_WORKSPACE_SIZE",
-    "CUBLAS_WORKSPACE_CONFIG",  # determinism no longer needs it, and it slows each matrix product down
     "CUDNN_CONV_WSCAP_DBG",
     "DISABLE_ADDMM_CUDA_LT",
     "NVIDIA_TF32_OVERRIDE",
@@ -30,6 +29,7 @@ def library_settings() -> dict[str, str]:
 
 def use_deterministic_gpu(device: torch.device) -> None:
     """Make `device` this process's GPU, with deterministic kernels only. It undoes what a model's file has set."""
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     torch.cuda.set_device(device)
     torch.cuda.init()  # from here on, addresses seed its generator too
     private_api.use_deterministic_algorithms()
