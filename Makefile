@@ -40,7 +40,7 @@ release-check: install
 	$(BIN)/python -m tools.release_check
 
 chaos: install
-	$(BIN)/python -m tools.chaos --kills 200
+	$(BIN)/python -m tools.chaos
 
 examples: install
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --requirement examples/requirements.txt

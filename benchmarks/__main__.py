@@ -13,6 +13,7 @@ SUITES = (
     "sweeps",
     "scaling",
     "memory",
+    "growth",
     "built_in",
     "ranks",
     "portable",

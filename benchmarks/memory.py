@@ -33,18 +33,25 @@ def size(outputs, targets):
 """
 
 
-def peaks(scratch: Path, config: dict[str, Any], command: str = "train") -> tuple[float, float]:
-    """Return the most MiB that all the processes held together, and that any one of them held."""
+def peaks(
+    scratch: Path, config: dict[str, Any], command: str = "train", *, threads: int = 2, out: str | None = None
+) -> tuple[float, float]:
     (scratch / "memory.yaml").write_text(json.dumps({"data": {"path": "rows.npz"}, "split": {"folds": 2}, **config}))
-    arguments = [sys.executable, CLI, command, "memory.yaml", "--threads", "2", "--fresh"]
-    process = psutil.Popen(arguments, cwd=scratch, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    folder = ["--out", out] if out else ["--fresh"]
+    return watch([sys.executable, str(CLI), command, "memory.yaml", "--threads", str(threads), *folder], scratch)
+
+
+def watch(arguments: list[str], folder: Path) -> tuple[float, float]:
+    """Run a command. Return the most MiB that all its processes held together, and that any one of them held."""
+    with (folder / "output.txt").open("w") as output:
+        process = psutil.Popen(arguments, cwd=folder, stdout=output, stderr=subprocess.STDOUT)
     together = single = 0
     while process.poll() is None:
         with suppress(psutil.Error):
             family = [one.memory_full_info() for one in (process, *process.children(recursive=True))]
             together, single = max(together, sum(m.pss for m in family)), max(single, *(m.rss for m in family))
         time.sleep(0.02)
-    assert process.returncode == 0, config
+    assert process.returncode == 0, (folder / "output.txt").read_text()
     return together / 2**20, single / 2**20
 
 

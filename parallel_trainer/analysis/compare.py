@@ -14,8 +14,9 @@ from parallel_trainer.errors import InputError
 from parallel_trainer.interface.requests import pick_trial
 from parallel_trainer.interface.results import Comparison, FoldResult, Side
 from parallel_trainer.runs.array_files import read_arrays
-from parallel_trainer.runs.fold_result import stored_results
+from parallel_trainer.runs.fold_result import folder_of
 from parallel_trainer.runs.folder import RunFolder
+from parallel_trainer.runs.run_length import common_epochs, stored_results
 from parallel_trainer.runs.summary import seed_groups, settings_without_seed, std_of
 from parallel_trainer.text import counted, suggest
 
@@ -88,14 +89,10 @@ def _run_scores(path: Path, trial: int | None) -> _RunScores:
         count = len(run.trial_numbers)
         raise InputError(f"{path} has {count} trials. Pick the two to compare with --trial A --trial B.")
     number = pick_trial(trial or 1, len(run.trial_numbers))
-    results = {
-        member: {
-            result.fold: result
-            for result in stored_results(run, member)
-            if result.status == "finished" and result.fold != "all" and not result.nested_fold
-        }
-        for member in next(group for group in groups if number in group)
-    }
+    results: dict[int, dict[int, FoldResult]] = {member: {} for member in next(g for g in groups if number in g)}
+    for result in stored_results(run, list(results)):
+        if result.status == "finished" and result.fold != "all" and not result.nested_fold:
+            results[result.trial][result.fold] = result
     return _RunScores(run, results)
 
 
@@ -120,7 +117,7 @@ def _check_same_folds(first: _RunScores, second: _RunScores, splits: Splits, fol
             f"{names} have different folds, so they cannot be paired. Give both the same data and `split`."
         )
     a, b = (
-        read_arrays(e.run.fold(next(iter(e.results)), FoldId(fold)).predictions).get("targets") for e in (first, second)
+        read_arrays(folder_of(next(iter(e.results.values()))[fold]).predictions).get("targets") for e in (first, second)
     )
     if (
         isinstance(a, np.ndarray)
@@ -156,6 +153,9 @@ def _cautions(
         cautions.append(f"The evidence is thin: {counted(used, 'fold')}. Raise split.folds or split.repeats.")
     if used < total:
         cautions.append(f"Only {used} of {total} folds are finished on both sides; the others are left out.")
+    lengths = [common_epochs(run.run, list(run.results)) for run in runs]
+    if runs[0].run.path == runs[1].run.path and lengths[0] != lengths[1]:
+        cautions.append(f"A was trained for {counted(lengths[0] or 0, 'epoch')}, and B for {lengths[1]}.")
     if any(r.optimistic for run in runs for by_fold in run.results.values() for r in by_fold.values()):
         cautions.append("The held-out folds chose the epoch, so the scores are optimistic. Set split.inner.")
     if metric.startswith("loss") and len({repr(e.run.config(next(iter(e.results))).loss) for e in runs}) > 1:

@@ -18,9 +18,11 @@ from parallel_trainer.interface.results import FoldResult
 from parallel_trainer.objectives.scored_rows import ScoredRows, read
 from parallel_trainer.runs.atomic import write_text
 from parallel_trainer.runs.code_copies import code_files
+from parallel_trainer.runs.fold_result import folder_of
 from parallel_trainer.runs.folder import RunFolder
 from parallel_trainer.runs.out_of_fold import gather
 from parallel_trainer.runs.preprocessing import read_preprocessing
+from parallel_trainer.runs.run_length import common_epochs
 from parallel_trainer.runs.summary import summarise_folder
 
 _MOST_CLASSES = 40
@@ -40,6 +42,7 @@ def write_report(path: Path, output: Path | None, trial: int | None) -> Path:
     if trial not in started:
         raise InputError(f"{path} has not trained trial {trial} yet. Run train or sweep first.")
     folds = [fold for fold in result.folds if fold.trial == trial]
+    epochs = common_epochs(run, run.trial_numbers)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__), autoescape=True, undefined=jinja2.StrictUndefined
     )
@@ -53,8 +56,8 @@ def write_report(path: Path, output: Path | None, trial: int | None) -> Path:
         ranking=ranking_table(result) if len(result.trials) > 1 else None,
         remarks=list(remarks(result)),
         curves=_curves(run, folds),
-        config=run.config_text(trial),
-        command=_command(run),
+        config=run.config_text(trial, epochs),
+        command=_command(run, epochs),
         **_errors(run, trial, folds),
     )
     write_text(output, page)
@@ -62,7 +65,10 @@ def write_report(path: Path, output: Path | None, trial: int | None) -> Path:
 
 
 def _curves(run: RunFolder, folds: list[FoldResult]) -> dict[str, str]:
-    histories = {fold.label: run.fold(fold.trial, FoldId.parse(fold.label)).history() for fold in folds}
+    histories = {
+        fold.label: (folder_of(fold) if fold.weights else run.fold(fold.trial, FoldId.parse(fold.label))).history()
+        for fold in folds
+    }
     scored_on = "inner split" if run.config(folds[0].trial).split.inner else "held out"
     figures = dict.fromkeys(
         (group, name)
@@ -80,11 +86,11 @@ def _curves(run: RunFolder, folds: list[FoldResult]) -> dict[str, str]:
 def _errors(run: RunFolder, trial: int, folds: list[FoldResult]) -> dict[str, Any]:
     """Show where the held-out predictions go wrong, in the form that suits the task."""
     shown: dict[str, Any] = {"confusion": None, "label_counts": None, "residuals": None}
-    finished = [FoldId.parse(fold.label) for fold in folds if fold.predictions]
-    arrays = gather(run, trial, finished) if finished else None
+    finished = [fold for fold in folds if fold.predictions]
+    arrays = gather(finished) if finished else None
     if arrays is None:
         return shown
-    targets = read_preprocessing(run.fold(trial, finished[0]).preprocessing).targets
+    targets = read_preprocessing(folder_of(finished[0]).preprocessing).targets
     meaning = run.config(trial).model.model_dump(include={"returns", "class_axis"})
     try:
         scored = read(arrays.get("outputs"), arrays.get("targets"), targets.task, targets.ignore_index, **meaning)
@@ -122,13 +128,14 @@ def _label_counts(scored: ScoredRows) -> Table:
     return Table("", header, [[str(label), *map(str, row)] for label, row in enumerate(counts[:_MOST_CLASSES])])
 
 
-def _command(run: RunFolder) -> str | None:
+def _command(run: RunFolder, epochs: int | None) -> str | None:
     """Return the command that trains the run again; None if it came from Python objects."""
     config = run.config(1)
     names = [str(config.data.path), config.split.path, *(part.name for _, part in config.parts())]
     if any(map(is_object, filter(None, names))):
         return None
     words = ["parallel-trainer", "sweep", "config.yaml", "--fresh"]
-    for key, value in run.record["overrides"].items():
+    shorter = {"train.epochs": epochs} if epochs not in (None, config.train.epochs) else {}
+    for key, value in (run.record["overrides"] | shorter).items():
         words += ["--set", f"{key}={json.dumps(value, ensure_ascii=False)}"]
     return shlex.join(words)

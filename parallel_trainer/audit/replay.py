@@ -19,9 +19,10 @@ from parallel_trainer.interface.results import FoldResult, RunResult
 from parallel_trainer.runs.array_files import read_arrays
 from parallel_trainer.runs.atomic import read_json
 from parallel_trainer.runs.fold_folder import FoldFolder
-from parallel_trainer.runs.fold_result import stored_results
+from parallel_trainer.runs.fold_result import folder_of
 from parallel_trainer.runs.folder import RunFolder
 from parallel_trainer.runs.record import differences
+from parallel_trainer.runs.run_length import common_epochs, stored_results
 from parallel_trainer.runs.tensor_files import read_tensors
 from parallel_trainer.text import counted, listing
 from parallel_trainer.training.fingerprint import fingerprint
@@ -33,11 +34,14 @@ def replay_run(request: ModelRequest, threads: int | None, gpus: GpuChoice, expe
     """The run's folder is only read."""
     resources, recorded = local_resources(gpus), RecordedRun(request, emit, copies_only=True)
     run = recorded.folder
-    jobs = _finished_jobs(run, request)
+    stored, epochs = _finished_folds(run, request)
+    jobs = list(stored)
     if platform := differences(run.record["platform"], resources.platform):
         emit(Notice(f"The platform is not the run's ({'; '.join(platform)}), so the bits may differ.", warning=True))
     experiment = recorded.experiment(sorted({1, *(job.trial for job in jobs)}), _IF_MOVED)
-    unwarned = {job: iter(run.fold(*job).history()) for job in jobs}
+    for trial, count in epochs.items():
+        experiment.update(trial, "train", epochs=count)
+    unwarned = {job: iter(stored[job].history()) for job in jobs}
 
     def follow(message: Message) -> None:
         """Warn of a difference at once: the rest of a long replay may not be worth the wait."""
@@ -56,7 +60,7 @@ def replay_run(request: ModelRequest, threads: int | None, gpus: GpuChoice, expe
         for job, outcome in LocalExecutor(resources, threads, follow).train(plan, jobs):
             results[job] = outcome.result
             emit(plan.event(job, outcome.result.epochs, result=outcome.result))
-        folds = [_compare(job, run.fold(*job), plan.folder.fold(*job), results[job]) for job in jobs]
+        folds = [_compare(job, stored[job], plan.folder.fold(*job), results[job]) for job in jobs]
     outer, nested = ([results[job] for job in jobs if bool(job.fold.nested) == kind] for kind in (False, True))
     whole = RunResult(run.path, outer, [], nested_folds=nested)
     for job in _misstated(run, results, whole.fingerprint):
@@ -80,19 +84,21 @@ def _misstated(run: RunFolder, results: Mapping[Job, FoldResult], together: str 
     return wrong or (list(results) if covers_these and summary.get("fingerprint") != together else [])
 
 
-def _finished_jobs(run: RunFolder, request: ModelRequest) -> list[Job]:
-    count = len(run.trial_numbers)
+def _finished_folds(run: RunFolder, request: ModelRequest) -> tuple[dict[Job, FoldFolder], dict[int, int]]:
+    """Return where their results lie, and the epochs of each trial whose experiment leaves them open."""
+    trials = run.trial_numbers if request.trial is None else [pick_trial(request.trial, len(run.trial_numbers))]
     wanted = None if request.fold is None else pick_fold(request.fold, run.splits().count)
-    jobs = [
-        Job(trial, FoldId.parse(result.label))
-        for trial in (run.trial_numbers if request.trial is None else [pick_trial(request.trial, count)])
-        for result in stored_results(run, trial)
-        if result.status == "finished" and wanted in (None, FoldId.parse(result.label))
-    ]
-    if not jobs:
+    folders = {
+        Job(trial, FoldId.parse(result.label)): folder_of(result)
+        for trial in trials
+        for result in stored_results(run, [trial], wanted)
+        if result.status == "finished"
+    }
+    if not folders:
         which = "no finished fold" if wanted is None else f"not finished fold {wanted}"
         raise InputError(f"{run.path} has {which}, so there is nothing to compare with. Train it first.")
-    return jobs
+    lengths = {trial: common_epochs(run, [trial], wanted) for trial in {job.trial for job in folders}}
+    return folders, {trial: epochs for trial, epochs in lengths.items() if epochs}
 
 
 def _compare(job: Job, recorded: FoldFolder, replayed: FoldFolder, result: FoldResult) -> ReplayedFold:

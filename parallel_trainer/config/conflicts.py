@@ -40,7 +40,7 @@ def _sequence_conflicts(config: "Config") -> Iterator[str]:
         if config.sampler and config.sampler.name not in ("permuted", "balanced"):
             yield f"the {config.sampler.name} sampler draws windows of videos. Add a sequences section."
         return
-    usable = {"path", "task", "classes", "positive", "channels", "normalize", "transform"}
+    usable = {"path", "task", "classes", "positive", "channels", "normalize", "transform", "cache"}
     for key in sorted(config.data.model_dump(exclude_defaults=True).keys() - usable):
         yield f"data.{key} has no effect on sequences, whose rows are frames and whose groups are videos. Remove it."
     whole_window = config.model.name in ("mlp", "cnn") and not config.sequences.per_step

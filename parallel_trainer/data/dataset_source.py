@@ -85,6 +85,9 @@ class DatasetSource:
             listed_strata=found.listed_strata,
         )
 
+    def check_unchanged(self) -> None:
+        """What a Dataset reads is its own affair."""
+
     def fit(self, rows: np.ndarray) -> Scalings:
         return []
 

@@ -30,6 +30,7 @@ class Description:
     ids: np.ndarray | None = None  # numbers or text; part of no digest
     validation: np.ndarray | None = None  # rows that came from a source of their own, to be the only fold
     listed_strata: np.ndarray | None = None  # classes that are listed beside a Dataset, and are not those of its items
+    stored_digest: str | None = None  # of the bytes of all frames, where `digest` covers only some
 
     @property
     def strata(self) -> np.ndarray | None:
@@ -44,6 +45,9 @@ class Source(Protocol):
 
     slow: bool
     """Whether `fetch` waits on a disk. It then draws no random numbers, and may run ahead on a thread."""
+
+    def check_unchanged(self) -> None:
+        """Raise StorageError if values that were read may not have been those that were hashed."""
 
     def fit(self, rows: np.ndarray) -> Scalings:
         """Fit a fold's preprocessing on its training rows."""

@@ -10,7 +10,7 @@ from parallel_trainer.errors import InputError
 from parallel_trainer.execution.local import LocalExecutor
 from parallel_trainer.execution.plan import Job, Plan
 from parallel_trainer.execution.resources import local_resources
-from parallel_trainer.experiment.matching import Matcher, changes_since
+from parallel_trainer.experiment.matching import Matcher
 from parallel_trainer.experiment.open_run import continue_run
 from parallel_trainer.experiment.prepare import prepare
 from parallel_trainer.interface.events import Emit
@@ -39,7 +39,7 @@ def train_fold(shared: tuple[str, list[str], bytes], trial: int, fold: str, emit
         prepare(request.config, request.objects, lambda warning: None),
     )
     if not (matcher := Matcher(experiment)).holds(folder):
-        changes = "; ".join(changes_since(folder, matcher.identity))
+        changes = "; ".join(matcher.changes_since(folder, matcher.identity))
         raise InputError(f"{machine} finds another experiment: {changes}. Leave its files alone while a sweep runs.")
     matcher.adopt(folder)
     copy_late_imports(folder)

@@ -5,12 +5,10 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.engine.host import Host
 from parallel_trainer.errors import Stopped
-from parallel_trainer.execution.plan import Job, Plan
+from parallel_trainer.execution.plan import Job, Plan, too_few_epochs
 from parallel_trainer.experiment.leaks import leak_warning
-from parallel_trainer.experiment.open_run import too_few_epochs
 from parallel_trainer.experiment.prepare import check_validation_rows
 from parallel_trainer.experiment.warm_start import apply_warm_start
 from parallel_trainer.interface.events import Advance, Notice
@@ -20,6 +18,7 @@ from parallel_trainer.runs.array_files import write_arrays
 from parallel_trainer.runs.checkpoint import Checkpoints
 from parallel_trainer.runs.fold_result import blank_result, store_result
 from parallel_trainer.runs.preprocessing import write_preprocessing
+from parallel_trainer.runs.run_length import keep_shorter_result
 from parallel_trainer.runs.tensor_files import write_tensors
 from parallel_trainer.runs.tensorboard import TensorBoard
 from parallel_trainer.training import loop
@@ -101,6 +100,7 @@ class FoldRun:
             unit = "batch" if scheduler.unit == "step" else "epoch"
             self._host.emit(Notice(f"The scheduler steps after each {unit} (schedule.per)."))
             self._warn(scheduler.warning)
+        keep_shorter_result(self._folder, config.train.epochs)
         if saved := self._checkpoints.load(self._host.warn):
             state.restore(*saved)
             progress = state.progress
@@ -172,7 +172,7 @@ class FoldRun:
 
     def _check_data(self) -> None:
         for source in (self.fold.trial.source, self.fold.trial.test_source):
-            if isinstance(source, ArraySource):
+            if source is not None:
                 source.check_unchanged()
 
     def _write_result(self) -> FoldResult:

@@ -2,15 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from parallel_trainer.data.splitting.folds import FoldId
+from parallel_trainer.errors import InputError
 from parallel_trainer.experiment.prepare import Experiment
 from parallel_trainer.interface.events import Event
 from parallel_trainer.interface.results import FoldResult
 from parallel_trainer.runs.checkpoint import Checkpoints
+from parallel_trainer.runs.fold_folder import FoldFolder
 from parallel_trainer.runs.fold_integrity import damaged_files
-from parallel_trainer.runs.fold_result import blank_result, stored_result
+from parallel_trainer.runs.fold_result import blank_result, result_folder, stored_result
 from parallel_trainer.runs.folder import RunFolder
 from parallel_trainer.training.trial import Trial
 
@@ -50,11 +53,19 @@ class Plan:
     def stored(self, job: Job) -> FoldResult:
         return stored_result(self.folder, *job, self.trials[job.trial].config.train.epochs)
 
+    def result_folder(self, job: Job) -> FoldFolder:
+        return result_folder(self.folder, *job, self.trials[job.trial].config.train.epochs)
+
+    def refuse_fewer_epochs(self, job: Job) -> None:
+        folder, epochs = self.folder.fold(*job), self.trials[job.trial].config.train.epochs
+        if (reached := max((line["epoch"] for line in folder.history()), default=0)) > epochs:
+            raise too_few_epochs(folder.path, reached, epochs)
+
     def needs_training(self, job: Job) -> bool:
         """A finished fold with a damaged file is ended again: from its checkpoint or, for the model, from the start."""
         if self.stored(job).status != "finished":
             return True
-        folder = self.folder.fold(*job)
+        folder = self.result_folder(job)
         essential = (
             None if Checkpoints(folder.path).exist() else [folder.weights, folder.preprocessing, folder.predictions]
         )
@@ -76,3 +87,11 @@ class Executor(Protocol):
 
     def train(self, plan: Plan, jobs: Sequence[Job]) -> Iterator[tuple[Job, Outcome]]:
         """Yield each fold's outcome as it ends."""
+
+
+def too_few_epochs(path: Path, reached: int, epochs: int) -> InputError:
+    return InputError(
+        f"{path} has already reached epoch {reached}, and train.epochs is {epochs}. "
+        f"Set it to {reached} or more, or start again with --fresh.",
+        "train.epochs",
+    )

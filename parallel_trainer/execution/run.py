@@ -16,7 +16,7 @@ from parallel_trainer.execution.plan import Executor, Job, Outcome, Plan
 from parallel_trainer.execution.reporter import Reporter
 from parallel_trainer.execution.resources import local_resources
 from parallel_trainer.experiment.assumptions import summarise_data
-from parallel_trainer.experiment.open_run import continue_run, open_run, refuse_fewer_epochs
+from parallel_trainer.experiment.open_run import continue_run, open_run
 from parallel_trainer.experiment.prepare import Experiment, check_fold, prepare
 from parallel_trainer.interface.events import Emit, Notice, Planned
 from parallel_trainer.interface.requests import TrainRequest
@@ -24,6 +24,7 @@ from parallel_trainer.interface.results import RunResult
 from parallel_trainer.parts.loader import PartLoader
 from parallel_trainer.runs.fold_integrity import damaged_files, refuse_foreign
 from parallel_trainer.runs.out_of_fold import write_out_of_fold
+from parallel_trainer.runs.run_length import drop_replaced_results, mixed_lengths_note
 from parallel_trainer.runs.summary import summarise, write_summary
 from parallel_trainer.text import counted, listing
 
@@ -94,11 +95,12 @@ def _run(request: TrainRequest, experiment: Experiment, executor: Executor, repo
         reporter.callbacks = [loader.function(part, f"callbacks.{index}") for index, part in enumerate(parts)]
 
     folder = open_run(experiment, request, platform, reporter.emit)
-    refuse_fewer_epochs(folder, experiment)
     if folder.is_writable:
         reporter.keep_warnings(folder)
     plan = Plan(experiment, folder, request.debug)
     waiting = [job for job in jobs if _is_to_do(plan, job, reporter.emit)]
+    for job in waiting:
+        plan.refuse_fewer_epochs(job)
     results = {job: plan.stored(job) for job in jobs}
     if waiting:
         continue_run(folder, experiment, platform, accept_platform=request.accept_platform)
@@ -116,16 +118,18 @@ def _run(request: TrainRequest, experiment: Experiment, executor: Executor, repo
             reporter.emit(plan.event(job, outcome.result.epochs, result=outcome.result))
     if folder.is_writable:
         with folder.locked():
-            for trial in request.trials:
+            for trial in folder.trial_numbers:
                 write_out_of_fold(folder, trial, experiment.splits.count)
+            drop_replaced_results(folder)
             write_summary(folder)
+    if lengths := mixed_lengths_note(folder):
+        reporter.say(lengths)
     return summarise(folder, list(results.values()))
 
 
 def _is_to_do(plan: Plan, job: Job, emit: Emit) -> bool:
-    folder = plan.folder.fold(*job)
-    refuse_foreign(folder, plan.folder.record["experiment"])
-    if not (damaged := damaged_files(folder)):
+    refuse_foreign(plan.folder.fold(*job), plan.folder.record["experiment"])
+    if not (damaged := damaged_files(plan.result_folder(job))):
         return plan.stored(job).status != "finished"
     is_mended = plan.needs_training(job)
     cure = "Making that again." if is_mended else "Without its checkpoint, only training anew would mend that."

@@ -12,7 +12,7 @@ from parallel_trainer.engine.distributed.engine import serve
 from parallel_trainer.engine.distributed.transport import RankLost, Ranks
 from parallel_trainer.errors import InputError, TrainerError, picklable_error
 from parallel_trainer.execution.resources import Resources, local_resources
-from parallel_trainer.experiment.identity import identity_of
+from parallel_trainer.experiment.identity import identity_of, unhashed_identity
 from parallel_trainer.experiment.prepare import Experiment, prepare
 from parallel_trainer.interface.requests import TrainRequest
 from parallel_trainer.interface.results import RunResult
@@ -47,7 +47,7 @@ def prepare_on_every_rank(
         resources = local_resources(request.gpus)
         device = _own_gpu(resources)
         experiment = prepare(request.config, request.objects, warn, device)
-        found = identity_of(experiment) | resources.platform
+        found = identity_of(experiment) | unhashed_identity(experiment) | resources.platform
     except Exception as error:
         found = picklable_error(error)
     if ranks.rank:

@@ -20,7 +20,7 @@ from parallel_trainer.data.arrays import values_digest
 from parallel_trainer.experiment.prepare import Experiment
 from parallel_trainer.parts.object_digest import object_digest
 from parallel_trainer.runs.code_copies import copy_name, digest_entry
-from parallel_trainer.runs.record import DIGEST
+from parallel_trainer.runs.record import DIGEST, FRAMES, TEST_FRAMES
 from parallel_trainer.training.trial import Trial, default_arguments
 
 # Where things lie and what they are called, and settings that cannot move a bit.
@@ -91,3 +91,13 @@ def _trial_identity(experiment: Experiment, trial: Trial, epochs_vary: bool, dig
     if trial.number in experiment.warm_weights:
         found[f"{DIGEST}the warm start's weights"] = experiment.warm_weights[trial.number].digest
     return found
+
+
+def unhashed_identity(experiment: Experiment) -> dict[str, Any]:
+    """Return the rest of an identity. A folder records it outside its hash, which the first release made without."""
+    trials = experiment.trials.values()
+    found: dict[str, list[str | None]] = {
+        FRAMES: [trial.source.description.stored_digest for trial in trials],
+        TEST_FRAMES: [t.test_source.description.stored_digest if t.test_source else None for t in trials],
+    }
+    return {key: digests for key, digests in found.items() if any(digests)}

@@ -8,7 +8,7 @@ from typing import Any
 from parallel_trainer import user_code
 from parallel_trainer.config.schema import Model
 from parallel_trainer.experiment.corrections import corrections
-from parallel_trainer.experiment.identity import identity_of
+from parallel_trainer.experiment.identity import identity_of, unhashed_identity
 from parallel_trainer.experiment.prepare import Experiment
 from parallel_trainer.runs.code_copies import code_files, digest_entry, recorded_identity
 from parallel_trainer.runs.folder import RunFolder
@@ -30,19 +30,10 @@ def late_files(folder: RunFolder, identity: Identity) -> dict[str, Path]:
     return found
 
 
-def with_late_files(folder: RunFolder, identity: Identity) -> Identity:
-    for name, path in late_files(folder, identity).items():
-        identity = identity | (digest_entry(name, user_code.content(path)) if path.is_file() else {})
-    return identity
-
-
-def changes_since(folder: RunFolder, identity: Identity) -> list[str]:
-    return differences(recorded_identity(folder), with_late_files(folder, identity))
-
-
 class Matcher:
     def __init__(self, experiment: Experiment) -> None:
         self.identity = identity_of(experiment)
+        self.unhashed = unhashed_identity(experiment)
         self._experiment = experiment
         self._as_released: list[tuple[Identity, Experiment, list[str]]] = []
         uncounted = [_UNCOUNTED] * bool(experiment.loader.lazy_modules)
@@ -61,6 +52,17 @@ class Matcher:
 
     def holds(self, folder: RunFolder) -> bool:
         return self._match(folder) is not None
+
+    def changes_since(self, folder: RunFolder, identity: Identity) -> list[str]:
+        return differences(recorded_identity(folder), self.completed(folder, identity))
+
+    def completed(self, folder: RunFolder, identity: Identity) -> Identity:
+        """Add today's value of all that the folder records outside its hash."""
+        for name, path in late_files(folder, identity).items():
+            identity = identity | (digest_entry(name, user_code.content(path)) if path.is_file() else {})
+        return identity | {
+            key: value for key, value in self.unhashed.items() if key in folder.record.get("unhashed", {})
+        }
 
     def adopt(self, folder: RunFolder) -> list[str]:
         """Take on the splits and choices of a folder that `holds` the experiment. Returns any warning about it."""
@@ -81,4 +83,6 @@ class Matcher:
 
     def _match(self, folder: RunFolder) -> tuple[Experiment, list[str]] | None:
         ways = [(self.identity, self._experiment, []), *([] if "revision" in folder.record else self._as_released)]
-        return next(((found, faults) for identity, found, faults in ways if not changes_since(folder, identity)), None)
+        return next(
+            ((found, faults) for identity, found, faults in ways if not self.changes_since(folder, identity)), None
+        )

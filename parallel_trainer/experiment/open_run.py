@@ -9,8 +9,8 @@ from torch import nn
 
 from parallel_trainer import user_code
 from parallel_trainer.errors import InputError
-from parallel_trainer.experiment.identity import experiment_hash
-from parallel_trainer.experiment.matching import Identity, Matcher, changes_since, late_files, with_late_files
+from parallel_trainer.experiment.identity import experiment_hash, unhashed_identity
+from parallel_trainer.experiment.matching import Identity, Matcher, late_files
 from parallel_trainer.experiment.prepare import Experiment
 from parallel_trainer.interface.events import Emit, Notice
 from parallel_trainer.interface.requests import TrainRequest
@@ -44,10 +44,10 @@ def open_run(experiment: Experiment, request: TrainRequest, platform: dict[str, 
                 emit(Notice(warning, warning=True))
         else:
             if folder.exists():
-                _clear_if_untrained(folder, identity)
+                _clear_if_untrained(folder, matcher.changes_since(folder, identity))
             _refuse_orphans(folder, experiment_hash(identity))
             earlier = placement.latest_named(name) if request.out is None and not placement.base.exists() else None
-            if earlier and (changes := changes_since(earlier, identity)):
+            if earlier and (changes := matcher.changes_since(earlier, identity)):
                 emit(Notice(f"This is a new experiment. Since {earlier.path}: {'; '.join(changes)}."))
             with folder.locked():
                 _create(folder, placement, experiment, identity, platform)
@@ -56,14 +56,14 @@ def open_run(experiment: Experiment, request: TrainRequest, platform: dict[str, 
 
 
 def _place_by_hash(matcher: Matcher, name: str, fresh: bool) -> tuple[Placement, Identity]:
-    """A file that a run imported late is not in its hash. Once it has changed, it goes into the next run's."""
+    """What a run's hash leaves out, such as a file imported late, goes into the next run's once it has changed."""
     for released in [] if fresh else matcher.released_identities:
         placement = Placement(_default_folder(name, released))
         if (folder := placement.current(matcher.holds)).exists() and matcher.holds(folder):
             return placement, matcher.identity
     identity = matcher.identity
     while (folder := (placement := Placement(_default_folder(name, identity))).current(matcher.holds)).exists():
-        if matcher.holds(folder) or (longer := with_late_files(folder, identity)) == identity:
+        if matcher.holds(folder) or (longer := matcher.completed(folder, identity)) == identity:
             break
         for copy, path in late_files(folder, identity).items():
             user_code.imported.setdefault(path, copy.removesuffix(".py").removesuffix("/__init__").replace("/", "."))
@@ -73,22 +73,6 @@ def _place_by_hash(matcher: Matcher, name: str, fresh: bool) -> tuple[Placement,
 
 def _default_folder(name: str, identity: Identity) -> Path:
     return Path("runs", f"{name}-{experiment_hash(identity)[:8]}")
-
-
-def refuse_fewer_epochs(folder: RunFolder, experiment: Experiment) -> None:
-    for number, trial in experiment.trials.items():
-        epochs = trial.config.train.epochs
-        for fold in folder.started_folds(number) if epochs < folder.config(number).train.epochs else ():
-            if (history := folder.fold(number, fold).history()) and history[-1]["epoch"] > epochs:
-                raise too_few_epochs(folder.fold(number, fold).path, history[-1]["epoch"], epochs)
-
-
-def too_few_epochs(path: Path, reached: int, epochs: int) -> InputError:
-    return InputError(
-        f"{path} has already reached epoch {reached}, and train.epochs is {epochs}. "
-        f"Set it to {reached} or more, or start again with --fresh.",
-        "train.epochs",
-    )
 
 
 def continue_run(folder: RunFolder, experiment: Experiment, platform: dict[str, str], *, accept_platform: bool) -> None:
@@ -105,11 +89,10 @@ def continue_run(folder: RunFolder, experiment: Experiment, platform: dict[str, 
             record["platform_changes"].append({"accepted": _now(), "changes": changes, "platform": platform})
         outdated = [trial for number, trial in experiment.trials.items() if trial.config != folder.config(number)]
         for trial in outdated:
-            if trial.config.train.epochs != folder.config(trial.number).train.epochs:
-                for path in folder.trial_path(trial.number).glob("out-of-fold.*"):
-                    path.unlink()
             folder.write_config(trial.number, trial.config)
-        if changes or outdated or record["config_folder"] != str(experiment.checked.file.folder):
+        if is_news := (unhashed := unhashed_identity(experiment)) != record.get("unhashed", {}):  # to an older folder
+            record["unhashed"] = unhashed
+        if changes or outdated or is_news or record["config_folder"] != str(experiment.checked.file.folder):
             folder.write_record({**record, **_copy_inputs(folder, experiment)})
 
 
@@ -151,6 +134,7 @@ def _create(
             "platform_changes": [],
             **surroundings(),
             "revision": REVISION,
+            "unhashed": unhashed_identity(experiment),
             "imports": sorted(experiment.loader.packages),
             "modules": {
                 name: object_digest(value, weights=False)
@@ -182,15 +166,15 @@ def _refuse_orphans(folder: RunFolder, experiment: str) -> None:
             )
 
 
-def _clear_if_untrained(folder: RunFolder, identity: dict[str, Any]) -> None:
+def _clear_if_untrained(folder: RunFolder, changes: list[str]) -> None:
     """Let a corrected experiment take over a folder where every fold failed before it had anything to keep."""
     folds = [folder.fold(trial, fold) for trial in folder.trial_numbers for fold in folder.started_folds(trial)]
     if not folds or not all(
         (fold.result() or {}).get("status") == "failed" and not fold.history() and not Checkpoints(fold.path).exist()
         for fold in folds
     ):
-        changes = "".join(f"  {change}\n" for change in changes_since(folder, identity))
-        raise InputError(f"{folder.path} holds another experiment:\n{changes}Choose another --out, or add --fresh.")
+        listed = "".join(f"  {change}\n" for change in changes)
+        raise InputError(f"{folder.path} holds another experiment:\n{listed}Choose another --out, or add --fresh.")
     stale = [folder.code, folder.late_code, folder.path / "warm-start", *map(folder.trial_path, folder.trial_numbers)]
     for name in (folder.record_file.name, "git.diff", "summary.json", data_digests.FILE, kept_warnings.FILE):
         (folder.path / name).unlink(missing_ok=True)

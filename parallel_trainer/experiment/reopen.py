@@ -30,7 +30,7 @@ from parallel_trainer.parts.object_digest import object_digest
 from parallel_trainer.runs.code_copies import code_files
 from parallel_trainer.runs.folder import RunFolder
 from parallel_trainer.runs.provenance import package_changes
-from parallel_trainer.runs.record import DIGEST
+from parallel_trainer.runs.record import DIGEST, FRAMES
 from parallel_trainer.runs.tensor_files import read_tensors
 from parallel_trainer.text import listing
 from parallel_trainer.training.trial import Trial, load_trial
@@ -68,7 +68,9 @@ class RecordedRun:
         if (key := source_key(config)) not in self._sources:
             self._sources[key] = self._load_sources(config, if_moved)
         source, test_source = self._sources[key]
-        if source.description.digest != self.folder.record["trials"][number - 1]["data"]:
+        data, record = source.description, self.folder.record
+        frames = record.get("unhashed", {}).get(FRAMES)
+        if data.digest != record["trials"][number - 1]["data"] or (frames and data.stored_digest != frames[number - 1]):
             raise InputError(f"The data's values are not those that {self.folder.path} was trained on. {if_moved}")
         return load_trial(number, config, source, test_source, self.loader)
 

@@ -183,4 +183,4 @@ def _as_training_left_it(
             "Set warm_start.optimizer to false.",
             "warm_start.optimizer",
         )
-    return {k: v for k, v in saved[0].items() if k in reported or k.startswith(("optimizer/", "average/"))}
+    return {k: v.clone() for k, v in saved[0].items() if k in reported or k.startswith(("optimizer/", "average/"))}

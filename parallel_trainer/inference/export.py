@@ -26,9 +26,8 @@ def export_models(request: ModelRequest, output: Path, emit: Emit) -> Path:
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"{output} is not an empty folder. Choose another --output.")
     for model in saved.models:
-        folder = saved.run.fold(saved.number, model.fold)
-        for path in (folder.weights, folder.preprocessing):
-            write_bytes(output / folder.path.name / path.name, path.read_bytes())
+        for path in (model.folder.weights, model.folder.preprocessing):
+            write_bytes(output / f"fold-{model.fold}" / path.name, path.read_bytes())
     write_json(output / "export.json", _manifest(saved) | _export_code(saved, output))
     write_runtime(output)
     parts = {"model": saved.config.model, "collate": saved.config.data.collate}
@@ -80,8 +79,8 @@ def _export_code(saved: SavedModels, output: Path) -> dict[str, Any]:
 
 
 def _built_in_as_code(saved: SavedModels) -> str:
-    model, fold = saved.config.model, saved.models[0].fold
-    info = stored_info(read_json(saved.run.fold(saved.number, fold).preprocessing), fold.label)
+    model, first = saved.config.model, saved.models[0]
+    info = stored_info(read_json(first.folder.preprocessing), first.fold.label)
     return source_code(saved.loader.find(model, "model")(info, **model.args))
 
 

@@ -27,11 +27,13 @@ from parallel_trainer.interface.requests import ModelRequest, pick_trial
 from parallel_trainer.interface.results import FoldResult
 from parallel_trainer.processes.fork_server import ForkServer
 from parallel_trainer.processes.signals import StopRequest
+from parallel_trainer.runs.fold_folder import FoldFolder
 from parallel_trainer.runs.fold_integrity import damaged_files
-from parallel_trainer.runs.fold_result import stored_results
+from parallel_trainer.runs.fold_result import folder_of
 from parallel_trainer.runs.preprocessing import read_preprocessing
 from parallel_trainer.runs.provenance import current_platform
 from parallel_trainer.runs.record import differences
+from parallel_trainer.runs.run_length import stored_results
 from parallel_trainer.runs.tensor_files import read_tensors
 from parallel_trainer.text import listing
 from parallel_trainer.training.fold import Fold
@@ -45,6 +47,10 @@ class SavedModel:
     result: FoldResult
     weights: Path
     epoch: int
+
+    @property
+    def folder(self) -> FoldFolder:
+        return folder_of(self.result)
 
 
 class SavedModels:
@@ -61,7 +67,7 @@ class SavedModels:
         self.splits = self.run.splits()
         self._request = request
         self.models = self._pick()
-        self.preprocessing = read_preprocessing(self.run.fold(self.number, self.models[0].fold).preprocessing)
+        self.preprocessing = read_preprocessing(self.models[0].folder.preprocessing)
         if changes := differences(self.run.record["platform"], current_platform() | self._gpus.platform):
             self._emit(
                 Notice(f"The platform is not the run's ({'; '.join(changes)}), so last digits may differ.", True)
@@ -96,7 +102,7 @@ class SavedModels:
             context = SimpleNamespace(trials={trial.number: trial})
             fork_server = stack.enter_context(closing(ForkServer(context))) if threads > 1 else None
             for model in models:
-                scalings = read_preprocessing(self.run.fold(self.number, model.fold).preprocessing).scalings
+                scalings = read_preprocessing(model.folder.preprocessing).scalings
                 sample = np.arange(min(2, trial.source.description.rows))  # for lazy layers
                 fold = Fold(trial, model.fold, FoldRows(sample, NO_ROWS), scalings)
                 with LocalEngine(fold, host, fork_server) as engine:
@@ -104,15 +110,13 @@ class SavedModels:
                     yield model, fold, engine
 
     def _pick(self) -> list[SavedModel]:
-        finished = {
-            FoldId.parse(result.label): result
-            for result in stored_results(self.run, self.number)
-            if result.status == "finished" and not result.nested_fold
-        }
+        finished = self._finished(None)
         if self._request.fold is not None:
             chosen = [pick_fold(self._request.fold, self.splits.count)]
         else:
             chosen = [fold for fold in finished if fold != ALL] or [ALL]
+        if len(chosen) == 1:  # it need not be as long as the others
+            finished |= self._finished(chosen[0])
         if chosen[0] not in finished:
             which = "no finished fold" if self._request.fold is None else f"not finished fold {chosen[0]}"
             others = f" Finished: {listing(finished)}." if finished else ""
@@ -121,12 +125,16 @@ class SavedModels:
             self._emit(
                 Notice(f"Only {len(chosen)} of {self.splits.count} folds are finished: {listing(chosen)}.", True)
             )
-        folders = {fold: self.run.fold(self.number, fold) for fold in chosen}
+        folders = {fold: folder_of(finished[fold]) for fold in chosen}
         if damaged := [path for f in folders.values() for path in damaged_files(f, [f.weights, f.preprocessing])]:
             raise InputError(
                 f"Damaged: {listing(damaged)}. Run the command that trained the run again, which mends it."
             )
         return [SavedModel(f, finished[f], folders[f].weights, finished[f].reported_epoch or 0) for f in chosen]
+
+    def _finished(self, only: FoldId | None) -> dict[FoldId, FoldResult]:
+        results = stored_results(self.run, [self.number], only)
+        return {FoldId.parse(r.label): r for r in results if r.status == "finished" and not r.nested_fold}
 
 
 def _without_training_parts(config: Config) -> Config:

@@ -59,8 +59,8 @@ def _at_epoch(saved: SavedModels, model: SavedModel, epoch: Epoch) -> SavedModel
     folder, best = saved.run.fold(saved.number, model.fold), model.result.best_epoch
     kept = {number: folder.snapshot(number) for number in folder.snapshot_epochs()}
     if best is not None:
-        kept[best] = folder.best_weights
-    kept[model.epoch] = folder.weights
+        kept[best] = model.folder.best_weights
+    kept[model.epoch] = model.folder.weights
     wanted = model.epoch if epoch is None else best if epoch == "best" else epoch
     if wanted is None or wanted not in kept:
         raise InputError(

@@ -31,8 +31,8 @@ def storing(path: Path) -> Iterator[None]:
         ) from None
 
 
-def write_bytes(path: Path, content: bytes, *, keep_old_as: Path | None = None) -> None:
-    with writing(path, keep_old_as=keep_old_as) as file:
+def write_bytes(path: Path, content: bytes) -> None:
+    with writing(path) as file:
         file.write(content)
 
 

@@ -50,8 +50,8 @@ def code_files(run: RunFolder) -> dict[str, CodeFile]:
 
 
 def recorded_identity(run: RunFolder) -> dict[str, Any]:
-    """Return a run's identity, with the files that it imported late."""
-    identity = dict(run.record["identity"])
+    """Return a run's identity, with what its hash leaves out, such as the files that it imported late."""
+    identity = run.record["identity"] | run.record.get("unhashed", {})
     for name in code_files(run).keys() - run.record["code"].keys():
         identity = digest_entry(name, (run.code / name).read_bytes()) | identity
     return identity

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from parallel_trainer.errors import InputError
 from parallel_trainer.interface.results import HistoryLine
-from parallel_trainer.runs.atomic import read_json, storing, write_bytes, write_text
-from parallel_trainer.runs.tensor_files import encode
+from parallel_trainer.runs.atomic import read_json, storing, write_text
+from parallel_trainer.runs.tensor_files import write_tensors
 
 # A process that was just killed may hold the lock for a moment longer.
 _LOCK_TIMEOUT_SECONDS = 1.0
@@ -35,6 +35,12 @@ class FoldFolder:
         self.test_predictions = path / "test-predictions.h5"
         self.preprocessing = path / "preprocessing.json"
         self.history_file = path / "history.jsonl"
+
+    @property
+    def result_parts(self) -> list[Path]:
+        """The files that result.json speaks for, as far as they exist."""
+        files = (self.weights, self.best_weights, self.preprocessing, self.predictions, self.test_predictions)
+        return [path for path in files if path.exists()]
 
     @contextmanager
     def locked(self, while_held: Callable[[str], None] | None = None) -> Iterator[None]:
@@ -60,6 +66,14 @@ class FoldFolder:
     def result(self) -> dict[str, Any] | None:
         return read_json(self.result_file) if self.result_file.exists() else None
 
+    def kept(self, epochs: int) -> "FoldFolder":
+        """Where the result of `epochs` epochs stays once the fold is trained further."""
+        return FoldFolder(self.path / f"epochs-{epochs}")
+
+    def kept_epochs(self) -> list[int]:
+        names = (path.name.removeprefix("epochs-") for path in self.path.glob("epochs-*"))
+        return sorted(int(name) for name in names if name.isdecimal())
+
     def history(self) -> list[HistoryLine]:
         """Return the lines that are whole: a crash may have cut the last one short."""
         lines = []
@@ -82,7 +96,7 @@ class FoldFolder:
     def write_snapshot(self, weights: Mapping[str, Tensor], history: list[HistoryLine]) -> None:
         """Save the last epoch's weights, with these lines of the history as the file's metadata."""
         scores = [{key: value for key, value in line.items() if key != "seconds"} for line in history]
-        write_bytes(self.snapshot(history[-1]["epoch"]), encode(weights, {"history": json.dumps(scores)}))
+        write_tensors(self.snapshot(history[-1]["epoch"]), weights, {"history": json.dumps(scores)})
 
     def prune_snapshots(self, epoch: int, keep_last: int | None) -> None:
         """Delete the oldest, and those past `epoch`, which a regime has rolled back."""

@@ -28,8 +28,7 @@ def refuse_foreign(folder: FoldFolder, experiment: str) -> None:
 
 def checksums(folder: FoldFolder) -> dict[str, str]:
     """Return what result.json notes of the files that hold a fold's result."""
-    files = (folder.weights, folder.best_weights, folder.preprocessing, folder.predictions, folder.test_predictions)
-    return {path.name: _checksum(path) for path in files if path.exists()}
+    return {path.name: _checksum(path) for path in folder.result_parts}
 
 
 def damaged_files(folder: FoldFolder, among: list[Path] | None = None) -> list[Path]:

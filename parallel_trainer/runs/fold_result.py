@@ -6,7 +6,7 @@ from parallel_trainer.data.splitting.folds import FoldId
 from parallel_trainer.interface.results import FoldResult, as_json
 from parallel_trainer.runs.atomic import write_json
 from parallel_trainer.runs.fold_folder import FoldFolder
-from parallel_trainer.runs.fold_integrity import checksums, refuse_foreign
+from parallel_trainer.runs.fold_integrity import checksums
 from parallel_trainer.runs.folder import RunFolder
 
 _STORED = [field.name for field in fields(FoldResult) if field.name not in ("weights", "predictions")]
@@ -22,9 +22,21 @@ def store_result(folder: FoldFolder, result: FoldResult) -> None:
     write_json(folder.result_file, {name: content[name] for name in _STORED} | files)
 
 
+def result_folder(run: RunFolder, trial: int, fold: FoldId, epochs: int) -> FoldFolder:
+    """Return where the fold's result for `epochs` epochs lies, or will."""
+    folder = run.fold(trial, fold)
+    return kept if (kept := folder.kept(epochs)).result_file.exists() else folder
+
+
+def folder_of(result: FoldResult) -> FoldFolder:
+    """Return where a finished result's files lie."""
+    assert result.weights is not None
+    return FoldFolder(result.weights.parent)
+
+
 def stored_result(run: RunFolder, trial: int, fold: FoldId, epochs: int) -> FoldResult:
-    """Return a fold's result. One that has not had `epochs` epochs, or has lost a file, is unfinished."""
-    folder, blank = run.fold(trial, fold), blank_result(trial, fold)
+    """Return a fold's result. One that is not that of `epochs` epochs, or has lost a file, is unfinished."""
+    folder, blank = result_folder(run, trial, fold, epochs), blank_result(trial, fold)
     content = folder.result()
     if content is None:
         return blank
@@ -33,14 +45,6 @@ def stored_result(run: RunFolder, trial: int, fold: FoldId, epochs: int) -> Fold
         return result
     predictions = folder.predictions if result.metrics is not None else None
     whole = all(path.exists() for path in (folder.weights, folder.preprocessing, predictions) if path)
-    if not whole or (result.epochs < epochs and not result.stopped_early):
+    if not whole or not (result.epochs == epochs or (result.stopped_early and result.epochs < epochs)):
         return replace(blank, epochs=result.epochs)
     return replace(result, weights=folder.weights, predictions=predictions)
-
-
-def stored_results(run: RunFolder, trial: int) -> list[FoldResult]:
-    """Return the results of a trial's folds that have been started."""
-    epochs, folds = run.config(trial).train.epochs, run.started_folds(trial)
-    for fold in folds:
-        refuse_foreign(run.fold(trial, fold), run.record["experiment"])
-    return [stored_result(run, trial, fold, epochs) for fold in folds]

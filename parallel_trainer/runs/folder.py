@@ -98,8 +98,10 @@ class RunFolder:
     def write_config(self, trial: int, config: Config) -> None:
         write_json(self.trial_path(trial) / "config.json", config.model_dump())
 
-    def config_text(self, trial: int) -> str:
-        return yaml_text.dump(self.config(trial).model_dump(exclude_none=True))
+    def config_text(self, trial: int, epochs: int | None = None) -> str:
+        settings = self.config(trial).model_dump(exclude_none=True)
+        settings["train"]["epochs"] = epochs or settings["train"]["epochs"]
+        return yaml_text.dump(settings)
 
     def warm_start_file(self, digest: str) -> Path:
         return self.path / "warm-start" / f"{digest}.safetensors"

@@ -10,16 +10,17 @@ import numpy as np
 
 from parallel_trainer.config.schema import Model
 from parallel_trainer.data.arrays import row_blocks
-from parallel_trainer.data.splitting.folds import FoldId
 from parallel_trainer.data.targets import Targets
+from parallel_trainer.interface.results import FoldResult
 from parallel_trainer.nested import leaves, map_leaves
 from parallel_trainer.objectives.estimates import classes_first, estimates, labelled
 from parallel_trainer.runs.array_files import read_arrays, write_arrays
 from parallel_trainer.runs.csv_file import write_csv
-from parallel_trainer.runs.fold_result import stored_result
+from parallel_trainer.runs.fold_result import folder_of
 from parallel_trainer.runs.folder import RunFolder
 from parallel_trainer.runs.prediction_columns import as_columns, target_labels
 from parallel_trainer.runs.preprocessing import read_preprocessing
+from parallel_trainer.runs.run_length import stored_results
 from parallel_trainer.training.evaluation.outputs import join
 from parallel_trainer.training.evaluation.spool import Spool, release
 
@@ -30,19 +31,22 @@ _COPIED = ("rows", "outputs", "targets", "ids", "weights")
 def write_out_of_fold(run: RunFolder, trial: int, fold_count: int) -> None:
     """Write out-of-fold.h5, and .csv where a row fits a line, once all of a trial's folds are finished."""
     path, config = run.trial_path(trial) / "out-of-fold.h5", run.config(trial)
-    folds = [FoldId(number) for number in range(1, fold_count + 1)]
-    if _is_whole(path) or any(stored_result(run, trial, f, config.train.epochs).status != "finished" for f in folds):
+    folds = [result for result in stored_results(run, [trial]) if result.predictions and not result.nested_fold]
+    if len(folds) < fold_count:
         return
-    if (arrays := gather(run, trial, folds) or _gather_row_by_row(run, trial, folds)) is None:
+    epochs, were_extended = max(f.epochs for f in folds), any(folder_of(f).kept_epochs() for f in folds)
+    if _is_current(path, epochs, were_extended=were_extended):
+        return
+    if (arrays := gather(folds) or _gather_row_by_row(folds, path.parent)) is None:
         return
     columns = None
     if isinstance(arrays.get("outputs"), np.ndarray):
-        targets = read_preprocessing(run.fold(trial, folds[0]).preprocessing).targets
+        targets = read_preprocessing(folder_of(folds[0]).preprocessing).targets
         arrays |= _labelled(arrays["outputs"], targets, config.model, path.parent)
         truth = target_labels(arrays["targets"], targets) if isinstance(arrays["targets"], np.ndarray) else None
         if columns := as_columns(arrays | {"targets": truth}, config.data):
             write_csv(path.with_suffix(".csv"), columns)
-    write_arrays(path, arrays, {"has_csv": bool(columns)})
+    write_arrays(path, arrays, {"has_csv": bool(columns), "epochs": epochs})
 
 
 def _labelled(outputs: np.ndarray, targets: Targets, model: Model, scratch: Path) -> dict[str, Any]:
@@ -60,24 +64,25 @@ def _labelled(outputs: np.ndarray, targets: Targets, model: Model, scratch: Path
     return piece | (spool.joined() or {}) | ({"predictions": np.concatenate(texts)} if texts else {})
 
 
-def _is_whole(path: Path) -> bool:
-    """The CSV is written first, and the HDF5 file notes that there is one."""
+def _is_current(path: Path, epochs: int, *, were_extended: bool) -> bool:
+    """The CSV is written first. The HDF5 file notes that there is one and, after the first release, its epochs."""
     with suppress(OSError), h5py.File(path, locking=False) as file:
-        return not file.attrs.get("has_csv") or path.with_suffix(".csv").stat().st_size > 0
+        is_whole = not file.attrs.get("has_csv") or path.with_suffix(".csv").stat().st_size > 0
+        return is_whole and bool(file.attrs.get("epochs", None if were_extended else epochs) == epochs)
     return False
 
 
-def gather(run: RunFolder, trial: int, folds: Sequence[FoldId]) -> dict[str, Any] | None:
+def gather(folds: Sequence[FoldResult]) -> dict[str, Any] | None:
     """Join the folds' predictions, by row and then by fold; None if they are too large for memory, or ragged."""
-    if sum(run.fold(trial, fold).predictions.stat().st_size for fold in folds) > _MOST_BYTES:
+    if sum(folder_of(fold).predictions.stat().st_size for fold in folds) > _MOST_BYTES:
         return None
     pieces = []
     for fold in folds:
-        stored = read_arrays(run.fold(trial, fold).predictions)
+        stored = read_arrays(folder_of(fold).predictions)
         piece = {name: stored.get(name) for name in _COPIED}
         if any(len(array) != len(stored["rows"]) for _, array in leaves(piece, "")):
             return None
-        pieces.append(piece | {"folds": np.full(len(stored["rows"]), fold.number)})
+        pieces.append(piece | {"folds": np.full(len(stored["rows"]), fold.fold)})
     joined = join(pieces)
     if any(len(array) != len(joined["rows"]) for _, array in leaves(joined, "")):
         return None
@@ -85,11 +90,11 @@ def gather(run: RunFolder, trial: int, folds: Sequence[FoldId]) -> dict[str, Any
     return map_leaves(lambda array: array[order], joined)
 
 
-def _gather_row_by_row(run: RunFolder, trial: int, folds: Sequence[FoldId]) -> dict[str, Any] | None:
+def _gather_row_by_row(folds: Sequence[FoldResult], scratch: Path) -> dict[str, Any] | None:
     """As `gather`, with little memory; None if the outputs do not have one entry per row."""
     with ExitStack() as opened:
-        files = [opened.enter_context(h5py.File(run.fold(trial, f).predictions, locking=False)) for f in folds]
-        sizes, spool = [len(file["rows"]) for file in files], Spool(run.trial_path(trial))
+        files = [opened.enter_context(h5py.File(folder_of(f).predictions, locking=False)) for f in folds]
+        sizes, spool = [len(file["rows"]) for file in files], Spool(scratch)
         order = np.argsort(np.concatenate([file["rows"] for file in files]), kind="stable")
         homes, places = np.repeat(range(len(files)), sizes)[order], np.concatenate(list(map(np.arange, sizes)))[order]
         try:
@@ -102,7 +107,7 @@ def _gather_row_by_row(run: RunFolder, trial: int, folds: Sequence[FoldId]) -> d
             for name in ("rows", "ids", "weights")
             if name in files[0]
         }
-    return short | spool.joined() | {"folds": np.array([fold.number for fold in folds])[homes]}
+    return short | spool.joined() | {"folds": np.array([fold.fold for fold in folds])[homes]}
 
 
 def _whole(stored: h5py.Dataset) -> np.ndarray:

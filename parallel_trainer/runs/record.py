@@ -12,6 +12,8 @@ DIGEST = "digest of "
 REVISION = 1
 """Rises with each release that corrects a result. A folder with none is from before the first."""
 
+FRAMES, TEST_FRAMES = f"{DIGEST}the frames", f"{DIGEST}the test frames"
+
 Platform = dict[str, str]
 
 
@@ -67,6 +69,7 @@ class RunRecord(Inputs, Surroundings):
     platform: Platform  # that the run began on
     platform_changes: list[PlatformChange]
     revision: NotRequired[int]  # see REVISION
+    unhashed: NotRequired[dict[str, Any]]  # more of the identity, which the hash leaves out
     imports: NotRequired[list[str]]  # the top-level names that the user's code imports
     modules: NotRequired[dict[str, str]]  # for each `nn.Module` given to the API, a digest that leaves its weights out
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from parallel_trainer.interface.results import Candidate, Figures, FoldResult, NestedScore, RunResult, TrialResult
 from parallel_trainer.runs.atomic import write_json
-from parallel_trainer.runs.fold_result import stored_results
 from parallel_trainer.runs.folder import RunFolder
 from parallel_trainer.runs.kept_warnings import read_warnings
+from parallel_trainer.runs.run_length import mixed_lengths_note, stored_results
 
 
 def mean_of(values: Sequence[float | None]) -> float | None:
@@ -53,7 +53,8 @@ def summarise(run: RunFolder, results: Sequence[FoldResult]) -> RunResult:
 
 def summarise_folder(run: RunFolder) -> RunResult:
     """Sum up every fold that has been started, by whichever command."""
-    return summarise(run, [result for trial in run.trial_numbers for result in stored_results(run, trial)])
+    summary = summarise(run, stored_results(run, run.trial_numbers))
+    return replace(summary, warnings=[*summary.warnings, *filter(None, [mixed_lengths_note(run)])])
 
 
 def write_summary(run: RunFolder) -> None:

@@ -28,10 +28,15 @@ def fingerprint(state_dict: Mapping[str, Tensor], outputs: Any = None) -> str:
 def hash_tensors(digest: Any, tensors: Mapping[str, Tensor]) -> None:
     """Feed the sorted names, types, shapes and row-major bytes of `tensors` to a hash object."""
     for name in sorted(tensors):
-        tensor = tensors[name].detach().cpu()
-        digest.update(_heading(name, tensor.dtype, tensor.shape))
-        if tensor.numel():
-            digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+        digest.update(_heading(name, tensors[name].dtype, tensors[name].shape))
+        digest.update(bytes_of(tensors[name]))
+
+
+def bytes_of(tensor: Tensor) -> bytes | memoryview:
+    """Return the values in row-major order, without a copy if they lie so."""
+    if not tensor.numel():
+        return b""
+    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
 
 
 def _heading(name: str, dtype: object, shape: tuple[int, ...]) -> bytes:

@@ -69,9 +69,11 @@ class FoldState:
     def remember_best(self, epoch: int, value: float) -> None:
         progress = self.progress
         progress.best_epoch, progress.best_value, progress.best_steps = epoch, value, progress.steps
+        self.best = {}  # first, or a large model would be held three times
         with self.reported_weights():
             self.best = _copied(self.flat_model.tensors())
         if self.has_regime_left:
+            self._rollback = {}
             self._rollback = _copied(self._tensors())
 
     @property
@@ -96,8 +98,8 @@ class FoldState:
 
     def restore(self, tensors: Mapping[str, Tensor], progress: Mapping[str, Any]) -> None:
         self._load(tensors, optimizer=True)
-        self.best, self._rollback = group_of(tensors, "best"), group_of(tensors, "rollback")
-        self.carried.load_state_dict(group_of(tensors, "carried"))
+        self.best, self._rollback = _copied(group_of(tensors, "best")), _copied(group_of(tensors, "rollback"))
+        self.carried.load_state_dict(_copied(group_of(tensors, "carried")))
         self.progress = Progress(**progress)
 
     def _tensors(self) -> Tensors:

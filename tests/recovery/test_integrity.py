@@ -2,17 +2,21 @@
 
 import os
 import shutil
+import signal
 
 import h5py
 import numpy as np
 import pytest
+import safetensors.torch
+import torch
 
 from parallel_trainer.data import arrays
 from parallel_trainer.runs import out_of_fold
 from parallel_trainer.runs.array_files import read_arrays
+from parallel_trainer.runs.tensor_files import write_tensors
 from parallel_trainer.training.evaluation import spool
 from tests.support.faults import suicide
-from tests.support.lab import after_steps, blobs
+from tests.support.lab import after_steps, blobs, signal_after
 from tests.support.sources import load
 
 
@@ -103,3 +107,34 @@ def test_out_of_fold_files_that_outgrow_memory_are_the_same(lab):
     small, large = (lab.sweep(hook=hook).run / "trial-1" for hook in (None, with_little_memory))
     assert (large / "out-of-fold.csv").read_bytes() == (small / "out-of-fold.csv").read_bytes()
     np.testing.assert_equal(*(read_arrays(folder / "out-of-fold.h5") for folder in (large, small)))
+
+
+def test_a_checkpoint_does_not_grow_with_the_history_which_it_can_still_restore(lab):
+    lab.config({"train": {"epochs": 160, "batch_size": 64}})
+    whole, short = lab.train(), lab.train(out="run", settings={"train.epochs": 60})
+    sizes = [(done.folder / "checkpoint.safetensors").stat().st_size for done in (short, whole)]
+    assert sizes[1] == pytest.approx(sizes[0], rel=0.05)
+    lab.train(out="run", hook=signal_after(45), status=130)
+    (short.folder / "history.jsonl").unlink()
+    older = short.folder / "checkpoint-history.jsonl"
+    older.write_bytes(older.read_bytes()[:-5])
+    resumed = lab.train(out="run")
+    assert "checkpoint-history.jsonl is damaged" in resumed.stderr
+    assert "after 60 of" in resumed.stderr
+    assert resumed.bits() == whole.bits()
+    (short.folder / "history.jsonl").unlink()
+    assert lab.train(out="run", hook=after_steps(1, suicide())).bits() == whole.bits()
+
+
+def test_tensor_files_have_the_bytes_that_safetensors_gives(tmp_path):
+    flat = torch.arange(24.0)
+    tensors = {"é\n": flat[:6].view(2, 3).T, "tied": flat[:6], "scalar": torch.tensor(3), "none": flat[:0]}
+    tensors |= {str(kind): flat.to(kind) for kind in (torch.bool, torch.bfloat16, torch.float64, torch.complex64)}
+    write_tensors(tmp_path / "file", tensors, {"note": '"é"'})
+    copies = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
+    assert (tmp_path / "file").read_bytes() == safetensors.torch.save(copies, {"note": '"é"'})
+
+
+def test_ctrl_c_during_the_imports_prints_no_traceback(lab):
+    lab.write("click.py", "import os, signal\nos.kill(os.getpid(), signal.SIGINT)\n")
+    assert not lab.python("-m", "parallel_trainer", "train", status=-signal.SIGINT).stderr

@@ -274,7 +274,9 @@ class Lab:
     def as_released(self, run):
         """Take from a run's record what the last release did not write."""
         record = json.loads((path := self.path / run / "run.json").read_text())
-        path.write_text(json.dumps({key: record[key] for key in record.keys() - {"revision", "imports", "modules"}}))
+        path.write_text(
+            json.dumps({key: record[key] for key in record.keys() - {"revision", "imports", "modules", "unhashed"}})
+        )
 
     def check_promise(self, threads=(2, 3, 8), stops=(3,)):
         """Check that config.yaml gives one worker's bits on others, and after stops at these steps."""

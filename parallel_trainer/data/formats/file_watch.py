@@ -20,7 +20,11 @@ class FileWatch:
                     before.st_size,
                     before.st_mtime_ns,
                 ):
-                    raise StorageError(
-                        f"{path} was written while it was trained on. Nothing that came of its new values was saved. "
-                        "Put the old ones back and run the same command to go on; or train on the new ones."
-                    )
+                    raise rewritten(path)
+
+
+def rewritten(path: object) -> StorageError:
+    return StorageError(
+        f"{path} was written while it was trained on. Nothing that came of its new values was saved. "
+        "Put the old ones back and run the same command to go on; or train on the new ones."
+    )

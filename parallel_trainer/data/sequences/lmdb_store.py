@@ -24,7 +24,7 @@ class LmdbFrames:
     slow = True
 
     def __init__(self, path: Path, index: Path | None) -> None:
-        self._path = path
+        self.path, self.files = path, [path / "data.mdb" if path.is_dir() else path]
         found: dict[str, dict[int, list[int]]] = {}
         with _opened(index or path).begin() as transaction:
             for key, value in transaction.cursor():
@@ -47,7 +47,7 @@ class LmdbFrames:
     def labels(self, count: int) -> dict[str, np.ndarray]:
         if count < max(1, self.label_count):
             raise InputError(
-                f"{self._path} has {self.label_count} label ids. Set sequences.label_count to 1 or more, and no fewer."
+                f"{self.path} has {self.label_count} label ids. Set sequences.label_count to 1 or more, and no fewer."
             )
         arrays = {video: np.zeros((len(frames), count), np.uint8) for video, frames in self._ids.items()}
         for video, frames in self._ids.items():
@@ -56,13 +56,19 @@ class LmdbFrames:
         return arrays
 
     def read(self, video: str, frame: int) -> np.ndarray:
+        return self.decode(video, frame, self.stored(video, frame))
+
+    def stored(self, video: str, frame: int) -> bytes:
+        with _opened(self.path).begin() as transaction:
+            return transaction.get(f"{video}-{frame + 1}".encode(), b"")
+
+    def decode(self, video: str, frame: int, stored: bytes) -> np.ndarray:
         key = f"{video}-{frame + 1}".encode()
-        with _opened(self._path).begin() as transaction:
-            image = _parsed(transaction.get(key), key, self._path).frame.image
+        image = _parsed(stored, key, self.path).frame.image
         pixels = np.frombuffer(image.data, np.uint8)
         if not pixels.size or pixels.size != image.channels * image.height * image.width:
             raise InputError(
-                f"{key.decode()} in {self._path} holds no whole image. A copy without images goes in sequences.index."
+                f"{key.decode()} in {self.path} holds no whole image. A copy without images goes in sequences.index."
             )
         return pixels.reshape(image.channels, image.height, image.width)[::-1]
 

@@ -11,6 +11,7 @@ from parallel_trainer.config.schema import Config
 from parallel_trainer.config.sequences import Recordings, Sequences
 from parallel_trainer.data.arrays import blocks, values_digest
 from parallel_trainer.data.preprocessing.scaling import Scaling, fit_scaling
+from parallel_trainer.data.sequences.checksums import checked, stored_digest
 from parallel_trainer.data.sequences.frames import Frames, Video, open_videos
 from parallel_trainer.data.sequences.windows import Cutter, Windows, cropped
 from parallel_trainer.data.source import Description, Scalings
@@ -45,6 +46,8 @@ class SequenceSource:
         held_out_from = sum(len(video.frames) for video in videos)
         if known is None and own.validation:
             videos += _validation_videos(videos, own.validation, folder, own)
+        if labelled:  # rows to predict are read once, and hashed for nothing
+            videos = checked(videos, config.data.cache)
         self.frames = frames = Frames(videos, own.colours)
         self.slow = any(video.store.slow for video in videos)
         self.cutter = Cutter(frames.starts, own.length, own.step)
@@ -64,7 +67,11 @@ class SequenceSource:
             values_digest(np.append(lengths, held_out_from), targets.values, self._frames_digest(rows)),
             ids=np.array([f"{video.name}-{frame + 1}" for video in videos for frame in video.frames]),
             validation=rows[held_out_from:] if held_out_from < len(rows) else None,
+            stored_digest=stored_digest(videos) if labelled and len(self._some(rows)) < len(rows) else None,
         )
+
+    def check_unchanged(self) -> None:
+        """Each frame is checked as it is read."""
 
     def fit(self, rows: np.ndarray) -> Scalings:
         if self._config.pixel_mean is not None:

@@ -1,5 +1,6 @@
 """Where frames lie. A store lists its videos in sorted order, and reads one frame at a time."""
 
+import io
 import re
 from pathlib import Path
 from typing import Protocol
@@ -32,14 +33,26 @@ class FrameFolders:
         folders = sorted((path for path in root.iterdir() if path.is_dir() and path.name[0] not in "._"), key=str)
         self._files = {folder.name: _frames_in(folder) for folder in folders}
         self.lengths = {video: len(files) for video, files in self._files.items()}
+        self.path, self.files = root, [path for files in self._files.values() for path in files]
 
     def read(self, video: str, frame: int) -> np.ndarray:
+        return self.decode(video, frame, self.stored(video, frame))
+
+    def stored(self, video: str, frame: int) -> bytes:
+        try:
+            return self._files[video][frame].read_bytes()
+        except OSError as error:
+            raise InputError(f"Cannot read the frame {error.filename}: {error.strerror}. Extract it again.") from None
+
+    def decode(self, video: str, frame: int, stored: bytes) -> np.ndarray:
         from PIL import Image
 
         path = self._files[video][frame]
         try:
-            with Image.open(path) as image:
+            with Image.open(io.BytesIO(stored)) as image:
                 return np.asarray(image.convert("RGB")).transpose(2, 0, 1)
+        except Image.UnidentifiedImageError:
+            raise InputError(f"Cannot read the frame {path}: it is no image. Extract it again.") from None
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             raise InputError(f"Cannot read the frame {path}: {error}. Extract it again.") from None
 
