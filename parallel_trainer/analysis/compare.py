@@ -155,7 +155,7 @@ def _cautions(
         cautions.append(f"Only {used} of {total} folds are finished on both sides; the others are left out.")
     lengths = [common_epochs(run.run, list(run.results)) for run in runs]
     if runs[0].run.path == runs[1].run.path and lengths[0] != lengths[1]:
-        cautions.append(f"A was trained for {counted(lengths[0] or 0, 'epoch')}, and B for {lengths[1]}.")
+        cautions.append(f"train.epochs is {lengths[0]} for A, and {lengths[1]} for B.")
     if any(r.optimistic for run in runs for by_fold in run.results.values() for r in by_fold.values()):
         cautions.append("The held-out folds chose the epoch, so the scores are optimistic. Set split.inner.")
     if metric.startswith("loss") and len({repr(e.run.config(next(iter(e.results))).loss) for e in runs}) > 1:

@@ -48,7 +48,7 @@ def test_the_shorter_results_serve_until_every_fold_has_the_longer(lab, short):
     lab.sweep("--trial", 1, out="run", settings=LONGER)
     assert summaries(short.run)[0] == before[0]
     assert predicted(lab, "run") == predicted(lab, "long")
-    assert "3 epochs, and B for 2" in lab.command("compare", "run", "run", "--trial", 1, "--trial", 2, "--json").stdout
+    assert "3 for A, and 2 for B" in lab.command("compare", "run", "run", "--trial", 1, "--trial", 2, "--json").stdout
 
     assert lab.sweep(out="run", threads=2, settings=LONGER).bits() == long.bits()
     assert summaries(short.run) == summaries(long.run)
