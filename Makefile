@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install train test pytest lint format benchmark chaos examples gpu-check portable-check release-check
+.PHONY: install train test pytest lint format benchmark chaos cluster-check examples gpu-check portable-check release-check
 
 install: $(INSTALLED)
 
@@ -41,6 +41,10 @@ release-check: install
 
 chaos: install
 	$(BIN)/python -m tools.chaos
+
+# Needs root, and iproute2.
+cluster-check: install
+	$(BIN)/python -m tools.cluster_check
 
 examples: install
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --requirement examples/requirements.txt

@@ -8,6 +8,7 @@ import importlib
 import random
 from typing import TYPE_CHECKING, Any
 
+from parallel_trainer.environment import why_not_here
 from parallel_trainer.errors import InputError, TrainerError, TrainingError
 from parallel_trainer.version import VERSION as __version__
 
@@ -55,6 +56,8 @@ __all__ = [  # noqa: F405
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in _LAYERS and (refusal := why_not_here()):
+        raise TrainerError(refusal)
     state = random.getstate()  # importing rich draws from the caller's generator
     home = importlib.import_module("parallel_trainer.models.corrective" if name in _LAYERS else "parallel_trainer.api")
     random.setstate(state)

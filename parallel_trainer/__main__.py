@@ -5,10 +5,12 @@ import os
 import signal
 import sys
 
-from parallel_trainer.environment import coordinator_environment
+from parallel_trainer.environment import coordinator_environment, why_not_here
 
 
 def main() -> None:
+    if refusal := why_not_here():
+        sys.exit(f"Error: {refusal}")
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback from within an import
     environment = coordinator_environment()

@@ -70,3 +70,10 @@ def die_with_parent() -> None:
 def return_free_memory() -> None:
     """Have glibc hand its free pages back, which the thresholds above otherwise keep."""
     getattr(ctypes.CDLL(None), "malloc_trim", lambda pad: None)(0)
+
+
+def why_not_here() -> str | None:
+    """Return what keeps this system from training, if anything does."""
+    if sys.platform != "win32":
+        return None
+    return "parallel-trainer needs fork, which Windows lacks. Run it in WSL, which `wsl --install` sets up."

@@ -58,10 +58,11 @@ def sweep(
 
     `scheduler` is a Dask scheduler's address or file, or a Dask cluster or client.
     """
+    security = getattr(scheduler, "security", None)
     scheduler = getattr(scheduler, "scheduler_address", None) or getattr(scheduler, "scheduler", scheduler)
     address = None if scheduler is None else str(getattr(scheduler, "address", scheduler))
     numbers = None if folds is None else [int(fold) for fold in folds]
-    return _train(config, options, sweep=True, folds=numbers, scheduler=address)
+    return _train(config, options, sweep=True, folds=numbers, scheduler=address, security=security)
 
 
 def _train(config: ConfigLike, options: TrainOptions, **choices: Any) -> RunResult:

@@ -24,7 +24,7 @@ class InlineEngine:
         return [node for _, node in self._runner.sums([shard for batch in round_ for shard in batch])]
 
     def evaluate(self, shards: Sequence[Shard]) -> list[Scored]:
-        return [self._runner.evaluate(shard) for shard in shards]
+        return self._runner.evaluate(shards)
 
     def close(self) -> None:
         self._runner.reader.close()

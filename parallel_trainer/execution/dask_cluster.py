@@ -39,13 +39,15 @@ class DaskExecutor:
             import distributed
         except ImportError:
             raise missing_extra("--scheduler", "distributed") from None
-        self._request, self._emit = request, emit
+        self._request, self._emit = replace(request, security=None), emit  # the workers get it, and no key
         self._topic = f"parallel-trainer-{uuid.uuid4().hex}"
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         address = request.scheduler or ""
         try:
             where: Any = {"scheduler_file" if Path(address).is_file() else "address": address}
-            self._client = distributed.Client(**where, timeout=_CONNECT_SECONDS, set_as_default=False)
+            self._client = distributed.Client(
+                **where, security=request.security, timeout=_CONNECT_SECONDS, set_as_default=False
+            )
         except (OSError, ValueError, KeyError) as error:
             raise InputError(
                 f"Cannot reach a Dask scheduler at {address}: {error}. Give the address that `dask scheduler` "
@@ -74,6 +76,7 @@ class DaskExecutor:
     def train(self, plan: Plan, jobs: Sequence[Job]) -> Iterator[tuple[Job, Outcome]]:
         """Yield each fold's outcome as it ends."""
         self._client.subscribe_topic(self._topic, lambda event: self._inbox.put(pickle.loads(event[1])))
+        self._client.subscribe_topic("all", self._tell_of_lost_worker)
         # A task of its own, so that it is sent once and can be made again if its worker is lost.
         payload = (str(Path.cwd()), list(map(str, sys.path)), pickled((self._request, plan.folder.path.absolute())))
         shared = self._client.submit(tuple, payload, key=f"{self._topic}-request")
@@ -102,6 +105,13 @@ class DaskExecutor:
                     start(job)
                 else:
                     yield job, Outcome.failed(job, f"{text} {retries.exhausted}")
+
+    def _tell_of_lost_worker(self, event: tuple[float, Any]) -> None:
+        """Dask itself starts such a worker's tasks again, without a word."""
+        tasks = event[1].get("processing-tasks", ()) if isinstance(event[1], dict) else ()
+        if any(str(key).startswith(self._topic) for key in tasks):
+            text = f"The Dask worker {event[1]['worker']} was lost. Others go on from its folds' last checkpoints."
+            self._inbox.put(Notice(text, warning=True, passing=True))
 
     def _submit(self, name: str, operation: Operation[Any], *arguments: Any, **options: Any) -> Any:
         task = (self._topic, self._request.portable, operation, *arguments)

@@ -21,6 +21,7 @@ from parallel_trainer.experiment.prepare import Experiment, check_fold, prepare
 from parallel_trainer.interface.events import Emit, Notice, Planned
 from parallel_trainer.interface.requests import TrainRequest
 from parallel_trainer.interface.results import RunResult
+from parallel_trainer.locks import LEASE_SECONDS, has_flock
 from parallel_trainer.parts.loader import PartLoader
 from parallel_trainer.runs.fold_integrity import damaged_files, refuse_foreign
 from parallel_trainer.runs.out_of_fold import write_out_of_fold
@@ -105,6 +106,10 @@ def _run(request: TrainRequest, experiment: Experiment, executor: Executor, repo
     if waiting:
         continue_run(folder, experiment, platform, accept_platform=request.accept_platform)
         reporter.keep_log(folder)
+        if not has_flock(folder.lock_file):
+            reporter.say(
+                f"This file system has no flock. A fold whose process has died is free after {LEASE_SECONDS:g} s."
+            )
     done = f"; {len(jobs) - len(waiting)} of {counted(jobs, 'fold')} already finished" * (len(waiting) < len(jobs))
     reporter.say(f"Run {folder.record['number']}: {folder.path}{done}.")
 

@@ -36,6 +36,7 @@ class TrainRequest:
     objects: Mapping[str, Any] = field(default_factory=dict)
     gpus: GpuChoice = None
     scheduler: str | None = None
+    security: Any = None  # the TLS settings of a Dask cluster or client
 
     @property
     def portable(self) -> bool:

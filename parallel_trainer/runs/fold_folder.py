@@ -8,11 +8,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 from torch import Tensor
 
 from parallel_trainer.errors import InputError
 from parallel_trainer.interface.results import HistoryLine
+from parallel_trainer.locks import file_lock
 from parallel_trainer.runs.atomic import read_json, storing, write_text
 from parallel_trainer.runs.tensor_files import write_tensors
 
@@ -44,16 +45,19 @@ class FoldFolder:
 
     @contextmanager
     def locked(self, while_held: Callable[[str], None] | None = None) -> Iterator[None]:
-        """Hold the fold. The system releases the lock when its holder dies, so none is ever stale.
+        """Hold the fold. The lock ends with its holder, so none is ever stale.
 
-        If another holds it, refuse; or else wait, and tell `while_held` every second who that is.
+        If another holds it, refuse; or else wait, and tell `while_held` again and again who that is.
         """
-        lock, holder = FileLock(self.path / ".lock"), self.path / ".holder"
+        with storing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock, holder = file_lock(self.path / ".lock"), self.path / ".holder"
+        # A lease that is no longer renewed must be watched until it lapses.
+        patience = _LOCK_TIMEOUT_SECONDS + 1.1 * getattr(lock, "lease_duration", 0)
         try:
             while not lock.is_locked:
                 with storing(self.path), suppress(Timeout):
-                    self.path.mkdir(parents=True, exist_ok=True)
-                    lock.acquire(timeout=_LOCK_TIMEOUT_SECONDS)
+                    lock.acquire(timeout=patience)
                     holder.write_text(f"process {os.getpid()} on {socket.gethostname()}")
                 if not lock.is_locked:
                     (while_held or _refuse)(f"{self.path} is being trained by {_named_in(holder)}.")

@@ -9,13 +9,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
 
-from filelock import FileLock
 from pydantic import ValidationError
 
 from parallel_trainer.config import yaml_text
 from parallel_trainer.config.schema import Config
 from parallel_trainer.data.splitting.folds import FoldId, Splits
 from parallel_trainer.errors import InputError
+from parallel_trainer.locks import file_lock
 from parallel_trainer.runs.array_files import read_splits
 from parallel_trainer.runs.atomic import read_json, storing, unreadable, write_json
 from parallel_trainer.runs.fold_folder import FoldFolder
@@ -72,7 +72,7 @@ class RunFolder:
         """Hold the files that all folds share. Nobody holds them for long."""
         with storing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-            held = FileLock(self.lock_file).acquire()
+            held = file_lock(self.lock_file).acquire()
         with held:
             vars(self).pop("record", None)
             yield

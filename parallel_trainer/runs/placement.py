@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock
-
 from parallel_trainer.errors import InputError
+from parallel_trainer.locks import file_lock
 from parallel_trainer.runs.atomic import storing, write_text
 from parallel_trainer.runs.folder import RunFolder
 
@@ -32,7 +31,7 @@ class Placement:
             self._home.mkdir(parents=True, exist_ok=True)
             if not os.access(self._home, os.W_OK):
                 self._home = self.base
-            held = FileLock(self._home / ".run-number.lock").acquire()
+            held = file_lock(self._home / ".run-number.lock").acquire()
         except OSError as error:
             raise InputError(
                 f"Cannot make the run folder {self.base}: {error.strerror}. Choose another --out."

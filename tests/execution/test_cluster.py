@@ -29,6 +29,14 @@ class Net(torch.nn.Sequential):
         return super().forward(x)
 """
 
+TLS = """
+import distributed, parallel_trainer
+options = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
+with distributed.LocalCluster(n_workers=1, processes=False, protocol="tls", security=True, **options) as cluster:
+    result = parallel_trainer.sweep("config.yaml", folds=[1], scheduler=cluster, progress=False)
+    print(cluster.scheduler_address[:3], result.fingerprint)
+"""
+
 
 @pytest.fixture(scope="module")
 def scheduler(tmp_path_factory):
@@ -53,6 +61,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_bits_of_one_machine(lab, schedu
     done = running.wait()
     assert done.status == 0, done.stderr
     assert "Resuming" in done.stderr
+    assert "was lost" in done.stderr
     assert "fold 2 epoch 2" in (lab.path / "run/log.txt").read_text()
     assert done.bits() == lab.sweep("--folds", "1,2").bits()
 
@@ -73,3 +82,8 @@ def test_a_scheduler_that_cannot_be_used_is_refused(lab):
     assert "--debug" in lab.refusal("--scheduler", "x", "--debug", command="sweep")
     missing = lab.refusal("--scheduler", "x", command="sweep", hook=lambda: sys.modules.update(distributed=None))
     assert "pip install distributed" in missing
+
+
+def test_a_cluster_object_keeps_its_tls_settings(lab):
+    lab.write("script.py", TLS)
+    assert lab.python("script.py").stdout.split() == ["tls", lab.sweep("--folds", 1).json["fingerprint"]]

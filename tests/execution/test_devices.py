@@ -71,6 +71,15 @@ def test_every_case_gives_the_cpus_result_on_any_number_of_devices_and_waits_onc
     assert placed(lab) == [0, 0, 1]  # the coordinator, and its workers
 
 
+def test_an_evaluation_waits_no_more_often_for_more_shards(lab):
+    def waits(shard_size):
+        settings = {"model": part("models:normed"), "evaluation.shard_size": shard_size}
+        lab.train("--gpus", "0", hook=counting_waits, settings=settings)
+        return len((lab.path / "waits.txt").read_text().splitlines()[-4].split())  # since the first epoch's last round
+
+    assert waits(2) == waits(8) > 1
+
+
 def test_a_lost_worker_a_stop_and_ranks_change_nothing_on_devices(lab):
     def killing():
         strict_gpus()

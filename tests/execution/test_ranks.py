@@ -6,6 +6,7 @@ import time
 
 import numpy as np
 import pytest
+import torch.distributed
 
 from parallel_trainer.execution import resources
 from parallel_trainer.training.shard.runner import ShardRunner
@@ -101,3 +102,17 @@ def test_torchrun_gives_the_bits_of_one_machine(images):
     arguments = images.arguments("train")
     done = images.python("-m", "tools.loopback_torchrun", "--nproc-per-node", 2, ROOT / "cli.py", *arguments)
     assert done.bits() == images.train().bits()
+
+
+def test_ranks_meet_after_restarts_that_their_agents_counted_differently(lab):
+    def restarted(count):
+        def hook():
+            os.environ["TORCHELASTIC_RESTART_COUNT"] = str(count)
+            if count:  # an earlier rank 1 had asked, and was killed; this one is late
+                store = torch.distributed.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
+                store.set("parallel-trainer/name of 1", "gone")
+                store.wait(["parallel-trainer/answer to gone"])
+
+        return hook
+
+    assert agreed(on_ranks(lab, 2, hooks={0: restarted(0), 1: restarted(1)})).bits() == lab.train().bits()

@@ -67,7 +67,7 @@ def hand_in_half():
         on_call(worker._Worker, "__init__", 1, suicide()),
         on_call(ShardRunner, "_take_gradient", 7, suicide()),
         on_call(ShardRunner, "_take_gradient", 7, lambda: os._exit(3)),
-        on_call(ShardRunner, "evaluate", 3, suicide()),
+        on_call(ShardRunner, "_evaluate", 3, suicide()),
         on_call(messages, "pack_sum", 5, hand_in_half),
     ],
     ids=["starting", "computing", "by exit", "evaluating", "handing in"],

@@ -16,11 +16,12 @@ from typing import IO
 
 import numpy as np
 import xxhash
-from filelock import FileLock, Timeout
+from filelock import Timeout
 from numpy.lib import format as npy
 
 from parallel_trainer.data.formats.lazy_array import LazyArray
 from parallel_trainer.errors import InputError, StorageError
+from parallel_trainer.locks import file_lock
 from parallel_trainer.machine import gibibytes, usable_memory
 from parallel_trainer.text import plain_text
 
@@ -70,9 +71,10 @@ def _cached(stored: LazyArray, label: str, folder: Path) -> np.ndarray:
     entry = folder / f"{what}-{version}.npy"
     if (found := _open(entry, stored)) is not None:
         return found
-    lock, temporary = FileLock(folder / f".{what}.lock"), folder / f".{what}.partial"
+    temporary = folder / f".{what}.partial"
     with _writing(folder, stored):
         folder.mkdir(parents=True, exist_ok=True)
+        lock = file_lock(folder / f".{what}.lock")
         try:
             held = lock.acquire(timeout=1)
         except Timeout:

@@ -85,7 +85,7 @@ class _RankWorker:
         self.vectors.release_all()
         try:
             if shards and shards[0].subset != Subset.TRAINING:
-                return list(map(self.runner.evaluate, shards))
+                return self.runner.evaluate(shards)
             self.runner.reader.expect(itertools.chain(shards, messages.unpack_shards(work.upcoming)))
             return list(itertools.starmap(self._node, self.runner.sums(shards)))
         except Exception as error:

@@ -5,6 +5,7 @@ import os
 import pickle
 import signal
 import time
+import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from parallel_trainer.engine.cuda.determinism import use_deterministic_gpu
 from parallel_trainer.errors import Stopped, TrainingError
+from parallel_trainer.text import listing
 
 Transfers = Iterable[tuple[int, Tensor]]
 """Tensors, each with the rank that it goes to or comes from. Between two ranks, they are matched in order."""
@@ -23,7 +25,7 @@ Transfers = Iterable[tuple[int, Tensor]]
 _FRAME_BYTES = 4096  # a message's first piece, whose size the receiver must know
 _HEADER_BYTES = 8
 _START_SECONDS = 1800  # for ranks to appear, and to load their data
-_SPIN_SECONDS = 0.02
+_SPIN_SECONDS = _POLL_SECONDS = 0.02
 _ABORT_AND_GO_ON = "2"
 
 
@@ -48,9 +50,7 @@ class Ranks:
         timeout = datetime.timedelta(seconds=_START_SECONDS)
         try:
             store, rank, count = next(dist.rendezvous("env://", timeout=timeout))
-            # torchrun's store outlives a restart and a call of the Python API, and their addresses must not be read.
-            attempt = f"parallel-trainer/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
-            store = dist.PrefixStore(f"{attempt}/{store.add(f'{attempt}/calls of {rank}', 1)}", store)
+            store = _own_part_of(dist.PrefixStore("parallel-trainer", store), rank, count)
             dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=timeout)
         except (RuntimeError, ValueError) as error:
             raise TrainingError(
@@ -114,6 +114,29 @@ class Ranks:
                         works.append(direct([tensor], rank, 0))
             for work in works + (_started_on_gpus(on_gpus) if on_gpus else []):
                 work.wait(datetime.timedelta(seconds=self.timeout_seconds))
+
+
+def _own_part_of(store: dist.Store, rank: int, count: int) -> dist.Store:
+    """Agree on a prefix that no earlier attempt has used.
+
+    torchrun's store outlives a restart and a call of the Python API, and its agents do not count restarts alike. So
+    each rank asks under a new name, and rank 0 answers the newest name of each until all have taken its prefix.
+    """
+    name = uuid.uuid4().hex
+    if rank:
+        store.set(f"name of {rank}", name)
+        name = store.get(f"answer to {name}").decode()
+        store.set(f"{name}/taken by {rank}", "yes")
+        return dist.PrefixStore(name, store)
+    missing, deadline = list(range(1, count)), time.monotonic() + _START_SECONDS
+    while missing := [other for other in missing if not store.check([f"{name}/taken by {other}"])]:
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"the ranks {listing(missing)} have not started")
+        for other in missing:
+            if store.check([f"name of {other}"]):
+                store.set(f"answer to {store.get(f'name of {other}').decode()}", name)
+        time.sleep(_POLL_SECONDS)
+    return dist.PrefixStore(name, store)
 
 
 def _started_on_gpus(transfers: list[dist.P2POp]) -> list[Any]:

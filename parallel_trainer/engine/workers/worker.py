@@ -60,7 +60,7 @@ class _Worker:
             self._vectors.release_all()
             results += [(batch, messages.pack_sum(node)) for batch, node in self._runner.sums(shards)]
         else:
-            results += map(self._runner.evaluate, shards)
+            results += self._runner.evaluate(shards)
         synchronize(self._device)
         return results, self._clock.reading, time.perf_counter() - started
 

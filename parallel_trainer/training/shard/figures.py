@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from parallel_trainer.nested import as_dicts
-from parallel_trainer.objectives.terms import Term, Totals, totals_of
+from parallel_trainer.objectives.terms import Term, totals_of
 from parallel_trainer.seeds import Purpose
 from parallel_trainer.training.evaluation.metrics import shard_scores
 from parallel_trainer.training.evaluation.outputs import join, to_arrays
@@ -39,7 +39,7 @@ class Figures:
     def capture(self, shard: Shard, passes: list[Pass]) -> Captured:
         """Keep what the next shard would overwrite."""
         if self._on_gpu:
-            passes = [self._downloaded(done) for done in passes]
+            passes = [self.downloaded(done, outputs=self._scores_training) for done in passes]
         return Captured(shard, passes, self._flat_model.batch_norms.capture(), self._flat_model.buffers.capture())
 
     def read(self, captured: Captured) -> GradientSum:
@@ -55,11 +55,13 @@ class Figures:
             return []
         if self._on_gpu:  # other shards may have drawn since
             self._fold.seed(Purpose.METRICS, shard.epochs_run, shard.batch, shard.position)
-        scores = self.scored(shard, passes, {}).scores if self._scores_training else {}
+        scores = (
+            self.scored(shard, [done._replace(terms=[]) for done in passes]).scores if self._scores_training else {}
+        )
         return [ShardExtras(scores, to_arrays(passes[-1].state) if self._streams else None)]
 
-    def scored(self, shard: Shard, passes: list[Pass], totals: Totals) -> Scored:
-        trial = self._fold.trial
+    def scored(self, shard: Shard, passes: list[Pass]) -> Scored:
+        trial, totals = self._fold.trial, totals_of(term for done in passes for term in done.terms)
         outputs, targets = join([to_arrays(p.output) for p in passes]), join([to_arrays(p.target) for p in passes])
         outputs, targets = trial.source_of(shard.subset).restore(shard.rows, outputs, targets, self._fold.scalings)
         if shard.subset == Subset.UNLABELLED or outputs is None:
@@ -67,11 +69,11 @@ class Figures:
         scores = shard_scores(trial, outputs, targets, len(shard.rows), trial.row_weights(shard.subset, shard.rows))
         return Scored(totals, outputs, targets if trial.config.evaluation.outputs else None, scores)
 
-    def _downloaded(self, done: Pass) -> Pass:
+    def downloaded(self, done: Pass, *, outputs: bool) -> Pass:
         terms = [
             Term(name, download(total), _downloaded(weight), by_rows) for name, total, weight, by_rows in done.terms
         ]
-        output, target = map(_tensors_within, done[:2]) if self._scores_training else (None, None)
+        output, target = map(_tensors_within, done[:2]) if outputs else (None, None)
         return Pass(output, target, terms, _tensors_within(done.state) if self._streams else None)
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from parallel_trainer import private_api
-from parallel_trainer.objectives.terms import Term, totals_of
+from parallel_trainer.objectives.terms import Term
 from parallel_trainer.seeds import Purpose
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.model.flat_model import FlatModel
@@ -50,6 +50,8 @@ class ShardRunner:
         self._precision: Callable[[], Any] = autocast if fold.config.train.precision == "bfloat16" else nullcontext
         self._figures = Figures(fold, flat_model)
         self._reads_once = not flat_model.weights.is_cpu and hooks.active is None
+        has_own_metric = any(metric.per_row and not metric.is_built_in for metric, _ in fold.trial.metrics)
+        self._reads_scores_once = self._reads_once and not has_own_metric
         self._single = (
             SingleShard(fold, flat_model) if flat_model.weights.is_cpu and has_manual_backward(fold.trial) else None
         )
@@ -61,11 +63,19 @@ class ShardRunner:
             return nodes
         return self._added(shards, self._leaf)
 
-    def evaluate(self, shard: Shard) -> Scored:
+    def evaluate(self, shards: Sequence[Shard]) -> list[Scored]:
+        """On a GPU, read them all after one wait; unless a user's metric, which may draw, must follow its shard."""
+        if not self._reads_scores_once:
+            return [self._figures.scored(shard, self._evaluate(shard)) for shard in shards]
+        unread = [[self._figures.downloaded(done, outputs=True) for done in self._evaluate(shard)] for shard in shards]
+        synchronize(self._device)
+        return list(map(self._figures.scored, shards, unread))
+
+    def _evaluate(self, shard: Shard) -> list[Pass]:
         with torch.no_grad():
             passes = list(self._passes(shard))
         self._flat_model.batch_norms.capture()
-        return self._figures.scored(shard, passes, totals_of(term for done in passes for term in done.terms))
+        return passes
 
     def _added(self, shards: Sequence[Shard], leaf: Callable[[Shard], GradientSum]) -> list[tuple[int, GradientSum]]:
         runs = itertools.groupby(shards, operator.attrgetter("batch", "shards_in_batch"))
