@@ -23,7 +23,7 @@ def number_or(word: str) -> Callable[[str], Any]:
         try:
             return word if text == word else int(text)
         except ValueError:
-            raise ValueError(f'"{text}" is neither a whole number nor "{word}".') from None
+            raise click.BadParameter(f'"{text}" is neither a whole number nor "{word}".') from None
 
     return convert
 

@@ -137,4 +137,8 @@ def test_tensor_files_have_the_bytes_that_safetensors_gives(tmp_path):
 
 def test_ctrl_c_during_the_imports_prints_no_traceback(lab):
     lab.write("click.py", "import os, signal\nos.kill(os.getpid(), signal.SIGINT)\n")
-    assert not lab.python("-m", "parallel_trainer", "train", status=-signal.SIGINT).stderr
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
+    try:
+        assert not lab.python("-m", "parallel_trainer", "train", status=-signal.SIGINT).stderr
+    finally:
+        signal.signal(signal.SIGINT, before)

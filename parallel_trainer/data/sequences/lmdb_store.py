@@ -77,12 +77,11 @@ class LmdbFrames:
 def message_class() -> Any:
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-    kinds = descriptor_pb2.FieldDescriptorProto
     file = descriptor_pb2.FileDescriptorProto(name="video_frames.proto", syntax="proto2")
     for message_name, fields in _MESSAGES.items():
         message = file.message_type.add(name=message_name)
         for number, (name, kind) in enumerate(fields.items(), 1):
-            typed = {"type": getattr(kinds, f"TYPE_{kind}")} if kind.isupper() else {"type_name": f".{kind}"}
+            typed = {"type": f"TYPE_{kind}"} if kind.isupper() else {"type": "TYPE_MESSAGE", "type_name": f".{kind}"}
             message.field.add(
                 name=name, number=number, label="LABEL_REPEATED" if name == "label" else "LABEL_OPTIONAL", **typed
             )
