@@ -34,12 +34,22 @@ _TUNING = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2
 # Asked in the usual way, torch.cuda.is_available() in a model's file would leave the workers unable to use a GPU.
 _TUNING["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
+EAGER = "PARALLEL_TRAINER_EAGER"
+"""Set to 1, nothing is recorded or stacked."""
+
+ALL_WORKERS = "PARALLEL_TRAINER_ALL_WORKERS"
+"""Set to 1, a fold uses as many workers as it is offered, whatever that costs."""
+
 _PR_SET_PDEATHSIG = 1
 
 
 def coordinator_environment(*, portable: bool = False) -> dict[str, str]:
     """Return the environment variables that a coordinator must be started with."""
     return {**_TUNING, **os.environ, **PINNED, **(PORTABLE if portable else {})}
+
+
+def is_set(switch: str) -> bool:
+    return os.environ.get(switch, "") not in ("", "0")
 
 
 def is_portable() -> bool:

@@ -78,10 +78,10 @@ def foreach_copy(targets: Sequence["Tensor"], sources: Sequence["Tensor"]) -> No
     torch._foreach_copy_(targets, sources)  # type: ignore[arg-type]
 
 
-def foreach_add(targets: Sequence["Tensor"], sources: Sequence["Tensor"]) -> None:
+def foreach_sum(lefts: Sequence["Tensor"], rights: Sequence["Tensor"]) -> list["Tensor"]:
     import torch
 
-    torch._foreach_add_(targets, sources)  # type: ignore[call-overload]
+    return list(torch._foreach_add(lefts, rights))  # type: ignore[call-overload]
 
 
 def fused_step(rule: str) -> Callable[..., None]:
@@ -89,6 +89,57 @@ def fused_step(rule: str) -> Callable[..., None]:
     import torch
 
     return getattr(torch, f"_fused_{rule}_")
+
+
+def assert_true(condition: "Tensor") -> None:
+    """Raise unless a tensor of one element is true, from within an operator."""
+    import torch
+
+    torch._assert_async(condition)
+
+
+def intercept_operators(handler: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> Any:
+    """Return a context in which `handler(operator, args, kwargs)` gets each call below autograd and autocast."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Intercepting(TorchDispatchMode):
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:  # hiding from the compiler would import it, which takes seconds
+            return False
+
+        def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return handler(operator, args, kwargs or {})
+
+    return Intercepting()
+
+
+def schema_of(operator: Any) -> Any:
+    return operator._schema
+
+
+def kernel_of(operator: Any) -> Callable[..., Any]:
+    """Return the function behind an operator, which saves a call."""
+    return operator._op
+
+
+def below_autograd() -> Any:
+    """Return a context in which operators skip autograd. Unlike `no_grad`, it changes no kernel's choices."""
+    import torch
+
+    return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
+def tensor_hooks(tensor: "Tensor") -> list[Any]:
+    """Return the mappings of a tensor's hooks, or None for each: on its gradient, and after that is accumulated."""
+    return [tensor._backward_hooks, tensor._post_accumulate_grad_hooks]
+
+
+def global_module_hooks() -> list[Any]:
+    """Return the live mappings of the hooks that every module calls."""
+    from torch.nn.modules import module
+
+    kinds = "forward_pre", "forward", "backward_pre", "backward"
+    return [getattr(module, f"_global_{kind}_hooks") for kind in kinds]
 
 
 def use_deterministic_algorithms() -> None:

@@ -1,9 +1,10 @@
 import os
 
-from parallel_trainer.environment import PINNED
+from parallel_trainer.environment import ALL_WORKERS, PINNED
 
 # Before torch loads: the tests fork, so this process must start neither math threads nor CUDA.
 os.environ.update(PINNED, PYTORCH_NVML_BASED_CUDA_CHECK="1")
+os.environ[ALL_WORKERS] = "1"  # or models as small as the tests' would stay in one process
 
 import pytest
 from hypothesis import settings

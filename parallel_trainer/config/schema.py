@@ -87,6 +87,9 @@ class Train(Section):
     )
     ema: float | None = Field(None, gt=0, lt=1, description="Report a moving average of the weights, with this decay.")
     metrics: bool = Field(False, description="Log the metrics that are means over rows for the training pass too.")
+    math_threads: int = Field(
+        1, ge=1, le=1024, description="Threads within each shard, on any machine. Another number gives other bits."
+    )
     portable: bool = Field(False, description="The same bits on any x86-64 CPU with AVX2, at a cost in speed.")
 
     @model_validator(mode="after")

@@ -77,7 +77,7 @@ def visible_gpus() -> VisibleGpus:
     if torch.version.cuda is None:
         raise InputError(
             f"--gpus needs CUDA, and torch {torch.__version__} was built without it. "
-            "Install a CUDA build of PyTorch, or leave --gpus out to train on the CPU."
+            "Install a CUDA build of PyTorch, or leave --gpus out to use the CPU."
         )
     try:
         if torch.cuda.is_initialized():  # the caller's own process, under debug=True
@@ -87,7 +87,7 @@ def visible_gpus() -> VisibleGpus:
     except (RuntimeError, AssertionError) as error:
         raise InputError(
             f"--gpus was given, but CUDA cannot start{_visibility()}: {error}\n"
-            "Check nvidia-smi and the driver, or leave --gpus out to train on the CPU."
+            "Check nvidia-smi and the driver, or leave --gpus out to use the CPU."
         ) from None
 
 

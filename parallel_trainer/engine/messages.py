@@ -8,7 +8,7 @@ import numpy as np
 from parallel_trainer.data.source import Scalings
 from parallel_trainer.data.splitting.folds import NO_ROWS, FoldId, FoldRows
 from parallel_trainer.errors import TrainingError
-from parallel_trainer.training.fold import Fold
+from parallel_trainer.training.fold import Fold, Records
 from parallel_trainer.training.model.batch_norm import Moments
 from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.protocol import Shard
@@ -26,17 +26,17 @@ class WorkerInit(NamedTuple):
     rows: FoldRows
     scalings: Scalings
     nbytes: int
+    records: Records
     device: str | None = None
 
     @classmethod
     def of(cls, fold: Fold, flat_model: FlatModel) -> "WorkerInit":
         rows = FoldRows(fold.rows.train[:2], NO_ROWS)  # for lazy layers
-        return cls(
-            fold.trial.number, fold.id, rows, fold.scalings, flat_model.layout.nbytes + flat_model.buffers.nbytes
-        )
+        nbytes = flat_model.layout.nbytes + flat_model.buffers.nbytes
+        return cls(fold.trial.number, fold.id, rows, fold.scalings, nbytes, fold.records)
 
     def rebuild(self, trials: Mapping[int, Trial]) -> Fold:
-        return Fold(trials[self.trial], self.fold, self.rows, self.scalings)
+        return Fold(trials[self.trial], self.fold, self.rows, self.scalings, records=self.records)
 
     def check_size(self, nbytes: int) -> int:
         if nbytes != self.nbytes:

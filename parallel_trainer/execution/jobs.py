@@ -12,12 +12,14 @@ from parallel_trainer.engine.local import LocalEngine
 from parallel_trainer.errors import InputError, Stopped, StorageError, picklable_error
 from parallel_trainer.execution.fold_run import FoldRun
 from parallel_trainer.execution.plan import Group, Job, Outcome, Plan
+from parallel_trainer.execution.stacking import about_the_model
 from parallel_trainer.interface.events import Notice
 from parallel_trainer.processes.fork_server import ForkServer
 from parallel_trainer.runs.fold_folder import FoldHeld
 from parallel_trainer.runs.fold_integrity import mark_as_of
 from parallel_trainer.runs.fold_result import store_result
-from parallel_trainer.training.stacked_mlp.stack import Member, Stack
+from parallel_trainer.training.stacks.forming import form_stacks
+from parallel_trainer.training.stacks.provider import Member
 
 
 def train_group(
@@ -55,11 +57,14 @@ def _train_stack(plan: Plan, jobs: Group, host: Host) -> Iterator[tuple[Job, Out
                     attempt.close()
                     yield job, attempt.outcome
             members = {attempt: Member(run.fold, run.state) for attempt, run in runs.items()}
-            stack = Stack(list(members.values())) if members else None
-            while stack and runs:
+            stacks, reason = form_stacks(list(members.values()))
+            while runs:
                 started = time.perf_counter()
-                stack.train_epoch([members[attempt] for attempt in runs], host.check)
+                for stack in stacks:
+                    stack.train_epoch([members[attempt] for attempt in runs], host.check)
                 seconds = time.perf_counter() - started
+                for refusal in filter(None, [reason, *(stack.refusal for stack in stacks)]):
+                    host.emit(Notice(f"Some folds go on outside their stack: {about_the_model(refusal)}."))
                 for attempt, run in list(runs.items()):
                     with attempt.catching_failure():
                         run.train_epoch(stacked_seconds=seconds)
@@ -103,7 +108,7 @@ class _Attempt(ExitStack):
             return None
         if self._plan.folder.exists():  # a replay trains in a bare one
             mark_as_of(self._folder, self._plan.folder.record["experiment"])
-        fold = self._plan.experiment.fold(*self.job)
+        fold = self._plan.fold(self.job)
         engine = (
             DistributedEngine(fold, host, ranks) if ranks else LocalEngine(fold, host, fork_server, isolate=isolate)
         )

@@ -1,22 +1,19 @@
 """Trains folds on this machine: one after another, or through the pool."""
 
-import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 from parallel_trainer.engine.host import LocalHost
 from parallel_trainer.execution.jobs import train_group
-from parallel_trainer.execution.plan import Group, Job, Outcome, Plan
+from parallel_trainer.execution.plan import Job, Outcome, Plan
 from parallel_trainer.execution.pool import Pool
 from parallel_trainer.execution.resources import Resources
+from parallel_trainer.execution.stacking import group_jobs
 from parallel_trainer.interface.events import Emit, Notice
 from parallel_trainer.processes.fork_server import ForkServer
 from parallel_trainer.processes.signals import StopRequest
 from parallel_trainer.text import counted
-from parallel_trainer.training.stacked_mlp.eligibility import stack_key
-
-_MOST_MEMBERS = 32
 
 
 @dataclass(frozen=True)
@@ -38,8 +35,11 @@ class LocalExecutor:
         with ExitStack() as stack:
             if not plan.debug:
                 stack.enter_context(host.stop)
+            obstacle = "stacks are for CPUs" if host.gpus else "torchrun trains one fold at a time" if ranks else None
+            groups, line = group_jobs(plan, jobs, workers, obstacle)
+            if len(jobs) > 1:
+                self.emit(Notice(line))
             fork_server = stack.enter_context(closing(ForkServer(plan))) if workers > 1 else None
-            groups = [(job,) for job in jobs] if plan.debug or host.gpus or ranks else _stacked(plan, jobs, workers)
             if fork_server is not None and len(jobs) > 1:
                 yield from Pool(plan, {g: useful[g[0]] if len(g) == 1 else 1 for g in groups}, fork_server, host).run()
             else:
@@ -70,19 +70,6 @@ class LocalExecutor:
             )
             self.emit(Notice(text))
         return 1 if ranks else used
-
-
-def _stacked(plan: Plan, jobs: Sequence[Job], workers: int) -> list[Group]:
-    """Cut the folds that can share a batched pass into stacks, equally many for each worker."""
-    keys = {number: stack_key(plan.trials[number]) for number in {job.trial for job in jobs}}
-    alike: dict[Hashable, list[Job]] = {}
-    for job in jobs:
-        alike.setdefault(keys[job.trial] or job, []).append(job)
-    groups = []
-    for own in alike.values():
-        count = min(len(own), workers * math.ceil(len(own) / (workers * _MOST_MEMBERS)))
-        groups += [tuple(own[len(own) * at // count : len(own) * (at + 1) // count]) for at in range(count)]
-    return groups
 
 
 def max_useful_workers(plan: Plan, job: Job) -> int:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from parallel_trainer.data.splitting.folds import FoldId
+from parallel_trainer.environment import ALL_WORKERS, EAGER, is_set
 from parallel_trainer.errors import InputError
 from parallel_trainer.experiment.prepare import Experiment
 from parallel_trainer.interface.events import Event
@@ -15,6 +16,7 @@ from parallel_trainer.runs.fold_folder import FoldFolder
 from parallel_trainer.runs.fold_integrity import damaged_files
 from parallel_trainer.runs.fold_result import blank_result, result_folder, stored_result
 from parallel_trainer.runs.folder import RunFolder
+from parallel_trainer.training.fold import Fold, Records
 from parallel_trainer.training.trial import Trial
 
 
@@ -50,6 +52,15 @@ class Plan:
     def trials(self) -> dict[int, Trial]:
         return self.experiment.trials
 
+    @property
+    def records(self) -> Records:
+        if self.debug or is_set(EAGER):
+            return "never"
+        return "at once" if is_set(ALL_WORKERS) else "when it pays"
+
+    def fold(self, job: Job) -> Fold:
+        return replace(self.experiment.fold(*job), records=self.records)
+
     def stored(self, job: Job) -> FoldResult:
         return stored_result(self.folder, *job, self.trials[job.trial].config.train.epochs)
 
@@ -65,7 +76,8 @@ class Plan:
         """A finished fold with a damaged file is ended again: from its checkpoint or, for the model, from the start."""
         if self.stored(job).status != "finished":
             return True
-        folder = self.result_folder(job)
+        if (folder := self.result_folder(job)).is_kept:
+            return False
         essential = (
             None if Checkpoints(folder.path).exist() else [folder.weights, folder.preprocessing, folder.predictions]
         )

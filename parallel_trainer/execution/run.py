@@ -23,7 +23,7 @@ from parallel_trainer.interface.requests import TrainRequest
 from parallel_trainer.interface.results import RunResult
 from parallel_trainer.locks import LEASE_SECONDS, has_flock
 from parallel_trainer.parts.loader import PartLoader
-from parallel_trainer.runs.fold_integrity import damaged_files, refuse_foreign
+from parallel_trainer.runs.fold_integrity import KEPT_CURE, damaged_files, refuse_foreign
 from parallel_trainer.runs.out_of_fold import write_out_of_fold
 from parallel_trainer.runs.run_length import drop_replaced_results, mixed_lengths_note
 from parallel_trainer.runs.summary import summarise, write_summary
@@ -138,6 +138,7 @@ def _is_to_do(plan: Plan, job: Job, emit: Emit) -> bool:
         return plan.stored(job).status != "finished"
     is_mended = plan.needs_training(job)
     cure = "Making that again." if is_mended else "Without its checkpoint, only training anew would mend that."
+    cure = KEPT_CURE if plan.result_folder(job).is_kept else cure
     emit(Notice(f"Missing or damaged: {listing(damaged)}. {cure}", warning=True, passing=True))
     return is_mended
 

@@ -28,7 +28,7 @@ from parallel_trainer.interface.results import FoldResult
 from parallel_trainer.processes.fork_server import ForkServer
 from parallel_trainer.processes.signals import StopRequest
 from parallel_trainer.runs.fold_folder import FoldFolder
-from parallel_trainer.runs.fold_integrity import damaged_files
+from parallel_trainer.runs.fold_integrity import KEPT_CURE, damaged_files
 from parallel_trainer.runs.fold_result import folder_of
 from parallel_trainer.runs.preprocessing import read_preprocessing
 from parallel_trainer.runs.provenance import current_platform
@@ -127,8 +127,9 @@ class SavedModels:
             )
         folders = {fold: folder_of(finished[fold]) for fold in chosen}
         if damaged := [path for f in folders.values() for path in damaged_files(f, [f.weights, f.preprocessing])]:
+            cure = "Run the command that trained the run again, which mends it."
             raise InputError(
-                f"Damaged: {listing(damaged)}. Run the command that trained the run again, which mends it."
+                f"Damaged: {listing(damaged)}. {KEPT_CURE if FoldFolder(damaged[0].parent).is_kept else cure}"
             )
         return [SavedModel(f, finished[f], folders[f].weights, finished[f].reported_epoch or 0) for f in chosen]
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from parallel_trainer.errors import InputError
+from parallel_trainer.objectives.reading import can_read, require_in_replays
 from parallel_trainer.objectives.terms import Weight, spread, weight_of
 from parallel_trainer.transfers import upload
 
@@ -63,7 +64,7 @@ class CrossEntropy:
             ) from None
         if target.is_floating_point():
             return _summed(total, weights, target.numel() // target.shape[1])
-        if weights is None and self._weight is None and target.is_cpu:  # the usual case, at a third of torch's cost
+        if weights is None and self._weight is None and can_read(target):  # the usual case, at a third of torch's cost
             return total, int(np.count_nonzero(target.numpy() != self._ignore_index))
         counts = target.ne(self._ignore_index)
         if weights is not None:
@@ -71,8 +72,11 @@ class CrossEntropy:
             return (total * spread(weights, total)).sum(), weight_of(shares * spread(weights, total))
         if self._weight is None:
             return total, weight_of(counts)
-        if target.is_cpu:
+        if can_read(target):
             return total, weight_of(self._weight.values[target[counts]])
+        if target.is_cpu:  # zeros for ignored rows would change the order of that sum
+            require_in_replays(counts)
+            return total, weight_of(self._weight.values.gather(0, target.reshape(-1)))
         return total, weight_of(self._weight.like(output, torch.float64)[target * counts] * counts)
 
 
@@ -154,7 +158,9 @@ def _summed(total: Tensor, weights: Tensor | None, count: int) -> tuple[Tensor, 
 
 def check_unit_range(target: Tensor, loss: str, needed: str) -> None:
     """On a GPU this would wait for the device, so there the rehearsal alone checks."""
-    if target.is_cpu and target.numel():
+    if target.is_cpu and not can_read(target):
+        require_in_replays((target >= 0) & (target <= 1))
+    elif target.is_cpu and target.numel():
         low, high = map(float, torch.aminmax(target.detach()))
         if low < -_ROUNDING or high > 1 + _ROUNDING:
             message = f"{loss} needs {needed} from 0 to 1, but is given values from {low:g} to {high:g}."

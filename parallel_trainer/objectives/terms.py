@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from parallel_trainer.errors import InputError
+from parallel_trainer.objectives.reading import can_read
 
 Totals = dict[str, tuple[float, float]]
 """For each term of a loss, its sum and its weight over some rows."""
 
 Weight = float | Tensor
-"""A weight that was computed on a GPU stays there, since reading it would wait for the device."""
+"""A weight that was computed on a GPU, or in a record, stays a tensor until its shard has ended."""
 
 
 class Term(NamedTuple):
@@ -34,7 +35,7 @@ class Term(NamedTuple):
 def weight_of(values: Tensor, times: float = 1) -> Weight:
     """Return `times` the sum of the values."""
     total = values.detach().sum() if values.ndim else values.detach()
-    return scaled(float(total) if total.is_cpu else total, times)
+    return scaled(float(total) if can_read(total) else total, times)
 
 
 def scaled(weight: Weight, factor: float) -> Weight:

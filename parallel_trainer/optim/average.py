@@ -18,44 +18,47 @@ class Average:
         self._first_epoch = config.optimizer.first_averaged_epoch
         self._layout = layout
         self._weights = weights
-        self._vector: Tensor | None = None
-        self._count = 0
+        self.vector: Tensor | None = None
+        self.count = 0
 
     @property
     def is_wanted(self) -> bool:
         return bool(self._decay or self._first_epoch)
 
+    def take_over(self, other: "Average") -> None:
+        self.vector, self.count = None if other.vector is None else other.vector.clone(), other.count
+
     def before_step(self) -> None:
-        if self._decay and self._vector is None:
-            self._vector = self._weights.clone()
+        if self._decay and self.vector is None:
+            self.vector = self._weights.clone()
 
     def after_step(self, epoch: int, batch: int) -> None:
         """`batch` counts from 0."""
         if self._decay or (self._first_epoch and (epoch, batch) > (self._first_epoch, 0)):
-            self._count += 1
-            if self._vector is None:
-                self._vector = self._weights.clone()
-            self._vector.lerp_(self._weights, 1 - self._decay if self._decay else 1 / self._count)
+            self.count += 1
+            if self.vector is None:
+                self.vector = self._weights.clone()
+            self.vector.lerp_(self._weights, 1 - self._decay if self._decay else 1 / self.count)
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
-        if self._vector is None:
+        if self.vector is None:
             yield
             return
         own = self._weights.clone()
-        self._weights.copy_(self._vector)
+        self._weights.copy_(self.vector)
         try:
             yield
         finally:
             self._weights.copy_(own)
 
     def state_dict(self) -> dict[str, Tensor]:
-        if self._vector is None:
+        if self.vector is None:
             return {}
-        views = zip(self._layout.names, self._layout.views(self._vector), strict=True)
-        return {"count": torch.tensor(self._count), **{f"weights/{name}": view for name, view in views}}
+        views = zip(self._layout.names, self._layout.views(self.vector), strict=True)
+        return {"count": torch.tensor(self.count), **{f"weights/{name}": view for name, view in views}}
 
     def load_state_dict(self, tensors: Mapping[str, Tensor]) -> None:
-        self._vector, self._count = torch.zeros_like(self._weights) if tensors else None, int(tensors.get("count", 0))
+        self.vector, self.count = torch.zeros_like(self._weights) if tensors else None, int(tensors.get("count", 0))
         for name, view in self.state_dict().items():
             view.copy_(tensors[name])

@@ -19,21 +19,12 @@ class BuiltInMethod:
         self._weights = weights
         self.vectors = [torch.zeros_like(weights) for _ in rule.slots]
         # Parameters that have taken equally many steps are stepped together: {their mask: that count}.
-        self._cohorts = {layout.everything: 0}
-
-    @property
-    def count(self) -> int:
-        """The steps taken, while every parameter has taken equally many."""
-        return self._cohorts[self._layout.everything]
-
-    @count.setter
-    def count(self, steps: int) -> None:
-        self._cohorts = {self._layout.everything: steps}
+        self.cohorts = {layout.everything: 0}
 
     def step(self, result: LossAndGradient, rates: Rates, closure: Closure) -> None:
         parts = self._layout.parts
         masks: dict[int, int] = {}
-        for members, count in self._cohorts.items():
+        for members, count in self.cohorts.items():
             if idle := members & ~result.mask:
                 masks[count] = masks.get(count, 0) | idle
             for factors, group in self._groups.items():
@@ -41,7 +32,7 @@ class BuiltInMethod:
                     masks[count + 1] = masks.get(count + 1, 0) | active
                     spans = [parts(vector, active) for vector in (self._weights, result.gradient, *self.vectors)]
                     self._apply(spans, factors.applied(rates), count + 1)
-        self._cohorts = {members: count for count, members in masks.items()}
+        self.cohorts = {members: count for count, members in masks.items()}
 
     def _apply(self, spans: list[list[Tensor]], rates: Rates, count: int) -> None:
         def step(weights: Tensor, gradient: Tensor, *state: Tensor) -> None:
@@ -60,7 +51,7 @@ class BuiltInMethod:
         """Return views of the state as `<slot>/<parameter>`, for the parameters that have been stepped."""
         tensors = {}
         views = [self._layout.views(vector) for vector in self.vectors]
-        for members, count in self._cohorts.items():
+        for members, count in self.cohorts.items():
             for index in self._layout.members(members if count else 0):
                 name = self._layout.names[index]
                 tensors[f"step/{name}"] = torch.tensor(count)
@@ -79,4 +70,4 @@ class BuiltInMethod:
             for slot, slot_views in zip(self.rule.slots, views, strict=True):
                 if count:
                     slot_views[index].copy_(tensors[f"{slot}/{name}"])
-        self._cohorts = {members: count for count, members in masks.items()}
+        self.cohorts = {members: count for count, members in masks.items()}

@@ -28,14 +28,26 @@ class Layout:
         self.size = self.offsets[-1]
         self.nbytes = self.size * dtype.itemsize
         self.blocks = Blocks()
+        self.copies = [self.everything]  # the mask of each model, where several lie side by side
         self.spans = functools.lru_cache(maxsize=256)(self._spans)
 
+    def repeated(self, count: int) -> "Layout":
+        """Return the layout of `count` such models, side by side."""
+        named = list(zip(self.names, self._forms, strict=True))
+        wide = Layout({f"{copy}.{name}": form for copy in range(count) for name, form in named}, self.dtype)
+        wide.copies = [self.everything << copy * len(named) for copy in range(count)]
+        return wide
+
+    def in_every_copy(self, mask: int) -> int:
+        """Return the mask that has one model's `mask` in each model."""
+        return mask * (self.everything // self.copies[0])
+
     def views(self, flat: Tensor) -> list[Tensor]:
-        """Return each parameter's part of `flat`, in the parameter's shape."""
+        """Return each parameter's part of `flat`, or of each of its rows, in the parameter's shape."""
         views = []
         for form, (start, stop) in zip(self._forms, itertools.pairwise(self.offsets), strict=True):
-            part = flat[start:stop].view(self.dtype.to_complex()) if form.is_complex() else flat[start:stop]
-            views.append(part.as_strided(form.shape, form.stride()))
+            part = flat[..., start:stop].view(self.dtype.to_complex()) if form.is_complex() else flat[..., start:stop]
+            views.append(part.as_strided((*part.shape[:-1], *form.shape), (*part.stride()[:-1], *form.stride())))
         return views
 
     def members(self, mask: int) -> list[int]:

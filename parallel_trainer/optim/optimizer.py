@@ -29,7 +29,7 @@ class Optimizer:
     ) -> None:
         self._config = config.optimizer
         self._layout = layout
-        groups = grouped(factors)
+        self.factors, groups = factors, grouped(factors)
         self._scaled = [(own.gradient, mask) for own, mask in groups.items() if own.gradient != 1]
         self.method = _method(config, torch_class, groups, layout, weights)
 
@@ -52,7 +52,8 @@ class Optimizer:
             for part in self._layout.parts(result.gradient, result.mask):
                 part.clamp_(-limit, limit)
         if limit := self._config.clip_norm:
-            _clip_norm(self._layout.parts(result.gradient, result.mask), limit)
+            for copy in self._layout.copies:
+                _clip_norm(self._layout.parts(result.gradient, result.mask & copy), limit)
         for factor, mask in self._scaled:
             for part in self._layout.parts(result.gradient, result.mask & mask):
                 part.mul_(factor)

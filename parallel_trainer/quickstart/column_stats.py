@@ -61,12 +61,19 @@ def _column(column: Column) -> Entry:
         return replace(
             entry, shape=images.lazy_images(paths, images.resolve_images(paths, options)).shape, type="image"
         )
-    if column.kind != "number":
+    if column.kind != "number" or column.holds_codes or _has_long_codes(column):
         return replace(_with_figures(entry, column.labels()[~column.missing]), missing=entry.missing)
     try:
         return _with_figures(entry, column.numbers(_KEY))
     except InputError as error:
         return replace(entry, problem=str(error))
+
+
+def _has_long_codes(column: Column) -> bool:
+    """Tell whole numbers that a float would round."""
+    if column.cells.dtype != object:
+        return column.cells.dtype.kind in "iu" and np.abs(column.cells).max() >= 2**53
+    return any(cell.isdecimal() and len(cell) > 15 for cell in column.cells)
 
 
 def _with_figures(entry: Entry, values: np.ndarray) -> Entry:

@@ -46,7 +46,7 @@ def inspect_path(path: Path, overrides: Mapping[str, Any]) -> Inspection:
     from parallel_trainer.runs.folder import RunFolder
 
     data = data_settings(path, overrides)
-    if RunFolder(path).exists():
+    if RunFolder(path).exists() or (path / "trial-1/config.json").is_file():
         from parallel_trainer.runs.summary import summarise_folder
 
         run = RunFolder.open(path)

@@ -24,7 +24,7 @@ from parallel_trainer.rehearsal.sharding import check_evaluation_shards, check_t
 from parallel_trainer.text import counted
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.shard import hooks
-from parallel_trainer.training.stacked_mlp.eligibility import has_manual_backward
+from parallel_trainer.training.stacks.eligibility import has_manual_backward
 from parallel_trainer.training.trial import Trial
 
 # Shards, and rows in each. An odd number of rows is seldom the size of another axis.

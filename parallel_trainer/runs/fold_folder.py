@@ -14,7 +14,7 @@ from torch import Tensor
 from parallel_trainer.errors import InputError
 from parallel_trainer.interface.results import HistoryLine
 from parallel_trainer.locks import file_lock
-from parallel_trainer.runs.atomic import read_json, storing, write_text
+from parallel_trainer.runs.atomic import storing, unreadable, write_text
 from parallel_trainer.runs.tensor_files import write_tensors
 
 # A process that was just killed may hold the lock for a moment longer.
@@ -68,7 +68,17 @@ class FoldFolder:
                 lock.release()
 
     def result(self) -> dict[str, Any] | None:
-        return read_json(self.result_file) if self.result_file.exists() else None
+        """Return None too for a file that is cut off or garbled, so that the fold is ended again."""
+        try:
+            return json.loads(self.result_file.read_bytes())
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            return None
+        except OSError as error:
+            raise unreadable(self.result_file, error) from None
+
+    @property
+    def is_kept(self) -> bool:
+        return self.path.name.startswith("epochs-")
 
     def kept(self, epochs: int) -> "FoldFolder":
         """Where the result of `epochs` epochs stays once the fold is trained further."""

@@ -8,6 +8,8 @@ from parallel_trainer.errors import InputError
 from parallel_trainer.runs.atomic import read_json, unreadable, write_json
 from parallel_trainer.runs.fold_folder import FoldFolder
 
+KEPT_CURE = "The fold has been trained further since. Restore the file, or sweep all folds to that many epochs."
+
 _BLOCK_BYTES = 2**22
 
 
@@ -33,9 +35,8 @@ def checksums(folder: FoldFolder) -> dict[str, str]:
 
 def damaged_files(folder: FoldFolder, among: list[Path] | None = None) -> list[Path]:
     """Return the files of a finished fold that are missing or have changed. The first release noted no checksums."""
-    result = folder.result() or {}
-    if result.get("status") != "finished":
-        return []
+    if (result := folder.result()) is None or result.get("status") != "finished":
+        return [folder.result_file] * (result is None and folder.result_file.exists())
     scored = [(folder.predictions, result.get("metrics")), (folder.test_predictions, result.get("test_metrics"))]
     unchecked = [folder.weights, folder.preprocessing, *(path for path, figures in scored if figures is not None)]
     expected = {folder.path / name: checksum for name, checksum in result.get("files", {}).items()}

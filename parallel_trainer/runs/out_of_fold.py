@@ -46,7 +46,8 @@ def write_out_of_fold(run: RunFolder, trial: int, fold_count: int) -> None:
         truth = target_labels(arrays["targets"], targets) if isinstance(arrays["targets"], np.ndarray) else None
         if columns := as_columns(arrays | {"targets": truth}, config.data):
             write_csv(path.with_suffix(".csv"), columns)
-    write_arrays(path, arrays, {"has_csv": bool(columns), "epochs": epochs})
+    size = {"csv_bytes": path.with_suffix(".csv").stat().st_size} if columns else {}
+    write_arrays(path, arrays, {"has_csv": bool(columns), "epochs": epochs, **size})
 
 
 def _labelled(outputs: np.ndarray, targets: Targets, model: Model, scratch: Path) -> dict[str, Any]:
@@ -65,9 +66,10 @@ def _labelled(outputs: np.ndarray, targets: Targets, model: Model, scratch: Path
 
 
 def _is_current(path: Path, epochs: int, *, were_extended: bool) -> bool:
-    """The CSV is written first. The HDF5 file notes that there is one and, after the first release, its epochs."""
+    """The CSV is written first. The HDF5 file notes that there is one and, after the first release, its size."""
     with suppress(OSError), h5py.File(path, locking=False) as file:
-        is_whole = not file.attrs.get("has_csv") or path.with_suffix(".csv").stat().st_size > 0
+        size = path.with_suffix(".csv").stat().st_size if file.attrs.get("has_csv") else None
+        is_whole = size != 0 and size == file.attrs.get("csv_bytes", size)
         return is_whole and bool(file.attrs.get("epochs", None if were_extended else epochs) == epochs)
     return False
 

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
@@ -27,6 +28,9 @@ from parallel_trainer.training.model.size_limit import limited_size
 from parallel_trainer.training.protocol import Round, Shard, Subset
 from parallel_trainer.training.trial import Trial
 
+Records = Literal["never", "when it pays", "at once"]
+"""When training shards are recorded, to be replayed. It moves no bit."""
+
 
 @dataclass(frozen=True)
 class Fold:
@@ -36,6 +40,7 @@ class Fold:
     scalings: Scalings
     scratch: Path | None = None  # where outputs that outgrow memory wait. Default: the system's temporary folder
     output_bytes: dict[int, int] = field(default_factory=dict)  # by subset, of the largest shard evaluated so far
+    records: Records = "never"
 
     @property
     def config(self) -> Config:

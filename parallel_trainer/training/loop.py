@@ -59,17 +59,15 @@ def _apply(fold: Fold, state: FoldState, engine: Engine, round_: Round, batches:
             flat_model.edit(fold.trial.constraint)
         state.average.after_step(progress.epoch + 1, progress.batch)
         state.rate_schedule.after("step")
-        add_totals(progress.totals, batch.totals)
         state.carried.collect(batch.extras)
         for extra in batch.extras:
             add_totals(progress.scores, extra.scores)
-        progress.steps += 1
-        progress.batch += 1
+        progress.count_batch(batch.totals)
 
 
 def _step(fold: Fold, state: FoldState, engine: Engine, shards: Batch, batch: GradientSum) -> None:
     progress, flat_model = state.progress, state.flat_model
-    rates = state.rate_schedule.rates(progress.steps, progress.epoch + 1, progress.regime)
+    rates = state.rates()
     if (result := _loss_and_gradient(batch, flat_model)).mask:
         if fold.trial.optimizer is not None:
             fold.seed(Purpose.STEP, shards[0].epochs_run, progress.batch)

@@ -8,9 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from parallel_trainer.interface.results import HistoryLine
-from parallel_trainer.objectives.terms import Totals
+from parallel_trainer.objectives.terms import Totals, add_totals
 from parallel_trainer.optim.average import Average
 from parallel_trainer.optim.optimizer import Optimizer
+from parallel_trainer.optim.rules import Rates
 from parallel_trainer.optim.schedules import RateSchedule
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.model.flat_model import FlatModel
@@ -42,6 +43,11 @@ class Progress:
     stopped_early: bool = False
     history: list[HistoryLine] = field(default_factory=list)
 
+    def count_batch(self, totals: Totals) -> None:
+        add_totals(self.totals, totals)
+        self.steps += 1
+        self.batch += 1
+
     def is_trained(self, epochs: int) -> bool:
         return not self.backing_off and (self.epoch >= epochs or self.stopped_early)
 
@@ -59,6 +65,10 @@ class FoldState:
         self.best: Tensors = {}  # the best epoch's weights and buffers, as they were evaluated
         self._rollback: Tensors = {}  # and all that training needs to go on from there
         self._stopping = config.early_stopping
+
+    def rates(self, ahead: int = 0) -> Rates:
+        """Return the rates of this epoch's next step, or of one that is `ahead` steps later."""
+        return self.rate_schedule.rates(self.progress.steps + ahead, self.progress.epoch + 1, self.progress.regime)
 
     @contextmanager
     def reported_weights(self) -> Iterator[None]:

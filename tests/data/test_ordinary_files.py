@@ -208,3 +208,37 @@ def test_new_rows_are_read_as_the_training_rows_were_and_far_values_are_named(la
     assert '"a" has values from -999' in lab.command("predict", run, "new.txt", "--output", "out.h5").stderr
     with pytest.warns(UserWarning, match="far outside"):
         exported({"a": [-999], "2020": [1110]})
+
+
+@pytest.mark.parametrize(
+    ("name", "figure", "words"),
+    [("", "sum", "the sums"), ("", "mean", "the means"), ("Mean (n=24)", "mean", "a summary")],
+)
+def test_a_closing_summary_is_refused_whatever_its_name(tmp_path, name, figure, words):
+    frame = pd.DataFrame({"id": [f"s{n}" for n in range(len(X))], "a": X[:, 0].round(3), "y": X[:, 1].round(3)})
+    last = f"\n{name},{frame.a.agg(figure):.3f},{frame.y.agg(figure):.3f}\n"
+    (tmp_path / "t.csv").write_text(frame.to_csv(index=False) + last)
+    assert "line 27" in (message := refusal(tmp_path / "t.csv")) and words in message
+
+
+def test_a_row_that_may_be_commented_out_is_named(lab):
+    table(lab.path).write_text("id,a,y\n" + "".join(f"{'#' * (n == 9)}s{n},{n * n},{n % 2}\n" for n in range(24)))
+    assert 'though it begins with "#" (line 11)' in said(lab, targets="y", id="id")
+
+
+def test_long_codes_in_json_lines_stay_apart_beside_a_gap(lab):
+    codes = [2**53, 2**53 + 1, "null"] * 8
+    lab.write("t.jsonl", "".join(f'{{"code": {code}, "name": "0{n % 2}"}}\n' for n, code in enumerate(codes)))
+    code, name = lab.command("inspect", "t.jsonl", "--json").json["entries"]
+    assert (code["classes"], name["classes"]) == ({str(2**53): 8, str(2**53 + 1): 8}, {"00": 12, "01": 12})
+
+
+def test_categories_with_a_decimal_comma_are_found_again_with_a_point(lab):
+    text = "dose;y\n" + "".join(f"{['0,5', '1,5', '2,0'][n % 3]};{n % 2}\n" for n in range(24))
+    lab.write("t.csv", text)
+    lab.write("points.csv", text.replace(",", ".").replace(";", ","))
+    lab.config({"data": {"path": "t.csv", "targets": "y", "categorical": ["dose"]}})
+    run = lab.train().run
+    for name in ("t", "points"):
+        assert "unknown" not in lab.command("predict", run, f"{name}.csv", "--output", f"{name}.out.csv").stderr
+    assert (lab.path / "points.out.csv").read_text() == (lab.path / "t.out.csv").read_text()

@@ -11,10 +11,11 @@ from torch.nn import functional
 
 from parallel_trainer.config.error_messages import section_in
 from parallel_trainer.config.schema import Config
-from parallel_trainer.training.stacked_mlp import batch_invariant, eligibility
-from parallel_trainer.training.stacked_mlp.dropout import Dropout
-from parallel_trainer.training.stacked_mlp.eligibility import Use
-from parallel_trainer.training.stacked_mlp.stack import Stack
+from parallel_trainer.training.stacks import eligibility
+from parallel_trainer.training.stacks.eligibility import Use
+from parallel_trainer.training.stacks.mlp import batch_invariant
+from parallel_trainer.training.stacks.mlp.dropout import Dropout
+from parallel_trainer.training.stacks.stack import Stack
 from tests.support.faults import on_call
 from tests.support.lab import blobs
 from tests.support.plain_loop import IN_ORDER, batches_of, distance, plain_loop, start_of
@@ -166,12 +167,12 @@ def unclassified(section, prefix=""):
         key, inner = prefix + name, section_in(field.annotation)
         if inner is None and key not in eligibility.USES:
             yield key
-        elif inner is not None and eligibility.USES.get(key) not in (Use.ALONE, Use.AUTOGRAD):
+        elif inner is not None and eligibility.USES.get(key) not in (Use.ALONE, Use.NEITHER):
             yield from unclassified(inner, f"{key}.")
 
 
 def test_every_config_key_is_classified_for_stacks(monkeypatch):
-    assert list(unclassified(Config)) == [], "list it in training/stacked_mlp/eligibility.py"
+    assert list(unclassified(Config)) == [], "list it in training/stacks/eligibility.py"
     for key in list(eligibility.USES):
         with monkeypatch.context() as patch:
             patch.delitem(eligibility.USES, key)

@@ -142,3 +142,12 @@ def test_ctrl_c_during_the_imports_prints_no_traceback(lab):
         assert not lab.python("-m", "parallel_trainer", "train", status=-signal.SIGINT).stderr
     finally:
         signal.signal(signal.SIGINT, before)
+
+
+def test_a_cut_off_result_or_out_of_fold_file_is_made_again(lab):
+    run = lab.sweep(out="run").run
+    whole = files_of(run)
+    os.truncate(run / "trial-1/fold-2/result.json", 0)
+    os.truncate(run / "trial-1/out-of-fold.csv", 300)
+    assert "result.json. Making that again." in lab.sweep(out="run").stderr
+    assert files_of(run) == whole

@@ -67,3 +67,13 @@ def test_out_of_fold_files_that_do_not_state_their_epochs_are_replaced_too(lab, 
     with h5py.File(short.run / "trial-1/out-of-fold.h5", "r+") as file:
         del file.attrs["epochs"]
     assert summaries(lab.sweep(out="run", settings=LONGER).run) == summaries(lab.sweep(settings=LONGER).run)
+
+
+def test_a_damaged_shorter_result_names_a_cure_that_works(lab, short):
+    lab.train("--trial", 1, out="run", settings=LONGER)
+    (short.run / "trial-1/fold-1/epochs-2/weights.safetensors").write_bytes(b"cut")
+    cure = "sweep all folds to that many epochs"
+    assert cure in lab.sweep(out="run").stderr
+    assert cure in lab.command("predict", "run", "data.npz", "--trial", 1, status=2).stderr
+    lab.sweep(out="run", settings=LONGER)
+    assert predicted(lab, "run")

@@ -50,8 +50,7 @@ def test_the_memory_format_of_a_tensor_whose_strides_fit_both():
 def test_lists_of_tensors_are_copied_and_added():
     targets, sources = [torch.zeros(2), torch.zeros(3)], [torch.ones(2), torch.full([3], 2.0)]
     private_api.foreach_copy(targets, sources)
-    private_api.foreach_add(targets, sources)
-    assert [target.tolist() for target in targets] == [[2, 2], [4, 4, 4]]
+    assert [total.tolist() for total in private_api.foreach_sum(targets, sources)] == [[2, 2], [4, 4, 4]]
 
 
 @pytest.mark.parametrize("rule", ["sgd", "adam", "adamw"])

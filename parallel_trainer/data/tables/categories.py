@@ -16,6 +16,8 @@ def category_indices(column: Column, labels: Sequence[str], file: str) -> tuple[
     indices = {label: index for index, label in enumerate(labels)}
     if column.cells.dtype != object:
         indices = _as_numbers(labels) | indices
+    if column.kind == "number":
+        indices = _with_commas(labels, texts) | indices
     if column.table.lines is None and _GAP_IN_PANDAS in indices and "" in texts:
         indices.setdefault("", indices[_GAP_IN_PANDAS])
         taken = f'"{_GAP_IN_PANDAS}"' if indices[""] == indices[_GAP_IN_PANDAS] else "gaps"
@@ -29,6 +31,15 @@ def category_indices(column: Column, labels: Sequence[str], file: str) -> tuple[
             f"category at all: {listing(unknown)}."
         )
     return [indices.get(text, -1) for text in texts], warnings
+
+
+def _with_commas(labels: Sequence[str], texts: Sequence[str]) -> dict[str, int]:
+    """Return the texts that are the same numbers as labels with a decimal comma, as 0.5 is "0,5"."""
+    known = {cells.number(label, ","): index for index, label in enumerate(labels) if "," in label}
+    if not any(cells.number(label, ".") is None for label in labels if "," in label):  # they may part thousands
+        return {}
+    values = {text: cells.number(text, "," if "," in text else ".") for text in set(texts)}
+    return {text: known[value] for text, value in values.items() if value is not None and value in known}
 
 
 def _as_numbers(labels: Sequence[str]) -> dict[str, int]:

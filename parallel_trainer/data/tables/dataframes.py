@@ -73,10 +73,10 @@ def joined_table(tables: Sequence[Table]) -> Table:
     return whole
 
 
-def check_names(names: Sequence[str], path: Path) -> None:
+def check_names(names: Sequence[str], path: Path, other_cure: str = "") -> None:
     if len(set(names)) < len(names):
         repeated = next(name for name in names if names.count(name) > 1)
-        raise InputError(f'{path} has two columns called "{repeated}". Rename one.')
+        raise InputError(f'{path} has two columns called "{repeated}". Rename one.{other_cure}')
 
 
 def _cells(values: np.ndarray) -> np.ndarray:

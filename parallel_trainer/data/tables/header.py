@@ -9,7 +9,13 @@ from parallel_trainer.config.data import TableFormat
 from parallel_trainer.data.tables import cells
 from parallel_trainer.data.tables.dataframes import check_names
 from parallel_trainer.data.tables.header_rows import SAMPLE_ROWS, Row, column_names, further_header_rows, is_header
-from parallel_trainer.data.tables.stray_rows import check_last_rows, check_widths, without_comments
+from parallel_trainer.data.tables.stray_rows import (
+    check_last_rows,
+    check_unnamed_total,
+    check_widths,
+    commented_rows_remark,
+    without_comments,
+)
 from parallel_trainer.data.tables.table import Table
 from parallel_trainer.errors import InputError
 from parallel_trainer.text import listing
@@ -47,7 +53,8 @@ def lay_out(grid: list[Row], path: Path, options: TableFormat, *, may_name_rows:
             f"like data. The columns are named by line{'s' * (len(lines) > 1)} {listing(lines)}."
         )
     table = _table(names, body, path, options)
-    table.remarks += remarks
+    check_unnamed_total(table)
+    table.remarks += remarks + commented_rows_remark(body, path)
     return table
 
 
@@ -60,7 +67,7 @@ def _table(header: list[str], body: list[Row], path: Path, options: TableFormat)
     if not has_header:
         used = list(range(used[-1] + 1))
     names = [" ".join(header[at].split()) or f"{'column ' * has_header}{at + 1}" for at in used]
-    check_names(names, path)
+    check_names(names, path, " If the next line names the columns too, join the two lines into one.")
     columns = {name: matrix[:, at] for name, at in zip(names, used, strict=True)}
     table = Table(columns, [(path, len(body))], options, np.array([line for line, _ in body]))
     table.has_header = has_header

@@ -125,7 +125,7 @@ class Column:
             return ["."] if decided else list(cells.MARKS)
         if self._plain_with_commas is not None and any(cells.number(c, ".") is None for c in self.cells[~self._blank]):
             return [","]
-        counts = {mark: int(np.isfinite(self._parsed(mark)).sum()) for mark in cells.MARKS}
+        counts = {mark: int(np.isfinite(self.parsed(mark)).sum()) for mark in cells.MARKS}
         return [mark for mark, count in counts.items() if count == max(counts.values())]
 
     @functools.cached_property
@@ -133,7 +133,7 @@ class Column:
         """In a column of numbers, the cells that are neither numbers nor missing."""
         if self.cells.dtype != object or self.kind != "number":
             return np.zeros(0, object)
-        return self.cells[np.isnan(self._parsed(self.marks[0])) & ~self._blank]
+        return self.cells[np.isnan(self.parsed(self.marks[0])) & ~self._blank]
 
     def numbers(self, key: str) -> np.ndarray:
         """Return float64, with NaN where a cell is missing."""
@@ -142,13 +142,15 @@ class Column:
         elif self.kind == "truth":
             values = np.array([cells.TRUTH.get(cell.lower(), np.nan) for cell in self.cells])
         else:
-            values = self._parsed(self._mark(key))
+            values = self.parsed(self._mark(key))
         missing = self._blank if self.cells.dtype == object else self.missing
         if (bad := ~np.isfinite(values) & ~missing).any():
+            labels = "the column in data.categorical or data.exclude"
+            labels = "all classes in data.classes" if key == "data.targets" else labels
             raise self._refusal(
                 int(bad.argmax()),
                 f"which is not a finite number (as in {bad.sum():,} of {len(bad):,} rows). Correct it, list it in "
-                "data.table.missing, or list the column in data.categorical or data.exclude.",
+                f"data.table.missing, or list {labels}.",
                 key,
             )
         return np.where(missing | np.isin(values, self._missing_numbers), np.nan, values)
@@ -229,7 +231,8 @@ class Column:
         markers = markers | set(map(str, self.table.options.missing))
         return np.fromiter(map(markers.__contains__, self.cells), bool, len(self.cells))
 
-    def _parsed(self, mark: cells.Mark) -> np.ndarray:
+    def parsed(self, mark: cells.Mark) -> np.ndarray:
+        """Return text as float64, with NaN where it is no number."""
         if self._plain is not None and (mark == "." or "." not in "".join(self.cells)):
             return self._plain
         if mark == "," and self._plain_with_commas is not None:
@@ -249,7 +252,7 @@ class Column:
             return "."
         if mark := self.table.decimal_mark:
             return mark
-        by_point, by_comma = self._parsed("."), self._parsed(",")
+        by_point, by_comma = self.parsed("."), self.parsed(",")
         doubtful = (by_point != by_comma) & np.isfinite(by_point) & np.isfinite(by_comma)
         if not doubtful.any() or (self.table.point_is_decimal and "," not in "".join(self.cells)):
             return "."

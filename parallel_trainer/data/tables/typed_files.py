@@ -22,6 +22,8 @@ def read_typed_table(path: Path, head: bytes, options: TableFormat) -> Table | N
             columns = _READERS[kind](path)
     except ImportError:
         raise missing_extra(f"Reading {path}", "pyarrow") from None
+    except UnicodeEncodeError:  # SciPy's
+        raise InputError(f"The labels in an ARFF file must be ASCII, and {path} has others. Save it as CSV.") from None
     except Exception as error:  # each library has errors of its own
         cause = str(error).rstrip(".") or type(error).__name__
         raise InputError(
@@ -70,8 +72,12 @@ def _stata(path: Path) -> Any:
 def _json_lines(path: Path) -> Any:
     import pandas as pd
 
-    frame = pd.read_json(path, lines=True, dtype=False, convert_dates=False, precise_float=True, encoding="utf-8-sig")
+    options = {"dtype": False, "convert_dates": False, "precise_float": True, "encoding": "utf-8-sig"}
+    records = pd.read_json(path, lines=True, typ="series", **options).tolist()
+    frame = pd.DataFrame(records)
     for name, column in frame.items():
+        if column.dtype == float and column.abs().max() >= 2**53:  # a gap has made floats of whole numbers
+            frame[name] = pd.Series([record.get(name) for record in records], dtype=object)
         if column.dtype == object and any(isinstance(cell, list | dict) for cell in column):
             raise ValueError(f'"{name}" holds lists or objects, and a table needs one value in each cell')
     return frame

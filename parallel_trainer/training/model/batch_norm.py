@@ -21,6 +21,15 @@ class Moments(NamedTuple):
     mean_and_variance: bytes  # the variance is unbiased
 
 
+class LayerCall(NamedTuple):
+    """The same, before it is read."""
+
+    layer: int
+    call: int
+    values_per_channel: int
+    moments: Tensor  # of shape (2, channels)
+
+
 class BatchNorms:
     """Makes a model's BatchNorm layers report their shard's moments, in place of updating their buffers."""
 
@@ -29,27 +38,21 @@ class BatchNorms:
         self.layers: list[Any] = [
             layer for layer in model.modules() if isinstance(layer, kind) and layer.running_mean is not None
         ]
-        self._seen: list[tuple[int, int, int, Tensor]] = []
+        self._seen: list[LayerCall] = []
         self._calls: dict[int, int] = {}
         for number, layer in enumerate(self.layers):
             layer.forward = self._recording(number, layer)
 
-    def capture(self) -> Callable[[], list[Moments]]:
-        """Return a function that gives what the layers saw since the last call, once the device has caught up."""
+    def take_calls(self) -> list[LayerCall]:
+        """Return what the layers saw since the last time."""
         seen, self._seen, self._calls = self._seen, [], {}
-        if not seen:
-            return list
-        joined = download(torch.cat([entry[3] for entry in seen], dim=1))
-        stops = list(itertools.accumulate(entry[3].shape[1] for entry in seen))
-
-        def read() -> list[Moments]:
-            values, edges = joined.numpy(), itertools.pairwise([0, *stops])
-            return [Moments(*entry[:3], values[:, a:b].tobytes()) for entry, (a, b) in zip(seen, edges, strict=True)]
-
-        return read
+        return seen
 
     def advance(self, moments: Iterable[Moments], published: Callable[[nn.Module, str], np.ndarray]) -> None:
-        """Advance the running statistics by one batch, given its shards' moments in shard order."""
+        """Advance the running statistics by one batch, given its shards' moments in shard order.
+
+        For a stack, each array has a row for each member, and the moments hold the members' channels in turn.
+        """
         calls: dict[tuple[int, int], list[Moments]] = {}
         for entry in moments:
             calls.setdefault((entry.layer, entry.call), []).append(entry)
@@ -58,10 +61,10 @@ class BatchNorms:
             mean, variance = published(layer, "running_mean"), published(layer, "running_var")
             batches = published(layer, "num_batches_tracked")
             batches += 1
-            momentum = 1 / int(batches) if layer.momentum is None else layer.momentum
+            momentum = 1 / batches[..., None] if layer.momentum is None else layer.momentum
             batch_mean, batch_variance = _pooled(entries, mean.dtype)
-            mean += momentum * (batch_mean - mean)
-            variance += momentum * (batch_variance - variance)
+            mean += momentum * (batch_mean.reshape(mean.shape) - mean)
+            variance += momentum * (batch_variance.reshape(mean.shape) - variance)
 
     def _recording(self, number: int, layer: Any) -> Callable[..., Any]:
         forward, buffers = layer.forward, private_api.own_buffers(layer)
@@ -84,10 +87,24 @@ class BatchNorms:
                 layer.momentum = momentum
             call = self._calls[number] = self._calls.get(number, 0) + 1
             if count := inputs.numel() // channels:
-                self._seen.append((number, call, count, scratch))
+                self._seen.append(LayerCall(number, call, count, scratch))
             return outputs
 
         return recording
+
+
+def captured(calls: list[LayerCall]) -> Callable[[], list[Moments]]:
+    """Return a function that gives the calls' moments, once the device has caught up."""
+    if not calls:
+        return list
+    joined = download(torch.cat([call.moments for call in calls], dim=1))
+    stops = list(itertools.accumulate(call.moments.shape[1] for call in calls))
+
+    def read() -> list[Moments]:
+        values, edges = joined.numpy(), itertools.pairwise([0, *stops])
+        return [Moments(*call[:3], values[:, a:b].tobytes()) for call, (a, b) in zip(calls, edges, strict=True)]
+
+    return read
 
 
 def _pooled(entries: list[Moments], dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:

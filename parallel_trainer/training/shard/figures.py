@@ -15,7 +15,7 @@ from parallel_trainer.seeds import Purpose
 from parallel_trainer.training.evaluation.metrics import shard_scores
 from parallel_trainer.training.evaluation.outputs import join, to_arrays
 from parallel_trainer.training.fold import Fold
-from parallel_trainer.training.model.batch_norm import Moments
+from parallel_trainer.training.model.batch_norm import Moments, captured
 from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.protocol import Scored, Shard, ShardExtras, Subset
 from parallel_trainer.training.reduction.gradient_sum import GradientSum
@@ -40,14 +40,15 @@ class Figures:
         """Keep what the next shard would overwrite."""
         if self._on_gpu:
             passes = [self.downloaded(done, outputs=self._scores_training) for done in passes]
-        return Captured(shard, passes, self._flat_model.batch_norms.capture(), self._flat_model.buffers.capture())
+        moments = captured(self._flat_model.batch_norms.take_calls())
+        return Captured(shard, passes, moments, self._flat_model.buffers.capture())
 
-    def read(self, captured: Captured) -> GradientSum:
+    def read(self, kept: Captured) -> GradientSum:
         """Return a training shard's leaf of the tree, without its gradients."""
-        shard, passes = captured.shard, captured.passes
+        shard, passes = kept.shard, kept.passes
         totals = totals_of(term for done in passes for term in done.terms)
         diverged = None if all(math.isfinite(total) for total, _ in totals.values()) else shard.position
-        moments, buffers, extras = captured.moments(), captured.buffers(), self.extras(shard, passes)
+        moments, buffers, extras = kept.moments(), kept.buffers(), self.extras(shard, passes)
         return GradientSum(shard.position, shard.position + 1, totals, {}, moments, buffers, diverged, extras)
 
     def extras(self, shard: Shard, passes: list[Pass]) -> list[ShardExtras]:

@@ -1,8 +1,20 @@
 """Adds the setting that cures it to an error from the user's code."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from parallel_trainer.config.schema import Config
+
+
+@contextmanager
+def explaining_errors(shard: object, config: Config) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"Raised in {shard}.")
+        add_hints(error, config)
+        raise
 
 
 def add_hints(error: Exception, config: Config) -> None:

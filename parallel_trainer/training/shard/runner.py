@@ -7,11 +7,9 @@ import operator
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from parallel_trainer import private_api
 from parallel_trainer.objectives.terms import Term
@@ -20,15 +18,16 @@ from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.model.layer_rules import by_parameter
 from parallel_trainer.training.protocol import Clock, Scored, Shard, Subset
-from parallel_trainer.training.reduction.gradient_sum import Gradient, GradientSum, TermGroup, Vectors, add_sums
+from parallel_trainer.training.reduction.gradient_sum import Gradient, GradientSum, Vectors, add_sums
 from parallel_trainer.training.reduction.tree import add_siblings
+from parallel_trainer.training.replay.replayer import MOST_WEIGHTS, Replayer
 from parallel_trainer.training.shard import hooks
 from parallel_trainer.training.shard.bptt import reader_for, unroll
 from parallel_trainer.training.shard.figures import Captured, Figures
-from parallel_trainer.training.shard.forward import Pass, forward
-from parallel_trainer.training.shard.hints import add_hints
-from parallel_trainer.training.stacked_mlp.eligibility import has_manual_backward
-from parallel_trainer.training.stacked_mlp.single import SingleShard
+from parallel_trainer.training.shard.forward import Given, Pass, forward, precision, term_groups
+from parallel_trainer.training.shard.hints import explaining_errors
+from parallel_trainer.training.stacks.eligibility import has_manual_backward
+from parallel_trainer.training.stacks.mlp.single import SingleShard
 from parallel_trainer.transfers import synchronize, upload
 
 
@@ -46,8 +45,7 @@ class ShardRunner:
         self._vectors = vectors
         self._before_shard = before_shard
         self._add = functools.partial(add_sums, layout=flat_model.layout, pool=vectors)
-        autocast = functools.partial(torch.autocast, self._device.type, torch.bfloat16)
-        self._precision: Callable[[], Any] = autocast if fold.config.train.precision == "bfloat16" else nullcontext
+        self._precision = functools.partial(precision, fold.trial, self._device.type)
         self._figures = Figures(fold, flat_model)
         self._reads_once = not flat_model.weights.is_cpu and hooks.active is None
         has_own_metric = any(metric.per_row and not metric.is_built_in for metric, _ in fold.trial.metrics)
@@ -56,6 +54,7 @@ class ShardRunner:
             SingleShard(fold, flat_model) if flat_model.weights.is_cpu and has_manual_backward(fold.trial) else None
         )
         self._epoch: int | None = None
+        self._replayer = self._new_replayer()
 
     def sums(self, shards: Sequence[Shard]) -> list[tuple[int, GradientSum]]:
         """Compute a run of shards, which may span batches. Return its nodes of the tree, each with its batch."""
@@ -71,10 +70,14 @@ class ShardRunner:
         synchronize(self._device)
         return list(map(self._figures.scored, shards, unread))
 
+    def given(self, shard: Shard) -> Given:
+        """Begin a shard, and return what its forward pass is to be given."""
+        return self._given(shard, self._begin(shard))
+
     def _evaluate(self, shard: Shard) -> list[Pass]:
         with torch.no_grad():
             passes = list(self._passes(shard))
-        self._flat_model.batch_norms.capture()
+        self._flat_model.batch_norms.take_calls()
         return passes
 
     def _added(self, shards: Sequence[Shard], leaf: Callable[[Shard], GradientSum]) -> list[tuple[int, GradientSum]]:
@@ -86,9 +89,22 @@ class ShardRunner:
     def _leaf(self, shard: Shard) -> GradientSum:
         if self._single is not None:
             return self._train_manual_backward(shard)
-        gradients, captured = self._train(shard)
+        if self._replayer is None or self._replayer.refusal:
+            return self._eager_leaf(shard)
+        given = self.given(shard)
+        return self._replayer.leaf(shard, given, functools.partial(self._eager_leaf, shard, given))
+
+    def _eager_leaf(self, shard: Shard, given: Given | None = None) -> GradientSum:
+        gradients, captured = self._train(shard, given)
         synchronize(self._device)
         return self._figures.read(captured).with_gradients_of(gradients)
+
+    def _new_replayer(self) -> Replayer | None:
+        fold, flat_model = self._fold, self._flat_model
+        may_record = fold.records != "never" and hooks.active is None and not fold.config.sequences
+        if may_record and flat_model.weights.is_cpu and flat_model.layout.size <= MOST_WEIGHTS:
+            return Replayer(fold, flat_model, self._vectors, self._figures)
+        return None
 
     def _sums_read_once(self, shards: Sequence[Shard]) -> list[tuple[int, GradientSum]] | None:
         """Add the gradients as they come, and all else in the same tree after one wait for the GPU.
@@ -123,10 +139,10 @@ class ShardRunner:
             shard.position, shard.position + 1, {"loss": total}, {("loss",): gradient}, [], {}, diverged, extras
         )
 
-    def _train(self, shard: Shard) -> tuple[GradientSum, Captured]:
+    def _train(self, shard: Shard, given: Given | None = None) -> tuple[GradientSum, Captured]:
         """Return a node that holds the shard's gradients alone, and the rest."""
         node, passes = None, []
-        for done in self._passes(shard):
+        for done in self._passes(shard, given):
             own = self._backward(shard, done.terms)
             node = own if node is None else self._add(node, own)
             passes.append(done)
@@ -134,51 +150,51 @@ class ShardRunner:
         return node, self._figures.capture(shard, passes)
 
     def _backward(self, shard: Shard, terms: list[Term]) -> GradientSum:
-        by_rows = tuple(sorted([term.name for term in terms if term.by_rows]))
-        groups: dict[TermGroup, list[Tensor]] = {}
-        for term in terms:
-            if term.total.requires_grad and (self._reads_once or _counts(term)):
-                groups.setdefault(by_rows if term.by_rows else (term.name,), []).append(term.total)
-        gradients = {}
-        for count, (group, sums) in enumerate(groups.items(), 1):
+        groups, gradients = term_groups(terms) if self._reads_once else term_groups(terms, _counts), {}
+        for count, (group, total) in enumerate(groups.items(), 1):
             try:
-                functools.reduce(operator.add, sums).backward(retain_graph=count < len(groups))
+                total.backward(retain_graph=count < len(groups))
             except Exception as error:
                 error.add_note(f"Raised in the backward pass of {shard}.")
                 raise
             gradients[group] = self._take_gradient()
         return GradientSum(shard.position, shard.position + 1, {}, gradients, [], {}, None, [])
 
-    def _passes(self, shard: Shard) -> Iterator[Pass]:
+    def _passes(self, shard: Shard, given: Given | None = None) -> Iterator[Pass]:
         """Yield the shard's forward passes: one, unless backpropagation through time is truncated."""
-        trial, flat_model, seed = self._fold.trial, self._flat_model, self._begin(shard)
+        trial, flat_model = self._fold.trial, self._flat_model
+        seed = 0 if given else self._begin(shard)
         versions = flat_model.versions()
-        try:
-            if trial.config.sequences:
-                yield from unroll(
-                    trial, flat_model.module, shard, functools.partial(self._read, seed=seed), self._precision
-                )
-            else:
-                pair, own = self._read(shard, seed), trial.row_weights(shard.subset, shard.rows)
-                weights = None if own is None else upload(torch.tensor(own, dtype=trial.dtype), self._device)
-                with self._precision():
-                    done = forward(trial, flat_model.module, pair, len(shard.rows), weights, shard.subset)
-                flat_model.refuse_writes(versions, "The forward pass")
-                yield done
-                return
-        except Exception as error:
-            error.add_note(f"Raised in {shard}.")
-            add_hints(error, trial.config)
-            raise
-        flat_model.refuse_writes(versions, "The forward pass")
+        if trial.config.sequences:
+            with explaining_errors(shard, trial.config):
+                read = functools.partial(self._read, seed=seed)
+                yield from unroll(trial, flat_model.module, shard, read, self._precision)
+            flat_model.refuse_writes(versions, "The forward pass")
+            return
+        given = given or self._given(shard, seed)
+        with explaining_errors(shard, trial.config):
+            with self._precision():
+                done = forward(trial, flat_model.module, given[:2], given.rows, given.weights, shard.subset)
+            flat_model.refuse_writes(versions, "The forward pass")
+        yield done
+
+    def _given(self, shard: Shard, seed: int) -> Given:
+        trial = self._fold.trial
+        with explaining_errors(shard, trial.config):
+            pair, own = self._read(shard, seed), trial.row_weights(shard.subset, shard.rows)
+        weights = None if own is None else upload(torch.tensor(own, dtype=trial.dtype), self._device)
+        return Given(*pair, weights, len(shard.rows))
 
     def _begin(self, shard: Shard) -> int:
         """Leave nothing of earlier shards in the model or the generators. Returns a seed for other generators."""
         self._before_shard(shard)
         fold, flat_model, training = self._fold, self._flat_model, shard.subset == Subset.TRAINING
         if shard.epoch != self._epoch:
+            trained = [parameter.requires_grad for parameter in flat_model.parameters]
             set_epoch_hooks(fold, flat_model, shard.epoch)
             self._epoch = shard.epoch
+            if trained != [parameter.requires_grad for parameter in flat_model.parameters]:
+                self._replayer = self._new_replayer()
         flat_model.buffers.reset()
         flat_model.set_mode(training)
         if torch.get_num_threads() != 1:

@@ -10,8 +10,8 @@ from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.protocol import Shard
 from parallel_trainer.training.reduction.gradient_sum import Vector
-from parallel_trainer.training.stacked_mlp.dropout import Dropout, scaled_mask
-from parallel_trainer.training.stacked_mlp.gradient import MlpGradient, summed
+from parallel_trainer.training.stacks.mlp.dropout import Dropout, scaled_mask
+from parallel_trainer.training.stacks.mlp.gradient import MlpGradient, summed
 
 
 class SingleShard:

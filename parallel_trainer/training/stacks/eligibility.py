@@ -1,22 +1,19 @@
-"""Which trials take the `mlp`'s manual backward pass, and which of those can share a stack.
+"""Which trials take the `mlp`'s manual backward pass, and which trials can share a stack.
 
 Both repeat a part of what the shard runner and the loop do, so they would ignore a setting that they do not know.
-Hence every config key is classified here, and one that is not sends its trial to autograd. A test fails until it is.
+Hence every config key is classified here, and one that is not keeps its trial out of both. A test fails until it is.
 """
 
-import itertools
 import math
-import operator
 from collections.abc import Hashable, Iterator
 from enum import Enum, auto
 from typing import Any
 
-import numpy as np
 from pydantic import BaseModel
 
+from parallel_trainer.optim.rules import RULES
 from parallel_trainer.training.trial import Trial
 
-_MOST_WEIGHTS = 100_000  # past that, arithmetic outweighs dispatch, and a stack outgrows the cache
 _MOST_VALUES = 2**21  # of the data, which each member holds preprocessed
 
 _PLAIN_LOSSES: dict[str, dict[str, object]] = {
@@ -34,7 +31,8 @@ class Use(Enum):
     SHARED = auto()  # they must agree on it
     BY_VALUE = auto()  # the functions below decide
     ALONE = auto()  # the manual backward pass, but no stack
-    AUTOGRAD = auto()  # neither
+    RECORDED = auto()  # no manual backward pass, but a stack of members that agree on it
+    NEITHER = auto()
 
 
 # By section. A whole section can only be listed as one that keeps a trial out.
@@ -49,12 +47,14 @@ _KEYS: dict[Use, dict[str, str]] = {
         "model.init": "name std bias bound",
         "metrics": "name args label better per_row",
         "split": "kind folds seed repeats test inner nested holdout gap ordered column path",
-        "train": "epochs shuffle drop_last channels_last portable",
+        "train": "epochs shuffle drop_last portable ema",
         "evaluation": "shard_size every monitor report rank_by outputs max_shards",
         "early_stopping": "patience min_delta optimizer regimes.lr regimes.momentum",
-        "optimizer": "lr weight_decay momentum_growth",
+        "optimizer": "lr weight_decay momentum momentum_growth dampening nesterov betas amsgrad eps rho clip_value "
+        "clip_norm decay_until_epoch average_from_epoch caffe_biases",
+        "layers": "name type index parameters lr_factor gradient_factor decay_factor init",
         "schedule": "warmup gamma step_size milestones fractions starts.epoch starts.lr",
-        "warm_start": "path fold trial first_epoch ignore",
+        "warm_start": "path fold trial first_epoch ignore optimizer",
         "checkpoint": "every_seconds snapshot_every keep_last",
         "workers": "timeout_seconds",
         "logging": "tensorboard",
@@ -62,32 +62,25 @@ _KEYS: dict[Use, dict[str, str]] = {
     },
     Use.SHARED: {
         "model": "output",
-        "train": "batch_size shard_size",
-        "optimizer": "dampening nesterov betas amsgrad eps decay_until_epoch clip_value",
+        "train": "batch_size shard_size channels_last",
     },
     Use.BY_VALUE: {
         "data": "inputs",
         "model": "name args dropout",
         "loss": "name args",
         "train": "precision",
-        "optimizer": "name momentum",
+        "optimizer": "name",
         "schedule": "name",
         "layers": "train_from_epoch",
     },
     Use.ALONE: {
         "": "sampler",
-        "train": "epoch_size batches_per_round ema metrics",
-        "optimizer": "args rho max_iter history_size line_search_fn average_from_epoch caffe_biases "
-        "clip_norm constraint",
+        "train": "epoch_size batches_per_round metrics",
+        "optimizer": "args max_iter history_size line_search_fn constraint",
         "schedule": "args per",
-        "layers": "name type index parameters lr_factor gradient_factor decay_factor init",
-        "warm_start": "optimizer",  # the layers that it ignored have taken fewer steps than the others
     },
-    Use.AUTOGRAD: {
-        "": "sequences",
-        "data": "weights dataset collate transform encode_labels",
-        "model": "frozen tie eval_mode",
-    },
+    Use.RECORDED: {"data": "weights encode_labels", "model": "frozen tie eval_mode"},
+    Use.NEITHER: {"": "sequences", "data": "dataset collate transform", "train": "math_threads"},
 }
 USES = {
     f"{section}.{name}".lstrip("."): use
@@ -102,7 +95,7 @@ def has_manual_backward(trial: Trial) -> bool:
     config, targets, loss = trial.config, trial.source.description.targets, trial.config.loss
     if config.model.name != "mlp" or loss is None or loss.name not in _PLAIN_LOSSES or targets.values is None:
         return False
-    if any(use == Use.AUTOGRAD for _, _, use in _settings(config)):
+    if any(use in (Use.RECORDED, Use.NEITHER) for _, _, use in _settings(config)):
         return False
     thaws = any(rule.train_from_epoch for rule in config.layers)
     if thaws or config.data.keywords or config.train.precision == "bfloat16":
@@ -115,21 +108,30 @@ def has_manual_backward(trial: Trial) -> bool:
     return values[0].size == targets.outputs
 
 
-def stack_key(trial: Trial) -> Hashable | None:
-    """Return what trials must share to be stacked, or None for one that trains alone."""
-    config, data, optimizer = trial.config, trial.source.description, trial.config.optimizer
-    if not has_manual_backward(trial) or any(use == Use.ALONE for _, _, use in _settings(config)):
-        return None
-    if optimizer.name not in ("sgd", "adam", "adamw") or trial.scheduler or trial.source.slow:
-        return None
-    widths = [math.prod(data.input_shapes[0]), *np.ravel(config.model.args["hidden"]).tolist(), data.targets.outputs]
-    weights = sum(itertools.starmap(operator.mul, itertools.pairwise(widths)))
-    if weights > _MOST_WEIGHTS or data.rows * widths[0] > _MOST_VALUES:
-        return None
-    shared = [(key, value) for key, value, use in _settings(config) if use == Use.SHARED]
-    dropout = bool(config.model.args["dropout"] and config.model.dropout != 0)
-    shape = widths, config.model.args["activation"], dropout, config.loss and config.loss.name
-    return repr((shared, shape, optimizer.name, bool(optimizer.momentum), config.train.precision))
+def why_alone(trial: Trial) -> str | None:
+    """Return what keeps a trial's folds out of stacks, as far as its config and data tell."""
+    config, data = trial.config, trial.source.description
+    if keys := [key for key, _, use in _settings(config) if use in (Use.ALONE, Use.NEITHER)]:
+        return f"{keys[0]} is set"
+    if any(rule.train_from_epoch for rule in config.layers):
+        return "layers.train_from_epoch is set"
+    if config.optimizer.name not in RULES:
+        return f"the optimizer is {config.optimizer.name}"
+    if trial.scheduler:
+        return "the schedule is a torch scheduler"
+    if trial.source.slow or data.rows * sum(map(math.prod, data.input_shapes)) > _MOST_VALUES:
+        return f"the inputs stay on disk, or have more than {_MOST_VALUES:,} values"
+    return None
+
+
+def stack_key(trial: Trial) -> Hashable:
+    """Return what trials must share to be stacked. Of the `mlp`, members may differ in their rate of dropout."""
+    config, data = trial.config, trial.source.description
+    shared = [(key, value) for key, value, use in _settings(config) if use in (Use.SHARED, Use.RECORDED)]
+    model: object = config.model.name, config.model.args, config.model.dropout
+    if has_manual_backward(trial):
+        model = config.model.args | {"dropout": bool(config.model.args["dropout"] and config.model.dropout != 0)}
+    return repr((shared, model, config.loss, config.train.precision, data.input_shapes, data.targets.outputs))
 
 
 def _settings(section: BaseModel, prefix: str = "") -> Iterator[tuple[str, Any, Use]]:
@@ -140,7 +142,7 @@ def _settings(section: BaseModel, prefix: str = "") -> Iterator[tuple[str, Any, 
             continue
         sections = [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, BaseModel)]
         if key in USES or not sections:
-            yield key, value, USES.get(key, Use.AUTOGRAD)
+            yield key, value, USES.get(key, Use.NEITHER)
         else:
             for inner in sections:
                 yield from _settings(inner, f"{key}.")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from parallel_trainer.training.stacked_mlp.batch_invariant import BatchInvariant, Operation, elementwise
+from parallel_trainer.training.stacks.mlp.batch_invariant import BatchInvariant, Operation, elementwise
 from parallel_trainer.training.trial import Trial
 
 _ATEN = torch.ops.aten

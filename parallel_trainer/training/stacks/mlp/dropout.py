@@ -6,7 +6,7 @@ from torch import Tensor
 
 from parallel_trainer.seeds import Purpose, entropy
 from parallel_trainer.training.fold import Fold
-from parallel_trainer.training.stacked_mlp.gradient import MlpGradient
+from parallel_trainer.training.stacks.mlp.gradient import MlpGradient
 
 _LEVELS = 2**16
 _UNITS_PER_DRAW = 4
@@ -14,7 +14,7 @@ _UNITS_PER_DRAW = 4
 
 class Dropout:
     def __init__(self, fold: Fold, mlp: MlpGradient) -> None:
-        self._address = fold.config.seed, Purpose.DROPOUT, *fold.id
+        self.address = fold.config.seed, Purpose.DROPOUT, *fold.id
         self._units = sum(mlp.hidden)
         self._draws_per_row = -(-self._units // _UNITS_PER_DRAW)
         self._threshold = min(round(mlp.dropout * _LEVELS), _LEVELS - 1)
@@ -26,7 +26,7 @@ class Dropout:
         """Return which hidden units are kept, for `count` rows from position `first` in the epoch."""
         if epochs_run != self._epochs_run:
             self._bits, self._epochs_run, self._position = (
-                np.random.PCG64(entropy(*self._address, epochs_run)),
+                np.random.PCG64(entropy(*self.address, epochs_run)),
                 epochs_run,
                 0,
             )

@@ -1,0 +1,68 @@
+"""Decides which of a sweep's folds train together, and says so."""
+
+import math
+import re
+from collections.abc import Hashable, Sequence
+
+from parallel_trainer.engine.devices import build_flat_model
+from parallel_trainer.environment import EAGER
+from parallel_trainer.execution.plan import Group, Job, Plan
+from parallel_trainer.processes.forked_call import call_in_fork
+from parallel_trainer.text import counted
+from parallel_trainer.training.model.flat_model import private_memory
+from parallel_trainer.training.stacks.eligibility import has_manual_backward, stack_key, why_alone
+from parallel_trainer.training.stacks.forming import provider_for
+from parallel_trainer.training.stacks.provider import CannotStack, Member
+from parallel_trainer.training.state import FoldState
+
+_MOST_MEMBERS = 32
+
+
+def group_jobs(plan: Plan, jobs: Sequence[Job], workers: int, obstacle: str | None) -> tuple[list[Group], str]:
+    """Return the folds and stacks, equally many stacks for each worker; and a line that describes them."""
+    if plan.records == "never":
+        obstacle = "--debug is given" if plan.debug else f"{EAGER} is set"
+    trials = {number: plan.trials[number] for number in {job.trial for job in jobs}}
+    reasons = {number: obstacle or why_alone(trial) for number, trial in trials.items()}
+    keys = {number: stack_key(trial) for number, trial in trials.items() if not reasons[number]}
+    alike: dict[Hashable, list[Job]] = {}
+    for job in jobs:
+        alike.setdefault(keys.get(job.trial, job), []).append(job)
+    groups: list[Group] = []
+    first_reason = None
+    for own in alike.values():
+        reason = reasons[own[0].trial]
+        if len(own) <= workers:
+            reason = reason or "there are no more folds of one shape than workers"
+        reason = reason or _try_model(plan, own[0])
+        first_reason = first_reason or reason
+        count = len(own) if reason else workers * math.ceil(len(own) / (workers * _MOST_MEMBERS))
+        # Trials that share a seed and a fold share their rows and their dropout, so they belong in one stack.
+        own = own if reason else sorted(own, key=lambda job: (trials[job.trial].config.seed, job.fold))
+        groups += [tuple(sorted(own[len(own) * at // count : len(own) * (at + 1) // count])) for at in range(count)]
+    if not (stacks := [group for group in groups if len(group) > 1]):
+        return groups, f"Not stacked: {first_reason}."
+    line = f"Stacked: {sum(map(len, stacks))} of {counted(jobs, 'fold')}, in {counted(stacks, 'stack')}"
+    return groups, f"{line}; for others, {first_reason}." if first_reason else f"{line}."
+
+
+def _try_model(plan: Plan, job: Job) -> str | None:
+    """Return what keeps a fold's model out of stacks. The user's code runs in a process of its own."""
+
+    def attempt() -> str:
+        fold = plan.fold(job)
+        try:
+            provider_for(Member(fold, FoldState(fold, build_flat_model(fold, None, private_memory))))
+        except CannotStack as refusal:
+            return about_the_model(str(refusal))
+        return ""
+
+    trial = plan.trials[job.trial]
+    timeout_seconds = trial.config.workers.timeout_seconds
+    reason = attempt() if has_manual_backward(trial) else call_in_fork(attempt, timeout_seconds)
+    return "a trial of the model failed" if reason is None else reason or None
+
+
+def about_the_model(reason: str) -> str:
+    """A reason that begins with "it" or "its" speaks of the model and the loss."""
+    return re.sub("^(its?)\\b", lambda found: "the model" + "'s" * (found[1] == "its"), reason)

@@ -1,0 +1,127 @@
+"""Turns a record into one for `count` members, in which each has the bits that it would have alone.
+
+Each block holds the members' blocks one after another, so a view only gains a first axis. An operator is batched if
+that gives the members' own bits on random numbers; otherwise it is called for one member after another.
+"""
+
+import functools
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from parallel_trainer import private_api
+from parallel_trainer.training.replay.program import fastest
+from parallel_trainer.training.replay.record import Record, Step, View, same_bits, views_in, with_views
+from parallel_trainer.training.stacks.recorded.rules import Way, candidates
+
+_ALIGNMENT_BYTES = 64
+_PROBED_VALUES = 128  # of each result: few can agree by luck
+_MOST_PROBES = 16
+
+
+def batched(record: Record, inputs: Sequence[Tensor]) -> Record:
+    """`inputs`, and the tensors in `record.outside`, have a row for each member. The record is run once on them."""
+    count = len(inputs[0])
+    blocks = dict(zip((view.block for view in record.inputs), inputs, strict=True)) | record.outside
+    spans = {block: tensor.stride(0) for block, tensor in record.outside.items()}
+    spans |= {view.block: view.extent for view in [*record.inputs, *views_in([step.results for step in record.steps])]}
+
+    def lifted(view: View) -> View:
+        return replace(view, shape=(count, *view.shape), strides=(spans[view.block], *view.strides))
+
+    steps = []
+    for own in record.steps:
+        args, kwargs, made = with_views((own.args, own.kwargs, own.results), lifted)
+        step = Step(own.function, args, kwargs, made, own.writes)
+        alone = functools.partial(_one_by_one, fastest(own.function), count, step.results, not own.writes)
+        ways = (functools.partial(_laid_out, way, step.results) for way in candidates(own))
+        steps.append(replace(step, function=next((way for way in ways if _agrees(way, alone, step, blocks)), alone)))
+        results = _call(steps[-1].function, step, blocks)
+        pairs = zip(made, results, strict=True) if isinstance(made, tuple) else [(made, results)]
+        blocks |= {view.block: tensor for view, tensor in pairs if view}
+    return Record(list(map(lifted, record.inputs)), record.outside, steps, list(map(lifted, record.outputs)))
+
+
+def _call(way: Way, step: Step, blocks: dict[int, Tensor]) -> Any:
+    args, kwargs = with_views((step.args, step.kwargs), lambda view: view.onto(blocks[view.block]))
+    return way(*args, **kwargs)
+
+
+def _agrees(way: Way, alone: Way, step: Step, blocks: dict[int, Tensor]) -> bool:
+    generator, views = torch.Generator().manual_seed(0), [*views_in(step.results)]
+    fewest = min((view.extent for view in views if view.dtype.is_floating_point), default=_PROBED_VALUES)
+    with suppress(RuntimeError, IndexError, TypeError, ValueError, AttributeError):  # the way is for other arguments
+        for _ in range(min(_MOST_PROBES, -(-_PROBED_VALUES // max(1, fewest)))):
+            samples = {view.block: _sample(blocks[view.block], generator) for view in step.reads}
+            outcomes = []
+            for each in (way, alone):
+                own = samples | {block: samples[block].clone() for block in step.writes}
+                results = _call(each, step, own)
+                made = results if isinstance(step.results, tuple) else [results] if step.results else []
+                outcomes.append([*made, *(own[block] for block in step.writes)])
+            if not same_bits(*outcomes):
+                return False
+        return True
+    return False
+
+
+def _sample(block: Tensor, generator: torch.Generator) -> Tensor:
+    """Return all of a block's memory: random if it holds floats, and as it is if it may hold indices."""
+    whole = torch.empty(0, dtype=block.dtype).set_(block.untyped_storage())
+    return torch.empty_like(whole).uniform_(-1, 1, generator=generator) if block.is_floating_point() else whole
+
+
+def _laid_out(way: Way, expected: Any, *args: Any, **kwargs: Any) -> Any:
+    results = way(*args, **kwargs)
+    if isinstance(expected, tuple):
+        return tuple(view and lying_as(view, result) for view, result in zip(expected, results, strict=True))
+    return expected and lying_as(expected, results)
+
+
+def lying_as(view: View, tensor: Tensor) -> Tensor:
+    if tensor.dtype != view.dtype:
+        raise TypeError(f"{tensor.dtype} is not {view.dtype}")
+    if tensor.shape != view.shape:
+        tensor = tensor.reshape(view.shape)
+    return tensor if tensor.stride() == view.strides and not tensor.storage_offset() else view.empty().copy_(tensor)
+
+
+def _one_by_one(function: Way, count: int, expected: Any, may_copy: bool, *args: Any, **kwargs: Any) -> Any:
+    def each(value: Any) -> Sequence[Any]:
+        if isinstance(value, Tensor):
+            return (_aligned(value) if may_copy else value).unbind()
+        if isinstance(value, list | tuple) and any(isinstance(item, Tensor) for item in value):
+            return list(zip(*map(each, value), strict=True))
+        return [value] * count
+
+    if any(isinstance(value, Tensor) for value in kwargs.values()):
+        named = [dict(zip(kwargs, own, strict=True)) for own in zip(*map(each, kwargs.values()), strict=True)]
+    else:
+        named = [kwargs] * count
+    results = [function(*own, **more) for *own, more in zip(*map(each, args), named, strict=True)]
+    if isinstance(expected, tuple):
+        return tuple(
+            view and _joined(view, own) for view, own in zip(expected, zip(*results, strict=True), strict=True)
+        )
+    return expected and _joined(expected, results)
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """A member alone has memory that is aligned, and a matrix product's bits may depend on that."""
+    count, span, unit = len(tensor), tensor.stride(0), _ALIGNMENT_BYTES // tensor.itemsize
+    if span % unit == 0 or tensor.ndim == 1 or not tensor.is_floating_point():
+        return tensor
+    padded = functional.pad(tensor.as_strided((count, span), (span, 1), 0), (0, -span % unit))
+    return padded.as_strided(tensor.shape, (padded.stride(0), *tensor.stride()[1:]), tensor.storage_offset())
+
+
+def _joined(view: View, members: Sequence[Tensor]) -> Tensor:
+    if members[0].is_contiguous():
+        return lying_as(view, torch.stack(list(members)))
+    private_api.foreach_copy((joined := view.empty()).unbind(), members)
+    return joined
