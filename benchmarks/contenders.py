@@ -1,6 +1,8 @@
 """Trains every workload in one way, and prints rows per second.
 
 python -m benchmarks.contenders ours|loop|ddp N [channels_last|built_in]
+
+`threads` in place of `ours` takes whole batches on N math threads.
 """
 
 import json
@@ -18,7 +20,7 @@ import torch.distributed
 import torch.multiprocessing
 from torch import nn
 
-from benchmarks.workloads import BATCH, EPOCHS, SGD, WORKLOADS, Workload
+from benchmarks.workloads import BATCH, EPOCHS, SGD, WORKLOADS, Workload, resnet
 
 
 class Trained(NamedTuple):
@@ -55,6 +57,7 @@ def ours(
     shards: int = 2,
     gpus: list[int] | None = None,
     built_in: bool = False,
+    math_threads: int = 1,
 ) -> Trained:
     from parallel_trainer.interface.events import Event, Message
 
@@ -62,7 +65,7 @@ def ours(
     document = {
         "model": f"benchmarks.workloads:{workload.build.__name__}",
         "split": {"column": "fold"},
-        "train": {"epochs": epochs, "batch_size": BATCH, "shard_size": BATCH // shards},
+        "train": {"epochs": epochs, "batch_size": BATCH, "shard_size": BATCH // shards, "math_threads": math_threads},
         "evaluation": {"every": epochs + 1},
         "optimizer": {"name": "sgd", **SGD},
     }
@@ -109,7 +112,11 @@ def loop(workload: Workload, rank: int = 0, ranks: int = 1, *, channels_last: bo
 def report(train: Callable[[Workload], Trained], *, quiet: bool = False, only: str = "") -> None:
     figures = {}
     for name, workload in WORKLOADS.items():
-        if {"channels_last": len(workload.shape) == 3, "built_in": workload.hidden}.get(only, True):
+        if {
+            "channels_last": len(workload.shape) == 3,
+            "built_in": workload.hidden,
+            "resnet": workload.build is resnet,
+        }.get(only, True):
             ends, figures[f"{name}: accuracy"] = train(workload)
             figures[name] = workload.rows * (EPOCHS - 1) / (ends[-1] - ends[0])
     if not quiet:
@@ -127,6 +134,8 @@ if __name__ == "__main__":
     way, count, only = sys.argv[1], int(sys.argv[2]), "".join(sys.argv[3:])
     if way == "ours":
         report(lambda workload: ours(workload, count, built_in=bool(only)), only=only)
+    elif way == "threads":
+        report(lambda workload: ours(workload, 1, shards=1, math_threads=count), only="resnet")
     elif way == "loop":
         torch.set_num_threads(count)
         report(lambda workload: loop(workload, channels_last=bool(only)), only=only)

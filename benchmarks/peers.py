@@ -15,12 +15,16 @@ class Work(NamedTuple):
     rates: tuple[float, ...]
     epochs: int
     batch: int
+    model: str  # in `workloads`
 
 
+_RATES = (3e-4, 5e-4, 1e-3, 2e-3, 3e-3)
 WORKS = {
-    "digits": Work(5, (1e-3,), 40, 32),
-    "digits grid": Work(10, (3e-4, 5e-4, 1e-3, 2e-3, 3e-3), 40, 32),
-    "mnist": Work(5, (1e-3,), 4, 64),
+    "digits": Work(5, (1e-3,), 40, 32, "dropout_mlp"),
+    "digits grid": Work(10, _RATES, 40, 32, "dropout_mlp"),
+    "custom forward": Work(10, _RATES, 40, 32, "Residual"),
+    "BatchNorm and embeddings": Work(10, _RATES, 40, 32, "Tabular"),
+    "mnist": Work(5, (1e-3,), 4, 64, "cnn"),
 }
 
 
@@ -37,19 +41,17 @@ def standardised(x: np.ndarray, train: np.ndarray) -> np.ndarray:
     return (x - x[train].mean()) / x[train].std()
 
 
-def build(images: bool) -> Any:
-    from torch import nn
+def build(work: Work) -> Any:
+    from benchmarks import workloads
 
-    from benchmarks.workloads import cnn
-
-    return cnn() if images else nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Dropout(0.2), nn.Linear(64, 10))
+    return getattr(workloads, work.model)()
 
 
 def plain_fit(x: np.ndarray, y: np.ndarray, split: Any, lr: float, work: Work, threads: int) -> float:
     import torch
 
     torch.set_num_threads(threads)
-    inputs, targets, model = torch.from_numpy(standardised(x, split[0])), torch.from_numpy(y), build(x.ndim > 2)
+    inputs, targets, model = torch.from_numpy(standardised(x, split[0])), torch.from_numpy(y), build(work)
     train, held_out = map(torch.from_numpy, split)
     optimizer = torch.optim.Adam(model.parameters(), lr, fused=True)
     for _ in range(work.epochs):
@@ -76,7 +78,7 @@ def lightning_fit(x: np.ndarray, y: np.ndarray, split: Any, lr: float, work: Wor
     class Module(lightning.LightningModule):
         def __init__(self) -> None:
             super().__init__()
-            self.model = build(x.ndim > 2)
+            self.model = build(work)
 
         def training_step(self, batch: Any) -> torch.Tensor:
             return torch.nn.functional.cross_entropy(self.model(batch[0]), batch[1])
@@ -110,7 +112,7 @@ def run(way: str, work: Work, path: str | None) -> float:
         options = {"optimizer": torch.optim.Adam, "optimizer__fused": True, "train_split": None, "callbacks": "disable"}
         options |= {"max_epochs": work.epochs, "batch_size": work.batch, "iterator_train__shuffle": True}
         nets = (
-            skorch.NeuralNetClassifier(build(x.ndim > 2), criterion=torch.nn.CrossEntropyLoss, lr=lr, **options)
+            skorch.NeuralNetClassifier(build(work), criterion=torch.nn.CrossEntropyLoss, lr=lr, **options)
             for lr in work.rates
         )
         scaled = standardised(x, splits[0][0])

@@ -16,14 +16,15 @@ from benchmarks.peers import WORKS
 
 PEERS = ("loop", "joblib", "skorch", "lightning")
 _OUT_OF_THE_RACE = 1.5  # times the fastest peer's first run; such a peer is not run again
+_BUILT_IN = {"name": "mlp", "args": {"hidden": [64], "dropout": 0.2}}  # the same network as `dropout_mlp`
 _MOST_BEHIND = 0.015  # in accuracy
 
 
-def config_of(name: str, scratch: Path, mnist: str | None) -> Path:
+def config_of(name: str, scratch: Path, mnist: str | None, *, built_in: bool = False) -> Path:
     work = WORKS[name]
     config = {
         "data": {"path": "builtin:digits", "normalize": "standard"},
-        "model": {"name": "mlp", "args": {"hidden": [64], "dropout": 0.2}},
+        "model": _BUILT_IN if built_in else f"benchmarks.workloads:{work.model}",
         "split": {"folds": work.folds},
         "train": {"epochs": work.epochs, "batch_size": work.batch},
         "evaluation": {"every": work.epochs},  # as the peers do
@@ -32,10 +33,11 @@ def config_of(name: str, scratch: Path, mnist: str | None) -> Path:
     }
     if mnist:
         np.savez(scratch / "mnist.npz", x=np.load(mnist)["x"][:, None], y=np.load(mnist)["y"])
-        config["data"]["path"], config["model"] = "mnist.npz", "benchmarks.workloads:cnn"
+        config["data"]["path"] = "mnist.npz"
         config["train"]["shard_size"] = work.batch // 2  # so that both workers can join the last fold
-    (scratch / "sweep.yaml").write_text(json.dumps(config))
-    return scratch / "sweep.yaml"
+    path = scratch / ("built-in.yaml" if built_in else "sweep.yaml")
+    path.write_text(json.dumps(config))
+    return path
 
 
 def ours(config: Path) -> Figures:
@@ -53,11 +55,13 @@ def race(name: str, scratch: Path, repeats: int) -> list[str]:
     ways = [*PEERS, *["sklearn"] * (name == "digits grid")]
     runners = {way: functools.partial(peer, way, name, scratch, mnist) for way in ways}
     runners["ours"] = functools.partial(ours, config_of(name, scratch, mnist))
+    if WORKS[name].model == "dropout_mlp":
+        runners["mlp"] = functools.partial(ours, config_of(name, scratch, mnist, built_in=True))
     samples = {way: [runner()] for way, runner in runners.items()}
     limit = _OUT_OF_THE_RACE * min(samples[way][0]["seconds"] for way in PEERS)
     for _ in range(repeats - 1):
         for way, runner in runners.items():
-            if way == "ours" or samples[way][0]["seconds"] <= limit:
+            if way in ("ours", "mlp") or samples[way][0]["seconds"] <= limit:
                 samples[way].append(runner())
     seconds, accuracy = (
         {way: statistics.median(s[key] for s in samples[way]) for way in samples} for key in samples["ours"][0]
@@ -66,13 +70,25 @@ def race(name: str, scratch: Path, repeats: int) -> list[str]:
         raise SystemExit(f"{name}: the accuracies differ, so the work was not the same: {accuracy}")
     cells = [
         f"{seconds[way]:.1f} s{'*' * (len(samples[way]) < repeats)}, {accuracy[way]:.1%}" if way in samples else ""
-        for way in (*PEERS, "sklearn", "ours")
+        for way in (*PEERS, "sklearn", "ours", "mlp")
     ]
-    return [name, *cells, f"{min(seconds[way] for way in PEERS) / seconds['ours']:.2f}"]
+    best = min(seconds[way] for way in PEERS)
+    as_mlp = f" ({best / seconds['mlp']:.2f} as `mlp`)" if "mlp" in seconds else ""
+    return [name, *cells, f"{best / seconds['ours']:.2f}{as_mlp}"]
 
 
 def run(scratch: Path, repeats: int) -> None:
     names = [name for name in WORKS if name != "mnist" or "MNIST" in os.environ]
-    header = ["Time, accuracy", "Loop", "joblib", "skorch", "Lightning", "MLPClassifier", "Ours", "Speed-up"]
+    header = [
+        "Time, accuracy",
+        "Loop",
+        "joblib",
+        "skorch",
+        "Lightning",
+        "MLPClassifier",
+        "Ours",
+        "As `mlp`",
+        "Speed-up",
+    ]
     print_table(header, (race(name, scratch, repeats) for name in names))
     print("\n* one run: too far behind to be the fastest peer")

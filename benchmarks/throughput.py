@@ -11,6 +11,7 @@ PEERS = {"Loop, 1 thread": ("loop", 1), "Loop, 2 threads": ("loop", 2), "DDP, 2"
 RELAID = {f"{name}, channels last": (*way, "channels_last") for name, way in list(PEERS.items())[1:]}
 OURS = "Ours, 2 workers"
 BUILT_IN = {"mlp": ("ours", 2, "built_in")}
+THREADS = {"math_threads": ("threads", 2)}
 
 _MOST_BEHIND = 0.15  # in accuracy, on 128 rows after a few dozen steps
 
@@ -22,7 +23,7 @@ def run(scratch: Path, repeats: int) -> None:
 
     ways = {**PEERS, OURS: ("ours", 2)}
     medians = in_turn(
-        {name: functools.partial(rates, *way) for name, way in (ways | RELAID | BUILT_IN).items()}, repeats
+        {name: functools.partial(rates, *way) for name, way in (ways | RELAID | BUILT_IN | THREADS).items()}, repeats
     )
     ratios, written_out, rows = [], [], []
     for model in rates_only(medians[OURS]):
@@ -44,3 +45,7 @@ def run(scratch: Path, repeats: int) -> None:
     print_table(["Rows per second", *ways, "Ours / best peer", "/ best with channels last", "Accuracies"], rows)
     print(f"\nGeometric mean of the ratios: {statistics.geometric_mean(ratios):.2f}")
     print(f"With the built-in mlp for the first two: {statistics.geometric_mean(written_out):.2f}")
+    for model, rate in rates_only(medians["math_threads"]).items():
+        loop, relaid = (medians[f"Loop, 2 threads{layout}"][model] for layout in ("", ", channels last"))
+        print(f"{model} with whole batches on math_threads: 2, against the loop on 2 threads: {rate / loop:.2f}")
+        print(f"Against that loop with channels last: {rate / relaid:.2f}")

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
+from torch.nn import functional
 
 BATCH = 128
 EPOCHS = 4  # the first warms up, and is not timed
@@ -17,6 +18,35 @@ def small_mlp() -> nn.Module:
 
 def large_mlp() -> nn.Module:
     return nn.Sequential(nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 256), nn.ReLU(), nn.Linear(256, 10))
+
+
+def dropout_mlp() -> nn.Module:
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 64), nn.ReLU(), nn.Dropout(0.2), nn.Linear(64, 10))
+
+
+class Residual(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.first, self.norm, self.second = nn.Linear(64, 64), nn.LayerNorm(64), nn.Linear(64, 64)
+        self.dropout, self.head = nn.Dropout(0.1), nn.Linear(64, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        hidden = functional.gelu(self.first(x.flatten(1)))
+        return self.head(hidden + self.dropout(self.second(self.norm(hidden))))
+
+
+class Tabular(nn.Module):
+    """The levels of two central pixels serve as categories."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tables = nn.ModuleList(nn.Embedding(16, 4) for _ in range(2))
+        self.body = nn.Sequential(nn.Linear(72, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Dropout(0.1), nn.Linear(64, 10))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.flatten(1)
+        codes = (4 * x[:, 27:29] + 4).long()
+        return self.body(torch.cat([x, *(table(codes[:, at]) for at, table in enumerate(self.tables))], dim=1))
 
 
 def cnn() -> nn.Module:

@@ -14,6 +14,9 @@ PINNED = {
     "MKL_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "VECLIB_MAXIMUM_THREADS": "1",
+    "OMP_DYNAMIC": "FALSE",  # these three would give train.math_threads fewer threads than it asks for
+    "MKL_DYNAMIC": "FALSE",
+    "OMP_THREAD_LIMIT": "1024",
     "PYTHONHASHSEED": "0",
 }
 

@@ -3,10 +3,10 @@
 import os
 import signal
 from collections.abc import Collection
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from parallel_trainer.audit.probe import Probe
 from parallel_trainer.audit.trace import Address, Paused, Trace, TracingEngine, digest
@@ -23,6 +23,7 @@ from parallel_trainer.experiment.identity import experiment_hash, identity_of
 from parallel_trainer.experiment.prepare import check_fold, prepare
 from parallel_trainer.interface.events import Message, Notice
 from parallel_trainer.interface.requests import TrainRequest
+from parallel_trainer.interface.results import FoldResult
 from parallel_trainer.processes.channel import Channel
 from parallel_trainer.processes.fork_server import ForkServer
 from parallel_trainer.processes.signals import StopRequest
@@ -31,7 +32,12 @@ from parallel_trainer.runs.folder import RunFolder
 from parallel_trainer.training.evaluation.evaluate import score
 from parallel_trainer.training.fingerprint import fingerprint
 from parallel_trainer.training.protocol import Subset
+from parallel_trainer.training.replay.record import about_the_model
+from parallel_trainer.training.stacks.eligibility import why_alone
+from parallel_trainer.training.stacks.forming import form_stacks
+from parallel_trainer.training.stacks.provider import CannotStack, Member
 
+_COMPANIONS = 3  # other folds in the stack
 _EVALUATED_ROWS = 1024  # at the end of a bounded run
 
 
@@ -49,6 +55,7 @@ class Segment(NamedTuple):
     workers: int
     kill_after: int | None = None
     stop_after: int | None = None
+    way: Literal["eager", "replayed", "stacked"] = "eager"
 
 
 @dataclass
@@ -59,6 +66,7 @@ class ScenarioResult:
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     error: TrainerError | None = None
+    obstacle: str | None = None  # to replaying or stacking
 
 
 def run_scenario(
@@ -101,6 +109,7 @@ def _train(context: Context, segment: Segment, folder: Path, detailed: bool, res
 
     def before_round(steps: int) -> None:
         nonlocal to_kill
+        steps = _steps_taken(run) if segment.way == "stacked" else steps
         if any(limit is not None and steps >= limit for limit in (segment.stop_after, context.most_steps)):
             raise Paused
         if to_kill is not None and steps >= to_kill and (pids := engine.worker_pids()):
@@ -117,25 +126,72 @@ def _train(context: Context, segment: Segment, folder: Path, detailed: bool, res
         plan.folder.fold(*job),
         max_useful_workers(plan, job),
     )
+    fold = replace(fold, records="at once" if segment.way == "replayed" else "never")
     host = LocalHost(segment.workers, StopRequest(), emit, context.gpus.for_workers(segment.workers))
     with ExitStack() as stack:
         stack.enter_context(files.locked())
         fork_server = stack.enter_context(closing(ForkServer(plan)))
         engine = stack.enter_context(LocalEngine(fold, host, fork_server, isolate=to_kill is not None))
         tracing = TracingEngine(engine, trace, before_round, detailed)
+        run = stack.enter_context(closing(FoldRun(plan, fold, engine.flat_model, tracing, host)))
         try:
-            finished = stack.enter_context(closing(FoldRun(plan, fold, engine.flat_model, tracing, host))).run()
+            finished = _run_stacked(plan, run, host, context.most_steps) if segment.way == "stacked" else run.run()
             trace.fingerprint, result.complete = finished.fingerprint, True
             figures = [finished.metrics, finished.test_metrics]
+        except CannotStack as refusal:
+            result.obstacle = about_the_model(str(refusal))
+            return
         except Paused:
             if segment.stop_after is not None:
                 return
-            scored = score(fold, tracing, Subset.HELD_OUT, fold.rows.held_out[:_EVALUATED_ROWS], trace.calls[-1].epoch)
+            epoch = run.state.progress.epoch + bool(run.state.progress.batch)
+            scored = score(fold, tracing, Subset.HELD_OUT, fold.rows.held_out[:_EVALUATED_ROWS], epoch)
             trace.fingerprint = fingerprint(engine.flat_model.state_dict(), scored and scored.outputs)
             figures = [scored.figures if scored else None]
+        if segment.way == "replayed" and (obstacle := engine.why_not_replayed):
+            result.obstacle = about_the_model(obstacle)
     saved = read_checkpoint(Checkpoints(files.path).newest)
     trace.ending = {
         "data": experiment_hash(identity_of(experiment)),
         "update": digest(saved and saved[0]),
         "metrics": digest([figures, [line | {"seconds": None} for line in files.history()]]),
     }
+
+
+def _run_stacked(plan: Plan, run: FoldRun, host: LocalHost, most_steps: int | None) -> FoldResult:
+    """Train the fold as the last member of a stack. Raises `CannotStack`."""
+    fold = run.fold
+    if reason := "stacks are for CPUs" if host.gpus else why_alone(fold.trial):
+        raise CannotStack(reason)
+    others = [other for other in plan.experiment.splits.folds if other != fold.id][:_COMPANIONS]
+    with ExitStack() as opened:
+        runs = []
+        for other in others:
+            opened.enter_context(plan.folder.fold(fold.trial.number, other).locked())
+            own = plan.experiment.fold(fold.trial.number, other)
+            engine = opened.enter_context(LocalEngine(own, host, None))
+            runs.append(opened.enter_context(closing(FoldRun(plan, own, engine.flat_model, engine, host))))
+        members = {each: Member(each.fold, each.state) for each in (*runs, run)}
+        for each in members:
+            each.start()
+        stacks, reason = form_stacks(list(members.values()))
+        try:
+            while not run.is_trained:
+                if not (stack := next((own for own in stacks if members[run] in own.members), None)):
+                    reasons = [*(own.refusal for own in stacks), reason, "no other fold has its shape"]
+                    raise CannotStack(next(filter(None, reasons)))
+                left = None if most_steps is None else most_steps - _steps_taken(run) + run.state.progress.batch
+                stack.train_epoch(list(members.values()), host.check, until_batch=left)
+                run.train_epoch(stacked_seconds=0)
+                for companion in runs:
+                    with suppress(TrainingError):  # it is not the fold in question
+                        companion.train_epoch(stacked_seconds=0)
+        except Paused:
+            run.save()
+            raise
+    return run.finish()
+
+
+def _steps_taken(run: FoldRun) -> int:
+    """Those of epochs that were rolled back too."""
+    return len(run.state.progress.history) * run.fold.batches_per_epoch + run.state.progress.batch

@@ -7,12 +7,14 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from parallel_trainer.audit.diagnosis import agree, find_cause, first_call
 from parallel_trainer.audit.findings import Cause, Scenario, Verification
 from parallel_trainer.audit.probe import ProbeLog
 from parallel_trainer.audit.scenario import Context, ScenarioResult, Segment, run_scenario
 from parallel_trainer.audit.trace import Address
+from parallel_trainer.environment import EAGER
 from parallel_trainer.execution.resources import local_resources
 from parallel_trainer.interface.events import Emit, Notice
 from parallel_trainer.interface.requests import TrainRequest
@@ -54,6 +56,8 @@ def verify_experiment(request: TrainRequest, counts: Sequence[int], full: bool, 
             name, segments, result = min(failed, key=lambda entry: first_call(reference.trace, entry[2].trace))
             emit(Notice(f'Training "{name}" and the first scenario again, to look inside their shards.'))
             cause = scenarios.investigate(request, name, (first, segments), (reference, result))
+        else:
+            cause = scenarios.add_faster("replayed", reference) or scenarios.add_faster("stacked", reference)
     fold, steps = (request.folds or [1])[0], reference.trace.steps
     return Verification(request.trials[0], fold, steps, reference.complete, scenarios.scenarios, cause, warnings)
 
@@ -89,6 +93,23 @@ class _Scenarios:
         seconds, error = round(time.monotonic() - started, 2), str(result.error) if result.error else None
         self.scenarios.append(Scenario(name, agrees, result.trace.fingerprint, seconds, error))
         return result
+
+    def add_faster(self, way: Literal["replayed", "stacked"], reference: ScenarioResult) -> Cause | None:
+        """Compare a way that `train` and `sweep` take by themselves with the eager code, or say why they do not."""
+        name, started = f"1 worker, {way}", time.monotonic()
+        result = self._run([Segment(1, way=way)])[0]
+        if result.obstacle is not None:
+            self._emit(Notice(f"Not {way}: {result.obstacle}."))
+            return None
+        # A stack's rounds pass no engine, so it is judged by all that it leaves.
+        trace = replace(result.trace, calls=reference.trace.calls) if way == "stacked" else result.trace
+        agrees = result.error is None and agree(reference.trace, trace)
+        seconds, error = round(time.monotonic() - started, 2), str(result.error) if result.error else None
+        self.scenarios.append(Scenario(name, agrees, trace.fingerprint, seconds, error))
+        cure = f"Set {EAGER}=1, which trains with the model's own code alone, and report this model as a bug."
+        if error is not None:
+            return Cause(name, "failure", None, f"Training failed: {error}", cure)
+        return None if agrees else Cause(name, "gradient", None, f"The model has other bits when it is {way}", cure)
 
     def investigate(
         self,

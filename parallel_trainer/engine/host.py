@@ -14,6 +14,9 @@ class Host(Protocol):
     gpus: Sequence[str]
     """The device of each of those workers, or nothing on the CPU. The first is the coordinator's too."""
 
+    is_supervised: bool
+    """Whether another process takes the fold up if this one dies. Then this one may compute shards beside workers."""
+
     def check(self) -> None:
         """Called often, between shards and while waiting. Raises `Stopped` to abandon the round."""
 
@@ -25,6 +28,8 @@ class Host(Protocol):
 
 class LocalHost:
     """Hosts a fold in the process that the user started."""
+
+    is_supervised = False
 
     def __init__(self, workers: int, stop: StopRequest, emit: Emit, gpus: Sequence[str] = ()) -> None:
         self.workers = workers

@@ -1,5 +1,6 @@
 """A round in one process: the reference, and what `--debug` and a single worker use."""
 
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -16,18 +17,22 @@ class InlineEngine:
     def __init__(self, fold: Fold, flat_model: FlatModel, host: Host, clock: Clock) -> None:
         self.clock = clock
         self._vectors = Vectors(flat_model.layout, lambda number: torch.zeros_like(flat_model.weights))
-        self._runner = ShardRunner(fold, flat_model, self._vectors, lambda shard: host.check(), clock)
+        self.runner = ShardRunner(fold, flat_model, self._vectors, lambda shard: host.check(), clock)
 
     def gradients(self, round_: Round, upcoming: Round) -> list[GradientSum]:
-        self._runner.reader.expect(shard for batch in (*round_, *upcoming) for shard in batch)
+        shards, coming = ([shard for batch in batches for shard in batch] for batches in (round_, upcoming))
+        return [node for _, node in self.sums(shards, coming)]
+
+    def sums(self, shards: Sequence[Shard], upcoming: Sequence[Shard]) -> list[tuple[int, GradientSum]]:
+        self.runner.reader.expect(itertools.chain(shards, upcoming))
         self._vectors.release_all()
-        return [node for _, node in self._runner.sums([shard for batch in round_ for shard in batch])]
+        return self.runner.sums(shards)
 
     def evaluate(self, shards: Sequence[Shard]) -> list[Scored]:
-        return self._runner.evaluate(shards)
+        return self.runner.evaluate(shards)
 
     def close(self) -> None:
-        self._runner.reader.close()
+        self.runner.reader.close()
 
 
 def share(shards: Sequence[Shard], index: int, count: int) -> Sequence[Shard]:

@@ -1,4 +1,4 @@
-"""A fold on this machine: inline while it has one worker, and on processes from the round that it gets more."""
+"""A fold on this machine: inline while it uses one worker, and on processes in the rounds that use more."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -6,8 +6,11 @@ from typing import Self
 from parallel_trainer.engine.devices import build_flat_model
 from parallel_trainer.engine.host import Host
 from parallel_trainer.engine.inline import InlineEngine
+from parallel_trainer.engine.placement import Placement
 from parallel_trainer.engine.workers.coordinator import ProcessEngine
 from parallel_trainer.engine.workers.shared_memory import SharedFile
+from parallel_trainer.environment import ALL_WORKERS, is_set
+from parallel_trainer.interface.events import Notice
 from parallel_trainer.machine import usable_cpus
 from parallel_trainer.processes.fork_server import ForkServer
 from parallel_trainer.training.fold import Fold
@@ -29,6 +32,9 @@ class LocalEngine:
         self._processes = fork_server and ProcessEngine(
             fold, self.flat_model, self._weights, fork_server, host, self.clock
         )
+        takes_part = host.is_supervised and not (isolate or host.gpus or is_set(ALL_WORKERS))
+        self._own = self._inline if takes_part else None
+        self._placement = Placement(lambda text: host.emit(Notice(text))) if takes_part else None
 
     def __enter__(self) -> Self:
         return self
@@ -42,13 +48,20 @@ class LocalEngine:
 
     def gradients(self, round_: Round, upcoming: Round) -> list[GradientSum]:
         self.flat_model.layout.blocks.threads = min(self._host.workers, self._cpus)
-        return self._current().gradients(round_, upcoming)
+        workers = self._placement.workers(self._host.workers) if self._placement else self._host.workers
+        if self._processes and (self._isolate or workers > 1):
+            return self._processes.gradients(round_, upcoming, workers, self._own)
+        return self._inline.gradients(round_, upcoming)
 
     def evaluate(self, shards: Sequence[Shard]) -> list[Scored]:
-        return self._current().evaluate(shards)
+        if self._processes and (self._isolate or self._host.workers > 1):
+            return self._processes.evaluate(shards, self._host.workers, self._own)
+        return self._inline.evaluate(shards)
+
+    @property
+    def why_not_replayed(self) -> str | None:
+        """Of the shards that this process has computed."""
+        return self._inline.runner.why_not_replayed
 
     def worker_pids(self) -> list[int]:
         return self._processes.pids() if self._processes else []
-
-    def _current(self) -> InlineEngine | ProcessEngine:
-        return self._processes if self._processes and (self._isolate or self._host.workers > 1) else self._inline

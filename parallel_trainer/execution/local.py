@@ -5,12 +5,14 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 from parallel_trainer.engine.host import LocalHost
+from parallel_trainer.environment import ALL_WORKERS, is_set
 from parallel_trainer.execution.jobs import train_group
 from parallel_trainer.execution.plan import Job, Outcome, Plan
 from parallel_trainer.execution.pool import Pool
 from parallel_trainer.execution.resources import Resources
 from parallel_trainer.execution.stacking import group_jobs
 from parallel_trainer.interface.events import Emit, Notice
+from parallel_trainer.machine import usable_cpus
 from parallel_trainer.processes.fork_server import ForkServer
 from parallel_trainer.processes.signals import StopRequest
 from parallel_trainer.text import counted
@@ -30,7 +32,16 @@ class LocalExecutor:
         useful = {job: 1 if gpus.exclusive and not ranks else max_useful_workers(plan, job) for job in jobs}
         if ranks is not None:
             ranks.send_objects(dict.fromkeys(ranks.others, plan.folder.path.absolute()))
-        workers = self._count_workers(plan, list(useful.values()))
+        workers, note = self._count_workers(plan, list(useful.values()))
+        # A fold that could use several workers is supervised, so that its coordinator may compute too.
+        is_supervised = workers > 1 and not (gpus.devices or is_set(ALL_WORKERS))
+        threads, cores = max(plan.trials[job.trial].config.train.math_threads for job in jobs), usable_cpus()
+        if is_supervised and (most := max(1, cores // threads)) < workers:
+            each = f", and train.math_threads gives each worker {threads}" * (threads > 1)
+            offered, workers = gpus.workers(self.threads), most
+            note = f"Using {most} of {offered} workers: this process may use {counted(cores, 'core')}{each}."
+        if note is not None:
+            self.emit(Notice(note))
         host = LocalHost(workers, StopRequest(), self.emit, gpus.for_workers(workers))
         with ExitStack() as stack:
             if not plan.debug:
@@ -39,15 +50,15 @@ class LocalExecutor:
             groups, line = group_jobs(plan, jobs, workers, obstacle)
             if len(jobs) > 1:
                 self.emit(Notice(line))
-            fork_server = stack.enter_context(closing(ForkServer(plan))) if workers > 1 else None
-            if fork_server is not None and len(jobs) > 1:
+            fork_server = stack.enter_context(closing(ForkServer(plan))) if workers > 1 or is_supervised else None
+            if fork_server is not None and (len(jobs) > 1 or is_supervised):
                 yield from Pool(plan, {g: useful[g[0]] if len(g) == 1 else 1 for g in groups}, fork_server, host).run()
             else:
                 for group in groups:
                     yield from train_group(plan, group, host, fork_server, ranks=ranks)
 
-    def _count_workers(self, plan: Plan, useful: list[int]) -> int:
-        """Return the number of workers to start here, and say why if it is not the number asked for."""
+    def _count_workers(self, plan: Plan, useful: list[int]) -> tuple[int, str | None]:
+        """Return the number of workers to start here, and why, if it is not the number asked for."""
         if (ranks := self.resources.ranks) is not None:
             if (self.threads or 1) > 1:
                 text = "Under torchrun each rank is one worker, whatever --threads is. Raise --nproc-per-node for more."
@@ -61,15 +72,12 @@ class LocalExecutor:
                     f"Using {most} of {offered} workers: the GPUs are in exclusive mode, so each takes one process "
                     "and a fold takes one GPU. To spread a fold over several, use torchrun."
                 )
-                self.emit(Notice(text))
-                return most
-        if used < offered:
-            text = (
-                f"Using {used} of {offered} {noun}: a round has {counted(max(useful), 'shard')}. "
-                "A smaller train.shard_size or a larger train.batches_per_round would feed more."
-            )
-            self.emit(Notice(text))
-        return 1 if ranks else used
+                return most, text
+        text = (
+            f"Using {used} of {offered} {noun}: a round has {counted(max(useful), 'shard')}. "
+            "A smaller train.shard_size or a larger train.batches_per_round would feed more."
+        )
+        return 1 if ranks else used, text if used < offered else None
 
 
 def max_useful_workers(plan: Plan, job: Job) -> int:

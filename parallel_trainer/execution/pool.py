@@ -1,11 +1,12 @@
-"""Several folds through one pool of workers.
+"""Folds through one pool of workers.
 
     supervisor ── job, number of workers ──▶ runner 1 (trains a whole fold or stack, with no barrier)
                ◀── events, outcome ──────────┘
                ── more workers ────────────▶ runner 2 ──▶ worker, worker, …
 
 While folds outnumber workers, each runner computes its own shards. When a runner has no fold left to take, it
-leaves, and its slot goes to a fold that is still running, whose runner then coordinates workers of its own.
+leaves, and its slot goes to a fold that is still running, whose runner then coordinates workers of its own. On CPUs
+it is one of them, so a single fold comes here too.
 A runner that dies is replaced, and its fold goes on from its last checkpoint. On GPUs, each worker slot
 belongs to one of them, so that folds are spread over all.
 """
@@ -192,6 +193,8 @@ def _send(runner: _Runner, message: Any) -> None:
 
 
 class _RunnerHost:
+    is_supervised = True
+
     def __init__(self, channel: Channel, allocation: _Allocation) -> None:
         self.workers, self.gpus = allocation
         self._channel = channel

@@ -1,7 +1,6 @@
 """Decides which of a sweep's folds train together, and says so."""
 
 import math
-import re
 from collections.abc import Hashable, Sequence
 
 from parallel_trainer.engine.devices import build_flat_model
@@ -10,6 +9,7 @@ from parallel_trainer.execution.plan import Group, Job, Plan
 from parallel_trainer.processes.forked_call import call_in_fork
 from parallel_trainer.text import counted
 from parallel_trainer.training.model.flat_model import private_memory
+from parallel_trainer.training.replay.record import about_the_model
 from parallel_trainer.training.stacks.eligibility import has_manual_backward, stack_key, why_alone
 from parallel_trainer.training.stacks.forming import provider_for
 from parallel_trainer.training.stacks.provider import CannotStack, Member
@@ -61,8 +61,3 @@ def _try_model(plan: Plan, job: Job) -> str | None:
     timeout_seconds = trial.config.workers.timeout_seconds
     reason = attempt() if has_manual_backward(trial) else call_in_fork(attempt, timeout_seconds)
     return "a trial of the model failed" if reason is None else reason or None
-
-
-def about_the_model(reason: str) -> str:
-    """A reason that begins with "it" or "its" speaks of the model and the loss."""
-    return re.sub("^(its?)\\b", lambda found: "the model" + "'s" * (found[1] == "its"), reason)

@@ -74,6 +74,6 @@ def test_a_damaged_shorter_result_names_a_cure_that_works(lab, short):
     (short.run / "trial-1/fold-1/epochs-2/weights.safetensors").write_bytes(b"cut")
     cure = "sweep all folds to that many epochs"
     assert cure in lab.sweep(out="run").stderr
-    assert cure in lab.command("predict", "run", "data.npz", "--trial", 1, status=2).stderr
+    assert cure in lab.command("predict", "run", "data.npz", "--trial", 1, "--output", "p.csv", status=2).stderr
     lab.sweep(out="run", settings=LONGER)
     assert predicted(lab, "run")

@@ -8,21 +8,21 @@
     adds the rest ◀──── shared memory k ◀───── (the gradients themselves)
 
 The wait is the barrier. Workers only read the weights, so when one dies or hangs, a new one is simply sent the
-same shards. The coordinator owns every shared block, and computes no shard. On GPUs, CUDA IPC takes the
-place of shared memory for the weights and the gradients.
+same shards. The coordinator owns every shared block, and computes shards only if it is supervised itself. On GPUs,
+CUDA IPC takes the place of shared memory for the weights and the gradients.
 """
 
 import functools
 import select
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from parallel_trainer.engine import messages
 from parallel_trainer.engine.host import Host
-from parallel_trainer.engine.inline import share
+from parallel_trainer.engine.inline import InlineEngine, share
 from parallel_trainer.engine.workers import worker
 from parallel_trainer.engine.workers.cuda_ipc import DeviceMemory, HandleRequest, IpcBuffers
 from parallel_trainer.engine.workers.shared_memory import SharedFile, WorkerBuffers
@@ -36,6 +36,8 @@ from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.protocol import Clock, Round, Scored, Shard
 from parallel_trainer.training.reduction.gradient_sum import GradientSum, add_sums
 from parallel_trainer.training.reduction.tree import add_siblings
+
+_Compute = Callable[[Sequence[Shard], Sequence[Shard]], list[Any]]
 
 
 @dataclass(eq=False)
@@ -66,24 +68,31 @@ class ProcessEngine:
         self._reads_ahead = fold.trial.source.slow
         self._init = messages.WorkerInit.of(fold, flat_model)
         self._on_gpus = DeviceMemory(flat_model, host.gpus[0]) if host.gpus else None
-        self._cpus = usable_cpus()
+        self._cpus, self._math_threads = usable_cpus(), fold.config.train.math_threads
         self._slots: list[_WorkerSlot] = []
         self._poller = select.poll()
         self._by_descriptor: dict[int, _WorkerSlot] = {}
         self._retries = Retries(SHARD_TRIES)
 
-    def gradients(self, round_: Round, upcoming: Round) -> list[GradientSum]:
+    def gradients(self, round_: Round, upcoming: Round, workers: int, own: InlineEngine | None) -> list[GradientSum]:
+        """With `own`, this process is the first of the workers."""
         coming = [shard for batch in upcoming for shard in batch] if self._reads_ahead else []
         nodes: dict[int, list[GradientSum]] = {batch[0].batch: [] for batch in round_}
-        for slot in self._compute([shard for batch in round_ for shard in batch], coming):
+        first, slots = self._compute(
+            [shard for batch in round_ for shard in batch], coming, workers, own.sums if own else None
+        )
+        for batch, node in first:
+            nodes[batch].append(node)
+        for slot in slots:
             for batch, packed in slot.results:
                 nodes[batch].append(node := messages.unpack_sum(packed, (slot.ipc or slot.buffers).vectors))
                 if self._on_gpus and slot.ipc:
                     self._on_gpus.gather(node, slot.ipc.device)
         return [add_siblings(nodes[batch[0].batch], len(batch), self._add)[0] for batch in round_]
 
-    def evaluate(self, shards: Sequence[Shard]) -> list[Scored]:
-        return [scored for slot in self._compute(shards, []) for scored in slot.results]
+    def evaluate(self, shards: Sequence[Shard], workers: int, own: InlineEngine | None) -> list[Scored]:
+        first, slots = self._compute(shards, [], workers, (lambda run, _: own.evaluate(run)) if own else None)
+        return [*first, *(scored for slot in slots for scored in slot.results)]
 
     def pids(self) -> list[int]:
         return [slot.child.pid for slot in self._slots if slot.child]
@@ -94,27 +103,28 @@ class ProcessEngine:
             slot.buffers.file.close()
         self._slots = []
 
-    def _compute(self, shards: Sequence[Shard], upcoming: Sequence[Shard]) -> list[_WorkerSlot]:
-        """Assign the shards in neighbouring runs, and return once every run is in."""
-        started = time.perf_counter()
-        count = min(self._host.workers, len(shards))
-        while len(self._slots) < count:
+    def _compute(
+        self, shards: Sequence[Shard], upcoming: Sequence[Shard], workers: int, here: _Compute | None
+    ) -> tuple[list[Any], list[_WorkerSlot]]:
+        """Assign the shards in neighbouring runs, the first to `here` if it is given. Return once every run is in."""
+        started, count, own = time.perf_counter(), min(workers, len(shards)), int(here is not None)
+        while len(self._slots) < count - own:
             buffers = WorkerBuffers(SharedFile(), self._layout)
             ipc = IpcBuffers(self._on_gpus, self._host.gpus[len(self._slots)]) if self._on_gpus else None
             self._slots.append(_WorkerSlot(len(self._slots) + 1, buffers, Watchdog(self._timeout_seconds), ipc))
         if self._on_gpus:
             self._on_gpus.publish()
-        slots, spin = self._slots[:count], len(self._slots) <= self._cpus
-        for index, slot in enumerate(slots):
-            slot.shards = share(shards, index, count)
-            slot.message = (
-                messages.pack_shards(slot.shards),
-                messages.pack_shards(share(upcoming, index, count)),
-                spin,
-            )
+        slots, spin = self._slots[: count - own], (len(self._slots) + own) * self._math_threads <= self._cpus
+        for index, slot in enumerate(slots, own):
+            slot.shards, coming = share(shards, index, count), share(upcoming, index, count)
+            slot.message = messages.pack_shards(slot.shards), messages.pack_shards(coming), spin
             self._send(slot)
-        pending, reading, busy = set(slots), 0.0, 0.0
+        read_before = self.clock.reading
+        first = here(share(shards, 0, count), share(upcoming, 0, count)) if here else []
+        pending, reading, busy = set(slots), self.clock.reading - read_before, own * (time.perf_counter() - started)
         while pending:
+            if own and spin and (child := next(iter(pending)).child):
+                child.channel.spin(worker.SPIN_SECONDS)
             events = self._poller.poll(TICK_SECONDS * 1000)
             if not events:
                 self._watch(pending)
@@ -122,9 +132,9 @@ class ProcessEngine:
                 slot.results, reading, busy = reply[0], reading + reply[1], busy + reply[2]
                 pending.remove(slot)
         self._retries.reset()
-        self.clock.reading += reading / count
+        self.clock.reading = read_before + reading / count
         self.clock.waiting += time.perf_counter() - started - busy / count
-        return slots
+        return first, slots
 
     def _send(self, slot: _WorkerSlot) -> None:
         slot.buffers.position[0] = WorkerBuffers.IDLE

@@ -18,7 +18,7 @@ from parallel_trainer.training.reduction.gradient_sum import Vectors
 from parallel_trainer.training.shard.runner import ShardRunner
 from parallel_trainer.transfers import synchronize
 
-_SPIN_SECONDS = 0.005
+SPIN_SECONDS = 0.005
 
 
 def serve(channel: Channel, fork_server: ForkServer) -> None:
@@ -34,7 +34,7 @@ def serve(channel: Channel, fork_server: ForkServer) -> None:
             reply = picklable_error(explain_gpu_error(error))
         channel.send(reply)
         if spin:
-            channel.spin(_SPIN_SECONDS)
+            channel.spin(SPIN_SECONDS)
 
 
 class _Worker:

@@ -138,7 +138,7 @@ class PythonState:
         self.description.append(kind.__qualname__)
         for name, held in self._contents(value, where):
             self.description.append(name)
-            named = isinstance(name, str) and isinstance(value, ModuleType)
+            named = isinstance(value, ModuleType) and "." not in where.rpartition(" ")[2]
             self._visit(held, f"{where}.{name}" if named else where)
 
     def _contents(self, value: Any, where: str) -> Iterator[tuple[Any, Any]]:
@@ -146,7 +146,9 @@ class PythonState:
         if isinstance(value, Tensor):
             yield from self._of_tensor(value, where)
         elif isinstance(value, ModuleType):
-            yield from ((name, self._slot(vars(value), name)) for name in self._named(vars(value)))
+            is_torch = value.__name__.partition(".")[0] == "torch"  # too large to walk whole for a getattr
+            names = sorted(self.code.names & vars(value).keys()) if is_torch else self._named(vars(value))
+            yield from ((name, self._slot(vars(value), name)) for name in names)
         elif isinstance(value, type):
             yield from self._of_class(value, where)
         elif isinstance(value, FunctionType):

@@ -1,5 +1,6 @@
 """A list of operator calls on numbered blocks of memory. Views are no steps: each use says how it sees its block."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -10,6 +11,11 @@ from torch import Tensor
 
 class NotRecordable(BaseException):
     """Says what prevents a record. It passes through the user's code, whose `except Exception` must not catch it."""
+
+
+def about_the_model(reason: str) -> str:
+    """Spell out a reason that begins with "it" or "its", which stand for the model with its loss."""
+    return re.sub(r"^its?\b", lambda found: "the model's" if found[0] == "its" else "the model", reason)
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,15 +20,25 @@ from parallel_trainer.training.replay.program import compile_record, name_of
 from parallel_trainer.training.replay.python_state import PythonState
 from parallel_trainer.training.replay.record import NotRecordable, Record, same_bits
 from parallel_trainer.training.replay.shard_record import ShardRecord, described, record_shard, roots_of
+from parallel_trainer.training.shard import hooks
 from parallel_trainer.training.shard.figures import Captured, Figures
 from parallel_trainer.training.shard.forward import Given, Pass
 
-MOST_WEIGHTS = 2**22  # past that, arithmetic outweighs Python
-
+_MOST_WEIGHTS = 2**22  # past that, arithmetic outweighs Python
 _CHECK_EVERY = 1024  # shards
 _MOST_RECORDS = 32
 _MOST_SHAPES = 4096
 _SAVED_SECONDS = 0.0005  # about what a replay saves. A shape is recorded once that would have paid for an eager pass
+
+
+def why_not_recorded(fold: Fold, flat_model: FlatModel) -> str | None:
+    if fold.records == "never" or hooks.active is not None:
+        return "eager code was asked for"
+    if not flat_model.weights.is_cpu:
+        return "records are for CPUs"
+    if fold.config.sequences:
+        return "sequences is set"
+    return f"it has more than {_MOST_WEIGHTS:,} weights" if flat_model.layout.size > _MOST_WEIGHTS else None
 
 
 class Checks:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from parallel_trainer import private_api
 from parallel_trainer.objectives import reading
+from parallel_trainer.objectives.losses import FromModel
 from parallel_trainer.objectives.terms import Term
 from parallel_trainer.training.model.batch_norm import LayerCall
 from parallel_trainer.training.model.flat_model import FlatModel
@@ -86,6 +87,8 @@ def record_shard(trial: Trial, flat_model: FlatModel, state: PythonState, given:
     drawn, noisy = torch.get_rng_state(), torch.empty_like(flat_model.weights)
     noisy.uniform_(0, _JITTER, generator=torch.Generator().manual_seed(0)).add_(flat_model.weights)
     tensors = described(given)[1]
+    if given.weights is not None and not isinstance(trial.loss, FromModel):
+        trial.loss_takes_weights  # noqa: B018  (the first look runs `inspect`, which is no part of a shard)
 
     def watched() -> list[Tensor]:
         with state.watching(), reading.recording():

@@ -20,7 +20,7 @@ from parallel_trainer.training.model.layer_rules import by_parameter
 from parallel_trainer.training.protocol import Clock, Scored, Shard, Subset
 from parallel_trainer.training.reduction.gradient_sum import Gradient, GradientSum, Vectors, add_sums
 from parallel_trainer.training.reduction.tree import add_siblings
-from parallel_trainer.training.replay.replayer import MOST_WEIGHTS, Replayer
+from parallel_trainer.training.replay.replayer import Replayer, why_not_recorded
 from parallel_trainer.training.shard import hooks
 from parallel_trainer.training.shard.bptt import reader_for, unroll
 from parallel_trainer.training.shard.figures import Captured, Figures
@@ -58,17 +58,32 @@ class ShardRunner:
 
     def sums(self, shards: Sequence[Shard]) -> list[tuple[int, GradientSum]]:
         """Compute a run of shards, which may span batches. Return its nodes of the tree, each with its batch."""
-        if self._reads_once and (nodes := self._sums_read_once(shards)) is not None:
-            return nodes
-        return self._added(shards, self._leaf)
+        try:
+            if self._reads_once and (nodes := self._sums_read_once(shards)) is not None:
+                return nodes
+            return self._added(shards, self._leaf)
+        finally:
+            _use_threads(1)
 
     def evaluate(self, shards: Sequence[Shard]) -> list[Scored]:
+        try:
+            return self._scores(shards)
+        finally:
+            _use_threads(1)
+
+    def _scores(self, shards: Sequence[Shard]) -> list[Scored]:
         """On a GPU, read them all after one wait; unless a user's metric, which may draw, must follow its shard."""
         if not self._reads_scores_once:
             return [self._figures.scored(shard, self._evaluate(shard)) for shard in shards]
         unread = [[self._figures.downloaded(done, outputs=True) for done in self._evaluate(shard)] for shard in shards]
         synchronize(self._device)
         return list(map(self._figures.scored, shards, unread))
+
+    @property
+    def why_not_replayed(self) -> str | None:
+        if self._single is not None:
+            return "the built-in mlp has a backward pass of its own"
+        return self._replayer.refusal if self._replayer else why_not_recorded(self._fold, self._flat_model)
 
     def given(self, shard: Shard) -> Given:
         """Begin a shard, and return what its forward pass is to be given."""
@@ -100,11 +115,9 @@ class ShardRunner:
         return self._figures.read(captured).with_gradients_of(gradients)
 
     def _new_replayer(self) -> Replayer | None:
-        fold, flat_model = self._fold, self._flat_model
-        may_record = fold.records != "never" and hooks.active is None and not fold.config.sequences
-        if may_record and flat_model.weights.is_cpu and flat_model.layout.size <= MOST_WEIGHTS:
-            return Replayer(fold, flat_model, self._vectors, self._figures)
-        return None
+        if why_not_recorded(self._fold, self._flat_model):
+            return None
+        return Replayer(self._fold, self._flat_model, self._vectors, self._figures)
 
     def _sums_read_once(self, shards: Sequence[Shard]) -> list[tuple[int, GradientSum]] | None:
         """Add the gradients as they come, and all else in the same tree after one wait for the GPU.
@@ -197,8 +210,7 @@ class ShardRunner:
                 self._replayer = self._new_replayer()
         flat_model.buffers.reset()
         flat_model.set_mode(training)
-        if torch.get_num_threads() != 1:
-            torch.set_num_threads(1)
+        _use_threads(fold.config.train.math_threads)
         if training:
             return fold.seed(Purpose.TRAINING, shard.epochs_run, shard.batch, shard.position)
         return fold.seed(Purpose.EVALUATION, shard.epoch, shard.subset, shard.position)
@@ -235,6 +247,12 @@ def set_epoch_hooks(fold: Fold, flat_model: FlatModel, epoch: int) -> None:
             set_epoch(epoch)
         flat_model.refuse_writes(versions, "set_epoch")
         flat_model.forget_mode()
+
+
+def _use_threads(count: int) -> None:
+    """Outside shards there is always one, since a sum's order follows their number."""
+    if torch.get_num_threads() != count:
+        torch.set_num_threads(count)
 
 
 def _counts(term: Term) -> bool:

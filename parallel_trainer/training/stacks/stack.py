@@ -41,7 +41,7 @@ class Stack:
         self._group = functools.lru_cache(4 * len(members))(self._new_group)
         self._gradient_views = functools.lru_cache(8)(self._views_of_gradients)
 
-    def train_epoch(self, members: Sequence[Member], check: Callable[[], None], most_steps: int | None = None) -> None:
+    def train_epoch(self, members: Sequence[Member], check: Callable[[], None], until_batch: int | None = None) -> None:
         """Take the steps left in the epoch of each of `members` that it has. `check` may raise between steps."""
         self.members = [
             m for m in members if m in self.members and not m.state.progress.is_trained(m.fold.config.train.epochs)
@@ -58,10 +58,10 @@ class Stack:
                 shuffles[key] = m.fold.batches.shuffled(m.epochs_run)
             orders[m] = shuffles[key] + self._first_row[m]
         waiting = self.members
-        while waiting := [m for m in waiting if m in self.members and _next_batches(m, most_steps)[1] > 0]:
-            size = _next_batches(waiting[0], most_steps)[0]
-            alike = [member for member in waiting if _next_batches(member, most_steps)[0] == size]
-            count = min(_BATCHES_AT_A_TIME, *(_next_batches(member, most_steps)[1] for member in alike))
+        while waiting := [m for m in waiting if m in self.members and _next_batches(m, until_batch)[1] > 0]:
+            size = _next_batches(waiting[0], until_batch)[0]
+            alike = [member for member in waiting if _next_batches(member, until_batch)[0] == size]
+            count = min(_BATCHES_AT_A_TIME, *(_next_batches(member, until_batch)[1] for member in alike))
             chunk = Chunk(alike, self._weights[: len(alike)], count, cuts(size, self._shard_size))
             try:
                 failed = self._advance(chunk, [orders[member] for member in alike])
@@ -169,14 +169,14 @@ def data_form(fold: Fold) -> Hashable:
     return tuple((path, tensor.shape, tensor.dtype) for path, tensor in leaves(_preprocessed(fold, 1)))
 
 
-def _next_batches(member: Member, most_steps: int | None) -> tuple[int, int]:
+def _next_batches(member: Member, until_batch: int | None) -> tuple[int, int]:
     """Return the size of a member's next batch, and how many of that size follow in a row."""
     edges, progress = member.fold.batches.cuts, member.state.progress
     if progress.batch >= len(edges) - 1:
         return 0, 0
     size = edges[progress.batch + 1] - edges[progress.batch]
     count = len(edges) - 1 - progress.batch - (edges[-1] - edges[-2] != size)
-    return size, count if most_steps is None else min(count, most_steps - progress.steps)
+    return size, count if until_batch is None else min(count, until_batch - progress.batch)
 
 
 def _rows(chunk: Chunk, orders: list[np.ndarray]) -> Tensor:

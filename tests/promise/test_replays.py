@@ -1,0 +1,214 @@
+"""Records of users' models: replayed or stacked, they give the eager bits; and what is more than operators is not."""
+
+import signal
+
+import pytest
+import torch
+
+from parallel_trainer.environment import EAGER
+from parallel_trainer.execution.local import LocalExecutor
+from parallel_trainer.training.replay import replayer
+from parallel_trainer.training.replay.replayer import Replayer
+from parallel_trainer.training.stacks.recorded import batching
+from parallel_trainer.training.stacks.recorded.provider import RecordedProvider
+from parallel_trainer.training.stacks.stack import Stack
+from tests.support.faults import on_call
+from tests.support.lab import blobs, part, signal_after
+
+DATA = blobs(100) | {"w": 1 + blobs(100)["y"] % 2}  # folds of 66 and 67 training rows
+
+
+def model(name, **args):
+    return {"model": {"name": part(f"recordable:{name}"), "args": args}}
+
+
+def around(what, kind="Around"):
+    return {"model": {"name": part(f"unrecordable:{kind}"), "args": {"what": what}}}
+
+
+RECORDED = {
+    "sequential, clipped": model("sequential") | {"optimizer.clip_norm": 0.5, "train.shard_size": 16},
+    "gates, an unused layer, a moving average": model("Gated") | {"train.ema": 0.9, "schedule": "cosine"},
+    "odd sizes": model("Gated", width=7) | {"train.batch_size": 13, "train.shard_size": 5, "optimizer": "adadelta"},
+    "embeddings, BatchNorm, class weights": model("Tabular")
+    | {"loss": {"name": "cross_entropy", "args": {"weight": [1, 2, 0.3]}}},
+    "a plain mean in BatchNorm, row weights": model("Tabular", momentum=None) | {"data.weights": "w"},
+    "convolutions, a loss of its own": model("convolutions") | {"loss": part("recordable:focal")},
+    "lstm, float64": model("Recurrent") | {"train.precision": "float64", "loss": "torch.nn:CrossEntropyLoss"},
+    "gru, frozen": model("Recurrent", kind="GRU") | {"model.frozen": ["head"], "optimizer.name": "sgd"},
+    "attention": model("Attending"),
+    "noise and constants, two terms": model("Variational") | {"loss": part("recordable:two_terms")},
+    "bfloat16, layer rules": model("sequential")
+    | {"train.precision": "bfloat16", "layers": [{"name": "0", "lr_factor": 2}]},
+}
+
+EAGER_ONLY = {
+    "branch": "reads a tensor's value",
+    "hidden_read": "reads a tensor's value",
+    "listed": "reads a tensor's value",
+    "through_numpy": "reads a tensor's value",
+    "catching": "reads a tensor's value",
+    "selection": "shapes depend on values",
+    "numpy_draw": "uses np.random",
+    "python_draw": "uses random.random",
+    "late_import": "uses random",
+    "own_generator": "Generator",
+    "clock": "uses time.time",
+    "printing": "uses print",
+    "printing_if_short": "uses print",
+    "checkpointed": "uses",
+    "logged": "uses",
+    "writing": "uses",
+    "attribute": "changes an attribute",
+    "class_attribute": "changes an attribute",
+    "global_counter": "changes an attribute",
+    "appending": "changes an attribute",
+    "closure": "changes an attribute",
+    "iterator": "holds a count",
+    "plain_tensor": "writes to",
+    "buffer": "writes to",
+    "after_evaluation": "change between epochs",
+}
+
+
+def noting(owner, method):
+    """A hook that leaves a line in a file for each call of a method that returns something."""
+
+    def hook():
+        original = getattr(owner, method)
+
+        def noted(*args):
+            if (result := original(*args)) is not None:
+                with open("noted.txt", "a") as file:  # noqa: PTH123
+                    file.write("\n")
+            return result
+
+        setattr(owner, method, noted)
+
+    return hook
+
+
+def count_of(path):
+    lines = len(path.read_text().splitlines()) if path.exists() else 0
+    path.unlink(missing_ok=True)
+    return lines
+
+
+def eagerly(monkeypatch, command, *more, **options):
+    with monkeypatch.context() as patch:
+        patch.setenv(EAGER, "1")
+        return command(*more, **options)
+
+
+@pytest.mark.parametrize("case", RECORDED)
+def test_replayed_and_stacked_folds_have_the_eager_bits(lab, monkeypatch, case):
+    lab.data(**DATA)
+    lab.config({"grid": {"optimizer.lr": [0.01, 0.03]}, "train.shard_size": 8} | RECORDED[case])
+    expected = eagerly(monkeypatch, lab.sweep, threads=2).bits()
+    stacked = lab.sweep(hook=noting(Stack, "_advance"))
+    assert "Stacked: 6 of 6 folds, in 1 stack." in stacked.stderr and "outside" not in stacked.stderr
+    assert count_of(lab.path / "noted.txt") >= 4
+    assert stacked.bits() == expected
+    assert lab.train("--trial", 2, hook=noting(Replayer, "_replayed")).bits()[0] == [expected[0][3]]
+    assert count_of(lab.path / "noted.txt") >= 6
+
+
+@pytest.mark.parametrize("what", EAGER_ONLY)
+def test_code_that_is_more_than_operators_keeps_its_bits_and_its_effects(lab, monkeypatch, what):
+    def effects(done):
+        return done.bits(), done.stderr.count("called\n"), count_of(lab.path / "calls.txt")
+
+    def after_the_rehearsal():
+        on_call(LocalExecutor, "train", 1, lambda: [count_of(lab.path / name) for name in ("calls.txt", "struck")])()
+
+    lab.data(**blobs(44))  # a last shard of 2 rows
+    lab.config(around(what) | {"split.folds": 2, "train.epochs": 3})
+    expected = eagerly(monkeypatch, lab.sweep, hook=after_the_rehearsal)
+    expected, done = effects(expected), lab.sweep(hook=after_the_rehearsal)
+    assert EAGER_ONLY[what] in done.stderr
+    assert effects(done) == expected
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        around("scaled", "Annealed"),
+        around("scaled") | {"data.transform": part("unrecordable:changing_a_global")},
+        {"model": part("traps:scripted")},
+    ],
+)
+def test_what_changes_a_model_from_outside_ends_its_replays(lab, monkeypatch, settings):
+    lab.config(settings)
+    done = lab.sweep()
+    assert "Not stacked" in done.stderr
+    assert done.bits() == eagerly(monkeypatch, lab.sweep).bits()
+
+
+def test_a_stack_of_records_goes_on_after_a_stop_on_other_workers(lab):
+    lab.config(model("Tabular") | {"train.epochs": 6, "grid": {"seed": [1, 2]}})
+    expected = lab.sweep().bits()
+    lab.sweep(out="run", hook=signal_after(9), status=128 + signal.SIGINT)
+    resumed = lab.sweep(out="run", threads=2)
+    assert "Resuming" in resumed.stderr and "in 2 stacks" in resumed.stderr
+    assert resumed.bits() == expected
+
+
+def test_members_with_a_bad_target_or_no_finite_loss_get_their_own_loops_error(lab, monkeypatch):
+    lab.config(model("sequential") | {"optimizer": "sgd", "grid": {"optimizer.lr": [0.1, 1e30]}})
+    stacked, alone = lab.sweep(status=1).json["folds"], eagerly(monkeypatch, lab.sweep, status=1).json["folds"]
+    assert [(fold["fingerprint"], fold["error"]) for fold in stacked] == [(f["fingerprint"], f["error"]) for f in alone]
+    assert "NaN or infinite" in stacked[3]["error"]
+
+
+def drifting(after):
+    """A hook that makes each replay's results wrong from some use on."""
+
+    def hook():
+        compile_record = replayer.compile_record
+
+        def wrong(record):
+            program, uses = compile_record(record), iter(range(10**6))
+            return lambda *tensors: [t * 2 if use >= after else t for use in [next(uses)] for t in program(*tensors)]
+
+        replayer.compile_record = wrong
+
+    return hook
+
+
+def test_a_wrong_record_is_never_used_and_one_that_goes_wrong_ends_the_fold(lab):
+    lab.config(model("sequential"))
+    assert lab.train(hook=drifting(0)).bits() == lab.train().bits()
+    assert f"set {EAGER}=1" in lab.train(hook=drifting(2), status=1).fold["error"]
+    assert lab.train("--debug", hook=drifting(2)).fold["fingerprint"] == lab.train().fold["fingerprint"]
+
+
+def test_a_batched_operator_with_other_bits_is_not_used(lab):
+    def hook():
+        candidates = batching.candidates
+        batching.candidates = lambda step: [lambda left, right: torch.bmm(left, right) * 1.001, *candidates(step)]
+
+    def trusting():
+        hook()
+        agrees = batching._agrees
+        batching._agrees = lambda way, alone, step, blocks: (
+            len(step.args) == 2 == len(step.reads) or agrees(way, alone, step, blocks)
+        )
+
+    lab.config(model("sequential"))
+    expected, probed = lab.sweep().bits(), lab.sweep(hook=hook)
+    assert probed.bits() == expected and "outside" not in probed.stderr
+    assert lab.sweep(hook=trusting).bits() == expected
+
+
+def test_verify_compares_eager_replayed_and_stacked(lab):
+    def wrong_stacks():
+        RecordedProvider.check = lambda *args: None
+        take_mean = Stack._take_mean
+        Stack._take_mean = lambda stack, *args: (take_mean(stack, *args), stack._gradients.add_(1))
+
+    lab.config(model("Tabular") | {"train": {"epochs": 30, "batch_size": 10}})
+    command = "verify", "config.yaml", "--threads", 1, "--json"
+    scenarios = lab.command(*command).json["scenarios"]
+    assert [scenario["name"] for scenario in scenarios[-2:]] == ["1 worker, replayed", "1 worker, stacked"]
+    assert len({scenario["fingerprint"] for scenario in scenarios}) == 1
+    assert lab.command(*command, hook=wrong_stacks, status=1).json["cause"]["scenario"] == "1 worker, stacked"
