@@ -56,7 +56,7 @@ EAGER_ONLY = {
     "clock": "uses time.time",
     "printing": "uses print",
     "printing_if_short": "uses print",
-    "checkpointed": "uses",
+    "checkpointed": "Not stacked",
     "logged": "uses",
     "writing": "uses",
     "attribute": "changes an attribute",
@@ -127,6 +127,7 @@ def test_code_that_is_more_than_operators_keeps_its_bits_and_its_effects(lab, mo
     expected, done = effects(expected), lab.sweep(hook=after_the_rehearsal)
     assert EAGER_ONLY[what] in done.stderr
     assert effects(done) == expected
+    assert any(expected[1:]) == what.startswith(("print", "checkpoint", "log", "writ"))
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,8 @@ SHARED = {"scale": 1.0}
 
 
 class Around(nn.Module):
+    uses = 0
+
     def __init__(self, what):
         super().__init__()
         self.first, self.last, self.between = nn.Linear(6, 8), nn.Linear(8, 3), globals()[what]
@@ -116,7 +118,7 @@ def attribute(model, x):
 
 
 def class_attribute(model, x):
-    type(model).uses = getattr(type(model), "uses", 0) + 1
+    type(model).uses += 1
     return x / type(model).uses
 
 
