@@ -21,7 +21,9 @@ class Layout:
         self.names = list(parameters)
         self.dtype = dtype
         # empty_like keeps a dense memory format, such as channels_last, and makes any other contiguous.
-        self._forms = [torch.empty_like(value, device="meta") for value in parameters.values()]
+        self._forms = [
+            value if value.is_meta else torch.empty_like(value, device="meta") for value in parameters.values()
+        ]
         lengths = (form.numel() * (1 + form.is_complex()) for form in self._forms)
         self.offsets = [0, *itertools.accumulate(-(-length // _ALIGNMENT) * _ALIGNMENT for length in lengths)]
         self.everything = (1 << len(self.names)) - 1  # a mask

@@ -31,6 +31,7 @@ _MOST_VALUES = 20_000
 _ATOMS = (bool, int, float, complex, str, bytes, type(None), type(...), type(NotImplemented), slice, range, enum.Enum)
 _TORCH_ATOMS = (np.number, np.bool_, torch.dtype, torch.device, torch.layout, torch.memory_format)
 _EVERY_MODULES = frozenset([*vars(nn.Module()), "forward", "_compiled_call_impl"])
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
 _ABSENT = object()
 
 
@@ -262,7 +263,7 @@ class PythonState:
         return all(map(operator.is_, itertools.chain(*self._live, map(operator.call, self._getters)), self._expected))
 
     def _tensor_facts(self) -> list[Any]:
-        return [*map(Tensor.data_ptr, self.tensors), *map(operator.attrgetter("requires_grad"), self.tensors)]
+        return [*map(Tensor.data_ptr, self.tensors), *map(_REQUIRES_GRAD, self.tensors)]
 
     def _restore(self) -> None:
         for live, copy in self._containers.values():

@@ -79,6 +79,8 @@ class Replayer:
     def __init__(self, fold: Fold, flat_model: FlatModel, vectors: Vectors, figures: Figures) -> None:
         self.refusal: str | None = None
         """Why shards are computed eagerly from now on."""
+        self.is_sure = False
+        """Whether the last shard was replayed. Whoever lets the user's code run after that must reset it."""
         self._fold, self._flat_model, self._vectors, self._figures = fold, flat_model, vectors, figures
         self._state: PythonState | None = None
         self._replays: dict[Hashable, _Replay] = {}
@@ -86,9 +88,10 @@ class Replayer:
         self._due: set[Hashable] = set()
 
     def leaf(self, shard: Shard, given: Given, eagerly: Callable[[], GradientSum]) -> GradientSum:
+        was_sure, self.is_sure = self.is_sure, False
         try:
             signature, tensors = described(given)
-            if self._state is not None and not self._state.is_unchanged():
+            if self._state is not None and not was_sure and not self._state.is_unchanged():
                 raise NotRecordable("its attributes or variables change between shards")
             replay = self._replays.get(signature) or self._record(signature, given)
         except NotRecordable as refusal:
@@ -98,6 +101,7 @@ class Replayer:
         drawn = torch.get_rng_state() if replay.recorded.draws else None
         node = self._replayed(replay, shard, given, tensors)
         if node is not None and not replay.checks.is_due():
+            self.is_sure = True
             return node
         left = torch.get_rng_state()
         if drawn is not None:

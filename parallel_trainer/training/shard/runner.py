@@ -13,7 +13,7 @@ import torch
 
 from parallel_trainer import private_api
 from parallel_trainer.objectives.terms import Term
-from parallel_trainer.seeds import Purpose
+from parallel_trainer.seeds import Purpose, seed_torch
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.model.layer_rules import by_parameter
@@ -55,9 +55,14 @@ class ShardRunner:
         )
         self._epoch: int | None = None
         self._replayer = self._new_replayer()
+        data = fold.config.data
+        # Then a replay leaves nothing to be reset, seeded or looked at again before the next shard of its run.
+        self._runs_only_the_model = not (data.dataset or data.collate or data.transform or fold.config.train.metrics)
 
     def sums(self, shards: Sequence[Shard]) -> list[tuple[int, GradientSum]]:
         """Compute a run of shards, which may span batches. Return its nodes of the tree, each with its batch."""
+        if self._replayer is not None:
+            self._replayer.is_sure = False
         try:
             if self._reads_once and (nodes := self._sums_read_once(shards)) is not None:
                 return nodes
@@ -106,7 +111,13 @@ class ShardRunner:
             return self._train_manual_backward(shard)
         if self._replayer is None or self._replayer.refusal:
             return self._eager_leaf(shard)
-        given = self.given(shard)
+        if self._runs_only_the_model and self._replayer.is_sure and shard.epoch == self._epoch:
+            self._before_shard(shard)
+            seed_torch(
+                self._fold.config.seed, Purpose.TRAINING, *self._fold.id, shard.epochs_run, shard.batch, shard.position
+            )
+            return self._replayer.leaf(shard, self._given(shard, 0), functools.partial(self._eager_leaf, shard))
+        given, self._replayer.is_sure = self.given(shard), False
         return self._replayer.leaf(shard, given, functools.partial(self._eager_leaf, shard, given))
 
     def _eager_leaf(self, shard: Shard, given: Given | None = None) -> GradientSum:

@@ -71,9 +71,11 @@ def _agrees(way: Way, alone: Way, step: Step, blocks: dict[int, Tensor]) -> bool
 
 
 def _sample(block: Tensor, generator: torch.Generator) -> Tensor:
-    """Return all of a block's memory: random if it holds floats, and as it is if it may hold indices."""
+    """Return all of a block's memory: random if it holds floats. Indices stay, but none marks a row as ignored."""
     whole = torch.empty(0, dtype=block.dtype).set_(block.untyped_storage())
-    return torch.empty_like(whole).uniform_(-1, 1, generator=generator) if block.is_floating_point() else whole
+    if block.is_floating_point():
+        return torch.empty_like(whole).uniform_(-1, 1, generator=generator)
+    return whole.clamp(min=0) if block.dtype == torch.int64 else whole
 
 
 def _laid_out(way: Way, expected: Any, *args: Any, **kwargs: Any) -> Any:

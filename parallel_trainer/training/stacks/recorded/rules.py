@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +20,7 @@ Way = Callable[..., Any]
 
 _ATEN = torch.ops.aten
 _NONE, _MEAN, _SUM = range(3)  # a loss's reductions
+_RUN = 16
 _TURN_BYTES = 128  # the most that a vectorised loop takes in one turn
 
 
@@ -47,6 +49,8 @@ def candidates(step: Step) -> Iterator[Way]:
         yield functools.partial(_elementwise, fastest(operator))
     elif name in _ALONG_AXES and (way := _along_axes(step)):
         yield way
+    elif name == "nll_loss_forward" and step.args[3] != _NONE and step.args[4] < 0:
+        yield from [_nll_loss] * (math.prod(step.reads[1].shape) <= _RUN**2)
     elif name in _SUMMED and (name == "mse_loss" or _has_no_remainder(step.reads[:2])):
         yield functools.partial(_summed_loss, operator, _SUMMED[name])
     yield from _WAYS.get(name, ())
@@ -115,6 +119,27 @@ def _addmm(bias: Tensor, left: Tensor, right: Tensor, **scales: Any) -> Tensor:
 
 def _bmm(left: Tensor, right: Tensor) -> Tensor:
     return torch.bmm(left.flatten(0, 1), right.flatten(0, 1))
+
+
+def _nll_loss(logs: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> Any:
+    if (target == ignored).any():  # which changes the order of the sum
+        each = zip(logs, target, [None] * len(logs) if weight is None else weight, strict=True)
+        results = [_ATEN.nll_loss_forward.default(*own, reduction, ignored) for own in each]
+        return tuple(map(torch.stack, zip(*results, strict=True)))
+    losses = logs.gather(2, target[:, :, None])[:, :, 0].neg_()
+    shares = None if weight is None else weight.gather(1, target)
+    total = _cascaded(losses if shares is None else losses.mul_(shares))
+    count = total.new_full(total.shape, target.shape[1]) if shares is None else _cascaded(shares)
+    return total / count if reduction == _MEAN else total, count
+
+
+def _cascaded(values: Tensor) -> Tensor:
+    """Add each row as that kernel does: its first value last, and the others in runs, of which the unfinished is apart."""
+    rows, runs = values.numpy(), (values.shape[1] - 1) // _RUN
+    padded = np.zeros((len(rows), (runs + 1) * _RUN), rows.dtype)
+    padded[:, : rows.shape[1] - 1] = rows[:, 1:]
+    sums = padded.reshape(len(rows), -1, _RUN).cumsum(axis=2)[:, :, -1]
+    return torch.from_numpy(sums.cumsum(axis=1)[:, -1] + rows[:, 0])
 
 
 def _nll_loss_backward(
