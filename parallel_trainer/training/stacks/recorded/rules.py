@@ -134,7 +134,7 @@ def _nll_loss(logs: Tensor, target: Tensor, weight: Tensor | None, reduction: in
 
 
 def _cascaded(values: Tensor) -> Tensor:
-    """Add each row as that kernel does: its first value last, and the others in runs, of which the unfinished is apart."""
+    """Add each row as that kernel does: the first value last, and the others in runs."""
     rows, runs = values.numpy(), (values.shape[1] - 1) // _RUN
     padded = np.zeros((len(rows), (runs + 1) * _RUN), rows.dtype)
     padded[:, : rows.shape[1] - 1] = rows[:, 1:]
