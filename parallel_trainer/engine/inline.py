@@ -1,9 +1,10 @@
 """A round in one process: the reference, and what `--debug` and a single worker use."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
+from torch import Tensor
 
 from parallel_trainer.engine.host import Host
 from parallel_trainer.training.fold import Fold
@@ -14,9 +15,18 @@ from parallel_trainer.training.shard.runner import ShardRunner
 
 
 class InlineEngine:
-    def __init__(self, fold: Fold, flat_model: FlatModel, host: Host, clock: Clock) -> None:
+    def __init__(
+        self,
+        fold: Fold,
+        flat_model: FlatModel,
+        host: Host,
+        clock: Clock,
+        new_vector: Callable[[], Tensor] | None = None,
+    ) -> None:
         self.clock = clock
-        self._vectors = Vectors(flat_model.layout, lambda number: torch.zeros_like(flat_model.weights))
+        self._vectors = Vectors(
+            flat_model.layout, lambda number: new_vector() if new_vector else torch.zeros_like(flat_model.weights)
+        )
         self.runner = ShardRunner(fold, flat_model, self._vectors, lambda shard: host.check(), clock)
 
     def gradients(self, round_: Round, upcoming: Round) -> list[GradientSum]:

@@ -9,6 +9,7 @@ from parallel_trainer.engine.inline import InlineEngine
 from parallel_trainer.engine.placement import Placement
 from parallel_trainer.engine.workers.coordinator import ProcessEngine
 from parallel_trainer.engine.workers.shared_memory import SharedFile
+from parallel_trainer.engine.workers.shared_steps import can_share_steps
 from parallel_trainer.environment import ALL_WORKERS, is_set
 from parallel_trainer.interface.events import Notice
 from parallel_trainer.machine import usable_cpus
@@ -28,11 +29,13 @@ class LocalEngine:
         self._host = host
         self._cpus = usable_cpus()
         self._isolate = isolate
-        self._inline = InlineEngine(fold, self.flat_model, host, self.clock)
         self._processes = fork_server and ProcessEngine(
             fold, self.flat_model, self._weights, fork_server, host, self.clock
         )
         takes_part = host.is_supervised and not (isolate or host.gpus or is_set(ALL_WORKERS))
+        shares_steps = takes_part and can_share_steps(fold.config, self.flat_model.layout)
+        new_vector = self._processes.new_shared_vector if self._processes and shares_steps else None
+        self._inline = InlineEngine(fold, self.flat_model, host, self.clock, new_vector)
         self._own = self._inline if takes_part else None
         self._placement = Placement(lambda text: host.emit(Notice(text))) if takes_part else None
 

@@ -1,5 +1,6 @@
 """Steps the flat weights by a built-in rule, and leaves parameters without a gradient alone."""
 
+import functools
 from collections.abc import Mapping
 
 import torch
@@ -24,6 +25,8 @@ class BuiltInMethod:
     def step(self, result: LossAndGradient, rates: Rates, closure: Closure) -> None:
         parts = self._layout.parts
         masks: dict[int, int] = {}
+        if len(self.cohorts) > 1:
+            self._layout.blocks.catch_up()
         for members, count in self.cohorts.items():
             if idle := members & ~result.mask:
                 masks[count] = masks.get(count, 0) | idle
@@ -33,13 +36,11 @@ class BuiltInMethod:
                     spans = [parts(vector, active) for vector in (self._weights, result.gradient, *self.vectors)]
                     self._apply(spans, factors.applied(rates), count + 1)
         self.cohorts = {members: count for count, members in masks.items()}
+        self._layout.blocks.catch_up()
 
     def _apply(self, spans: list[list[Tensor]], rates: Rates, count: int) -> None:
-        def step(weights: Tensor, gradient: Tensor, *state: Tensor) -> None:
-            self.rule.step([weights], [gradient], [[slot] for slot in state], rates, count)
-
         if len(spans[0]) == 1:
-            self._layout.blocks.each(step, [span for (span,) in spans])
+            self._layout.blocks.each(functools.partial(_step, self.rule, rates, count), [span for (span,) in spans])
         else:
             self.rule.step(spans[0], spans[1], spans[2:], rates, count)
 
@@ -71,3 +72,7 @@ class BuiltInMethod:
                 if count:
                     slot_views[index].copy_(tensors[f"{slot}/{name}"])
         self.cohorts = {members: count for count, members in masks.items()}
+
+
+def _step(rule: Rule, rates: Rates, count: int, weights: Tensor, gradient: Tensor, *state: Tensor) -> None:
+    rule.step([weights], [gradient], [[slot] for slot in state], rates, count)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from parallel_trainer.engine import placement
+from parallel_trainer.engine.workers.shared_steps import StepWorker
 from parallel_trainer.environment import ALL_WORKERS
 from parallel_trainer.execution import local
 from parallel_trainer.optim.optimizer import Optimizer
@@ -83,3 +84,16 @@ def test_math_threads_give_plain_pytorchs_weights(lab):
     model, done = start_of(lab, torch.nn.Sequential(*layers)), lab.train()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     assert distance(done, plain_loop(model, optimizer, torch.nn.functional.cross_entropy, batches_of(done, 16))) < 1e-10
+
+
+@pytest.mark.parametrize("optimizer", [{"name": "adam"}, {"name": "sgd", "momentum": 0.9}, {"name": "adadelta"}])
+def test_workers_that_step_a_long_vector_between_them_give_the_same_bits(lab, by_cost, optimizer):
+    lab.config({"model": {"name": part("recordable:sequential"), "args": {"width": 30_001}}, "optimizer": optimizer})
+    expected = lab.train().bits()
+    lab.train(threads=2, out="run", hook=signal_after(3), status=128 + signal.SIGINT)
+    assert lab.train(threads=3, out="run").bits() == expected
+    lost = lab.train(
+        threads=3, settings={"checkpoint.every_seconds": 0}, hook=on_call(StepWorker, "step", 3, suicide())
+    )
+    assert "lost while it stepped the weights" in lost.stderr and "Resuming" in lost.stderr
+    assert lost.bits() == expected

@@ -25,6 +25,7 @@ class SharedFile:
             descriptor, name = tempfile.mkstemp()
             os.unlink(name)  # noqa: PTH108
         self.descriptor = descriptor
+        self.offsets: dict[int, int] = {}  # of the tensors that were mapped, by their address
 
     def map(self, nbytes: int, offset: int = 0) -> mmap.mmap:
         try:
@@ -38,7 +39,9 @@ class SharedFile:
             ) from None
 
     def tensor(self, nbytes: int, offset: int = 0) -> Tensor:
-        return torch.frombuffer(self.map(nbytes, offset), dtype=torch.uint8)
+        tensor = torch.frombuffer(self.map(nbytes, offset), dtype=torch.uint8)
+        self.offsets[tensor.data_ptr()] = offset
+        return tensor
 
     def close(self) -> None:
         os.close(self.descriptor)

@@ -9,6 +9,7 @@ from parallel_trainer.engine.cuda.failures import explain_gpu_error
 from parallel_trainer.engine.devices import build_flat_model
 from parallel_trainer.engine.workers.cuda_ipc import open_handle
 from parallel_trainer.engine.workers.shared_memory import SharedFile, WorkerBuffers
+from parallel_trainer.engine.workers.shared_steps import StepShare, StepWorker
 from parallel_trainer.errors import picklable_error
 from parallel_trainer.processes.channel import Channel
 from parallel_trainer.processes.fork_server import ForkServer
@@ -24,9 +25,15 @@ SPIN_SECONDS = 0.005
 def serve(channel: Channel, fork_server: ForkServer) -> None:
     weights, buffers = map(SharedFile, channel.receive_descriptors(2))
     init: messages.WorkerInit = channel.receive()
-    worker = None
+    worker: _Worker | None = None
     while True:
-        shards, upcoming, spin = channel.receive()
+        if isinstance(message := channel.receive(), StepShare):
+            assert worker is not None  # it has just computed the gradient
+            worker.steps.step(message, channel)
+            channel.send(True)
+            channel.spin(SPIN_SECONDS)
+            continue
+        shards, upcoming, spin = message
         try:
             worker = worker or _Worker(init.rebuild(fork_server.context.trials), init, weights, buffers, channel)
             reply: object = worker.compute(messages.unpack_shards(shards), messages.unpack_shards(upcoming))
@@ -49,6 +56,7 @@ class _Worker:
         self._buffers = WorkerBuffers(buffers, flat_model.layout)
         self._vectors = Vectors(flat_model.layout, opened) if init.device else self._buffers.vectors
         self._clock = Clock()
+        self.steps = StepWorker(flat_model.layout)
         self._runner = ShardRunner(fold, flat_model, self._vectors, self._advance, self._clock)
 
     def compute(self, shards: list[Shard], upcoming: list[Shard]) -> tuple[list[object], float, float]:
