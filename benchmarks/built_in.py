@@ -46,6 +46,7 @@ def watch(epochs: int) -> Figures:
     from parallel_trainer.terminal.progress import Display
     from parallel_trainer.training import loop
 
+    command = psutil.Process()
     figures = {"bookkeeping": 0.0, "training": 0.0, "mebibytes": 0.0}
 
     def timed(function: Callable[..., Any], key: str) -> Callable[..., Any]:
@@ -59,8 +60,9 @@ def watch(epochs: int) -> Figures:
 
     def finish(fold_run: FoldRun, original: Callable[[FoldRun], Any] = FoldRun.finish) -> Any:
         figures["training"] += time.perf_counter()
-        family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        family = [command, *command.children(recursive=True)]
         figures["mebibytes"] = sum(process.memory_full_info().pss for process in family) / 2**20
+        Path("figures.json").write_text(json.dumps(figures))  # this is a runner's process
         return original(fold_run)
 
     def start(fold_run: FoldRun, original: Callable[[FoldRun], None] = FoldRun.start) -> None:
@@ -72,6 +74,7 @@ def watch(epochs: int) -> Figures:
     FoldRun.start, FoldRun.finish = start, finish
     config = check_config(read_config(None), {"train.epochs": epochs})
     run_experiment(TrainRequest(config, [3], [1], threads=8, fresh=True), Display())
+    figures = json.loads(Path("figures.json").read_text())
     return {"overhead": figures["bookkeeping"] / figures["training"], "mebibytes": figures["mebibytes"]}
 
 

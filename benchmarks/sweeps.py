@@ -17,6 +17,7 @@ from benchmarks.peers import WORKS
 PEERS = ("loop", "joblib", "skorch", "lightning")
 _OUT_OF_THE_RACE = 1.5  # times the fastest peer's first run; such a peer is not run again
 _BUILT_IN = {"name": "mlp", "args": {"hidden": [64], "dropout": 0.2}}  # the same network as `dropout_mlp`
+_AGAINST_JOBLIB = ("Residual", "Tabular")  # on the same grid with a plain MLP, the other peers are far behind it
 _MOST_BEHIND = 0.015  # in accuracy
 
 
@@ -52,13 +53,14 @@ def peer(way: str, name: str, scratch: Path, mnist: str | None) -> Figures:
 
 def race(name: str, scratch: Path, repeats: int) -> list[str]:
     mnist = os.environ["MNIST"] if name == "mnist" else None
-    ways = [*PEERS, *["sklearn"] * (name == "digits grid")]
+    peers = ["joblib"] if WORKS[name].model in _AGAINST_JOBLIB else PEERS
+    ways = [*peers, *["sklearn"] * (name == "digits grid")]
     runners = {way: functools.partial(peer, way, name, scratch, mnist) for way in ways}
     runners["ours"] = functools.partial(ours, config_of(name, scratch, mnist))
     if WORKS[name].model == "dropout_mlp":
         runners["mlp"] = functools.partial(ours, config_of(name, scratch, mnist, built_in=True))
     samples = {way: [runner()] for way, runner in runners.items()}
-    limit = _OUT_OF_THE_RACE * min(samples[way][0]["seconds"] for way in PEERS)
+    limit = _OUT_OF_THE_RACE * min(samples[way][0]["seconds"] for way in peers)
     for _ in range(repeats - 1):
         for way, runner in runners.items():
             if way in ("ours", "mlp") or samples[way][0]["seconds"] <= limit:
@@ -72,7 +74,7 @@ def race(name: str, scratch: Path, repeats: int) -> list[str]:
         f"{seconds[way]:.1f} s{'*' * (len(samples[way]) < repeats)}, {accuracy[way]:.1%}" if way in samples else ""
         for way in (*PEERS, "sklearn", "ours", "mlp")
     ]
-    best = min(seconds[way] for way in PEERS)
+    best = min(seconds[way] for way in peers)
     as_mlp = f" ({best / seconds['mlp']:.2f} as `mlp`)" if "mlp" in seconds else ""
     return [name, *cells, f"{best / seconds['ours']:.2f}{as_mlp}"]
 

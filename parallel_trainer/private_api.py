@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, MutableMapping, Sequence
 from importlib import metadata
 from pathlib import Path
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -140,6 +141,11 @@ def global_module_hooks() -> list[Any]:
 
     kinds = "forward_pre", "forward", "backward_pre", "backward"
     return [getattr(module, f"_global_{kind}_hooks") for kind in kinds]
+
+
+def calling_frame() -> FrameType | None:
+    """As `inspect.currentframe`, without a call that a profiler would see."""
+    return sys._getframe(1)
 
 
 def use_deterministic_algorithms() -> None:

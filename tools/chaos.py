@@ -15,8 +15,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
 
 import tests.conftest  # noqa: F401  # pins the environment before torch loads
+from parallel_trainer.environment import ALL_WORKERS
 from parallel_trainer.execution import run as running_folds
 from tests.support.lab import Lab, blobs, check_no_shared_memory_left, part
 
@@ -35,6 +39,7 @@ _REGIMES = {"patience": 2, "regimes": [{"lr": 0.03}, {"lr": 0.01}, {"lr": 0.003}
 SCENARIOS = {
     "one fold": Scenario("train", _CNN),
     "a stacked sweep": Scenario("sweep", _MLP),
+    "a stack of records": Scenario("sweep", _MLP | {"model": part("recordable:Tabular"), "data.path": "rows.npz"}),
     "a sweep": Scenario("sweep", _CNN),
     "nested folds": Scenario("sweep", _CNN | {"train.epochs": 2, "split.nested": 2, "grid": _MLP["grid"]}),
     "regimes": Scenario("sweep", _CNN | {"optimizer.lr": 0.1, "early_stopping": _REGIMES, "split.inner": 0.2}),
@@ -52,8 +57,9 @@ class Tally:
 def run(folder, *, kills, seed):
     rng, tally, expected = random.Random(seed), Tally(), {}
     shared_before = set(Path("/dev/shm").glob("*"))
-    with Lab(folder) as lab:
+    with Lab(folder) as lab, mock.patch.dict(os.environ):
         lab.data(**blobs(192, (1, 6, 6)))
+        np.savez(lab.path / "rows.npz", **blobs())
         for name, (command, settings, epochs_before) in itertools.cycle(SCENARIOS.items()):
             if tally.kills.total() >= kills:
                 break
@@ -77,6 +83,7 @@ def finish(lab, command, out, rng, tally, kills):
     while True:
         threads = rng.choice([count for count in (1, 2, 3, 5, 8) if count != threads])
         hook = _kill_in_summaries(rng.randint(1, 8), marker) if tally.kills.total() < kills else None
+        os.environ[ALL_WORKERS] = rng.choice("01")
         running, struck = lab.start(*lab.arguments(command, threads=threads, out=out), hook=hook), False
         while not struck and tally.kills.total() < kills:
             time.sleep(rng.uniform(0.05, 0.5))

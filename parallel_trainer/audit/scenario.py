@@ -34,7 +34,7 @@ from parallel_trainer.training.fingerprint import fingerprint
 from parallel_trainer.training.protocol import Subset
 from parallel_trainer.training.replay.record import about_the_model
 from parallel_trainer.training.stacks.eligibility import why_alone
-from parallel_trainer.training.stacks.forming import form_stacks
+from parallel_trainer.training.stacks.forming import StackBuilder
 from parallel_trainer.training.stacks.provider import CannotStack, Member
 
 _COMPANIONS = 3  # other folds in the stack
@@ -165,23 +165,23 @@ def _run_stacked(plan: Plan, run: FoldRun, host: LocalHost, most_steps: int | No
         raise CannotStack(reason)
     others = [other for other in plan.experiment.splits.folds if other != fold.id][:_COMPANIONS]
     with ExitStack() as opened:
-        runs = []
+        run.start()
+        builder, runs = StackBuilder(member := Member(run.fold, run.state)), []
         for other in others:
             opened.enter_context(plan.folder.fold(fold.trial.number, other).locked())
             own = plan.experiment.fold(fold.trial.number, other)
             engine = opened.enter_context(LocalEngine(own, host, None))
-            runs.append(opened.enter_context(closing(FoldRun(plan, own, engine.flat_model, engine, host))))
-        members = {each: Member(each.fold, each.state) for each in (*runs, run)}
-        for each in members:
-            each.start()
-        stacks, reason = form_stacks(list(members.values()))
+            companion = opened.enter_context(closing(FoldRun(plan, own, engine.flat_model, engine, host)))
+            companion.start()
+            runs += [companion] * builder.add(Member(companion.fold, companion.state))
+        builder.members.reverse()
+        stack = builder.build()
         try:
             while not run.is_trained:
-                if not (stack := next((own for own in stacks if members[run] in own.members), None)):
-                    reasons = [*(own.refusal for own in stacks), reason, "no other fold has its shape"]
-                    raise CannotStack(next(filter(None, reasons)))
+                if member not in stack.members:
+                    raise CannotStack(stack.refusal)
                 left = None if most_steps is None else most_steps - _steps_taken(run) + run.state.progress.batch
-                stack.train_epoch(list(members.values()), host.check, until_batch=left)
+                stack.train_epoch(builder.members, host.check, until_batch=left)
                 run.train_epoch(stacked_seconds=0)
                 for companion in runs:
                     with suppress(TrainingError):  # it is not the fold in question

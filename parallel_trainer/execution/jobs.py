@@ -1,7 +1,7 @@
 """Trains a job, or a stack of jobs, in this process: locks each fold, and turns a failure into an outcome."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 
 from parallel_trainer.engine.cuda.failures import explain_gpu_error
@@ -18,8 +18,9 @@ from parallel_trainer.runs.fold_folder import FoldHeld
 from parallel_trainer.runs.fold_integrity import mark_as_of
 from parallel_trainer.runs.fold_result import store_result
 from parallel_trainer.training.replay.record import about_the_model
-from parallel_trainer.training.stacks.forming import form_stacks
-from parallel_trainer.training.stacks.provider import Member
+from parallel_trainer.training.stacks.forming import StackBuilder
+from parallel_trainer.training.stacks.provider import CannotStack, Member
+from parallel_trainer.training.stacks.stack import Stack
 
 
 def train_group(
@@ -33,7 +34,8 @@ def train_group(
 ) -> Iterator[tuple[Job, Outcome]]:
     """Yield each fold's outcome as it ends. Only a stop or a full disk, which concern every fold, is raised."""
     if len(jobs) > 1:
-        yield from _train_stack(plan, jobs, host)
+        for group in (yield from _train_stack(plan, jobs, host)):
+            yield from train_group(plan, group, host, None)
         return
     with _Attempt(plan, jobs[0]) as attempt, attempt.catching_failure():
         if run := attempt.open(host, fork_server, isolate=isolate, ranks=ranks):
@@ -42,9 +44,12 @@ def train_group(
     yield attempt.job, attempt.outcome
 
 
-def _train_stack(plan: Plan, jobs: Group, host: Host) -> Iterator[tuple[Job, Outcome]]:
-    """In each epoch the stack takes the steps of all folds. Then each fold's own loop ends that epoch."""
+def _train_stack(plan: Plan, jobs: Group, host: Host) -> Generator[tuple[Job, Outcome], None, list[Group]]:
+    """Train the folds that fit the first. Returns the groups that are left, whose models must be built anew."""
     runs: dict[_Attempt, FoldRun] = {}
+    members: dict[_Attempt, Member] = {}
+    builder: StackBuilder | None = None
+    left, unlike = list(jobs), []
     with ExitStack() as opened:
         try:
             for job in jobs:
@@ -52,33 +57,57 @@ def _train_stack(plan: Plan, jobs: Group, host: Host) -> Iterator[tuple[Job, Out
                 with attempt.catching_failure():
                     if run := attempt.open(host):
                         run.start()
-                        runs[attempt] = run
                 if attempt.outcome is not None:
                     attempt.close()
+                    left.remove(job)
                     yield job, attempt.outcome
-            members = {attempt: Member(run.fold, run.state) for attempt, run in runs.items()}
-            stacks, reason = form_stacks(list(members.values()))
-            while runs:
-                started = time.perf_counter()
-                for stack in stacks:
-                    stack.train_epoch([members[attempt] for attempt in runs], host.check)
-                seconds = time.perf_counter() - started
-                for refusal in filter(None, [reason, *(stack.refusal for stack in stacks)]):
-                    host.emit(Notice(f"Some folds go on outside their stack: {about_the_model(refusal)}."))
-                for attempt, run in list(runs.items()):
-                    with attempt.catching_failure():
-                        run.train_epoch(stacked_seconds=seconds)
-                        if run.is_trained:
-                            del runs[attempt]  # `finish` saves it, and leaves no state to save again
-                            attempt.outcome = Outcome(run.finish())
-                    if attempt.outcome is not None:
-                        runs.pop(attempt, None)
-                        attempt.close()
-                        yield attempt.job, attempt.outcome
-        except Stopped:
-            for run in runs.values():
-                run.save()
-            raise
+                    continue
+                assert run is not None
+                member = Member(run.fold, run.state)
+                if builder is None or builder.add(member):
+                    builder = builder or StackBuilder(member)
+                    runs[attempt], members[attempt] = run, member
+                else:
+                    attempt.close()
+                    unlike.append(job)
+            stack = builder.build() if builder else None
+        except CannotStack as refusal:
+            _tell_of_leaving(host, str(refusal) if len(left) > 1 else None)
+            return [(job,) for job in left]
+        if stack is not None:
+            yield from _train_members(stack, runs, members, host)
+    return [tuple(unlike)] if unlike else []
+
+
+def _train_members(
+    stack: Stack, runs: dict["_Attempt", FoldRun], members: dict["_Attempt", Member], host: Host
+) -> Iterator[tuple[Job, Outcome]]:
+    """In each epoch the stack takes the steps of all folds. Then each fold's own loop ends that epoch."""
+    try:
+        while runs:
+            started = time.perf_counter()
+            stack.train_epoch([members[attempt] for attempt in runs], host.check)
+            seconds = time.perf_counter() - started
+            _tell_of_leaving(host, stack.refusal)
+            for attempt, run in list(runs.items()):
+                with attempt.catching_failure():
+                    run.train_epoch(stacked_seconds=seconds)
+                    if run.is_trained:
+                        del runs[attempt]  # `finish` saves it, and leaves no state to save again
+                        attempt.outcome = Outcome(run.finish())
+                if attempt.outcome is not None:
+                    runs.pop(attempt, None)
+                    attempt.close()
+                    yield attempt.job, attempt.outcome
+    except Stopped:
+        for run in runs.values():
+            run.save()
+        raise
+
+
+def _tell_of_leaving(host: Host, reason: str | None) -> None:
+    if reason is not None:
+        host.emit(Notice(f"Some folds go on outside their stack: {about_the_model(reason)}."))
 
 
 class _Attempt(ExitStack):

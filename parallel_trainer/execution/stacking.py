@@ -11,7 +11,7 @@ from parallel_trainer.text import counted
 from parallel_trainer.training.model.flat_model import private_memory
 from parallel_trainer.training.replay.record import about_the_model
 from parallel_trainer.training.stacks.eligibility import has_manual_backward, stack_key, why_alone
-from parallel_trainer.training.stacks.forming import provider_for
+from parallel_trainer.training.stacks.forming import StackBuilder
 from parallel_trainer.training.stacks.provider import CannotStack, Member
 from parallel_trainer.training.state import FoldState
 
@@ -34,7 +34,7 @@ def group_jobs(plan: Plan, jobs: Sequence[Job], workers: int, obstacle: str | No
         reason = reasons[own[0].trial]
         if len(own) <= workers:
             reason = reason or "there are no more folds of one shape than workers"
-        reason = reason or _try_model(plan, own[0])
+        reason = reason or _try_models(plan, own[:2])
         first_reason = first_reason or reason
         count = len(own) if reason else workers * math.ceil(len(own) / (workers * _MOST_MEMBERS))
         # Trials that share a seed and a fold share their rows and their dropout, so they belong in one stack.
@@ -46,18 +46,21 @@ def group_jobs(plan: Plan, jobs: Sequence[Job], workers: int, obstacle: str | No
     return groups, f"{line}; for others, {first_reason}." if first_reason else f"{line}."
 
 
-def _try_model(plan: Plan, job: Job) -> str | None:
-    """Return what keeps a fold's model out of stacks. The user's code runs in a process of its own."""
+def _try_models(plan: Plan, jobs: Sequence[Job]) -> str | None:
+    """Return what keeps these folds' models out of stacks. The user's code runs in a process of its own."""
+
+    def member(job: Job) -> Member:
+        fold = plan.fold(job)
+        return Member(fold, FoldState(fold, build_flat_model(fold, None, private_memory)))
 
     def attempt() -> str:
-        fold = plan.fold(job)
         try:
-            provider_for(Member(fold, FoldState(fold, build_flat_model(fold, None, private_memory))))
+            StackBuilder(member(jobs[0])).add(member(jobs[1]))
         except CannotStack as refusal:
             return about_the_model(str(refusal))
         return ""
 
-    trial = plan.trials[job.trial]
+    trial = plan.trials[jobs[0].trial]
     timeout_seconds = trial.config.workers.timeout_seconds
     reason = attempt() if has_manual_backward(trial) else call_in_fork(attempt, timeout_seconds)
     return "a trial of the model failed" if reason is None else reason or None

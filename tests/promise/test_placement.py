@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import pytest
 import torch
@@ -11,10 +12,17 @@ from parallel_trainer.engine.workers.shared_steps import StepWorker
 from parallel_trainer.environment import ALL_WORKERS
 from parallel_trainer.execution import local
 from parallel_trainer.optim.optimizer import Optimizer
+from parallel_trainer.processes.watchdog import TICK_SECONDS
 from tests.support.cases import use_case
 from tests.support.faults import on_call, suicide
-from tests.support.lab import blobs, part, signal_after
+from tests.support.lab import after_steps, blobs, part
 from tests.support.plain_loop import IN_ORDER, batches_of, distance, plain_loop, start_of
+
+
+def interrupt():
+    """The supervisor passes the signal on within a tick, and these runs are shorter than that."""
+    os.kill(os.getsid(0), signal.SIGINT)
+    time.sleep(5 * TICK_SECONDS)
 
 
 @pytest.fixture
@@ -42,7 +50,7 @@ def test_the_fastest_number_of_workers_is_kept(monkeypatch, seconds, expected):
 def test_a_coordinator_that_computes_too_gives_the_same_bits(lab, by_cost, case):
     use_case(lab, case)
     expected = lab.train().bits()
-    lab.train(threads=2, out="run", hook=signal_after(3), status=128 + signal.SIGINT)
+    lab.train(threads=2, out="run", hook=after_steps(3, interrupt), status=128 + signal.SIGINT)
     resumed = lab.train(threads=8, out="run")
     assert "Using 3 of 8 workers: this process may use 3 cores." in resumed.stderr
     assert resumed.bits() == expected
@@ -90,7 +98,7 @@ def test_math_threads_give_plain_pytorchs_weights(lab):
 def test_workers_that_step_a_long_vector_between_them_give_the_same_bits(lab, by_cost, optimizer):
     lab.config({"model": {"name": part("recordable:sequential"), "args": {"width": 30_001}}, "optimizer": optimizer})
     expected = lab.train().bits()
-    lab.train(threads=2, out="run", hook=signal_after(3), status=128 + signal.SIGINT)
+    lab.train(threads=2, out="run", hook=after_steps(3, interrupt), status=128 + signal.SIGINT)
     assert lab.train(threads=3, out="run").bits() == expected
     lost = lab.train(
         threads=3, settings={"checkpoint.every_seconds": 0}, hook=on_call(StepWorker, "step", 3, suicide())

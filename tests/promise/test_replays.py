@@ -43,7 +43,7 @@ RECORDED = {
 }
 
 EAGER_ONLY = {
-    "branch": "reads a tensor's value",
+    "branch": "branch reads a tensor's value",
     "hidden_read": "reads a tensor's value",
     "listed": "reads a tensor's value",
     "through_numpy": "reads a tensor's value",
@@ -64,7 +64,7 @@ EAGER_ONLY = {
     "global_counter": "changes an attribute",
     "appending": "changes an attribute",
     "closure": "changes an attribute",
-    "iterator": "holds a count",
+    "iterator": "the attribute counter holds a count",
     "plain_tensor": "writes to",
     "buffer": "writes to",
     "after_evaluation": "change between epochs",
@@ -136,12 +136,22 @@ def test_code_that_is_more_than_operators_keeps_its_bits_and_its_effects(lab, mo
         around("scaled", "Annealed"),
         around("scaled") | {"data.transform": part("unrecordable:changing_a_global")},
         {"model": part("traps:scripted")},
+        {"model": {"name": part("unrecordable:drawing_a_global"), "args": {"in_place": False}}},
+        {"model": {"name": part("unrecordable:drawing_a_global"), "args": {"in_place": True}}},
+        {"model": part("unrecordable:remembered"), "loss": part("unrecordable:penalised")},
     ],
 )
 def test_what_changes_a_model_from_outside_ends_its_replays(lab, monkeypatch, settings):
     lab.config(settings)
     done = lab.sweep()
     assert "Not stacked" in done.stderr
+    assert done.bits() == eagerly(monkeypatch, lab.sweep).bits()
+
+
+def test_folds_whose_models_differ_go_into_stacks_of_their_own(lab, monkeypatch):
+    lab.config({"model": part("unrecordable:of_two_kinds"), "grid": {"seed": [1, 2]}})
+    done = lab.sweep()
+    assert "Stacked: 6 of 6" in done.stderr and "outside" not in done.stderr
     assert done.bits() == eagerly(monkeypatch, lab.sweep).bits()
 
 

@@ -73,3 +73,23 @@ def test_a_packages_folder_gives_its_version():
 def test_the_map_behind_an_array(tmp_path):
     assert len(private_api.memory_map(np.memmap(tmp_path / "values", np.uint8, "w+", shape=16))) == 16
     assert private_api.memory_map(np.zeros(1)) is None
+
+
+def test_operators_are_seen_below_autograd_and_can_be_called_again():
+    seen, x = [], torch.ones(2, requires_grad=True)
+    with private_api.intercept_operators(lambda op, args, kwargs: (seen.append(op), op(*args, **kwargs))[1]):
+        assert x.neg().grad_fn is not None
+    assert [private_api.schema_of(op).name for op in seen] == ["aten::neg"]
+    with private_api.below_autograd():
+        assert private_api.kernel_of(seen[0])(x).grad_fn is None and torch.is_grad_enabled()
+    with pytest.raises(RuntimeError):
+        private_api.assert_true(torch.tensor(False))
+
+
+def test_hooks_are_found():
+    x = torch.ones(2, requires_grad=True)
+    x.register_hook(abs), x.register_post_accumulate_grad_hook(repr)
+    assert [list(hooks.values()) for hooks in private_api.tensor_hooks(x)] == [[abs], [repr]]
+    with nn.modules.module.register_module_forward_hook(print):
+        assert any(print in hooks.values() for hooks in private_api.global_module_hooks())
+    assert private_api.calling_frame().f_code.co_name == "test_hooks_are_found"

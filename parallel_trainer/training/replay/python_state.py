@@ -25,6 +25,7 @@ from torch import Tensor, nn
 from parallel_trainer import private_api
 from parallel_trainer.training.replay import harmless
 from parallel_trainer.training.replay.record import NotRecordable
+from parallel_trainer.user_code import user_file
 
 _MOST_VALUES = 20_000
 
@@ -40,7 +41,7 @@ class _Code(NamedTuple):
 
     entered: set[CodeType]
     names: set[str]
-    globals: list[tuple[CodeType, MutableMapping[str, Any], str]]
+    globals: list[tuple[str, MutableMapping[str, Any], str]]
 
 
 class PythonState:
@@ -57,9 +58,7 @@ class PythonState:
         self._keys: dict[int, tuple[Any, list[Any]]] = {}  # of those that are more than an object's attributes
         self._slots: dict[tuple[int, str], tuple[Callable[[], Any], Callable[[Any], None], Any]] = {}
         self._seen: dict[int, tuple[int, Any]] = {}
-        self._walk()
-        self._settle()
-        self.note_tensors()
+        self.look_again()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -84,8 +83,10 @@ class PythonState:
         """Quick enough to be asked before each shard."""
         return self._data_is_unchanged() and self._tensor_facts() == self._facts
 
-    def note_tensors(self) -> None:
-        """Take the tensors to be where they now are."""
+    def look_again(self) -> None:
+        """Call it after a watched pass, in the course of which layers may have held other tensors."""
+        self._walk()
+        self._settle()
         self._facts = self._tensor_facts()
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
@@ -97,16 +98,17 @@ class PythonState:
             self._admit(frame.f_code, frame.f_globals)
 
     def _admit(self, code: CodeType, namespace: MutableMapping[str, Any]) -> None:
+        user = _full_name(code, namespace)
         self.code.entered.add(code)
         self.code.names.update(code.co_names)
         for instruction in dis.get_instructions(code):
             action, name = instruction.opname, instruction.argval
             if action.endswith(("_GLOBAL", "LOAD_NAME")):
-                self.code.globals.append((code, namespace, name))
+                self.code.globals.append((user, namespace, name))
             elif action == "IMPORT_NAME":
-                self.code.globals.append((code, sys.modules, name.partition(".")[0]))
+                self.code.globals.append((user, sys.modules, name.partition(".")[0]))
             elif action.endswith(("_ATTR", "_METHOD")) and harmless.hides_state(name, written=action == "STORE_ATTR"):
-                raise NotRecordable(f"{code.co_qualname} uses .{name}")
+                raise NotRecordable(f"{user} uses .{name}")
         self._walk()
         if (
             code.co_freevars
@@ -119,8 +121,8 @@ class PythonState:
         self.description, self.tensors, self._seen = [], [], {}
         for root in self._roots:
             self._visit(root, "the model or the loss holds ")
-        for code, namespace, name in self.code.globals:
-            where, value = f"{code.co_qualname} uses {name}", self._slot(namespace, name)
+        for user, namespace, name in self.code.globals:
+            where, value = f"{user} uses {name}", self._slot(namespace, name)
             if value is _ABSENT and (namespace is sys.modules or name not in vars(builtins)):
                 raise NotRecordable(where)
             self._visit(getattr(builtins, name) if value is _ABSENT else value, where)
@@ -140,7 +142,8 @@ class PythonState:
         for name, held in self._contents(value, where):
             self.description.append(name)
             named = isinstance(value, ModuleType) and "." not in where.rpartition(" ")[2]
-            self._visit(held, f"{where}.{name}" if named else where)
+            is_attribute = where.endswith(" holds ") and isinstance(name, str) and not name.startswith("_")
+            self._visit(held, f"{where}.{name}" if named else f"the attribute {name} holds " if is_attribute else where)
 
     def _contents(self, value: Any, where: str) -> Iterator[tuple[Any, Any]]:
         """Yield what can be reached from a value, each with a name for the description."""
@@ -274,8 +277,14 @@ class PythonState:
                 put(value)
 
     def _refuse(self, what: Any, where: str) -> NoReturn:
-        name = what.__name__ if isinstance(what, type) else "tensor with a hook, a history or a class of its own"
+        name = what.__name__ if isinstance(what, type) else "tensor that is computed, hooked or of a subclass"
         raise NotRecordable(f"{where}a {name}" if where.endswith(" ") else where)
+
+
+def _full_name(code: CodeType, namespace: Mapping[str, Any]) -> str:
+    """A library's function goes by its module too."""
+    is_users = user_file(SimpleNamespace(__file__=code.co_filename))
+    return code.co_qualname if is_users else f"{namespace.get('__name__')}.{code.co_qualname}"
 
 
 _PARTS = {

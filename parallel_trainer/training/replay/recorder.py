@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from parallel_trainer import private_api
+from parallel_trainer.training.replay.harmless import is_trusted
 from parallel_trainer.training.replay.program import name_of
 from parallel_trainer.training.replay.record import NotRecordable, Record, Step, View, views_in
 
@@ -53,8 +54,7 @@ class Recorder:
             outputs = function()
         if self._refusal is not None:  # the function has caught it
             raise NotRecordable(self._refusal)
-        views = list(map(self._view, outputs))
-        return Record(self._inputs, self._outside, self._steps, views)
+        return Record(self._inputs, self._outside, self._steps, list(map(self._view, outputs)))
 
     def _intercept(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         profiler = sys.getprofile()  # which would look at every call below
@@ -102,7 +102,7 @@ class Recorder:
             index is None or index.dtype not in (torch.bool, torch.uint8) for index in args[1]
         )
         if torch.Tag.data_dependent_output in tags:
-            self._refuse("it reads a tensor's value in Python")
+            self._refuse("it reads a tensor's value, or calls a function that does")
         if (torch.Tag.dynamic_output_shape in tags and not by_numbers) or name in _UNTAGGED:
             self._refuse(f"it calls {name}, whose shapes depend on values")
         if operator.namespace != "aten":
@@ -128,7 +128,7 @@ class Recorder:
 
     def _if_new(self, result: Any) -> View | None:
         if result is not None and not isinstance(result, Tensor):
-            self._refuse("it reads a tensor's value in Python")
+            self._refuse("it reads a tensor's value, or calls a function that does")
         return None if result is None or self._memory(result) in self._blocks else self._new(result)
 
     def _new(self, tensor: Tensor) -> View:
@@ -151,7 +151,11 @@ class Recorder:
     def _refusing_reads(self) -> Iterator[None]:
         own = {name: vars(Tensor).get(name) for name in _READERS}
         for name in own:
-            setattr(Tensor, name, lambda *args, **kwargs: self._refuse("it reads a tensor's value in Python"))
+            setattr(
+                Tensor,
+                name,
+                lambda *args, **kwargs: self._refuse("it reads a tensor's value, or calls a function that does"),
+            )
         try:
             yield
         finally:
@@ -159,8 +163,13 @@ class Recorder:
                 delattr(Tensor, name) if method is None else setattr(Tensor, name, method)
 
     def _refuse(self, reason: str) -> NoReturn:
-        self._refusal = reason
-        raise NotRecordable(reason)
+        """Put the name of the user's function in place of "it"."""
+        frame = private_api.calling_frame()
+        while frame and frame.f_code is not Recorder.record.__code__ and is_trusted(frame.f_globals.get("__name__")):
+            frame = frame.f_back
+        name = frame.f_code.co_qualname if frame and frame.f_code is not Recorder.record.__code__ else "it"
+        self._refusal = self._refusal or name + reason.removeprefix("it")
+        raise NotRecordable(self._refusal)
 
 
 def memory_of(tensor: Tensor) -> StorageWeakRef:

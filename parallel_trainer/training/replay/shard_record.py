@@ -109,7 +109,7 @@ def record_shard(trial: Trial, flat_model: FlatModel, state: PythonState, given:
     finally:
         torch.set_rng_state(drawn)
         flat_model.batch_norms.take_calls()
-        state.note_tensors()
+    state.look_again()
     weights = next((block for block, own in record.outside.items() if memory_of(own) == memory_of(noisy)), None)
     if weights is not None:
         record.outside[weights] = flat_model.weights

@@ -52,7 +52,8 @@ _KEYS: dict[Use, dict[str, str]] = {
         "early_stopping": "patience min_delta optimizer regimes.lr regimes.momentum",
         "optimizer": "lr weight_decay momentum momentum_growth dampening nesterov betas amsgrad eps rho clip_value "
         "clip_norm decay_until_epoch average_from_epoch caffe_biases",
-        "layers": "name type index parameters lr_factor gradient_factor decay_factor init",
+        "layers": "name type index parameters lr_factor gradient_factor decay_factor",
+        "layers.init": "name std bias bound",
         "schedule": "warmup gamma step_size milestones fractions starts.epoch starts.lr",
         "warm_start": "path fold trial first_epoch ignore optimizer",
         "checkpoint": "every_seconds snapshot_every keep_last",

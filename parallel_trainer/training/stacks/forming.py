@@ -1,6 +1,4 @@
-"""Sorts folds whose configs allow it into stacks, by what their models turn out to be."""
-
-from collections.abc import Sequence
+"""Makes a stack of folds whose configs allow it, as far as their models turn out to be alike."""
 
 from parallel_trainer.training.stacks.eligibility import has_manual_backward
 from parallel_trainer.training.stacks.mlp.provider import MlpProvider
@@ -11,27 +9,25 @@ from parallel_trainer.training.stacks.stack import Stack, data_form
 _MOST_WEIGHTS = 100_000  # past that, arithmetic outweighs dispatch, and a stack outgrows the cache
 
 
-def provider_for(member: Member) -> Provider:
-    """Raises `CannotStack`, with the reason."""
-    if member.state.flat_model.layout.size > _MOST_WEIGHTS:
-        raise CannotStack(f"it has more than {_MOST_WEIGHTS:,} weights")
-    return MlpProvider(member) if has_manual_backward(member.fold.trial) else RecordedProvider(member)
+class StackBuilder:
+    """Give it each member as soon as its model is built, and before the next one is. Raises `CannotStack`."""
 
+    def __init__(self, first: Member) -> None:
+        if first.state.flat_model.layout.size > _MOST_WEIGHTS:
+            raise CannotStack(f"it has more than {_MOST_WEIGHTS:,} weights")
+        self.members = [first]
+        self._form = data_form(first.fold)
+        self._provider: Provider = (
+            MlpProvider(first) if has_manual_backward(first.fold.trial) else RecordedProvider(first)
+        )
 
-def form_stacks(members: Sequence[Member]) -> tuple[list[Stack], str | None]:
-    """Return the stacks, and why any member is in none. Folds differ, for one, in a table's number of categories."""
-    stacks: list[Stack] = []
-    reason, rest = None, list(members)
-    forms = {member: data_form(member.fold) for member in members}
-    while len(rest) > 1:
-        try:
-            provider = provider_for(rest[0])
-        except CannotStack as refusal:
-            return stacks, str(refusal)
-        alike = [member for member in rest if forms[member] == forms[rest[0]] and provider.fits(member)]
-        if len(alike) > 1:
-            stacks.append(Stack(alike, provider))
-        else:
-            reason = "its folds differ in more than their weights"
-        rest = [member for member in rest[1:] if member not in alike]
-    return stacks, reason
+    def add(self, member: Member) -> bool:
+        """Return False for one that differs from the first in more than its weights."""
+        if fits := self._provider.fits(member) and data_form(member.fold) == self._form:
+            self.members.append(member)
+        return fits
+
+    def build(self) -> Stack:
+        if len(self.members) == 1:
+            raise CannotStack("its folds differ in more than their weights")
+        return Stack(self.members, self._provider)

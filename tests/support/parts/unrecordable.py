@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 CALLS = 0
 SEEN = []
+PRIOR = torch.zeros(8)
 SHARED = {"scale": 1.0}
 
 
@@ -102,7 +103,7 @@ def printing_if_short(model, x):
 
 
 def logged(model, x):
-    logging.getLogger().warning("called")
+    logging.StreamHandler().emit(logging.makeLogRecord({"msg": "called"}))
     return x
 
 
@@ -169,3 +170,28 @@ def checkpointed(model, x):
 def changing_a_global(inputs, target):
     SHARED["scale"] = float(inputs[0, 0].abs())
     return inputs, target
+
+
+def set_by_the_factory(model, x):
+    return x * SHARED["scale"] + PRIOR
+
+
+def drawing_a_global(in_place):
+    if in_place:
+        PRIOR.normal_()
+    else:
+        SHARED["scale"] = 1 + torch.rand(1).item()
+    return Around("set_by_the_factory")
+
+
+def remembered():
+    SEEN[:] = [nn.Linear(6, 3)]
+    return SEEN[0]
+
+
+def penalised(output, target):
+    return nn.functional.cross_entropy(output, target) + sum(model.weight.abs().sum() for model in SEEN)
+
+
+def of_two_kinds(info):
+    return nn.Sequential(nn.Linear(6, 8), nn.Tanh() if info.fold == 3 else nn.ReLU(), nn.Linear(8, 3))

@@ -62,17 +62,22 @@ class RecordedProvider:
         self._states: dict[Member, PythonState] = {}
         self._leader = first
         self._shape(first, 0)
+        self._first_values = [tensor.detach().clone() for tensor in self._states[first].tensors]
 
     def tensors(self, fold: Fold, pair: tuple[Any, Any]) -> list[Tensor]:
         weights = fold.trial.source.description.weights
         return described(Given(*pair, None if weights is None else torch.tensor(weights, dtype=fold.trial.dtype), 0))[1]
 
     def fits(self, member: Member) -> bool:
-        """Tell whether the first member's records hold for another."""
+        """Models that lie side by side share their module's variables, which each of them alone would have set."""
+        leader = self._states[self._leader]
         try:
-            return self._state(member).description == self._state(self._leader).description
-        except NotRecordable:
-            return False
+            now = PythonState(roots_of(self._leader.fold.trial, self._leader.state.flat_model), leader)
+            if now.description != leader.description or not same_bits(now.tensors, self._first_values):
+                raise CannotStack("building a model changes a variable that it reads")
+            return self._state(member).description == leader.description
+        except NotRecordable as refusal:
+            raise CannotStack(str(refusal)) from None
 
     def still_fits(self, member: Member) -> bool:
         _set_up(member)
