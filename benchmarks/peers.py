@@ -20,7 +20,6 @@ class Work(NamedTuple):
 
 _RATES = (3e-4, 5e-4, 1e-3, 2e-3, 3e-3)
 WORKS = {
-    "digits": Work(5, (1e-3,), 40, 32, "dropout_mlp"),
     "digits grid": Work(10, _RATES, 40, 32, "dropout_mlp"),
     "custom forward": Work(10, _RATES, 40, 32, "Residual"),
     "BatchNorm and embeddings": Work(10, _RATES, 40, 32, "Tabular"),

@@ -37,7 +37,7 @@ class LocalEngine:
         new_vector = self._processes.new_shared_vector if self._processes and shares_steps else None
         self._inline = InlineEngine(fold, self.flat_model, host, self.clock, new_vector)
         self._own = self._inline if takes_part else None
-        self._placement = Placement(lambda text: host.emit(Notice(text))) if takes_part else None
+        self._placement = Placement(self.clock, lambda text: host.emit(Notice(text))) if takes_part else None
 
     def __enter__(self) -> Self:
         return self

@@ -13,6 +13,7 @@ from parallel_trainer.environment import ALL_WORKERS
 from parallel_trainer.execution import local
 from parallel_trainer.optim.optimizer import Optimizer
 from parallel_trainer.processes.watchdog import TICK_SECONDS
+from parallel_trainer.training.protocol import Clock
 from tests.support.cases import use_case
 from tests.support.faults import on_call, suicide
 from tests.support.lab import after_steps, blobs, part
@@ -34,14 +35,15 @@ def by_cost(monkeypatch):
 
 @pytest.mark.parametrize(
     ("seconds", "expected"),
-    [({8: 5, 4: 3, 2: 2, 1: 1}, 1), ({8: 3, 4: 2, 2: 4}, 4), ({8: 1, 4: 2}, 8), ({8: 500}, 8)],
+    [({8: 4, 4: 3, 2: 2, 1: 1}, 1), ({8: 3, 4: 2, 2: 4}, 4), ({8: 1, 4: 2}, 8), ({8: 500}, 8)],
 )
 def test_the_fastest_number_of_workers_is_kept(monkeypatch, seconds, expected):
     now, said = [0.0], []
     monkeypatch.setattr(placement.time, "perf_counter", lambda: now[0])
-    policy = placement.Placement(said.append)
-    for _ in range(200):
+    policy = placement.Placement(clock := Clock(), said.append)
+    for _ in range(80):
         now[0] += seconds[workers := policy.workers(8)] / 1000
+        clock.waiting = now[0] / 2
     assert workers == expected
     assert [f"{expected} of 8 workers" in text for text in said] == [True] * (expected < 8)
 

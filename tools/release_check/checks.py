@@ -189,6 +189,7 @@ CHECKS: dict[str, Callable[[Pair], list[str]]] = {
     "engine: one process": _training(IMAGES, _CNN),
     "engine: workers": _training(IMAGES, _CNN, "train", "--threads", 3),
     "engine: pool, nested folds": _training(IMAGES, _CNN | {"split.nested": 2}, "sweep", "--threads", 2),
+    "engine: a stack of records": _training(IMAGES, _GRID | _CNN, "sweep", "--threads", 1),
     "engine: stacked sweep": _training(None, _GRID, "sweep", "--threads", 2),
     "engine: stacked sweep with regimes": _training(
         None,

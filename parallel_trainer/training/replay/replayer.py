@@ -28,7 +28,10 @@ _MOST_WEIGHTS = 2**22  # past that, arithmetic outweighs Python
 _CHECK_EVERY = 1024  # shards
 _MOST_RECORDS = 32
 _MOST_SHAPES = 4096
-_SAVED_SECONDS = 0.0005  # about what a replay saves. A shape is recorded once that would have paid for an eager pass
+
+# A shape is recorded once replays would have saved what a record and its first checks cost.
+_SAVED_SECONDS = 0.00025
+_RECORD_SECONDS, _RECORD_PASSES = 0.01, 7
 
 
 def why_not_recorded(fold: Fold, flat_model: FlatModel) -> str | None:
@@ -127,7 +130,9 @@ class Replayer:
         started, node = time.perf_counter(), eagerly()
         if signature in self._uses or len(self._uses) < _MOST_SHAPES:
             self._uses[signature] += 1
-        pays = self._uses[signature] > 4 + (time.perf_counter() - started) / _SAVED_SECONDS
+        pays = self._uses[signature] * _SAVED_SECONDS > _RECORD_SECONDS + _RECORD_PASSES * (
+            time.perf_counter() - started
+        )
         if (pays or self._fold.records == "at once") and len(self._replays) + len(self._due) < _MOST_RECORDS:
             self._due.add(signature)
         return node

@@ -106,7 +106,7 @@ class RecordedProvider:
             noise = noise if len(distinct) == count else [own.index_select(0, own_draw) for own in noise]
             try:
                 outputs = self._run(shape, chunk.weights, [*tensors, *noise], fixed[shape])
-            except (RuntimeError, IndexError, ValueError):
+            except (RuntimeError, IndexError, TypeError, ValueError):
                 self._failures += 1
                 raise CannotStack(*["too many of its shards fail"] * (self._failures > _MOST_FAILURES)) from None
             return _node(position, shape.recorded, shape.recorded.form.with_tensors(outputs))
@@ -117,8 +117,10 @@ class RecordedProvider:
         """Now and then, compute a member's batch by its own code."""
         checks = self._checks.setdefault((len(chunk.members), *chunk.cuts), Checks(_CHECK_EVERY))
         at = -checks.uses % len(chunk.members) - 1
-        if not checks.is_due() or not all(np.isfinite(total[at]) for total, _ in first_batch.totals.values()):
+        if not checks.is_due():
             return
+        if not all(np.isfinite(total[at]) for total, _ in first_batch.totals.values()):
+            raise CannotStack  # there is nothing to compare; next time it is another member's turn
         member, count = chunk.members[at], len(chunk.members)
         shards, (runner, vectors) = _next_batch(member), self._runner_of(member)
         vectors.release_all()
