@@ -50,6 +50,8 @@ class Timer:
 
 
 def add_computing_time(progress: Progress, seconds: float) -> None:
-    """Count time that was spent on the epoch outside the loop, as a stack's is."""
+    """Count time that was spent on the epoch's steps outside the loop, as a stack's is."""
     for name in ("total", "computing"):
         progress.seconds[name] = progress.seconds.get(name, 0) + seconds
+        progress.seconds[f"step_{name}"] = progress.seconds[name] / max(1, progress.batch)
+    progress.seconds.setdefault("step_reading", 0.0)
