@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from parallel_trainer.machine import usable_cpus
-from parallel_trainer.runs.provenance import current_platform
+from parallel_trainer.storage.provenance import current_platform
 
 SUITES = (
     "throughput",

@@ -13,11 +13,11 @@ from parallel_trainer.data.splitting.folds import FoldId, Splits
 from parallel_trainer.errors import InputError
 from parallel_trainer.interface.requests import pick_trial
 from parallel_trainer.interface.results import Comparison, FoldResult, Side
-from parallel_trainer.runs.array_files import read_arrays
-from parallel_trainer.runs.fold_result import folder_of
-from parallel_trainer.runs.folder import RunFolder
-from parallel_trainer.runs.run_length import common_epochs, stored_results
-from parallel_trainer.runs.summary import seed_groups, settings_without_seed, std_of
+from parallel_trainer.storage.array_files import read_arrays
+from parallel_trainer.storage.fold_result import folder_of
+from parallel_trainer.storage.folder import RunFolder
+from parallel_trainer.storage.run_length import common_epochs, stored_results
+from parallel_trainer.storage.summary import seed_groups, settings_without_seed, std_of
 from parallel_trainer.text import counted, suggest
 
 _LEVEL = 0.05

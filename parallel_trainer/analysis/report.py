@@ -16,14 +16,14 @@ from parallel_trainer.errors import InputError
 from parallel_trainer.interface.requests import pick_trial
 from parallel_trainer.interface.results import FoldResult
 from parallel_trainer.objectives.scored_rows import ScoredRows, read
-from parallel_trainer.runs.atomic import write_text
-from parallel_trainer.runs.code_copies import code_files
-from parallel_trainer.runs.fold_result import folder_of
-from parallel_trainer.runs.folder import RunFolder
-from parallel_trainer.runs.out_of_fold import gather
-from parallel_trainer.runs.preprocessing import read_preprocessing
-from parallel_trainer.runs.run_length import common_epochs
-from parallel_trainer.runs.summary import summarise_folder
+from parallel_trainer.storage.atomic import write_text
+from parallel_trainer.storage.code_copies import code_files
+from parallel_trainer.storage.fold_result import folder_of
+from parallel_trainer.storage.folder import RunFolder
+from parallel_trainer.storage.out_of_fold import gather
+from parallel_trainer.storage.preprocessing import read_preprocessing
+from parallel_trainer.storage.run_length import common_epochs
+from parallel_trainer.storage.summary import summarise_folder
 
 _MOST_CLASSES = 40
 _GROUPS: tuple[Literal["train", "validation"], ...] = ("train", "validation")

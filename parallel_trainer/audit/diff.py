@@ -16,13 +16,13 @@ from parallel_trainer.data.splitting.folds import FoldId, pick_fold
 from parallel_trainer.errors import InputError
 from parallel_trainer.interface.events import Emit
 from parallel_trainer.interface.requests import FoldLabel, pick_trial
-from parallel_trainer.runs.array_files import read_arrays
-from parallel_trainer.runs.code_copies import CODE_DIGEST, recorded_identity
-from parallel_trainer.runs.data_digests import changed_places
-from parallel_trainer.runs.fold_folder import FoldFolder
-from parallel_trainer.runs.folder import RunFolder
-from parallel_trainer.runs.record import DIGEST, differences, latest_platform
-from parallel_trainer.runs.tensor_files import read_tensors
+from parallel_trainer.storage.array_files import read_arrays
+from parallel_trainer.storage.code_copies import CODE_DIGEST, recorded_identity
+from parallel_trainer.storage.data_digests import changed_places
+from parallel_trainer.storage.fold_folder import FoldFolder
+from parallel_trainer.storage.folder import RunFolder
+from parallel_trainer.storage.record import DIGEST, differences, latest_platform
+from parallel_trainer.storage.tensor_files import read_tensors
 
 _DATA = f"{DIGEST}the data's values"
 _MOST_LINES = 40  # of one file's changes

@@ -16,14 +16,14 @@ from parallel_trainer.experiment.reopen import RecordedRun
 from parallel_trainer.interface.events import Emit, Event, Message, Notice, Planned, name_fold
 from parallel_trainer.interface.requests import GpuChoice, ModelRequest, pick_trial
 from parallel_trainer.interface.results import FoldResult, RunResult
-from parallel_trainer.runs.array_files import read_arrays
-from parallel_trainer.runs.atomic import read_json
-from parallel_trainer.runs.fold_folder import FoldFolder
-from parallel_trainer.runs.fold_result import folder_of
-from parallel_trainer.runs.folder import RunFolder
-from parallel_trainer.runs.record import differences
-from parallel_trainer.runs.run_length import common_epochs, stored_results
-from parallel_trainer.runs.tensor_files import read_tensors
+from parallel_trainer.storage.array_files import read_arrays
+from parallel_trainer.storage.atomic import read_json
+from parallel_trainer.storage.fold_folder import FoldFolder
+from parallel_trainer.storage.fold_result import folder_of
+from parallel_trainer.storage.folder import RunFolder
+from parallel_trainer.storage.record import differences
+from parallel_trainer.storage.run_length import common_epochs, stored_results
+from parallel_trainer.storage.tensor_files import read_tensors
 from parallel_trainer.text import counted, listing
 from parallel_trainer.training.fingerprint import fingerprint
 

@@ -27,8 +27,8 @@ from parallel_trainer.interface.results import FoldResult
 from parallel_trainer.processes.channel import Channel
 from parallel_trainer.processes.fork_server import ForkServer
 from parallel_trainer.processes.signals import StopRequest
-from parallel_trainer.runs.checkpoint import Checkpoints, read_checkpoint
-from parallel_trainer.runs.folder import RunFolder
+from parallel_trainer.storage.checkpoint import Checkpoints, read_checkpoint
+from parallel_trainer.storage.folder import RunFolder
 from parallel_trainer.training.evaluation.evaluate import score
 from parallel_trainer.training.fingerprint import fingerprint
 from parallel_trainer.training.protocol import Subset

@@ -16,8 +16,8 @@ from parallel_trainer.experiment.prepare import prepare
 from parallel_trainer.interface.events import Emit
 from parallel_trainer.interface.requests import GpuChoice
 from parallel_trainer.interface.results import FoldResult
-from parallel_trainer.runs.code_copies import copy_late_imports
-from parallel_trainer.runs.folder import RunFolder
+from parallel_trainer.storage.code_copies import copy_late_imports
+from parallel_trainer.storage.folder import RunFolder
 
 
 def worker_platform(gpus: GpuChoice, emit: Emit) -> dict[str, str]:

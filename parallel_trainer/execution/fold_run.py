@@ -14,13 +14,13 @@ from parallel_trainer.experiment.warm_start import apply_warm_start
 from parallel_trainer.interface.events import Advance, Notice
 from parallel_trainer.interface.results import FoldResult
 from parallel_trainer.objectives.terms import loss_figures
-from parallel_trainer.runs.array_files import write_arrays
-from parallel_trainer.runs.checkpoint import Checkpoints
-from parallel_trainer.runs.fold_result import blank_result, store_result
-from parallel_trainer.runs.preprocessing import write_preprocessing
-from parallel_trainer.runs.run_length import keep_shorter_result
-from parallel_trainer.runs.tensor_files import write_tensors
-from parallel_trainer.runs.tensorboard import TensorBoard
+from parallel_trainer.storage.array_files import write_arrays
+from parallel_trainer.storage.checkpoint import Checkpoints
+from parallel_trainer.storage.fold_result import blank_result, store_result
+from parallel_trainer.storage.preprocessing import write_preprocessing
+from parallel_trainer.storage.run_length import keep_shorter_result
+from parallel_trainer.storage.tensor_files import write_tensors
+from parallel_trainer.storage.tensorboard import TensorBoard
 from parallel_trainer.training import loop
 from parallel_trainer.training.epochs import EpochEnd, consider_last_epoch, steers_by_scores
 from parallel_trainer.training.evaluation.evaluate import Evaluation, score, test_rows

@@ -14,9 +14,9 @@ from parallel_trainer.execution.fold_run import FoldRun
 from parallel_trainer.execution.plan import Group, Job, Outcome, Plan
 from parallel_trainer.interface.events import Notice
 from parallel_trainer.processes.fork_server import ForkServer
-from parallel_trainer.runs.fold_folder import FoldHeld
-from parallel_trainer.runs.fold_integrity import mark_as_of
-from parallel_trainer.runs.fold_result import store_result
+from parallel_trainer.storage.fold_folder import FoldHeld
+from parallel_trainer.storage.fold_integrity import mark_as_of
+from parallel_trainer.storage.fold_result import store_result
 from parallel_trainer.training.replay.record import about_the_model
 from parallel_trainer.training.stacks.forming import StackBuilder
 from parallel_trainer.training.stacks.provider import CannotStack, Member

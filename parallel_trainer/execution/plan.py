@@ -11,11 +11,11 @@ from parallel_trainer.errors import InputError
 from parallel_trainer.experiment.prepare import Experiment
 from parallel_trainer.interface.events import Event
 from parallel_trainer.interface.results import FoldResult
-from parallel_trainer.runs.checkpoint import Checkpoints
-from parallel_trainer.runs.fold_folder import FoldFolder
-from parallel_trainer.runs.fold_integrity import damaged_files
-from parallel_trainer.runs.fold_result import blank_result, result_folder, stored_result
-from parallel_trainer.runs.folder import RunFolder
+from parallel_trainer.storage.checkpoint import Checkpoints
+from parallel_trainer.storage.fold_folder import FoldFolder
+from parallel_trainer.storage.fold_integrity import damaged_files
+from parallel_trainer.storage.fold_result import blank_result, result_folder, stored_result
+from parallel_trainer.storage.folder import RunFolder
 from parallel_trainer.training.fold import Fold, Records
 from parallel_trainer.training.trial import Trial
 

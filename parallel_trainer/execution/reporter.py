@@ -1,8 +1,8 @@
 """Where a run's progress is reported: the display, the log and the callbacks."""
 
 from parallel_trainer.interface.events import Callback, Emit, Event, Message, Notice, call_back, describe
-from parallel_trainer.runs.folder import RunFolder
-from parallel_trainer.runs.kept_warnings import keep_warnings
+from parallel_trainer.storage.folder import RunFolder
+from parallel_trainer.storage.kept_warnings import keep_warnings
 
 
 class Reporter:

@@ -6,7 +6,7 @@ from parallel_trainer.engine.devices import Gpus, choose_gpus
 from parallel_trainer.engine.distributed.transport import Ranks
 from parallel_trainer.engine.portable_kernels import pin_portable_kernels
 from parallel_trainer.interface.requests import GpuChoice
-from parallel_trainer.runs.provenance import current_platform
+from parallel_trainer.storage.provenance import current_platform
 
 
 class Resources(NamedTuple):

@@ -23,10 +23,10 @@ from parallel_trainer.interface.requests import TrainRequest
 from parallel_trainer.interface.results import RunResult
 from parallel_trainer.locks import LEASE_SECONDS, has_flock
 from parallel_trainer.parts.loader import PartLoader
-from parallel_trainer.runs.fold_integrity import KEPT_CURE, damaged_files, refuse_foreign
-from parallel_trainer.runs.out_of_fold import write_out_of_fold
-from parallel_trainer.runs.run_length import drop_replaced_results, mixed_lengths_note
-from parallel_trainer.runs.summary import summarise, write_summary
+from parallel_trainer.storage.fold_integrity import KEPT_CURE, damaged_files, refuse_foreign
+from parallel_trainer.storage.out_of_fold import write_out_of_fold
+from parallel_trainer.storage.run_length import drop_replaced_results, mixed_lengths_note
+from parallel_trainer.storage.summary import summarise, write_summary
 from parallel_trainer.text import counted, listing
 
 

@@ -17,9 +17,9 @@ from parallel_trainer.experiment.prepare import Experiment, prepare
 from parallel_trainer.interface.requests import TrainRequest
 from parallel_trainer.interface.results import RunResult
 from parallel_trainer.processes.signals import STOP_SIGNALS
-from parallel_trainer.runs.code_copies import copy_late_imports
-from parallel_trainer.runs.folder import RunFolder
-from parallel_trainer.runs.record import differences
+from parallel_trainer.storage.code_copies import copy_late_imports
+from parallel_trainer.storage.folder import RunFolder
+from parallel_trainer.storage.record import differences
 from parallel_trainer.text import counted
 
 # torchrun ends every rank as soon as one fails, and rank 0 has the message to print.

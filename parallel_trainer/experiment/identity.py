@@ -19,8 +19,8 @@ from parallel_trainer.config.sequences import Sequences
 from parallel_trainer.data.arrays import values_digest
 from parallel_trainer.experiment.prepare import Experiment
 from parallel_trainer.parts.object_digest import object_digest
-from parallel_trainer.runs.code_copies import copy_name, digest_entry
-from parallel_trainer.runs.record import DIGEST, FRAMES, TEST_FRAMES
+from parallel_trainer.storage.code_copies import copy_name, digest_entry
+from parallel_trainer.storage.record import DIGEST, FRAMES, TEST_FRAMES
 from parallel_trainer.training.trial import Trial, default_arguments
 
 # Where things lie and what they are called, and settings that cannot move a bit.

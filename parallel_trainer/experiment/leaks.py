@@ -4,8 +4,8 @@ import numpy as np
 
 from parallel_trainer.data.splitting.folds import NO_ROWS, FoldId, Splits
 from parallel_trainer.experiment.warm_start import WarmWeights
-from parallel_trainer.runs.data_digests import input_hashes
-from parallel_trainer.runs.folder import RunFolder
+from parallel_trainer.storage.data_digests import input_hashes
+from parallel_trainer.storage.folder import RunFolder
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.trial import Trial
 

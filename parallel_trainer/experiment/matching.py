@@ -10,9 +10,9 @@ from parallel_trainer.config.schema import Model
 from parallel_trainer.experiment.corrections import corrections
 from parallel_trainer.experiment.identity import identity_of, unhashed_identity
 from parallel_trainer.experiment.prepare import Experiment
-from parallel_trainer.runs.code_copies import code_files, digest_entry, recorded_identity
-from parallel_trainer.runs.folder import RunFolder
-from parallel_trainer.runs.record import differences
+from parallel_trainer.storage.code_copies import code_files, digest_entry, recorded_identity
+from parallel_trainer.storage.folder import RunFolder
+from parallel_trainer.storage.record import differences
 
 Identity = dict[str, Any]
 

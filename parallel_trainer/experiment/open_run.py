@@ -15,18 +15,18 @@ from parallel_trainer.experiment.prepare import Experiment
 from parallel_trainer.interface.events import Emit, Notice
 from parallel_trainer.interface.requests import TrainRequest
 from parallel_trainer.parts.object_digest import object_digest
-from parallel_trainer.runs import data_digests, kept_warnings
-from parallel_trainer.runs.array_files import write_splits
-from parallel_trainer.runs.atomic import write_text
-from parallel_trainer.runs.checkpoint import Checkpoints
-from parallel_trainer.runs.code_copies import copy_late_imports, copy_name, module_file, write_code
-from parallel_trainer.runs.fold_folder import FoldFolder
-from parallel_trainer.runs.fold_integrity import is_of
-from parallel_trainer.runs.folder import FORMAT, RunFolder
-from parallel_trainer.runs.placement import Placement
-from parallel_trainer.runs.provenance import git_state, package_changes, surroundings
-from parallel_trainer.runs.record import REVISION, Inputs, TrialRecord, differences, latest_platform
-from parallel_trainer.runs.tensor_files import write_tensors
+from parallel_trainer.storage import data_digests, kept_warnings
+from parallel_trainer.storage.array_files import write_splits
+from parallel_trainer.storage.atomic import write_text
+from parallel_trainer.storage.checkpoint import Checkpoints
+from parallel_trainer.storage.code_copies import copy_late_imports, copy_name, module_file, write_code
+from parallel_trainer.storage.fold_folder import FoldFolder
+from parallel_trainer.storage.fold_integrity import is_of
+from parallel_trainer.storage.folder import FORMAT, RunFolder
+from parallel_trainer.storage.placement import Placement
+from parallel_trainer.storage.provenance import git_state, package_changes, surroundings
+from parallel_trainer.storage.record import REVISION, Inputs, TrialRecord, differences, latest_platform
+from parallel_trainer.storage.tensor_files import write_tensors
 from parallel_trainer.version import VERSION
 
 

@@ -23,7 +23,7 @@ from parallel_trainer.parts.loader import PartLoader
 from parallel_trainer.rehearsal.channels_last import Verdict, try_channels_last
 from parallel_trainer.rehearsal.findings import Findings
 from parallel_trainer.rehearsal.rehearse import needs_rehearsal, rehearse
-from parallel_trainer.runs import tensorboard
+from parallel_trainer.storage import tensorboard
 from parallel_trainer.text import counted, listing
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.trial import Trial, load_trial, resolve

@@ -27,11 +27,11 @@ from parallel_trainer.interface.events import Emit, Notice
 from parallel_trainer.interface.requests import ModelRequest
 from parallel_trainer.parts.loader import PartLoader
 from parallel_trainer.parts.object_digest import object_digest
-from parallel_trainer.runs.code_copies import code_files
-from parallel_trainer.runs.folder import RunFolder
-from parallel_trainer.runs.provenance import package_changes
-from parallel_trainer.runs.record import DIGEST, FRAMES
-from parallel_trainer.runs.tensor_files import read_tensors
+from parallel_trainer.storage.code_copies import code_files
+from parallel_trainer.storage.folder import RunFolder
+from parallel_trainer.storage.provenance import package_changes
+from parallel_trainer.storage.record import DIGEST, FRAMES
+from parallel_trainer.storage.tensor_files import read_tensors
 from parallel_trainer.text import listing
 from parallel_trainer.training.trial import Trial, load_trial
 from parallel_trainer.user_code import user_file

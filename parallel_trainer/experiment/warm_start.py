@@ -16,10 +16,10 @@ from torch import Tensor
 from parallel_trainer.config.schema import WarmStart
 from parallel_trainer.data.splitting.folds import FoldId
 from parallel_trainer.errors import InputError
-from parallel_trainer.runs.checkpoint import Checkpoints, read_checkpoint
-from parallel_trainer.runs.fold_folder import FoldFolder
-from parallel_trainer.runs.folder import RunFolder
-from parallel_trainer.runs.tensor_files import read_tensors
+from parallel_trainer.storage.checkpoint import Checkpoints, read_checkpoint
+from parallel_trainer.storage.fold_folder import FoldFolder
+from parallel_trainer.storage.folder import RunFolder
+from parallel_trainer.storage.tensor_files import read_tensors
 from parallel_trainer.text import listing
 from parallel_trainer.training.fingerprint import hash_tensors
 from parallel_trainer.training.fold import Fold

@@ -14,8 +14,8 @@ from parallel_trainer.interface.events import Emit, Notice
 from parallel_trainer.interface.requests import ModelRequest
 from parallel_trainer.models.info import stored_info
 from parallel_trainer.models.source_code import source_code
-from parallel_trainer.runs.atomic import read_json, write_bytes, write_json, write_text
-from parallel_trainer.runs.code_copies import code_files
+from parallel_trainer.storage.atomic import read_json, write_bytes, write_json, write_text
+from parallel_trainer.storage.code_copies import code_files
 from parallel_trainer.training.protocol import Subset
 
 _NOT_FOR_READING = {"path", "dataset", "collate", "transform", "cache"}

@@ -16,7 +16,7 @@ from parallel_trainer.data.loading import load_dataset_like, load_like, locate, 
 from parallel_trainer.data.source import Source
 from parallel_trainer.errors import InputError
 from parallel_trainer.parts.loader import PartLoader
-from parallel_trainer.runs.preprocessing import Preprocessing
+from parallel_trainer.storage.preprocessing import Preprocessing
 from parallel_trainer.text import listing
 
 NewRows = Any

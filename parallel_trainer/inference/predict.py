@@ -15,9 +15,9 @@ from parallel_trainer.interface.events import Emit
 from parallel_trainer.interface.requests import ModelRequest
 from parallel_trainer.interface.results import Predictions
 from parallel_trainer.objectives.estimates import MeanPrediction
-from parallel_trainer.runs.array_files import write_arrays
-from parallel_trainer.runs.csv_file import write_csv
-from parallel_trainer.runs.prediction_columns import as_columns
+from parallel_trainer.storage.array_files import write_arrays
+from parallel_trainer.storage.csv_file import write_csv
+from parallel_trainer.storage.prediction_columns import as_columns
 from parallel_trainer.training.evaluation.evaluate import evaluate
 from parallel_trainer.training.evaluation.metrics import outputs_warning
 from parallel_trainer.training.protocol import Subset

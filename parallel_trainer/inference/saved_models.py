@@ -27,14 +27,14 @@ from parallel_trainer.interface.requests import ModelRequest, pick_trial
 from parallel_trainer.interface.results import FoldResult
 from parallel_trainer.processes.fork_server import ForkServer
 from parallel_trainer.processes.signals import StopRequest
-from parallel_trainer.runs.fold_folder import FoldFolder
-from parallel_trainer.runs.fold_integrity import KEPT_CURE, damaged_files
-from parallel_trainer.runs.fold_result import folder_of
-from parallel_trainer.runs.preprocessing import read_preprocessing
-from parallel_trainer.runs.provenance import current_platform
-from parallel_trainer.runs.record import differences
-from parallel_trainer.runs.run_length import stored_results
-from parallel_trainer.runs.tensor_files import read_tensors
+from parallel_trainer.storage.fold_folder import FoldFolder
+from parallel_trainer.storage.fold_integrity import KEPT_CURE, damaged_files
+from parallel_trainer.storage.fold_result import folder_of
+from parallel_trainer.storage.preprocessing import read_preprocessing
+from parallel_trainer.storage.provenance import current_platform
+from parallel_trainer.storage.record import differences
+from parallel_trainer.storage.run_length import stored_results
+from parallel_trainer.storage.tensor_files import read_tensors
 from parallel_trainer.text import listing
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.model.saved_state import load_state

@@ -10,7 +10,7 @@ from parallel_trainer.inference.saved_models import SavedModel, SavedModels
 from parallel_trainer.interface.events import Emit
 from parallel_trainer.interface.requests import ModelRequest
 from parallel_trainer.interface.results import RunResult
-from parallel_trainer.runs.summary import summarise
+from parallel_trainer.storage.summary import summarise
 from parallel_trainer.text import listing
 from parallel_trainer.training.evaluation.evaluate import score, test_rows
 from parallel_trainer.training.evaluation.metrics import outputs_warning

@@ -25,7 +25,7 @@ from parallel_trainer.interface.events import Emit, Notice
 from parallel_trainer.parts.loader import PartLoader
 from parallel_trainer.quickstart.guess_roles import Roles, giveaways, guess_roles
 from parallel_trainer.quickstart.inspect import data_settings, location_of
-from parallel_trainer.runs.atomic import write_text
+from parallel_trainer.storage.atomic import write_text
 
 _BARE = re.compile(r"(?!(?i:true|false|null)$)([A-Za-z_/]|\.\./)[A-Za-z0-9_./-]*")
 _COMMENTS = {

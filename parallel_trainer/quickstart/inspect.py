@@ -43,11 +43,11 @@ class Inspection:
 def inspect_path(path: Path, overrides: Mapping[str, Any]) -> Inspection:
     from parallel_trainer.data.formats.open import open_arrays
     from parallel_trainer.quickstart.column_stats import survey
-    from parallel_trainer.runs.folder import RunFolder
+    from parallel_trainer.storage.folder import RunFolder
 
     data = data_settings(path, overrides)
     if RunFolder(path).exists() or (path / "trial-1/config.json").is_file():
-        from parallel_trainer.runs.summary import summarise_folder
+        from parallel_trainer.storage.summary import summarise_folder
 
         run = RunFolder.open(path)
         return Inspection(path, "run", result=summarise_folder(run), record=dict(run.record))

@@ -11,9 +11,9 @@ import safetensors.torch
 import torch
 
 from parallel_trainer.data import arrays
-from parallel_trainer.runs import out_of_fold
-from parallel_trainer.runs.array_files import read_arrays
-from parallel_trainer.runs.tensor_files import write_tensors
+from parallel_trainer.storage import out_of_fold
+from parallel_trainer.storage.array_files import read_arrays
+from parallel_trainer.storage.tensor_files import write_tensors
 from parallel_trainer.training.evaluation import spool
 from tests.support.faults import suicide
 from tests.support.lab import after_steps, blobs, signal_after

@@ -14,13 +14,13 @@ from parallel_trainer.data.targets import Targets
 from parallel_trainer.interface.results import FoldResult
 from parallel_trainer.nested import leaves, map_leaves
 from parallel_trainer.objectives.estimates import classes_first, estimates, labelled
-from parallel_trainer.runs.array_files import read_arrays, write_arrays
-from parallel_trainer.runs.csv_file import write_csv
-from parallel_trainer.runs.fold_result import folder_of
-from parallel_trainer.runs.folder import RunFolder
-from parallel_trainer.runs.prediction_columns import as_columns, target_labels
-from parallel_trainer.runs.preprocessing import read_preprocessing
-from parallel_trainer.runs.run_length import stored_results
+from parallel_trainer.storage.array_files import read_arrays, write_arrays
+from parallel_trainer.storage.csv_file import write_csv
+from parallel_trainer.storage.fold_result import folder_of
+from parallel_trainer.storage.folder import RunFolder
+from parallel_trainer.storage.prediction_columns import as_columns, target_labels
+from parallel_trainer.storage.preprocessing import read_preprocessing
+from parallel_trainer.storage.run_length import stored_results
 from parallel_trainer.training.evaluation.outputs import join
 from parallel_trainer.training.evaluation.spool import Spool, release
 

@@ -16,10 +16,10 @@ from parallel_trainer.config.schema import Config
 from parallel_trainer.data.splitting.folds import FoldId, Splits
 from parallel_trainer.errors import InputError
 from parallel_trainer.locks import file_lock
-from parallel_trainer.runs.array_files import read_splits
-from parallel_trainer.runs.atomic import read_json, storing, unreadable, write_json
-from parallel_trainer.runs.fold_folder import FoldFolder
-from parallel_trainer.runs.record import RunRecord
+from parallel_trainer.storage.array_files import read_splits
+from parallel_trainer.storage.atomic import read_json, storing, unreadable, write_json
+from parallel_trainer.storage.fold_folder import FoldFolder
+from parallel_trainer.storage.record import RunRecord
 from parallel_trainer.text import plain_text
 from parallel_trainer.version import VERSION
 

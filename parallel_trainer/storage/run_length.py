@@ -10,11 +10,11 @@ from collections.abc import Sequence
 
 from parallel_trainer.data.splitting.folds import ALL, FoldId
 from parallel_trainer.interface.results import FoldResult
-from parallel_trainer.runs.atomic import storing, writing
-from parallel_trainer.runs.fold_folder import FoldFolder
-from parallel_trainer.runs.fold_integrity import refuse_foreign
-from parallel_trainer.runs.fold_result import stored_result
-from parallel_trainer.runs.folder import RunFolder
+from parallel_trainer.storage.atomic import storing, writing
+from parallel_trainer.storage.fold_folder import FoldFolder
+from parallel_trainer.storage.fold_integrity import refuse_foreign
+from parallel_trainer.storage.fold_result import stored_result
+from parallel_trainer.storage.folder import RunFolder
 
 Place = tuple[int, FoldId]
 

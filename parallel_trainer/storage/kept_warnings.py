@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from parallel_trainer.runs.atomic import read_json, write_json
-from parallel_trainer.runs.folder import RunFolder
+from parallel_trainer.storage.atomic import read_json, write_json
+from parallel_trainer.storage.folder import RunFolder
 
 FILE = "warnings.json"
 

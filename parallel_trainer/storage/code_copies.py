@@ -16,9 +16,9 @@ from typing import Any
 import xxhash
 
 from parallel_trainer import user_code
-from parallel_trainer.runs.atomic import read_json, storing, write_bytes
-from parallel_trainer.runs.folder import RunFolder
-from parallel_trainer.runs.record import DIGEST, CodeFile
+from parallel_trainer.storage.atomic import read_json, storing, write_bytes
+from parallel_trainer.storage.folder import RunFolder
+from parallel_trainer.storage.record import DIGEST, CodeFile
 
 CODE_DIGEST = f"{DIGEST}the code in "
 

@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from parallel_trainer.runs.atomic import unreadable, writing
+from parallel_trainer.storage.atomic import unreadable, writing
 from parallel_trainer.training.fingerprint import bytes_of
 from parallel_trainer.training.model.saved_state import from_stored, to_storable
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import xxhash
 
 from parallel_trainer.errors import InputError
-from parallel_trainer.runs.atomic import read_json, unreadable, write_json
-from parallel_trainer.runs.fold_folder import FoldFolder
+from parallel_trainer.storage.atomic import read_json, unreadable, write_json
+from parallel_trainer.storage.fold_folder import FoldFolder
 
 KEPT_CURE = "The fold has been trained further since. Restore the file, or sweep all folds to that many epochs."
 

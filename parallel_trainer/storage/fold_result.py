@@ -4,10 +4,10 @@ from dataclasses import fields, replace
 
 from parallel_trainer.data.splitting.folds import FoldId
 from parallel_trainer.interface.results import FoldResult, as_json
-from parallel_trainer.runs.atomic import write_json
-from parallel_trainer.runs.fold_folder import FoldFolder
-from parallel_trainer.runs.fold_integrity import checksums
-from parallel_trainer.runs.folder import RunFolder
+from parallel_trainer.storage.atomic import write_json
+from parallel_trainer.storage.fold_folder import FoldFolder
+from parallel_trainer.storage.fold_integrity import checksums
+from parallel_trainer.storage.folder import RunFolder
 
 _STORED = [field.name for field in fields(FoldResult) if field.name not in ("weights", "predictions")]
 

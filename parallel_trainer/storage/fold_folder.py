@@ -14,8 +14,8 @@ from torch import Tensor
 from parallel_trainer.errors import InputError
 from parallel_trainer.interface.results import HistoryLine
 from parallel_trainer.locks import file_lock
-from parallel_trainer.runs.atomic import storing, unreadable, write_text
-from parallel_trainer.runs.tensor_files import write_tensors
+from parallel_trainer.storage.atomic import storing, unreadable, write_text
+from parallel_trainer.storage.tensor_files import write_tensors
 
 # A process that was just killed may hold the lock for a moment longer.
 _LOCK_TIMEOUT_SECONDS = 1.0

@@ -13,7 +13,7 @@ import torch
 
 from parallel_trainer import private_api
 from parallel_trainer.environment import is_portable
-from parallel_trainer.runs.record import GitState, RunRecord, Surroundings
+from parallel_trainer.storage.record import GitState, RunRecord, Surroundings
 
 _PACKAGES_THAT_MOVE_BITS = ("numpy", "scipy", "scikit-learn", "pillow")
 _VARIABLES_THAT_MOVE_BITS = (

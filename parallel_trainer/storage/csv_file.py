@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from parallel_trainer.data.arrays import blocks
-from parallel_trainer.runs.atomic import writing
+from parallel_trainer.storage.atomic import writing
 
 _CELL_COST = 4  # a Python number against one in an array
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")

@@ -15,8 +15,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from parallel_trainer.interface.results import HistoryLine
-from parallel_trainer.runs.atomic import storing, unreadable
-from parallel_trainer.runs.tensor_files import write_tensors
+from parallel_trainer.storage.atomic import storing, unreadable
+from parallel_trainer.storage.tensor_files import write_tensors
 from parallel_trainer.training.fingerprint import hash_tensors
 from parallel_trainer.training.model.saved_state import from_stored
 

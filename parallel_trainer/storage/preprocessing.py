@@ -10,7 +10,7 @@ from parallel_trainer.data.preprocessing.ranges import training_range
 from parallel_trainer.data.preprocessing.table_encoding import Encoding
 from parallel_trainer.data.source import Scalings
 from parallel_trainer.data.targets import Targets
-from parallel_trainer.runs.atomic import read_json, write_json
+from parallel_trainer.storage.atomic import read_json, write_json
 from parallel_trainer.training.fold import Fold
 
 _OF_SEQUENCES = {

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from parallel_trainer.errors import InputError
 from parallel_trainer.locks import file_lock
-from parallel_trainer.runs.atomic import storing, write_text
-from parallel_trainer.runs.folder import RunFolder
+from parallel_trainer.storage.atomic import storing, write_text
+from parallel_trainer.storage.folder import RunFolder
 
 _OUR_NAMES = ("config.yaml", "code", "splits.h5", "log.txt", "summary.json", "git.diff", "trial-1", "warm-start")
 

@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from parallel_trainer.data.array_source import ArraySource
-from parallel_trainer.runs.array_files import read_arrays, write_arrays
+from parallel_trainer.storage.array_files import read_arrays, write_arrays
 from parallel_trainer.text import listing
 from parallel_trainer.training.trial import Trial
 

@@ -12,7 +12,7 @@ import numpy as np
 from parallel_trainer.data.arrays import text_array
 from parallel_trainer.data.splitting.folds import FoldId, FoldRows, Splits
 from parallel_trainer.nested import leaves
-from parallel_trainer.runs.atomic import unreadable, writing
+from parallel_trainer.storage.atomic import unreadable, writing
 from parallel_trainer.training.evaluation import spool
 
 _SIDES = ("train", "held_out", "inner")

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from parallel_trainer.interface.results import Candidate, Figures, FoldResult, NestedScore, RunResult, TrialResult
-from parallel_trainer.runs.atomic import write_json
-from parallel_trainer.runs.folder import RunFolder
-from parallel_trainer.runs.kept_warnings import read_warnings
-from parallel_trainer.runs.run_length import mixed_lengths_note, stored_results
+from parallel_trainer.storage.atomic import write_json
+from parallel_trainer.storage.folder import RunFolder
+from parallel_trainer.storage.kept_warnings import read_warnings
+from parallel_trainer.storage.run_length import mixed_lengths_note, stored_results
 
 
 def mean_of(values: Sequence[float | None]) -> float | None:
