@@ -11,6 +11,7 @@ from parallel_trainer.storage.provenance import current_platform
 SUITES = (
     "throughput",
     "sweeps",
+    "search",
     "scaling",
     "memory",
     "growth",

@@ -73,7 +73,7 @@ def watch(epochs: int) -> Figures:
         setattr(owner, name, timed(getattr(owner, name), "bookkeeping"))
     FoldRun.start, FoldRun.finish = start, finish
     config = check_config(read_config(None), {"train.epochs": epochs})
-    run_experiment(TrainRequest(config, [3], [1], threads=8, fresh=True), Display())
+    run_experiment(TrainRequest(config, [3], 1, threads=8, fresh=True), Display())
     figures = json.loads(Path("figures.json").read_text())
     return {"overhead": figures["bookkeeping"] / figures["training"], "mebibytes": figures["mebibytes"]}
 

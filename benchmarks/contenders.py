@@ -44,7 +44,7 @@ def run_ours(
 
     config = check_config(ConfigFile("benchmark", Path.cwd(), "", {"data": {"path": "<arrays>"}, **document}), {})
     request = TrainRequest(
-        config, None if sweep else [1], [1], workers, fresh=True, objects={"<arrays>": arrays}, gpus=gpus
+        config, None if sweep else [1], 1, workers, fresh=True, objects={"<arrays>": arrays}, gpus=gpus
     )
     assert run_experiment(request, emit).ok
 

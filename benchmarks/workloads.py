@@ -25,6 +25,10 @@ def dropout_mlp() -> nn.Module:
     return nn.Sequential(nn.Flatten(), nn.Linear(64, 64), nn.ReLU(), nn.Dropout(0.2), nn.Linear(64, 10))
 
 
+def searched_mlp(inputs: int, classes: int, hidden: int, dropout: float) -> nn.Module:
+    return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Dropout(dropout), nn.Linear(hidden, classes))
+
+
 class Residual(nn.Module):
     def __init__(self) -> None:
         super().__init__()

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 _LAYERS = ("CumulativeSum", "InitUpdate", "InputCoupler", "PredictiveCorrective")  # only these import torch
 
 __all__ = [  # noqa: F405
+    "Cleaning",
     "Comparison",
     "CumulativeSum",
     "Difference",
@@ -32,12 +33,14 @@ __all__ = [  # noqa: F405
     "Predictions",
     "PredictiveCorrective",
     "Replay",
+    "RunList",
     "RunResult",
     "TrainerError",
     "TrainingError",
     "TrialResult",
     "Verification",
     "__version__",
+    "clean",
     "compare",
     "diff",
     "export",
@@ -46,6 +49,7 @@ __all__ = [  # noqa: F405
     "predict",
     "replay",
     "report",
+    "runs",
     "sweep",
     "test",
     "train",

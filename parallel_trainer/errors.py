@@ -30,6 +30,10 @@ class TrainingError(TrainerError):
     """Training began and could not finish."""
 
 
+class MachineError(TrainingError):
+    """Memory ran out, or processes kept dying. On another machine the same fold might finish."""
+
+
 class StorageError(TrainerError):
     """A file could not be written, or the data's changed under the run. It concerns every fold."""
 
@@ -54,7 +58,8 @@ def picklable_error(error: Exception) -> TrainerError:
     ours = [frame.filename.startswith(_PACKAGE) for frame in report.stack]
     if not all(ours):
         del report.stack[: ours.index(False)]
-    return TrainingError("".join(report.format()).rstrip())
+    lacks_memory = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
+    return (MachineError if lacks_memory else TrainingError)("".join(report.format()).rstrip())
 
 
 def missing_extra(task: str, package: str, key: str | None = None) -> InputError:

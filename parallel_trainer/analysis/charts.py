@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -10,9 +10,11 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, NullFormatter
 
-from parallel_trainer.interface.results import HistoryLine
+from parallel_trainer.analysis.search_space import Setting
+from parallel_trainer.config.keys import format_value
+from parallel_trainer.interface.results import Candidate, HistoryLine
 
 _STYLE: Any = {
     "text.parse_math": False,
@@ -27,6 +29,7 @@ _STYLE: Any = {
 }
 _MOST_NAMED = 10
 _MOST_POINTS = 3000
+_MOST_LETTERS = 24
 
 
 def learning_curves(
@@ -42,6 +45,25 @@ def learning_curves(
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         if len(histories) <= _MOST_NAMED:
             axes.legend(frameon=False, ncols=1 + (len(histories) > 5))
+        return _embedded(axes)
+
+
+def score_by_setting(setting: Setting, ranking: Sequence[Candidate]) -> str:
+    """Draw each candidate's mean against its value of one setting. The ranking's first is the winner."""
+    places = setting.values if setting.bounds else [format_value(value)[:_MOST_LETTERS] for value in setting.values]
+    with _chart() as axes:
+        for rung in sorted({candidate.pruned_at for candidate in ranking if candidate.pruned_at}):
+            pruned = [(x, c.pruned_score) for x, c in zip(places, ranking, strict=True) if c.pruned_at == rung]
+            axes.plot(*zip(*pruned, strict=True), "o", markersize=4, fillstyle="none", label=f"pruned at epoch {rung}")
+        if ranked := [(x, c.mean) for x, c in zip(places, ranking, strict=True) if c.rank]:
+            axes.plot(*zip(*ranked, strict=True), "o", markersize=4, color="#1c2024", label="finished")
+            axes.plot(*zip(*ranked[:1], strict=True), "*", markersize=12, color="#d62728", label="winner")
+        if setting.is_log:
+            axes.set_xscale("log")
+            axes.xaxis.set_major_formatter("{x:g}")
+            axes.xaxis.set_minor_formatter(NullFormatter())
+        axes.set(xlabel=setting.key, ylabel=ranking[0].metric)
+        axes.legend(frameon=False, fontsize=7)
         return _embedded(axes)
 
 

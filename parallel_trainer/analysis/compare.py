@@ -11,9 +11,10 @@ from scipy import stats
 
 from parallel_trainer.data.splitting.folds import FoldId, Splits
 from parallel_trainer.errors import InputError
-from parallel_trainer.interface.requests import pick_trial
+from parallel_trainer.interface.requests import TrialChoice
 from parallel_trainer.interface.results import Comparison, FoldResult, Side
 from parallel_trainer.storage.array_files import read_arrays
+from parallel_trainer.storage.best import chosen_trial, pooled_with
 from parallel_trainer.storage.fold_result import folder_of
 from parallel_trainer.storage.folder import RunFolder
 from parallel_trainer.storage.run_length import common_epochs, stored_results
@@ -47,7 +48,9 @@ class _RunScores:
         )
 
 
-def compare_runs(run_a: Path, run_b: Path, trial_a: int | None, trial_b: int | None, metric: str | None) -> Comparison:
+def compare_runs(
+    run_a: Path, run_b: Path, trial_a: TrialChoice, trial_b: TrialChoice, metric: str | None
+) -> Comparison:
     first, second = _run_scores(run_a, trial_a), _run_scores(run_b, trial_b)
     splits, folds = first.run.splits(), sorted(first.folds & second.folds)
     if not folds:
@@ -82,14 +85,14 @@ def corrected_t_test(
     return (mean, (mean - margin, mean + margin), mean / error, float(2 * stats.t.sf(abs(mean / error), count - 1)))
 
 
-def _run_scores(path: Path, trial: int | None) -> _RunScores:
+def _run_scores(path: Path, trial: TrialChoice) -> _RunScores:
     run = RunFolder.open(path)
     groups = seed_groups(run, run.trial_numbers)
     if trial is None and len(groups) > 1:
         count = len(run.trial_numbers)
         raise InputError(f"{path} has {count} trials. Pick the two to compare with --trial A --trial B.")
-    number = pick_trial(trial or 1, len(run.trial_numbers))
-    results: dict[int, dict[int, FoldResult]] = {member: {} for member in next(g for g in groups if number in g)}
+    number = chosen_trial(run, 1 if trial is None else trial)
+    results: dict[int, dict[int, FoldResult]] = {member: {} for member in pooled_with(run, number)}
     for result in stored_results(run, list(results)):
         if result.status == "finished" and result.fold != "all" and not result.nested_fold:
             results[result.trial][result.fold] = result

@@ -9,14 +9,16 @@ import jinja2
 import numpy as np
 
 from parallel_trainer.analysis import charts
-from parallel_trainer.analysis.tables import Table, fold_table, ranking_table, remarks
+from parallel_trainer.analysis.search_space import edge_warnings, varied_settings
 from parallel_trainer.config.sections import is_object
 from parallel_trainer.data.splitting.folds import FoldId
 from parallel_trainer.errors import InputError
-from parallel_trainer.interface.requests import pick_trial
+from parallel_trainer.interface.requests import TrialChoice
 from parallel_trainer.interface.results import FoldResult
+from parallel_trainer.interface.tables import Table, fold_table, ranking_table, remarks
 from parallel_trainer.objectives.scored_rows import ScoredRows, read
 from parallel_trainer.storage.atomic import write_text
+from parallel_trainer.storage.best import chosen_trial
 from parallel_trainer.storage.code_copies import code_files
 from parallel_trainer.storage.fold_result import folder_of
 from parallel_trainer.storage.folder import RunFolder
@@ -29,14 +31,13 @@ _MOST_CLASSES = 40
 _GROUPS: tuple[Literal["train", "validation"], ...] = ("train", "validation")
 
 
-def write_report(path: Path, output: Path | None, trial: int | None) -> Path:
+def write_report(path: Path, output: Path | None, trial: TrialChoice) -> Path:
     run = RunFolder.open(path)
     output = output or run.path / "report.html"
     if output.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{output} must be a file whose name ends in .html.")
     result = summarise_folder(run)
-    if trial is not None:
-        pick_trial(trial, len(run.trial_numbers))
+    trial = None if trial is None else chosen_trial(run, trial)
     started = {summary.trial: summary for summary in result.trials}
     trial = trial or (result.ranking[0].trials[0] if result.ranking else next(iter(started), 1))
     if trial not in started:
@@ -54,7 +55,8 @@ def write_report(path: Path, output: Path | None, trial: int | None) -> Path:
         folds=folds,
         scores=fold_table(result, started[trial]),
         ranking=ranking_table(result) if len(result.trials) > 1 else None,
-        remarks=list(remarks(result)),
+        remarks=[*remarks(result), *edge_warnings(run, result)],
+        by_setting={s.key: charts.score_by_setting(s, result.ranking) for s in varied_settings(run, result.ranking)},
         curves=_curves(run, folds),
         config=run.config_text(trial, epochs),
         command=_command(run, epochs),
@@ -76,6 +78,7 @@ def _curves(run: RunFolder, folds: list[FoldResult]) -> dict[str, str]:
         for lines in histories.values()
         for line in lines
         for name in line[group] or {}
+        if name not in line.get("absent", ())
     )
     return {
         f"{name}, {'training' if group == 'train' else scored_on}": charts.learning_curves(histories, group, name)

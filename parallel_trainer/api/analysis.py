@@ -4,6 +4,7 @@ from pathlib import Path
 
 from parallel_trainer.api.arguments import Run, run_path
 from parallel_trainer.api.objects import PathLike
+from parallel_trainer.interface.requests import TrialChoice
 from parallel_trainer.interface.results import Comparison
 
 
@@ -11,7 +12,7 @@ def compare(
     run_a: Run,
     run_b: Run | None = None,
     *,
-    trials: tuple[int | None, int | None] = (None, None),
+    trials: tuple[TrialChoice, TrialChoice] = (None, None),
     metric: str | None = None,
 ) -> Comparison:
     """Test whether two runs, or two `trials` of one run, differ by more than noise."""
@@ -20,7 +21,7 @@ def compare(
     return compare_runs(run_path(run_a), run_path(run_b or run_a), *trials, metric)
 
 
-def report(run: Run, *, output: PathLike | None = None, trial: int | None = None) -> Path:
+def report(run: Run, *, output: PathLike | None = None, trial: TrialChoice = None) -> Path:
     """Write one self-contained HTML page about a run. Returns its path."""
     from parallel_trainer.analysis.report import write_report
 

@@ -12,6 +12,7 @@ from parallel_trainer.interface.requests import (
     FoldLabel,
     ModelRequest,
     TrainRequest,
+    TrialChoice,
     checked_gpus,
     checked_threads,
     train_request,
@@ -41,7 +42,7 @@ class ExperimentOptions(TypedDict, total=False):
     """A scikit-learn splitter, or pairs of training and held-out row numbers."""
     set: Mapping[str, Any]
     """Config keys to override, such as `{"train.epochs": 5}`."""
-    trial: int | None
+    trial: TrialChoice
     gpus: Gpus
     """GPU numbers, or text such as "0-3" or "all"."""
     progress: bool
@@ -90,7 +91,7 @@ def _overrides(options: ExperimentOptions, objects: Objects) -> dict[str, Any]:
 def model_request(
     run: Run,
     fold: FoldLabel | None,
-    trial: int | None,
+    trial: TrialChoice,
     threads: int | None,
     settings: Mapping[str, Any] | None,
     gpus: Gpus = None,

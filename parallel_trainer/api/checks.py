@@ -15,7 +15,7 @@ from parallel_trainer.api.arguments import (
     showing,
 )
 from parallel_trainer.audit.findings import Difference, Replay, Verification
-from parallel_trainer.interface.requests import FoldLabel, checked_counts, replay_arguments
+from parallel_trainer.interface.requests import FoldLabel, TrialChoice, checked_counts, replay_arguments
 from parallel_trainer.processes.fresh_interpreter import call_in_subprocess
 from parallel_trainer.terminal.progress import Display
 
@@ -35,7 +35,7 @@ def verify(
         return call_in_subprocess(operations.verify, (request, counts, full), emit, portable=request.portable)
 
 
-def diff(run_a: Run, run_b: Run, *, fold: FoldLabel | None = None, trial: int | None = None) -> Difference:
+def diff(run_a: Run, run_b: Run, *, fold: FoldLabel | None = None, trial: TrialChoice = None) -> Difference:
     """Say what differs between two runs, and where their results part."""
     return call_in_subprocess(operations.diff, (run_path(run_a), run_path(run_b), fold, trial), Display())
 
@@ -45,7 +45,7 @@ def replay(
     *,
     fold: FoldLabel | None = None,
     data: Any = None,
-    trial: int | None = None,
+    trial: TrialChoice = None,
     threads: int | None = None,
     gpus: Gpus = None,
     set: Mapping[str, Any] | None = None,

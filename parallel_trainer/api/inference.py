@@ -7,7 +7,7 @@ from typing import Any, Literal
 from parallel_trainer import operations
 from parallel_trainer.api.arguments import Gpus, Run, model_request
 from parallel_trainer.api.objects import PathLike, inputs_by_name, new_rows
-from parallel_trainer.interface.requests import FoldLabel
+from parallel_trainer.interface.requests import FoldLabel, TrialChoice
 from parallel_trainer.interface.results import Predictions, RunResult
 from parallel_trainer.processes.fresh_interpreter import call_in_subprocess
 from parallel_trainer.terminal.progress import Display
@@ -19,7 +19,7 @@ def test(
     fold: FoldLabel | None = None,
     epoch: int | Literal["best"] | None = None,
     data: Any = None,
-    trial: int | None = None,
+    trial: TrialChoice = None,
     threads: int | None = None,
     set: Mapping[str, Any] | None = None,
     gpus: Gpus = None,
@@ -37,7 +37,7 @@ def predict(
     *,
     output: PathLike | None = None,
     fold: FoldLabel | None = None,
-    trial: int | None = None,
+    trial: TrialChoice = None,
     threads: int | None = None,
     set: Mapping[str, Any] | None = None,
     gpus: Gpus = None,
@@ -47,7 +47,7 @@ def predict(
     return call_in_subprocess(operations.predict, arguments, Display(), portable=arguments[0].portable)
 
 
-def export(run: Run, output: PathLike, *, fold: FoldLabel | None = None, trial: int | None = None) -> Path:
+def export(run: Run, output: PathLike, *, fold: FoldLabel | None = None, trial: TrialChoice = None) -> Path:
     """Write weights, preprocessing and a loader that does not need this package. Returns the folder."""
     return call_in_subprocess(operations.export, (model_request(run, fold, trial, 1, None), Path(output)), Display())
 

@@ -1,6 +1,7 @@
 """`train` and `sweep`, as functions."""
 
 import functools
+import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Unpack
@@ -9,7 +10,9 @@ from parallel_trainer import operations
 from parallel_trainer.api.arguments import (
     ConfigLike,
     ExperimentOptions,
+    Run,
     experiment_request,
+    run_path,
     showing,
 )
 from parallel_trainer.api.objects import PathLike
@@ -29,6 +32,8 @@ class TrainOptions(ExperimentOptions, total=False):
     threads: int | None
     out: PathLike | None
     fresh: bool
+    reuse: Run | Iterable[Run]
+    """Runs, or folders of runs, to take folds from."""
     debug: bool
     """Train in the caller's own process, where a debugger can follow."""
     accept_platform: bool
@@ -67,6 +72,7 @@ def sweep(
 
 def _train(config: ConfigLike, options: TrainOptions, **choices: Any) -> RunResult:
     expected = checked_fingerprint(options.get("expect"))
+    reuse = options.get("reuse") or ()
     request = experiment_request(
         config,
         options,
@@ -74,6 +80,7 @@ def _train(config: ConfigLike, options: TrainOptions, **choices: Any) -> RunResu
         threads=options.get("threads"),
         out=Path(out) if (out := options.get("out")) else None,
         fresh=options.get("fresh", False),
+        reuse=list(map(run_path, [reuse] if isinstance(reuse, str | os.PathLike | RunResult) else reuse)),
         debug=options.get("debug", False),
         accept_platform=options.get("accept_platform", False),
         **choices,

@@ -15,8 +15,9 @@ from parallel_trainer.config.keys import flatten
 from parallel_trainer.data.splitting.folds import FoldId, pick_fold
 from parallel_trainer.errors import InputError
 from parallel_trainer.interface.events import Emit
-from parallel_trainer.interface.requests import FoldLabel, pick_trial
+from parallel_trainer.interface.requests import FoldLabel, TrialChoice
 from parallel_trainer.storage.array_files import read_arrays
+from parallel_trainer.storage.best import chosen_trial
 from parallel_trainer.storage.code_copies import CODE_DIGEST, recorded_identity
 from parallel_trainer.storage.data_digests import changed_places
 from parallel_trainer.storage.fold_folder import FoldFolder
@@ -28,10 +29,12 @@ _DATA = f"{DIGEST}the data's values"
 _MOST_LINES = 40  # of one file's changes
 
 
-def diff_runs(a: Path, b: Path, fold: FoldLabel | None, trial: int | None, emit: Emit) -> Difference:
+def diff_runs(a: Path, b: Path, fold: FoldLabel | None, trial: TrialChoice, emit: Emit) -> Difference:
     runs = RunFolder.open(a), RunFolder.open(b)
     common = min(len(run.trial_numbers) for run in runs)
-    trials = list(range(1, common + 1)) if trial is None else [pick_trial(trial, common)]
+    trials = list(range(1, common + 1)) if trial is None else sorted({chosen_trial(run, trial) for run in runs})
+    if trial is not None and len(trials) > 1:
+        raise InputError(f"The runs' best trials are {trials[0]} and {trials[1]}. Give --trial the one to look at.")
     wanted = None if fold is None else pick_fold(fold, max(run.splits().count for run in runs))
     folds = [
         _fold(number, started, *(run.fold(number, started) for run in runs))

@@ -27,7 +27,13 @@ def parting(a: FoldFolder, b: FoldFolder, *, to_the_end: bool) -> tuple[int, lis
 
 
 def differing_keys(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[str]:
-    """Times never count, and nor does an entry that only a later version of this package writes."""
-    keys = (a.keys() & b.keys() | {"fingerprint"}) - {"seconds"}
+    """Times and origins never count, nor absent metrics, nor an entry that only a later version writes."""
+    keys = (a.keys() & b.keys() | {"fingerprint"}) - {"seconds", "reused_from", "absent"}
     ours, theirs = (flatten({key: side.get(key) for key in keys}) for side in (a, b))
-    return [key for key in sorted(ours | theirs) if json.dumps(ours.get(key)) != json.dumps(theirs.get(key))]
+    titles = [*a.get("absent", ()), *b.get("absent", ())]
+    absent = tuple(f"{group}.{title}/" for group in ("train", "validation") for title in titles)
+    return [
+        key
+        for key in sorted(ours | theirs)
+        if json.dumps(ours.get(key)) != json.dumps(theirs.get(key)) and not f"{key}/".startswith(absent)
+    ]

@@ -10,19 +10,22 @@ from parallel_trainer.audit.histories import differing_keys, parting
 from parallel_trainer.data.splitting.folds import FoldId, pick_fold
 from parallel_trainer.errors import InputError
 from parallel_trainer.execution.local import LocalExecutor
-from parallel_trainer.execution.plan import Job, Plan
+from parallel_trainer.execution.plan import Executor, Job, Plan, Stage
 from parallel_trainer.execution.resources import local_resources
 from parallel_trainer.experiment.reopen import RecordedRun
-from parallel_trainer.interface.events import Emit, Event, Message, Notice, Planned, name_fold
-from parallel_trainer.interface.requests import GpuChoice, ModelRequest, pick_trial
+from parallel_trainer.interface.events import Emit, Event, Message, Notice, Paused, Planned, name_fold
+from parallel_trainer.interface.requests import GpuChoice, ModelRequest
 from parallel_trainer.interface.results import FoldResult, RunResult
 from parallel_trainer.storage.array_files import read_arrays
 from parallel_trainer.storage.atomic import read_json
+from parallel_trainer.storage.best import chosen_trial
+from parallel_trainer.storage.decisions import read_decisions
 from parallel_trainer.storage.fold_folder import FoldFolder
 from parallel_trainer.storage.fold_result import folder_of
 from parallel_trainer.storage.folder import RunFolder
 from parallel_trainer.storage.record import differences
 from parallel_trainer.storage.run_length import common_epochs, stored_results
+from parallel_trainer.storage.rungs import pruned_result
 from parallel_trainer.storage.tensor_files import read_tensors
 from parallel_trainer.text import counted, listing
 from parallel_trainer.training.fingerprint import fingerprint
@@ -35,13 +38,16 @@ def replay_run(request: ModelRequest, threads: int | None, gpus: GpuChoice, expe
     resources, recorded = local_resources(gpus), RecordedRun(request, emit, copies_only=True)
     run = recorded.folder
     stored, epochs = _finished_folds(run, request)
+    searched = _searched_folds(run, request)
+    pruned = [(_job_of(result), result) for result in searched if result.status == "pruned"]
+    stored = {_job_of(r): folder_of(r) for r in searched if r.status == "finished"} if searched else stored
     jobs = list(stored)
     if platform := differences(run.record["platform"], resources.platform):
         emit(Notice(f"The platform is not the run's ({'; '.join(platform)}), so the bits may differ.", warning=True))
-    experiment = recorded.experiment(sorted({1, *(job.trial for job in jobs)}), _IF_MOVED)
+    experiment = recorded.experiment(sorted({1, *(job.trial for job in [*jobs, *dict(pruned)])}), _IF_MOVED)
     for trial, count in epochs.items():
         experiment.update(trial, "train", epochs=count)
-    unwarned = {job: iter(stored[job].history()) for job in jobs}
+    unwarned = {job: iter(stored.get(job, run.fold(*job)).history()) for job in [*jobs, *dict(pruned)]}
 
     def follow(message: Message) -> None:
         """Warn of a difference at once: the rest of a long replay may not be worth the wait."""
@@ -56,8 +62,10 @@ def replay_run(request: ModelRequest, threads: int | None, gpus: GpuChoice, expe
     with tempfile.TemporaryDirectory("-replay") as scratch:
         plan = Plan(experiment, RunFolder(Path(scratch)))
         results: dict[Job, FoldResult] = {}
+        executor = LocalExecutor(resources, threads, follow)
+        paused = dict(_replay_pruned(run, plan, executor, dict(pruned), emit))
         emit(Planned(len(jobs), len(run.trial_numbers) > 1))
-        for job, outcome in LocalExecutor(resources, threads, follow).train(plan, jobs):
+        for job, outcome in executor.train(plan, jobs):
             results[job] = outcome.result
             emit(plan.event(job, outcome.result.epochs, result=outcome.result))
         folds = [_compare(job, stored[job], plan.folder.fold(*job), results[job]) for job in jobs]
@@ -65,12 +73,43 @@ def replay_run(request: ModelRequest, threads: int | None, gpus: GpuChoice, expe
     whole = RunResult(run.path, outer, [], nested_folds=nested)
     for job in _misstated(run, results, whole.fingerprint):
         folds[jobs.index(job)].differences.append("summary.json: fingerprint")
+    if searched:
+        finished = dict(zip(jobs, folds, strict=True))
+        folds = [(paused if result.status == "pruned" else finished)[_job_of(result)] for result in searched]
+        prints = [replace(result, fingerprint=fold.fingerprint) for result, fold in zip(searched, folds, strict=True)]
+        whole = RunResult(run.path, prints, [])
     if "revision" not in run.record and any(fold.differences for fold in folds):
         text = (
             "An earlier release trained this run. docs/upgrading.md lists the results that have been corrected since."
         )
         emit(Notice(text, warning=True))
     return Replay(run.path, whole.fingerprint, folds, platform, expected)
+
+
+def _job_of(result: FoldResult) -> Job:
+    return Job(result.trial, FoldId.parse(result.label))
+
+
+def _searched_folds(run: RunFolder, request: ModelRequest) -> list[FoldResult]:
+    """Return the folds of a whole search, in the order of its fingerprint."""
+    if (request.trial, request.fold) != (None, None) or (decisions := read_decisions(run)) is None:
+        return []
+    return [r for results in decisions.results(run) for r in results if r.status in ("finished", "pruned")]
+
+
+def _replay_pruned(
+    run: RunFolder, plan: Plan, executor: Executor, pruned: Mapping[Job, FoldResult], emit: Emit
+) -> Iterator[tuple[Job, ReplayedFold]]:
+    for rung in sorted({result.epochs for result in pruned.values()}):
+        jobs = [job for job, result in pruned.items() if result.epochs == rung]
+        emit(Planned(len(jobs), several_trials=True))
+        for job, _ in executor.train(replace(plan, stage=Stage(rung), has_sequel=True), jobs):
+            emit(Paused(job.trial, str(job.fold)))
+            replayed, known = plan.folder.fold(*job), pruned[job].fingerprint
+            parted = parting(run.fold(*job), replayed, to_the_end=False)
+            got = pruned_result(plan.folder, *job, rung, plan.stored(job)).fingerprint
+            found = [f"epoch {parted[0]}: {listing(parted[1])}"] if parted else [f"epoch {rung}"] * (got != known)
+            yield job, ReplayedFold(job.trial, str(job.fold), rung, known, got, parted[0] if parted else None, found)
 
 
 def _misstated(run: RunFolder, results: Mapping[Job, FoldResult], together: str | None) -> list[Job]:
@@ -86,10 +125,10 @@ def _misstated(run: RunFolder, results: Mapping[Job, FoldResult], together: str 
 
 def _finished_folds(run: RunFolder, request: ModelRequest) -> tuple[dict[Job, FoldFolder], dict[int, int]]:
     """Return where their results lie, and the epochs of each trial whose experiment leaves them open."""
-    trials = run.trial_numbers if request.trial is None else [pick_trial(request.trial, len(run.trial_numbers))]
+    trials = run.trial_numbers if request.trial is None else [chosen_trial(run, request.trial)]
     wanted = None if request.fold is None else pick_fold(request.fold, run.splits().count)
     folders = {
-        Job(trial, FoldId.parse(result.label)): folder_of(result)
+        _job_of(result): folder_of(result)
         for trial in trials
         for result in stored_results(run, [trial], wanted)
         if result.status == "finished"

@@ -45,6 +45,7 @@ class Context(NamedTuple):
     """What every scenario inherits."""
 
     request: TrainRequest
+    trial: int
     gpus: Gpus
     most_steps: int | None
 
@@ -117,7 +118,7 @@ def _train(context: Context, segment: Segment, folder: Path, detailed: bool, res
             to_kill = None
 
     experiment = prepare(request.config, request.objects, result.warnings.append, context.gpus.first)
-    job = Job(request.trials[0], pick_fold((request.folds or [1])[0], experiment.splits.count))
+    job = Job(context.trial, pick_fold((request.folds or [1])[0], experiment.splits.count))
     check_fold(experiment.bare_fold(*job))
     result.notes = experiment.notes(job.trial)
     plan = Plan(experiment, RunFolder(folder))

@@ -14,12 +14,18 @@ from parallel_trainer.audit.findings import Cause, Scenario, Verification
 from parallel_trainer.audit.probe import ProbeLog
 from parallel_trainer.audit.scenario import Context, ScenarioResult, Segment, run_scenario
 from parallel_trainer.audit.trace import Address
+from parallel_trainer.config.schema import Config
 from parallel_trainer.environment import EAGER
+from parallel_trainer.errors import InputError, TrainerError, TrainingError, picklable_error
 from parallel_trainer.execution.resources import local_resources
+from parallel_trainer.experiment.prepare import prepare
+from parallel_trainer.experiment.proposed import Points, requested_trial
 from parallel_trainer.interface.events import Emit, Notice
 from parallel_trainer.interface.requests import TrainRequest
 from parallel_trainer.processes.fork_server import ForkServer
+from parallel_trainer.processes.forked_call import call_in_fork
 from parallel_trainer.processes.signals import raising_on_stop_signals
+from parallel_trainer.storage.best import best_trial_note
 from parallel_trainer.text import counted
 
 STEPS = 100
@@ -30,7 +36,9 @@ _PROBED_ROUNDS = 100  # on each side of the first difference: a fault that comes
 
 def verify_experiment(request: TrainRequest, counts: Sequence[int], full: bool, emit: Emit) -> Verification:
     """Raises if the first scenario cannot be trained. Another's failure is part of the result."""
-    context = Context(request, local_resources(request.gpus).gpus, None if full else STEPS)
+    gpus = local_resources(request.gpus).gpus
+    trial, request = _with_its_trial(request, emit)
+    context = Context(request, trial, gpus, None if full else STEPS)
     with (
         closing(ForkServer(context)) as fork_server,
         raising_on_stop_signals(),
@@ -55,11 +63,32 @@ def verify_experiment(request: TrainRequest, counts: Sequence[int], full: bool, 
         if failed:
             name, segments, result = min(failed, key=lambda entry: first_call(reference.trace, entry[2].trace))
             emit(Notice(f'Training "{name}" and the first scenario again, to look inside their shards.'))
-            cause = scenarios.investigate(request, name, (first, segments), (reference, result))
+            cause = scenarios.investigate(
+                request.config.trials[trial - 1], name, (first, segments), (reference, result)
+            )
         else:
             cause = scenarios.add_faster("replayed", reference) or scenarios.add_faster("stacked", reference)
     fold, steps = (request.folds or [1])[0], reference.trace.steps
-    return Verification(request.trials[0], fold, steps, reference.complete, scenarios.scenarios, cause, warnings)
+    return Verification(trial, fold, steps, reference.complete, scenarios.scenarios, cause, warnings)
+
+
+def _with_its_trial(request: TrainRequest, emit: Emit) -> tuple[int, TrainRequest]:
+    """Look up a trial that only the run folder knows. The user's code stays out of this process."""
+    if isinstance(request.trial, int) and request.trial <= len(request.config.trials):
+        return request.trial, request
+
+    def look_up() -> tuple[int, Points] | TrainerError:
+        try:
+            return requested_trial(request, prepare(request.config, request.objects, lambda warning: None))
+        except Exception as error:
+            return request.config.located(error) if isinstance(error, InputError) else picklable_error(error)
+
+    found = call_in_fork(look_up, request.config.trials[0].workers.timeout_seconds)
+    if not isinstance(found, tuple):
+        raise found or TrainingError("The process that looked for the run folder was lost. Run the command again.")
+    if request.trial == "best":
+        emit(Notice(best_trial_note(found[0], found[1][found[0] - 1])))
+    return found[0], replace(request, config=request.config.with_points(found[1]))
 
 
 def _scenarios(counts: Sequence[int], halfway: int) -> Iterator[tuple[str, list[Segment]]]:
@@ -113,13 +142,13 @@ class _Scenarios:
 
     def investigate(
         self,
-        request: TrainRequest,
+        config: Config,
         name: str,
         segments: tuple[list[Segment], list[Segment]],
         runs: tuple[ScenarioResult, ScenarioResult],
     ) -> Cause | None:
         """Train two scenarios that differ again, under a probe."""
-        config, (reference, other) = request.config.trials[request.trials[0] - 1], (run.trace for run in runs)
+        reference, other = (run.trace for run in runs)
         index = first_call(reference, other)
         if runs[1].error is not None and index == len(other.calls):
             cure = "Run train in that way, and mend what it reports."

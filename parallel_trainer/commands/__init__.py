@@ -2,7 +2,7 @@
 
 import click
 
-from parallel_trainer.commands import analysis, checks, inference, quickstart, training
+from parallel_trainer.commands import analysis, checks, housekeeping, inference, quickstart, training
 from parallel_trainer.commands.output import Program
 from parallel_trainer.version import VERSION
 
@@ -26,5 +26,7 @@ for command in (
     inference.export,
     analysis.compare,
     analysis.report,
+    housekeeping.runs,
+    housekeeping.clean,
 ):
     program.add_command(command)

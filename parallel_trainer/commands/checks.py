@@ -11,7 +11,7 @@ from parallel_trainer.commands.invoke import call
 from parallel_trainer.commands.output import Answer, answering
 from parallel_trainer.config.loading import check_config, read_config
 from parallel_trainer.interface import requests
-from parallel_trainer.interface.requests import FoldLabel, ModelRequest
+from parallel_trainer.interface.requests import FoldLabel, ModelRequest, TrialChoice
 
 
 @click.command()
@@ -53,7 +53,7 @@ def verify(
 @options.fold(None, "One fold. Default: every fold that both runs have begun.")
 @options.trial
 @answering
-def diff(run_a: Path, run_b: Path, fold: FoldLabel | None, trial: int | None) -> Answer:
+def diff(run_a: Path, run_b: Path, fold: FoldLabel | None, trial: TrialChoice) -> Answer:
     """Where did two runs part?
 
     Compares their config, data, code, platform, histories and tensors. The exit status is 1 if anything differs.

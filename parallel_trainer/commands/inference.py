@@ -27,7 +27,10 @@ _fold = options.fold(None, "One fold's model, or `all` for the final model. Defa
 @options.overrides
 @answering
 def test(epoch: Any, data: Path | None, threads: int | None, gpus: str | None, **choice: Any) -> Answer:
-    """Score saved models, without training."""
+    """Score saved models, without training.
+
+    For other metrics, add --set 'metrics=[f1, roc_auc]'.
+    """
     request = ModelRequest(threads=checked_threads(threads), gpus=checked_gpus(gpus), **choice)
 
     from parallel_trainer.terminal.results import run_text

@@ -46,9 +46,11 @@ def _in_its_mode(context: click.Context, parameter: click.Parameter, run: Path) 
     return run
 
 
+TRIAL = number_or("best")
+
 config = click.argument("config", type=PATH, required=False)
 run = click.argument("run", type=PATH, callback=_in_its_mode)
-trial = click.option("--trial", type=int, metavar="N", help="Pick one of several trials.")
+trial = click.option("--trial", type=TRIAL, metavar="N", help="One of several trials: its number, or `best`.")
 threads = click.option(
     "--threads", "--workers", type=int, metavar="N", help="Worker processes. Default: the CPUs this process may use."
 )

@@ -17,10 +17,11 @@ from parallel_trainer.commands.output import Answer, answering
 def inspect(path: Path, overrides: dict[str, Any]) -> Answer:
     """What is in this data file, folder of images or run folder?"""
     from parallel_trainer.quickstart.inspect import inspect_path
-    from parallel_trainer.terminal.inspection import inspection_text
+    from parallel_trainer.quickstart.inspection_tables import inspection_blocks
+    from parallel_trainer.terminal.results import blocks_text
 
     inspection = inspect_path(path, overrides)
-    return Answer(inspection.to_dict(), inspection_text(inspection))
+    return Answer(inspection.to_dict(), blocks_text(inspection_blocks(inspection)))
 
 
 @click.command()

@@ -36,6 +36,9 @@ def _training_options(command: options.Command) -> options.Command:
         ),
         click.option("--out", type=options.PATH, metavar="DIR", help="The run folder. Default: runs/NAME-HASH."),
         click.option("--fresh", is_flag=True, help="Train again, into a new numbered folder. Deletes nothing."),
+        click.option(
+            "--reuse", type=options.PATH, multiple=True, metavar="DIR", help="Take folds from this run, or these runs."
+        ),
         click.option("--debug", is_flag=True, help="One process, no checkpoints, and exceptions left to a debugger."),
         click.option("--accept-platform", is_flag=True, help="Continue a run that began on another platform."),
         options.expect,

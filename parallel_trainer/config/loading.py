@@ -1,7 +1,7 @@
 """A config is read and checked here, all its mistakes at once, and is trusted afterwards."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from parallel_trainer.config import yaml_text
 from parallel_trainer.config.error_messages import explain
-from parallel_trainer.config.keys import interpolation_warnings, with_settings
+from parallel_trainer.config.keys import format_settings, interpolation_warnings, with_settings
 from parallel_trainer.config.schema import Config
 from parallel_trainer.config.trials import Sweep
 from parallel_trainer.errors import InputError
@@ -39,6 +39,24 @@ class CheckedConfig:
     sweep: Sweep
     points: list[dict[str, Any]]
     trials: list[Config]
+
+    def with_points(self, points: list[dict[str, Any]]) -> "CheckedConfig":
+        """Return the config with these trials, of which its own are the first."""
+        added = points[len(self.points) :]
+        return replace(self, points=self.points + added, trials=self.trials + [self.config_of(p) for p in added])
+
+    def config_of(self, point: Mapping[str, Any]) -> Config:
+        document = with_settings(self.file.document, self.overrides)
+        shared = {key: value for key, value in document.items() if key not in Sweep.model_fields}
+        try:
+            return Config.model_validate(with_settings(shared, point))
+        except ValidationError as error:
+            causes = " ".join(message for _, message in explain(error))
+            raise InputError(
+                f"The search proposed {format_settings(point)}, but {causes}\nNarrow search.space so that all its "
+                "values go together.",
+                "search.space",
+            ) from None
 
     def located(self, error: InputError) -> InputError:
         """Return the error with the place of the key that it blames in front."""
@@ -97,17 +115,23 @@ def check_config(file: ConfigFile, overrides: Mapping[str, Any]) -> CheckedConfi
             message = f"the sweep varies {key}, so this has no effect. Set grid.{key} to a list, or use --trial."
             mistakes[0, f"--set {key}: {message}"] = None
     points, trials = sweep.points(), []
-    for point in points:
+    for point in [*sweep.random_points(), *sweep.extreme_points()]:  # TPE's own are not known yet, so these stand in
         try:
             trials.append(Config.model_validate(with_settings(document, point)))
         except ValidationError as error:
             note(error, point)
+    if sweep.pruning and trials and not mistakes:
+        epochs = max(trial.train.epochs for trial in trials)
+        if not sweep.pruning.rungs(epochs, trials[0].evaluation.every):
+            line, place = _origin(file, overrides, "pruning.min_epochs")
+            message = f"pruning has no rung before the last epoch, {epochs}. Lower min_epochs or evaluation.every."
+            mistakes[line, f"{place}: {message}"] = None
     if mistakes:
         for key, message in interpolation_warnings({**document, **varying}):
             line, place = _origin(file, overrides, key)
             mistakes[line, f"{place}: {message}"] = None
         raise InputError("\n".join(message for _, message in sorted(mistakes)))
-    return CheckedConfig(file, overrides, sweep, points, trials)
+    return CheckedConfig(file, overrides, sweep, points, trials[: len(points)])
 
 
 def _related(key: str, other: str) -> bool:

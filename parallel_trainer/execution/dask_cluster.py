@@ -7,6 +7,7 @@ Only the request travels; the data, the code and the checkpoints lie in the shar
 worker is lost is simply a task again, and goes on from its last checkpoint.
 """
 
+import itertools
 import pickle
 import queue
 import sys
@@ -41,6 +42,7 @@ class DaskExecutor:
             raise missing_extra("--scheduler", "distributed") from None
         self._request, self._emit = replace(request, security=None), emit  # the workers get it, and no key
         self._topic = f"parallel-trainer-{uuid.uuid4().hex}"
+        self._stages = itertools.count(1)
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         address = request.scheduler or ""
         try:
@@ -78,13 +80,14 @@ class DaskExecutor:
         self._client.subscribe_topic(self._topic, lambda event: self._inbox.put(pickle.loads(event[1])))
         self._client.subscribe_topic("all", self._tell_of_lost_worker)
         # A task of its own, so that it is sent once and can be made again if its worker is lost.
-        payload = (str(Path.cwd()), list(map(str, sys.path)), pickled((self._request, plan.folder.path.absolute())))
-        shared = self._client.submit(tuple, payload, key=f"{self._topic}-request")
+        stage, work = next(self._stages), pickled((self._request, plan.briefing(jobs), plan.stage))
+        payload = str(Path.cwd()), list(map(str, sys.path)), work
+        shared = self._client.submit(tuple, payload, key=f"{self._topic}-request-{stage}")
         running: dict[Any, Job] = {}
         retries = Retries(FOLD_TRIES)
 
         def start(job: Job) -> None:
-            name = f"trial-{job.trial}-fold-{job.fold}-try-{retries.losses(job) + 1}"
+            name = f"trial-{job.trial}-fold-{job.fold}-stage-{stage}-try-{retries.losses(job) + 1}"
             running[future := self._submit(name, dask_task.train_fold, shared, job.trial, str(job.fold))] = job
             future.add_done_callback(self._inbox.put)
 
@@ -94,8 +97,9 @@ class DaskExecutor:
             while running:
                 job = running.pop(future := self._next_ending(plan, stop))
                 if isinstance(ending := self._ending(future), tuple):
-                    result, bad_input = ending
-                    yield job, Outcome(plan.stored(job) if result.status == "finished" else result, bad_input)
+                    result, bad_input, by_machine = ending
+                    result = plan.stored(job) if result.status == "finished" else result
+                    yield job, Outcome(result, bad_input, by_machine=by_machine)
                     continue
                 text = f"The worker of {name_fold(*job, len(plan.trials) > 1)} {ending}."
                 if retries.should_retry(job):
@@ -104,7 +108,7 @@ class DaskExecutor:
                     )
                     start(job)
                 else:
-                    yield job, Outcome.failed(job, f"{text} {retries.exhausted}")
+                    yield job, Outcome.failed(job, f"{text} {retries.exhausted}", by_machine=True)
 
     def _tell_of_lost_worker(self, event: tuple[float, Any]) -> None:
         """Dask itself starts such a worker's tasks again, without a word."""
@@ -126,7 +130,7 @@ class DaskExecutor:
                     return message
                 self._emit(replace(message, run=plan.folder.path) if isinstance(message, Event) else message)
 
-    def _ending(self, future: Any) -> tuple[FoldResult, bool] | str:
+    def _ending(self, future: Any) -> tuple[FoldResult, bool, bool] | str:
         """Return a fold's outcome, or how its worker was lost. Raise what concerns every fold."""
         from distributed import KilledWorker
 

@@ -13,6 +13,7 @@ from parallel_trainer.execution.resources import local_resources
 from parallel_trainer.experiment.matching import Matcher
 from parallel_trainer.experiment.open_run import continue_run
 from parallel_trainer.experiment.prepare import prepare
+from parallel_trainer.experiment.proposed import extend_run
 from parallel_trainer.interface.events import Emit
 from parallel_trainer.interface.requests import GpuChoice
 from parallel_trainer.interface.results import FoldResult
@@ -24,13 +25,15 @@ def worker_platform(gpus: GpuChoice, emit: Emit) -> dict[str, str]:
     return local_resources(gpus).platform
 
 
-def train_fold(shared: tuple[str, list[str], bytes], trial: int, fold: str, emit: Emit) -> tuple[FoldResult, bool]:
+def train_fold(
+    shared: tuple[str, list[str], bytes], trial: int, fold: str, emit: Emit
+) -> tuple[FoldResult, bool, bool]:
     """Train one fold for a client, as if in its working folder."""
     working_folder, paths, payload = shared
     with suppress(OSError):
         os.chdir(working_folder)
     sys.path += [path for path in paths if path not in sys.path]
-    request, path = pickle.loads(payload)
+    request, (path, points, _), stage = pickle.loads(payload)
     folder, job, machine = RunFolder(path), Job(trial, FoldId.parse(fold)), os.uname().nodename
     if not folder.exists():
         raise InputError(f"{machine} cannot see {path}. Give --out a folder that all machines share, by one path.")
@@ -44,6 +47,8 @@ def train_fold(shared: tuple[str, list[str], bytes], trial: int, fold: str, emit
     matcher.adopt(folder)
     copy_late_imports(folder)
     continue_run(folder, experiment, resources.platform, accept_platform=request.accept_platform)
-    plan = Plan(experiment, folder, waits=True)  # a worker that Dask has given up for lost may still be saving the fold
+    extend_run(folder, experiment, points, [trial], lambda warning: None)
+    # It waits, since a worker that Dask has given up for lost may still be saving the fold.
+    plan = Plan(experiment, folder, waits=True, stage=stage)
     ((_, outcome),) = LocalExecutor(resources, request.threads, emit).train(plan, [job])
-    return outcome.result, outcome.bad_input
+    return outcome.result, outcome.bad_input, outcome.by_machine

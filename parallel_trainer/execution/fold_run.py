@@ -3,32 +3,29 @@
 import time
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
 
 from parallel_trainer.engine.host import Host
 from parallel_trainer.errors import Stopped
+from parallel_trainer.execution.fold_scores import score_model
 from parallel_trainer.execution.plan import Job, Plan, too_few_epochs
 from parallel_trainer.experiment.leaks import leak_warning
 from parallel_trainer.experiment.prepare import check_validation_rows
 from parallel_trainer.experiment.warm_start import apply_warm_start
 from parallel_trainer.interface.events import Advance, Notice
-from parallel_trainer.interface.results import FoldResult
+from parallel_trainer.interface.results import FoldResult, HistoryLine
 from parallel_trainer.objectives.terms import loss_figures
-from parallel_trainer.storage.array_files import write_arrays
-from parallel_trainer.storage.checkpoint import Checkpoints
+from parallel_trainer.storage.checkpoint import Checkpoints, Saved, epoch_reached
 from parallel_trainer.storage.fold_result import blank_result, store_result
-from parallel_trainer.storage.preprocessing import write_preprocessing
 from parallel_trainer.storage.run_length import keep_shorter_result
+from parallel_trainer.storage.rungs import up_to
 from parallel_trainer.storage.tensor_files import write_tensors
 from parallel_trainer.storage.tensorboard import TensorBoard
 from parallel_trainer.training import loop
 from parallel_trainer.training.epochs import EpochEnd, consider_last_epoch, steers_by_scores
-from parallel_trainer.training.evaluation.evaluate import Evaluation, score, test_rows
-from parallel_trainer.training.evaluation.metrics import outputs_warning
 from parallel_trainer.training.fingerprint import fingerprint
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.model.flat_model import FlatModel
-from parallel_trainer.training.protocol import Engine, Subset
+from parallel_trainer.training.protocol import Engine
 from parallel_trainer.training.state import FoldState
 from parallel_trainer.training.timing import Timer, add_computing_time
 
@@ -47,14 +44,17 @@ class FoldRun:
         self._reported_at = 0.0
         self._last: EpochEnd | None = None
         self._board: TensorBoard | None = None
+        self._is_at_rung = False
 
     def run(self) -> FoldResult:
-        """Train to the end. A stop saves the fold first."""
+        """Train to the end, or to the plan's rung. A stop saves the fold first."""
         self.start()
         try:
             with closing(loop.train(self.fold, self.state, self._engine)) as rounds:
-                for ended in rounds:
+                for ended in () if self.is_paused else rounds:
                     self._after_round(ended)
+                    if self.is_paused:
+                        break
         except Stopped:
             self.save()
             raise
@@ -80,10 +80,16 @@ class FoldRun:
     def is_trained(self) -> bool:
         return self.state.progress.is_trained(self.fold.config.train.epochs)
 
+    @property
+    def is_paused(self) -> bool:
+        return self._is_at_rung and not self.is_trained
+
     def finish(self) -> FoldResult:
-        """Score the reported model and write its files. The state cannot be trained or saved afterwards."""
+        """Save and, unless it is paused, score the reported model and write its files. Nothing may follow."""
         self.close()
         self.save()
+        if self.is_paused:
+            return replace(blank_result(*self._job), epochs=self.state.progress.epoch)
         with self.state.reported_weights():
             return self._write_result()
 
@@ -102,25 +108,42 @@ class FoldRun:
             self._warn(scheduler.warning)
         keep_shorter_result(self._folder, config.train.epochs)
         if saved := self._checkpoints.load(self._host.warn):
-            state.restore(*saved)
-            progress = state.progress
-            reached = max([progress.epoch + bool(progress.batch), *(line["epoch"] for line in progress.history)])
-            if reached > config.train.epochs:
-                raise too_few_epochs(self._folder.path, reached, config.train.epochs)
-            done = f"{self._steps_done:,} of {config.train.epochs * fold.batches_per_epoch:,} steps"
-            self._host.emit(Notice(f"Resuming {self._folder.path} after {done}."))
+            self._resume(saved)
         else:
-            if config.warm_start:
-                warm = self._plan.experiment.warm_weights[fold.trial.number]
-                apply_warm_start(fold, state, warm)
-                self._warn(leak_warning(fold, warm, self._plan.experiment.splits))
-            state.progress.initial_fingerprint = fingerprint(state.flat_model.state_dict())
+            self._begin()
+        if config.warm_start:
+            warm = self._plan.experiment.warm_weights[fold.trial.number]
+            self._warn(leak_warning(fold, warm, self._plan.experiment.splits))
         if self._plan.stored(self._job).status == "failed":
             self._folder.result_file.unlink()
         if state.progress.history or self._folder.history_file.exists():
             self._folder.write_history(state.progress.history)
         if config.logging.tensorboard:
             self._board = TensorBoard(self._folder.path / "tensorboard", state.progress.history)
+
+    def _resume(self, saved: Saved) -> None:
+        fold, epochs = self.fold, self.fold.config.train.epochs
+        if (reached := epoch_reached(saved[1])) > epochs:
+            raise too_few_epochs(self._folder.path, reached, epochs)
+        self.state.restore(*saved)
+        self._look_for_rung(self.state.progress.history)
+        if self.state.progress.batch or not self._plan.experiment.checked.sweep.pruning:  # a rung is no news
+            done = f"{self._steps_done:,} of {epochs * fold.batches_per_epoch:,} steps"
+            self._host.emit(Notice(f"Resuming {self._folder.path} after {done}."))
+
+    def _begin(self) -> None:
+        fold, state = self.fold, self.state
+        if (self._folder.result() or {}).get("status") == "finished":
+            text = "A finished fold has no checkpoint, as after `clean`. It trains from the start, to the same bits."
+            self._host.emit(Notice(text))
+        self._folder.reuse_file.unlink(missing_ok=True)
+        if fold.config.warm_start:
+            apply_warm_start(fold, state, self._plan.experiment.warm_weights[fold.trial.number])
+        state.progress.initial_fingerprint = fingerprint(state.flat_model.state_dict())
+
+    def _look_for_rung(self, lines: list[HistoryLine]) -> None:
+        if rung := self._plan.stage.rung:
+            self._is_at_rung |= up_to(lines, rung) is not None
 
     @property
     def _steps_done(self) -> int:
@@ -139,6 +162,7 @@ class FoldRun:
     def _end_epoch(self, ended: EpochEnd) -> None:
         self._last, epoch, config = ended, ended.line["epoch"], self.fold.config.checkpoint
         history = self.state.progress.history
+        self._look_for_rung([ended.line])
         self._folder.append_history(ended.line)
         if self._board is not None:
             self._board.add(ended.line)
@@ -159,21 +183,19 @@ class FoldRun:
             return
         self._reported_at = now
         fold, progress, epochs = self.fold, self.state.progress, self.fold.config.train.epochs
-        loss, total = loss_figures(progress.totals)["loss"], epochs * fold.batches_per_epoch
+        loss, total = (
+            loss_figures(progress.totals)["loss"],
+            min(epochs, self._plan.stage.rung or epochs) * fold.batches_per_epoch,
+        )
         self._host.emit(
             Advance(fold.trial.number, str(fold.id), progress.epoch + 1, epochs, self._steps_done, total, loss)
         )
 
     def save(self) -> None:
-        self._check_data()
+        self.fold.trial.check_data()
         if not self._plan.debug:
             self._checkpoints.save(*self.state.export())
         self._saved_at = time.monotonic()
-
-    def _check_data(self) -> None:
-        for source in (self.fold.trial.source, self.fold.trial.test_source):
-            if source is not None:
-                source.check_unchanged()
 
     def _write_result(self) -> FoldResult:
         fold, folder, state, progress = self.fold, self._folder, self.state, self.state.progress
@@ -184,32 +206,22 @@ class FoldRun:
             epoch = progress.best_epoch or epoch
         is_known = epoch == progress.epoch and not len(fold.rows.inner) and not fold.config.evaluation.max_shards
         held_out = self._last.evaluation if self._last and is_known else None
-        held_out = held_out or score(fold, self._engine, Subset.HELD_OUT, fold.rows.held_out, epoch)
-        test = score(fold, self._engine, Subset.TEST, test_rows(fold, self._plan.experiment.splits.test), epoch)
-        if scored := held_out or test:
-            self._warn(outputs_warning(fold.trial, scored.outputs))
+        scores = score_model(self._plan, fold, self._engine, self._host, epoch, held_out)
         weights = state.flat_model.state_dict()
         result = replace(
-            blank_result(*self._job),
+            scores.added_to(blank_result(*self._job), weights),
             status="finished",
             epochs=progress.epoch,
-            fingerprint=fingerprint(weights, held_out and held_out.outputs),
-            metrics=held_out.figures if held_out else None,
-            test_metrics=test.figures if test else None,
             reported_epoch=epoch,
             best_epoch=progress.best_epoch,
             stopped_early=progress.stopped_early,
             optimistic=steers_by_scores(fold, state) and not len(fold.rows.inner),
             initial_fingerprint=progress.initial_fingerprint,
+            reused_from=folder.reused_from,
         )
-        self._check_data()
         folder.result_file.unlink(missing_ok=True)
         write_tensors(folder.weights, weights)
-        write_preprocessing(folder.preprocessing, fold)
-        if held_out:
-            write_arrays(folder.predictions, _predictions(fold, Subset.HELD_OUT, held_out))
-        if test:
-            write_arrays(folder.test_predictions, _predictions(fold, Subset.TEST, test))
+        scores.write(folder, fold)
         if progress.best_epoch not in (None, epoch):
             state.flat_model.load(state.best)
             write_tensors(folder.best_weights, state.flat_model.state_dict())
@@ -217,15 +229,3 @@ class FoldRun:
             folder.best_weights.unlink(missing_ok=True)
         store_result(folder, result)
         return self._plan.stored(self._job)
-
-
-def _predictions(fold: Fold, subset: Subset, scored: Evaluation) -> dict[str, Any]:
-    data = fold.trial.source_of(subset).description
-    return {
-        "rows": scored.rows,
-        "ids": None if data.ids is None else data.ids[scored.rows],
-        "weights": fold.trial.row_weights(subset, scored.rows),
-        "outputs": scored.outputs if fold.config.evaluation.outputs else None,
-        "targets": scored.targets,
-        "classes": data.targets.classes,
-    }

@@ -9,9 +9,10 @@ from parallel_trainer.engine.distributed.engine import DistributedEngine
 from parallel_trainer.engine.distributed.transport import Ranks
 from parallel_trainer.engine.host import Host
 from parallel_trainer.engine.local import LocalEngine
-from parallel_trainer.errors import InputError, Stopped, StorageError, picklable_error
+from parallel_trainer.errors import InputError, MachineError, Stopped, StorageError, picklable_error
 from parallel_trainer.execution.fold_run import FoldRun
 from parallel_trainer.execution.plan import Group, Job, Outcome, Plan
+from parallel_trainer.execution.rescoring import rescore
 from parallel_trainer.interface.events import Notice
 from parallel_trainer.processes.fork_server import ForkServer
 from parallel_trainer.storage.fold_folder import FoldHeld
@@ -57,6 +58,7 @@ def _train_stack(plan: Plan, jobs: Group, host: Host) -> Generator[tuple[Job, Ou
                 with attempt.catching_failure():
                     if run := attempt.open(host):
                         run.start()
+                        attempt.outcome = Outcome(run.finish()) if run.is_paused else None
                 if attempt.outcome is not None:
                     attempt.close()
                     left.remove(job)
@@ -92,7 +94,7 @@ def _train_members(
             for attempt, run in list(runs.items()):
                 with attempt.catching_failure():
                     run.train_epoch(stacked_seconds=seconds)
-                    if run.is_trained:
+                    if run.is_trained or run.is_paused:
                         del runs[attempt]  # `finish` saves it, and leaves no state to save again
                         attempt.outcome = Outcome(run.finish())
                 if attempt.outcome is not None:
@@ -124,7 +126,7 @@ class _Attempt(ExitStack):
     def open(
         self, host: Host, fork_server: ForkServer | None = None, *, isolate: bool = False, ranks: Ranks | None = None
     ) -> FoldRun | None:
-        """Return None if another command has finished the fold while this one queued."""
+        """Return None if there is nothing to train, as when another command has done that while this one queued."""
 
         def wait(held: str) -> None:
             host.emit(Notice(f"{held} Waiting for it."))
@@ -142,6 +144,9 @@ class _Attempt(ExitStack):
             DistributedEngine(fold, host, ranks) if ranks else LocalEngine(fold, host, fork_server, isolate=isolate)
         )
         self.enter_context(engine)
+        if self._plan.stage.rescores:
+            self.outcome = Outcome(rescore(self._plan, fold, engine.flat_model, engine, host))
+            return None
         return self.enter_context(closing(FoldRun(self._plan, fold, engine.flat_model, engine, host)))
 
     @contextmanager
@@ -162,6 +167,7 @@ class _Attempt(ExitStack):
             elif self._plan.debug:
                 raise
             else:
-                self.outcome = Outcome.failed(self.job, str(picklable_error(error)))
+                error = picklable_error(error)
+                self.outcome = Outcome.failed(self.job, str(error), by_machine=isinstance(error, MachineError))
             if self._is_locked and (self._folder.result() or {}).get("status") != "finished":
                 store_result(self._folder, self.outcome.result)  # but never over the result of fewer epochs

@@ -31,7 +31,7 @@ class LocalExecutor:
         ranks, gpus = self.resources.ranks, self.resources.gpus
         useful = {job: 1 if gpus.exclusive and not ranks else max_useful_workers(plan, job) for job in jobs}
         if ranks is not None:
-            ranks.send_objects(dict.fromkeys(ranks.others, plan.folder.path.absolute()))
+            ranks.send_objects(dict.fromkeys(ranks.others, plan.briefing(jobs)))
         workers, note = self._count_workers(plan, list(useful.values()))
         # A fold that could use several workers is supervised, so that its coordinator may compute too.
         is_supervised = workers > 1 and not (gpus.devices or is_set(ALL_WORKERS))
@@ -40,15 +40,17 @@ class LocalExecutor:
             each = f", and train.math_threads gives each worker {threads}" * (threads > 1)
             offered, workers = gpus.workers(self.threads), most
             note = f"Using {most} of {offered} workers: this process may use {counted(cores, 'core')}{each}."
-        if note is not None:
+        if plan.has_sequel and (gpus.devices or threads > 1) and not (plan.debug or ranks):
+            is_supervised = True  # a process that has used CUDA or math threads cannot fork
+        if note is not None and not plan.stage.rescores:
             self.emit(Notice(note))
         host = LocalHost(workers, StopRequest(), self.emit, gpus.for_workers(workers))
         with ExitStack() as stack:
             if not plan.debug:
                 stack.enter_context(host.stop)
             obstacle = "stacks are for CPUs" if host.gpus else "torchrun trains one fold at a time" if ranks else None
-            groups, line = group_jobs(plan, jobs, workers, obstacle)
-            if len(jobs) > 1:
+            groups, line = group_jobs(plan, jobs, workers, "nothing is trained" if plan.stage.rescores else obstacle)
+            if len(jobs) > 1 and not plan.stage.rescores:
                 self.emit(Notice(line))
             fork_server = stack.enter_context(closing(ForkServer(plan))) if workers > 1 or is_supervised else None
             if fork_server is not None and (len(jobs) > 1 or is_supervised):
@@ -56,6 +58,8 @@ class LocalExecutor:
             else:
                 for group in groups:
                     yield from train_group(plan, group, host, fork_server, ranks=ranks)
+            if plan.has_sequel:
+                host.stop.check()
 
     def _count_workers(self, plan: Plan, useful: list[int]) -> tuple[int, str | None]:
         """Return the number of workers to start here, and why, if it is not the number asked for."""

@@ -1,7 +1,7 @@
 """What every process of a run knows: the plan, its jobs, and how a job can end."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -33,10 +33,26 @@ class Outcome(NamedTuple):
     result: FoldResult
     bad_input: bool = False
     held: bool = False  # by another command
+    by_machine: bool = False  # the failure is a `MachineError`
 
     @classmethod
-    def failed(cls, job: Job, error: str, *, bad_input: bool = False) -> "Outcome":
-        return cls(replace(blank_result(*job), status="failed", error=error), bad_input)
+    def failed(cls, job: Job, error: str, *, bad_input: bool = False, by_machine: bool = False) -> "Outcome":
+        return cls(replace(blank_result(*job), status="failed", error=error), bad_input, by_machine=by_machine)
+
+
+class Stage(NamedTuple):
+    """What is to be done with each job. By default it is trained to its end."""
+
+    rung: int | None = None  # pause after this epoch
+    rescores: bool = False  # only score the model that was copied from another run
+
+
+class Briefing(NamedTuple):
+    """What processes that were not forked from this one need before a stage."""
+
+    folder: Path
+    points: list[dict[str, Any]]
+    trials: list[int]
 
 
 @dataclass(frozen=True)
@@ -47,6 +63,8 @@ class Plan:
     folder: RunFolder
     debug: bool = False
     waits: bool = False  # for a fold that another command holds
+    stage: Stage = field(default_factory=Stage)
+    has_sequel: bool = False  # this process may fork for another stage afterwards
 
     @property
     def trials(self) -> dict[int, Trial]:
@@ -60,6 +78,11 @@ class Plan:
 
     def fold(self, job: Job) -> Fold:
         return replace(self.experiment.fold(*job), records=self.records)
+
+    def briefing(self, jobs: Sequence[Job]) -> Briefing:
+        return Briefing(
+            self.folder.path.absolute(), self.experiment.checked.points, sorted({job.trial for job in jobs})
+        )
 
     def stored(self, job: Job) -> FoldResult:
         return stored_result(self.folder, *job, self.trials[job.trial].config.train.epochs)

@@ -147,7 +147,7 @@ class Pool:
         if isinstance(message, _Ended):
             runner.jobs = tuple(job for job in runner.jobs if job != message.job)
             if not runner.jobs:
-                self._release(runner, healthy=message.outcome.result.status == "finished")
+                self._release(runner, healthy=message.outcome.result.status != "failed")
             yield message
         elif isinstance(message, TrainerError):
             self._release(runner, healthy=False)
@@ -170,7 +170,7 @@ class Pool:
         if not all(tries_left):
             error = f"{text} {self._retries.exhausted} If memory ran out, lower --threads."
             for job in runner.jobs:
-                yield job, Outcome.failed(job, error)
+                yield job, Outcome.failed(job, error, by_machine=True)
         elif self._error is None:
             self._emit(Notice(f"{text} A new one goes on from the fold's last checkpoint.", warning=True, passing=True))
             self._queue.appendleft(runner.jobs)

@@ -5,15 +5,15 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 from parallel_trainer.engine.distributed.engine import serve
 from parallel_trainer.engine.distributed.transport import RankLost, Ranks
 from parallel_trainer.errors import InputError, TrainerError, picklable_error
+from parallel_trainer.execution.plan import Briefing
 from parallel_trainer.execution.resources import Resources, local_resources
 from parallel_trainer.experiment.identity import identity_of, unhashed_identity
-from parallel_trainer.experiment.prepare import Experiment, prepare
+from parallel_trainer.experiment.prepare import Experiment, add_trials, prepare
 from parallel_trainer.interface.requests import TrainRequest
 from parallel_trainer.interface.results import RunResult
 from parallel_trainer.processes.signals import STOP_SIGNALS
@@ -69,9 +69,10 @@ def serve_rank_0(ranks: Ranks, experiment: Experiment) -> RunResult:
     # A cluster's SIGTERM reaches every rank. Rank 0 acts on it, and needs the others to end its round.
     earlier = {number: signal.signal(number, signal.SIG_IGN) for number in STOP_SIGNALS}
     try:
-        while isinstance(outcome := serve(ranks, experiment.trials), Path):  # the run folder, which it may not see
-            if RunFolder(outcome).exists():
-                copy_late_imports(RunFolder(outcome))
+        while isinstance(outcome := serve(ranks, experiment.trials), Briefing):
+            if (folder := RunFolder(outcome.folder)).exists():  # this machine may not see it
+                copy_late_imports(folder)
+            add_trials(experiment, outcome.points, outcome.trials, lambda warning: None)
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler)

@@ -24,7 +24,7 @@ from parallel_trainer.storage.record import DIGEST, FRAMES, TEST_FRAMES
 from parallel_trainer.training.trial import Trial, default_arguments
 
 # Where things lie and what they are called, and settings that cannot move a bit.
-_LEFT_OUT: dict[str, Any] = {
+LEFT_OUT: dict[str, Any] = {
     "data": Data.outside_the_experiment,
     "split": {"path", "column", "ordered"},  # these count by the folds that they give
     "warm_start": {"path", "trial"},
@@ -39,10 +39,15 @@ _LEFT_OUT: dict[str, Any] = {
 
 def identity_of(experiment: Experiment, *, lazy_imports: bool = True) -> dict[str, Any]:
     """A key on which the trials differ holds a list, with an entry for each."""
-    epochs_vary = len({trial.config.train.epochs for trial in experiment.trials.values()}) > 1
+    trials, sweep = experiment.first_trials, experiment.checked.sweep
+    with_epochs = sweep.is_adaptive or len({trial.config.train.epochs for trial in trials}) > 1
     digests: dict[str, str] = {}
-    each = [_trial_identity(experiment, trial, epochs_vary, digests) for trial in experiment.trials.values()]
+    each = [_trial_identity(experiment, trial, with_epochs, digests) for trial in trials]
     identity: dict[str, Any] = {"trials": len(each)}
+    if sweep.pruning:
+        identity |= flatten(sweep.pruning.model_dump(), "pruning")
+    if sweep.tpe:  # more trials only add waves
+        identity |= flatten(sweep.tpe.model_dump(exclude={"trials"}, exclude_none=True), "search")
     for key in {key for trial in each for key in trial}:
         values = [trial.get(key) for trial in each]
         identity[key] = values[0] if all(value == values[0] for value in values) else {"by trial": values}
@@ -61,9 +66,9 @@ def experiment_hash(identity: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
 
 
-def _trial_identity(experiment: Experiment, trial: Trial, epochs_vary: bool, digests: dict[str, str]) -> dict[str, Any]:
+def _trial_identity(experiment: Experiment, trial: Trial, with_epochs: bool, digests: dict[str, str]) -> dict[str, Any]:
     config, loader = trial.config, experiment.loader
-    settings = config.model_dump(exclude=_LEFT_OUT, exclude_defaults=True)
+    settings = config.model_dump(exclude=LEFT_OUT, exclude_defaults=True)
     settings["metrics"] = {str(index): metric for index, metric in enumerate(settings.get("metrics", []))}
     found = flatten(settings)
     found.pop("train.epochs", None)
@@ -72,7 +77,7 @@ def _trial_identity(experiment: Experiment, trial: Trial, epochs_vary: bool, dig
             found.pop(f"model.{key}", None)
     if not config.train.channels_last:
         found.pop("train.channels_last", None)
-    if epochs_vary or (config.schedule and config.schedule.uses_total):
+    if with_epochs or (config.schedule and config.schedule.uses_total):
         found["train.epochs"] = config.train.epochs
     for key, part in config.parts():
         found[f"{key}.name"] = PurePath(part.name).name
@@ -95,7 +100,7 @@ def _trial_identity(experiment: Experiment, trial: Trial, epochs_vary: bool, dig
 
 def unhashed_identity(experiment: Experiment) -> dict[str, Any]:
     """Return the rest of an identity. A folder records it outside its hash, which the first release made without."""
-    trials = experiment.trials.values()
+    trials = experiment.first_trials
     found: dict[str, list[str | None]] = {
         FRAMES: [trial.source.description.stored_digest for trial in trials],
         TEST_FRAMES: [t.test_source.description.stored_digest if t.test_source else None for t in trials],

@@ -30,6 +30,20 @@ def late_files(folder: RunFolder, identity: Identity) -> dict[str, Path]:
     return found
 
 
+def note_as_imported(files: dict[str, Path]) -> None:
+    """Count files among the user's code, by their names in code/, though nothing has imported them yet."""
+    for name, path in files.items():
+        user_code.imported.setdefault(path, name.removesuffix(".py").removesuffix("/__init__").replace("/", "."))
+
+
+def adopt_inferred(experiment: Experiment, folder: RunFolder, number: int) -> None:
+    for key in Model.inferred:  # this time its rehearsal may have failed
+        if getattr(experiment.trials[number].config.model, key) is None and (
+            earlier := getattr(folder.config(number).model, key)
+        ):
+            experiment.update(number, "model", **{key: earlier})
+
+
 class Matcher:
     def __init__(self, experiment: Experiment) -> None:
         self.identity = identity_of(experiment)
@@ -49,6 +63,11 @@ class Matcher:
     def released_identities(self) -> list[Identity]:
         """Those that an earlier release gave this experiment, where they are not today's."""
         return [identity for identity, _, _ in self._as_released]
+
+    @property
+    def release_was_right(self) -> bool:
+        """Whether a folder without a revision has today's results for this experiment, and records all its code."""
+        return not self._as_released and not corrections(self._experiment)
 
     def holds(self, folder: RunFolder) -> bool:
         return self._match(folder) is not None
@@ -70,10 +89,8 @@ class Matcher:
         assert match is not None
         self._experiment.trials.update(match[0].trials)
         self._experiment.splits = folder.splits()  # scikit-learn's splitters change between its releases
-        for number, trial in self._experiment.trials.items():
-            for key in Model.inferred:  # this time its rehearsal may have failed
-                if getattr(trial.config.model, key) is None and (earlier := getattr(folder.config(number).model, key)):
-                    self._experiment.update(number, "model", **{key: earlier})
+        for number in self._experiment.trials:
+            adopt_inferred(self._experiment, folder, number)
         if "revision" in folder.record or not (faults := [*match[1], *corrections(self._experiment)]):
             return []
         return [

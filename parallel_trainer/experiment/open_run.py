@@ -7,10 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from parallel_trainer import user_code
 from parallel_trainer.errors import InputError
 from parallel_trainer.experiment.identity import experiment_hash, unhashed_identity
-from parallel_trainer.experiment.matching import Identity, Matcher, late_files
+from parallel_trainer.experiment.matching import Identity, Matcher, late_files, note_as_imported
 from parallel_trainer.experiment.prepare import Experiment
 from parallel_trainer.interface.events import Emit, Notice
 from parallel_trainer.interface.requests import TrainRequest
@@ -50,9 +49,17 @@ def open_run(experiment: Experiment, request: TrainRequest, platform: dict[str, 
             if earlier and (changes := matcher.changes_since(earlier, identity)):
                 emit(Notice(f"This is a new experiment. Since {earlier.path}: {'; '.join(changes)}."))
             with folder.locked():
-                _create(folder, placement, experiment, identity, platform)
+                _create(folder, placement, experiment, identity, platform, fresh=request.fresh)
     copy_late_imports(folder)
     return folder
+
+
+def find_run(experiment: Experiment, out: Path | None) -> RunFolder | None:
+    """Return the folder that holds this experiment: `out`, or else the default one. It makes nothing."""
+    matcher = Matcher(experiment)
+    default = _place_by_hash(matcher, experiment.checked.file.name, fresh=False)[0]
+    folders = (placement.current(matcher.holds) for placement in [*map(Placement, filter(None, [out])), default])
+    return next((folder for folder in folders if folder.exists() and matcher.holds(folder)), None)
 
 
 def _place_by_hash(matcher: Matcher, name: str, fresh: bool) -> tuple[Placement, Identity]:
@@ -65,8 +72,7 @@ def _place_by_hash(matcher: Matcher, name: str, fresh: bool) -> tuple[Placement,
     while (folder := (placement := Placement(_default_folder(name, identity))).current(matcher.holds)).exists():
         if matcher.holds(folder) or (longer := matcher.completed(folder, identity)) == identity:
             break
-        for copy, path in late_files(folder, identity).items():
-            user_code.imported.setdefault(path, copy.removesuffix(".py").removesuffix("/__init__").replace("/", "."))
+        note_as_imported(late_files(folder, identity))
         identity = dict(sorted(longer.items()))
     return placement, identity
 
@@ -88,35 +94,31 @@ def continue_run(folder: RunFolder, experiment: Experiment, platform: dict[str, 
                 )
             record["platform_changes"].append({"accepted": _now(), "changes": changes, "platform": platform})
         outdated = [trial for number, trial in experiment.trials.items() if trial.config != folder.config(number)]
+        is_news = record.get("sweep") != (sweep := experiment.checked.sweep.model_dump(exclude_unset=True))
+        record["sweep"] = sweep
         for trial in outdated:
             folder.write_config(trial.number, trial.config)
-        if is_news := (unhashed := unhashed_identity(experiment)) != record.get("unhashed", {}):  # to an older folder
-            record["unhashed"] = unhashed
+        if (unhashed := unhashed_identity(experiment)) != record.get("unhashed", {}):  # to an older folder
+            record["unhashed"], is_news = unhashed, True
         if changes or outdated or is_news or record["config_folder"] != str(experiment.checked.file.folder):
             folder.write_record({**record, **_copy_inputs(folder, experiment)})
 
 
 def _create(
-    folder: RunFolder, placement: Placement, experiment: Experiment, identity: dict[str, Any], platform: dict[str, str]
+    folder: RunFolder,
+    placement: Placement,
+    experiment: Experiment,
+    identity: dict[str, Any],
+    platform: dict[str, str],
+    *,
+    fresh: bool,
 ) -> None:
-    for number, trial in experiment.trials.items():
-        folder.write_config(number, trial.config)
+    trials = [write_trial(folder, experiment, number) for number in experiment.trials]
     write_splits(folder.splits_file, experiment.splits)
     data_digests.write_data_digests(folder.path, experiment.trials)
-    for warm in {warm.digest: warm for warm in experiment.warm_weights.values()}.values():
-        write_tensors(folder.warm_start_file(warm.digest), warm.tensors)
     git, diff = git_state(experiment.checked.file.folder)
     if diff:
         write_text(folder.path / "git.diff", diff)
-    trials: list[TrialRecord] = [
-        {
-            "trial": number,
-            "settings": point,
-            "data": experiment.trials[number].source.description.digest,
-            "warm_start": getattr(experiment.warm_weights.get(number), "digest", None),
-        }
-        for number, point in enumerate(experiment.checked.points, 1)
-    ]
     folder.write_record(
         {
             "format": FORMAT,
@@ -135,6 +137,8 @@ def _create(
             **surroundings(),
             "revision": REVISION,
             "unhashed": unhashed_identity(experiment),
+            "sweep": experiment.checked.sweep.model_dump(exclude_unset=True),
+            "fresh": fresh,
             "imports": sorted(experiment.loader.packages),
             "modules": {
                 name: object_digest(value, weights=False)
@@ -143,6 +147,28 @@ def _create(
             },
         }
     )
+
+
+def trial_record(experiment: Experiment, number: int) -> TrialRecord:
+    data, warm = experiment.trials[number].source.description, experiment.warm_weights.get(number)
+    settings = experiment.checked.points[number - 1]
+    record: TrialRecord = {
+        "trial": number,
+        "settings": settings,
+        "data": data.digest,
+        "warm_start": warm.digest if warm else None,
+    }
+    if data.stored_digest:
+        record["frames"] = data.stored_digest
+    return record
+
+
+def write_trial(folder: RunFolder, experiment: Experiment, number: int) -> TrialRecord:
+    """Write a trial's own files, and return its entry in the record."""
+    folder.write_config(number, experiment.trials[number].config)
+    if (warm := experiment.warm_weights.get(number)) and not folder.warm_start_file(warm.digest).exists():
+        write_tensors(folder.warm_start_file(warm.digest), warm.tensors)
+    return trial_record(experiment, number)
 
 
 def _copy_inputs(folder: RunFolder, experiment: Experiment) -> Inputs:
@@ -176,7 +202,8 @@ def _clear_if_untrained(folder: RunFolder, changes: list[str]) -> None:
         listed = "".join(f"  {change}\n" for change in changes)
         raise InputError(f"{folder.path} holds another experiment:\n{listed}Choose another --out, or add --fresh.")
     stale = [folder.code, folder.late_code, folder.path / "warm-start", *map(folder.trial_path, folder.trial_numbers)]
-    for name in (folder.record_file.name, "git.diff", "summary.json", data_digests.FILE, kept_warnings.FILE):
+    ours = folder.record_file.name, folder.decisions_file.name, data_digests.FILE, kept_warnings.FILE
+    for name in (*ours, "git.diff", "summary.json"):
         (folder.path / name).unlink(missing_ok=True)
     for path in stale:
         shutil.rmtree(path, ignore_errors=True)

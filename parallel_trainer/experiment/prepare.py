@@ -1,6 +1,6 @@
 """From a checked config to an experiment that is ready to train. Bad input is found here, before any worker."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from parallel_trainer.config.schema import Config
 from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.data.loading import load_like, load_source, locate, with_conventions
 from parallel_trainer.data.source import Source
-from parallel_trainer.data.splitting.folds import ALL, FoldId, Splits
+from parallel_trainer.data.splitting.folds import ALL, NO_ROWS, FoldId, Splits
 from parallel_trainer.data.splitting.splits import draw_splits, resolve_split
 from parallel_trainer.errors import InputError
 from parallel_trainer.experiment.assumptions import assumptions, doubts
@@ -30,6 +30,17 @@ from parallel_trainer.training.trial import Trial, load_trial, resolve
 
 
 @dataclass
+class _Shared:
+    """What trials have in common, by the settings that decide it."""
+
+    sources: dict[str, tuple[Source, Source | None]] = field(default_factory=dict)
+    warm_weights: dict[str, WarmWeights] = field(default_factory=dict)
+    verdicts: dict[str, Verdict] = field(default_factory=dict)
+    findings: dict[str, Findings] = field(default_factory=dict)
+    doubts: dict[int, list[str]] = field(default_factory=dict)  # by the id of a source
+
+
+@dataclass
 class Experiment:
     checked: CheckedConfig
     loader: PartLoader
@@ -39,6 +50,14 @@ class Experiment:
     findings: dict[int, Findings] = field(default_factory=dict)  # of the trials that were rehearsed
     meets_onednn_fault: set[int] = field(default_factory=set)  # the trials whose memory format that fault bears on
     diverts_convolutions: bool = False  # whether the guard against it may act in training
+    gpu: str | None = None  # where code that fails on the CPU is rehearsed
+    shared: _Shared = field(default_factory=_Shared)
+
+    @property
+    def first_trials(self) -> list[Trial]:
+        """Those that the config alone decides, and that make its identity. TPE proposes more."""
+        sweep = self.checked.sweep
+        return [trial for number, trial in self.trials.items() if not sweep.tpe or number <= sweep.grid_size]
 
     def fold(self, trial: int, fold: FoldId) -> Fold:
         """Raises the refusal of the trial's rehearsal, so that the other trials can go on."""
@@ -70,12 +89,42 @@ def prepare(
 ) -> Experiment:
     """Code that fails on the CPU is rehearsed on `gpu`."""
     torch.set_num_threads(1)
-    loader = PartLoader(checked.file.folder, objects)
-    sources: dict[str, tuple[Source, Source | None]] = {}
-    warm: dict[str, WarmWeights] = {}
-    trials: dict[int, Trial] = {}
-    for number, given in enumerate(checked.trials, 1):
-        key = source_key(given)
+    loader, numbers = PartLoader(checked.file.folder, objects), range(1, len(checked.trials) + 1)
+    experiment = Experiment(checked, loader, {}, Splits({}, NO_ROWS), gpu=gpu)
+    _load(experiment, numbers, warn)
+    for point in checked.sweep.extreme_points():  # so that all the code that TPE may choose is part of the experiment
+        for key, part in checked.config_of(point).parts():
+            loader.find(part, key)
+    first = experiment.trials[1]
+    if first.config.logging.tensorboard:
+        tensorboard.check_installed()
+    experiment.splits = draw_splits(first.config, first.source, loader, warn, checked.sweep.count)
+    sklearn_preload.stop()
+    _try_out(experiment, numbers, warn)
+    loader.note_lazy_imports()
+    return experiment
+
+
+def add_trials(
+    experiment: Experiment, points: list[dict[str, Any]], numbers: Iterable[int], warn: Callable[[str], None]
+) -> list[int]:
+    """Prepare those of `numbers` that are new, and return them. `points` has the settings of all trials so far."""
+    experiment.checked = experiment.checked.with_points(points)
+    if new := sorted(set(numbers) - experiment.trials.keys()):
+        _load(experiment, new, warn)
+        _try_out(experiment, new, warn)
+    return new
+
+
+def _load(experiment: Experiment, numbers: Sequence[int], warn: Callable[[str], None]) -> None:
+    loader, trials, sources, warm = (
+        experiment.loader,
+        experiment.trials,
+        experiment.shared.sources,
+        experiment.shared.warm_weights,
+    )
+    for number in numbers:
+        key = source_key(given := experiment.checked.trials[number - 1])
         source = sources[key][0] if key in sources else load_source(given, loader)
         split = trials[1].config.split if trials else resolve_split(given.split, source.description)
         config = resolve(given, source, loader).model_copy(update={"split": split})
@@ -84,28 +133,24 @@ def prepare(
             for warning in [warning for one in sources[key] if one for warning in one.warnings]:
                 warn(warning)
         trials[number] = load_trial(number, config, *sources[key], loader)
-        if config.warm_start and repr(config.warm_start) not in warm:
-            warm[repr(config.warm_start)] = load_warm_weights(config.warm_start, loader.folder)
-    first = trials[1]
+        if config.warm_start:
+            if repr(config.warm_start) not in warm:
+                warm[repr(config.warm_start)] = load_warm_weights(config.warm_start, loader.folder)
+            experiment.warm_weights[number] = warm[repr(config.warm_start)]
     if len({trial.source.description.rows for trial in trials.values()}) > 1:
         raise InputError("The trials' data differ in their number of rows, so they cannot share folds.", "grid")
-    if first.config.logging.tensorboard:
-        tensorboard.check_installed()
-    splits = draw_splits(first.config, first.source, loader, warn, len(trials))
-    sklearn_preload.stop()
-    by_trial = {n: warm[repr(trial.config.warm_start)] for n, trial in trials.items() if trial.config.warm_start}
-    experiment = Experiment(checked, loader, trials, splits, by_trial)
-    _choose_memory_formats(experiment)
-    _rehearse(experiment, gpu)
-    loader.note_lazy_imports()
-    _give_warnings(experiment, warn)
-    return experiment
 
 
-def _choose_memory_formats(experiment: Experiment) -> None:
-    verdicts: dict[str, Verdict] = {}
-    for number, trial in experiment.trials.items():
-        config, fold = trial.config, experiment.bare_fold(number, ALL)
+def _try_out(experiment: Experiment, numbers: Sequence[int], warn: Callable[[str], None]) -> None:
+    _choose_memory_formats(experiment, numbers)
+    _rehearse(experiment, numbers)
+    _give_warnings(experiment, numbers, warn)
+
+
+def _choose_memory_formats(experiment: Experiment, numbers: Sequence[int]) -> None:
+    verdicts = experiment.shared.verdicts
+    for number in numbers:
+        config, fold = experiment.trials[number].config, experiment.bare_fold(number, ALL)
         train = config.train
         key = repr((config.model, config.data, config.sequences, config.layers, train.channels_last, train.precision))
         if key not in verdicts:
@@ -122,19 +167,20 @@ def _choose_memory_formats(experiment: Experiment) -> None:
             experiment.meets_onednn_fault.add(number)
 
 
-def _rehearse(experiment: Experiment, gpu: str | None) -> None:
+def _rehearse(experiment: Experiment, numbers: Sequence[int]) -> None:
     """Trials that differ only in how their weights are stepped share a rehearsal."""
     alike: dict[str, list[int]] = {}
-    for number, trial in experiment.trials.items():
+    for trial in (experiment.trials[number] for number in numbers):
         if needs_rehearsal(trial):
             config, train = trial.config, trial.config.train.model_copy(update={"epochs": 1})
             key = repr((source_key(config), config.model, config.metrics, train, config.evaluation, config.sampler))
-            alike.setdefault(key, []).append(number)
-    first_fold = next(fold for fold in experiment.splits.folds if fold != ALL)
-    folds = [experiment.bare_fold(numbers[0], first_fold) for numbers in alike.values()]
-    for numbers, findings in zip(alike.values(), rehearse(folds, gpu), strict=True):
-        experiment.findings |= dict.fromkeys(numbers, findings)
-    for number, trial in experiment.trials.items():
+            alike.setdefault(key, []).append(trial.number)
+    first_fold, known = next(fold for fold in experiment.splits.folds if fold != ALL), experiment.shared.findings
+    folds = {key: experiment.bare_fold(own[0], first_fold) for key, own in alike.items() if key not in known}
+    known |= zip(folds, rehearse(list(folds.values()), experiment.gpu), strict=True)
+    experiment.findings |= {number: known[key] for key, own in alike.items() for number in own}
+    for number in numbers:
+        trial = experiment.trials[number]
         if trial.config.model.returns is None and trial.config.data.task != "regression":
             returns = "logits" if trial.config.model.is_built_in else experiment.findings[number].returns
             experiment.update(number, "model", returns=returns)
@@ -142,11 +188,11 @@ def _rehearse(experiment: Experiment, gpu: str | None) -> None:
             experiment.update(number, "model", class_axis=experiment.findings[number].class_axis)
 
 
-def _give_warnings(experiment: Experiment, warn: Callable[[str], None]) -> None:
+def _give_warnings(experiment: Experiment, numbers: Sequence[int], warn: Callable[[str], None]) -> None:
     concerned: dict[str, list[int]] = {}
-    of_data: dict[int, list[str]] = {}
-    for number, trial in experiment.trials.items():
-        given = experiment.checked.trials[number - 1]
+    of_data = experiment.shared.doubts
+    for number in numbers:
+        trial, given = experiment.trials[number], experiment.checked.trials[number - 1]
         if id(trial.source) not in of_data:
             names = name_doubts(trial, classes_are_listed=given.data.classes is not None)
             of_data[id(trial.source)] = [*names, *duplicates_doubt(trial, experiment.splits)]
@@ -154,9 +200,8 @@ def _give_warnings(experiment: Experiment, warn: Callable[[str], None]) -> None:
         rehearsed = experiment.findings[number].warnings if number in experiment.findings else []
         for warning in (*(text for _, text in unfilled), *of_data[id(trial.source)], *doubts(trial), *rehearsed):
             concerned.setdefault(warning, []).append(number)
-    for warning, numbers in concerned.items():
-        trials = f"Trial{'s' * (len(numbers) > 1)} {listing(numbers)}: "
-        warn(trials * (len(numbers) < len(experiment.trials)) + warning)
+    for warning, own in concerned.items():
+        warn(f"Trial{'s' * (len(own) > 1)} {listing(own)}: " * (len(own) < len(numbers)) + warning)
 
 
 def source_key(config: Config) -> str:

@@ -30,7 +30,7 @@ from parallel_trainer.parts.object_digest import object_digest
 from parallel_trainer.storage.code_copies import code_files
 from parallel_trainer.storage.folder import RunFolder
 from parallel_trainer.storage.provenance import package_changes
-from parallel_trainer.storage.record import DIGEST, FRAMES
+from parallel_trainer.storage.record import frames_digest, object_digest_of
 from parallel_trainer.storage.tensor_files import read_tensors
 from parallel_trainer.text import listing
 from parallel_trainer.training.trial import Trial, load_trial
@@ -69,8 +69,8 @@ class RecordedRun:
             self._sources[key] = self._load_sources(config, if_moved)
         source, test_source = self._sources[key]
         data, record = source.description, self.folder.record
-        frames = record.get("unhashed", {}).get(FRAMES)
-        if data.digest != record["trials"][number - 1]["data"] or (frames and data.stored_digest != frames[number - 1]):
+        frames = frames_digest(record, number)
+        if data.digest != record["trials"][number - 1]["data"] or (frames and data.stored_digest != frames):
             raise InputError(f"The data's values are not those that {self.folder.path} was trained on. {if_moved}")
         return load_trial(number, config, source, test_source, self.loader)
 
@@ -96,8 +96,7 @@ class RecordedRun:
             return user_code.content(path) in copies if same_name and (path := user_file(module)) else same_name
         if isinstance(found, nn.Module) and object_digest(found, weights=False) in record.get("modules", {}).values():
             return True
-        digest = record["identity"].get(f"{DIGEST}the object given as {key}")
-        return object_digest(found) == (digest["by trial"][number - 1] if isinstance(digest, dict) else digest)
+        return object_digest(found) == object_digest_of(record, number, key)
 
     def _load_sources(self, config: Config, if_moved: str) -> tuple[Source, Source | None]:
         try:

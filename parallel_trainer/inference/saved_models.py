@@ -23,10 +23,11 @@ from parallel_trainer.errors import InputError
 from parallel_trainer.experiment.reopen import RecordedRun
 from parallel_trainer.inference.new_data import NewRows, load_new_rows
 from parallel_trainer.interface.events import Emit, Message, Notice
-from parallel_trainer.interface.requests import ModelRequest, pick_trial
+from parallel_trainer.interface.requests import ModelRequest
 from parallel_trainer.interface.results import FoldResult
 from parallel_trainer.processes.fork_server import ForkServer
 from parallel_trainer.processes.signals import StopRequest
+from parallel_trainer.storage.best import best_trial_note, chosen_trial
 from parallel_trainer.storage.fold_folder import FoldFolder
 from parallel_trainer.storage.fold_integrity import KEPT_CURE, damaged_files
 from parallel_trainer.storage.fold_result import folder_of
@@ -62,7 +63,9 @@ class SavedModels:
         self._gpus = choose_gpus(request.gpus)  # before the user's code is loaded
         self.recorded = RecordedRun(request, self._emit)
         self.run, self.loader = self.recorded.folder, self.recorded.loader
-        self.number = pick_trial(request.trial, len(self.run.trial_numbers))
+        self.number = chosen_trial(self.run, request.trial)
+        if request.trial == "best":
+            emit(Notice(best_trial_note(self.number, self.run.settings(self.number))))
         self.config = _without_training_parts(self.recorded.config(self.number))
         self.splits = self.run.splits()
         self._request = request
@@ -120,7 +123,8 @@ class SavedModels:
         if chosen[0] not in finished:
             which = "no finished fold" if self._request.fold is None else f"not finished fold {chosen[0]}"
             others = f" Finished: {listing(finished)}." if finished else ""
-            raise InputError(f"{self.run.path} has {which}. Train it first.{others}")
+            of_trial = f" of trial {self.number}" * (len(self.run.trial_numbers) > 1)
+            raise InputError(f"{self.run.path} has {which}{of_trial}. Train it first.{others}")
         if self._request.fold is None and chosen != [ALL] and len(chosen) < self.splits.count:
             self._emit(
                 Notice(f"Only {len(chosen)} of {self.splits.count} folds are finished: {listing(chosen)}.", True)

@@ -1,8 +1,13 @@
 """`test`: scores saved models, without training and without writing anything."""
 
 from dataclasses import replace
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
+from pydantic import ValidationError
+
+from parallel_trainer.config.error_messages import explain
+from parallel_trainer.config.schema import Config
 from parallel_trainer.data.splitting.folds import NO_ROWS
 from parallel_trainer.errors import InputError
 from parallel_trainer.inference.new_data import NewRows
@@ -10,13 +15,14 @@ from parallel_trainer.inference.saved_models import SavedModel, SavedModels
 from parallel_trainer.interface.events import Emit
 from parallel_trainer.interface.requests import ModelRequest
 from parallel_trainer.interface.results import RunResult
+from parallel_trainer.parts.loader import PartLoader
 from parallel_trainer.storage.summary import summarise
 from parallel_trainer.text import listing
 from parallel_trainer.training.evaluation.evaluate import score, test_rows
 from parallel_trainer.training.evaluation.metrics import outputs_warning
 from parallel_trainer.training.fingerprint import fingerprint
 from parallel_trainer.training.protocol import Subset
-from parallel_trainer.training.trial import load_trial
+from parallel_trainer.training.trial import Trial, check_figures, load_trial
 
 Epoch = int | Literal["best"] | None
 
@@ -25,13 +31,17 @@ _IF_MOVED = "If it has moved, add --set data.path=FILE. To score other rows, use
 
 def test_models(request: ModelRequest, epoch: Epoch, data: NewRows | None, emit: Emit) -> RunResult:
     """Score each fold's held-out rows and the test set or, if `data` is given, that as the test set."""
-    saved = SavedModels(request, emit)
+    metrics = {key: value for key, value in request.overrides.items() if key == "metrics"}
+    others = {key: value for key, value in request.overrides.items() if key != "metrics"}
+    saved = SavedModels(replace(request, overrides=others), emit)
     models = [_at_epoch(saved, model, epoch) for model in saved.models]
     if data is None:
         trial = saved.recorded.trial(saved.number, saved.config, _IF_MOVED)
     else:
         source = saved.other_rows(data, labelled=True)
         trial = load_trial(saved.number, saved.config, source, source, saved.loader)
+    if metrics:
+        trial = _with_metrics(trial, metrics["metrics"], saved.loader)
     results = []
     for model, fold, engine in saved.on_engines(trial, models, trial.source.description.rows // saved.splits.count):
         rows = saved.splits.folds[model.fold].held_out if data is None else NO_ROWS
@@ -53,6 +63,27 @@ def test_models(request: ModelRequest, epoch: Epoch, data: NewRows | None, emit:
         )
     summary = summarise(saved.run, results)
     return replace(summary, warnings=sorted({*summary.warnings, *saved.warnings}))
+
+
+def _with_metrics(trial: Trial, given: Any, loader: PartLoader) -> Trial:
+    """A metric's file may be named from the working folder, as well as from the config's."""
+    settings: dict[str, Any] = trial.config.model_dump() | {"metrics": given if isinstance(given, list) else [given]}
+    settings["evaluation"] |= {"monitor": "loss", "rank_by": "loss", "report": "last", "outputs": True}
+    settings["train"]["metrics"], settings["early_stopping"], settings["strategy"] = False, None, None
+    try:
+        config = Config.model_validate(settings)
+    except ValidationError as error:
+        raise InputError("\n".join(f"--set metrics: {message}" for _, message in explain(error))) from None
+    check_figures(config, trial.source.description.targets)
+    metrics = []
+    for metric in config.metrics or []:
+        file, _, name = metric.name.rpartition(":")
+        is_here = file.endswith(".py") and Path(file).is_file()
+        metrics.append(metric.model_copy(update={"name": f"{Path(file).absolute()}:{name}"}) if is_here else metric)
+    keeps_outputs = trial.config.evaluation.outputs or not all(metric.is_per_row for metric in metrics)
+    evaluation = trial.config.evaluation.model_copy(update={"outputs": keeps_outputs})
+    config = trial.config.model_copy(update={"metrics": metrics, "evaluation": evaluation})
+    return load_trial(trial.number, config, trial.source, trial.test_source, loader)
 
 
 def _at_epoch(saved: SavedModels, model: SavedModel, epoch: Epoch) -> SavedModel:

@@ -22,6 +22,14 @@ class Planned(NamedTuple):
 
     folds: int
     several_trials: bool
+    figure: str = "loss"  # that ranks the trials
+
+
+class Paused(NamedTuple):
+    """A fold has reached a rung, and waits to be ranked."""
+
+    trial: int
+    fold: str
 
 
 class Advance(NamedTuple):
@@ -58,7 +66,7 @@ class Event:
         return f"{self.fold}.{self.nested_fold}" if self.nested_fold else str(self.fold)
 
 
-Message = Notice | Planned | Advance | Event
+Message = Notice | Planned | Paused | Advance | Event
 Emit = Callable[[Message], None]
 Callback = Callable[[Event], object]
 
@@ -91,6 +99,8 @@ def describe(message: Notice | Event) -> str:
     assert result is not None
     if result.error:
         return f"{name} failed: {result.error}"
+    if result.status == "pruned":
+        return f"{name} was pruned after epoch {result.epochs}"
     figures = filter(None, [format_figures(result.metrics or {}), format_figures(result.test_metrics or {}, "test ")])
     return "  ".join([f"{name} finished after epoch {result.epochs}:", *figures, f"fingerprint {result.fingerprint}"])
 

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -15,6 +16,7 @@ from parallel_trainer.errors import InputError
 MAX_THREADS = 1024
 
 FoldLabel = int | Literal["all"]
+TrialChoice = int | Literal["best"] | None
 GpuChoice = Sequence[int] | Literal["all"] | None
 
 Threads = TypeVar("Threads", int, int | None)
@@ -26,10 +28,11 @@ _MOST_LISTED = 1_000_000
 class TrainRequest:
     config: CheckedConfig
     folds: Sequence[FoldLabel] | None  # None: every fold, and the nested folds within them
-    trials: Sequence[int]
+    trial: TrialChoice  # None: all of them
     threads: int | None  # None: one for each GPU, or else for each CPU
     out: Path | None = None
     fresh: bool = False
+    reuse: Sequence[Path] = ()  # run folders, or folders of them
     debug: bool = False
     accept_platform: bool = False
     sweep: bool = False
@@ -42,6 +45,11 @@ class TrainRequest:
     def portable(self) -> bool:
         return self.config.trials[0].train.portable
 
+    @property
+    def searches(self) -> bool:
+        """Whether scores will decide what this command trains."""
+        return self.trial is None and self.config.sweep.is_adaptive
+
 
 @dataclass(frozen=True)
 class ModelRequest:
@@ -49,7 +57,7 @@ class ModelRequest:
 
     run: Path
     fold: FoldLabel | None = None  # None: every finished fold
-    trial: int | None = None
+    trial: TrialChoice = None
     threads: int | None = 1  # None: one for each GPU, or else for each CPU
     overrides: Mapping[str, Any] = field(default_factory=dict)
     objects: Mapping[str, Any] = field(default_factory=dict)
@@ -112,18 +120,27 @@ def number_list(text: str) -> list[int]:
 
 def pick_trial(trial: int | None, count: int) -> int:
     if trial is None and count > 1:
-        raise InputError(f"There are {count} trials. Pick one with --trial, from 1 to {count}.")
-    if trial is not None and not 1 <= trial <= count:
+        raise InputError(f"There are {count} trials. Pick one with --trial, from 1 to {count}, or best.")
+    if trial is not None and not (isinstance(trial, Integral) and 1 <= trial <= count):
         raise InputError(f"There is no trial {trial}: trials are numbered 1 to {count}.")
-    return trial or 1
+    return int(trial or 1)
 
 
 def train_request(
-    config: CheckedConfig, *, sweep: bool, trial: int | None, threads: int | None, gpus: Any = None, **options: Any
+    config: CheckedConfig, *, sweep: bool, trial: TrialChoice, threads: int | None, gpus: Any = None, **options: Any
 ) -> TrainRequest:
     _check_portable(config, on_gpus=gpus is not None)
-    count = len(config.trials)
-    trials = list(range(1, count + 1)) if sweep and trial is None else [pick_trial(trial, count)]
+    if trial is None and not sweep:
+        trial = pick_trial(None, config.sweep.count)
+    elif trial is not None and trial != "best" and not config.sweep.tpe:  # TPE's trials are in its run folder
+        trial = pick_trial(trial, config.sweep.count)
+    if trial is None and config.sweep.is_adaptive and options.get("folds") is not None:
+        raise InputError("This search ranks its trials by all their folds. Leave --folds out, or add --trial.")
+    if options.get("fresh") and options.get("reuse"):
+        raise InputError("--fresh trains everything again, so it cannot go with --reuse. Give one of them.")
+    for path in options.get("reuse", ()):
+        if not path.is_dir():
+            raise InputError(f"--reuse {path} is not a folder. Give a run folder, or the folder that holds several.")
     if options.get("scheduler") is not None:
         if options.get("debug") or launched_ranks()[1] > 1:
             raise InputError(
@@ -133,7 +150,7 @@ def train_request(
     if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":  # the first attempt has made the fresh folder
         options["fresh"] = False
     return TrainRequest(
-        config, trials=trials, threads=checked_threads(threads), sweep=sweep, gpus=checked_gpus(gpus), **options
+        config, trial=trial, threads=checked_threads(threads), sweep=sweep, gpus=checked_gpus(gpus), **options
     )
 
 
@@ -144,7 +161,7 @@ def replay_arguments(
 
 
 def _check_portable(config: CheckedConfig, *, on_gpus: bool) -> None:
-    wanted = {trial.train.portable for trial in config.trials}
+    wanted = {trial.train.portable for trial in [*config.trials, *map(config.config_of, config.sweep.extreme_points())]}
     if len(wanted) > 1:
         message = "train.portable holds for a whole process, so it cannot vary. Run one sweep for each value."
     elif True in wanted and on_gpus:

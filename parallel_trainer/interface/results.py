@@ -3,7 +3,7 @@
 import hashlib
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict
 
 if TYPE_CHECKING:
     import numpy as np
@@ -11,6 +11,9 @@ if TYPE_CHECKING:
 
 Figures = dict[str, float | None]
 """Losses and metrics by name. An undefined figure is None."""
+
+
+Status = Literal["finished", "failed", "unfinished", "pruned"]
 
 
 class HistoryLine(TypedDict):
@@ -25,16 +28,18 @@ class HistoryLine(TypedDict):
     best: bool
     fingerprint: str
     seconds: dict[str, float]
+    absent: NotRequired[list[str]]  # metrics that the run which trained this epoch did not have
 
 
 @dataclass(frozen=True)
 class FoldResult:
     trial: int
     fold: int | Literal["all"]
-    status: Literal["finished", "failed", "unfinished"]
+    status: Status
     epochs: int = 0
     """The last epoch that was trained."""
     fingerprint: str | None = None
+    """Of a pruned fold, that of its last epoch."""
     metrics: Figures | None = None
     """On the held-out rows."""
     test_metrics: Figures | None = None
@@ -49,6 +54,10 @@ class FoldResult:
     initial_fingerprint: str | None = None
     nested_fold: int | None = None
     error: str | None = None
+    reused_from: str | None = None
+    """The run folder that trained this fold, or its first epochs, if that is another."""
+    activity: Literal["running", "waiting", "stopped"] | None = None
+    """Of an unfinished fold, as `inspect` finds it. It is waiting while a command trains other folds of the run."""
 
     @property
     def label(self) -> str:
@@ -65,6 +74,7 @@ class TrialResult:
     std: Figures
     test_mean: Figures | None = None
     test_std: Figures | None = None
+    status: Status = "finished"
 
 
 @dataclass(frozen=True)
@@ -80,6 +90,10 @@ class Candidate:
     """Over folds."""
     seed_std: float | None
     """Of the trials' means."""
+    pruned_at: int | None = None
+    """The epoch of the rung that it did not pass."""
+    pruned_score: float | None = None
+    """The mean that it was ranked by there."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +104,10 @@ class NestedScore:
     mean: float | None
     std: float | None
     folds: list[dict[str, Any]]
+    metrics: Figures = field(default_factory=dict)
+    """The mean of every figure."""
+    predictions: Path | None = None
+    """Each row's prediction from the trial that its fold chose."""
 
 
 @dataclass(frozen=True)
@@ -105,8 +123,8 @@ class RunResult:
 
     @property
     def ok(self) -> bool:
-        """Whether every fold finished."""
-        return all(fold.status == "finished" for fold in self.folds + self.nested_folds)
+        """Whether every fold finished, or was pruned."""
+        return all(fold.status in ("finished", "pruned") for fold in self.folds + self.nested_folds)
 
     @property
     def fingerprint(self) -> str | None:
@@ -138,6 +156,11 @@ class RunResult:
     def to_dict(self) -> dict[str, Any]:
         """Return what `--json` prints."""
         return {**as_json(self), "fingerprint": self.fingerprint}
+
+    def _repr_html_(self) -> str | None:
+        from parallel_trainer.interface.tables import as_html, run_blocks
+
+        return as_html(run_blocks(self)) if self.trials else None
 
 
 def unexpected(fingerprint: str | None, expected: str | None) -> str | None:
@@ -214,3 +237,8 @@ class Comparison:
     """Two-sided."""
     verdict: str
     cautions: list[str]
+
+    def _repr_html_(self) -> str:
+        from parallel_trainer.interface.tables import as_html, comparison_blocks
+
+        return as_html(comparison_blocks(self))

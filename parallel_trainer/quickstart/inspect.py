@@ -39,6 +39,12 @@ class Inspection:
             return head | self.result.to_dict() | {"record": self.record}
         return head | {"rows": self.rows, "entries": list(map(asdict, self.entries)), "remarks": self.remarks}
 
+    def _repr_html_(self) -> str:
+        from parallel_trainer.interface.tables import as_html
+        from parallel_trainer.quickstart.inspection_tables import inspection_blocks
+
+        return as_html(inspection_blocks(self))
+
 
 def inspect_path(path: Path, overrides: Mapping[str, Any]) -> Inspection:
     from parallel_trainer.data.formats.open import open_arrays
@@ -47,10 +53,10 @@ def inspect_path(path: Path, overrides: Mapping[str, Any]) -> Inspection:
 
     data = data_settings(path, overrides)
     if RunFolder(path).exists() or (path / "trial-1/config.json").is_file():
-        from parallel_trainer.storage.summary import summarise_folder
+        from parallel_trainer.storage.activity import current_summary
 
         run = RunFolder.open(path)
-        return Inspection(path, "run", result=summarise_folder(run), record=dict(run.record))
+        return Inspection(path, "run", result=current_summary(run), record=dict(run.record))
     with open_arrays(location_of(path), "data.path", data) as file:
         if (table := file.table) is None:
             return Inspection(path, "arrays", None, survey(file))

@@ -37,6 +37,10 @@ class Checkpoints:
     def exist(self) -> bool:
         return self.newest.exists() or self.previous.exists()
 
+    def files(self) -> list[Path]:
+        """Those that were set aside as damaged too."""
+        return sorted(self.newest.parent.glob("checkpoint*"))
+
     def save(self, tensors: Mapping[str, Tensor], progress: Mapping[str, Any]) -> None:
         history = progress["history"]
         if older := len(history) // _HISTORY_BLOCK * _HISTORY_BLOCK:
@@ -48,9 +52,7 @@ class Checkpoints:
     def load(self, warn: Callable[[str], None]) -> Saved | None:
         """Return the newest whole checkpoint. A damaged one is set aside, so that it never displaces a good one."""
         for path in filter(Path.exists, (self.newest, self.previous)):
-            saved = read_checkpoint(path)
-            if saved and (older := self._older.read(saved[1].pop(_OLDER, None))) is not None:
-                saved[1]["history"][:0] = older
+            if (saved := read_checkpoint(path)) and self._complete(saved):
                 return saved
             with storing(path):
                 path.replace(path.with_suffix(".damaged"))
@@ -58,6 +60,22 @@ class Checkpoints:
             damaged = self._older.path if saved else path
             warn(f"{damaged} is damaged. Going on from {fallback}, which gives the same result.")
         return None
+
+    def peek(self) -> Saved | None:
+        """As `load`, but it changes nothing."""
+        each = map(read_checkpoint, filter(Path.exists, (self.newest, self.previous)))
+        return next((saved for saved in each if saved and self._complete(saved)), None)
+
+    def _complete(self, saved: Saved) -> bool:
+        """Put the older lines back into a checkpoint's history. False if they are damaged."""
+        older = self._older.read(saved[1].pop(_OLDER, None))
+        saved[1]["history"][:0] = older or []
+        return older is not None
+
+
+def epoch_reached(progress: Mapping[str, Any]) -> int:
+    """Return the latest epoch that a saved fold has begun."""
+    return max([progress["epoch"] + bool(progress["batch"]), *(line["epoch"] for line in progress["history"])])
 
 
 class _OlderHistory:

@@ -6,19 +6,26 @@ import socket
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from filelock import Timeout
 from torch import Tensor
 
 from parallel_trainer.errors import InputError
 from parallel_trainer.interface.results import HistoryLine
-from parallel_trainer.locks import file_lock
-from parallel_trainer.storage.atomic import storing, unreadable, write_text
+from parallel_trainer.locks import file_lock, is_locked
+from parallel_trainer.storage.atomic import read_json, storing, unreadable, write_text
 from parallel_trainer.storage.tensor_files import write_tensors
 
 # A process that was just killed may hold the lock for a moment longer.
 _LOCK_TIMEOUT_SECONDS = 1.0
+
+
+class Reuse(TypedDict):
+    """Where a fold was taken from."""
+
+    run: str
+    result: dict[str, Any] | None  # that it had there, if it was finished
 
 
 class FoldHeld(InputError):
@@ -30,6 +37,7 @@ class FoldFolder:
         self.path = path
         self.identity_file = path / "identity.json"
         self.result_file = path / "result.json"
+        self.reuse_file = path / "reused.json"
         self.weights = path / "weights.safetensors"
         self.best_weights = path / "best.safetensors"
         self.predictions = path / "predictions.h5"
@@ -75,6 +83,18 @@ class FoldFolder:
             return None
         except OSError as error:
             raise unreadable(self.result_file, error) from None
+
+    def reuse(self) -> Reuse | None:
+        return read_json(self.reuse_file) if self.reuse_file.exists() else None
+
+    @property
+    def reused_from(self) -> str | None:
+        return reuse["run"] if (reuse := self.reuse()) else None
+
+    @property
+    def is_held(self) -> bool:
+        """Whether a command is training the fold."""
+        return (self.path / ".holder").exists() and is_locked(self.path / ".lock")
 
     @property
     def is_kept(self) -> bool:

@@ -1,6 +1,8 @@
 """A fold's result in its folder. Paths are not stored, so the folder can move."""
 
+from collections.abc import Mapping
 from dataclasses import fields, replace
+from typing import Any
 
 from parallel_trainer.data.splitting.folds import FoldId
 from parallel_trainer.interface.results import FoldResult, as_json
@@ -9,11 +11,15 @@ from parallel_trainer.storage.fold_folder import FoldFolder
 from parallel_trainer.storage.fold_integrity import checksums
 from parallel_trainer.storage.folder import RunFolder
 
-_STORED = [field.name for field in fields(FoldResult) if field.name not in ("weights", "predictions")]
+_STORED = [field.name for field in fields(FoldResult) if field.name not in ("weights", "predictions", "activity")]
 
 
 def blank_result(trial: int, fold: FoldId) -> FoldResult:
     return FoldResult(trial, fold.label, "unfinished", nested_fold=fold.nested or None)
+
+
+def result_from(content: Mapping[str, Any]) -> FoldResult:
+    return FoldResult(**{name: content[name] for name in _STORED if name in content})
 
 
 def store_result(folder: FoldFolder, result: FoldResult) -> None:
@@ -40,7 +46,7 @@ def stored_result(run: RunFolder, trial: int, fold: FoldId, epochs: int) -> Fold
     content = folder.result()
     if content is None:
         return blank
-    result = FoldResult(**{name: content[name] for name in _STORED if name in content})
+    result = result_from(content)
     if result.status != "finished":
         return result
     predictions = folder.predictions if result.metrics is not None else None

@@ -31,6 +31,9 @@ class RunFolder:
         self.path = path
         self.record_file = path / "run.json"
         self.lock_file = path / ".lock"
+        self.in_use_file = path / ".in-use"
+        self.decisions_file = path / "search.json"
+        self.nested_predictions = path / "nested" / "out-of-fold.h5"
         self.splits_file = path / "splits.h5"
         self.code = path / "code"
         self.late_code = path / "late-code"
@@ -120,3 +123,9 @@ class RunFolder:
         """Append to the log. A failure is left for the next checkpoint to report."""
         with suppress(OSError), (self.path / "log.txt").open("a", errors="backslashreplace") as file:
             file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {plain_text(message)}\n")
+
+
+def runs_in(place: Path) -> list[RunFolder]:
+    """Return the run that `place` is, or else those that lie directly in it."""
+    records = [place / "run.json"] if (place / "run.json").is_file() else sorted(place.glob("*/run.json"))
+    return [RunFolder(record.parent) for record in records]

@@ -7,20 +7,23 @@ from typing import Any
 
 import h5py
 import numpy as np
+import xxhash
 
-from parallel_trainer.config.schema import Model
+from parallel_trainer.config.schema import Config, Model
 from parallel_trainer.data.arrays import row_blocks
 from parallel_trainer.data.targets import Targets
 from parallel_trainer.interface.results import FoldResult
 from parallel_trainer.nested import leaves, map_leaves
 from parallel_trainer.objectives.estimates import classes_first, estimates, labelled
 from parallel_trainer.storage.array_files import read_arrays, write_arrays
+from parallel_trainer.storage.atomic import storing
 from parallel_trainer.storage.csv_file import write_csv
 from parallel_trainer.storage.fold_result import folder_of
 from parallel_trainer.storage.folder import RunFolder
 from parallel_trainer.storage.prediction_columns import as_columns, target_labels
 from parallel_trainer.storage.preprocessing import read_preprocessing
 from parallel_trainer.storage.run_length import stored_results
+from parallel_trainer.storage.summary import summarise_folder
 from parallel_trainer.training.evaluation.outputs import join
 from parallel_trainer.training.evaluation.spool import Spool, release
 
@@ -30,15 +33,43 @@ _COPIED = ("rows", "outputs", "targets", "ids", "weights")
 
 def write_out_of_fold(run: RunFolder, trial: int, fold_count: int) -> None:
     """Write out-of-fold.h5, and .csv where a row fits a line, once all of a trial's folds are finished."""
-    path, config = run.trial_path(trial) / "out-of-fold.h5", run.config(trial)
+    path = run.trial_path(trial) / "out-of-fold.h5"
     folds = [result for result in stored_results(run, [trial]) if result.predictions and not result.nested_fold]
     if len(folds) < fold_count:
         return
     epochs, were_extended = max(f.epochs for f in folds), any(folder_of(f).kept_epochs() for f in folds)
-    if _is_current(path, epochs, were_extended=were_extended):
-        return
+    if not _is_current(path, "epochs", epochs, unless_noted=not were_extended):
+        _write(path, folds, run.config(trial), {"epochs": epochs})
+
+
+def write_nested_out_of_fold(run: RunFolder, fold_count: int) -> None:
+    """Write the same files from the trials that the nested folds chose. A row comes once for each seed."""
+    path, summary = run.nested_predictions, summarise_folder(run)
+    choices = summary.nested.folds if summary.nested else []
+    finished = {
+        (r.trial, r.fold): r for r in summary.folds + summary.nested_folds if r.predictions and not r.nested_fold
+    }
+    places = [(trial, choice["fold"]) for choice in choices for trial in choice["trials"]]
+    folds = [finished[place] for place in places if place in finished]
+    configs = [run.config(trial) for trial in sorted({fold.trial for fold in folds})]
+    meanings = {repr((c.model.returns, c.model.class_axis, c.data.task, c.data.classes)) for c in configs}
+    chosen = xxhash.xxh3_128_hexdigest(repr([(fold.trial, fold.fingerprint) for fold in folds]).encode())
+    if not _is_current(path, "chosen", chosen, unless_noted=False):
+        with storing(path):
+            path.unlink(missing_ok=True)
+            path.with_suffix(".csv").unlink(missing_ok=True)
+            if len(folds) == len(places) and len({fold.fold for fold in folds}) == fold_count and len(meanings) == 1:
+                path.parent.mkdir(exist_ok=True)
+                _write(path, folds, configs[0], {"chosen": chosen}, with_trials=True)
+
+
+def _write(
+    path: Path, folds: list[FoldResult], config: Config, attributes: dict[str, Any], *, with_trials: bool = False
+) -> None:
     if (arrays := gather(folds) or _gather_row_by_row(folds, path.parent)) is None:
         return
+    if not with_trials:
+        del arrays["trials"]
     columns = None
     if isinstance(arrays.get("outputs"), np.ndarray):
         targets = read_preprocessing(folder_of(folds[0]).preprocessing).targets
@@ -47,7 +78,7 @@ def write_out_of_fold(run: RunFolder, trial: int, fold_count: int) -> None:
         if columns := as_columns(arrays | {"targets": truth}, config.data):
             write_csv(path.with_suffix(".csv"), columns)
     size = {"csv_bytes": path.with_suffix(".csv").stat().st_size} if columns else {}
-    write_arrays(path, arrays, {"has_csv": bool(columns), "epochs": epochs, **size})
+    write_arrays(path, arrays, {"has_csv": bool(columns), **attributes, **size})
 
 
 def _labelled(outputs: np.ndarray, targets: Targets, model: Model, scratch: Path) -> dict[str, Any]:
@@ -65,12 +96,12 @@ def _labelled(outputs: np.ndarray, targets: Targets, model: Model, scratch: Path
     return piece | (spool.joined() or {}) | ({"predictions": np.concatenate(texts)} if texts else {})
 
 
-def _is_current(path: Path, epochs: int, *, were_extended: bool) -> bool:
+def _is_current(path: Path, attribute: str, value: object, *, unless_noted: bool) -> bool:
     """The CSV is written first. The HDF5 file notes that there is one and, after the first release, its size."""
     with suppress(OSError), h5py.File(path, locking=False) as file:
         size = path.with_suffix(".csv").stat().st_size if file.attrs.get("has_csv") else None
         is_whole = size != 0 and size == file.attrs.get("csv_bytes", size)
-        return is_whole and bool(file.attrs.get("epochs", None if were_extended else epochs) == epochs)
+        return is_whole and bool(file.attrs.get(attribute, value if unless_noted else None) == value)
     return False
 
 
@@ -84,7 +115,8 @@ def gather(folds: Sequence[FoldResult]) -> dict[str, Any] | None:
         piece = {name: stored.get(name) for name in _COPIED}
         if any(len(array) != len(stored["rows"]) for _, array in leaves(piece, "")):
             return None
-        pieces.append(piece | {"folds": np.full(len(stored["rows"]), fold.fold)})
+        count = len(stored["rows"])
+        pieces.append(piece | {"folds": np.full(count, fold.fold), "trials": np.full(count, fold.trial)})
     joined = join(pieces)
     if any(len(array) != len(joined["rows"]) for _, array in leaves(joined, "")):
         return None
@@ -109,7 +141,8 @@ def _gather_row_by_row(folds: Sequence[FoldResult], scratch: Path) -> dict[str, 
             for name in ("rows", "ids", "weights")
             if name in files[0]
         }
-    return short | spool.joined() | {"folds": np.array([fold.fold for fold in folds])[homes]}
+    origins = {"folds": [fold.fold for fold in folds], "trials": [fold.trial for fold in folds]}
+    return short | spool.joined() | {name: np.array(values)[homes] for name, values in origins.items()}
 
 
 def _whole(stored: h5py.Dataset) -> np.ndarray:

@@ -11,6 +11,7 @@ from parallel_trainer.nested import leaves
 _HEADINGS = {
     "rows": "row",
     "folds": "fold",
+    "trials": "trial",
     "weights": "weight",
     "targets": "target",
     "predictions": "prediction",

@@ -69,19 +69,22 @@ def _cpu() -> str:
 
 
 def package_changes(record: RunRecord, imports: Collection[str]) -> str | None:
-    """Return a warning if an installed package behind one of these top-level names is not the recorded version."""
+    if not (changes := changed_packages(record, imports)):
+        return None
+    return (
+        f"Packages that your code uses have changed since the run began ({'; '.join(changes)}), so results may "
+        "differ. Install those versions, or train again with --fresh."
+    )
+
+
+def changed_packages(record: RunRecord, imports: Collection[str]) -> list[str]:
+    """Return a phrase for each installed package behind these top-level names that is not the recorded version."""
     old, new = ({_normalised(n): v for n, v in found["packages"].items()} for found in (record, surroundings()))
     changed = {name for name in old.keys() & new.keys() if old[name] != new[name]}
     changed -= {"torch", "parallel_trainer", *map(_normalised, _PACKAGES_THAT_MOVE_BITS)}  # these are the platform
     owners = metadata.packages_distributions() if changed and imports else {}  # slow, and seldom needed
     used = changed & {_normalised(package) for name in imports for package in [name, *owners.get(name, ())]}
-    if not used:
-        return None
-    return (
-        f"Packages that your code uses have changed since the run began "
-        f"({'; '.join(f'{name}: {old[name]} → {new[name]}' for name in sorted(used))}), so results may differ. "
-        "Install those versions, or train again with --fresh."
-    )
+    return [f"{name}: {old[name]} → {new[name]}" for name in sorted(used)]
 
 
 def _normalised(package: str) -> str:

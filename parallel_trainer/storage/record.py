@@ -22,6 +22,8 @@ class TrialRecord(TypedDict):
     settings: dict[str, Any]  # from `grid` and `search`
     data: str  # a digest of its values
     warm_start: str | None  # the name of its file in warm-start/
+    frames: NotRequired[str | None]  # a digest of all frames
+    after: NotRequired[str]  # a digest of the scores that TPE proposed it from
 
 
 CodeFile = TypedDict("CodeFile", {"from": str, "named": list[str]})
@@ -71,11 +73,25 @@ class RunRecord(Inputs, Surroundings):
     revision: NotRequired[int]  # see REVISION
     unhashed: NotRequired[dict[str, Any]]  # more of the identity, which the hash leaves out
     imports: NotRequired[list[str]]  # the top-level names that the user's code imports
+    sweep: NotRequired[dict[str, Any]]  # the config's `grid`, `search` and `pruning`
+    fresh: NotRequired[bool]  # --fresh made it, so it takes no folds from the folders beside it
     modules: NotRequired[dict[str, str]]  # for each `nn.Module` given to the API, a digest that leaves its weights out
 
 
 def latest_platform(record: RunRecord) -> Platform:
     return record["platform_changes"][-1]["platform"] if record["platform_changes"] else record["platform"]
+
+
+def frames_digest(record: RunRecord, trial: int) -> str | None:
+    listed = record.get("unhashed", {}).get(FRAMES, [])
+    return listed[trial - 1] if trial <= len(listed) else record["trials"][trial - 1].get("frames")
+
+
+def object_digest_of(record: RunRecord, trial: int, key: str) -> str | None:
+    """Return the digest of the Python object that a trial was given as a part."""
+    digest = record["identity"].get(f"{DIGEST}the object given as {key}")
+    # Only a grid varies objects, and each of TPE's draws goes through the grid in the same order.
+    return digest["by trial"][(trial - 1) % len(digest["by trial"])] if isinstance(digest, dict) else digest
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:

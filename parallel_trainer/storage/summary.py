@@ -2,16 +2,28 @@
 
 import json
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from parallel_trainer.interface.results import Candidate, Figures, FoldResult, NestedScore, RunResult, TrialResult
+from parallel_trainer.data.splitting.folds import ALL
+from parallel_trainer.interface.results import (
+    Candidate,
+    Figures,
+    FoldResult,
+    NestedScore,
+    RunResult,
+    Status,
+    TrialResult,
+)
 from parallel_trainer.storage.atomic import write_json
+from parallel_trainer.storage.decisions import Decisions, Entry, read_decisions
 from parallel_trainer.storage.folder import RunFolder
 from parallel_trainer.storage.kept_warnings import read_warnings
 from parallel_trainer.storage.run_length import mixed_lengths_note, stored_results
+
+_WORST_FIRST: tuple[Status, ...] = ("failed", "unfinished", "pruned", "finished")
 
 
 def mean_of(values: Sequence[float | None]) -> float | None:
@@ -39,7 +51,26 @@ def settings_without_seed(run: RunFolder, trial: int) -> dict[str, Any]:
 
 def summarise(run: RunFolder, results: Sequence[FoldResult]) -> RunResult:
     outer = [result for result in results if result.nested_fold is None]
-    nested = [result for result in results if result.nested_fold is not None]
+    return _summary(run, outer, [result for result in results if result.nested_fold is not None], None)
+
+
+def summarise_search(run: RunFolder, decisions: Decisions) -> RunResult:
+    return _summary(run, *decisions.results(run), decisions)
+
+
+def summarise_folder(run: RunFolder) -> RunResult:
+    """Sum up every fold that has been started, by whichever command."""
+    if decisions := read_decisions(run):
+        outer, nested = decisions.results(run)
+        finals = stored_results(run, run.trial_numbers, ALL)
+        return _summary(run, sorted([*finals, *outer], key=lambda fold: fold.trial), nested, decisions)
+    summary = summarise(run, stored_results(run, run.trial_numbers))
+    return replace(summary, warnings=[*summary.warnings, *filter(None, [mixed_lengths_note(run)])])
+
+
+def _summary(
+    run: RunFolder, outer: list[FoldResult], nested: list[FoldResult], decisions: Decisions | None
+) -> RunResult:
     by_trial: dict[int, list[FoldResult]] = {}
     for result in outer:
         by_trial.setdefault(result.trial, []).append(result)
@@ -47,14 +78,10 @@ def summarise(run: RunFolder, results: Sequence[FoldResult]) -> RunResult:
     summary = RunResult(run.path, outer, trials, nested_folds=nested, warnings=read_warnings(run))
     if len(trials) < 2 and not nested:
         return summary
-    ranking = _Ranking(run, list(by_trial), results)
-    return replace(summary, ranking=ranking.ranking(), nested=ranking.nested_score() if nested else None)
-
-
-def summarise_folder(run: RunFolder) -> RunResult:
-    """Sum up every fold that has been started, by whichever command."""
-    summary = summarise(run, stored_results(run, run.trial_numbers))
-    return replace(summary, warnings=[*summary.warnings, *filter(None, [mixed_lengths_note(run)])])
+    entries = decisions.searches[0].entries if decisions else list(map(Entry, seed_groups(run, by_trial)))
+    inner = {search.outer: search.entries for search in decisions.searches} if decisions else {}
+    score = _Ranking(run, [*outer, *nested]).nested_score(lambda fold: inner.get(fold, entries)) if nested else None
+    return replace(summary, ranking=_Ranking(run, outer).ranking(entries), nested=score)
 
 
 def write_summary(run: RunFolder) -> None:
@@ -72,6 +99,8 @@ def write_summary(run: RunFolder) -> None:
 
     summary = summarise_folder(run)
     summary = replace(summary, run=Path(), folds=relative(summary.folds), nested_folds=relative(summary.nested_folds))
+    if summary.nested and (path := summary.nested.predictions):
+        summary = replace(summary, nested=replace(summary.nested, predictions=path.relative_to(run.path)))
     write_json(run.path / "summary.json", summary.to_dict())
 
 
@@ -85,50 +114,60 @@ def _trial(number: int, settings: dict[str, Any], folds: list[FoldResult]) -> Tr
 
     folds = [fold for fold in folds if fold.fold != "all"] or folds
     test_mean, test_std = over_folds([fold.test_metrics for fold in folds])
-    return TrialResult(
-        number, settings, *over_folds([fold.metrics for fold in folds]), test_mean or None, test_std or None
-    )
+    status = next(status for status in _WORST_FIRST if any(fold.status == status for fold in folds))
+    mean, std = over_folds([fold.metrics for fold in folds])
+    return TrialResult(number, settings, mean, std, test_mean or None, test_std or None, status)
 
 
 class _Ranking:
     """Compares candidates by held-out figures alone: the test set never chooses."""
 
-    def __init__(self, run: RunFolder, trials: list[int], results: Sequence[FoldResult]) -> None:
+    def __init__(self, run: RunFolder, results: Sequence[FoldResult]) -> None:
         config = run.config(1)
         self._run = run
         self._metric = config.evaluation.rank_by or "loss"
         self._sign = -1 if config.higher_is_better(self._metric) else 1
-        self._groups = seed_groups(run, trials)
         self._nested_folds = range(1, (config.split.nested or 0) + 1)
-        self._scores = {(r.trial, r.fold, r.nested_fold): (r.metrics or {}).get(self._metric) for r in results}
+        self._figures = {(r.trial, r.fold, r.nested_fold): r.metrics or {} for r in results}
         self._folds = sorted({result.fold for result in results if result.fold != "all"})
 
-    def ranking(self) -> list[Candidate]:
+    def ranking(self, entries: Sequence[Entry]) -> list[Candidate]:
+        """Those that have no rank come last: the pruned ones in the order in which they would have gone on."""
         candidates = []
-        for trials in self._groups:
-            by_fold = [self._mean(trials, [fold]) for fold in self._folds]
-            by_seed = [self._mean([trial], self._folds) for trial in trials]
-            settings = settings_without_seed(self._run, trials[0])
-            candidates.append(
-                Candidate(None, trials, settings, self._metric, mean_of(by_fold), std_of(by_fold), std_of(by_seed))
-            )
-        candidates.sort(key=lambda candidate: (candidate.mean is None, self._sign * (candidate.mean or 0)))
+        for entry in entries:
+            by_fold = [self._mean(entry.trials, [fold]) for fold in self._folds]
+            by_seed = [self._mean([trial], self._folds) for trial in entry.trials]
+            settings = settings_without_seed(self._run, entry.trials[0])
+            figures = mean_of(by_fold), std_of(by_fold), std_of(by_seed)
+            pruned = (entry.pruned_at, entry.score) if entry.pruned_at and entry.score is not None else (None, None)
+            candidates.append(Candidate(None, entry.trials, settings, self._metric, *figures, *pruned))
+        candidates.sort(
+            key=lambda c: (c.mean is None, -(c.pruned_at or 0), self._sign * (c.mean or c.pruned_score or 0))
+        )
         return [replace(c, rank=None if c.mean is None else rank) for rank, c in enumerate(candidates, 1)]
 
-    def nested_score(self) -> NestedScore:
+    def nested_score(self, entries_in: Callable[[int], Sequence[Entry]]) -> NestedScore:
         choices: list[dict[str, Any]] = []
         for fold in self._folds:
-            inner = [(self._mean(trials, [fold], self._nested_folds), trials) for trials in self._groups]
+            inner = [(self._mean(e.trials, [fold], self._nested_folds), e.trials) for e in entries_in(fold)]
             scored = [(self._sign * score, trials) for score, trials in inner if score is not None]
             trials = min(scored)[1] if scored else []
             settings = settings_without_seed(self._run, trials[0]) if trials else None
-            choices.append({"fold": fold, "trials": trials, "settings": settings, "score": self._mean(trials, [fold])})
-        scores = [choice["score"] for choice in choices]
-        return NestedScore(self._metric, mean_of(scores), std_of(scores), choices)
+            metrics = _means([self._figures.get((trial, fold, None), {}) for trial in trials])
+            score = metrics.get(self._metric)
+            choices.append({"fold": fold, "trials": trials, "settings": settings, "score": score, "metrics": metrics})
+        scores, file = [choice["score"] for choice in choices], self._run.nested_predictions
+        metrics = _means([choice["metrics"] for choice in choices])
+        predictions = file if None not in scores and file.exists() else None
+        return NestedScore(self._metric, mean_of(scores), std_of(scores), choices, metrics, predictions)
 
     def _mean(
         self, trials: Sequence[int], folds: Sequence[int], nested: Sequence[int | None] = (None,)
     ) -> float | None:
-        return mean_of(
-            [self._scores.get((trial, fold, inner)) for trial in trials for fold in folds for inner in nested]
-        )
+        places = ((trial, fold, inner) for trial in trials for fold in folds for inner in nested)
+        return mean_of([self._figures.get(place, {}).get(self._metric) for place in places])
+
+
+def _means(each: Sequence[Figures]) -> Figures:
+    names = dict.fromkeys(name for figures in each for name in figures)
+    return {name: mean_of([figures.get(name) for figures in each]) for name in names}

@@ -2,10 +2,10 @@
 
 import textwrap
 
-from parallel_trainer.analysis.tables import Table
 from parallel_trainer.audit.findings import Cause, Difference, FoldDifference, Replay, Verification
 from parallel_trainer.interface.events import name_fold
 from parallel_trainer.interface.results import unexpected
+from parallel_trainer.interface.tables import Table
 from parallel_trainer.terminal.results import table_text
 from parallel_trainer.text import counted, listing
 

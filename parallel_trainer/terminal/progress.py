@@ -1,10 +1,12 @@
 """A run's progress on stderr: a live display on a terminal or in a notebook, and plain lines elsewhere."""
 
+import re
 import sys
 import time
+from collections.abc import Iterable
 from typing import Self
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
@@ -13,6 +15,7 @@ from parallel_trainer.interface.events import (
     Event,
     Message,
     Notice,
+    Paused,
     Planned,
     describe,
     format_figure,
@@ -23,6 +26,14 @@ from parallel_trainer.text import plain_text
 _REFRESH_SECONDS = 0.1
 _QUIET_SECONDS = 10.0  # between the plain lines of a sweep's epochs, or of one long epoch
 _MOST_BARS = 16
+_FRAMES = re.compile(r"Traceback \(most recent call last\):\n(?:  .*\n)+")
+
+
+class _Bars(Progress):
+    """Folds in their order, whichever began first."""
+
+    def get_renderables(self) -> Iterable[RenderableType]:
+        yield self.make_tasks_table(sorted(self.tasks, key=lambda task: task.fields["place"]))
 
 
 class Display:
@@ -36,6 +47,8 @@ class Display:
         self._tasks: dict[tuple[int, str], TaskID] = {}
         self._first_seen: dict[tuple[int, str], tuple[float, int]] = {}
         self._shares: dict[tuple[int, str], float] = {}
+        self._tracebacks: set[str] = set()
+        self._scores: dict[tuple[int, str], str] = {}
         self._shown_at = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -52,16 +65,23 @@ class Display:
             self._advance(message)
         elif isinstance(message, Notice):
             self._print(describe(message), "yellow" if message.warning else "")
-        elif message.result is not None:
-            self._end_fold(message)
-        elif self._bars is None and (self._plan.folds == 1 or self._waited(_QUIET_SECONDS)):
-            self._print(describe(message))
+        elif isinstance(message, Paused):
+            self._end_fold((message.trial, message.fold))
+        elif message.result is None:
+            self._end_epoch(message)
+        elif message.result.status != "pruned":  # their rung has a line
+            self._end_fold((message.trial, message.label))
+            self._print(self._without_repeated_traceback(describe(message)), "red" if message.result.error else "")
 
     def _begin(self, plan: Planned) -> None:
+        """A search begins anew at each rung."""
         self._plan = plan
+        if self._bars is not None:
+            self._bars.stop()
+        self._overall, self._tasks, self._first_seen, self._shares = None, {}, {}, {}
         if not (self._console.is_jupyter or (sys.stderr.isatty() and not self._console.is_dumb_terminal)):
             return
-        self._bars = Progress(
+        self._bars = _Bars(
             TextColumn("{task.description}", markup=False),
             BarColumn(bar_width=None),
             TaskProgressColumn(),
@@ -74,7 +94,7 @@ class Display:
             redirect_stderr=False,
         )
         if plan.folds > 1:
-            self._overall = self._bars.add_task(f"{plan.folds} folds", total=plan.folds, detail="")
+            self._overall = self._bars.add_task(f"{plan.folds} folds", total=plan.folds, detail="", place=())
         self._bars.start()
 
     def _advance(self, step: Advance) -> None:
@@ -82,7 +102,7 @@ class Display:
         since, first_steps = self._first_seen.setdefault(key, (now, step.steps))
         rate = (step.steps - first_steps) / (now - since) if now > since else 0.0
         title = f"{name_fold(*key, self._plan.several_trials)} epoch {step.epoch}/{step.epochs}"
-        detail = f"{rate:.1f} batches/s  loss {format_figure(step.loss)}"
+        detail = f"{rate:.1f} batches/s  loss {format_figure(step.loss)}{self._scores.get(key, '')}"
         self._shares[key] = step.steps / step.total_steps
         if self._bars is None:
             if rate > 0 and self._waited(_QUIET_SECONDS):
@@ -91,19 +111,35 @@ class Display:
                 )
             return
         if key not in self._tasks and len(self._tasks) < _MOST_BARS:
-            self._tasks[key] = self._bars.add_task(title, total=step.total_steps, completed=step.steps, detail="")
+            place = step.trial, *(int(number) for number in step.fold.split(".") if number != "all")
+            self._tasks[key] = self._bars.add_task(
+                title, total=step.total_steps, completed=step.steps, detail="", place=place
+            )
         if key in self._tasks:
             self._bars.update(self._tasks[key], description=title, completed=step.steps, detail=detail)
         self._refresh(self._bars)
 
-    def _end_fold(self, event: Event) -> None:
-        key = event.trial, event.label
+    def _end_epoch(self, event: Event) -> None:
+        if event.history and (figures := event.history["validation"]):
+            name = self._plan.figure if self._plan.figure in figures else next(iter(figures))
+            self._scores[event.trial, event.label] = f"  validation {name} {format_figure(figures[name])}"
+        if self._bars is None and (self._plan.folds == 1 or self._waited(_QUIET_SECONDS)):
+            self._print(describe(event))
+
+    def _end_fold(self, key: tuple[int, str]) -> None:
         self._shares[key] = 1.0
         if self._bars is not None:
             if key in self._tasks:
                 self._bars.remove_task(self._tasks.pop(key))
             self._refresh(self._bars)
-        self._print(describe(event), "red" if event.result and event.result.error else "")
+
+    def _without_repeated_traceback(self, text: str) -> str:
+        """A broken model fails every fold of a search in the same place."""
+        if not (found := _FRAMES.search(text)):
+            return text
+        is_new = found[0] not in self._tracebacks
+        self._tracebacks.add(found[0])
+        return text if is_new else text.replace(found[0], "in the same place, with ")
 
     def _refresh(self, bars: Progress) -> None:
         if self._waited(_REFRESH_SECONDS):

@@ -49,6 +49,10 @@ class Trial:
     def source_of(self, subset: int) -> Source:
         return self.test_source if subset == Subset.TEST and self.test_source else self.source
 
+    def check_data(self) -> None:
+        for source in filter(None, (self.source, self.test_source)):
+            source.check_unchanged()
+
     def row_weights(self, subset: int, rows: np.ndarray) -> np.ndarray | None:
         weights = self.source_of(subset).description.weights
         return None if weights is None else weights[rows]
@@ -134,7 +138,7 @@ def resolve(config: Config, source: Source, loader: PartLoader) -> Config:
     )
     _check_class_weights(resolved, targets)
     _check_positive(resolved, targets)
-    _check_figures(resolved, targets)
+    check_figures(resolved, targets)
     return resolved
 
 
@@ -193,7 +197,7 @@ def _check_positive(config: Config, targets: Targets) -> None:
         raise InputError("model.returns is for classifiers, but the task is regression. Remove it.", "model.returns")
 
 
-def _check_figures(config: Config, targets: Targets) -> None:
+def check_figures(config: Config, targets: Targets) -> None:
     for index, metric in enumerate(config.metrics or []):
         if not metric.is_built_in or metric.name in TASK_FREE_METRICS:
             continue

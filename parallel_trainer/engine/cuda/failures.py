@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from parallel_trainer.errors import InputError, TrainingError
+from parallel_trainer.errors import InputError, MachineError
 
 _NO_KERNEL = re.compile(r"(.+?) does not have a deterministic implementation")
 
@@ -33,7 +33,7 @@ def explain_gpu_error(error: Exception) -> Exception:
     for cause in (one for one in (error, error.__context__) if isinstance(one, RuntimeError)):
         text = str(cause)
         if isinstance(cause, torch.OutOfMemoryError):
-            return TrainingError(
+            return MachineError(
                 f"The GPU ran out of memory: {'. '.join(text.split('. ')[:2]).rstrip('.')}.{where}\n"
                 "Lower train.shard_size (or evaluation.shard_size, in evaluation), or put fewer workers on each GPU "
                 "with --threads."

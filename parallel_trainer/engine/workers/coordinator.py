@@ -31,7 +31,7 @@ from parallel_trainer.engine.workers import worker
 from parallel_trainer.engine.workers.cuda_ipc import DeviceMemory, HandleRequest, IpcBuffers
 from parallel_trainer.engine.workers.shared_memory import SharedFile, WorkerBuffers
 from parallel_trainer.engine.workers.shared_steps import StepShare, can_share_steps, do_share, place_of
-from parallel_trainer.errors import TrainerError, TrainingError
+from parallel_trainer.errors import MachineError, TrainerError
 from parallel_trainer.machine import usable_cpus
 from parallel_trainer.optim.threaded import Work
 from parallel_trainer.processes.fork_server import Child, ForkServer
@@ -224,7 +224,7 @@ class ProcessEngine:
         position = slot.buffers.position[0]
         if not self._retries.should_retry((slot.number, position)):
             where = f"in {slot.shards[position]}" if position != WorkerBuffers.IDLE else "while building the model"
-            raise TrainingError(
+            raise MachineError(
                 f"{SHARD_TRIES} workers in a row were lost {where}. The last {cause or ending}.\n"
                 "Run with --debug to compute it in one process. If memory ran out, lower train.shard_size "
                 "or --threads; if the shard is just slow, raise workers.timeout_seconds."

@@ -1,15 +1,15 @@
-"""What `inspect` found, as plain text."""
+"""What `inspect` found, as tables."""
 
-from parallel_trainer.analysis.tables import Table
+from parallel_trainer.interface.tables import Block, Table, run_blocks, state_of
 from parallel_trainer.quickstart.column_stats import Entry
 from parallel_trainer.quickstart.inspect import Inspection
-from parallel_trainer.terminal.results import run_text, table_text
 from parallel_trainer.text import counted, listing
 
 _MOST_ENTRIES = 200
+_MOST_FOLDS = 20
 
 
-def inspection_text(inspection: Inspection) -> str:
+def inspection_blocks(inspection: Inspection) -> list[Block]:
     if inspection.result is not None:
         return _run(inspection)
     entries, shown = inspection.entries, inspection.entries[:_MOST_ENTRIES]
@@ -28,11 +28,11 @@ def inspection_text(inspection: Inspection) -> str:
         ]
         for entry in shown
     ]
-    blocks = [f"{inspection.path}: {size}"]
-    blocks += [table_text(Table("", ["name", "shape", "type", "missing", "values"], rows))] * bool(rows)
+    blocks: list[Block] = [f"{inspection.path}: {size}"]
+    blocks += [Table("", ["name", "shape", "type", "missing", "values"], rows)] * bool(rows)
     notes = [*inspection.remarks, *dict.fromkeys(entry.problem for entry in shown if entry.problem)]
     notes += [f"These are the first {_MOST_ENTRIES}; --json lists all."] * (len(shown) < len(entries))
-    return "\n\n".join([*blocks, "\n".join(notes)]).rstrip()
+    return [*blocks, *["\n".join(notes)] * bool(notes)]
 
 
 def _values(entry: Entry) -> str:
@@ -44,7 +44,7 @@ def _values(entry: Entry) -> str:
     return ", ".join(span + ([] if entry.distinct is None else [f"{entry.distinct:,} distinct"]))
 
 
-def _run(inspection: Inspection) -> str:
+def _run(inspection: Inspection) -> list[Block]:
     result, record = inspection.result, inspection.record
     assert result is not None and record is not None
     finished = sum(fold.status == "finished" for fold in result.folds)
@@ -53,4 +53,11 @@ def _run(inspection: Inspection) -> str:
         f"Experiment: {record['experiment']}",
         "Platform:   " + ", ".join(f"{name} {value}" for name, value in record["platform"].items()),
     ]
-    return "\n".join(lines) + (f"\n\n{run_text(result)}" if result.folds else "")
+    blocks: list[Block] = ["\n".join(lines)]
+    unfinished = [fold for fold in result.folds + result.nested_folds if fold.activity]
+    if unfinished and len(record["trials"]) > 1:  # the table below shows only the leading trial
+        unfinished.sort(key=lambda fold: (fold.activity != "running", not fold.epochs))
+        rows = [[str(fold.trial), fold.label, state_of(fold)] for fold in unfinished[:_MOST_FOLDS]]
+        first = f", of which the first {len(rows)}" * (len(rows) < len(unfinished))
+        blocks.append(Table(counted(unfinished, "unfinished fold") + first, ["trial", "fold", "state"], rows))
+    return blocks + (run_blocks(result) if result.folds else [])

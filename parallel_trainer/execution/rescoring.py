@@ -1,0 +1,58 @@
+"""Ends a fold that was copied from another run: its model is scored here, and must give the same fingerprint."""
+
+import functools
+from dataclasses import replace
+
+from parallel_trainer.engine.host import Host
+from parallel_trainer.errors import InputError
+from parallel_trainer.execution.fold_scores import score_model
+from parallel_trainer.execution.plan import Job, Plan
+from parallel_trainer.experiment.leaks import leak_warning
+from parallel_trainer.interface.events import Notice
+from parallel_trainer.interface.results import FoldResult
+from parallel_trainer.storage.checkpoint import Checkpoints
+from parallel_trainer.storage.fold_result import blank_result, result_from, store_result
+from parallel_trainer.storage.tensor_files import read_tensors
+from parallel_trainer.storage.tensorboard import TensorBoard
+from parallel_trainer.training.fold import Fold
+from parallel_trainer.training.model.flat_model import FlatModel
+from parallel_trainer.training.model.saved_state import load_state
+from parallel_trainer.training.protocol import Engine
+from parallel_trainer.training.state import group_of
+
+
+def copied_result(plan: Plan, job: Job) -> FoldResult | None:
+    """Return the result that a fold had in the run it came from, if it is yet to be scored here."""
+    folder, epochs = plan.folder.fold(*job), plan.trials[job.trial].config.train.epochs
+    if not (reuse := folder.reuse()) or not reuse["result"] or (folder.result() or {}).get("status") == "finished":
+        return None
+    known = replace(result_from(reuse["result"]), trial=job.trial, reused_from=reuse["run"])
+    return known if known.epochs == epochs or (known.stopped_early and known.epochs < epochs) else None
+
+
+def rescore(plan: Plan, fold: Fold, flat_model: FlatModel, engine: Engine, host: Host) -> FoldResult:
+    """Return an unfinished result if the fingerprint is another."""
+    job = Job(fold.trial.number, fold.id)
+    folder, known = plan.folder.fold(*job), copied_result(plan, job)
+    if known is None or known.reported_epoch is None:
+        return blank_result(*job)
+    fold = replace(fold, scratch=folder.path)
+    try:
+        if saved := Checkpoints(folder.path).peek():  # for the buffers that a state dict leaves out
+            flat_model.load(group_of(saved[0], "model" if known.reported_epoch == known.epochs else "best"))
+        flat_model.edit(functools.partial(load_state, tensors=read_tensors(folder.weights)))
+    except (InputError, RuntimeError, KeyError):
+        return blank_result(*job)
+    scores = score_model(plan, fold, engine, host, known.reported_epoch)
+    result = scores.added_to(known, flat_model.state_dict())
+    if result.fingerprint != known.fingerprint:
+        return blank_result(*job)
+    if (warm := plan.experiment.warm_weights.get(job.trial)) and (
+        leak := leak_warning(fold, warm, plan.experiment.splits)
+    ):
+        host.emit(Notice(leak, warning=True))
+    if fold.config.logging.tensorboard:
+        TensorBoard(folder.path / "tensorboard", folder.history()).close()
+    scores.write(folder, fold)
+    store_result(folder, result)
+    return plan.stored(job)

@@ -1,0 +1,1 @@
+"""`runs` and `clean`: living with many run folders."""

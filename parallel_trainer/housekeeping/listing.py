@@ -1,0 +1,97 @@
+"""`runs`: a line for each run folder. It changes nothing, and runs none of their code."""
+
+import json
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from parallel_trainer.config.keys import flatten
+from parallel_trainer.config.trials import Sweep
+from parallel_trainer.errors import InputError
+from parallel_trainer.housekeeping.findings import ListedRun, RunList, State
+from parallel_trainer.interface.results import RunResult
+from parallel_trainer.storage.activity import current_summary, is_in_use
+from parallel_trainer.storage.code_copies import CODE_DIGEST, recorded_identity
+from parallel_trainer.storage.decisions import read_decisions
+from parallel_trainer.storage.folder import RunFolder, runs_in
+from parallel_trainer.storage.record import DIGEST, latest_platform
+
+_DIGITS = 6  # of a digest
+
+
+def list_runs(folder: Path) -> RunList:
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder. Give the one that holds the run folders, such as runs.")
+    readable: list[tuple[RunFolder, ListedRun, dict[str, Any]]] = []
+    unreadable = []
+    for run in runs_in(folder):
+        try:
+            readable.append((run, _listed(run), _settings(run)))
+        except (InputError, LookupError, TypeError, ValueError, OSError) as error:
+            unreadable.append(ListedRun(run.path, "unreadable", _size(run.path), error=str(error)))
+    readable.sort(key=lambda entry: (entry[0].record["created"], entry[0].record["number"]))
+    keys = sorted({key for _, _, settings in readable for key in settings})
+    each = [_with_defaults(run, settings, keys) for run, _, settings in readable]
+    differing = [key for key in keys if len({json.dumps(settings.get(key)) for settings in each}) > 1]
+    listed = [
+        replace(entry, settings={key: settings[key] for key in differing if settings.get(key) is not None})
+        for (_, entry, _), settings in zip(readable, each, strict=True)
+    ]
+    return RunList(folder, listed + unreadable)
+
+
+def _listed(run: RunFolder) -> ListedRun:
+    summary, metric = current_summary(run), run.config(1).evaluation.rank_by or "loss"
+    trials = Sweep.model_validate(run.record["sweep"]).count if "sweep" in run.record else len(run.trial_numbers)
+    folds = trials * run.splits().count
+    ended = sum(fold.status in ("finished", "pruned") and fold.fold != "all" for fold in summary.folds)
+    scores = [(c.mean, c.trials[0]) for c in summary.ranking] or [(t.mean.get(metric), t.trial) for t in summary.trials]
+    score, trial = scores[0] if scores and scores[0][0] is not None else (None, None)
+    state = _state(run, summary, is_whole=ended >= folds)
+    return ListedRun(run.path, state, _size(run.path), run.record["created"], ended, folds, metric, score, trial)
+
+
+def _state(run: RunFolder, summary: RunResult, *, is_whole: bool) -> State:
+    folds, decisions = summary.folds + summary.nested_folds, read_decisions(run)
+    if is_in_use(run) or any(fold.activity == "running" for fold in folds):
+        return "running"
+    if not folds or any(fold.activity for fold in folds) or (decisions and not decisions.complete):
+        return "stopped"
+    return "failed" if not summary.ok else "finished" if is_whole else "partial"
+
+
+def _settings(run: RunFolder) -> dict[str, Any]:
+    """Return what makes a run's experiment, as its config would say it."""
+    settings: dict[str, Any] = {f"platform.{key}": value for key, value in latest_platform(run.record).items()}
+    for key, value in recorded_identity(run).items():
+        if key.startswith(DIGEST):
+            name = key.removeprefix(CODE_DIGEST).removeprefix(f"{DIGEST}the ").removesuffix("'s values")
+            settings[name.removeprefix("object given as ")] = value[:_DIGITS] if isinstance(value, str) else "several"
+        elif not key.startswith(("trials", "metrics", "search.", "data.classes", "data.input_types")):
+            settings[key] = value
+    config = run.config(1)
+    settings |= {"train.epochs": config.train.epochs, "metrics": [metric.title for metric in config.metrics or []]}
+    sweep = run.record.get("sweep", {})
+    for key in run.settings(1):
+        settings = {name: value for name, value in settings.items() if not f"{name}.".startswith(f"{key}.")}
+        tried = {json.dumps(trial["settings"][key]): trial["settings"][key] for trial in run.record["trials"]}
+        settings[key] = (sweep.get("search") or {}).get("space", {}).get(key) or list(tried.values())
+    return settings | flatten(
+        {key: value for key, value in (sweep.get("search") or {}).items() if key != "space"} or {"method": None},
+        "search",
+    )
+
+
+def _with_defaults(run: RunFolder, settings: dict[str, Any], keys: list[str]) -> dict[str, Any]:
+    """An identity leaves out the settings that are at their default."""
+    resolved, varied = flatten(run.config(1).model_dump()), tuple(f"{key}." for key in run.settings(1))
+    return {key: resolved.get(key) for key in keys if not key.startswith(varied)} | settings
+
+
+def _size(folder: Path) -> int:
+    total = 0
+    for path in folder.rglob("*"):
+        with suppress(OSError):  # a running fold's files come and go
+            total += path.lstat().st_size if path.is_file() else 0
+    return total

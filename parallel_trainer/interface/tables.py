@@ -1,0 +1,144 @@
+"""Results as tables of text, which the terminal, the report and notebooks all show."""
+
+from collections.abc import Iterable, Iterator
+from html import escape
+from typing import NamedTuple
+
+from parallel_trainer.config.keys import format_settings
+from parallel_trainer.interface.events import format_figure, format_figures
+from parallel_trainer.interface.results import Comparison, Figures, FoldResult, RunResult, TrialResult
+from parallel_trainer.text import counted
+
+_MOST_PRUNED = 10
+
+
+class Table(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+Block = Table | str
+
+
+def as_html(blocks: Iterable[Block]) -> str:
+    """For a notebook, which would typeset text between dollar signs unless it is told not to."""
+
+    def row(cells: list[str], tag: str) -> str:
+        return "<tr>" + "".join(f'<{tag} style="text-align: left">{escape(cell)}</{tag}>' for cell in cells) + "</tr>"
+
+    def piece(block: Block) -> str:
+        if isinstance(block, str):
+            return "<p>" + "<br>".join(map(escape, block.splitlines())) + "</p>"
+        body = "".join(row(cells, "td") for cells in block.rows)
+        caption = f"<caption>{escape(block.title)}</caption>" * bool(block.title)
+        return f"<table>{caption}<thead>{row(block.header, 'th')}</thead><tbody>{body}</tbody></table>"
+
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(map(piece, blocks))}</div>'
+
+
+def fold_table(result: RunResult, trial: TrialResult) -> Table:
+    """Return a row for each of a trial's folds, and one for their mean and spread."""
+    folds = [fold for fold in result.folds if fold.trial == trial.trial]
+    names, test_names = (list(trial.mean), list(dict.fromkeys(name for f in folds for name in f.test_metrics or {})))
+
+    def row(fold: FoldResult) -> list[str]:
+        if fold.status != "finished":
+            return [fold.label, state_of(fold), *[""] * len(names + test_names), ""]
+        epoch = f"{fold.reported_epoch} of {fold.epochs}" if fold.reported_epoch != fold.epochs else str(fold.epochs)
+        figures = [*_cells(names, fold.metrics), *_cells(test_names, fold.test_metrics)]
+        return [fold.label, epoch, *figures, (fold.fingerprint or "")[:12]]
+
+    rows = list(map(row, folds))
+    if len(folds) > 1:
+        means = [*_cells(names, trial.mean, trial.std), *_cells(test_names, trial.test_mean, trial.test_std)]
+        rows.append(["mean", "", *means, ""])
+    title = f"Trial {trial.trial}: {format_settings(trial.settings)}" if trial.settings else ""
+    return Table(title, ["fold", "epoch", *names, *(f"test {name}" for name in test_names), "fingerprint"], rows)
+
+
+def state_of(fold: FoldResult) -> str:
+    if fold.status == "pruned":
+        return f"pruned after {fold.epochs}"
+    if fold.status == "unfinished" and fold.activity == "running":
+        return f"running epoch {fold.epochs + 1}"
+    if fold.status == "unfinished" and fold.activity:
+        return f"{fold.activity} after epoch {fold.epochs}" if fold.epochs else f"{fold.activity} before epoch 1 ended"
+    return fold.status
+
+
+def run_blocks(result: RunResult) -> list[Block]:
+    """Return the ranking, if there is one, and the folds of the leading trial."""
+    blocks: list[Block] = [ranking_table(result, _MOST_PRUNED)] if len(result.trials) > 1 else []
+    if (unlisted := sum(bool(candidate.pruned_at) for candidate in result.ranking) - _MOST_PRUNED) > 0:
+        blocks.append(f"{unlisted} more were pruned. `report` lists them all.")
+    leader = result.ranking[0].trials[0] if result.ranking else result.trials[0].trial
+    blocks.append(fold_table(result, next(trial for trial in result.trials if trial.trial == leader)))
+    facts = [*remarks(result), f"Run folder:  {result.run}"]
+    if result.fingerprint:
+        facts.append(f"Fingerprint: {result.fingerprint}")
+    return [*blocks, "\n".join(facts)]
+
+
+def comparison_blocks(comparison: Comparison) -> list[Block]:
+    rows = [
+        [
+            letter,
+            f"{side.run} {format_settings(side.settings)}".strip(),
+            format_figure(side.mean),
+            str(len(side.trials)),
+            "" if side.seed_std is None else format_figure(side.seed_std),
+        ]
+        for letter, side in (("A", comparison.a), ("B", comparison.b))
+    ]
+    lines = [f"B − A over {counted(comparison.folds, 'fold')}: {comparison.difference:+.4g}"]
+    if comparison.interval:
+        low, high = comparison.interval
+        lines.append(
+            f"95% interval {low:+.4g} to {high:+.4g}; corrected t = {comparison.t:.2f}, p = {comparison.p:.3g}"
+        )
+    table = Table("", ["", "run", comparison.metric, "seeds", "± over seeds"], rows)
+    return [table, "\n".join([*lines, comparison.verdict, *comparison.cautions])]
+
+
+def ranking_table(result: RunResult, most_pruned: int | None = None) -> Table:
+    unlisted = [candidate.trials for candidate in result.ranking if candidate.pruned_at][
+        most_pruned or len(result.ranking) :
+    ]
+    seeds = any(len(candidate.trials) > 1 for candidate in result.ranking)
+    rows = [
+        [
+            "pruned" if candidate.pruned_at else str(candidate.rank or "none"),
+            ", ".join(map(str, candidate.trials)),
+            format_settings(candidate.settings),
+            f"{format_figure(candidate.pruned_score)} after epoch {candidate.pruned_at}"
+            if candidate.pruned_at
+            else format_figure(candidate.mean, candidate.std),
+            *["" if candidate.pruned_at else format_figure(candidate.seed_std)] * seeds,
+        ]
+        for candidate in result.ranking
+        if candidate.trials not in unlisted
+    ]
+    metric = f"{result.ranking[0].metric} ± over folds"
+    return Table("Ranking", ["rank", "trials", "settings", metric, *["± over seeds"] * seeds], rows)
+
+
+def remarks(result: RunResult) -> Iterator[str]:
+    """Yield what a reader must know beside the tables."""
+    yield from (f"Warning: {warning}" for warning in result.warnings)
+    folds = result.folds + result.nested_folds
+    if failed := [f"trial {fold.trial} fold {fold.label}" for fold in folds if fold.status == "failed"]:
+        yield f"Failed: {', '.join(failed)}. A trial with a failed fold has no mean and no rank."
+    if any(fold.optimistic and fold.metrics for fold in result.folds):
+        yield "These scores are optimistic: the held-out fold chose the epoch. Set split.inner to cure that."
+    if result.nested:
+        score = format_figure(result.nested.mean, result.nested.std)
+        yield f"Nested cross-validation gives the search an unbiased {result.nested.metric} of {score}."
+        if others := {name: mean for name, mean in result.nested.metrics.items() if name != result.nested.metric}:
+            yield f"Its other figures: {format_figures(others)}"
+    elif len(result.ranking) > 1:
+        yield "The winner's score is optimistic, since these folds chose it. split.nested gives an unbiased one."
+
+
+def _cells(names: list[str], figures: Figures | None, spreads: Figures | None = None) -> list[str]:
+    return [format_figure(figures.get(name), (spreads or {}).get(name)) if figures else "" for name in names]
