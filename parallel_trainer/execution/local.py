@@ -1,8 +1,8 @@
 """Trains folds on this machine: one after another, or through the pool."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from parallel_trainer.engine.host import LocalHost
 from parallel_trainer.environment import ALL_WORKERS, is_set
@@ -23,6 +23,7 @@ class LocalExecutor:
     resources: Resources
     threads: int | None
     emit: Emit
+    stackable: set[Hashable] = field(default_factory=set)  # see `group_jobs`
 
     def platform(self) -> dict[str, str]:
         return self.resources.platform
@@ -49,7 +50,9 @@ class LocalExecutor:
             if not plan.debug:
                 stack.enter_context(host.stop)
             obstacle = "stacks are for CPUs" if host.gpus else "torchrun trains one fold at a time" if ranks else None
-            groups, line = group_jobs(plan, jobs, workers, "nothing is trained" if plan.stage.rescores else obstacle)
+            groups, line = group_jobs(
+                plan, jobs, workers, "nothing is trained" if plan.stage.rescores else obstacle, self.stackable
+            )
             if len(jobs) > 1 and not plan.stage.rescores:
                 self.emit(Notice(line))
             fork_server = stack.enter_context(closing(ForkServer(plan))) if workers > 1 or is_supervised else None

@@ -16,10 +16,16 @@ from parallel_trainer.training.stacks.provider import CannotStack, Member
 from parallel_trainer.training.state import FoldState
 
 _MOST_MEMBERS = 32
+_STACKS_TO_BALANCE = 1.5  # for each worker
 
 
-def group_jobs(plan: Plan, jobs: Sequence[Job], workers: int, obstacle: str | None) -> tuple[list[Group], str]:
-    """Return the folds and stacks, equally many stacks for each worker; and a line that describes them."""
+def group_jobs(
+    plan: Plan, jobs: Sequence[Job], workers: int, obstacle: str | None, stackable: set[Hashable]
+) -> tuple[list[Group], str]:
+    """Return the folds and stacks, the largest first, and a line that describes them.
+
+    `stackable` remembers, from one call to the next, the models that have been found to stack.
+    """
     if plan.records == "never":
         obstacle = "--debug is given" if plan.debug else f"{EAGER} is set"
     trials = {number: plan.trials[number] for number in {job.trial for job in jobs}}
@@ -30,20 +36,34 @@ def group_jobs(plan: Plan, jobs: Sequence[Job], workers: int, obstacle: str | No
         alike.setdefault(keys.get(job.trial, job), []).append(job)
     groups: list[Group] = []
     first_reason = None
-    for own in alike.values():
-        reason = reasons[own[0].trial]
-        if len(own) <= workers:
+    for key, own in alike.items():
+        reason, count = reasons[own[0].trial], _stack_count(len(own), len(jobs), workers)
+        if count >= len(own):
             reason = reason or "there are no more folds of one shape than workers"
-        reason = reason or _try_models(plan, own[:2])
-        first_reason = first_reason or reason
-        count = len(own) if reason else workers * math.ceil(len(own) / (workers * _MOST_MEMBERS))
+        # Of a search's many shapes, one stands for the rest. A stack that cannot form after all says so itself.
+        key = trials[own[0].trial].config.model.name if _is_one_of_many(len(own), len(jobs), workers) else key
+        if not reason and key not in stackable and not (reason := _try_models(plan, own[:2])):
+            stackable.add(key)
+        first_reason, count = first_reason or reason, len(own) if reason else count
         # Trials that share a seed and a fold share their rows and their dropout, so they belong in one stack.
         own = own if reason else sorted(own, key=lambda job: (trials[job.trial].config.seed, job.fold))
         groups += [tuple(sorted(own[len(own) * at // count : len(own) * (at + 1) // count])) for at in range(count)]
+    groups.sort(key=len, reverse=True)
     if not (stacks := [group for group in groups if len(group) > 1]):
         return groups, f"Not stacked: {first_reason}."
     line = f"Stacked: {sum(map(len, stacks))} of {counted(jobs, 'fold')}, in {counted(stacks, 'stack')}"
     return groups, f"{line}; for others, {first_reason}." if first_reason else f"{line}."
+
+
+def _is_one_of_many(alike: int, folds: int, workers: int) -> bool:
+    return alike * max(2, workers) * _STACKS_TO_BALANCE <= folds
+
+
+def _stack_count(alike: int, folds: int, workers: int) -> int:
+    """Folds of one shape are spread evenly over the workers, unless there are enough other shapes to go round."""
+    if _is_one_of_many(alike, folds, workers):
+        return math.ceil(alike / _MOST_MEMBERS)
+    return workers * math.ceil(alike / (workers * _MOST_MEMBERS))
 
 
 def _try_models(plan: Plan, jobs: Sequence[Job]) -> str | None:

@@ -23,6 +23,8 @@ _ALIGNMENT_BYTES = 64
 _PROBED_VALUES = 128  # of each result: few can agree by luck
 _MOST_PROBES = 16
 
+_probed: dict[tuple[Way, str], int] = {}  # which candidate gave the bits, for an operator with such arguments
+
 
 def batched(record: Record, inputs: Sequence[Tensor]) -> Record:
     """`inputs`, and the tensors in `record.outside`, have a row for each member. The record is run once on them."""
@@ -39,8 +41,8 @@ def batched(record: Record, inputs: Sequence[Tensor]) -> Record:
         args, kwargs, made = with_views((own.args, own.kwargs, own.results), lifted)
         step = Step(own.function, args, kwargs, made, own.writes)
         alone = functools.partial(_one_by_one, fastest(own.function), count, step.results, not own.writes)
-        ways = (functools.partial(_laid_out, way, step.results) for way in candidates(own))
-        steps.append(replace(step, function=next((way for way in ways if _agrees(way, alone, step, blocks)), alone)))
+        ways = [functools.partial(_laid_out, way, step.results) for way in candidates(own)]
+        steps.append(replace(step, function=_first_that_agrees(ways, alone, step, blocks)))
         results = _call(steps[-1].function, step, blocks)
         pairs = zip(made, results, strict=True) if isinstance(made, tuple) else [(made, results)]
         blocks |= {view.block: tensor for view, tensor in pairs if view}
@@ -50,6 +52,18 @@ def batched(record: Record, inputs: Sequence[Tensor]) -> Record:
 def _call(way: Way, step: Step, blocks: dict[int, Tensor]) -> Any:
     args, kwargs = with_views((step.args, step.kwargs), lambda view: view.onto(blocks[view.block]))
     return way(*args, **kwargs)
+
+
+def _first_that_agrees(ways: Sequence[Way], alone: Way, step: Step, blocks: dict[int, Tensor]) -> Way:
+    """A search makes many stacks that differ in a constant or two. Indices are probed each time, as they come."""
+    numbers: dict[int, int] = {}
+    form = with_views(
+        (step.args, step.kwargs, step.results),
+        lambda view: replace(view, block=numbers.setdefault(view.block, len(numbers))),
+    )
+    if (key := (step.function, repr(form))) not in _probed or not all(v.dtype.is_floating_point for v in step.reads):
+        _probed[key] = next((at for at, way in enumerate(ways) if _agrees(way, alone, step, blocks)), len(ways))
+    return [*ways, alone][_probed[key]]
 
 
 def _agrees(way: Way, alone: Way, step: Step, blocks: dict[int, Tensor]) -> bool:
