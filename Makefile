@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install train test pytest lint format benchmark chaos cluster-check examples gpu-check portable-check release-check
+.PHONY: install bytecode train test pytest lint format benchmark chaos cluster-check examples gpu-check portable-check release-check
 
 install: $(INSTALLED)
 
@@ -19,7 +19,11 @@ train: install
 test: install
 	$(MAKE) --no-print-directory --jobs 2 --output-sync lint pytest
 
-pytest: install
+# Where PYTHONDONTWRITEBYTECODE is set, each new interpreter would compile the package again.
+bytecode: install
+	$(BIN)/python -m compileall -qq parallel_trainer tests/support
+
+pytest: bytecode
 	$(BIN)/pytest --quiet --numprocesses 2
 
 lint: install
@@ -36,7 +40,7 @@ benchmark: install
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --requirement benchmarks/requirements.txt
 	$(BIN)/python -m benchmarks
 
-release-check: install
+release-check: bytecode
 	$(BIN)/python -m tools.release_check
 
 chaos: install

@@ -1,10 +1,12 @@
 """python -m benchmarks [SUITE …] [--repeats N]"""
 
 import argparse
+import compileall
 import importlib
 import tempfile
 from pathlib import Path
 
+from benchmarks.measuring import ROOT
 from parallel_trainer.machine import usable_cpus
 from parallel_trainer.storage.provenance import current_platform
 
@@ -31,6 +33,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"there is no suite {min(unknown)}")
+    compileall.compile_dir(ROOT / "parallel_trainer", quiet=2)  # as pip does for the peers
     platform = current_platform()
     print(f"{platform['cpu']}, {usable_cpus()} cores, torch {platform['torch']}; medians of {arguments.repeats}")
     for name in arguments.suites or SUITES:

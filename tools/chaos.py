@@ -35,6 +35,11 @@ class Scenario(NamedTuple):
 
 _CNN = {"model": part("models:cnn"), "train": {"epochs": 12, "batch_size": 16, "shard_size": 2, "batches_per_round": 2}}
 _MLP = {"train.epochs": 60, "grid": {"optimizer.lr": [0.01, 0.003]}}
+_SEARCH = {
+    "train.epochs": 5,
+    "search": {"method": "tpe", "trials": 7, "wave": 4, "space": {"optimizer.lr": {"log_uniform": [1e-3, 1e-1]}}},
+    "pruning": {"name": "halving", "factor": 2},
+}
 _REGIMES = {"patience": 2, "regimes": [{"lr": 0.03}, {"lr": 0.01}, {"lr": 0.003}]}
 SCENARIOS = {
     "one fold": Scenario("train", _CNN),
@@ -43,6 +48,7 @@ SCENARIOS = {
     "a sweep": Scenario("sweep", _CNN),
     "nested folds": Scenario("sweep", _CNN | {"train.epochs": 2, "split.nested": 2, "grid": _MLP["grid"]}),
     "regimes": Scenario("sweep", _CNN | {"optimizer.lr": 0.1, "early_stopping": _REGIMES, "split.inner": 0.2}),
+    "a search": Scenario("sweep", _CNN | _SEARCH),
     "more epochs": Scenario("sweep", _MLP, epochs_before=20),
 }
 

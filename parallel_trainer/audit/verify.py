@@ -74,7 +74,7 @@ def verify_experiment(request: TrainRequest, counts: Sequence[int], full: bool, 
 
 def _with_its_trial(request: TrainRequest, emit: Emit) -> tuple[int, TrainRequest]:
     """Look up a trial that only the run folder knows. The user's code stays out of this process."""
-    if isinstance(request.trial, int) and request.trial <= len(request.config.trials):
+    if isinstance(request.trial, int) and 1 <= request.trial <= len(request.config.trials):
         return request.trial, request
 
     def look_up() -> tuple[int, Points] | TrainerError:

@@ -154,6 +154,8 @@ class Sweep(Section):
 
     def extreme_points(self) -> list[dict[str, Any]]:
         """Return the first trial with each choice and each bound that TPE could propose."""
-        space, first = self.tpe.space if self.tpe else {}, self.points()[0]
-        ends = {key: d.choice or d.uniform or d.log_uniform or d.integer or [] for key, d in space.items()}
+        if not self.tpe:
+            return []
+        first = self.points()[0]
+        ends = {key: d.choice or d.uniform or d.log_uniform or d.integer or [] for key, d in self.tpe.space.items()}
         return [first | {key: value} for key, values in ends.items() for value in values]

@@ -40,7 +40,7 @@ class RecordedCode:
         code = run.record["code"]
         self._files = {name: _read((run.code / name).read_bytes()) for name in code}
         self._named = {given: name for name, entry in code.items() for given in entry["named"]}
-        config = (run.path / "config.yaml").read_text() + json.dumps(run.record["overrides"])
+        config = (run.path / "config.yaml").read_text("utf-8") + json.dumps(run.record["overrides"])
         of_parts = self._imported_by({*self._named.values(), *self._modules(re.findall(r"(\w+):\w", config))})
         self._always = {name for name, file in self._files.items() if file.has_effects or name not in of_parts}
 

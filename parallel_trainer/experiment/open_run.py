@@ -200,7 +200,10 @@ def _clear_if_untrained(folder: RunFolder, changes: list[str]) -> None:
         for fold in folds
     ):
         listed = "".join(f"  {change}\n" for change in changes)
-        raise InputError(f"{folder.path} holds another experiment:\n{listed}Choose another --out, or add --fresh.")
+        raise InputError(
+            f"{folder.path} holds another experiment:\n{listed}Choose another --out, or add --fresh. With another "
+            "--out, --reuse takes the folds that have not changed."
+        )
     stale = [folder.code, folder.late_code, folder.path / "warm-start", *map(folder.trial_path, folder.trial_numbers)]
     ours = folder.record_file.name, folder.decisions_file.name, data_digests.FILE, kept_warnings.FILE
     for name in (*ours, "git.diff", "summary.json"):

@@ -1,5 +1,6 @@
 """Finds the folds that other runs have trained already."""
 
+import functools
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -40,6 +41,7 @@ class Sources:
     ) -> None:
         self._experiment, self._folder, self._platform = experiment, folder, platform
         self._by_key: dict[str, list[_Match]] = {}
+        self._our_keys: dict[int, str] = {}
         self._late: dict[Path, dict[str, Path]] = {}
         self._reasons: dict[Path, str] = {}
         self.rejected: set[str] = set()
@@ -47,14 +49,19 @@ class Sources:
         is_check = request.out is not None or request.fresh or request.debug or folder.record.get("fresh")
         runs = [run for place in [*request.reuse, *[folder.path.parent] * (not is_check)] for run in runs_in(place)]
         others = {run.path.resolve(): run for run in reversed(runs) if run.path.resolve() != folder.path.resolve()}
-        if others:
-            self._ours, self._our_keys = FoldKeys(folder), dict[int, str]()
-            self._trusts_release = Matcher(experiment).release_was_right
         for run in sorted(others.values(), key=lambda run: run.path):
             try:
                 self._reasons[run.path] = self._why_not(run) or self._add(run)
             except _UNUSABLE as error:
                 self._reasons[run.path] = f"it cannot be read ({error})"
+
+    @functools.cached_property
+    def _ours(self) -> FoldKeys:
+        return FoldKeys(self._folder)
+
+    @functools.cached_property
+    def _trusts_release(self) -> bool:
+        return Matcher(self._experiment).release_was_right
 
     def why_nothing_from(self, place: Path) -> str:
         reasons = [self._reasons[run.path] for run in runs_in(place) if run.path in self._reasons]
@@ -99,11 +106,10 @@ class Sources:
         data = {trial.source.description.digest for trial in self._experiment.trials.values()}
         if not self._experiment.checked.sweep.tpe and data.isdisjoint(t["data"] for t in run.record["trials"]):
             return "the data's values changed"
-        theirs = FoldKeys(run)
+        theirs, ours = FoldKeys(run), self._ours.of_trial(1)
         keys = {number: theirs.of_trial(number) for number in run.trial_numbers}
         for number, key in keys.items():
             self._by_key.setdefault(json.dumps(key, sort_keys=True), []).append(_Match(theirs, number))
-        ours = self._ours.of_trial(1)
         nearest = min((differences(key, ours) for key in keys.values()), key=len)
         return "; ".join(nearest) or "its folds have other rows or more epochs, or are not trained"
 

@@ -87,3 +87,10 @@ def test_a_scheduler_that_cannot_be_used_is_refused(lab):
 def test_a_cluster_object_keeps_its_tls_settings(lab):
     lab.write("script.py", TLS)
     assert lab.python("script.py").stdout.split() == ["tls", lab.sweep("--folds", 1).json["fingerprint"]]
+
+
+def test_a_search_on_a_cluster_is_that_of_one_machine(lab, scheduler):
+    pytest.importorskip("optuna")
+    search = {"method": "tpe", "trials": 3, "wave": 2, "space": {"optimizer.lr": {"log_uniform": [1e-3, 0.1]}}}
+    lab.config({"search": search, "pruning": "halving", "split": {"holdout": 0.5}})
+    assert lab.sweep("--scheduler", scheduler).bits() == lab.sweep().bits()

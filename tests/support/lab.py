@@ -8,6 +8,7 @@ import gc
 import itertools
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -45,6 +46,8 @@ BASE = {
     "evaluation": {"shard_size": 8},
     "optimizer": {"name": "adam", "lr": 0.01},
 }
+
+_ADDED_SINCE_THE_RELEASE = {"revision", "imports", "modules", "unhashed", "sweep", "fresh"}
 
 
 def part(name):
@@ -139,15 +142,26 @@ class Done:
     def history(self):
         return history_of(self.folder)
 
+    @property
+    def trained(self):
+        """The trial and label of each fold that this run's own folder has trained an epoch of."""
+        log = (self.run / "log.txt").read_text()
+        return {(int(trial or 1), fold) for trial, fold in re.findall(r":\d\d (?:trial (\d+) )?fold (\S+) epoch", log)}
+
     def bits(self):
         """Return all that the promise covers, for each fold, in a form that == compares exactly."""
         folds = []
         for fold in self.json["folds"] + self.json["nested_folds"]:
+            fold = fold | {"reused_from": None}
+            if fold["weights"] is None:
+                folds.append([fold])
+                continue
             folder = (self.cwd / fold["weights"]).parent
             files = {path.name: path.read_bytes() for path in [folder / "weights.safetensors", *folder.glob("*.h5")]}
             state = {name: value.tobytes() for name, value in load_file(folder / "checkpoint.safetensors").items()}
             folds.append([fold | {"weights": None, "predictions": None}, files, state, history_of(folder)])
-        return folds, self.json["trials"], self.json["ranking"], self.json["nested"]
+        nested = self.json["nested"] and self.json["nested"] | {"predictions": None}
+        return folds, self.json["trials"], self.json["ranking"], nested
 
 
 def history_of(folder):
@@ -274,9 +288,7 @@ class Lab:
     def as_released(self, run):
         """Take from a run's record what the last release did not write."""
         record = json.loads((path := self.path / run / "run.json").read_text())
-        path.write_text(
-            json.dumps({key: record[key] for key in record.keys() - {"revision", "imports", "modules", "unhashed"}})
-        )
+        path.write_text(json.dumps({key: record[key] for key in record.keys() - _ADDED_SINCE_THE_RELEASE}))
 
     def check_promise(self, threads=(2, 3, 8), stops=(3,)):
         """Check that config.yaml gives one worker's bits on others, and after stops at these steps."""

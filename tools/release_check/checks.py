@@ -81,6 +81,8 @@ _ON_A_FOLDER: list[list[Any]] = [
     ["sweep", "config.yaml", "--out", "run", "--threads", 2, "--epochs", 3],
 ]
 
+_NEW_ON_A_FOLDER: list[list[Any]] = [["runs", "."], ["clean", "whole"]]  # which the release lacks
+
 
 def public_names(pair: Pair) -> list[str]:
     old, new = pair.both(lambda version: version.python(version.new_folder(), HERE / "public_names.py", version.tree))
@@ -128,7 +130,7 @@ def shipped_config(pair: Pair, config: str | None, epochs: int) -> list[str]:
 
 
 def released_folder(pair: Pair, *, stopped: bool) -> list[str]:
-    if untried := set(program.commands) - {words[0] for words in _ON_A_FOLDER}:
+    if untried := set(program.commands) - {words[0] for words in _ON_A_FOLDER + _NEW_ON_A_FOLDER}:
         return [f"the command {name} is not tried on a released folder" for name in sorted(untried)]
     written = _write_folder(pair.release, stopped=stopped)
 
@@ -139,9 +141,21 @@ def released_folder(pair: Pair, *, stopped: bool) -> list[str]:
             " ".join(map(str, words)): version.command(folder, *(known.get(word, word) for word in words))
             for words in _ON_A_FOLDER
         }
+        for words in _NEW_ON_A_FOLDER if version is pair.today else ():
+            version.command(folder, *words)
+        for fold in answers["inspect run"]["folds"]:  # the release gave every unfinished fold 0 epochs
+            fold["epochs"] *= fold["status"] == "finished"
         return answers | {name: contents(folder / name) for name in ("run", "written")}
 
     return list(differences(*pair.both(use)))
+
+
+def reuse_of_a_released_folder(pair: Pair) -> list[str]:
+    folder = shutil.copytree(_write_folder(pair.release, stopped=True), pair.today.new_folder(), dirs_exist_ok=True)
+    expected = contents(folder / "whole/summary.json")["fingerprint"]
+    result = pair.today.command(folder, "sweep", "config.yaml", "--out", "new", "--reuse", "run", "--threads", 1)
+    origins = [fold["reused_from"] for fold in result["folds"]]
+    return list(differences([expected, ["run", "run", *[None] * 4]], [result["fingerprint"], origins]))
 
 
 def _write_folder(release: Version, *, stopped: bool) -> Path:
@@ -186,6 +200,7 @@ CHECKS: dict[str, Callable[[Pair], list[str]]] = {
     "public names": public_names,
     "folder: finished": functools.partial(released_folder, stopped=False),
     "folder: stopped mid-epoch": functools.partial(released_folder, stopped=True),
+    "folder: reused": reuse_of_a_released_folder,
     "engine: one process": _training(IMAGES, _CNN),
     "engine: workers": _training(IMAGES, _CNN, "train", "--threads", 3),
     "engine: pool, nested folds": _training(IMAGES, _CNN | {"split.nested": 2}, "sweep", "--threads", 2),
