@@ -12,7 +12,7 @@ from tests.support.lab import blobs
 NEED_NOT = {
     "the data's digest": "data.path data.inputs data.exclude data.targets data.groups data.weights data.categorical "
     "data.row_axis data.table data.images data.allow_pickle sequences.labels sequences.validation "
-    "sequences.validation_labels",
+    "sequences.index sequences.catalogue",
     "the fold's rows": "split",
     "the digest of its weights": "warm_start.path warm_start.trial",
     "the settings that it stands for": "strategy",
