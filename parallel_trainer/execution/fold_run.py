@@ -142,7 +142,7 @@ class FoldRun:
         state.progress.initial_fingerprint = fingerprint(state.flat_model.state_dict())
 
     def _look_for_rung(self, lines: list[HistoryLine]) -> None:
-        if rung := self._plan.stage.rung:
+        if (rung := self._plan.stage.rung) and self._plan.pauses(self._job, rung):
             self._is_at_rung |= up_to(lines, rung) is not None
 
     @property

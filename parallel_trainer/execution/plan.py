@@ -79,6 +79,10 @@ class Plan:
     def fold(self, job: Job) -> Fold:
         return replace(self.experiment.fold(*job), records=self.records)
 
+    def pauses(self, job: Job, rung: int | None) -> bool:
+        """A trial that is no longer than a rung simply ends."""
+        return rung is not None and rung < self.trials[job.trial].config.train.epochs
+
     def briefing(self, jobs: Sequence[Job]) -> Briefing:
         return Briefing(
             self.folder.path.absolute(), self.experiment.checked.points, sorted({job.trial for job in jobs})

@@ -1,4 +1,4 @@
-"""Ends a fold that was copied from another run: its model is scored here, and must give the same fingerprint."""
+"""Ends a fold that was copied from another run: its model is scored here, and must give the same result."""
 
 import functools
 from dataclasses import replace
@@ -31,7 +31,7 @@ def copied_result(plan: Plan, job: Job) -> FoldResult | None:
 
 
 def rescore(plan: Plan, fold: Fold, flat_model: FlatModel, engine: Engine, host: Host) -> FoldResult:
-    """Return an unfinished result if the fingerprint is another."""
+    """Return an unfinished result if the fingerprint, the loss or an unchanged metric is another."""
     job = Job(fold.trial.number, fold.id)
     folder, known = plan.folder.fold(*job), copied_result(plan, job)
     if known is None or known.reported_epoch is None:
@@ -45,7 +45,7 @@ def rescore(plan: Plan, fold: Fold, flat_model: FlatModel, engine: Engine, host:
         return blank_result(*job)
     scores = score_model(plan, fold, engine, host, known.reported_epoch)
     result = scores.added_to(known, flat_model.state_dict())
-    if result.fingerprint != known.fingerprint:
+    if result.fingerprint != known.fingerprint or not (known.metrics or {}).items() <= (result.metrics or {}).items():
         return blank_result(*job)
     if (warm := plan.experiment.warm_weights.get(job.trial)) and (
         leak := leak_warning(fold, warm, plan.experiment.splits)

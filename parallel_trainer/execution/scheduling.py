@@ -90,7 +90,7 @@ class Scheduler(ExitStack):
         return outcomes
 
     def _is_at(self, job: Job, rung: int | None) -> bool:
-        return rung is not None and up_to(self.plan.folder.fold(*job).history(), rung) is not None
+        return bool(rung and self.plan.pauses(job, rung) and up_to(self.plan.folder.fold(*job).history(), rung))
 
     def _is_to_do(self, job: Job, rung: int | None) -> bool:
         plan = self.plan
@@ -114,8 +114,8 @@ class Scheduler(ExitStack):
         origins = {job: self.plan.folder.fold(*job).reused_from for job in jobs} if differing else {}
         for run in sorted({str(origins[job]) for job in differing}):
             text = (
-                f"The models of {run} do not give their fingerprints here, though the config, data and code are the "
-                "same. Something else has changed, such as a file that your code reads. Training its folds again."
+                f"The models of {run} do not give their recorded results here, though the config, data and code are "
+                "the same. Something else has changed, such as a file that your code reads. Training its folds again."
             )
             self.reporter.emit(Notice(text, warning=True, passing=True))
             sources.rejected.add(run)

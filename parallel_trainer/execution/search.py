@@ -22,7 +22,8 @@ from parallel_trainer.execution.scheduling import Scheduler
 from parallel_trainer.experiment.proposed import Points, recorded_points
 from parallel_trainer.interface.events import format_figure, name_fold
 from parallel_trainer.interface.results import HistoryLine
-from parallel_trainer.storage.decisions import Decisions, Entry, SearchRecord
+from parallel_trainer.storage.decisions import Decisions, Entry, SearchRecord, searched_trials
+from parallel_trainer.storage.fold_integrity import lacks_history
 from parallel_trainer.storage.rungs import latest_score, pruned_result, up_to
 from parallel_trainer.storage.summary import mean_of, seed_groups
 from parallel_trainer.text import counted
@@ -41,10 +42,15 @@ class AdaptiveSweep:
         self._searches = [SearchRecord(None, count)]
         if config.split.nested:
             self._searches += [SearchRecord(outer, config.split.nested) for outer in range(1, count + 1)]
-        self._decisions = Decisions(self._searches)
+        self._decisions = Decisions(self._searches, self._sweep.count)
         self._has_trained = False
 
     def run(self) -> Decisions:
+        if (most := searched_trials(self._folder)) > self._sweep.count:
+            text = (
+                f"These are the first {self._sweep.count} trials. The run's own summary stays that of all its {most}."
+            )
+            self._scheduler.reporter.say(text)
         if (search := self._sweep.tpe) is None:
             self._train_wave([list(self._plan.trials)] * len(self._searches))
         elif self._sweep.count * len(self._searches) > MAX_TRIALS:
@@ -144,9 +150,15 @@ class AdaptiveSweep:
         while jobs:  # another command may just have taken a history back to its checkpoint
             failed = self._advance(jobs, rung)
             for job in jobs:
-                history = self._folder.fold(*job).history()
-                if (lines := up_to(history, rung)) or self._plan.stored(job).status == "finished":
-                    histories[job] = lines or history
+                folder = self._folder.fold(*job)
+                if lines := up_to(history := folder.history(), rung):
+                    histories[job] = lines
+                elif (result := self._plan.stored(job)).status == "finished":
+                    if lacks_history(folder, result.epochs):
+                        raise InputError(
+                            f"{folder.history_file} is cut short. Delete that fold's folder, to train it anew."
+                        )
+                    histories[job] = history
             jobs = [job for job in jobs if job not in histories and job not in failed]
         return histories
 
@@ -167,8 +179,8 @@ class AdaptiveSweep:
                 self._scheduler.reporter.emit(self._plan.event(job, result.epochs, result=result))
 
     def _ends_by(self, job: Job, rung: int) -> bool:
-        history = self._folder.fold(*job).history()
-        return len(up_to(history, rung) or history) == len(history)
+        """A fold that stops early at the very rung does not: a crash may have come before its result."""
+        return not self._plan.pauses(job, rung) or up_to(self._folder.fold(*job).history(), rung) is None
 
     def _ranked(self, entries: list[Entry]) -> list[Entry]:
         """Return those that have a score, the best first. Of equals, the earlier trial wins."""

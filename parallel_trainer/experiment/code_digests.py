@@ -27,6 +27,7 @@ class _File:
     digest: str
     imports: set[str] | None  # every name in its import statements; None if it may import anything
     has_effects: bool
+    calls_on_import: bool = False  # which may change another of the user's files, if it imports one
 
 
 def code_digest(content: bytes) -> str:
@@ -42,7 +43,13 @@ class RecordedCode:
         self._named = {given: name for name, entry in code.items() for given in entry["named"]}
         config = (run.path / "config.yaml").read_text("utf-8") + json.dumps(run.record["overrides"])
         of_parts = self._imported_by({*self._named.values(), *self._modules(re.findall(r"(\w+):\w", config))})
-        self._always = {name for name, file in self._files.items() if file.has_effects or name not in of_parts}
+        self._always = {
+            name
+            for name, file in self._files.items()
+            if name not in of_parts
+            or file.has_effects
+            or (file.calls_on_import and self._imported_by({name}) != {name})
+        }
 
     def name_of(self, part: Part) -> str:
         """Return a part's name, with its file's digest in place of its path."""
@@ -88,7 +95,17 @@ def _read(content: bytes) -> _File:
             dotted = [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
             imports.update(word for name in dotted for word in name.split("."))
     digest = xxhash.xxh3_128_hexdigest(ast.dump(tree).encode())
-    return _File(digest, None if _IMPORTS_BY_VALUE.search(content) else imports, not all(map(_defines, tree.body)))
+    has_effects = not all(map(_defines, tree.body))
+    return _File(digest, None if _IMPORTS_BY_VALUE.search(content) else imports, has_effects, _calls(tree))
+
+
+def _calls(node: ast.AST) -> bool:
+    """Tell whether running a module calls anything: a decorator, and the making of a subclass, count."""
+    if isinstance(node, ast.Call | ast.ClassDef) or getattr(node, "decorator_list", None):
+        return True
+    return any(
+        map(_calls, [node.args] if isinstance(node, ast.FunctionDef | ast.Lambda) else ast.iter_child_nodes(node))
+    )
 
 
 def _defines(statement: ast.stmt) -> bool:

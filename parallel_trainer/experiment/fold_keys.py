@@ -45,8 +45,8 @@ class FoldKeys:
         parts = {name: part for name, part in config.parts() if not name.startswith("metrics.")}
         key |= {f"{name}.name": self._name(number, name, part) for name, part in parts.items()}
         key |= {CODE_DIGEST + name: digest for name, digest in self._code.digests(parts.values()).items()}
-        if deciding := [self.metrics(number)[title] for title in _deciding(config, config.evaluation.monitor)]:
-            key[f"{DIGEST}the metric that evaluation.monitor names"] = deciding
+        if title := title_of(config, config.evaluation.monitor):
+            key[f"{DIGEST}the metric that evaluation.monitor names"] = self.metrics(number)[title]
         return key
 
     def metrics(self, number: int) -> dict[str, str]:
@@ -68,10 +68,3 @@ class FoldKeys:
 def title_of(config: Config, figure: str) -> str | None:
     """Return the metric that gives a figure; None for the loss."""
     return next((metric.title for metric in config.metrics or [] if f"{figure}/".startswith(f"{metric.title}/")), None)
-
-
-def _deciding(config: Config, figure: str) -> list[str]:
-    """Return a figure's metric. The user's own share their random numbers, so one comes with those before it."""
-    own = [metric.title for metric in config.metrics or [] if not metric.is_built_in]
-    title = title_of(config, figure)
-    return [] if title is None else own[: own.index(title) + 1] if title in own else [title]

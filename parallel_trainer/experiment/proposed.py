@@ -9,6 +9,7 @@ from parallel_trainer.experiment.open_run import find_run, trial_record, write_t
 from parallel_trainer.experiment.prepare import Experiment, add_trials
 from parallel_trainer.interface.requests import TrainRequest
 from parallel_trainer.storage.best import chosen_trial
+from parallel_trainer.storage.decisions import searched_trials
 from parallel_trainer.storage.folder import RunFolder
 from parallel_trainer.storage.record import differences
 
@@ -30,6 +31,12 @@ def requested_trial(request: TrainRequest, experiment: Experiment) -> tuple[int,
         raise InputError(
             f"--trial {request.trial} is known only after a sweep, and this experiment has none in {where}. "
             "Run sweep first, with the same config and the same --set."
+        )
+    if request.trial == "best" and (count := searched_trials(folder)) not in (0, experiment.checked.sweep.count):
+        raise InputError(
+            f"{folder.path} holds a search of {count} trials, and this config has {experiment.checked.sweep.count}. "
+            "Give the search.trials of the longest sweep, or give --trial a number.",
+            "search.trials",
         )
     number = chosen_trial(folder, request.trial)
     return number, recorded_points(folder)[:number]

@@ -45,7 +45,7 @@ class Sources:
         self._late: dict[Path, dict[str, Path]] = {}
         self._reasons: dict[Path, str] = {}
         self.rejected: set[str] = set()
-        """Runs whose folds did not give their fingerprints here."""
+        """Runs whose folds did not give their recorded results here."""
         is_check = request.out is not None or request.fresh or request.debug or folder.record.get("fresh")
         runs = [run for place in [*request.reuse, *[folder.path.parent] * (not is_check)] for run in runs_in(place)]
         others = {run.path.resolve(): run for run in reversed(runs) if run.path.resolve() != folder.path.resolve()}
@@ -148,7 +148,9 @@ class Sources:
         files = [(path, path.name) for path in (ended.weights, ended.best_weights) if is_finished and path.exists()]
         snapshots = [folder.snapshot(e) for e in folder.snapshot_epochs() if wanted.snapshot_every and e <= epochs]
         files += [(path, str(path.relative_to(folder.path))) for path in snapshots]
-        return FoldCopy(run.path, files, history, ended.result() if is_finished else None, saved)
+        if result := ended.result() if is_finished else None:
+            result["metrics"] = change.unchanged(result["metrics"] or {})
+        return FoldCopy(run.path, files, history, result, saved)
 
 
 def _progress(copy: FoldCopy) -> tuple[bool, int, int]:

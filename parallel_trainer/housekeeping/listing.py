@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from parallel_trainer.config.keys import flatten
-from parallel_trainer.config.trials import Sweep
 from parallel_trainer.errors import InputError
 from parallel_trainer.housekeeping.findings import ListedRun, RunList, State
 from parallel_trainer.interface.results import RunResult
 from parallel_trainer.storage.activity import current_summary, is_in_use
 from parallel_trainer.storage.code_copies import CODE_DIGEST, recorded_identity
-from parallel_trainer.storage.decisions import read_decisions
+from parallel_trainer.storage.decisions import read_decisions, searched_trials
 from parallel_trainer.storage.folder import RunFolder, runs_in
 from parallel_trainer.storage.record import DIGEST, latest_platform
 
@@ -43,8 +42,7 @@ def list_runs(folder: Path) -> RunList:
 
 def _listed(run: RunFolder) -> ListedRun:
     summary, metric = current_summary(run), run.config(1).evaluation.rank_by or "loss"
-    trials = Sweep.model_validate(run.record["sweep"]).count if "sweep" in run.record else len(run.trial_numbers)
-    folds = trials * run.splits().count
+    folds = (searched_trials(run) or len(run.trial_numbers)) * run.splits().count
     ended = sum(fold.status in ("finished", "pruned") and fold.fold != "all" for fold in summary.folds)
     scores = [(c.mean, c.trials[0]) for c in summary.ranking] or [(t.mean.get(metric), t.trial) for t in summary.trials]
     score, trial = scores[0] if scores and scores[0][0] is not None else (None, None)
@@ -72,15 +70,12 @@ def _settings(run: RunFolder) -> dict[str, Any]:
             settings[key] = value
     config = run.config(1)
     settings |= {"train.epochs": config.train.epochs, "metrics": [metric.title for metric in config.metrics or []]}
-    sweep = run.record.get("sweep", {})
+    search = run.record.get("sweep", {}).get("search") or {}
     for key in run.settings(1):
         settings = {name: value for name, value in settings.items() if not f"{name}.".startswith(f"{key}.")}
         tried = {json.dumps(trial["settings"][key]): trial["settings"][key] for trial in run.record["trials"]}
-        settings[key] = (sweep.get("search") or {}).get("space", {}).get(key) or list(tried.values())
-    return settings | flatten(
-        {key: value for key, value in (sweep.get("search") or {}).items() if key != "space"} or {"method": None},
-        "search",
-    )
+        settings[key] = search.get("space", {}).get(key) or list(tried.values())
+    return settings | {f"search.{key}": value for key, value in search.items() if key != "space"}
 
 
 def _with_defaults(run: RunFolder, settings: dict[str, Any], keys: list[str]) -> dict[str, Any]:

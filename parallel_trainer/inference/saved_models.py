@@ -124,7 +124,8 @@ class SavedModels:
             which = "no finished fold" if self._request.fold is None else f"not finished fold {chosen[0]}"
             others = f" Finished: {listing(finished)}." if finished else ""
             of_trial = f" of trial {self.number}" * (len(self.run.trial_numbers) > 1)
-            raise InputError(f"{self.run.path} has {which}{of_trial}. Train it first.{others}")
+            cure = f"If it was pruned, sweep --trial {self.number} trains it on." * self.run.decisions_file.exists()
+            raise InputError(f"{self.run.path} has {which}{of_trial}. {cure or 'Train it first.'}{others}")
         if self._request.fold is None and chosen != [ALL] and len(chosen) < self.splits.count:
             self._emit(
                 Notice(f"Only {len(chosen)} of {self.splits.count} folds are finished: {listing(chosen)}.", True)

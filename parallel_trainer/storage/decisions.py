@@ -5,9 +5,11 @@ The file is for whoever sums the run up. A fold is pruned because the file says 
 """
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 
 from parallel_trainer.data.splitting.folds import FoldId
+from parallel_trainer.errors import InputError
 from parallel_trainer.interface.results import FoldResult
 from parallel_trainer.storage.atomic import read_json, unreadable, write_json
 from parallel_trainer.storage.fold_result import stored_result
@@ -44,6 +46,7 @@ class SearchRecord:
 @dataclass
 class Decisions:
     searches: list[SearchRecord]  # the one over the run's folds comes first
+    trials: int  # that it will rank
     complete: bool = False
 
     @property
@@ -59,8 +62,17 @@ class Decisions:
         return main, sorted([*refits, *(result for results in nested for result in results)], key=_place)
 
     def write(self, run: RunFolder) -> None:
+        """A shorter search does not replace a longer one."""
         with run.locked():
-            write_json(run.decisions_file, asdict(self))
+            if self.trials >= searched_trials(run):
+                write_json(run.decisions_file, asdict(self))
+
+
+def searched_trials(run: RunFolder) -> int:
+    """Return the size of the longest search that the folder has seen; 0 if the next sweep must write its file anew."""
+    with suppress(InputError):
+        return decisions.trials if (decisions := read_decisions(run)) else 0
+    return 0
 
 
 def read_decisions(run: RunFolder) -> Decisions | None:
@@ -69,7 +81,7 @@ def read_decisions(run: RunFolder) -> Decisions | None:
     content = read_json(run.decisions_file)
     try:
         searches = [SearchRecord(**s | {"entries": [Entry(**e) for e in s["entries"]]}) for s in content["searches"]]
-        return Decisions(searches, content["complete"])
+        return Decisions(searches, content["trials"], content["complete"])
     except (LookupError, TypeError) as error:
         raise unreadable(run.decisions_file, error) from None
 

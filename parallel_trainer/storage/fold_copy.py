@@ -19,13 +19,13 @@ class MetricChange:
     new: Sequence[str]  # or changed
     gone: Collection[str]  # or changed
 
-    def applied_to(self, line: HistoryLine) -> HistoryLine:
-        def kept(figures: Figures) -> Figures:
-            return {n: v for n, v in figures.items() if not any(f"{n}/".startswith(f"{t}/") for t in self.gone)}
+    def unchanged(self, figures: Figures) -> Figures:
+        return {n: v for n, v in figures.items() if not any(f"{n}/".startswith(f"{title}/") for title in self.gone)}
 
-        changed: HistoryLine = {**line, "train": kept(line["train"])}
+    def applied_to(self, line: HistoryLine) -> HistoryLine:
+        changed: HistoryLine = {**line, "train": self.unchanged(line["train"])}
         if line["validation"] is not None:
-            changed["validation"] = kept(line["validation"]) | dict.fromkeys(self.new)
+            changed["validation"] = self.unchanged(line["validation"]) | dict.fromkeys(self.new)
         if absent := [*(title for title in changed.pop("absent", []) if title not in self.gone), *self.new]:
             changed["absent"] = absent
         return changed

@@ -25,7 +25,7 @@ class Reuse(TypedDict):
     """Where a fold was taken from."""
 
     run: str
-    result: dict[str, Any] | None  # that it had there, if it was finished
+    result: dict[str, Any] | None  # that it had there, if it was finished, with the figures that must come out again
 
 
 class FoldHeld(InputError):

@@ -46,8 +46,12 @@ def damaged_files(folder: FoldFolder, among: list[Path] | None = None) -> list[P
         if path in (among or [path])
         and not (path.exists() and (_checksum(path) == expected[path] if expected else path.stat().st_size))
     ]
-    lacks_history = among is None and len(folder.history()) < result["epochs"]
-    return damaged + [folder.history_file] * lacks_history
+    return damaged + [folder.history_file] * (among is None and lacks_history(folder, result["epochs"]))
+
+
+def lacks_history(folder: FoldFolder, epochs: int) -> bool:
+    """It goes by the last line, since a warm start may begin at any epoch."""
+    return [line["epoch"] for line in folder.history()[-1:]] != [epochs]
 
 
 def _identity(folder: FoldFolder, experiment: str) -> dict[str, str]:

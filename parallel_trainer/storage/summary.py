@@ -80,7 +80,8 @@ def _summary(
         return summary
     entries = decisions.searches[0].entries if decisions else list(map(Entry, seed_groups(run, by_trial)))
     inner = {search.outer: search.entries for search in decisions.searches} if decisions else {}
-    score = _Ranking(run, [*outer, *nested]).nested_score(lambda fold: inner.get(fold, entries)) if nested else None
+    is_scored = nested and (decisions is None or decisions.complete)
+    score = _Ranking(run, [*outer, *nested]).nested_score(lambda fold: inner.get(fold, entries)) if is_scored else None
     return replace(summary, ranking=_Ranking(run, outer).ranking(entries), nested=score)
 
 

@@ -115,9 +115,12 @@ def test_a_metric_that_steers_counts_with_its_code(lab):
     assert origins(lab.sweep(out=None, settings=steering)) == [None, None]
 
 
-def test_a_file_that_does_more_than_define_counts_for_every_part(lab):
+@pytest.mark.parametrize(
+    "effect", ["import torch\ntorch.set_flush_denormal(True)", "import sizes\nx = vars(sizes).clear"]
+)
+def test_a_file_that_may_do_more_than_define_counts_for_every_part(lab, effect):
     lab.sweep(out=None)
-    lab.write("scores.py", f"import torch\ntorch.set_flush_denormal(True)\n{SPREAD}")
+    lab.write("scores.py", f"{effect}\n{SPREAD}")
     assert origins(lab.sweep(out=None, settings={"metrics": ["scores.py:spread"]})) == [None, None]
 
 
@@ -204,7 +207,22 @@ def test_what_the_key_cannot_see_is_caught_by_the_fingerprints(lab):
     lab.sweep(out=None)
     np.save(lab.path / "bias.npy", np.arange(3, dtype=np.float32))
     done = like_a_fresh_run(lab, {"metrics": ["f1"]})
-    assert "do not give their fingerprints here" in done.stderr and origins(done) == [None, None]
+    assert "do not give their recorded results here" in done.stderr and origins(done) == [None, None]
+
+
+@pytest.mark.parametrize(
+    "settings", [{"loss": "own.py:loss"}, {"evaluation": {"monitor": "score", "report": "best"}}], ids=str
+)
+def test_so_is_a_loss_or_a_steering_metric_that_reads_a_changed_file(lab, settings):
+    loss = "def loss(z, y):\n    return torch.nn.functional.cross_entropy(z, y) * float(open('scale.txt').read())\n"
+    lab.write("own.py", f"import torch\n{loss}def score(z, y):\n    return loss(z, y)\n")
+    if "evaluation" in settings:
+        settings = settings | {"metrics": [{"name": "own.py:score", "better": "lower"}]}
+    lab.write("scale.txt", "1")
+    lab.train(out="first", settings=settings)
+    lab.write("scale.txt", "-1")
+    done = lab.train("--reuse", "first", settings=settings)
+    assert "do not give their recorded results" in done.stderr and done.bits() == lab.train(settings=settings).bits()
 
 
 def test_damaged_files_are_not_taken(lab):

@@ -144,8 +144,12 @@ def test_more_trials_go_on_from_the_saved_proposals(lab):
     lab.config(SMALL | SEARCHES["both"])
     longer = lab.sweep(settings={"search.trials": 10})
     first = lab.sweep(out="run", settings={"search.trials": 6})
+    first_bits = first.bits()
     assert lab.sweep(out="run", settings={"search.trials": 10}).bits() == longer.bits()
     assert [trial["settings"] for trial in longer.json["trials"][:6]] == [t["settings"] for t in first.json["trials"]]
+    assert lab.sweep(out="run", settings={"search.trials": 6}).bits() == first_bits
+    assert lab.command("inspect", "run", "--json").json["ranking"] == longer.json["ranking"]
+    assert "holds a search of 10 trials" in lab.refusal("--trial", "best", out="run", settings={"search.trials": 6})
     without_proposing = lab.sweep(out="run", settings={"search.trials": 10}, hook=lambda: delattr(tpe, "propose"))
     assert without_proposing.bits() == longer.bits() and not without_proposing.json["warnings"]
 
@@ -248,3 +252,11 @@ def test_a_search_that_cannot_work_is_refused(lab, settings, more, words):
 def test_tpe_names_the_package_that_it_needs(lab):
     lab.config(TPE)
     assert "pip install optuna" in lab.refusal(command="sweep", hook=lambda: sys.modules.update(optuna=None))
+
+
+def test_a_trial_that_ends_at_a_rung_is_not_pruned_even_after_a_crash_there(lab):
+    lab.config(SMALL | {"grid": {"train.epochs": [1, 3], "optimizer.lr": [1e-4, 0.1]}, "pruning": "halving"})
+    reference = lab.sweep()
+    assert statuses(reference) == {1: "finished", 2: "pruned", 3: "finished", 4: "finished"}
+    lab.sweep(out="run", hook=on_call(FoldRun, "finish", 1, suicide()), status=-signal.SIGKILL)
+    assert lab.sweep(out="run").bits() == reference.bits()

@@ -72,6 +72,7 @@ def test_another_runs_folds_with_their_optimizer_and_a_first_epoch_go_on_exactly
         start = {"path": "earlier", "optimizer": optimizer, "first_epoch": 3}
         done = lab.sweep(threads=2, settings={"train.epochs": 4, "warm_start": start})
         assert ([fold["fingerprint"] for fold in done.json["folds"]] == whole) == optimizer
+    assert "damaged" not in lab.sweep(out=done.run, settings={"train.epochs": 4, "warm_start": start}).stderr
 
 
 def test_starting_from_another_fold_of_the_same_rows_is_called_a_leak(lab):
