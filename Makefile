@@ -24,7 +24,7 @@ bytecode: install
 	$(BIN)/python -m compileall -qq parallel_trainer tests/support
 
 pytest: bytecode
-	$(BIN)/pytest --quiet --numprocesses 2
+	$(BIN)/pytest --quiet --numprocesses 3
 
 lint: install
 	$(BIN)/ruff check .

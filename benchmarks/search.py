@@ -31,7 +31,7 @@ _WAYS: dict[str, dict[str, Any]] = {
 
 def data_sets(scratch: Path) -> Iterator[Path]:
     if path := os.environ.get("MNIST"):
-        x, y = np.load(path)["x"].reshape(-1, 14, 2, 14, 2).mean(axis=(2, 4)), np.load(path)["y"]
+        x, y = np.load(path)["x"][::2].reshape(-1, 14, 2, 14, 2).mean(axis=(2, 4)), np.load(path)["y"][::2]
         np.savez(scratch / "MNIST.npz", x=x.reshape(len(x), -1).astype(np.float32), y=y.astype(np.int64))
         yield scratch / "MNIST.npz"
     if path := os.environ.get("WINE"):
@@ -79,5 +79,5 @@ def rows_of(data: Path) -> Iterator[list[str]]:
 
 
 def run(scratch: Path, repeats: int) -> None:
-    rows = [row for data in data_sets(scratch) for row in rows_of(data)]
-    print_table(["Search", "Best accuracy, by seed", "Of all steps", "Time", "× Optuna"], rows)
+    for data in data_sets(scratch):
+        print_table(["Search", "Best accuracy, by seed", "Of all steps", "Time", "× Optuna"], rows_of(data))

@@ -87,7 +87,7 @@ def test_the_report_is_one_page_in_which_users_text_stays_text(lab):
     assert {*labels, "Trials, ranked", "Trial 2: optimizer.lr=0.01", done.json["folds"][3]["fingerprint"]} <= set(
         page.texts
     )
-    assert len(page.links) == 3  # training loss, held-out loss, the metric
+    assert len(page.links) == 4  # the score against the setting, training loss, held-out loss, the metric
     for link in page.links:
         chart = ElementTree.fromstring(base64.b64decode(link.removeprefix("data:image/svg+xml;base64,")))
         assert {"fold 1", "fold 2", "fold 3"} <= set(chart.itertext())

@@ -189,6 +189,7 @@ class Running:
             sys.stdout, sys.stderr = (os.fdopen(number, "w", 1, closefd=False) for number in (1, 2))
             signal.signal(signal.SIGINT, signal.SIG_DFL)
             user_code.imported.clear()  # what earlier tests loaded is no part of this command
+            os.fsync = lambda descriptor: None  # it is slow, and only a lost machine could tell
             remember_rehearsals(self.cwd)
             if hook:
                 hook()
