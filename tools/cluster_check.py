@@ -13,29 +13,16 @@ from pathlib import Path
 from unittest import mock
 
 import tests.conftest  # noqa: F401  # pins the environment before torch loads
+from tests.support.faults import DAWDLING_NET
 from tests.support.lab import Lab, wait_for
 from tools.namespaces import two_nodes
 
 _TIMEOUT_SECONDS = 15  # workers.timeout_seconds, and Dask's time-out for a silent connection
 _PATIENCE_SECONDS = 150
 
-# While the file "hold" exists, a process dawdles in its second epoch, and leaves its id.
-_NET = """
-import atexit, os, pathlib, time, torch
-
+_NET = f"""{DAWDLING_NET}
 if os.environ.get("RANK") == "0" and pathlib.Path("slow-exit").exists():
     atexit.register(time.sleep, 15)
-
-class Net(torch.nn.Sequential):
-    def __init__(self):
-        super().__init__(torch.nn.BatchNorm1d(6), torch.nn.Dropout(0.2), torch.nn.Linear(6, 3))
-    def set_epoch(self, epoch):
-        self.epoch = epoch
-    def forward(self, x):
-        if self.epoch == 2 and pathlib.Path("hold").exists():
-            pathlib.Path(f"held-{os.environ.get('RANK')}-{os.getpid()}").touch()
-            time.sleep(0.5)
-        return super().forward(x)
 """
 
 

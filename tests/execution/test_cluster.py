@@ -9,25 +9,11 @@ import psutil
 import pytest
 
 from tests.support.dask_cluster import local_cluster
+from tests.support.faults import DAWDLING_NET
 from tests.support.lab import ROOT, Lab, wait_for
 
 pytest.importorskip("distributed")
 
-
-# While the file "hold" exists, every fold dawdles in its second epoch.
-NET = """
-import os, pathlib, time, torch
-class Net(torch.nn.Sequential):
-    def __init__(self):
-        super().__init__(torch.nn.BatchNorm1d(6), torch.nn.Dropout(0.2), torch.nn.Linear(6, 3))
-    def set_epoch(self, epoch):
-        self.epoch = epoch
-    def forward(self, x):
-        if self.epoch == 2 and pathlib.Path("hold").exists():
-            pathlib.Path(f"held-{os.getpid()}").touch()
-            time.sleep(0.3)
-        return super().forward(x)
-"""
 
 TLS = """
 import distributed, parallel_trainer
@@ -46,12 +32,12 @@ def scheduler(tmp_path_factory):
 
 def held(lab: Lab, *arguments):
     """Start a sweep, and return it with the process of a fold that is halfway."""
-    lab.write("net.py", NET)
+    lab.write("net.py", DAWDLING_NET)
     lab.config({"model": "net.py:Net", "checkpoint.every_seconds": 0})
     lab.write("hold", "")
     running = lab.start(*lab.arguments("sweep", *arguments, out="run"))
     (marker, *_) = wait_for(lambda: running.ended() or list(lab.path.glob("held-*")))
-    return running, psutil.Process(int(marker.name.removeprefix("held-")))
+    return running, psutil.Process(int(marker.name.rpartition("-")[2]))
 
 
 def test_a_cluster_that_loses_a_worker_gives_the_bits_of_one_machine(lab, scheduler):

@@ -8,6 +8,21 @@ from pathlib import Path
 
 from tests.support.lab import after_steps, wait_for
 
+# While the file "hold" exists, a process dawdles in its second epoch, and leaves its rank and its id.
+DAWDLING_NET = """
+import atexit, os, pathlib, time, torch
+class Net(torch.nn.Sequential):
+    def __init__(self):
+        super().__init__(torch.nn.BatchNorm1d(6), torch.nn.Dropout(0.2), torch.nn.Linear(6, 3))
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+    def forward(self, x):
+        if self.epoch == 2 and pathlib.Path("hold").exists():
+            pathlib.Path(f"held-{os.environ.get('RANK')}-{os.getpid()}").touch()
+            time.sleep(0.5)
+        return super().forward(x)
+"""
+
 
 def once(name, action):
     """Call `action` in the first process that gets here."""
