@@ -60,6 +60,8 @@ class DaskExecutor:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        with suppress(Exception):  # or the scheduler logs an error as it tells this client that it has left
+            self._client.unsubscribe_topic("all")
         self._client.close()
 
     def platform(self) -> dict[str, str]:
