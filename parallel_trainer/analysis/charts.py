@@ -15,6 +15,7 @@ from matplotlib.ticker import MaxNLocator, NullFormatter
 from parallel_trainer.analysis.search_space import Setting
 from parallel_trainer.config.keys import format_value
 from parallel_trainer.interface.results import Candidate, HistoryLine
+from parallel_trainer.text import plain_text
 
 _STYLE: Any = {
     "text.parse_math": False,
@@ -50,7 +51,11 @@ def learning_curves(
 
 def score_by_setting(setting: Setting, ranking: Sequence[Candidate]) -> str:
     """Draw each candidate's mean against its value of one setting. The ranking's first is the winner."""
-    places = setting.values if setting.bounds else [format_value(value)[:_MOST_LETTERS] for value in setting.values]
+    places = (
+        setting.values
+        if setting.bounds
+        else [plain_text(format_value(value))[:_MOST_LETTERS] for value in setting.values]
+    )
     with _chart() as axes:
         for rung in sorted({candidate.pruned_at for candidate in ranking if candidate.pruned_at}):
             pruned = [(x, c.pruned_score) for x, c in zip(places, ranking, strict=True) if c.pruned_at == rung]
@@ -62,7 +67,7 @@ def score_by_setting(setting: Setting, ranking: Sequence[Candidate]) -> str:
             axes.set_xscale("log")
             axes.xaxis.set_major_formatter("{x:g}")
             axes.xaxis.set_minor_formatter(NullFormatter())
-        axes.set(xlabel=setting.key, ylabel=ranking[0].metric)
+        axes.set(xlabel=plain_text(setting.key), ylabel=plain_text(ranking[0].metric))
         axes.legend(frameon=False, fontsize=7)
         return _embedded(axes)
 
