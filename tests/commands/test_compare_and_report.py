@@ -88,9 +88,11 @@ def test_the_report_is_one_page_in_which_users_text_stays_text(lab):
         page.texts
     )
     assert len(page.links) == 4  # the score against the setting, training loss, held-out loss, the metric
-    for link in page.links:
+    for link, words in zip(
+        page.links, [{"optimizer.lr", "winner"}, *[{"fold 1", "fold 2", "fold 3"}] * 3], strict=True
+    ):
         chart = ElementTree.fromstring(base64.b64decode(link.removeprefix("data:image/svg+xml;base64,")))
-        assert {"fold 1", "fold 2", "fold 3"} <= set(chart.itertext())
+        assert words <= set(chart.itertext())
     joined = read_h5(done.run / "trial-2/out-of-fold.h5")
     counts = re.findall(r"rgba\([^>]*>(\d+)<", page.html)
     assert list(map(int, counts)) == confusion_matrix(joined["targets"], joined["outputs"].argmax(1)).ravel().tolist()
