@@ -39,15 +39,15 @@ def replay_run(request: ModelRequest, threads: int | None, gpus: GpuChoice, expe
     run = recorded.folder
     stored, epochs = _finished_folds(run, request)
     searched = _searched_folds(run, request)
-    pruned = [(_job_of(result), result) for result in searched if result.status == "pruned"]
+    pruned = {_job_of(result): result for result in searched if result.status == "pruned"}
     stored = {_job_of(r): folder_of(r) for r in searched if r.status == "finished"} if searched else stored
     jobs = list(stored)
     if platform := differences(run.record["platform"], resources.platform):
         emit(Notice(f"The platform is not the run's ({'; '.join(platform)}), so the bits may differ.", warning=True))
-    experiment = recorded.experiment(sorted({1, *(job.trial for job in [*jobs, *dict(pruned)])}), _IF_MOVED)
+    experiment = recorded.experiment(sorted({1, *(job.trial for job in [*jobs, *pruned])}), _IF_MOVED)
     for trial, count in epochs.items():
         experiment.update(trial, "train", epochs=count)
-    unwarned = {job: iter(stored.get(job, run.fold(*job)).history()) for job in [*jobs, *dict(pruned)]}
+    unwarned = {job: iter(stored.get(job, run.fold(*job)).history()) for job in [*jobs, *pruned]}
 
     def follow(message: Message) -> None:
         """Warn of a difference at once: the rest of a long replay may not be worth the wait."""
@@ -63,7 +63,7 @@ def replay_run(request: ModelRequest, threads: int | None, gpus: GpuChoice, expe
         plan = Plan(experiment, RunFolder(Path(scratch)))
         results: dict[Job, FoldResult] = {}
         executor = LocalExecutor(resources, threads, follow)
-        paused = dict(_replay_pruned(run, plan, executor, dict(pruned), emit))
+        paused = dict(_replay_pruned(run, plan, executor, pruned, emit))
         emit(Planned(len(jobs), len(run.trial_numbers) > 1))
         for job, outcome in executor.train(plan, jobs):
             results[job] = outcome.result

@@ -8,7 +8,6 @@ from parallel_trainer.engine.host import Host
 from parallel_trainer.errors import Stopped
 from parallel_trainer.execution.fold_scores import score_model
 from parallel_trainer.execution.plan import Job, Plan, too_few_epochs
-from parallel_trainer.experiment.leaks import leak_warning
 from parallel_trainer.experiment.prepare import check_validation_rows
 from parallel_trainer.experiment.warm_start import apply_warm_start
 from parallel_trainer.interface.events import Advance, Notice
@@ -111,9 +110,7 @@ class FoldRun:
             self._resume(saved)
         else:
             self._begin()
-        if config.warm_start:
-            warm = self._plan.experiment.warm_weights[fold.trial.number]
-            self._warn(leak_warning(fold, warm, self._plan.experiment.splits))
+        self._warn(self._plan.leak_warning(fold))
         if self._plan.stored(self._job).status == "failed":
             self._folder.result_file.unlink()
         if state.progress.history or self._folder.history_file.exists():

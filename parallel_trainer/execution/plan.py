@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from parallel_trainer.data.splitting.folds import FoldId
 from parallel_trainer.environment import ALL_WORKERS, EAGER, is_set
 from parallel_trainer.errors import InputError
+from parallel_trainer.experiment.leaks import leak_warning
 from parallel_trainer.experiment.prepare import Experiment
 from parallel_trainer.interface.events import Event
 from parallel_trainer.interface.results import FoldResult
@@ -82,6 +83,10 @@ class Plan:
     def pauses(self, job: Job, rung: int | None) -> bool:
         """A trial that is no longer than a rung simply ends."""
         return rung is not None and rung < self.trials[job.trial].config.train.epochs
+
+    def leak_warning(self, fold: Fold) -> str | None:
+        warm = self.experiment.warm_weights.get(fold.trial.number)
+        return leak_warning(fold, warm, self.experiment.splits) if warm else None
 
     def briefing(self, jobs: Sequence[Job]) -> Briefing:
         return Briefing(

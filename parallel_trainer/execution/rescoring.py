@@ -7,7 +7,6 @@ from parallel_trainer.engine.host import Host
 from parallel_trainer.errors import InputError
 from parallel_trainer.execution.fold_scores import score_model
 from parallel_trainer.execution.plan import Job, Plan
-from parallel_trainer.experiment.leaks import leak_warning
 from parallel_trainer.interface.events import Notice
 from parallel_trainer.interface.results import FoldResult
 from parallel_trainer.storage.checkpoint import Checkpoints
@@ -47,9 +46,7 @@ def rescore(plan: Plan, fold: Fold, flat_model: FlatModel, engine: Engine, host:
     result = scores.added_to(known, flat_model.state_dict())
     if result.fingerprint != known.fingerprint or not (known.metrics or {}).items() <= (result.metrics or {}).items():
         return blank_result(*job)
-    if (warm := plan.experiment.warm_weights.get(job.trial)) and (
-        leak := leak_warning(fold, warm, plan.experiment.splits)
-    ):
+    if leak := plan.leak_warning(fold):
         host.emit(Notice(leak, warning=True))
     if fold.config.logging.tensorboard:
         TensorBoard(folder.path / "tensorboard", folder.history()).close()

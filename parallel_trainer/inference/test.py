@@ -10,6 +10,7 @@ from parallel_trainer.config.error_messages import explain
 from parallel_trainer.config.schema import Config
 from parallel_trainer.data.splitting.folds import NO_ROWS
 from parallel_trainer.errors import InputError
+from parallel_trainer.execution.fold_scores import Scores
 from parallel_trainer.inference.new_data import NewRows
 from parallel_trainer.inference.saved_models import SavedModel, SavedModels
 from parallel_trainer.interface.events import Emit
@@ -20,7 +21,6 @@ from parallel_trainer.storage.summary import summarise
 from parallel_trainer.text import listing
 from parallel_trainer.training.evaluation.evaluate import score, test_rows
 from parallel_trainer.training.evaluation.metrics import outputs_warning
-from parallel_trainer.training.fingerprint import fingerprint
 from parallel_trainer.training.protocol import Subset
 from parallel_trainer.training.trial import Trial, check_figures, load_trial
 
@@ -31,7 +31,6 @@ _IF_MOVED = "If it has moved, add --set data.path=FILE. To score other rows, use
 
 def test_models(request: ModelRequest, epoch: Epoch, data: NewRows | None, emit: Emit) -> RunResult:
     """Score each fold's held-out rows and the test set or, if `data` is given, that as the test set."""
-    metrics = {key: value for key, value in request.overrides.items() if key == "metrics"}
     others = {key: value for key, value in request.overrides.items() if key != "metrics"}
     saved = SavedModels(replace(request, overrides=others), emit)
     models = [_at_epoch(saved, model, epoch) for model in saved.models]
@@ -40,8 +39,8 @@ def test_models(request: ModelRequest, epoch: Epoch, data: NewRows | None, emit:
     else:
         source = saved.other_rows(data, labelled=True)
         trial = load_trial(saved.number, saved.config, source, source, saved.loader)
-    if metrics:
-        trial = _with_metrics(trial, metrics["metrics"], saved.loader)
+    if "metrics" in request.overrides:
+        trial = _with_metrics(trial, request.overrides["metrics"], saved.loader)
     results = []
     for model, fold, engine in saved.on_engines(trial, models, trial.source.description.rows // saved.splits.count):
         rows = saved.splits.folds[model.fold].held_out if data is None else NO_ROWS
@@ -51,10 +50,7 @@ def test_models(request: ModelRequest, epoch: Epoch, data: NewRows | None, emit:
             saved.warn(warning)
         results.append(
             replace(
-                model.result,
-                fingerprint=fingerprint(engine.flat_model.state_dict(), held_out and held_out.outputs),
-                metrics=held_out.figures if held_out else None,
-                test_metrics=test.figures if test else None,
+                Scores(held_out, test).added_to(model.result, engine.flat_model.state_dict()),
                 weights=model.weights,
                 predictions=None,
                 reported_epoch=model.epoch,

@@ -1,6 +1,6 @@
 """search.json: what a search has decided so far.
 
-Decisions follow from the folds' scores alone, so a sweep never reads this file: it decides again, alike.
+Decisions follow from the folds' scores alone, so a sweep takes none from this file: it decides again, alike.
 The file is for whoever sums the run up. A fold is pruned because the file says so, however far it has been trained.
 """
 
