@@ -6,6 +6,8 @@ from pathlib import Path
 
 _PACKAGE = str(Path(__file__).parent)
 
+NO_DEBUGGER = "A worker has no terminal. To debug, train in one process: with --debug, or debug=True in Python."
+
 
 class TrainerError(Exception):
     """An error whose message is all that the user needs: it is shown without a traceback."""
@@ -54,6 +56,8 @@ def picklable_error(error: Exception) -> TrainerError:
     """Return an error that can cross a process boundary; an unexpected one keeps its traceback as text."""
     if isinstance(error, TrainerError):
         return error
+    if type(error).__name__ == "BdbQuit":  # pdb.set_trace() has found no input
+        error.add_note(NO_DEBUGGER)
     report = traceback.TracebackException.from_exception(error)
     ours = [frame.filename.startswith(_PACKAGE) for frame in report.stack]
     if not all(ours):
@@ -65,3 +69,11 @@ def picklable_error(error: Exception) -> TrainerError:
 def missing_extra(task: str, package: str, key: str | None = None) -> InputError:
     """Names the package itself: this project is not on PyPI, so its own name there may be a stranger's."""
     return InputError(f"{task} needs {package}, which is not installed. Install it: pip install {package}", key)
+
+
+def loader_refusal(key: str | None = None) -> InputError:
+    return InputError(
+        "A DataLoader has no rows to split: the trainer makes the batches itself. Give its Dataset, loader.dataset. "
+        "Its batch_size becomes train.batch_size and its collate_fn data.collate; a second Dataset is data.validation.",
+        key,
+    )

@@ -2,7 +2,9 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
+
+_Value = TypeVar("_Value")
 
 
 def children(value: Any) -> Mapping[Any, Any] | None:
@@ -65,3 +67,14 @@ def from_dicts(function: Callable[[Any], Any], value: Any) -> Any:
         return function(value)
     mapped = {key: from_dicts(function, item) for key, item in value.items()}
     return tuple(mapped[str(at)] for at in range(len(mapped))) if all(map(str.isdecimal, mapped)) else mapped
+
+
+def prefixed(**groups: Mapping[str, _Value]) -> dict[str, _Value]:
+    """Join mappings into one, under keys such as "group/name"."""
+    return {f"{group}/{name}": value for group, named in groups.items() for name, value in named.items()}
+
+
+def group_of(values: Mapping[str, _Value], group: str) -> dict[str, _Value]:
+    """Return one of the mappings that `prefixed` joined."""
+    prefix = f"{group}/"
+    return {name.removeprefix(prefix): value for name, value in values.items() if name.startswith(prefix)}

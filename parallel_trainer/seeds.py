@@ -26,6 +26,10 @@ class Purpose(IntEnum):
     SAMPLER = 12
     STEP = 13
     DROPOUT = 14
+    PHASE = 15
+    WHOLE_BATCH = 16
+    BACKWARD = 17
+    LOSS_WEIGHTS = 18
 
 
 def entropy(seed: int, purpose: Purpose, *indices: int) -> int:

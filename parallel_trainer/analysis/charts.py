@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator, NullFormatter
 
 from parallel_trainer.analysis.search_space import Setting
 from parallel_trainer.config.keys import format_value
-from parallel_trainer.interface.results import Candidate, HistoryLine
+from parallel_trainer.interface.results import Candidate, HistoryLine, StepLine
 from parallel_trainer.text import plain_text
 
 _STYLE: Any = {
@@ -46,6 +46,20 @@ def learning_curves(
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         if len(histories) <= _MOST_NAMED:
             axes.legend(frameon=False, ncols=1 + (len(histories) > 5))
+        return _embedded(axes)
+
+
+def step_curves(logs: Mapping[str, list[StepLine]], figure: str) -> str:
+    """Draw one figure of steps.jsonl, with a line for each fold."""
+    with _chart() as axes:
+        for fold, lines in logs.items():
+            points = [(line["step"], line[figure]) for line in lines if figure in line]
+            steps, values = np.array(points[:: 1 + len(points) // _MOST_POINTS], dtype=float).reshape(-1, 2).T
+            axes.plot(steps, values, label=f"fold {fold}", linewidth=0.8, marker="." if len(points) < 3 else None)
+        axes.set_xlabel("step")
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        if len(logs) <= _MOST_NAMED:
+            axes.legend(frameon=False, ncols=1 + (len(logs) > 5))
         return _embedded(axes)
 
 

@@ -25,6 +25,7 @@ from parallel_trainer.storage.folder import RunFolder
 from parallel_trainer.storage.out_of_fold import gather
 from parallel_trainer.storage.preprocessing import read_preprocessing
 from parallel_trainer.storage.run_length import common_epochs
+from parallel_trainer.storage.step_log import StepLog
 from parallel_trainer.storage.summary import summarise_folder
 
 _MOST_CLASSES = 40
@@ -58,6 +59,7 @@ def write_report(path: Path, output: Path | None, trial: TrialChoice) -> Path:
         remarks=[*remarks(result), *edge_warnings(run, result)],
         by_setting={s.key: charts.score_by_setting(s, result.ranking) for s in varied_settings(run, result.ranking)},
         curves=_curves(run, folds),
+        by_step=_step_curves(run, folds),
         config=run.config_text(trial, epochs),
         command=_command(run, epochs),
         **_errors(run, trial, folds),
@@ -86,15 +88,25 @@ def _curves(run: RunFolder, folds: list[FoldResult]) -> dict[str, str]:
     }
 
 
+def _step_curves(run: RunFolder, folds: list[FoldResult]) -> dict[str, str]:
+    logs = {}
+    for fold in folds:
+        lines = StepLog(run.fold(fold.trial, FoldId.parse(fold.label)).steps_file).lines()
+        logs[fold.label] = [line for line in lines if not fold.weights or line["epoch"] <= fold.epochs]
+    names = dict.fromkeys(name for lines in logs.values() for line in lines for name in line)
+    return {name: charts.step_curves(logs, name) for name in names if name not in ("step", "epoch")}
+
+
 def _errors(run: RunFolder, trial: int, folds: list[FoldResult]) -> dict[str, Any]:
     """Show where the held-out predictions go wrong, in the form that suits the task."""
     shown: dict[str, Any] = {"confusion": None, "label_counts": None, "residuals": None}
     finished = [fold for fold in folds if fold.predictions]
     arrays = gather(finished) if finished else None
-    if arrays is None:
+    config = run.config(trial)
+    if arrays is None or config.model.returns == "raw" or not config.data.target_names:
         return shown
     targets = read_preprocessing(folder_of(finished[0]).preprocessing).targets
-    meaning = run.config(trial).model.model_dump(include={"returns", "class_axis"})
+    meaning = config.model.model_dump(include={"returns", "class_axis"})
     try:
         scored = read(arrays.get("outputs"), arrays.get("targets"), targets.task, targets.ignore_index, **meaning)
     except InputError:  # outputs of the user's own meaning

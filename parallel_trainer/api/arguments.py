@@ -1,5 +1,6 @@
 """What the public functions share: their options, and how these become requests."""
 
+import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any, TypedDict
 
 from parallel_trainer.api.objects import Objects, PathLike, config_file
 from parallel_trainer.config.loading import check_config
-from parallel_trainer.interface.events import Callback, Emit, Event, Message, Notice, call_back
+from parallel_trainer.interface.events import Callback, Emit, Event, Message, Notice, WithModel, call_back
 from parallel_trainer.interface.requests import (
     FoldLabel,
     ModelRequest,
@@ -35,7 +36,8 @@ class ExperimentOptions(TypedDict, total=False):
     model: str | Callable[..., Any] | Mapping[str, Any]
     """A factory or class, a built-in name, or an `nn.Module` that every fold starts from a copy of."""
     data: Any
-    """`(x, y)`, `((x1, x2), y)`, a mapping of named arrays, a DataFrame, a `Dataset`, or a file's path."""
+    """`(x, y)`, `((x1, x2), y)`, a mapping of named arrays, a DataFrame, a file's path, a `Dataset`, or a pair of
+    `Dataset`s to train and to validate on."""
     groups: Any
     """A group label for each row, or the name of such an array."""
     splitter: Any
@@ -70,6 +72,8 @@ def showing(loud: bool, callbacks: Sequence[Callback] = ()) -> Iterator[Emit]:
             display(message)
         if isinstance(message, Event):
             call_back(callbacks, message, display)
+        elif isinstance(message, WithModel):
+            call_back(callbacks, message.event, display, lambda: pickle.loads(message.model)[0])
 
     with display:
         yield emit

@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from parallel_trainer import operations
 from parallel_trainer.api.arguments import Gpus, Run, model_request
 from parallel_trainer.api.objects import PathLike, inputs_by_name, new_rows
-from parallel_trainer.interface.requests import FoldLabel, TrialChoice
+from parallel_trainer.errors import InputError
+from parallel_trainer.interface.requests import ExportFormat, FoldLabel, TrialChoice
 from parallel_trainer.interface.results import Predictions, RunResult
 from parallel_trainer.processes.fresh_interpreter import call_in_subprocess
 from parallel_trainer.terminal.progress import Display
+from parallel_trainer.text import listing
 
 
 def test(
@@ -47,9 +49,19 @@ def predict(
     return call_in_subprocess(operations.predict, arguments, Display(), portable=arguments[0].portable)
 
 
-def export(run: Run, output: PathLike, *, fold: FoldLabel | None = None, trial: TrialChoice = None) -> Path:
-    """Write weights, preprocessing and a loader that does not need this package. Returns the folder."""
-    return call_in_subprocess(operations.export, (model_request(run, fold, trial, 1, None), Path(output)), Display())
+def export(
+    run: Run,
+    output: PathLike,
+    *,
+    fold: FoldLabel | None = None,
+    trial: TrialChoice = None,
+    format: ExportFormat = "torch",
+) -> Path:
+    """Write the models, their preprocessing and a loader that does not need this package. Returns the folder."""
+    if format not in get_args(ExportFormat):
+        raise InputError(f"format is {format!r}. Choose one of: {listing(get_args(ExportFormat))}.")
+    arguments = model_request(run, fold, trial, 1, None), Path(output), format
+    return call_in_subprocess(operations.export, arguments, Display())
 
 
 test.__test__ = False  # type: ignore[attr-defined]  # or pytest would collect it wherever it is imported

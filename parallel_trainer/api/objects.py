@@ -10,7 +10,7 @@ import numpy as np
 
 from parallel_trainer.config import yaml_text
 from parallel_trainer.config.loading import ConfigFile, read_config
-from parallel_trainer.errors import InputError
+from parallel_trainer.errors import InputError, loader_refusal
 
 PathLike = str | os.PathLike[str]
 
@@ -19,6 +19,7 @@ _CALLED = (
     "loss",
     "metrics",
     "dataset",
+    "validation",
     "collate",
     "transform",
     "constraint",
@@ -58,6 +59,7 @@ class Objects:
             return value.tolist()
         if value is None or isinstance(value, bool | int | float | str):
             return value
+        _refuse_loaders(value)
         if ".args." in key or key.rpartition(".")[2] not in _CALLED:
             raise InputError(
                 f"{key} is a {type(value).__name__}, which a config cannot hold. Use numbers, text, lists and "
@@ -67,8 +69,11 @@ class Objects:
         return _import_path(value) or self.add(value, label)
 
     def arrays(self, data: Any, groups: Any = None) -> dict[str, Any]:
-        """Return the `data` keys for a file, `(x, y)`, a mapping of arrays, a DataFrame, or a Dataset."""
+        """Return the `data` keys for a file, `(x, y)`, a mapping of arrays, a DataFrame, a Dataset or two."""
         settings: dict[str, Any] = {}
+        _refuse_loaders(data)
+        if isinstance(data, tuple) and len(data) == 2 and all(_is_torchs(one, "Dataset") for one in data):
+            data, settings["data.validation"] = data[0], self.add(data[1], "validation")
         if isinstance(data, str | os.PathLike):
             if groups is not None and not isinstance(groups, str):
                 raise InputError("With data in a file, `groups` must be the name of one of its arrays.")
@@ -133,6 +138,7 @@ def is_frame(value: Any) -> bool:
 
 def new_rows(data: Any) -> Any:
     """Return the data of `predict` or `test` as a path, a mapping or tuple of arrays, a DataFrame or a Dataset."""
+    _refuse_loaders(data)
     if data is None or isinstance(data, str | os.PathLike):
         return data and Path(data)
     if isinstance(data, Mapping):
@@ -152,6 +158,15 @@ def as_array(values: Any) -> np.ndarray:
         return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"The data cannot be made an array: {error}. Pad its rows, or use a Dataset.") from None
+
+
+def _is_torchs(value: Any, kind: str) -> bool:
+    return "torch" in sys.modules and isinstance(value, getattr(sys.modules["torch"].utils.data, kind))
+
+
+def _refuse_loaders(data: Any) -> None:
+    if any(_is_torchs(one, "DataLoader") for one in (data if isinstance(data, tuple) else [data])):
+        raise loader_refusal()
 
 
 def _target_columns(targets: Any) -> dict[str, Any]:

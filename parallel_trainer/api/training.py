@@ -17,7 +17,7 @@ from parallel_trainer.api.arguments import (
 )
 from parallel_trainer.api.objects import PathLike
 from parallel_trainer.errors import TrainingError
-from parallel_trainer.interface.events import Callback
+from parallel_trainer.interface.events import Callback, wants_model
 from parallel_trainer.interface.requests import (
     FoldLabel,
     checked_fingerprint,
@@ -38,7 +38,7 @@ class TrainOptions(ExperimentOptions, total=False):
     """Train in the caller's own process, where a debugger can follow."""
     accept_platform: bool
     callbacks: Iterable[Callback]
-    """Called with an `Event` after each epoch and fold, in the caller's process."""
+    """Called with an `Event` after each epoch and fold, in the caller's process. `f(event, model)` gets a copy."""
     expect: str | None
     """A fingerprint, or its first digits. Any other result raises `TrainingError`."""
 
@@ -72,7 +72,7 @@ def sweep(
 
 def _train(config: ConfigLike, options: TrainOptions, **choices: Any) -> RunResult:
     expected = checked_fingerprint(options.get("expect"))
-    reuse = options.get("reuse") or ()
+    reuse, callbacks = options.get("reuse") or (), list(options.get("callbacks", ()))
     request = experiment_request(
         config,
         options,
@@ -83,11 +83,12 @@ def _train(config: ConfigLike, options: TrainOptions, **choices: Any) -> RunResu
         reuse=list(map(run_path, [reuse] if isinstance(reuse, str | os.PathLike | RunResult) else reuse)),
         debug=options.get("debug", False),
         accept_platform=options.get("accept_platform", False),
+        caller_wants_models=any(map(wants_model, callbacks)),
         **choices,
     )
     call: Callable[..., RunResult]
     call = call_in_process if request.debug else functools.partial(call_in_subprocess, portable=request.portable)
-    with showing(options.get("progress", True), list(options.get("callbacks", ()))) as emit:
+    with showing(options.get("progress", True), callbacks) as emit:
         result = call(operations.train, (request,), emit)
     if not request.sweep and not result.ok:
         raise TrainingError(result.folds[0].error)

@@ -23,7 +23,7 @@ from parallel_trainer.storage.data_digests import changed_places
 from parallel_trainer.storage.fold_folder import FoldFolder
 from parallel_trainer.storage.folder import RunFolder
 from parallel_trainer.storage.record import DIGEST, differences, latest_platform
-from parallel_trainer.storage.tensor_files import read_tensors
+from parallel_trainer.storage.weight_files import read_weights
 
 _DATA = f"{DIGEST}the data's values"
 _MOST_LINES = 40  # of one file's changes
@@ -122,7 +122,7 @@ def _fold(trial: int, fold: FoldId, a: FoldFolder, b: FoldFolder) -> FoldDiffere
 def _saved(folder: FoldFolder) -> dict[str, Tensor]:
     outputs = read_arrays(folder.predictions).get("outputs") if folder.predictions.exists() else None
     arrays = flatten({"held-out outputs": outputs}) if outputs is not None else {}
-    return read_tensors(folder.weights) | {name: torch.from_numpy(array) for name, array in arrays.items()}
+    return read_weights(folder.weights) | {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
 def _tensors(a: Mapping[str, Tensor], b: Mapping[str, Tensor]) -> Iterator[TensorChange]:

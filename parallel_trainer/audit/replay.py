@@ -26,7 +26,7 @@ from parallel_trainer.storage.folder import RunFolder
 from parallel_trainer.storage.record import differences
 from parallel_trainer.storage.run_length import common_epochs, stored_results
 from parallel_trainer.storage.rungs import pruned_result
-from parallel_trainer.storage.tensor_files import read_tensors
+from parallel_trainer.storage.weight_files import read_weights
 from parallel_trainer.text import counted, listing
 from parallel_trainer.training.fingerprint import fingerprint
 
@@ -159,7 +159,7 @@ def _compare(job: Job, recorded: FoldFolder, replayed: FoldFolder, result: FoldR
 
 def _changed_files(a: FoldFolder, b: FoldFolder) -> Iterator[str]:
     """By their values: the same values need not be stored in the same bytes."""
-    if fingerprint(read_tensors(a.weights)) != fingerprint(read_tensors(b.weights)):
+    if fingerprint(read_weights(a.weights)) != fingerprint(read_weights(b.weights)):
         yield a.weights.name
     for ours, theirs in ((a.predictions, b.predictions), (a.test_predictions, b.test_predictions)):
         outputs = [read_arrays(path).get("outputs") if path.exists() else None for path in (ours, theirs)]

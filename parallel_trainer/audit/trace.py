@@ -44,12 +44,12 @@ class TracingEngine:
 
     def __init__(self, engine: LocalEngine, trace: Trace, before_round: Callable[[int], None], detailed: bool) -> None:
         self.clock = engine.clock
-        self._engine, self._flat_model, self._trace = engine, engine.flat_model, trace
+        self._engine, self.flat_model, self._trace = engine, engine.flat_model, trace
         self._before_round = before_round
         self._detailed = detailed
 
     def gradients(self, round_: Round, upcoming: Round) -> list[GradientSum]:
-        trace, last, layout = self._trace, round_[-1][0], self._flat_model.layout
+        trace, last, layout = self._trace, round_[-1][0], self.flat_model.layout
         if (last.epochs_run, last.batch) > trace.reached:
             self._before_round(trace.steps)
             trace.reached, trace.rounds = (last.epochs_run, last.batch), trace.rounds + 1
@@ -74,9 +74,10 @@ class TracingEngine:
         return scored
 
     def _weights(self) -> dict[str, int]:
+        own = self.flat_model
         if self._detailed:
-            return {name: digest(tensor) for name, tensor in self._flat_model.tensors().items()}
-        return {"": digest([self._flat_model.weights, self._flat_model.buffers.memory])}
+            return {name: digest(tensor) for name, tensor in (own.tensors() | own.frozen.tensors()).items()}
+        return {"": digest([own.weights, own.frozen.digest, own.buffers.memory])}
 
     def _note(self, shards: Sequence[Shard], weights: dict[str, int], results: Mapping[str, Any]) -> None:
         digests = {stage: digest(value) for stage, value in results.items()}

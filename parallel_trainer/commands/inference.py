@@ -2,7 +2,7 @@
 
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 
@@ -10,7 +10,7 @@ from parallel_trainer import operations
 from parallel_trainer.commands import options
 from parallel_trainer.commands.invoke import call
 from parallel_trainer.commands.output import Answer, answering
-from parallel_trainer.interface.requests import ModelRequest, checked_gpus, checked_threads
+from parallel_trainer.interface.requests import ExportFormat, ModelRequest, checked_gpus, checked_threads
 from parallel_trainer.text import counted, listing
 
 _fold = options.fold(None, "One fold's model, or `all` for the final model. Default: every finished fold.")
@@ -66,13 +66,20 @@ def predict(data: Path, output: Path, threads: int | None, gpus: str | None, **c
 @click.command()
 @options.run
 @click.option("--output", type=options.PATH, required=True, metavar="DIR", help="A new folder to write.")
+@click.option(
+    "--format",
+    "format_",
+    type=click.Choice(get_args(ExportFormat)),
+    default="torch",
+    help="PyTorch weights (the default), an ONNX graph, or a folder for from_pretrained.",
+)
 @_fold
 @options.trial
 @answering
-def export(output: Path, **choice: Any) -> Answer:
+def export(output: Path, format_: ExportFormat, **choice: Any) -> Answer:
     """Write weights and preprocessing, for use without this package."""
 
-    call(operations.export, ModelRequest(**choice), output)
+    call(operations.export, ModelRequest(**choice), output, format_)
     return Answer(
         {"run": str(choice["run"]), "output": str(output)}, f"Wrote {output}. Its load.py shows how to use it."
     )

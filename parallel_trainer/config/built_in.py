@@ -21,6 +21,7 @@ LOSSES = {
     "l1": "parallel_trainer.objectives.losses:l1",
     "dice": "parallel_trainer.objectives.dice:dice_loss",
     "cosine_embedding": "parallel_trainer.objectives.losses:CosineEmbedding",
+    "cox": "parallel_trainer.objectives.survival:Cox",
     "model": "parallel_trainer.objectives.losses:FromModel",
 }
 
@@ -40,6 +41,7 @@ METRICS = {
     "r2": "parallel_trainer.objectives.metrics:r2",
     "dice": "parallel_trainer.objectives.dice:dice",
     "mpjpe": "parallel_trainer.objectives.pose:mpjpe",
+    "concordance": "parallel_trainer.objectives.survival:concordance",
 }
 REGRESSION_METRICS = {"rmse", "mae", "r2"}
 LOWER_IS_BETTER = {"top_k_error", "log_loss", "rmse", "mae", "mpjpe"}
@@ -47,7 +49,7 @@ LOWER_IS_BETTER = {"top_k_error", "log_loss", "rmse", "mae", "mpjpe"}
 PER_ROW_METRICS = {"accuracy", "top_k_error", "log_loss", "mae", "dice"}
 FROM_SCIKIT_LEARN = {"f1", "roc_auc", "average_precision"}
 # Called as a user's metric is, with outputs and targets, whatever the task.
-TASK_FREE_METRICS = {"dice", "mpjpe"}
+TASK_FREE_METRICS = {"dice", "mpjpe", "concordance"}
 
 # Each optimizer's settings, with PyTorch's defaults.
 _ADAM = {"lr": 1e-3, "betas": [0.9, 0.999], "eps": 1e-8, "amsgrad": False}
@@ -62,6 +64,10 @@ OPTIMIZERS: dict[str, dict[str, Any]] = {
     "cg": {"max_iter": 20, "weight_decay": 0.0},
 }
 LINE_SEARCHES = {"lbfgs", "cg"}
+
+# How the names begin of figures that are only logged, and of a loss's own parameters among the model's.
+LOGGED = "log/"
+OF_THE_LOSS = "loss/"
 
 DIGITS = "builtin:digits"
 CLIPS = "builtin:clips"

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from parallel_trainer.config import built_in
+from parallel_trainer.config.step_conflicts import step_conflicts
 
 if TYPE_CHECKING:
     from parallel_trainer.config.schema import Config
@@ -21,10 +22,14 @@ def conflicts(config: "Config") -> Iterator[str]:
     no_loss = config.loss and config.loss.name == "model" and config.loss.args.get("field") is None
     if no_loss and config.chooses_epoch and config.evaluation.monitor.startswith("loss"):
         yield "this model gives no loss in evaluation, so that cannot choose. Set evaluation.monitor to a metric."
-    if not config.data.encode_labels and (
-        config.loss is None or (config.loss.is_built_in and config.loss.name != "model")
-    ):
+    if not config.data.encode_labels and config.has_built_in_loss:
         yield "the built-in losses take class indices. Remove data.encode_labels, or name a loss of your own."
+    if not config.data.target_names and config.has_built_in_loss:
+        yield "data.targets is empty, but the built-in losses need targets. Name them, or a loss of your own."
+    if others := [figure for figure in config.evaluation.better if not figure.startswith(built_in.LOGGED)]:
+        yield f"evaluation.better is for logged figures. Write log/{others[0]}, or set that metric's own `better`."
+    if config.data.validation and (key := _chosen_split_key(config)):
+        yield f"data.validation is the only fold, so split.{key} has no effect. Remove it."
     if config.train.drop_last and config.is_endless:
         yield "train.drop_last has no effect on an endless stream, whose batches are all full. Remove it."
     if config.sampler and not config.train.shuffle:
@@ -33,6 +38,13 @@ def conflicts(config: "Config") -> Iterator[str]:
         yield f"{joined[0]} needs all the outputs, but evaluation.outputs is false. Use a metric with per_row: true."
     yield from _optimizer_conflicts(config)
     yield from _sequence_conflicts(config)
+    yield from step_conflicts(config)
+
+
+def _chosen_split_key(config: "Config") -> str | None:
+    """Return a key of `split` that a given validation set leaves without effect."""
+    chosen = config.split.model_dump(exclude={"seed", "test", "inner", "nested"}, exclude_defaults=True)
+    return None if chosen in ({}, {"kind": "holdout"}) else min(chosen)
 
 
 def _sequence_conflicts(config: "Config") -> Iterator[str]:
@@ -54,16 +66,15 @@ def _sequence_conflicts(config: "Config") -> Iterator[str]:
         yield "a stream's next chunk needs the state that this one leaves. Set train.batches_per_round to 1."
     if config.is_streaming and config.sequences.step != 1:
         yield "a stream visits every frame in turn. Remove sequences.step; sequences.every thins the frames out."
-    chosen = config.split.model_dump(exclude={"seed", "test", "inner", "nested"}, exclude_defaults=True)
-    if config.sequences.validation and chosen not in ({}, {"kind": "holdout"}):
-        yield f"sequences.validation is the only fold, so split.{min(chosen)} has no effect. Remove it."
+    if config.sequences.validation and (chosen := _chosen_split_key(config)):
+        yield f"sequences.validation is the only fold, so split.{chosen} has no effect. Remove it."
 
 
 def _optimizer_conflicts(config: "Config") -> Iterator[str]:
     optimizer, schedule = config.optimizer, config.schedule
     regimes = config.early_stopping.regimes if config.early_stopping else []
     if optimizer.name in built_in.LINE_SEARCHES:
-        yield from line_search_conflicts(config)
+        yield from closure_conflicts(config, is_line_search=True)
     if optimizer.name == "cg" and (schedule or regimes):
         yield "cg has no learning rate for a schedule or a regime to set. Remove them, or use lbfgs."
     has_momentum = optimizer.momentum or optimizer.args.get("momentum")
@@ -75,9 +86,11 @@ def _optimizer_conflicts(config: "Config") -> Iterator[str]:
         yield f"optimizer.lr has no effect, since {schedule.name} lists the rates. Remove it."
 
 
-def line_search_conflicts(config: "Config") -> Iterator[str]:
+def closure_conflicts(config: "Config", *, is_line_search: bool) -> Iterator[str]:
     name = config.optimizer.name
     if config.train.batches_per_round > 1:
         yield f"{name} computes each batch again as it moves the weights. Set train.batches_per_round to 1."
-    if any(rule.lr_factor is not None for rule in config.layers):
+    if is_line_search and any(rule.lr_factor is not None for rule in config.layers):
         yield f"{name} takes one step for all layers, so lr_factor cannot apply. Remove it from layers."
+    if any(rule.optimizer for rule in config.layers):
+        yield f"{name} takes one step for all layers, so none can have its own optimizer. Remove it from layers."

@@ -9,7 +9,7 @@ from parallel_trainer.config import built_in
 from parallel_trainer.config.sections import Fraction, Part, Section
 
 Task = Literal["classification", "multilabel", "regression"]
-OutputKind = Literal["logits", "probabilities", "log_probabilities"]
+OutputKind = Literal["logits", "probabilities", "log_probabilities", "raw"]
 Channels = Literal["first", "last", "none"]
 InputType = Literal["float", "integer", "bool"]
 SplitKind = Literal[
@@ -75,8 +75,10 @@ class Data(Section):
         "matrix; or a mapping from its keywords. Default: `x`, or every column that has no other role.",
     )
     exclude: list[str] = Field([], description="Columns to leave out of the default inputs.")
-    targets: str | Names | Annotated[dict[str, str], Field(min_length=1)] = Field(
-        "y", description="An array or column; a list, which becomes one matrix; or a mapping, which becomes a dict."
+    targets: str | list[str] | Annotated[dict[str, str], Field(min_length=1)] = Field(
+        "y",
+        description="An array or column; a list, which becomes one matrix; a mapping, which becomes a dict; or `[]` "
+        "for none.",
     )
     groups: str | None = Field(
         None, description="An array or column of group labels. A group never lies on both sides of any split."
@@ -121,6 +123,7 @@ class Data(Section):
         True, description="A folder for unpacked copies of large inputs, or `false` to keep none between runs."
     )
     dataset: Part | None = Field(None, description="Gives a map-style `Dataset` of `(inputs, target)`.")
+    validation: Part | None = Field(None, description="Gives a second `Dataset`, to hold out as the only fold.")
     collate: Part | None = Field(None, description="Turns one shard's items into `(inputs, target)`.")
     transform: Transform | None = Field(None, description="`f(inputs, target)`, applied to training shards.")
 
@@ -134,6 +137,8 @@ class Data(Section):
         if self.inputs is not None and (both := set(self.exclude) & set(self.input_names)):
             raise ValueError(f'"{min(both)}" is in both inputs and exclude. Remove it from one.')
         if self.dataset is None:
+            if self.validation is not None:
+                raise ValueError("validation goes with data.dataset. For rows in a file, see split.column.")
             if self.path is None:
                 raise ValueError("there is no data. Set data.path to a file, or data.dataset to a Dataset.")
             return self

@@ -9,6 +9,7 @@ from parallel_trainer.config.sections import Fraction, Named, Part, Section, is_
 from parallel_trainer.text import listing, suggest
 
 _OWN_SETTINGS = list(dict.fromkeys(key for settings in built_in.OPTIMIZERS.values() for key in settings))
+_OF_THE_STEP = ("clip_value", "clip_norm", "constraint")
 
 
 class Regime(Section):
@@ -101,6 +102,25 @@ class Optimizer(Named):
     def first_averaged_epoch(self) -> int | None:
         return self.average_from_epoch or (1 if self.name == "asgd" else None)
 
+    @property
+    def keys_of_the_rule(self) -> list[str]:
+        """The keys that are set, apart from those that go with any optimizer."""
+        return list(self.model_dump(exclude=set(_OF_THE_STEP), exclude_defaults=True))
+
+
+class Phase(Section):
+    name: str = Field(pattern=r"^\w+$", description="One word. Its loss is logged as `loss/<name>`.")
+    layers: list[str] = Field(min_length=1, description="The layers or parameters that it trains; `*` is a wildcard.")
+    loss: Part = Field(description="`f(model, inputs, target)`, which returns what any loss may.")
+    optimizer: Optimizer = Optimizer()
+    every: int = Field(1, ge=1, description="It runs on every n-th batch, counted from the start of training.")
+
+    @model_validator(mode="after")
+    def _check_optimizer(self) -> Self:
+        if self.optimizer.first_averaged_epoch:
+            raise ValueError("a phase cannot average the whole model's weights. Use train.ema.")
+        return self
+
 
 class Init(Named):
     name: Literal["he", "nin", "gauss", "uniform"] = Field(description="`he`, `nin`, `gauss` or `uniform`.")
@@ -128,12 +148,18 @@ class LayerRule(Section):
     decay_factor: float | None = Field(None, ge=0, description="Scales `optimizer.weight_decay`.")
     train_from_epoch: int | None = Field(None, ge=1, description="Frozen before this epoch.")
     init: Init | None = Field(None, description="An initialiser, applied after `model.init`.")
+    optimizer: Optimizer | None = Field(None, description="Their own. Its rate follows the schedule in proportion.")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.index is not None and (self.type is None or self.index == 0):
             raise ValueError("index counts the layers of a type from 1, or from -1 at the end. Set both.")
-        effects = ("lr_factor", "gradient_factor", "decay_factor", "train_from_epoch", "init")
+        effects = ("lr_factor", "gradient_factor", "decay_factor", "train_from_epoch", "init", "optimizer")
         if all(getattr(self, key) is None for key in effects):
             raise ValueError(f"the rule does nothing. Give it one of: {listing(effects)}.")
+        given = self.optimizer.model_dump(exclude_defaults=True).keys() if self.optimizer else set()
+        if others := sorted(given - {"name", "args", *_OWN_SETTINGS}):
+            raise ValueError(f"{others[0]} concerns the whole step. Move it from the rule to the main optimizer.")
+        if self.optimizer and self.optimizer.name in ("asgd", *built_in.LINE_SEARCHES):
+            raise ValueError(f"{self.optimizer.name} works on all the weights at once. Make it the main optimizer.")
         return self

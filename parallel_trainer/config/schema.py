@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from parallel_trainer.config import built_in
 from parallel_trainer.config.conflicts import conflicts
 from parallel_trainer.config.data import Data, OutputKind, Split
-from parallel_trainer.config.optimization import EarlyStopping, Init, LayerRule, Optimizer
+from parallel_trainer.config.optimization import EarlyStopping, Init, LayerRule, Optimizer, Phase
 from parallel_trainer.config.sampling import Sampler
 from parallel_trainer.config.schedule import Schedule
 from parallel_trainer.config.sections import Part, Section
@@ -24,7 +24,9 @@ class Model(Part):
     """Keys that the rehearsal fills in."""
 
     returns: OutputKind | None = Field(
-        None, description="What a classifier's outputs are. Default: as the rehearsal finds, or else logits."
+        None,
+        description="What a classifier's outputs are; `raw` if they are no class scores, as embeddings are not. "
+        "Default: as the rehearsal finds, or else logits.",
     )
     class_axis: Literal[1, -1] | None = Field(
         None,
@@ -37,10 +39,18 @@ class Model(Part):
         [], description="Lists of layers, or of parameters, that share the first one's weights."
     )
     dropout: float | None = Field(None, ge=0, lt=1, description="One rate, forced on every dropout layer.")
+    lightning: bool = Field(False, description="Train a LightningModule by its own steps and optimizer.")
 
 
 class Loss(Part):
     built_in: ClassVar[Mapping[str, str]] = built_in.LOSSES
+
+    whole_batch: bool = Field(False, description="Call it on the joined outputs of all shards. `cox` always is.")
+    max_rows: int | None = Field(
+        None,
+        ge=2,
+        description="The most rows that a whole-batch loss sees at once in evaluation. Default: 8192; all for `cox`.",
+    )
 
 
 class Metric(Part):
@@ -108,6 +118,9 @@ class Evaluation(Section):
     monitor: str = Field("loss", description="The figure that picks the best epoch: `loss` or a metric.")
     report: Literal["last", "best"] = Field("last", description="The epoch whose model is the result.")
     rank_by: str | None = Field(None, description="The figure that ranks trials. Default: the first metric.")
+    better: dict[str, Literal["higher", "lower"]] = Field(
+        {}, description="Which way logged figures improve, as in `{log/val_acc: higher}`, so that they can choose."
+    )
     outputs: bool = Field(True, description="`false` keeps no outputs or targets. They are still fingerprinted.")
     max_shards: int | None = Field(
         None, ge=1, description="Caps the evaluations between epochs. The reported model is scored on every row."
@@ -129,6 +142,7 @@ class Checkpoint(Section):
     every_seconds: float = Field(30.0, ge=0, description="Time between checkpoints; 0 saves every round.")
     snapshot_every: int | None = Field(None, ge=1, description="Epochs between numbered snapshots.")
     keep_last: int | None = Field(None, ge=1, description="How many snapshots to keep. Default: all.")
+    frozen_once: bool = Field(False, description="Keep frozen weights once for the run, and not in each fold's files.")
 
     @model_validator(mode="after")
     def _check_snapshots(self) -> Self:
@@ -145,6 +159,9 @@ class Workers(Section):
 
 class Logging(Section):
     tensorboard: bool = Field(False, description="Write each fold's history for TensorBoard too.")
+    every_steps: int | None = Field(
+        None, ge=1, description="Log the loss, the rate and the gradient's norm this often."
+    )
 
 
 class Config(Section):
@@ -163,13 +180,14 @@ class Config(Section):
     strategy: int | None = Field(None, ge=1, le=3, description="Sets `optimizer`, `schedule` and the regimes at once.")
     early_stopping: EarlyStopping | None = None
     optimizer: Optimizer = Optimizer()
+    phases: list[Phase] = Field([], description="Run in order on each batch, in place of `loss` and `optimizer`.")
     schedule: Schedule | None = None
     layers: list[LayerRule] = Field([], description="Rules for single layers. A later rule overrides an earlier one.")
     warm_start: WarmStart | None = None
     checkpoint: Checkpoint = Checkpoint()
     workers: Workers = Workers()
     logging: Logging = Logging()
-    callbacks: list[Part] = Field([], description="`f(event)`, called after each epoch and fold.")
+    callbacks: list[Part] = Field([], description="`f(event)` or `f(event, model)`, after each epoch and fold.")
 
     @model_validator(mode="before")
     @classmethod
@@ -193,6 +211,20 @@ class Config(Section):
         return self.sampler is not None and self.sampler.name == "sequential"
 
     @property
+    def joins_shards(self) -> bool:
+        """Whether the loss sees the whole batch."""
+        return self.loss is not None and (self.loss.whole_batch or self.loss.name == "cox")
+
+    @property
+    def has_own_steps(self) -> bool:
+        """Whether the user's code calls the model, and so takes the place of `loss`."""
+        return bool(self.phases) or self.model.lightning
+
+    @property
+    def has_built_in_loss(self) -> bool:
+        return self.loss.is_built_in and self.loss.name != "model" if self.loss else not self.has_own_steps
+
+    @property
     def chooses_epoch(self) -> bool:
         """Whether scores on rows outside the training set pick the epoch that is reported."""
         return self.evaluation.report == "best" or self.early_stopping is not None
@@ -203,19 +235,27 @@ class Config(Section):
             "model": self.model,
             "loss": self.loss,
             "data.dataset": self.data.dataset,
+            "data.validation": self.data.validation,
             "data.collate": self.data.collate,
             "data.transform": self.data.transform,
             "optimizer": self.optimizer.part,
             "schedule": self.schedule.part if self.schedule else None,
             "optimizer.constraint": self.optimizer.constraint,
             **{f"metrics.{index}": metric for index, metric in enumerate(self.metrics or [])},
+            **{f"layers.{i}.optimizer": rule.optimizer.part for i, rule in enumerate(self.layers) if rule.optimizer},
         }
+        for index, phase in enumerate(self.phases):
+            own = {"loss": phase.loss, "optimizer": phase.optimizer.part}
+            own["optimizer.constraint"] = phase.optimizer.constraint
+            named |= {f"phases.{index}.{key}": part for key, part in own.items()}
         return ((key, part) for key, part in named.items() if part is not None)
 
     def higher_is_better(self, figure: str) -> bool | None:
         """Tell which way a loss or metric improves; None if the config does not say."""
         if figure.partition("/")[0] == "loss":
             return False
+        if figure in self.evaluation.better:
+            return self.evaluation.better[figure] == "higher"
         for metric in self.metrics or []:
             if figure == metric.title or figure.startswith(metric.title + "/"):
                 if metric.better:

@@ -19,8 +19,6 @@ from parallel_trainer.data.source import Collate, Description, Scalings
 from parallel_trainer.data.targets import Targets, interpret
 from parallel_trainer.errors import InputError
 
-_TAKE_A_DICT = ("model", "cosine_embedding")
-
 Fetched = tuple[list[np.ndarray], np.ndarray | dict[str, np.ndarray]]
 
 
@@ -131,9 +129,11 @@ class ArraySource:
 
     def _read_targets(self, file: ArrayFile, config: Config, rows: int) -> Targets:
         data = config.data
-        if isinstance(data.targets, dict):
-            if config.loss is None or (config.loss.is_built_in and config.loss.name not in _TAKE_A_DICT):
-                message = "A mapping in data.targets gives the loss a dict. Set loss to a function of your own."
+        if not data.targets:
+            targets = Targets(data.task or "regression", (), 1)
+        elif isinstance(data.targets, dict):
+            if config.has_built_in_loss and not (config.loss and config.loss.name == "cosine_embedding"):
+                message = "A mapping in data.targets gives the loss a dict. Use a list, or a loss of your own."
                 raise InputError(message, "data.targets")
             self._named_targets = row_metadata.read_named_targets(file, data.targets, rows)
             targets = Targets(data.task or "regression", (), 1)

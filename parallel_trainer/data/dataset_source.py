@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset
 
 from parallel_trainer.config.schema import Config
 from parallel_trainer.config.sections import Part
@@ -20,7 +20,7 @@ from parallel_trainer.data.reseeding import Reseeder
 from parallel_trainer.data.source import Collate, Description, Scalings
 from parallel_trainer.data.targets import Targets
 from parallel_trainer.data.user_batches import stacked, with_target
-from parallel_trainer.errors import InputError
+from parallel_trainer.errors import InputError, loader_refusal
 from parallel_trainer.parts.loader import PartLoader, check_arguments, takes
 from parallel_trainer.parts.object_digest import object_digest
 from parallel_trainer.seeds import Purpose, seed_globals
@@ -48,8 +48,16 @@ class DatasetSource:
         labelled: bool = True,
     ) -> None:
         assert config.data.dataset is not None
-        self._datasets = _build(loader, config.data.dataset, for_training=known is None)
-        self._collate, self._labelled = collate, labelled
+        self._datasets = _build(loader, config.data.dataset, _KEY, for_training=known is None)
+        validation, listed = None, [self._datasets[False]]
+        if config.data.validation is not None and known is None:
+            listed.append(
+                held_out := _build(loader, config.data.validation, "data.validation", for_training=False)[False]
+            )
+            validation = len(listed[0]) + np.arange(len(held_out))
+            self._datasets = {mode: ConcatDataset([own, held_out]) for mode, own in self._datasets.items()}
+        self._listed_targets: list[Any] = [getattr(dataset, "targets", None) for dataset in listed]
+        self._collate, self._labelled = collate, labelled and bool(config.data.target_names)
         self._reseeders = {mode: Reseeder(dataset, within=collate) for mode, dataset in self._datasets.items()}
         self.reseeds_inside = self._reseeders[True].reaches_inside
         rows = len(self._datasets[False])
@@ -59,11 +67,13 @@ class DatasetSource:
         values = groups = weights = ids = None
         if open_table is not None:
             with open_table() as table:  # only briefly: the dataset may want to open the same file
-                if known is None and (config.data.targets != "y" or table.has("y")):
+                if known is None and self._labelled and (config.data.targets != "y" or table.has("y")):
                     values = row_metadata.read_targets(table, config, rows)
                 groups = row_metadata.read_groups(table, config.data.groups, rows)
                 weights = row_metadata.read_weights(table, config.data.weights, rows)
                 ids = row_metadata.read_ids(table, config.data.id, rows)
+        if known is None and not self._labelled:
+            known = Targets(config.data.task or "regression", (), 1)
         found = (
             Found(known, None)
             if known
@@ -72,7 +82,7 @@ class DatasetSource:
         targets, values = found.targets, found.values
         self.warnings = [found.warning] if found.warning else []
         shapes = _row_shapes(inputs)
-        facts = values_digest(values, groups, *([] if weights is None else [weights]))
+        facts = values_digest(values, groups, *(array for array in (weights, validation) if array is not None))
         self.description = Description(
             rows,
             shapes,
@@ -82,6 +92,7 @@ class DatasetSource:
             object_digest([rows, sample, facts]),
             weights,
             ids,
+            validation,
             listed_strata=found.listed_strata,
         )
 
@@ -111,9 +122,10 @@ class DatasetSource:
         if not all(isinstance(target, torch.Tensor) for target in targets.values()):
             return find_targets(config, rows, None, listed, self._read_targets)
         arrays = {row: np.atleast_1d(target.numpy()) for row, target in targets.items()}
-        attribute = getattr(self._datasets[False], "targets", None)
-        if listed is None and arrays[0].size == 1 and isinstance(attribute, Sized) and len(attribute) == rows:
-            listed = plain(attribute, "targets")
+        lists = self._listed_targets
+        if listed is None and arrays[0].size == 1 and all(isinstance(own, Sized) for own in lists):
+            is_whole = sum(map(len, lists)) == rows
+            listed = np.concatenate([plain(own, "targets") for own in lists]) if is_whole else None
         return find_targets(config, rows, arrays, listed, self._read_targets)
 
     def _read_targets(self, rows: Sequence[int]) -> list[np.ndarray]:
@@ -122,13 +134,13 @@ class DatasetSource:
         return [np.atleast_1d(np.asarray(self._collate([self._item(row)])[1])) for row in rows]
 
 
-def _build(loader: PartLoader, part: Part, *, for_training: bool) -> dict[bool, Any]:
+def _build(loader: PartLoader, part: Part, key: str, *, for_training: bool) -> dict[bool, Any]:
     """Return the dataset for training (True) and for evaluation (False)."""
-    found = loader.find(part, _KEY)
-    if not inspect.isclass(found) and hasattr(found, "__getitem__"):
+    found = loader.find(part, key)
+    if isinstance(found, DataLoader) or (not inspect.isclass(found) and hasattr(found, "__getitem__")):
         datasets = {True: found, False: found}
     else:
-        check_arguments(found, part, _KEY, complete=True, supplied="training")
+        check_arguments(found, part, key, complete=True, supplied="training")
         datasets = {}
         for training in (False, True):
             seed_globals(0, Purpose.DATASET)
@@ -137,17 +149,19 @@ def _build(loader: PartLoader, part: Part, *, for_training: bool) -> dict[bool, 
             else:
                 datasets[training] = datasets[False] if training else found(**part.args)
     for dataset in datasets.values():
+        if isinstance(dataset, DataLoader):
+            raise loader_refusal(key)
         if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__") or not len(dataset):
             raise InputError(
                 f"{part.name} gave a {type(dataset).__name__} without rows to index. Folds need a map-style "
                 "Dataset: one with __getitem__, and a __len__ above 0.",
-                _KEY,
+                key,
             )
     if len(datasets[True]) != len(datasets[False]):
         raise InputError(
             f"{part.name} has {len(datasets[True])} rows in training and {len(datasets[False])} in evaluation. "
             "Give the same rows in both modes: the split decides which are held out.",
-            _KEY,
+            key,
         )
     return datasets
 

@@ -31,7 +31,8 @@ def find_targets(
     try:
         found = _find(config, rows, sample, listed, read)
     except InputError:
-        if config.loss is None or config.loss.name not in ("model", "cosine_embedding"):  # these take any target
+        takes_any = config.loss.name in ("model", "cosine_embedding") if config.loss else config.has_own_steps
+        if not takes_any:
             raise
         scalars = listed is None and sample is not None and all(target.size == 1 for target in sample.values())
         found = Found(Targets(config.data.task or "regression", (), 1), _all(rows, read) if scalars else listed)
@@ -49,6 +50,8 @@ def _find(
         return _reconciled(config, as_listed, listed, sample, read)
     if sample is None:
         return Found(Targets(config.data.task or "regression", (), 1), None)
+    if config.loss and config.loss.name == "cox":  # the folds need every row's event
+        return Found(interpret(pairs := np.concatenate(read(range(rows))), config), pairs)
     if is_scalar and (values := _all(rows, read)) is not None:
         return Found(interpret(values, config, encode=False), values)
     targets = _of_several(list(sample.values()), config)

@@ -19,6 +19,7 @@ from parallel_trainer.data.inputs import check_positions
 from parallel_trainer.data.sequences.source import SequenceSource
 from parallel_trainer.data.source import Collate, Source
 from parallel_trainer.data.targets import Targets
+from parallel_trainer.data.user_batches import in_any_form
 from parallel_trainer.errors import InputError
 from parallel_trainer.parts.loader import PartLoader
 
@@ -127,4 +128,5 @@ def _as_far_as_present(data: Data, file: ArrayFile | None, labelled: bool) -> Da
 
 
 def _collate(config: Config, loader: PartLoader) -> Collate | None:
-    return loader.function(config.data.collate, "data.collate") if config.data.collate else None
+    collate = loader.function(config.data.collate, "data.collate") if config.data.collate else None
+    return functools.partial(in_any_form, collate) if config.model.lightning and config.data.dataset else collate

@@ -26,10 +26,13 @@ class Targets:
     classes: tuple[Any, ...] | None = None
     ignore_index: int = _IGNORED
     values: np.ndarray | None = None  # as the loss gets them; None if only a Dataset's items know
+    has_events: bool = False  # each row's target is a time and an event
 
     @property
     def strata(self) -> np.ndarray | None:
-        """One class for each row, where rows have one."""
+        """One class for each row, where rows have one; or its event."""
+        if self.has_events and self.values is not None:
+            return self.values[:, 1].astype(np.int64)
         if self.task != "classification" or self.values is None:
             return None
         if self.values.dtype.kind == "f" and self.values.ndim == 2:
@@ -61,6 +64,8 @@ class Targets:
 
 def interpret(values: np.ndarray, config: Config, *, encode: bool = True) -> Targets:
     """Interpret an array of targets. Without `encode`, whole numbers are taken to be class indices already."""
+    if config.loss and config.loss.name == "cox":
+        return _times_and_events(values, config)
     loss, ignored, task = (
         config.loss and config.loss.name,
         _ignore_index(config),
@@ -171,6 +176,19 @@ def _indices(values: np.ndarray, ignored: int) -> Targets:
         )
     values = values.reshape(-1) if values.size == len(values) else values
     return Targets("classification", values.shape[1:], count, tuple(range(count)), ignored, values)
+
+
+def _times_and_events(values: np.ndarray, config: Config) -> Targets:
+    cure = "Set data.targets to [TIME, EVENT], where an event is 1, and 0 means censored."
+    if values.shape[1:] != (2,) or values.dtype.kind == "U":
+        raise InputError(f"cox needs two numbers for each row. {cure}", "data.targets")
+    if others := np.setdiff1d(values[:, 1], (0, 1)).tolist():
+        raise InputError(
+            f"cox takes the second target as the event, but it holds {others[0]:g}. {cure}", "data.targets"
+        )
+    if config.data.task not in (None, "regression"):
+        raise InputError(f"cox gives risks, so the task cannot be {config.data.task}. Remove it.", "data.task")
+    return Targets("regression", (2,), 1, values=values.astype(np.float64), has_events=True)
 
 
 def _check_numbers(values: np.ndarray, task: Task) -> None:

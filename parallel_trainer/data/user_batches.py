@@ -11,6 +11,9 @@ from torch.utils.data import default_collate
 from parallel_trainer.errors import InputError
 from parallel_trainer.nested import map_leaves
 
+WHOLE = "whole batch"
+"""The key under which a batch that is no pair travels as the inputs, to a LightningModule."""
+
 
 def as_pair(value: Any, dtype: torch.dtype, key: str) -> tuple[Any, Any]:
     """Check that the part at `key` gave `(inputs, target)`, and make its tensors fit for computing."""
@@ -30,6 +33,12 @@ def stacked(items: list[Any], collate: Callable[[list[Any]], Any] | None, dtype:
     except (TypeError, RuntimeError) as error:
         raise InputError(f"The dataset's items cannot be stacked: {error}\nSet data.collate.", "data.dataset") from None
     return tuple(inputs) if isinstance(items[0][0], tuple) else inputs, target
+
+
+def in_any_form(collate: Callable[[list[Any]], Any] | None, items: list[Any]) -> Any:
+    """Collate as a `DataLoader` would, for a LightningModule, whose steps take any batch."""
+    batch = (collate or default_collate)(items)
+    return batch if isinstance(batch, tuple | list) and len(batch) == 2 else ({WHOLE: batch}, None)
 
 
 def with_target(item: Any) -> Any:

@@ -17,12 +17,15 @@ from parallel_trainer import private_api
 from parallel_trainer.engine.cuda import determinism
 from parallel_trainer.engine.cuda.recurrent import adapt_recurrent_layers
 from parallel_trainer.engine.portable_kernels import pin_portable_kernels
+from parallel_trainer.environment import return_free_memory
 from parallel_trainer.errors import InputError
 from parallel_trainer.interface.requests import MAX_THREADS
 from parallel_trainer.machine import usable_cpus
 from parallel_trainer.text import counted, listing
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.model.flat_model import FlatModel
+from parallel_trainer.training.model.freezing import frozen_parameters
+from parallel_trainer.training.model.own_loss import loss_modules
 
 _COMPUTE_MODE, _EXCLUSIVE_PROCESS = 20, 3  # as cuda.h numbers them
 
@@ -106,7 +109,10 @@ def build_flat_model(
     pin_portable_kernels()
     if device is not None:
         determinism.use_deterministic_gpu(torch.device(device))
-    return flatten(fold, model, device, allocate, open_weights, publish=publish)
+    flat_model = flatten(fold, model, device, allocate, open_weights, publish=publish)
+    if flat_model.frozen:
+        return_free_memory()  # that held the factory's weights
+    return flat_model
 
 
 def flatten(
@@ -119,16 +125,17 @@ def flatten(
     publish: bool = True,
 ) -> FlatModel:
     """On a `device`, the weights are new memory, or those that `open_weights` gives."""
+    frozen = frozen_parameters(fold.trial, model)
     if device is None:
-        return FlatModel(model, fold.trial.dtype, allocate, publish=publish)
-    if fold.trial.loss_module is not None:
-        fold.trial.loss_module.to(device)
+        return FlatModel(model, fold.trial.dtype, allocate, frozen=frozen, publish=publish)
+    for module in [*loss_modules(fold.trial, model), *[model] * fold.config.model.lightning]:
+        module.to(device)  # which a LightningModule notes as its `device`
     adapt_recurrent_layers(model, torch.device(device), autocast=fold.config.train.precision == "bfloat16")
 
     def on_device(nbytes: int) -> Tensor:
         return open_weights() if open_weights else shareable_zeros(nbytes, torch.uint8, device)
 
-    return FlatModel(model, fold.trial.dtype, allocate, publish=publish, on_device=on_device)
+    return FlatModel(model, fold.trial.dtype, allocate, frozen=frozen, publish=publish, on_device=on_device)
 
 
 def shareable_zeros(size: int, dtype: torch.dtype, device: str) -> Tensor:

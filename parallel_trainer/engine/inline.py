@@ -23,7 +23,7 @@ class InlineEngine:
         clock: Clock,
         new_vector: Callable[[], Tensor] | None = None,
     ) -> None:
-        self.clock = clock
+        self.clock, self.flat_model = clock, flat_model
         self._vectors = Vectors(
             flat_model.layout, lambda number: new_vector() if new_vector else torch.zeros_like(flat_model.weights)
         )

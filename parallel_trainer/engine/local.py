@@ -28,6 +28,7 @@ class LocalEngine:
         self.flat_model = build_flat_model(fold, host.gpus[0] if host.gpus else None, self._weights.tensor)
         self._host = host
         self._cpus = usable_cpus()
+        self._place, self._workers = (0, 0), 1
         self._isolate = isolate
         self._processes = fork_server and ProcessEngine(
             fold, self.flat_model, self._weights, fork_server, host, self.clock
@@ -51,7 +52,10 @@ class LocalEngine:
 
     def gradients(self, round_: Round, upcoming: Round) -> list[GradientSum]:
         self.flat_model.layout.blocks.threads = min(self._host.workers, self._cpus)
-        workers = self._placement.workers(self._host.workers) if self._placement else self._host.workers
+        if (place := (round_[0][0].epochs_run, round_[0][0].batch)) != self._place:  # not for a batch's later passes
+            offered, self._place = self._host.workers, place
+            self._workers = self._placement.workers(offered) if self._placement else offered
+        workers = self._workers
         if self._processes and (self._isolate or workers > 1):
             return self._processes.gradients(round_, upcoming, workers, self._own)
         return self._inline.gradients(round_, upcoming)

@@ -27,16 +27,19 @@ class WorkerInit(NamedTuple):
     scalings: Scalings
     nbytes: int
     records: Records
+    batches: int | None  # of an epoch, which a LightningModule may ask for
     device: str | None = None
 
     @classmethod
     def of(cls, fold: Fold, flat_model: FlatModel) -> "WorkerInit":
         rows = FoldRows(fold.rows.train[:2], NO_ROWS)  # for lazy layers
-        nbytes = flat_model.layout.nbytes + flat_model.buffers.nbytes
-        return cls(fold.trial.number, fold.id, rows, fold.scalings, nbytes, fold.records)
+        batches = fold.batches_per_epoch if fold.config.model.lightning else None
+        return cls(fold.trial.number, fold.id, rows, fold.scalings, flat_model.nbytes, fold.records, batches)
 
     def rebuild(self, trials: Mapping[int, Trial]) -> Fold:
-        return Fold(trials[self.trial], self.fold, self.rows, self.scalings, records=self.records)
+        return Fold(
+            trials[self.trial], self.fold, self.rows, self.scalings, records=self.records, known_batches=self.batches
+        )
 
     def check_size(self, nbytes: int) -> int:
         if nbytes != self.nbytes:

@@ -21,7 +21,7 @@ from typing import Any, Self
 from parallel_trainer.errors import InputError, Stopped, StorageError, TrainerError, TrainingError, missing_extra
 from parallel_trainer.execution import dask_task
 from parallel_trainer.execution.plan import Job, Outcome, Plan
-from parallel_trainer.interface.events import Emit, Event, Notice, name_fold
+from parallel_trainer.interface.events import Emit, Event, Notice, WithModel, name_fold
 from parallel_trainer.interface.requests import TrainRequest
 from parallel_trainer.interface.results import FoldResult
 from parallel_trainer.processes.fresh_interpreter import Operation, pickled
@@ -82,7 +82,7 @@ class DaskExecutor:
         self._client.subscribe_topic(self._topic, lambda event: self._inbox.put(pickle.loads(event[1])))
         self._client.subscribe_topic("all", self._tell_of_lost_worker)
         # A task of its own, so that it is sent once and can be made again if its worker is lost.
-        stage, work = next(self._stages), pickled((self._request, plan.briefing(jobs), plan.stage))
+        stage, work = next(self._stages), pickled((self._request, plan.briefing(jobs), plan.stage, plan.sends_models))
         payload = str(Path.cwd()), list(map(str, sys.path)), work
         shared = self._client.submit(tuple, payload, key=f"{self._topic}-request-{stage}")
         running: dict[Any, Job] = {}
@@ -130,6 +130,8 @@ class DaskExecutor:
             with suppress(queue.Empty):
                 if hasattr(message := self._inbox.get(timeout=TICK_SECONDS), "key"):
                     return message
+                if isinstance(message, WithModel):
+                    message = message._replace(event=replace(message.event, run=plan.folder.path))
                 self._emit(replace(message, run=plan.folder.path) if isinstance(message, Event) else message)
 
     def _ending(self, future: Any) -> tuple[FoldResult, bool, bool] | str:

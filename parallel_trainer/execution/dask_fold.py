@@ -33,7 +33,7 @@ def train_fold(
     with suppress(OSError):
         os.chdir(working_folder)
     sys.path += [path for path in paths if path not in sys.path]
-    request, (path, points, _), stage = pickle.loads(payload)
+    request, (path, points, _), stage, sends_models = pickle.loads(payload)
     folder, job, machine = RunFolder(path), Job(trial, FoldId.parse(fold)), os.uname().nodename
     if not folder.exists():
         raise InputError(f"{machine} cannot see {path}. Give --out a folder that all machines share, by one path.")
@@ -49,6 +49,6 @@ def train_fold(
     continue_run(folder, experiment, resources.platform, accept_platform=request.accept_platform)
     extend_run(folder, experiment, points, [trial], lambda warning: None)
     # It waits, since a worker that Dask has given up for lost may still be saving the fold.
-    plan = Plan(experiment, folder, waits=True, stage=stage)
+    plan = Plan(experiment, folder, waits=True, stage=stage, sends_models=sends_models)
     ((_, outcome),) = LocalExecutor(resources, request.threads, emit).train(plan, [job])
     return outcome.result, outcome.bad_input, outcome.by_machine

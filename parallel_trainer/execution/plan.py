@@ -66,6 +66,7 @@ class Plan:
     waits: bool = False  # for a fold that another command holds
     stage: Stage = field(default_factory=Stage)
     has_sequel: bool = False  # this process may fork for another stage afterwards
+    sends_models: bool = False  # with events, for the callbacks that ask for one
 
     @property
     def trials(self) -> dict[int, Trial]:
@@ -116,7 +117,7 @@ class Plan:
         return bool(damaged_files(folder, essential))
 
     def event(self, job: Job, epoch: int, **details: Any) -> Event:
-        kind: Any = "fold" if "result" in details else "epoch"
+        kind: Any = "fold" if "result" in details else "step" if "step" in details else "epoch"
         settings = self.experiment.checked.points[job.trial - 1]
         return Event(
             kind, self.folder.path, job.trial, job.fold.label, job.fold.nested or None, settings, epoch, **details

@@ -24,7 +24,7 @@ from parallel_trainer.engine.host import LocalHost
 from parallel_trainer.errors import Stopped, TrainerError
 from parallel_trainer.execution.jobs import train_group
 from parallel_trainer.execution.plan import Group, Job, Outcome, Plan
-from parallel_trainer.interface.events import Advance, Event, Message, Notice, name_fold
+from parallel_trainer.interface.events import Advance, Event, Message, Notice, WithModel, name_fold
 from parallel_trainer.processes.channel import Channel
 from parallel_trainer.processes.fork_server import Child, ForkServer
 from parallel_trainer.processes.retries import FOLD_TRIES, Retries
@@ -152,7 +152,7 @@ class Pool:
         elif isinstance(message, TrainerError):
             self._release(runner, healthy=False)
             self._stop_all(message)
-        elif isinstance(message, Notice | Advance | Event):
+        elif isinstance(message, Notice | Advance | Event | WithModel):
             self._emit(message)
 
     def _release(self, runner: _Runner, *, healthy: bool) -> None:

@@ -1,6 +1,7 @@
 """Where a run's progress is reported: the display, the log and the callbacks."""
 
-from parallel_trainer.interface.events import Callback, Emit, Event, Message, Notice, call_back, describe
+from parallel_trainer.execution.model_copies import ModelCopies
+from parallel_trainer.interface.events import Callback, Emit, Event, Message, Notice, WithModel, call_back, describe
 from parallel_trainer.storage.folder import RunFolder
 from parallel_trainer.storage.kept_warnings import keep_warnings
 
@@ -9,6 +10,7 @@ class Reporter:
     def __init__(self, emit: Emit) -> None:
         self.folder: RunFolder | None = None
         self.callbacks: list[Callback] = []
+        self.copies: ModelCopies | None = None  # if a callback, here or in the caller's process, asks for the model
         self._display = emit
         self._unlogged: list[str] = []
         self._said: set[str] = set()
@@ -40,8 +42,13 @@ class Reporter:
                 self._warnings.append(message.text)
                 if self._keeper is not None:
                     keep_warnings(self._keeper, training=[message.text])
-        if isinstance(message, Notice | Event):
-            (self.folder.log if self.folder else self._unlogged.append)(describe(message))
-        self._display(message)
-        if isinstance(message, Event):
-            call_back(self.callbacks, message, self.emit)
+        event = message.event if isinstance(message, WithModel) else message
+        if isinstance(event, Notice) or (isinstance(event, Event) and event.kind != "step"):
+            (self.folder.log if self.folder else self._unlogged.append)(describe(event))
+        if not isinstance(event, Event):
+            self._display(event)
+            return
+        weights = message.model if isinstance(message, WithModel) else None
+        model = self.copies.maker(event, weights) if self.copies else None
+        self._display(self.copies.for_the_caller(event, model, self.emit) if self.copies and model else event)
+        call_back(self.callbacks, event, self.emit, model)

@@ -9,15 +9,16 @@ from parallel_trainer.execution.fold_scores import score_model
 from parallel_trainer.execution.plan import Job, Plan
 from parallel_trainer.interface.events import Notice
 from parallel_trainer.interface.results import FoldResult
+from parallel_trainer.nested import group_of
 from parallel_trainer.storage.checkpoint import Checkpoints
 from parallel_trainer.storage.fold_result import blank_result, result_from, store_result
-from parallel_trainer.storage.tensor_files import read_tensors
+from parallel_trainer.storage.step_log import StepLog
 from parallel_trainer.storage.tensorboard import TensorBoard
+from parallel_trainer.storage.weight_files import read_weights
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.model.saved_state import load_state
 from parallel_trainer.training.protocol import Engine
-from parallel_trainer.training.state import group_of
 
 
 def copied_result(plan: Plan, job: Job) -> FoldResult | None:
@@ -39,7 +40,7 @@ def rescore(plan: Plan, fold: Fold, flat_model: FlatModel, engine: Engine, host:
     try:
         if saved := Checkpoints(folder.path).peek():  # for the buffers that a state dict leaves out
             flat_model.load(group_of(saved[0], "model" if known.reported_epoch == known.epochs else "best"))
-        flat_model.edit(functools.partial(load_state, tensors=read_tensors(folder.weights)))
+        flat_model.edit(functools.partial(load_state, tensors=read_weights(folder.weights)))
     except (InputError, RuntimeError, KeyError):
         return blank_result(*job)
     scores = score_model(plan, fold, engine, host, known.reported_epoch)
@@ -49,7 +50,7 @@ def rescore(plan: Plan, fold: Fold, flat_model: FlatModel, engine: Engine, host:
     if leak := plan.leak_warning(fold):
         host.emit(Notice(leak, warning=True))
     if fold.config.logging.tensorboard:
-        TensorBoard(folder.path / "tensorboard", folder.history()).close()
+        TensorBoard(folder.path / "tensorboard", folder.history(), StepLog(folder.steps_file).lines()).close()
     scores.write(folder, fold)
     store_result(folder, result)
     return plan.stored(job)

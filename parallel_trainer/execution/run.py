@@ -8,6 +8,7 @@ from parallel_trainer.errors import InputError, TrainerError, picklable_error
 from parallel_trainer.execution import torchrun, tpe
 from parallel_trainer.execution.dask_cluster import DaskExecutor
 from parallel_trainer.execution.local import LocalExecutor
+from parallel_trainer.execution.model_copies import ModelCopies
 from parallel_trainer.execution.plan import Executor, Job, Plan
 from parallel_trainer.execution.reporter import Reporter
 from parallel_trainer.execution.resources import local_resources
@@ -17,7 +18,7 @@ from parallel_trainer.experiment.assumptions import summarise_data
 from parallel_trainer.experiment.open_run import open_run
 from parallel_trainer.experiment.prepare import Experiment, prepare
 from parallel_trainer.experiment.proposed import requested_trial
-from parallel_trainer.interface.events import Emit
+from parallel_trainer.interface.events import Emit, wants_model
 from parallel_trainer.interface.requests import TrainRequest
 from parallel_trainer.interface.results import FoldResult, RunResult
 from parallel_trainer.parts.loader import PartLoader
@@ -97,11 +98,14 @@ def _run(request: TrainRequest, experiment: Experiment, executor: Executor, repo
     parts = experiment.trials[1].config.callbacks
     with user_code.paused():
         reporter.callbacks = [loader.function(part, f"callbacks.{index}") for index, part in enumerate(parts)]
+    if sends_models := request.caller_wants_models or any(map(wants_model, reporter.callbacks)):
+        reporter.copies = ModelCopies(experiment, caller_wants_them=request.caller_wants_models)
 
     folder = open_run(experiment, request, platform, reporter.emit)
     if folder.is_writable:
         reporter.keep_warnings(folder)
-    with Scheduler(request, Plan(experiment, folder, request.debug), executor, platform, reporter) as scheduler:
+    plan = Plan(experiment, folder, request.debug, sends_models=sends_models)
+    with Scheduler(request, plan, executor, platform, reporter) as scheduler:
         if request.searches:
             reporter.say(f"Run {folder.record['number']}: {folder.path}.")
             decisions = AdaptiveSweep(scheduler).run()

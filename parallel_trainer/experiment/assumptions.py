@@ -6,9 +6,12 @@ import numpy as np
 
 from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.data.arrays import is_lost_in_float32
+from parallel_trainer.data.splitting.folds import Splits
 from parallel_trainer.objectives.conventions import TruthFirst
+from parallel_trainer.optim.closures import closure_use
 from parallel_trainer.text import counted, listing
 from parallel_trainer.training.trial import Trial
+from parallel_trainer.training.whole_batch.loss import most_rows
 
 _SCORE_ONE_CLASS = ("f1", "average_precision")
 
@@ -16,7 +19,8 @@ _SCORE_ONE_CLASS = ("f1", "average_precision")
 def summarise_data(trial: Trial) -> str:
     """Say what was inferred from the data."""
     data, config = trial.source.description, trial.config
-    assert config.loss is not None
+    loss = f"loss {config.loss.name}" if config.loss else "a LightningModule's steps"
+    loss = f"phases {listing(phase.name for phase in config.phases)}" if config.phases else loss
     shapes = " and ".join("×".join(map(str, shape)) or "1" for shape in data.input_shapes)
     if data.input_shapes and len(data.input_shapes[0]) > 1:
         shapes += f", channels {data.channels}"
@@ -27,8 +31,9 @@ def summarise_data(trial: Trial) -> str:
         if data.targets.classes
         else data.targets.task
     )
+    task = "times and events" if data.targets.has_events else task if config.data.target_names else "no targets"
     rows = counted(data.rows, "row") + (f" of {shapes}" if shapes else "")
-    return f"Data: {rows}; {task}; loss {config.loss.name}; {config.split.kind} split."
+    return f"Data: {rows}; {task}; {loss}; {config.split.kind} split."
 
 
 def assumptions(trial: Trial) -> Iterator[str]:
@@ -42,7 +47,12 @@ def assumptions(trial: Trial) -> Iterator[str]:
             f"The label {targets.ignore_index} leaves {counted(ignored, 'row')} out of the loss and the metrics "
             "(loss.args.ignore_index). If it is a class, list all in data.classes."
         )
-    if config.model.returns and not config.model.is_built_in:
+    yield from _of_optimizers(trial)
+    if config.has_own_steps and not trial.metrics:
+        yield "There are no metrics, so the model's forward is not called on held-out rows, and no outputs are kept."
+    elif config.model.returns == "raw":
+        yield "The model's outputs are no class scores, so predictions are those outputs as they are (model.returns)."
+    elif config.model.returns and not config.model.is_built_in:
         yield f"The model's outputs are read as {config.model.returns.replace('_', '-')} (model.returns)."
     elif not config.model.is_built_in and config.data.task != "regression":
         yield "The model's outputs are assumed to be logits. If they are not, set model.returns."
@@ -57,6 +67,32 @@ def assumptions(trial: Trial) -> Iterator[str]:
     for title, function in [("The loss", trial.loss), *((metric.title, own) for metric, own in trial.metrics)]:
         if isinstance(function, TruthFirst):
             yield f"{title} takes ({', '.join(function.names)}), so it is given the targets first."
+
+
+def _of_optimizers(trial: Trial) -> Iterator[str]:
+    sections = [phase.optimizer for phase in trial.config.phases] or [trial.config.optimizer]
+    for section, code in zip(sections, trial.optimizers, strict=True):
+        use = section.part and closure_use(code.torch_class, section.part)
+        if use == "after the gradient":
+            yield f"{section.name} is given a closure, which computes the whole batch again with the same dropout."
+        elif use and not section.name.startswith("torch.optim"):
+            yield (
+                f"{section.name} requires a closure, so it is run as a line search: the weights are one parameter, and "
+                "weight_decay is added to the loss. To have it step each parameter, give `closure` a default."
+            )
+
+
+def evaluation_limit_doubt(trial: Trial, splits: Splits) -> Iterator[str]:
+    if not trial.config.joins_shards or not (limit := most_rows(trial.config)):
+        return
+    tested = trial.test_source.description.rows if trial.test_source else len(splits.test)
+    if (
+        rows := max(tested, *(len(side) for own in splits.folds.values() for side in (own.held_out, own.inner)))
+    ) > limit:
+        yield (
+            f"Up to {rows:,} rows are scored at once, but the loss sees at most {limit:,}, so it is the mean over "
+            "equal parts of them. Training and the metrics are not affected. To have it see all, raise loss.max_rows."
+        )
 
 
 def doubts(trial: Trial) -> Iterator[str]:

@@ -29,7 +29,7 @@ def corrections(experiment: Experiment) -> list[str]:
 
 def _of_fold(fold: Fold) -> Iterator[str]:
     trial, config = fold.trial, fold.config
-    if config.model.returns not in (None, "logits"):
+    if config.model.returns not in (None, "logits", "raw"):
         yield "took this model's outputs for logits"
     if config.model.class_axis == -1:
         yield "looked for this model's classes on axis 1"

@@ -71,6 +71,10 @@ def _trial_identity(experiment: Experiment, trial: Trial, with_epochs: bool, dig
     settings = config.model_dump(exclude=LEFT_OUT, exclude_defaults=True)
     settings["metrics"] = {str(index): metric for index, metric in enumerate(settings.get("metrics", []))}
     found = flatten(settings)
+    # Parts go by their file's name, so those within lists get keys of their own.
+    found |= flatten({f"phases.{at}": phase for at, phase in enumerate(found.pop("phases", []))})
+    for at, rule in enumerate(found.get("layers", [])):
+        found |= flatten({f"layers.{at}.optimizer": rule.pop("optimizer")} if "optimizer" in rule else {})
     found.pop("train.epochs", None)
     for key in Model.inferred:  # what was inferred follows from the code
         if getattr(experiment.checked.trials[trial.number - 1].model, key) is None:
@@ -84,7 +88,7 @@ def _trial_identity(experiment: Experiment, trial: Trial, with_epochs: bool, dig
         for name, default in default_arguments(part, loader, key).items():
             if found.get(f"{key}.args.{name}", default) == default:
                 found.pop(f"{key}.args.{name}", None)
-        if is_object(part.name) and key != "data.dataset":  # a Dataset goes by its items
+        if is_object(part.name) and key not in ("data.dataset", "data.validation"):  # a Dataset goes by its items
             if part.name not in digests:
                 digests[part.name] = object_digest(loader.objects[part.name])
             found[f"{DIGEST}the object given as {key}"] = digests[part.name]

@@ -16,7 +16,7 @@ from parallel_trainer.data.source import Source
 from parallel_trainer.data.splitting.folds import ALL, NO_ROWS, FoldId, Splits
 from parallel_trainer.data.splitting.splits import draw_splits, resolve_split
 from parallel_trainer.errors import InputError
-from parallel_trainer.experiment.assumptions import assumptions, doubts
+from parallel_trainer.experiment.assumptions import assumptions, doubts, evaluation_limit_doubt
 from parallel_trainer.experiment.data_doubts import duplicates_doubt, name_doubts
 from parallel_trainer.experiment.warm_start import WarmWeights, load_warm_weights
 from parallel_trainer.parts.loader import PartLoader
@@ -133,6 +133,11 @@ def _load(experiment: Experiment, numbers: Sequence[int], warn: Callable[[str], 
             for warning in [warning for one in sources[key] if one for warning in one.warnings]:
                 warn(warning)
         trials[number] = load_trial(number, config, *sources[key], loader)
+        if trials[number].new_loss and given.metrics is None:  # the classes' weights are likely in the loss
+            config = resolve(given.model_copy(update={"metrics": []}), source, loader).model_copy(
+                update={"split": split}
+            )
+            trials[number] = load_trial(number, config, *sources[key], loader)
         if config.warm_start:
             if repr(config.warm_start) not in warm:
                 warm[repr(config.warm_start)] = load_warm_weights(config.warm_start, loader.folder)
@@ -152,7 +157,8 @@ def _choose_memory_formats(experiment: Experiment, numbers: Sequence[int]) -> No
     for number in numbers:
         config, fold = experiment.trials[number].config, experiment.bare_fold(number, ALL)
         train = config.train
-        key = repr((config.model, config.data, config.sequences, config.layers, train.channels_last, train.precision))
+        layout = train.channels_last, train.precision
+        key = repr((config.model, config.data, config.sequences, config.layers, config.phases, layout))
         if key not in verdicts:
             if config.model.is_built_in:  # it checks its arguments as it is built. The user's own may be slow
                 fold.build_model()
@@ -173,7 +179,9 @@ def _rehearse(experiment: Experiment, numbers: Sequence[int]) -> None:
     for trial in (experiment.trials[number] for number in numbers):
         if needs_rehearsal(trial):
             config, train = trial.config, trial.config.train.model_copy(update={"epochs": 1})
-            key = repr((source_key(config), config.model, config.metrics, train, config.evaluation, config.sampler))
+            phases = [(phase.name, phase.layers, phase.loss) for phase in config.phases]
+            scoring = config.metrics, config.evaluation
+            key = repr((source_key(config), config.model, phases, train, scoring, config.sampler))
             alike.setdefault(key, []).append(trial.number)
     first_fold, known = next(fold for fold in experiment.splits.folds if fold != ALL), experiment.shared.findings
     folds = {key: experiment.bare_fold(own[0], first_fold) for key, own in alike.items() if key not in known}
@@ -198,7 +206,8 @@ def _give_warnings(experiment: Experiment, numbers: Sequence[int], warn: Callabl
             of_data[id(trial.source)] = [*names, *duplicates_doubt(trial, experiment.splits)]
         unfilled = interpolation_warnings(given.model_dump(exclude_defaults=True))
         rehearsed = experiment.findings[number].warnings if number in experiment.findings else []
-        for warning in (*(text for _, text in unfilled), *of_data[id(trial.source)], *doubts(trial), *rehearsed):
+        cut = evaluation_limit_doubt(trial, experiment.splits)
+        for warning in (*(text for _, text in unfilled), *of_data[id(trial.source)], *doubts(trial), *rehearsed, *cut):
             concerned.setdefault(warning, []).append(number)
     for warning, own in concerned.items():
         warn(f"Trial{'s' * (len(own) > 1)} {listing(own)}: " * (len(own) < len(numbers)) + warning)
@@ -206,7 +215,8 @@ def _give_warnings(experiment: Experiment, numbers: Sequence[int], warn: Callabl
 
 def source_key(config: Config) -> str:
     """Trials share their data wherever the settings that shape it agree."""
-    return repr((config.data, config.loss, config.model.is_built_in, config.sequences, config.is_streaming))
+    of_model = config.model.is_built_in, config.model.lightning, config.has_own_steps
+    return repr((config.data, config.loss, of_model, config.sequences, config.is_streaming))
 
 
 def load_test_source(config: Config, source: Source, loader: PartLoader) -> Source | None:

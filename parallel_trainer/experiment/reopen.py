@@ -55,7 +55,11 @@ class RecordedRun:
         """Return a trial's config, with the request's overrides, and with nothing that writes logs."""
         config = _with_overrides(self.folder.config(number), self._request).model_copy(update={"logging": Logging()})
         for key, part in config.parts():
-            if key in self._request.overrides and key != "data.dataset" and not self._is_recorded(number, key, part):
+            if (
+                key in self._request.overrides
+                and key not in ("data.dataset", "data.validation")
+                and not self._is_recorded(number, key, part)
+            ):
                 text = (
                     f"The {key} that was given is not the one that the run trained with, so the results may not be "
                     "its own. Give the code as it was then, or train again."

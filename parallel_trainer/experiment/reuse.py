@@ -23,6 +23,8 @@ from parallel_trainer.storage.fold_result import result_folder, stored_result
 from parallel_trainer.storage.folder import RunFolder, runs_in
 from parallel_trainer.storage.provenance import changed_packages
 from parallel_trainer.storage.record import REVISION, differences
+from parallel_trainer.storage.step_log import StepLog
+from parallel_trainer.storage.weight_files import frozen_file
 
 # Another run's folder may be damaged, half deleted, or from a later version. It is then simply not used.
 _UNUSABLE = (InputError, OSError, LookupError, TypeError, ValueError)
@@ -128,6 +130,9 @@ class Sources:
         had = match.keys.config(match.trial).checkpoint
         if wanted.snapshot_every and (wanted.snapshot_every, wanted.keep_last) != (had.snapshot_every, had.keep_last):
             return None
+        every_steps = config.logging.every_steps
+        if every_steps not in (None, match.keys.config(match.trial).logging.every_steps):
+            return None
         if not folder.path.exists() or is_of(folder, run.record["experiment"]) is False:
             return None
         old, new = match.keys.metrics(match.trial), self._ours.metrics(trial)
@@ -150,7 +155,11 @@ class Sources:
         files += [(path, str(path.relative_to(folder.path))) for path in snapshots]
         if result := ended.result() if is_finished else None:
             result["metrics"] = change.unchanged(result["metrics"] or {})
-        return FoldCopy(run.path, files, history, result, saved)
+        frozen = next(filter(None, (frozen_file(path) for path, _ in files if path != ended.best_weights)), None)
+        if files and (bool(frozen) > wanted.frozen_once or had.frozen_once < wanted.frozen_once):
+            return None
+        steps = [line for line in StepLog(folder.steps_file).lines() if every_steps and line["epoch"] <= epochs]
+        return FoldCopy(run.path, files, history, result, saved, steps, frozen)
 
 
 def _progress(copy: FoldCopy) -> tuple[bool, int, int]:

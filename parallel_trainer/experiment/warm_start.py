@@ -16,17 +16,18 @@ from torch import Tensor
 from parallel_trainer.config.schema import WarmStart
 from parallel_trainer.data.splitting.folds import FoldId
 from parallel_trainer.errors import InputError
+from parallel_trainer.nested import group_of
 from parallel_trainer.storage.checkpoint import Checkpoints, read_checkpoint
 from parallel_trainer.storage.fold_folder import FoldFolder
 from parallel_trainer.storage.folder import RunFolder
-from parallel_trainer.storage.tensor_files import read_tensors
+from parallel_trainer.storage.weight_files import read_weights
 from parallel_trainer.text import listing
 from parallel_trainer.training.fingerprint import hash_tensors
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.model.layer_rules import matching, uncompiled
 from parallel_trainer.training.model.saved_state import is_dense
-from parallel_trainer.training.state import FoldState, group_of
+from parallel_trainer.training.state import FoldState
 
 _KEY = "warm_start.path"
 _ANY_FOLD = "any"
@@ -78,15 +79,16 @@ def apply_warm_start(fold: Fold, state: FoldState, warm: WarmWeights) -> None:
     _check_constants(state.flat_model, own, given)
     state.flat_model.edit(lambda model: model.load_state_dict(given, strict=False))
     if config.optimizer:
-        moments = {k: v for k, v in group_of(tensors, "optimizer").items() if k.partition("/")[2] not in ignored}
+        endings = tuple(f"/{name}" for name in ignored)
         try:
-            state.optimizer.load_state_dict(moments)
+            state.load_optimizers({name: one for name, one in tensors.items() if not name.endswith(endings)})
         except KeyError as error:
             message = f"The optimizer of {config.path} has no {error}. Use the same optimizer as that run."
             raise InputError(message, "warm_start.optimizer") from None
         if state.average.is_wanted and not ignored:
             state.average.load_state_dict(group_of(tensors, "average"))
-    state.rate_schedule.skip(config.first_epoch - 1)
+    for phase in state.phases:
+        phase.schedule.skip(config.first_epoch - 1)
     state.progress.epoch = config.first_epoch - 1
     state.progress.steps = state.progress.epoch * fold.batches_per_epoch
 
@@ -130,7 +132,7 @@ def _check_keys(own: Mapping[str, Tensor], given: Mapping[str, Tensor], source: 
 def _from_file(path: Path) -> Mapping[str, Tensor]:
     with path.open("rb") as file:
         if file.read(9)[8:] == b"{":
-            return read_tensors(path)
+            return read_weights(path)
     try:
         content: Any = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, OSError, ValueError):
@@ -163,7 +165,7 @@ def _from_run(run: RunFolder, config: WarmStart) -> dict[str, Tensor]:
     for label, fold in folds.items():
         folder = run.fold(trial, fold)
         if (result := folder.result()) and result["status"] == "finished":
-            found = {f"model/{name}": tensor for name, tensor in read_tensors(folder.weights).items()}
+            found = {f"model/{name}": tensor for name, tensor in read_weights(folder.weights).items()}
             found = _as_training_left_it(folder, result, found) if config.optimizer else found
             tensors |= {f"{label}/{name}": tensor for name, tensor in found.items()}
     if not tensors:

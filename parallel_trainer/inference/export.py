@@ -1,36 +1,41 @@
-"""`export`: weights, preprocessing and a loader that need only PyTorch, NumPy and safetensors."""
+"""`export`: each fold's model and preprocessing, and a loader that does without this package."""
 
 from pathlib import Path
 from typing import Any
 
+from parallel_trainer.config.built_in import OF_THE_LOSS
 from parallel_trainer.config.sections import Part, is_object
 from parallel_trainer.config.sequences import Sequences
 from parallel_trainer.data.loading import with_conventions
 from parallel_trainer.errors import InputError
+from parallel_trainer.inference.export_onnx import write_onnx
+from parallel_trainer.inference.export_pretrained import write_pretrained
 from parallel_trainer.inference.export_proof import prove
 from parallel_trainer.inference.export_runtime import PACKAGE, write_runtime
 from parallel_trainer.inference.saved_models import SavedModels
 from parallel_trainer.interface.events import Emit, Notice
-from parallel_trainer.interface.requests import ModelRequest
+from parallel_trainer.interface.requests import ExportFormat, ModelRequest
 from parallel_trainer.models.info import stored_info
 from parallel_trainer.models.source_code import source_code
 from parallel_trainer.storage.atomic import read_json, write_bytes, write_json, write_text
 from parallel_trainer.storage.code_copies import code_files
+from parallel_trainer.storage.tensor_files import write_tensors
+from parallel_trainer.storage.weight_files import read_weights
 from parallel_trainer.training.protocol import Subset
 
 _NOT_FOR_READING = {"path", "dataset", "collate", "transform", "cache"}
 
 
-def export_models(request: ModelRequest, output: Path, emit: Emit) -> Path:
+def export_models(request: ModelRequest, output: Path, format_: ExportFormat, emit: Emit) -> Path:
     saved = SavedModels(request, emit)
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"{output} is not an empty folder. Choose another --output.")
+    formatted = _WRITERS[format_](saved, output)
     for model in saved.models:
-        for path in (model.folder.weights, model.folder.preprocessing):
-            write_bytes(output / f"fold-{model.fold}" / path.name, path.read_bytes())
-    write_json(output / "export.json", _manifest(saved) | _export_code(saved, output))
+        write_bytes(output / f"fold-{model.fold}" / "preprocessing.json", model.folder.preprocessing.read_bytes())
+    write_json(output / "export.json", _manifest(saved) | _export_code(saved, output, format_) | formatted)
     write_runtime(output)
-    parts = {"model": saved.config.model, "collate": saved.config.data.collate}
+    parts = {"model": saved.config.model if format_ == "torch" else None, "collate": saved.config.data.collate}
     if objects := [name for name, part in parts.items() if part and is_object(part.name)]:
         saved.warn(
             f"The run was given its {' and its '.join(objects)} as a Python object, so the export lacks that code and "
@@ -39,6 +44,17 @@ def export_models(request: ModelRequest, output: Path, emit: Emit) -> Path:
     elif proof := prove(saved, output):
         emit(Notice(proof))
     return output
+
+
+def _write_weights(saved: SavedModels, output: Path) -> dict[str, Any]:
+    for model in saved.models:
+        path = output / f"fold-{model.fold}" / model.weights.name
+        write_tensors(path, {k: v for k, v in read_weights(model.weights).items() if not k.startswith(OF_THE_LOSS)})
+    return {}
+
+
+# Each writes the folds' models, and returns its entries of export.json.
+_WRITERS = {"torch": _write_weights, "onnx": write_onnx, "huggingface": write_pretrained}
 
 
 def _manifest(saved: SavedModels) -> dict[str, Any]:
@@ -62,14 +78,15 @@ def _manifest(saved: SavedModels) -> dict[str, Any]:
     }
 
 
-def _export_code(saved: SavedModels, output: Path) -> dict[str, Any]:
+def _export_code(saved: SavedModels, output: Path, format_: ExportFormat) -> dict[str, Any]:
     """Write the model and the collate function into `code`, and return their import paths and arguments."""
     model, collate = saved.config.model, saved.config.data.collate
-    is_needed = any(part and not part.is_built_in and not is_object(part.name) for part in (model, collate))
+    parts = [collate] if format_ == "onnx" else [model, collate]
+    is_needed = any(part and not part.is_built_in and not is_object(part.name) for part in parts)
     files = {name: (saved.run.code / name).read_bytes() for name in code_files(saved.run)} if is_needed else {}
     for name, content in files.items():
         write_bytes(output / "code" / name, content)
-    if model.is_built_in:
+    if model.is_built_in and format_ == "torch":
         write_text(output / "code" / "exported_model.py", _built_in_as_code(saved))
     return {
         **({"factory": "exported_model:build", "args": {}} if model.is_built_in else _reference(saved, model)),

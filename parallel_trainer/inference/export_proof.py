@@ -45,7 +45,7 @@ class Sample(NamedTuple):
 def prove(saved: SavedModels, output: Path) -> str | None:
     """Return a sentence on the proof, or None after a warning that there is none. Raises if the two disagree."""
     try:
-        sample = _sample(saved)
+        sample = sample_rows(saved)
         arguments = pickle.dumps(sample.arguments)
     except (InputError, pickle.PicklingError, TypeError, AttributeError) as error:
         reason = str(error).partition("\n")[0]
@@ -82,7 +82,7 @@ def _run(output: Path, fold: int | str, arguments: bytes) -> Any:
         return pickle.loads(exchange.read_bytes())
 
 
-def _sample(saved: SavedModels) -> Sample:
+def sample_rows(saved: SavedModels) -> Sample:
     try:
         source = load_source(saved.config, saved.loader)
     except InputError:

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from parallel_trainer.config.schema import Config, Loss
+from parallel_trainer.config.schema import Config
 from parallel_trainer.data.formats.open import expand
 from parallel_trainer.data.source import Source
 from parallel_trainer.errors import InputError
 from parallel_trainer.inference.new_data import NewRows
-from parallel_trainer.inference.saved_models import SavedModels
+from parallel_trainer.inference.saved_models import SavedModels, unscored
 from parallel_trainer.interface.events import Emit
 from parallel_trainer.interface.requests import ModelRequest
 from parallel_trainer.interface.results import Predictions
@@ -44,10 +44,8 @@ def predict_rows(request: ModelRequest, data: NewRows, output: Path | None, emit
 
 def predict_source(saved: SavedModels, source: Source, rows: np.ndarray) -> dict[str, Any]:
     """Return `predictions` and, unless the task is regression, `probabilities` and `classes`."""
-    # No loss or metric is called, so the user's need not be at hand. "model" also says how forward is called.
-    loss = saved.config.loss if saved.config.loss and saved.config.loss.name == "model" else Loss(name="mse")
-    unscored = saved.config.model_copy(update={"loss": loss, "metrics": []})
-    trial, targets = load_trial(saved.number, unscored, source, None, saved.loader), saved.preprocessing.targets
+    trial = load_trial(saved.number, unscored(saved.config), source, None, saved.loader)
+    targets = saved.preprocessing.targets
     mean = MeanPrediction(targets.task, saved.config.model.returns, saved.config.model.class_axis)
     for model, fold, engine in saved.on_engines(trial, saved.models, len(rows)):
         mean.add(outputs := evaluate(fold, engine, Subset.UNLABELLED, rows, model.epoch).outputs)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,8 +10,9 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
+from parallel_trainer.config.built_in import OF_THE_LOSS
 from parallel_trainer.config.optimization import Optimizer
-from parallel_trainer.config.schema import Config
+from parallel_trainer.config.schema import Config, Loss
 from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.data.preprocessing.ranges import far_values
 from parallel_trainer.data.source import Source
@@ -35,11 +36,11 @@ from parallel_trainer.storage.preprocessing import read_preprocessing
 from parallel_trainer.storage.provenance import current_platform
 from parallel_trainer.storage.record import differences
 from parallel_trainer.storage.run_length import stored_results
-from parallel_trainer.storage.tensor_files import read_tensors
+from parallel_trainer.storage.weight_files import read_weights
 from parallel_trainer.text import listing
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.model.saved_state import load_state
-from parallel_trainer.training.trial import Trial
+from parallel_trainer.training.trial import Trial, load_trial
 
 
 @dataclass(frozen=True)
@@ -105,12 +106,24 @@ class SavedModels:
             context = SimpleNamespace(trials={trial.number: trial})
             fork_server = stack.enter_context(closing(ForkServer(context))) if threads > 1 else None
             for model in models:
-                scalings = read_preprocessing(model.folder.preprocessing).scalings
-                sample = np.arange(min(2, trial.source.description.rows))  # for lazy layers
-                fold = Fold(trial, model.fold, FoldRows(sample, NO_ROWS), scalings)
-                with LocalEngine(fold, host, fork_server) as engine:
+                with LocalEngine(fold := self._fold(trial, model), host, fork_server) as engine:
                     engine.flat_model.edit(functools.partial(_load, model.weights))
                     yield model, fold, engine
+
+    def as_modules(self, source: Source) -> Iterator[tuple[SavedModel, Fold, torch.nn.Module]]:
+        """Yield each model as an ordinary module, with its fold over the rows of `source`."""
+        trial = load_trial(self.number, unscored(self.config), source, None, self.loader)
+        for model in self.models:
+            fold = self._fold(trial, model)
+            with _fitting(model.weights):
+                module = fold.trained_model(read_weights(model.weights), model.epoch)
+            yield model, fold, module
+
+    def _fold(self, trial: Trial, model: SavedModel) -> Fold:
+        sample = np.arange(min(2, trial.source.description.rows))  # for lazy layers
+        return Fold(
+            trial, model.fold, FoldRows(sample, NO_ROWS), read_preprocessing(model.folder.preprocessing).scalings
+        )
 
     def _pick(self) -> list[SavedModel]:
         finished = self._finished(None)
@@ -145,11 +158,32 @@ class SavedModels:
 
 def _without_training_parts(config: Config) -> Config:
     data = config.data.model_copy(update={"transform": None})
-    return config.model_copy(update={"data": data, "optimizer": Optimizer(), "schedule": None})
+    phases = [phase.model_copy(update={"optimizer": Optimizer()}) for phase in config.phases]
+    layers = [rule.model_copy(update={"optimizer": None}) for rule in config.layers]
+    return config.model_copy(
+        update={"data": data, "optimizer": Optimizer(), "schedule": None, "phases": phases, "layers": layers}
+    )
+
+
+def unscored(config: Config) -> Config:
+    """Return the config of a model that only predicts, so that the user's losses and metrics need not be at hand."""
+    is_models = config.model.lightning or (config.loss and config.loss.name == "model")  # which says how to call it
+    model = config.model.model_copy(
+        update={"frozen": [p for p in config.model.frozen if not p.startswith(OF_THE_LOSS)]}
+    )
+    layers = [rule for rule in config.layers if not (rule.name or "").startswith(OF_THE_LOSS)]
+    loss = config.loss if is_models else Loss(name="mse")
+    return config.model_copy(update={"model": model, "layers": layers, "loss": loss, "phases": [], "metrics": []})
 
 
 def _load(path: Path, model: torch.nn.Module) -> None:
+    with _fitting(path):
+        load_state(model, read_weights(path))
+
+
+@contextmanager
+def _fitting(path: Path) -> Iterator[None]:
     try:
-        load_state(model, read_tensors(path))
+        yield
     except RuntimeError as error:
         raise InputError(f"{path} does not fit the model. Give the model that the run trained.\n{error}") from None

@@ -1,14 +1,16 @@
 """What a run tells whoever is watching, and the plain lines that say it."""
 
 import copy
+import inspect
 import traceback
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from parallel_trainer import user_code
-from parallel_trainer.interface.results import Figures, FoldResult, HistoryLine
+from parallel_trainer.interface.results import Figures, FoldResult, HistoryLine, StepLine
 
 
 class Notice(NamedTuple):
@@ -46,9 +48,9 @@ class Advance(NamedTuple):
 
 @dataclass(frozen=True)
 class Event:
-    """What a callback is given after each epoch and each fold. An event may repeat after a crash."""
+    """What a callback is given after each epoch, fold and logged step. An event may repeat after a crash."""
 
-    kind: Literal["epoch", "fold"]
+    kind: Literal["epoch", "fold", "step"]
     run: Path
     trial: int
     fold: int | Literal["all"]
@@ -60,23 +62,46 @@ class Event:
     """After an epoch: its line of history.jsonl."""
     result: FoldResult | None = None
     """After a fold."""
+    step: StepLine | None = None
+    """With `logging.every_steps`: a line of steps.jsonl."""
 
     @property
     def label(self) -> str:
         return f"{self.fold}.{self.nested_fold}" if self.nested_fold else str(self.fold)
 
 
-Message = Notice | Planned | Paused | Advance | Event
+class WithModel(NamedTuple):
+    """An event for callbacks of which some ask for the model."""
+
+    event: Event
+    model: bytes  # from a fold, its weights; for the API's caller, the pickled module
+
+
+Message = Notice | Planned | Paused | Advance | Event | WithModel
 Emit = Callable[[Message], None]
-Callback = Callable[[Event], object]
+Callback = Callable[..., object]
+"""`f(event)`, or `f(event, model)`."""
 
 
-def call_back(callbacks: Iterable[Callback], event: Event, emit: Emit) -> None:
-    """Give each callback a copy of the event. One that raises is reported, and training goes on."""
+def wants_model(callback: Callback) -> bool:
+    """A parameter with a default, as in `lambda event, model=net: …`, is the user's own affair."""
+    with suppress(TypeError, ValueError, KeyError):
+        return inspect.signature(callback).parameters["model"].default is inspect.Parameter.empty
+    return False
+
+
+def call_back(callbacks: Iterable[Callback], event: Event, emit: Emit, model: Callable[[], Any] | None = None) -> None:
+    """Give each callback a copy of the event and, if it asks, a `model()`; without one, it is passed over.
+
+    One that raises is reported, and training goes on.
+    """
     for callback in callbacks:
         try:
             with user_code.paused():
-                callback(copy.deepcopy(event))
+                if not wants_model(callback):
+                    callback(copy.deepcopy(event))
+                elif model is not None:
+                    callback(copy.deepcopy(event), model=model())
         except Exception:
             text = f"A callback failed, and training goes on.\n{traceback.format_exc().rstrip()}"
             emit(Notice(text, warning=True, passing=True))

@@ -22,6 +22,7 @@ GpuChoice = Sequence[int] | Literal["all"] | None
 Threads = TypeVar("Threads", int, int | None)
 
 _MOST_LISTED = 1_000_000
+ExportFormat = Literal["torch", "onnx", "huggingface"]
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class TrainRequest:
     gpus: GpuChoice = None
     scheduler: str | None = None
     security: Any = None  # the TLS settings of a Dask cluster or client
+    caller_wants_models: bool = False  # for a callback that was given to the API
 
     @property
     def portable(self) -> bool:

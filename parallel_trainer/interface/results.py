@@ -31,6 +31,10 @@ class HistoryLine(TypedDict):
     absent: NotRequired[list[str]]  # metrics that the run which trained this epoch did not have
 
 
+StepLine = dict[str, Any]
+"""A line of steps.jsonl: `step` and `epoch`, and that batch's figures."""
+
+
 @dataclass(frozen=True)
 class FoldResult:
     trial: int

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from parallel_trainer.objectives.scored_rows import ScoredRows
 
@@ -76,3 +77,9 @@ def outputs_first(function: Function) -> Function:
     if len(names) == 2 and names[0] in _TRUTH and names[1] in _DECISIONS | _PROBABILITIES | _OUTPUTS:
         return TruthFirst(function, (names[0], names[1]))
     return function
+
+
+def module_of(loss: Any) -> nn.Module | None:
+    """Return the module that a loss is, if it is one."""
+    loss = loss.function if isinstance(loss, TruthFirst) else loss
+    return loss if isinstance(loss, nn.Module) else None

@@ -47,6 +47,11 @@ def estimates(outputs: Any, task: str, returns: str | None) -> np.ndarray:
     return shares / shares.sum(axis=1, keepdims=True)
 
 
+def read_as(task: str, returns: str | None) -> str:
+    """Return the task by which outputs become predictions. Raw ones stay as they are, as a regression's do."""
+    return "regression" if returns == "raw" else task
+
+
 def decisions(probabilities: np.ndarray, task: str) -> np.ndarray:
     """Return the index of the likeliest class, or 0 and 1 for each label."""
     return (probabilities > 0.5).astype(np.int64) if task == "multilabel" else probabilities.argmax(axis=1)
@@ -67,7 +72,7 @@ class MeanPrediction:
     """The mean of several models' estimates. Only the user's loss knows what a dict means, so that is averaged raw."""
 
     def __init__(self, task: str, returns: str | None, class_axis: int | None) -> None:
-        self._task, self._returns, self._class_axis = task, returns, class_axis
+        self._task, self._returns, self._class_axis = read_as(task, returns), returns, class_axis
         self._totals: dict[str, np.ndarray] = {}
         self._count = 0
 

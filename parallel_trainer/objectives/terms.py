@@ -2,12 +2,15 @@
 
 import functools
 import math
+import numbers
 import operator
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from parallel_trainer.config.built_in import LOGGED
 from parallel_trainer.errors import InputError
 from parallel_trainer.objectives.reading import can_read
 
@@ -23,6 +26,10 @@ class Term(NamedTuple):
     total: Tensor
     weight: Weight
     by_rows: bool  # its weight is that of the rows, whatever the rows hold
+
+    @property
+    def is_trained(self) -> bool:
+        return not self.name.startswith(LOGGED)
 
     def read(self) -> tuple[float, float]:
         """Return the sum and the weight. A shard that has no valid target may give 0/0, which counts as 0."""
@@ -42,12 +49,35 @@ def scaled(weight: Weight, factor: float) -> Weight:
     return weight if factor == 1 else factor * (weight.double() if isinstance(weight, Tensor) else weight)
 
 
-def terms_of(value: Any, rows: int, weights: Tensor | None = None) -> list[Term]:
+def terms_of(value: Any, rows: int, weights: Tensor | None = None, title: str = "loss") -> list[Term]:
     """Read the value that a loss gave for a shard of `rows` rows, and apply row `weights` that it did not see."""
-    named = {f"loss/{name}": item for name, item in value.items()} if isinstance(value, Mapping) else {"loss": value}
-    return [
+    named = {title: value}
+    logged: Mapping[str, Any] = {}
+    if isinstance(value, Mapping):
+        logged = value["log"] if isinstance(value.get("log"), Mapping) else {}
+        named = {f"{title}/{name}": item for name, item in value.items() if not (name == "log" and item is logged)}
+    terms = [
         _term(name, item, rows) if weights is None else _weighted(name, item, weights) for name, item in named.items()
     ]
+    return terms + [logged_term(name, item, rows, weights) for name, item in logged.items()] if logged else terms
+
+
+def logged_term(name: str, value: Any, rows: int, weights: Tensor | None = None) -> Term:
+    """Read a figure that is not trained on. It may also be a plain number, or hold booleans or counts."""
+    if isinstance(value, numbers.Real):
+        value = torch.tensor(float(value), dtype=torch.float64)
+    if isinstance(value, tuple | list) and len(value) == 2 and isinstance(value[0], Tensor):
+        value = value[0].detach().double(), value[1]
+    elif isinstance(value, Tensor):
+        value = value.detach().double()
+        if weights is not None and value.shape[:1] == weights.shape:
+            return _weighted(LOGGED + name, value, weights)
+    return _term(LOGGED + name, value, rows)
+
+
+def is_finite(totals: Totals) -> bool:
+    """A logged figure may be undefined, and harms nothing."""
+    return all(math.isfinite(total) or name.startswith(LOGGED) for name, (total, _) in totals.items())
 
 
 def spread(weights: Tensor, values: Tensor) -> Tensor:
@@ -70,11 +100,13 @@ def totals_of(terms: Iterable[Term]) -> Totals:
 
 
 def loss_figures(totals: Totals) -> dict[str, float | None]:
-    """Return each term's mean, and their sum as "loss". A term of no weight has no mean."""
+    """Return each term's mean, their sum as "loss", and then the logged figures. A term of no weight has no mean."""
     means = {name: total / weight if weight else None for name, (total, weight) in sorted(totals.items())}
+    logged = {name: means.pop(name) for name in list(means) if name.startswith(LOGGED)}
     defined = [mean for mean in means.values() if mean is not None]
     # From Python 3.12 on, sum() rounds in another way.
-    return {"loss": functools.reduce(operator.add, defined, 0.0) if defined else None, **means}
+    figures = {"loss": functools.reduce(operator.add, defined, 0.0) if defined else None, **means}
+    return figures | {name: mean if math.isfinite(mean or 0) else None for name, mean in logged.items()}
 
 
 def _weighted(name: str, value: Any, weights: Tensor) -> Term:
@@ -96,7 +128,7 @@ def _term(name: str, value: Any, rows: int) -> Term:
     if not isinstance(value, Tensor):
         raise InputError(
             f"{name} is a {type(value).__name__}. A loss must return a tensor with a value per row, "
-            "a pair (sum, weight), a scalar tensor, or a dict of these.",
+            'a pair (sum, weight), a scalar tensor, or a dict of these. Figures to log go in a dict under "log".',
             "loss",
         )
     if value.ndim == 0:

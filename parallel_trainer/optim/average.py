@@ -61,4 +61,5 @@ class Average:
     def load_state_dict(self, tensors: Mapping[str, Tensor]) -> None:
         self.vector, self.count = torch.zeros_like(self._weights) if tensors else None, int(tensors.get("count", 0))
         for name, view in self.state_dict().items():
-            view.copy_(tensors[name])
+            if view.numel():  # a frozen parameter takes no room
+                view.copy_(tensors[name])

@@ -1,16 +1,17 @@
 """Methods that compute one batch several times in a step: L-BFGS and its kin, and conjugate gradients."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from parallel_trainer.optim.closures import Factory, undone_on_failure
 from parallel_trainer.optim.layout import Layout
-from parallel_trainer.optim.method import Closure, Groups, LossAndGradient, Method
+from parallel_trainer.optim.method import Closure, Groups, LossAndGradient
 from parallel_trainer.optim.rules import Rates
-from parallel_trainer.optim.torch_adapter import Factory, built, load_exactly, packed_state, rates_of, set_rates
+from parallel_trainer.optim.torch_adapter import built, rates_of, set_rates, take_back
+from parallel_trainer.optim.torch_state import load_exactly, packed_state
 
 
 class _Search:
@@ -44,19 +45,22 @@ class ClosureMethod(_Search):
 
     def __init__(self, factory: Factory, decay: float, groups: Groups, layout: Layout, weights: Tensor) -> None:
         super().__init__(groups, layout, weights.detach())
-        self._optimizer = built(factory, [{"params": [self._weights]}])
+        self._parameter = self._weights.detach()
+        self._optimizer = built(factory, [{"params": [self._parameter]}])
         self.rates = rates_of(self._optimizer.param_groups[0])._replace(weight_decay=decay)
 
     def step(self, result: LossAndGradient, rates: Rates, closure: Closure) -> None:
         objective = self._objective(result, rates.weight_decay, closure)
 
         def evaluate() -> float:
-            loss, self._weights.grad = objective()
+            take_back([self._parameter], [self._weights])
+            loss, self._parameter.grad = objective()
             return loss
 
         set_rates(self._optimizer.param_groups[0], rates._replace(weight_decay=0.0))
-        with _undone_on_failure(self, self._weights):
+        with undone_on_failure(self, self._weights):
             self._optimizer.step(evaluate)
+            take_back([self._parameter], [self._weights])
 
     def state_dict(self) -> dict[str, Tensor]:
         return packed_state(self._optimizer)
@@ -84,7 +88,7 @@ class ConjugateGradients(_Search):
             return loss, gradient.cpu().double().numpy()
 
         start = self._weights.cpu().numpy().astype(np.float64)
-        with _undone_on_failure(self, self._weights):
+        with undone_on_failure(self, self._weights):
             self._weights.copy_(torch.from_numpy(minimize(at, start, jac=True, method="CG", options=self._options).x))
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -92,15 +96,3 @@ class ConjugateGradients(_Search):
 
     def load_state_dict(self, tensors: Mapping[str, Tensor]) -> None:
         pass
-
-
-@contextmanager
-def _undone_on_failure(method: Method, weights: Tensor) -> Iterator[None]:
-    """A stop may come in the middle of a search, and its checkpoint must be of the round's boundary."""
-    before, state = weights.clone(), {name: tensor.clone() for name, tensor in method.state_dict().items()}
-    try:
-        yield
-    except BaseException:
-        weights.copy_(before)
-        method.load_state_dict(state)
-        raise

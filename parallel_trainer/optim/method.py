@@ -54,3 +54,7 @@ def grouped(factors: Sequence[Factors]) -> Groups:
     for index, own in enumerate(factors):
         groups[own] = groups.get(own, 0) | 1 << index
     return groups
+
+
+def within(groups: Groups, mask: int) -> Groups:
+    return {factors: members & mask for factors, members in groups.items() if members & mask}

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from parallel_trainer.config.schedule import Schedule
 from parallel_trainer.config.schema import Config
+from parallel_trainer.interface.results import Figures
 from parallel_trainer.optim.rules import Rates
 from parallel_trainer.optim.torch_scheduler import TorchScheduler
 
@@ -72,14 +73,14 @@ class RateSchedule:
         same = self._schedule and self._schedule.name == "starts"
         return any(first == epoch and (same or lr != old) for (_, old), (first, lr) in itertools.pairwise(rates))
 
-    def after(self, unit: str, figure: float | None = None) -> None:
-        """Note the end of a "step" or an "epoch", with the monitored figure if it was evaluated."""
+    def after(self, unit: str, validation: Figures | None = None, training: Figures | None = None) -> None:
+        """Note the end of a "step", or of an "epoch" with its figures."""
         if self.scheduler:
-            self.scheduler.after(unit, figure)
+            self.scheduler.after(unit, (validation or {}).get(self._config.evaluation.monitor))
 
     def skip(self, epochs: int) -> None:
         """Bring a scheduler to where it would be after some epochs."""
-        for _ in range(epochs if self.scheduler else 0):
+        for _ in range(epochs if self.scheduler or self._config.model.lightning else 0):
             for _ in range(self._total // self._config.train.epochs):
                 self.after("step")
             self.after("epoch")

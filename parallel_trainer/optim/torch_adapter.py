@@ -1,34 +1,49 @@
-"""Steps the weights with any `torch.optim` optimizer, which is given views of them as its parameters."""
+"""Steps the weights with any `torch.optim` optimizer."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
 
 from parallel_trainer.errors import InputError
+from parallel_trainer.optim.closures import Factory, undone_on_failure
 from parallel_trainer.optim.layout import Layout
 from parallel_trainer.optim.method import Closure, Groups, LossAndGradient
 from parallel_trainer.optim.rules import Rates
-from parallel_trainer.optim.state_packing import pack, unpack
-
-Factory = Callable[[list[dict[str, Any]]], torch.optim.Optimizer]
+from parallel_trainer.optim.torch_state import load_exactly, packed_state
 
 
 class TorchOptimizerAdapter:
-    def __init__(self, factory: Factory, groups: Groups, layout: Layout, weights: Tensor) -> None:
-        self._groups = groups
-        self._layout = layout
-        self._parameters = layout.views(weights)
-        members = [{"params": [self._parameters[index] for index in layout.members(mask)]} for mask in groups.values()]
-        self._optimizer = built(factory, members)
-        self._weights = weights
-        self._has_modes = all(callable(getattr(self._optimizer, name, None)) for name in ("train", "eval"))
-        self._is_sparse = isinstance(self._optimizer, torch.optim.SparseAdam)
-        self.rates = rates_of(self._optimizer.param_groups[0])
+    """`parameters` lie in the flat weights, in the layout's order. Without `groups`, the optimizer keeps its rates."""
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        parameters: Sequence[Tensor],
+        groups: Groups,
+        layout: Layout,
+        weights: Tensor,
+        *,
+        with_closure: bool,
+    ) -> None:
+        self._optimizer, self._parameters, self._groups = optimizer, parameters, groups
+        self._layout, self._weights = layout, weights
+        self._views = [parameter.detach() for parameter in parameters]
+        self._with_closure = with_closure
+        self._has_modes = all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
+        self._is_sparse = isinstance(optimizer, torch.optim.SparseAdam)
+        self.rates = rates_of(optimizer.param_groups[0])
         if self._has_modes:
-            self._optimizer.train()  # type: ignore[attr-defined]
+            cast(Any, optimizer).train()
+
+    @classmethod
+    def of(cls, factory: Factory, groups: Groups, layout: Layout, weights: Tensor, *, with_closure: bool) -> Self:
+        """Build the optimizer, with views of the weights as its parameters."""
+        views = layout.views(weights)
+        members = [{"params": [views[index] for index in layout.members(mask)]} for mask in groups.values()]
+        return cls(built(factory, members), views, groups, layout, weights, with_closure=with_closure)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -38,23 +53,49 @@ class TorchOptimizerAdapter:
             return
         own, optimizer = self._weights.clone(), cast(Any, self._optimizer)
         optimizer.eval()
+        take_back(self._parameters, self._views)
         try:
             yield
         finally:
             optimizer.train()
+            take_back(self._parameters, self._views)
             self._weights.copy_(own)
 
     def step(self, result: LossAndGradient, rates: Rates, closure: Closure) -> None:
-        gradients = self._layout.views(result.gradient)
-        for index, (parameter, gradient) in enumerate(zip(self._parameters, gradients, strict=True)):
-            parameter.grad = None
-            if (
-                result.mask >> index & 1
-            ):  # the tree adds dense gradients, so the rows that are not zero were the used ones
-                parameter.grad = gradient.to_sparse(1) if self._is_sparse else gradient
-        for factors, group in zip(self._groups, self._optimizer.param_groups, strict=True):
+        for factors, group in zip(self._groups, self._optimizer.param_groups, strict=False):
             set_rates(group, factors.applied(rates))
-        self._optimizer.step()
+        self._hand_over(result)
+        if self._with_closure:
+            self._step_with_closure(result, closure)
+        else:
+            self._optimizer.step()
+        take_back(self._parameters, self._views)
+        self._drop_gradients()
+
+    def _step_with_closure(self, first: LossAndGradient, closure: Closure) -> None:
+        known = [first]
+
+        def evaluate() -> Any:
+            take_back(self._parameters, self._views)
+            self._drop_gradients()
+            result = known.pop() if known and self._weights.equal(before) else closure()
+            known.clear()
+            self._hand_over(result)
+            return torch.tensor(result.loss, dtype=self._weights.dtype)
+
+        with undone_on_failure(self, self._weights) as before:
+            self._optimizer.step(evaluate)
+
+    def _hand_over(self, result: LossAndGradient) -> None:
+        """With a closure it gets copies, since it may keep a gradient while the next one is computed."""
+        gradients = self._layout.views(result.gradient.clone() if self._with_closure else result.gradient)
+        for index in self._layout.members(result.mask):
+            # The tree adds dense gradients, so the rows that are not zero were the used ones.
+            self._parameters[index].grad = gradients[index].to_sparse(1) if self._is_sparse else gradients[index]
+
+    def _drop_gradients(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
 
     def forget_momentum(self) -> None:
         if isinstance(self._optimizer, torch.optim.SGD):
@@ -88,32 +129,8 @@ def set_rates(group: dict[str, Any], rates: Rates) -> None:
         group["betas"] = (rates.momentum, *group["betas"][1:])
 
 
-def packed_state(optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
-    return pack([type(optimizer).__name__, _settings(optimizer), optimizer.state_dict()], "optimizer")
-
-
-def _settings(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """Loading a state adds one key to the defaults, which must not make a resumed run's checkpoint differ."""
-    return {key: value for key, value in optimizer.defaults.items() if key != "differentiable"}
-
-
-def load_exactly(optimizer: torch.optim.Optimizer, tensors: Mapping[str, Tensor]) -> None:
-    """Load a state without what `load_state_dict` does to it: it casts each tensor to its parameter's type."""
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    kind, defaults, saved = unpack(tensors, parameters[0].device)
-    sizes = ([len(group["params"]) for group in groups] for groups in (saved["param_groups"], optimizer.param_groups))
-    if kind != type(optimizer).__name__ or next(sizes) != next(sizes):
-        raise KeyError(f"state of {type(optimizer).__name__} for these layers")
-    changed = {key: value for key, value in _settings(optimizer).items() if defaults.get(key) != value}
-    optimizer.load_state_dict(saved)
-    for group in optimizer.param_groups:  # a warm start's own settings win over those of the run that it follows
-        group.update(changed)
-    for index, state in saved["state"].items():
-        if isinstance(index, int):
-            parameter = parameters[index]
-            optimizer.state[parameter] = {
-                name: torch.empty_like(parameter, dtype=value.dtype).copy_(value)
-                if isinstance(value, Tensor) and value.ndim > 1 and value.shape == parameter.shape
-                else value
-                for name, value in state.items()
-            }
+def take_back(parameters: Sequence[Tensor], views: Sequence[Tensor]) -> None:
+    """An optimizer that assigns `p.data = …` has moved that parameter out of the flat weights."""
+    for parameter, view in zip(parameters, views, strict=True):
+        if parameter.data_ptr() != view.data_ptr():
+            parameter.data = view.copy_(parameter)

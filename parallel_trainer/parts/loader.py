@@ -48,7 +48,7 @@ class PartLoader:
     def object(self, name: str, key: str) -> Any:
         """Return what was handed to the Python API under a name such as `<model>`."""
         if name not in self.objects:
-            argument = "data" if key in ("data.path", "data.dataset") else key
+            argument = "data" if key in ("data.path", "data.dataset", "data.validation") else key
             raise InputError(
                 f"{key} was a Python object, which a run folder does not store. "
                 f'Use the Python API, and pass it again with set={{"{argument}": ...}}.'

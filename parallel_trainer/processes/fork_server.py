@@ -26,6 +26,7 @@ import torch.multiprocessing
 
 from parallel_trainer.environment import die_with_parent
 from parallel_trainer.errors import TrainingError
+from parallel_trainer.processes.breakpoints import refuse_breakpoints
 from parallel_trainer.processes.channel import Channel
 
 _FORK = torch.multiprocessing.get_context("fork")
@@ -141,6 +142,7 @@ class ForkServer:
 
     def _run(self, target: Target, channel: socket.socket, inherited: list[socket.socket]) -> None:
         die_with_parent()
+        refuse_breakpoints()
         for other in inherited:
             other.close()
         with suppress(ConnectionError):  # the owner has gone

@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn, TypeVar
@@ -40,6 +41,7 @@ def _answer(function: Callable[[], object], connection: socket.socket) -> NoRetu
         die_with_parent()
         for descriptor in (0, 1, 2):
             os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+        sys.breakpointhook = lambda *args, **kwargs: None
         result = function()
     finally:
         with suppress(Exception):

@@ -25,6 +25,7 @@ from parallel_trainer import errors, user_code
 from parallel_trainer.environment import coordinator_environment, die_with_parent
 from parallel_trainer.errors import InputError, Stopped, TrainerError, TrainingError
 from parallel_trainer.interface.events import Emit
+from parallel_trainer.processes.breakpoints import refuse_breakpoints
 from parallel_trainer.processes.channel import Channel
 from parallel_trainer.processes.signals import STOP_SIGNALS, exit_immediately
 
@@ -110,6 +111,7 @@ def call_in_process(operation: Operation[Result], arguments: tuple[Any, ...], em
 
 def serve() -> None:
     die_with_parent()
+    refuse_breakpoints()
     for number in STOP_SIGNALS:
         signal.signal(number, exit_immediately)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]

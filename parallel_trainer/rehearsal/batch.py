@@ -28,6 +28,9 @@ class SampleBatch:
     whole: Shard
     shards: list[Shard]
 
+    def in_phase(self, phase: int) -> "SampleBatch":
+        return SampleBatch(self.whole._replace(phase=phase), [shard._replace(phase=phase) for shard in self.shards])
+
     def for_evaluation(self) -> "SampleBatch":
         """Return the same rows to be scored, whole and in two halves."""
         whole = Shard(Subset.HELD_OUT, 1, 0, 0, 1, self.whole.rows)
@@ -39,7 +42,7 @@ class _OneSeedPerBatch(Fold):
     """A draw that is made once for each call, such as the choice of a branch, falls alike in all shards."""
 
     def seed(self, purpose: Purpose, *indices: int) -> int:
-        return super().seed(purpose, *(indices[:2] if purpose == Purpose.TRAINING else indices))
+        return super().seed(purpose, *(indices[:2] if purpose in (Purpose.TRAINING, Purpose.PHASE) else indices))
 
 
 def rehearsal_fold(fold: Fold) -> Fold:

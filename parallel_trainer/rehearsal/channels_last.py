@@ -10,13 +10,14 @@ import torch
 
 from parallel_trainer.parts.loader import takes
 from parallel_trainer.processes.forked_call import call_in_fork
+from parallel_trainer.rehearsal.passes import whole_pass
 from parallel_trainer.seeds import Purpose
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.model import onednn_guard
 from parallel_trainer.training.model.calls import pick, step_through
 from parallel_trainer.training.model.edits import convolutions
-from parallel_trainer.training.protocol import Subset
-from parallel_trainer.training.shard.forward import forward
+from parallel_trainer.training.protocol import Shard, Subset
+from parallel_trainer.training.shard.forward import Given
 
 
 class Verdict(Enum):
@@ -28,8 +29,8 @@ class Verdict(Enum):
 def try_channels_last(fold: Fold) -> Verdict:
     """Take two rows forward and backward, with the model's 2-D convolutions channels last."""
     shapes, part = fold.trial.source.description.input_shapes, fold.config.model
-    steps_weights = fold.trial.constraint or fold.trial.optimizer  # other code that may call .view on a weight
-    if steps_weights or all(len(shape) < 2 for shape in shapes):
+    # Such code may call .view on a weight.
+    if fold.trial.runs_code_on_weights or all(len(shape) < 2 for shape in shapes):
         return Verdict.NOT_USABLE
     if part.is_built_in:
         layers = convolutions(fold.build_model()) if part.name in ("cnn", "resnet") else []
@@ -56,7 +57,9 @@ def _try_two_rows(fold: Fold) -> Verdict:
             output = step_through(config, model, frames, None, carries=takes(model.forward, "state"))[0]
             results = [pick(output, config.model.output, "model.output").sum()]
         else:
-            results = [term.total for term in forward(trial, model, pair, len(rows), None, subset).terms]
+            given, shard = Given(*pair, None, len(rows)), Shard(subset, 1, 0, 0, 1, rows)
+            passes = [whole_pass(fold, model, given, shard._replace(phase=at)) for at in range(len(trial.losses))]
+            results = [term.total for done in passes for term in done.terms]
     guard = onednn_guard.install()
     before = guard.diverted_calls
     torch.autograd.backward([result for result in results if result.requires_grad])

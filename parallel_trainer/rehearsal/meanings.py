@@ -54,10 +54,16 @@ def watched_step(plain: PlainModel, shard: Shard, findings: Findings) -> Step:
     _check_task(trial, flow.calls, step.output, findings)
     _check_model(flow, findings)
     if shard.subset != Subset.TRAINING:
-        findings.returns = _returns(flow, step.output)
-        find_class_axis(trial, step.output, targets[-1], findings)
+        is_raw = trial.may_give_embeddings and not trial.metrics and not _fits_the_classes(trial, step.output)
+        findings.returns = "raw" if is_raw else _returns(flow, step.output)
+        find_class_axis(trial, plain.module, step.output, targets[-1], findings)
         _check_metrics(plain, step.output, targets[-1], len(shard.rows), findings)
     return step
+
+
+def _fits_the_classes(trial: Trial, output: Any) -> bool:
+    width = trial.source.description.targets.outputs
+    return isinstance(output, Tensor) and (width in output.shape[1:] or (width == 2 and output[0].numel() == 1))
 
 
 def _returns(flow: DataFlow, output: Any) -> str | None:
@@ -113,7 +119,7 @@ def _check_class_indices(trial: Trial, calls: list[Call], findings: Findings) ->
     targets, data = trial.source.description.targets, trial.config.data
     if targets.task != "classification" or targets.shape or (trial.config.loss and trial.config.loss.name == "dice"):
         return
-    if not calls or any(map(_takes_classes, calls)):
+    if not calls or any(map(_takes_classes, calls)) or _only_compares(calls):
         return
     is_declared = "encode_labels" in data.model_fields_set
     if targets.has_labels and isinstance(trial.source, ArraySource) and not is_declared:
@@ -148,18 +154,25 @@ def _check_task(trial: Trial, calls: list[Call], output: Any, findings: Findings
             )
     elif targets.classes and not targets.shape and isinstance(output, Tensor) and output.ndim == 2:
         width, classes = output.shape[1], len(targets.classes)
-        is_embedding = calls and width > classes and not any(map(_takes_classes, calls))
+        is_embedding = calls and width > classes and (trial.new_loss or not any(map(_takes_classes, calls)))
+        if trial.config.model.returns == "raw" or (trial.may_give_embeddings and not trial.metrics):
+            return
         if (width < classes and (width, classes) != (1, 2)) or is_embedding:
             findings.warn(
                 f"The model gives {counted(width, 'output')} for {classes} classes, so the labels and probabilities "
-                "that are made of them are wrong. If they are ordinal logits or an embedding, set data.task to "
-                "regression, and metrics to your own or to []: predictions are then the outputs as they are."
+                "that are made of them are wrong. If they are ordinal logits or an embedding, set model.returns "
+                "to raw, and metrics to your own or to []: predictions are then the outputs as they are."
             )
 
 
 def _takes_classes(call: Call) -> bool:
     is_index = call.name == "__getitem__" and any(lineage.kind == Kind.TARGET for _, lineage in call.arguments[1:])
     return is_index or call.name in _TAKE_CLASSES | _TAKE_INDICES
+
+
+def _only_compares(calls: list[Call]) -> bool:
+    """As a contrastive loss does, to which labels and their indices are all one."""
+    return any(call.name in ("eq", "ne", "__eq__", "__ne__") and len(call.arguments) == 2 for call in calls)
 
 
 def _regresses(call: Call) -> bool:

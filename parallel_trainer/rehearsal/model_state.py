@@ -7,11 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from parallel_trainer import private_api
+from parallel_trainer.objectives.conventions import module_of
 from parallel_trainer.parts.object_digest import is_installed, object_digest
 from parallel_trainer.rehearsal.findings import Findings
 from parallel_trainer.rehearsal.passes import PlainModel, Step
 from parallel_trainer.text import listing
+from parallel_trainer.training.model.freezing import frozen_note
 from parallel_trainer.training.model.layer_rules import by_parameter
+from parallel_trainer.training.model.own_loss import loss_modules, losses_of
 from parallel_trainer.training.model.saved_state import is_dense
 from parallel_trainer.training.trial import Trial
 
@@ -20,10 +23,13 @@ _WIDE = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
 def check_as_built(trial: Trial, model: nn.Module, findings: Findings) -> None:
-    if callable(getattr(model, "training_step", None)):
+    if note := frozen_note(trial, model):
+        findings.notes.append(note)
+    if callable(getattr(model, "training_step", None)) and not trial.config.has_own_steps:
         findings.warn(
             f"{type(model).__name__} has a training_step, which is not called, and neither is configure_optimizers or "
-            "any other hook. Only its forward runs, with the config's loss and optimizer: set these to match."
+            "any other hook. Only its forward runs, with the config's loss and optimizer. To train it by its "
+            "own steps, set model.lightning to true."
         )
     parameters = dict(model.named_parameters())
     wide = {name: one for name, one in (parameters | dict(model.named_buffers())).items() if one.dtype in _WIDE}
@@ -69,15 +75,16 @@ def check_buffers(plain: PlainModel, step: Step, findings: Findings) -> None:
         )
 
 
-def loss_buffers(trial: Trial) -> dict[str, str]:
-    named = trial.loss_module.named_buffers() if trial.loss_module else ()
-    return {name: object_digest(buffer) for name, buffer in named}
+def loss_buffers(trial: Trial, model: nn.Module) -> dict[str, str]:
+    return {name: object_digest(one) for loss in loss_modules(trial, model) for name, one in loss.named_buffers()}
 
 
 def attributes(trial: Trial, model: nn.Module) -> dict[str, str]:
     """Return digests of the numbers and tensors that the user's classes keep outside parameters and buffers."""
     owners: dict[str, Any] = dict(model.named_modules(prefix="model"))
-    owners |= trial.loss_module.named_modules(prefix="loss") if trial.loss_module else {"loss": trial.loss}
+    for at, loss in enumerate(losses_of(trial, model)):
+        key = f"phases.{at}.loss" if trial.config.phases else "loss"
+        owners |= module.named_modules(prefix=key) if (module := module_of(loss)) else {key: loss}
     return {f"{prefix}.{name}": digest for prefix, owner in owners.items() for name, digest in _own_state(owner)}
 
 

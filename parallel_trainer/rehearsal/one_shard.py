@@ -2,6 +2,8 @@
 
 import torch
 
+from parallel_trainer.config.built_in import LOGGED
+from parallel_trainer.objectives.terms import Totals
 from parallel_trainer.rehearsal import model_state
 from parallel_trainer.rehearsal.findings import Findings
 from parallel_trainer.rehearsal.passes import (
@@ -50,10 +52,10 @@ def _repeatable_step(engine: EngineModel, shard: Shard, findings: Findings) -> S
     steps, buffers, attributes = [], [], []
     for _ in range(2):
         steps.append(engine.step([shard]))
-        buffers.append(model_state.loss_buffers(trial))
+        buffers.append(model_state.loss_buffers(trial, engine.module))
         attributes.append(model_state.attributes(trial, engine.module))
     first, second = steps
-    repeats = first.totals == second.totals and all(
+    repeats = _trained(first.totals) == _trained(second.totals) and all(
         torch.equal(gradient, second.gradients.get(name, gradient)) for name, gradient in first.gradients.items()
     )
     own_buffers, state = model_state.changed(*buffers), model_state.changed(*attributes)
@@ -72,6 +74,10 @@ def _repeatable_step(engine: EngineModel, shard: Shard, findings: Findings) -> S
             "without a seed, or for state that outlives a call. verify finds the part that has it."
         )
     return first if repeats else None
+
+
+def _trained(totals: Totals) -> Totals:
+    return {name: total for name, total in totals.items() if not name.startswith(LOGGED)}
 
 
 def _check_skipped_updates(plain: PlainModel, engine: EngineModel, step: Step, findings: Findings) -> None:

@@ -10,18 +10,21 @@ import torch
 from torch import Tensor, nn
 
 from parallel_trainer import private_api
+from parallel_trainer.config.built_in import LOGGED
 from parallel_trainer.engine.devices import flatten
-from parallel_trainer.objectives.terms import Totals, totals_of
+from parallel_trainer.objectives.terms import Totals, is_finite, totals_of
 from parallel_trainer.seeds import Purpose
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.model.flat_model import private_memory
-from parallel_trainer.training.model.layer_rules import by_parameter
+from parallel_trainer.training.model.layer_rules import by_parameter, phase_parameters
+from parallel_trainer.training.model.own_loss import loss_modules
 from parallel_trainer.training.model.saved_state import cast, is_dense
-from parallel_trainer.training.protocol import Clock, Shard, Subset
-from parallel_trainer.training.reduction.gradient_sum import Vectors, mean_gradient
+from parallel_trainer.training.protocol import Clock, Round, Shard, Subset
+from parallel_trainer.training.reduction.gradient_sum import GradientSum, Vectors, mean_gradient
 from parallel_trainer.training.shard.bptt import reader_for, unroll
-from parallel_trainer.training.shard.forward import Pass, forward
+from parallel_trainer.training.shard.forward import Given, Pass, score, shard_pass
 from parallel_trainer.training.shard.runner import ShardRunner, set_epoch_hooks
+from parallel_trainer.training.whole_batch.loss import batch_gradients
 
 _LOSS_TOLERANCE = 1e-4
 _TENSOR_TOLERANCE = 1e-2  # rounding alone can flip a ReLU, which moves a gradient by more than it moves the loss
@@ -37,8 +40,8 @@ class Step(NamedTuple):
 
     @property
     def is_finite(self) -> bool:
-        sums = [total for total, _ in self.totals.values()] + [abs(one.sum().item()) for one in self.gradients.values()]
-        return all(map(math.isfinite, sums))
+        sums = [abs(one.sum().item()) for one in self.gradients.values()]
+        return is_finite(self.totals) and all(map(math.isfinite, sums))
 
 
 class PlainModel:
@@ -46,8 +49,8 @@ class PlainModel:
 
     def __init__(self, fold: Fold, module: nn.Module, device: str | None) -> None:
         self.fold, self.module, self._device = fold, module.to(device or "cpu"), torch.device(device or "cpu")
-        if fold.trial.loss_module is not None:
-            fold.trial.loss_module.to(self._device)
+        for loss in loss_modules(fold.trial, module):
+            loss.to(self._device)
         self.inner_backward = False  # whether a forward pass has left gradients on the parameters
         cast(module, fold.trial.dtype)
         for parameter, first_epoch in by_parameter(fold.config, module, "train_from_epoch").items():
@@ -73,7 +76,10 @@ class PlainModel:
             terms = [term for done in passes for term in done.terms if term.weight]
             totals = totals_of(terms)
             if means := [term.total / totals[term.name][1] for term in terms if term.total.requires_grad]:
-                torch.autograd.backward(means)
+                phases = phase_parameters(self.fold.config, self.module)
+                trained = [one for one in phases[shard.phase] if one.requires_grad] if phases else None
+                if trained != []:
+                    torch.autograd.backward(means, inputs=trained)
         gradients = {name: p.grad.to_dense() for name, p in self.module.named_parameters() if p.grad is not None}
         return Step(totals, gradients, _copied_buffers(self.module), passes[-1].output)
 
@@ -100,7 +106,7 @@ class PlainModel:
             return list(unroll(trial, self.module, shard, read, nullcontext))
         own = trial.row_weights(shard.subset, shard.rows)
         weights = None if own is None else torch.tensor(own, dtype=trial.dtype, device=self._device)
-        return [forward(trial, self.module, read(shard), len(shard.rows), weights, shard.subset)]
+        return [whole_pass(fold, self.module, Given(*read(shard), weights, len(shard.rows)), shard)]
 
 
 class EngineModel:
@@ -114,7 +120,12 @@ class EngineModel:
 
     def step(self, shards: Sequence[Shard]) -> Step:
         flat_model, layout, buffers = self.flat_model, self.flat_model.layout, self.flat_model.buffers
-        batch, initial = self._runner().sums(shards)[0][1], buffers.memory.clone()
+        runner, initial = self._runner(), buffers.memory.clone()
+
+        def compute(round_: Round, upcoming: Round) -> list[GradientSum]:
+            return [node for _, node in runner.sums(round_[0])]
+
+        (batch,) = batch_gradients(self.fold, flat_model, compute, [list(shards)], [])
         gradients = {}
         if mean := mean_gradient(batch, layout):
             named = enumerate(zip(layout.names, mean.vector.views, strict=True))
@@ -131,9 +142,19 @@ class EngineModel:
         return ShardRunner(self.fold, self.flat_model, vectors, lambda shard: None, Clock())
 
 
+def whole_pass(fold: Fold, model: nn.Module, given: Given, shard: Shard) -> Pass:
+    """Take a shard as if it were a whole batch."""
+    done = shard_pass(fold, model, given, shard)
+    if not fold.config.joins_shards:
+        return done
+    terms = score(fold.trial, model, done.output, given.target, given.rows, given.weights, shard.subset)
+    return done._replace(terms=terms)
+
+
 def differing_terms(ours: Totals, theirs: Totals) -> list[str]:
     close = functools.partial(math.isclose, rel_tol=_LOSS_TOLERANCE, abs_tol=_LOSS_TOLERANCE / 100)
-    return [name for name in ours if name in theirs and not close(mean_of(ours, name), mean_of(theirs, name))]
+    shared = [name for name in ours if name in theirs and not name.startswith(LOGGED)]
+    return [name for name in shared if not close(mean_of(ours, name), mean_of(theirs, name))]
 
 
 def mean_of(totals: Totals, name: str) -> float:

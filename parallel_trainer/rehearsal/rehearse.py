@@ -19,6 +19,7 @@ from parallel_trainer.rehearsal.findings import Findings
 from parallel_trainer.rehearsal.meanings import watched_step
 from parallel_trainer.rehearsal.noise import silence_layers
 from parallel_trainer.rehearsal.one_shard import check_one_shard
+from parallel_trainer.rehearsal.own_steps import check_own_steps
 from parallel_trainer.rehearsal.passes import EngineModel, PlainModel
 from parallel_trainer.rehearsal.sharding import check_evaluation_shards, check_training_shards
 from parallel_trainer.text import counted
@@ -40,7 +41,8 @@ class _FailsAnyway(Exception):
 
 def needs_rehearsal(trial: Trial) -> bool:
     """The built-in parts are compared with PyTorch by the tests."""
-    parts = [part for key, part in trial.config.parts() if key.startswith(("model", "loss", "metrics", "data"))]
+    keys = ("model", "loss", "phases", "metrics", "data")
+    parts = [part for key, part in trial.config.parts() if key.startswith(keys)]
     return bool(trial.config.model.frozen) or not all(part.is_built_in for part in parts)
 
 
@@ -96,22 +98,26 @@ def _compare(fold: Fold, findings: Findings, device: str | None, *, is_cut_down:
     is_compiled = _run_uncompiled(model, findings)
     model_state.check_as_built(fold.trial, model, findings)
     plain, batch = PlainModel(fold, model, device), sample_batch(fold, _size(fold, model) if is_cut_down else None)
-    shard = batch.shards[0]._replace(shards_in_batch=1)
+    batches = [batch.in_phase(phase) for phase in range(len(fold.config.phases) or 1)]
+    shards = [own.shards[0]._replace(shards_in_batch=1) for own in batches]
     try:
-        expected = watched_step(plain, shard, findings)
+        expected = [watched_step(plain, shard, findings) for shard in shards]
     except Exception as error:
         raise _FailsAnyway from error
-    model_state.check_buffers(plain, expected, findings)
+    model_state.check_buffers(plain, expected[0], findings)
     scored = batch.for_evaluation()
-    watched_step(plain, scored.whole._replace(rows=scored.whole.rows[: _SMALL_MODEL[1]]), findings)
+    evaluated = watched_step(plain, scored.whole._replace(rows=scored.whole.rows[: _SMALL_MODEL[1]]), findings)
+    check_own_steps(plain, expected, evaluated, findings)
     if findings.refusal or has_manual_backward(fold.trial):
         return
-    if not expected.is_finite:
+    if not all(step.is_finite for step in expected):
         raise FloatingPointError("the loss or a gradient is not finite")
     engine = EngineModel(fold, fold.build_model(), device)
-    if not check_one_shard(plain, expected, engine, shard, findings):
+    if not all(
+        check_one_shard(plain, own, engine, shard, findings) for own, shard in zip(expected, shards, strict=True)
+    ):
         return
-    _compare_shards(plain, engine, batch, findings, without_transform=is_cut_down)
+    _compare_shards(plain, engine, batches, findings, without_transform=is_cut_down)
     if not findings.warnings:
         findings.notes.append(
             f"Rehearsal: {counted(batch.whole.rows, 'row')} in {counted(batch.shards, 'shard')} give plain PyTorch's "
@@ -120,18 +126,19 @@ def _compare(fold: Fold, findings: Findings, device: str | None, *, is_cut_down:
 
 
 def _compare_shards(
-    plain: PlainModel, engine: EngineModel, batch: SampleBatch, findings: Findings, *, without_transform: bool
+    plain: PlainModel, engine: EngineModel, batches: list[SampleBatch], findings: Findings, *, without_transform: bool
 ) -> None:
     fold = plain.fold
     if without_transform:  # it is meant to see one shard at a time
         plain.fold = engine.fold = replace(fold, trial=replace(fold.trial, transform=None))
     for module in (plain.module, engine.module):
         silence_layers(module)
-    if len(batch.shards) > 1:
-        check_training_shards(plain, engine, batch, findings)
+    for batch in batches:
+        if len(batch.shards) > 1:
+            check_training_shards(plain, engine, batch, findings)
     is_cut = max(len(fold.rows.held_out), len(fold.rows.inner)) > fold.config.evaluation.shard_size
-    if is_cut and len(batch.whole.rows) > 1 and not fold.config.is_streaming:
-        check_evaluation_shards(plain, batch.for_evaluation(), findings)
+    if is_cut and len(batches[0].whole.rows) > 1 and not fold.config.is_streaming:
+        check_evaluation_shards(plain, batches[0].for_evaluation(), findings)
 
 
 def _run_uncompiled(model: nn.Module, findings: Findings) -> bool:

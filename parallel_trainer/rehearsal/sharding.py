@@ -35,6 +35,7 @@ _UNEVEN_WEIGHT = (
     "the trainer passes over such a shard. If it counts pairs of rows, each row meets only its own shard."
 )
 _COUPLED = "If it couples rows, as in-batch negatives do, each row meets only its own shard."
+_WHOLE_BATCH = "Set loss.whole_batch to true, and it sees them all."
 _MIXED = "A row's output depends on the other rows, and it meets only those of its own shard."
 _ONE_SHARD = (
     "Set train.shard_size to train.batch_size to avoid that, and feed the workers with train.batches_per_round."
@@ -58,12 +59,11 @@ def check_training_shards(plain: PlainModel, engine: EngineModel, batch: SampleB
         parts = [plain.step(shard) for shard in batch.shards]
     if terms:
         values = f"{mean_of(sharded.totals, terms[0]):.5g} in shards, and {mean_of(whole.totals, terms[0]):.5g} unsplit"
-        findings.warn(
-            f'Sharding changes "{terms[0]}": a batch gives {values}. {_cause(whole, parts, terms[0], _ONE_SHARD)}'
-        )
+        cause = _cause(plain, whole, parts, terms[0], _ONE_SHARD)
+        findings.warn(f'Sharding changes "{terms[0]}": a batch gives {values}. {cause}')
     elif gradients:
         findings.warn(
-            f"Sharding changes the gradient of {listing(gradients)}. {_cause(whole, parts, None, _ONE_SHARD)}"
+            f"Sharding changes the gradient of {listing(gradients)}. {_cause(plain, whole, parts, None, _ONE_SHARD)}"
         )
     if buffers:
         warn_of_first_shard(buffers, findings)
@@ -83,14 +83,14 @@ def check_evaluation_shards(plain: PlainModel, batch: SampleBatch, findings: Fin
         totals: Totals = {}
         for part in parts:
             add_totals(totals, part.totals)
-        terms = differing_terms(whole.totals, totals)
+        terms = [] if plain.fold.config.joins_shards else differing_terms(whole.totals, totals)
         if not whole.is_finite or not (terms or _mixes_rows(whole, parts)):
             return
         if _differ(whole, plain.step(batch.whole._replace(batch=1))):
             findings.could_not_check(_RANDOM)
             return
     changed = f'"{terms[0]}"' if terms else "outputs"
-    cause = _cause(whole, parts, terms[0] if terms else None, _ONE_EVALUATION_SHARD)
+    cause = _cause(plain, whole, parts, terms[0] if terms else None, _ONE_EVALUATION_SHARD)
     findings.warn(f"evaluation.shard_size changes the held-out {changed}. {cause}")
 
 
@@ -105,15 +105,18 @@ def _mixes_rows(whole: Step, parts: Sequence[Step]) -> bool:
     return len({one.shape[1:] for one in outputs}) == 1 and not are_close(whole.output, torch.cat(outputs))
 
 
-def _cause(whole: Step, parts: Sequence[Step], term: str | None, cure: str) -> str:
-    if _mixes_rows(whole, parts):
+def _cause(plain: PlainModel, whole: Step, parts: Sequence[Step], term: str | None, cure: str) -> str:
+    config = plain.fold.config
+    if _mixes_rows(whole, parts) or config.joins_shards:
         return f"{_MIXED} {cure}"
+    if config.loss and config.loss.name != "model" and not config.sequences:
+        cure = _WHOLE_BATCH
     causes = [_WEIGHTED_MEAN, f"{_COUPLED} {cure}"]
     if term is None or not (means := [mean_of(part.totals, term) for part in parts if term in part.totals]):
         return " ".join(causes)
     weights = [part.totals[term][1] for part in parts if term in part.totals]
     if not math.isclose(sum(weights), whole.totals[term][1], rel_tol=1e-3):
-        return _UNEVEN_WEIGHT
+        return f"{_UNEVEN_WEIGHT} {cure}"
     mean = mean_of(whole.totals, term)
     if math.isclose(mean, sum(means), rel_tol=1e-3):
         return _SUMMED

@@ -3,7 +3,7 @@
 import errno
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -81,3 +81,16 @@ def unreadable(path: Path, error: Exception) -> InputError:
     if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
         return InputError(f"Cannot read {path}: {cause}. {_CURES[error.errno]}.")
     return InputError(f"Cannot read {path}: {cause}. Restore it from a copy, or train again with --fresh.")
+
+
+def as_lines(values: Iterable[Any]) -> str:
+    return "".join(json.dumps(value) + "\n" for value in values)
+
+
+def whole_lines(path: Path) -> list[Any]:
+    """Read a file of JSON lines, as far as they are whole: a crash may have cut the last one short."""
+    lines = []
+    with suppress(FileNotFoundError, ValueError):
+        for line in path.read_bytes().splitlines():
+            lines.append(json.loads(line))
+    return lines

@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from parallel_trainer.interface.results import HistoryLine
-from parallel_trainer.storage.atomic import storing, unreadable
+from parallel_trainer.storage.atomic import as_lines, storing, unreadable
 from parallel_trainer.storage.tensor_files import write_tensors
 from parallel_trainer.training.fingerprint import hash_tensors
 from parallel_trainer.training.model.saved_state import from_stored
@@ -75,7 +75,12 @@ class Checkpoints:
 
 def epoch_reached(progress: Mapping[str, Any]) -> int:
     """Return the latest epoch that a saved fold has begun."""
-    return max([progress["epoch"] + bool(progress["batch"]), *(line["epoch"] for line in progress["history"])])
+    return max(
+        [
+            progress["epoch"] + bool(progress["batch"] or progress.get("phase")),
+            *(line["epoch"] for line in progress["history"]),
+        ]
+    )
 
 
 class _OlderHistory:
@@ -86,7 +91,7 @@ class _OlderHistory:
         self.count, self._size, self._digest = 0, 0, xxhash.xxh3_128()
 
     def append(self, lines: list[HistoryLine]) -> tuple[int, str]:
-        if content := "".join(json.dumps(line) + "\n" for line in lines).encode():
+        if content := as_lines(lines).encode():
             with storing(self.path), self.path.open("ab") as file:
                 file.truncate(self._size)  # of lines whose checkpoint was never written, or is damaged
                 file.write(content)

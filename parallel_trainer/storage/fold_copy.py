@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from parallel_trainer.interface.results import Figures, HistoryLine
-from parallel_trainer.storage.atomic import storing, write_json, writing
+from parallel_trainer.interface.results import Figures, HistoryLine, StepLine
+from parallel_trainer.storage.atomic import as_lines, storing, write_json, write_text, writing
 from parallel_trainer.storage.checkpoint import Checkpoints, Saved
 from parallel_trainer.storage.fold_folder import FoldFolder, Reuse
 
@@ -40,12 +40,19 @@ class FoldCopy:
     history: list[HistoryLine]
     result: dict[str, Any] | None
     checkpoint: Saved | None
+    steps: list[StepLine]
+    frozen: Path | None  # the run's file of frozen weights, if the others name one
 
     def write(self, folder: FoldFolder) -> None:
         """The checkpoint comes last: a fold that has none is copied again after a crash."""
-        for path, name in self.files:
-            with path.open("rb") as original, writing(folder.path / name) as copy:
+        places = {path: folder.path / name for path, name in self.files}
+        if self.frozen and not (place := folder.path.parents[1] / self.frozen.parent.name / self.frozen.name).exists():
+            places[self.frozen] = place
+        for path, place in places.items():
+            with path.open("rb") as original, writing(place) as copy:
                 shutil.copyfileobj(original, copy)
+        if self.steps:
+            write_text(folder.steps_file, as_lines(self.steps))
         folder.write_history(self.history)
         write_json(folder.reuse_file, Reuse(run=str(self.run), result=self.result))
         if self.checkpoint is not None:
@@ -56,7 +63,7 @@ def discard_copy(folder: FoldFolder) -> None:
     """Leave a fold as if it had never begun. Where it came from is forgotten last."""
     with storing(folder.path):
         folder.result_file.unlink(missing_ok=True)
-        for path in [*Checkpoints(folder.path).files(), *folder.result_parts, folder.history_file]:
+        for path in [*Checkpoints(folder.path).files(), *folder.result_parts, folder.history_file, folder.steps_file]:
             path.unlink(missing_ok=True)
         for epoch in folder.snapshot_epochs():
             folder.snapshot(epoch).unlink()

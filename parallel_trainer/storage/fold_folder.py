@@ -3,19 +3,18 @@
 import json
 import os
 import socket
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypedDict
 
 from filelock import Timeout
-from torch import Tensor
 
 from parallel_trainer.errors import InputError
 from parallel_trainer.interface.results import HistoryLine
 from parallel_trainer.locks import file_lock, is_locked
-from parallel_trainer.storage.atomic import read_json, storing, unreadable, write_text
-from parallel_trainer.storage.tensor_files import write_tensors
+from parallel_trainer.storage.atomic import as_lines, read_json, storing, unreadable, whole_lines, write_text
+from parallel_trainer.storage.weight_files import Weights, write_weights
 
 # A process that was just killed may hold the lock for a moment longer.
 _LOCK_TIMEOUT_SECONDS = 1.0
@@ -44,6 +43,7 @@ class FoldFolder:
         self.test_predictions = path / "test-predictions.h5"
         self.preprocessing = path / "preprocessing.json"
         self.history_file = path / "history.jsonl"
+        self.steps_file = path / "steps.jsonl"
 
     @property
     def result_parts(self) -> list[Path]:
@@ -109,15 +109,10 @@ class FoldFolder:
         return sorted(int(name) for name in names if name.isdecimal())
 
     def history(self) -> list[HistoryLine]:
-        """Return the lines that are whole: a crash may have cut the last one short."""
-        lines = []
-        with suppress(FileNotFoundError, ValueError):
-            for line in self.history_file.read_bytes().splitlines():
-                lines.append(json.loads(line))
-        return lines
+        return whole_lines(self.history_file)
 
     def write_history(self, lines: Iterable[HistoryLine]) -> None:
-        write_text(self.history_file, "".join(json.dumps(line) + "\n" for line in lines))
+        write_text(self.history_file, as_lines(lines))
 
     def append_history(self, line: HistoryLine) -> None:
         # Not synced: the checkpoint holds the history too, and a resume writes this file again from it.
@@ -127,10 +122,10 @@ class FoldFolder:
     def snapshot(self, epoch: int) -> Path:
         return self.path / "snapshots" / f"epoch-{epoch:04d}.safetensors"
 
-    def write_snapshot(self, weights: Mapping[str, Tensor], history: list[HistoryLine]) -> None:
+    def write_snapshot(self, weights: Weights, history: list[HistoryLine]) -> None:
         """Save the last epoch's weights, with these lines of the history as the file's metadata."""
         scores = [{key: value for key, value in line.items() if key != "seconds"} for line in history]
-        write_tensors(self.snapshot(history[-1]["epoch"]), weights, {"history": json.dumps(scores)})
+        write_weights(self.snapshot(history[-1]["epoch"]), weights, {"history": json.dumps(scores)})
 
     def prune_snapshots(self, epoch: int, keep_last: int | None) -> None:
         """Delete the oldest, and those past `epoch`, which a regime has rolled back."""

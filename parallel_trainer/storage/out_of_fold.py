@@ -14,7 +14,7 @@ from parallel_trainer.data.arrays import row_blocks
 from parallel_trainer.data.targets import Targets
 from parallel_trainer.interface.results import FoldResult
 from parallel_trainer.nested import leaves, map_leaves
-from parallel_trainer.objectives.estimates import classes_first, estimates, labelled
+from parallel_trainer.objectives.estimates import classes_first, estimates, labelled, read_as
 from parallel_trainer.storage.array_files import read_arrays, write_arrays
 from parallel_trainer.storage.atomic import storing
 from parallel_trainer.storage.csv_file import write_csv
@@ -84,9 +84,10 @@ def _write(
 def _labelled(outputs: np.ndarray, targets: Targets, model: Model, scratch: Path) -> dict[str, Any]:
     """Work in blocks. Maps that are too large for memory get no probabilities, which would triple the file."""
     spool, texts, piece = Spool(scratch), [], {}
+    task = read_as(targets.task, model.returns)
     for rows in row_blocks(outputs):
-        values = estimates(classes_first(outputs[rows], model.class_axis), targets.task, model.returns)
-        piece = labelled(values, targets.task, targets.classes, targets.shape)
+        values = estimates(classes_first(outputs[rows], model.class_axis), task, model.returns)
+        piece = labelled(values, task, targets.classes, targets.shape)
         if piece["predictions"].dtype.kind == "U":
             texts.append(piece.pop("predictions"))
         if outputs.ndim > 2 and outputs.nbytes > _MOST_BYTES:

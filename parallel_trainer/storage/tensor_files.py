@@ -39,6 +39,15 @@ def write_tensors(
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
     try:
-        return from_stored(safetensors.torch.load(path.read_bytes()))
+        return from_bytes(path.read_bytes())
     except (OSError, SafetensorError) as error:
         raise unreadable(path, error) from None
+
+
+def as_bytes(tensors: Mapping[str, Tensor]) -> bytes:
+    copies = {name: one.cpu().clone(memory_format=torch.contiguous_format) for name, one in tensors.items()}
+    return safetensors.torch.save(to_storable(copies))
+
+
+def from_bytes(content: bytes) -> dict[str, Tensor]:
+    return from_stored(safetensors.torch.load(content))

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from parallel_trainer.errors import missing_extra
-from parallel_trainer.interface.results import HistoryLine
+from parallel_trainer.interface.results import HistoryLine, StepLine
 
 
 def check_installed() -> None:
@@ -15,15 +15,16 @@ def check_installed() -> None:
 
 
 class TensorBoard:
-    """Starts again from `history`, so that epochs which a crash made repeat appear once."""
+    """Starts again from `history` and `steps`, so that lines which a crash made repeat appear once."""
 
-    def __init__(self, folder: Path, history: Iterable[HistoryLine]) -> None:
+    def __init__(self, folder: Path, history: Iterable[HistoryLine], steps: Iterable[StepLine]) -> None:
         from tensorboardX import SummaryWriter
 
         shutil.rmtree(folder, ignore_errors=True)
         self._writer = SummaryWriter(str(folder), flush_secs=10)
         for line in history:
             self.add(line)
+        self.add_steps(steps)
 
     def add(self, line: HistoryLine) -> None:
         self._writer.add_scalar("lr", line["lr"], line["epoch"])
@@ -31,6 +32,12 @@ class TensorBoard:
             for name, value in (line[group] or {}).items():
                 if value is not None:
                     self._writer.add_scalar(f"{group}/{name}", value, line["epoch"])
+
+    def add_steps(self, lines: Iterable[StepLine]) -> None:
+        for line in lines:
+            for name, value in line.items():
+                if value is not None and name not in ("step", "epoch"):
+                    self._writer.add_scalar(f"steps/{name}", value, line["step"])
 
     def close(self) -> None:
         self._writer.close()

@@ -17,6 +17,7 @@ from parallel_trainer.interface.events import (
     Notice,
     Paused,
     Planned,
+    WithModel,
     describe,
     format_figure,
     name_fold,
@@ -67,6 +68,8 @@ class Display:
             self._print(describe(message), "yellow" if message.warning else "")
         elif isinstance(message, Paused):
             self._end_fold((message.trial, message.fold))
+        elif isinstance(message, WithModel):
+            self(message.event)
         elif message.result is None:
             self._end_epoch(message)
         elif message.result.status != "pruned":  # their rung has a line
@@ -120,7 +123,9 @@ class Display:
         self._refresh(self._bars)
 
     def _end_epoch(self, event: Event) -> None:
-        if event.history and (figures := event.history["validation"]):
+        if event.history is None:  # of a step
+            return
+        if figures := event.history["validation"]:
             name = self._plan.figure if self._plan.figure in figures else next(iter(figures))
             self._scores[event.trial, event.label] = f"  validation {name} {format_figure(figures[name])}"
         if self._bars is None and (self._plan.folds == 1 or self._waited(_QUIET_SECONDS)):

@@ -31,8 +31,9 @@ def begin_epoch(fold: Fold, state: FoldState) -> int:
     set_epoch_hooks(fold, flat_model, epoch)
     if progress.announced_epoch != epoch:
         flat_model.buffers.publish(flat_model.buffers.changes())
-        if state.rate_schedule.empties_momentum(epoch):
-            state.optimizer.method.forget_momentum()
+        for phase in state.phases:
+            if phase.schedule.empties_momentum(epoch):
+                phase.optimizer.forget_momentum()
         progress.announced_epoch = epoch
     return epoch
 
@@ -60,7 +61,7 @@ def consider_last_epoch(fold: Fold, state: FoldState, engine: Engine) -> None:
 
 def steers_by_scores(fold: Fold, state: FoldState) -> bool:
     """Whether scores on rows outside the training set decide which model is reported."""
-    return fold.config.chooses_epoch or state.rate_schedule.follows_scores
+    return fold.config.chooses_epoch or any(phase.schedule.follows_scores for phase in state.phases)
 
 
 def _score_validation_rows(fold: Fold, engine: Engine, epoch: int) -> Evaluation | None:
@@ -76,7 +77,9 @@ def _improves(config: Config, value: float, best: float) -> bool:
 
 def end_epoch(fold: Fold, state: FoldState, epoch: int, evaluation: Evaluation | None) -> EpochEnd:
     progress, value = state.progress, evaluation.figures.get(fold.config.evaluation.monitor) if evaluation else None
-    state.rate_schedule.after("epoch", value)
+    trained = loss_figures(progress.totals) | mean_figures(progress.scores)
+    for phase in state.phases:
+        phase.schedule.after("epoch", evaluation.figures if evaluation else None, trained)
     if evaluation is not None:
         _track_best(fold, state, epoch, value)
     with state.reported_weights():
@@ -86,7 +89,7 @@ def end_epoch(fold: Fold, state: FoldState, epoch: int, evaluation: Evaluation |
         "regime": progress.regime + 1,
         "steps": progress.steps,
         "lr": progress.lr,
-        "train": loss_figures(progress.totals) | mean_figures(progress.scores),
+        "train": trained,
         "validation": evaluation.figures if evaluation else None,
         "best": progress.best_epoch == epoch,
         "fingerprint": digest,
@@ -101,7 +104,7 @@ def _track_best(fold: Fold, state: FoldState, epoch: int, value: float | None) -
     config, progress = fold.config, state.progress
     monitor, stopping = config.evaluation.monitor, config.early_stopping
     if value is None:
-        if steers_by_scores(fold, state):
+        if config.chooses_epoch or (steers_by_scores(fold, state) and not config.model.lightning):
             raise TrainingError(
                 f"{monitor} is undefined on this fold's validation rows, so it cannot choose an epoch. "
                 "Set evaluation.monitor to another figure, or use fewer folds."

@@ -3,14 +3,14 @@
 import copy
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from parallel_trainer.config.schema import Config
 from parallel_trainer.data.source import Scalings
@@ -21,9 +21,12 @@ from parallel_trainer.parts.loader import takes
 from parallel_trainer.seeds import Purpose, seed_globals
 from parallel_trainer.text import listing
 from parallel_trainer.training.batches import Batches, evaluation_shards
+from parallel_trainer.training.lightning.trainer import attach_trainer
 from parallel_trainer.training.model import onednn_guard
 from parallel_trainer.training.model.calls import call, step_through
 from parallel_trainer.training.model.edits import edit_model
+from parallel_trainer.training.model.own_loss import adopt_loss
+from parallel_trainer.training.model.saved_state import cast, load_state
 from parallel_trainer.training.model.size_limit import limited_size
 from parallel_trainer.training.protocol import Round, Shard, Subset
 from parallel_trainer.training.trial import Trial
@@ -41,6 +44,7 @@ class Fold:
     scratch: Path | None = None  # where outputs that outgrow memory wait. Default: the system's temporary folder
     output_bytes: dict[int, int] = field(default_factory=dict)  # by subset, of the largest shard evaluated so far
     records: Records = "never"
+    known_batches: int | None = None  # of an epoch, in a worker, which lacks the rows to count them
 
     @property
     def config(self) -> Config:
@@ -56,7 +60,7 @@ class Fold:
 
     @property
     def batches_per_epoch(self) -> int:
-        return self.batches.per_epoch
+        return self.known_batches or self.batches.per_epoch
 
     def rounds(self, epoch: int, first_batch: int = 0, epochs_run: int | None = None) -> Iterator[Round]:
         """Yield an epoch's rounds, from `first_batch` on. An epoch that is run again gets other batches."""
@@ -81,8 +85,24 @@ class Fold:
             raise InputError(f"{part.name} must give an nn.Module, but gave a {type(model).__name__}.", "model")
         if any(map(nn.parameter.is_lazy, itertools.chain(model.parameters(), model.buffers()))):
             self._materialise(model, extra_seed)
+        if self.trial.new_loss is not None:
+            self.seed(Purpose.LOSS_WEIGHTS)
+            adopt_loss(model, self.trial.new_loss().to(self.trial.dtype))
         edit_model(model, self.config, functools.partial(self.seed, Purpose.INITIALISER))
+        if part.lightning:
+            attach_trainer(model, self.config, self.trial.dtype, self.batches_per_epoch)
         return model
+
+    def trained_model(self, weights: Mapping[str, Tensor], epoch: int) -> nn.Module:
+        """Return an ordinary module with these weights, on the CPU and in evaluation mode."""
+        cast(model := self.build_model().cpu(), self.trial.dtype)
+        load_state(model, weights)
+        if callable(set_epoch := getattr(model, "set_epoch", None)):
+            self.seed(Purpose.EPOCH, epoch)
+            with torch.no_grad():
+                set_epoch(epoch)
+            load_state(model, weights)
+        return model.eval()
 
     @property
     def info(self) -> ModelInfo:

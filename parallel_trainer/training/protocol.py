@@ -3,13 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
+from parallel_trainer.errors import TrainingError
 from parallel_trainer.objectives.terms import Totals
 from parallel_trainer.text import listing
 from parallel_trainer.training.reduction.gradient_sum import GradientSum
+
+if TYPE_CHECKING:
+    from parallel_trainer.training.model.flat_model import FlatModel
 
 
 class Subset(IntEnum):
@@ -22,6 +26,13 @@ class Subset(IntEnum):
     UNLABELLED = 4
 
 
+class Joined(NamedTuple):
+    """Marks a shard of a batch whose loss sees the outputs of all shards. Such a shard is sent twice."""
+
+    ticket: int  # the same in both passes, and never again
+    gradients: list[np.ndarray | None] | None = None  # of its outputs. None in the first pass, which asks for those
+
+
 class Shard(NamedTuple):
     subset: int
     epoch: int  # from 1
@@ -31,6 +42,8 @@ class Shard(NamedTuple):
     rows: np.ndarray
     epochs_run: int = 0  # for training: `epoch`, plus any epochs that were rolled back. It is part of the address
     windows: Any = None  # for sequences: the frames of each row, and any recurrent state
+    phase: int = 0
+    joined: Joined | None = None
 
     def __str__(self) -> str:
         where = f"batch {self.batch + 1}" if self.subset == Subset.TRAINING else "evaluation"
@@ -48,6 +61,7 @@ class Scored(NamedTuple):
     outputs: Any
     targets: Any
     scores: Totals  # of the per-row metrics
+    unscored: Any = None  # what can only be scored along with the other shards'
 
 
 class ShardExtras(NamedTuple):
@@ -55,6 +69,7 @@ class ShardExtras(NamedTuple):
 
     scores: Totals
     carried: Any  # a stream's state for the shard's batch slots, as arrays
+    unscored: Any = None  # the outputs and targets, for a whole-batch loss
 
 
 @dataclass(slots=True)
@@ -67,6 +82,7 @@ class Clock:
 
 class Engine(Protocol):
     clock: Clock
+    flat_model: "FlatModel"
 
     def gradients(self, round_: Round, upcoming: Round) -> list[GradientSum]:
         """Return each batch's sum over its shards, at the current weights. Valid until the next call.
@@ -76,3 +92,10 @@ class Engine(Protocol):
 
     def evaluate(self, shards: Sequence[Shard]) -> list[Scored]:
         """Return each shard's scores, in order."""
+
+
+def diverged(where: object) -> TrainingError:
+    return TrainingError(
+        f"The loss became NaN or infinite in {where}.\n"
+        "Lower optimizer.lr, set optimizer.clip_norm or data.normalize, or look at these rows."
+    )

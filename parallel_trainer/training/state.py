@@ -1,21 +1,21 @@
 """All that a fold needs to go on from a round's boundary."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
-from parallel_trainer.interface.results import HistoryLine
+from parallel_trainer.interface.results import Figures, HistoryLine
+from parallel_trainer.nested import group_of, prefixed
 from parallel_trainer.objectives.terms import Totals, add_totals
 from parallel_trainer.optim.average import Average
 from parallel_trainer.optim.optimizer import Optimizer
 from parallel_trainer.optim.rules import Rates
-from parallel_trainer.optim.schedules import RateSchedule
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.model.flat_model import FlatModel
-from parallel_trainer.training.model.layer_rules import factors_of
+from parallel_trainer.training.phases import phases_of
 from parallel_trainer.training.shard.recurrent_state import RecurrentState
 
 Tensors = dict[str, Tensor]
@@ -26,8 +26,11 @@ class Progress:
     """The part of the state that is not tensors. It is stored as JSON, which keeps floats exactly."""
 
     initial_fingerprint: str = ""
+    frozen_digest: str = ""  # of the weights that checkpoints leave out
     epoch: int = 0  # epochs finished
     batch: int = 0  # batches finished in the epoch after that
+    phase: int = 0  # phases that lie behind the batch after that
+    batch_figures: Figures = field(default_factory=dict)  # and their figures, if that batch is to be logged
     steps: int = 0  # as the optimizer and the schedule count them
     announced_epoch: int = 0  # the last epoch whose `set_epoch` has had its effect on the buffers
     lr: float = 0.0  # of the last step
@@ -47,6 +50,11 @@ class Progress:
         add_totals(self.totals, totals)
         self.steps += 1
         self.batch += 1
+        self.phase = 0
+
+    def batches_run(self, per_epoch: int) -> int:
+        """Count those of epochs that were rolled back too."""
+        return (self.epoch + self.rejected_epochs) * per_epoch + self.batch
 
     def is_trained(self, epochs: int) -> bool:
         return not self.backing_off and (self.epoch >= epochs or self.stopped_early)
@@ -54,11 +62,9 @@ class Progress:
 
 class FoldState:
     def __init__(self, fold: Fold, flat_model: FlatModel) -> None:
-        config, trial = fold.config, fold.trial
-        factors = factors_of(config, flat_model.module, flat_model.parameters)
+        config = fold.config
         self.flat_model = flat_model
-        self.optimizer = Optimizer(config, trial.optimizer, factors, flat_model.layout, flat_model.weights)
-        self.rate_schedule = RateSchedule(config, self.optimizer.method.rates, fold.batches_per_epoch, trial.scheduler)
+        self.phases = phases_of(fold, flat_model)
         self.average = Average(config, flat_model.layout, flat_model.weights)
         self.carried = RecurrentState()
         self.progress = Progress()
@@ -66,14 +72,28 @@ class FoldState:
         self._rollback: Tensors = {}  # and all that training needs to go on from there
         self._stopping = config.early_stopping
 
-    def rates(self, ahead: int = 0) -> Rates:
+    @property
+    def optimizer(self) -> Optimizer:
+        """Of a fold without phases."""
+        (phase,) = self.phases
+        return phase.optimizer
+
+    def rates(self, ahead: int = 0, phase: int = 0) -> Rates:
         """Return the rates of this epoch's next step, or of one that is `ahead` steps later."""
-        return self.rate_schedule.rates(self.progress.steps + ahead, self.progress.epoch + 1, self.progress.regime)
+        progress = self.progress
+        return self.phases[phase].schedule.rates(progress.steps + ahead, progress.epoch + 1, progress.regime)
+
+    def load_optimizers(self, tensors: Mapping[str, Tensor]) -> None:
+        for phase in self.phases:
+            phase.optimizer.load_state_dict(group_of(tensors, phase.titled("optimizer")))
 
     @contextmanager
     def reported_weights(self) -> Iterator[None]:
         """Within it, the model has the weights that are evaluated and saved: an average, if there is one."""
-        with self.optimizer.evaluating(), self.average.swapped_in():
+        with ExitStack() as stack:
+            for phase in self.phases:
+                stack.enter_context(phase.optimizer.evaluating())
+            stack.enter_context(self.average.swapped_in())
             yield
 
     def remember_best(self, epoch: int, value: float) -> None:
@@ -103,7 +123,7 @@ class FoldState:
 
     def export(self) -> tuple[Tensors, dict[str, Any]]:
         """Return views of the tensors, and of the rest as plain data."""
-        rest = _prefixed(best=self.best, rollback=self._rollback, carried=self.carried.state_dict())
+        rest = prefixed(best=self.best, rollback=self._rollback, carried=self.carried.state_dict())
         return self._tensors() | rest, vars(self.progress)
 
     def restore(self, tensors: Mapping[str, Tensor], progress: Mapping[str, Any]) -> None:
@@ -113,10 +133,10 @@ class FoldState:
         self.progress = Progress(**progress)
 
     def _tensors(self) -> Tensors:
-        return _prefixed(
+        return prefixed(
             model=self.flat_model.tensors(),
-            optimizer=self.optimizer.state_dict(),
-            schedule=self.rate_schedule.state_dict(),
+            **{phase.titled("optimizer"): phase.optimizer.state_dict() for phase in self.phases},
+            **{phase.titled("schedule"): phase.schedule.state_dict() for phase in self.phases},
             average=self.average.state_dict(),
         )
 
@@ -124,17 +144,9 @@ class FoldState:
         self.flat_model.load(group_of(tensors, "model"))
         self.average.load_state_dict(group_of(tensors, "average"))
         if optimizer:
-            self.optimizer.load_state_dict(group_of(tensors, "optimizer"))
-            self.rate_schedule.load_state_dict(group_of(tensors, "schedule"))
-
-
-def group_of(tensors: Mapping[str, Tensor], group: str) -> Tensors:
-    prefix = f"{group}/"
-    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
-
-
-def _prefixed(**groups: Mapping[str, Tensor]) -> Tensors:
-    return {f"{group}/{name}": tensor for group, named in groups.items() for name, tensor in named.items()}
+            self.load_optimizers(tensors)
+            for phase in self.phases:
+                phase.schedule.load_state_dict(group_of(tensors, phase.titled("schedule")))
 
 
 def _copied(tensors: Mapping[str, Tensor]) -> Tensors:

@@ -80,3 +80,11 @@ def test_an_export_that_disagrees_fails(lab):
     lab.write("net.py", IN_THE_TRAINER)
     run = lab.train(settings={"model": "net.py:Net"}).run
     assert "differs from predict" in lab.command("export", run, "--output", "exported", status=1).stderr
+
+
+def test_an_onnx_graph_takes_any_number_of_rows_and_is_proven(lab):
+    lab.config({"model": part("methods:net"), "data.normalize": "standard", "loss": part("methods:ArcFace")})
+    run = lab.train().run
+    assert "agrees with predict" in lab.command("export", run, "--output", "onnx", "--format", "onnx").stderr
+    assert {path.name for path in (lab.path / "onnx/fold-1").iterdir()} == {"model.onnx", "preprocessing.json"}
+    assert "save_pretrained" in lab.command("export", run, "--output", "hf", "--format", "huggingface", status=2).stderr

@@ -38,6 +38,7 @@ MUST_WAIT = [
         "pose.yaml",
     ),  # the user's code does
     *("lbfgs", "cg"),  # a line search looks at each loss
+    *("a contrastive loss", "cox", "a gan", "sam"),  # the coordinator looks at each pass
     "video.yaml",  # the number of frames that each branch gets depends on the state
     "shards without a valid target",
 ]

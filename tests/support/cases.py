@@ -9,6 +9,60 @@ LONG = {"train": {"epochs": 13, "batch_size": 16, "shard_size": 2}}  # 104 steps
 IMAGES, SEQUENCES = blobs(192, (1, 6, 6)), blobs(192, (5, 6))
 TOKENS = {"x": np.random.default_rng(0).integers(7, size=(96, 5)), "y": np.arange(96) % 7}
 VALUES = {"x": blobs()["x"], "y": blobs()["x"][:, :2] * 1.5}
+_TIMES = np.ceil(3 * np.exp(-blobs()["x"][:, 0] / 2))  # with ties
+SURVIVAL = {"x": blobs()["x"], "time": _TIMES, "event": (np.arange(96) % 4 > 0).astype(np.int64)}
+
+CONTRASTIVE = {
+    "data.targets": [],
+    "model": {"name": part("methods:TwoTowers")},
+    "loss": {"name": part("methods:info_nce"), "whole_batch": True},
+}
+COX = {"data.targets": ["time", "event"], "model": {"name": part("methods:net"), "args": {"outputs": 1}}, "loss": "cox"}
+GAN = {
+    "model": {"name": part("methods:Gan")},
+    "optimizer": {},
+    "phases": [
+        {
+            "name": "critic",
+            "layers": ["critic"],
+            "loss": part("methods:critic_loss"),
+            "optimizer": {"name": "adam", "lr": 0.02, "constraint": part("methods:clip_critic")},
+        },
+        {
+            "name": "generator",
+            "layers": ["generator"],
+            "loss": part("methods:generator_loss"),
+            "optimizer": {"name": "sgd", "lr": 0.1, "momentum": 0.5, "clip_norm": 0.1},
+            "every": 3,
+        },
+    ],
+}
+SAM = {
+    "model": {"name": part("methods:net")},
+    "optimizer": {
+        "name": part("methods:Sam"),
+        "args": {"base_optimizer": "torch.optim:SGD", "lr": 0.1, "momentum": 0.9, "weight_decay": 0.01},
+    },
+}
+LIGHTNING = {"model": {"name": part("lit:Classifier"), "lightning": True}, "optimizer": {"clip_norm": 1.0}}
+
+# Each has dropout and BatchNorm.
+METHODS = {
+    "a contrastive loss": (None, CONTRASTIVE | {"logging.every_steps": 1}),
+    "cox": (SURVIVAL, COX | {"train.batches_per_round": 2}),
+    "a gan": (None, GAN | {"logging.every_steps": 3, "schedule": "cosine"}),
+    "sam": (None, SAM),
+    "a LightningModule": (None, LIGHTNING | {"metrics": ["accuracy"]}),
+    "a frozen base, a loss with parameters, two optimizers": (
+        None,
+        {
+            "model": part("methods:Adapted"),
+            "loss": part("methods:ArcFace"),
+            "layers": [{"name": "loss/*", "optimizer": {"name": "sgd", "lr": 0.1, "momentum": 0.9}}],
+            "train.ema": 0.5,
+        },
+    ),
+}
 
 
 # What the last release can train, and `make release-check` therefore compares with it.
@@ -118,51 +172,59 @@ RELEASED = {
     "warm start, frozen layer": (None, {"warm_start.path": "earlier", "model.frozen": ["0"]}),
 }
 
-CASES = RELEASED | {
-    "a mask of booleans": (
-        blobs(96, (5, 6)) | {"padding": np.arange(5) > np.arange(96)[:, None] % 3},
-        {"model": part("traps:Attending"), "data.inputs": ["x", "padding"], "data.input_types": {"padding": "bool"}},
-    ),
-    "cross-entropy on masks": (
-        {"x": IMAGES["x"][:96], "y": np.digitize(IMAGES["x"][:96, 0], [-1, 1])},
-        {"model": part("models:segmenter"), "loss": "torch.nn:CrossEntropyLoss", "data.task": "classification"},
-    ),
-    "built-in cnn on volumes": (blobs(96, (1, 4, 4, 4)), {"model": {"name": "cnn", "args": {"channels": [2]}}}),
-    "built-in gru, padded": (
-        blobs(96, (5, 6)) | {"lengths": np.arange(96) % 4 + 1},
-        {"model": {"name": "gru", "args": {"hidden": 4}}, "data.inputs": ["x", "lengths"]},
-    ),
-    "shards without a valid target": (
-        blobs() | {"y": np.where(np.arange(96) % 4, 0, np.arange(96) % 3)},
-        {"model": part("models:normed"), "loss": part("objectives:masked_mean"), "train.shard_size": 2},
-    ),
-    "classes last": (
-        {"x": TOKENS["x"], "y": TOKENS["x"] % 4},
-        {"model": part("traps:tagger"), "loss": part("traps:tag_loss"), "data.task": "classification"},
-    ),
-    "extra state": (None, {"model": part("traps:Tempered")}),
-    "complex128": (None, {"model": part("traps:Spectral"), "train.precision": "float64"}),
-    "a sparse buffer": (None, {"model": part("traps:Graph")}),
-    "scripted": (None, {"model": {"name": part("traps:scripted"), "args": {"norm": True}}}),
-    "observers": (None, {"model": part("traps:quantized")}),
-    "a module in eval mode": (None, {"model": {"name": part("traps:Distilled"), "eval_mode": ["teacher"]}}),
-    "generators in a dataset": (None, {"data": {"dataset": part("traps:Augmented")}}),
-    "an optimizer with modes": (None, {"optimizer": {"name": part("traps:TwoModes"), "lr": 0.1}}),
-    "sparse adam": (
-        TOKENS | {"y": TOKENS["y"] % 3},
-        {"model": part("traps:bag"), "optimizer": "torch.optim:SparseAdam"},
-    ),
-    "signs as they are": (
-        blobs() | {"y": np.arange(96) % 2 * 2 - 1},
-        {
-            "model": {"name": part("traps:ending_in"), "args": {"end": "nothing", "outputs": 1}},
-            "loss": part("traps:hinge"),
-            "data.encode_labels": False,
-            "data.positive": -1,
-            "metrics": ["f1"],
-        },
-    ),
-}
+CASES = (
+    RELEASED
+    | METHODS
+    | {
+        "a mask of booleans": (
+            blobs(96, (5, 6)) | {"padding": np.arange(5) > np.arange(96)[:, None] % 3},
+            {
+                "model": part("traps:Attending"),
+                "data.inputs": ["x", "padding"],
+                "data.input_types": {"padding": "bool"},
+            },
+        ),
+        "cross-entropy on masks": (
+            {"x": IMAGES["x"][:96], "y": np.digitize(IMAGES["x"][:96, 0], [-1, 1])},
+            {"model": part("models:segmenter"), "loss": "torch.nn:CrossEntropyLoss", "data.task": "classification"},
+        ),
+        "built-in cnn on volumes": (blobs(96, (1, 4, 4, 4)), {"model": {"name": "cnn", "args": {"channels": [2]}}}),
+        "built-in gru, padded": (
+            blobs(96, (5, 6)) | {"lengths": np.arange(96) % 4 + 1},
+            {"model": {"name": "gru", "args": {"hidden": 4}}, "data.inputs": ["x", "lengths"]},
+        ),
+        "shards without a valid target": (
+            blobs() | {"y": np.where(np.arange(96) % 4, 0, np.arange(96) % 3)},
+            {"model": part("models:normed"), "loss": part("objectives:masked_mean"), "train.shard_size": 2},
+        ),
+        "classes last": (
+            {"x": TOKENS["x"], "y": TOKENS["x"] % 4},
+            {"model": part("traps:tagger"), "loss": part("traps:tag_loss"), "data.task": "classification"},
+        ),
+        "extra state": (None, {"model": part("traps:Tempered")}),
+        "complex128": (None, {"model": part("traps:Spectral"), "train.precision": "float64"}),
+        "a sparse buffer": (None, {"model": part("traps:Graph")}),
+        "scripted": (None, {"model": {"name": part("traps:scripted"), "args": {"norm": True}}}),
+        "observers": (None, {"model": part("traps:quantized")}),
+        "a module in eval mode": (None, {"model": {"name": part("traps:Distilled"), "eval_mode": ["teacher"]}}),
+        "generators in a dataset": (None, {"data": {"dataset": part("traps:Augmented")}}),
+        "an optimizer with modes": (None, {"optimizer": {"name": part("traps:TwoModes"), "lr": 0.1}}),
+        "sparse adam": (
+            TOKENS | {"y": TOKENS["y"] % 3},
+            {"model": part("traps:bag"), "optimizer": "torch.optim:SparseAdam"},
+        ),
+        "signs as they are": (
+            blobs() | {"y": np.arange(96) % 2 * 2 - 1},
+            {
+                "model": {"name": part("traps:ending_in"), "args": {"end": "nothing", "outputs": 1}},
+                "loss": part("traps:hinge"),
+                "data.encode_labels": False,
+                "data.positive": -1,
+                "metrics": ["f1"],
+            },
+        ),
+    }
+)
 
 NOISY = {"model": part("models:Noisy"), "train.epochs": 3}
 

@@ -157,7 +157,8 @@ class Done:
                 folds.append([fold])
                 continue
             folder = (self.cwd / fold["weights"]).parent
-            files = {path.name: path.read_bytes() for path in [folder / "weights.safetensors", *folder.glob("*.h5")]}
+            others = [*folder.glob("*.h5"), *folder.glob("steps.jsonl")]
+            files = {path.name: path.read_bytes() for path in [folder / "weights.safetensors", *others]}
             state = {name: value.tobytes() for name, value in load_file(folder / "checkpoint.safetensors").items()}
             folds.append([fold | {"weights": None, "predictions": None}, files, state, history_of(folder)])
         nested = self.json["nested"] and self.json["nested"] | {"predictions": None}

@@ -1,9 +1,13 @@
 """The independent reference: ordinary PyTorch on unsplit batches, in float64."""
 
+from pathlib import Path
+
 import numpy as np
 import torch
 from safetensors.torch import load_file
 
+from parallel_trainer.execution.fold_run import FoldRun
+from parallel_trainer.storage.tensor_files import write_tensors
 from tests.support.lab import read_h5
 
 IN_ORDER = {"train.precision": "float64", "train.shuffle": False}
@@ -18,6 +22,17 @@ def start_of(lab, model):
         for name, parameter in model.named_parameters():
             parameter.copy_(weights[name])
     return model
+
+
+def initial_weights():
+    """A hook that has a fold leave its first weights in initial.safetensors."""
+    begin = FoldRun._begin
+
+    def noting(run):
+        begin(run)
+        write_tensors(Path("initial.safetensors"), run.state.flat_model.state_dict())
+
+    FoldRun._begin = noting
 
 
 def batches_of(done, size=16):

@@ -50,15 +50,16 @@ def strict_gpus():
 def counting_waits():
     """As `strict_gpus`, and waits.txt gets a line for each round, with the places that waited since the last."""
     strict_gpus()
-    apply = loop._apply
+    apply = loop._train_round
 
     def noting(*arguments):
-        apply(*arguments)
+        lines = apply(*arguments)
         with Path("waits.txt").open("a") as file:
             print(*_waits, file=file)
         _waits.clear()
+        return lines
 
-    loop._apply = noting
+    loop._train_round = noting
 
 
 def _use(device):

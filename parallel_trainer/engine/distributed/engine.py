@@ -44,6 +44,7 @@ class _Work(NamedTuple):
     shards: list[messages.Packed]
     upcoming: list[messages.Packed]
     with_buffers: bool
+    with_frozen: bool
 
 
 class _Sums(NamedTuple):
@@ -67,7 +68,8 @@ class _RankWorker:
         self._highest = 0
 
     def published(self, work: _Work) -> list[torch.Tensor]:
-        return [self._flat_model.weights, *[self._flat_model.buffers.memory] * work.with_buffers]
+        own = self._flat_model
+        return [own.all_weights if work.with_frozen else own.weights, *[own.buffers.memory] * work.with_buffers]
 
     def whole_nodes(self, reply: Any, peer: int) -> Transfers:
         """Return the gradients that go with a reply between two ranks. On rank 0, the nodes get vectors of its own."""
@@ -117,7 +119,7 @@ class DistributedEngine:
         self._sent_buffers: bytes | None = None
         self._add = functools.partial(add_sums, layout=self.flat_model.layout)
         ranks.send_objects(dict.fromkeys(ranks.others, messages.WorkerInit.of(fold, self.flat_model)))
-        _raise_first(ranks.recv_objects(ranks.others))
+        self._their_frozen = set(_raise_first(ranks.recv_objects(ranks.others)))  # digests
 
     def __enter__(self) -> Self:
         return self
@@ -153,10 +155,12 @@ class DistributedEngine:
         self._host.check()
         ranks, buffers = self._ranks, self.flat_model.buffers.memory.numpy().tobytes()
         with_buffers, self._sent_buffers = buffers != self._sent_buffers, buffers
+        frozen = {self.flat_model.frozen.digest}  # another only after a warm start
+        with_frozen, self._their_frozen = frozen != self._their_frozen, frozen
 
         def work(rank: int) -> _Work:
             now, next_ = (messages.pack_shards(share(run, rank, ranks.count)) for run in (shards, upcoming))
-            return _Work(now, next_, with_buffers)
+            return _Work(now, next_, with_buffers, with_frozen)
 
         own = work(0)
         ranks.send_objects(
@@ -194,8 +198,8 @@ def serve(ranks: Ranks, trials: Mapping[int, Trial]) -> Any:
     while True:
         (message,) = ranks.recv_objects([0])
         if isinstance(message, messages.WorkerInit):
-            part, error = _open(message, ranks, trials)
-            ranks.send_objects({0: error})
+            part, answer = _open(message, ranks, trials)
+            ranks.send_objects({0: answer})
         elif part and isinstance(message, _Work):
             collectives.gather(ranks, part.published(message))
             reply = part.compute(message)
@@ -208,11 +212,12 @@ def serve(ranks: Ranks, trials: Mapping[int, Trial]) -> Any:
 
 def _open(
     init: messages.WorkerInit, ranks: Ranks, trials: Mapping[int, Trial]
-) -> tuple[_RankWorker | None, TrainerError | None]:
+) -> tuple[_RankWorker | None, str | TrainerError]:
+    """Return the digest of this rank's frozen weights too, or else the error."""
     try:
         fold = init.rebuild(trials)
         flat_model = build_flat_model(fold, ranks.device, lambda nbytes: private_memory(init.check_size(nbytes)))
-        return _RankWorker(fold, flat_model, ranks, Clock()), None
+        return _RankWorker(fold, flat_model, ranks, Clock()), flat_model.frozen.digest
     except Exception as error:
         return None, picklable_error(explain_gpu_error(error))
 

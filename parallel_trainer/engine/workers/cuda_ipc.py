@@ -39,7 +39,8 @@ class DeviceMemory:
     def __init__(self, flat_model: FlatModel, home: str) -> None:
         self._layout = flat_model.layout
         self._home = home
-        self._weights = {home: flat_model.weights}
+        self._weights = {home: flat_model.all_weights}
+        self._frozen, self._revision = flat_model.frozen, flat_model.frozen.revision
         self._incoming = self.vectors(home)
 
     def vectors(self, device: str) -> Vectors:
@@ -54,9 +55,11 @@ class DeviceMemory:
 
     def publish(self) -> None:
         """Bring every mirror up to date, and finish all that still reads the last round's vectors."""
+        changed = slice(self._layout.size if self._revision == self._frozen.revision else None)
+        self._revision = self._frozen.revision
         for device, mirror in self._weights.items():
             if device != self._home:
-                mirror.copy_(self._weights[self._home], non_blocking=True)
+                mirror[changed].copy_(self._weights[self._home][changed], non_blocking=True)
         for device in self._weights:
             synchronize(torch.device(device))
         self._incoming.release_all()

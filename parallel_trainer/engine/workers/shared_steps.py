@@ -36,7 +36,8 @@ class StepShare(NamedTuple):
 def can_share_steps(config: Config, layout: Layout) -> bool:
     """Nothing may look at the gradient between its sum and the step."""
     optimizer = config.optimizer
-    looks = optimizer.clip_value or optimizer.clip_norm or optimizer.caffe_biases or config.layers
+    looks: object = optimizer.clip_value or optimizer.clip_norm or optimizer.caffe_biases or config.layers
+    looks = looks or config.logging.every_steps or config.joins_shards or config.has_own_steps
     is_plain = optimizer.name in RULES and not looks and config.train.batches_per_round == 1
     return is_plain and layout.size >= _FEWEST_BLOCKS * _BLOCK
 

@@ -1,4 +1,4 @@
-"""Models exported by parallel-trainer. They need only PyTorch, NumPy and safetensors.
+"""Models exported by parallel-trainer. They need PyTorch, NumPy and safetensors, and what their format needs.
 
     from load import load, predict
     labels, probabilities = predict(x)          # raw rows, as in the training file; the mean of all folds
@@ -8,7 +8,8 @@
     labels, probabilities = predict("new.csv")  # any file that `predict` reads; needs the packages that it names
     model, preprocessing = load(fold=1)         # one fold's torch.nn.Module
 
-runtime/ holds the trainer's own code for preprocessing, and code/ the model's.
+runtime/ holds the trainer's own code for preprocessing, and code/ the model's. A fold-N/model.onnx takes what
+`prepare` gives, and gives the model's raw outputs. A Hugging Face fold-N/ is a folder for `from_pretrained`.
 """
 
 import sys

@@ -21,6 +21,7 @@ from parallel_trainer.data.cuts import cut
 from parallel_trainer.data.preprocessing.entries import from_entry
 from parallel_trainer.data.preprocessing.scaling import Scaling
 from parallel_trainer.inference.exported.frames import read_videos, score_frames
+from parallel_trainer.inference.exported.onnx_model import OnnxModel
 from parallel_trainer.inference.exported.rows import Rows, dtype_of
 from parallel_trainer.models import corrective
 from parallel_trainer.models.info import ModelInfo, stored_info
@@ -48,8 +49,14 @@ class ExportedModels:
         return {**_OPTIONAL, **json.loads((self._folder / f"fold-{fold}" / "preprocessing.json").read_bytes())}
 
     def load(self, fold: int | str, model: nn.Module | None, preprocessing: dict[str, Any]) -> nn.Module:
-        weights = from_stored(load_file(self._folder / f"fold-{fold}" / "weights.safetensors"))
+        folder, format_ = self._folder / f"fold-{fold}", self._manifest.get("format")
+        if format_ == "onnx":
+            return OnnxModel(folder / "model.onnx")
         with _callers_generators_kept(), torch.no_grad():
+            if format_ == "huggingface":
+                cast(model := self._from_pretrained(folder), dtype_of(preprocessing))
+                return model.eval()
+            weights = from_stored(load_file(folder / "weights.safetensors"))
             model = self._build(fold, preprocessing) if model is None else model
             cast(model, dtype_of(preprocessing))
             load_state(model, weights)
@@ -105,6 +112,16 @@ class ExportedModels:
             arguments["info"] = stored_info(preprocessing, fold)
         self._seed(Purpose.INITIAL_WEIGHTS, fold)  # for what is drawn at random and is in no weights file
         model: nn.Module = factory(**arguments)
+        return model
+
+    def _from_pretrained(self, folder: Path) -> nn.Module:
+        """An adapter goes on top of the base that it names, which gets the saved config for the size of its head."""
+        classes, arguments = self._manifest["pretrained"], [str(folder)]
+        if classes["base"]:
+            base = self._find(classes["base"])
+            name = json.loads((folder / "adapter_config.json").read_bytes())["base_model_name_or_path"]
+            arguments.insert(0, base.from_pretrained(name, config=base.config_class.from_pretrained(folder)))
+        model: nn.Module = self._find(classes["class"]).from_pretrained(*arguments)
         return model
 
     def _collate(self, given: Function | None) -> Function | None:

@@ -1,21 +1,22 @@
 """Scores rows: every row once, in shards of a fixed size, joined in row order."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from parallel_trainer.errors import TrainingError
 from parallel_trainer.interface.results import Figures
 from parallel_trainer.nested import leaves
-from parallel_trainer.objectives.terms import Totals, add_totals, loss_figures
+from parallel_trainer.objectives.terms import Totals, add_totals, is_finite, loss_figures
 from parallel_trainer.seeds import Purpose
 from parallel_trainer.training.evaluation.metrics import metric_figures
 from parallel_trainer.training.evaluation.spool import MEMORY_BYTES, Spool
 from parallel_trainer.training.fold import Fold
-from parallel_trainer.training.protocol import Engine, Scored, Shard, Subset
+from parallel_trainer.training.lightning.logged import merged_metrics
+from parallel_trainer.training.model.flat_model import FlatModel
+from parallel_trainer.training.protocol import Engine, Scored, Shard, Subset, diverged
+from parallel_trainer.training.whole_batch.loss import evaluation_totals
 
 
 @dataclass(frozen=True)
@@ -33,33 +34,35 @@ def evaluate(
     shards = fold.evaluation_shards(subset, rows, epoch)
     if most_shards and most_shards < len(shards):
         shards = [shards[at * len(shards) // most_shards] for at in range(most_shards)]
-    return _join_shards(fold, subset, epoch, zip(shards, _scored(fold, engine, shards), strict=True))
+    return _join_shards(fold, engine.flat_model, subset, epoch, zip(shards, _scored(fold, engine, shards), strict=True))
 
 
-def _join_shards(fold: Fold, subset: Subset, epoch: int, pieces: Iterator[tuple[Shard, Scored]]) -> Evaluation:
+def _join_shards(
+    fold: Fold, flat_model: FlatModel, subset: Subset, epoch: int, pieces: Iterator[tuple[Shard, Scored]]
+) -> Evaluation:
     totals: Totals = {}
     scores: Totals = {}
-    spool = Spool(fold.scratch)
+    spool, unscored = Spool(fold.scratch), []
     for shard, piece in pieces:
-        if not all(math.isfinite(total) for total, _ in piece.totals.values()):
+        if not is_finite(piece.totals):
             raise diverged(shard)
         add_totals(totals, piece.totals)
         add_totals(scores, piece.scores)
         spool.add({"rows": shard.rows, "outputs": piece.outputs, "targets": piece.targets})
+        unscored += [] if piece.unscored is None else [piece.unscored]
     rows, outputs, targets = spool.joined().values()
     if subset == Subset.UNLABELLED:
         return Evaluation(rows, outputs, None, {})
+    if fold.config.joins_shards:
+        fold.seed(Purpose.WHOLE_BATCH, epoch, subset, 0)
+        if not is_finite(totals := evaluation_totals(fold, flat_model, subset, rows, unscored)):
+            raise diverged(f"epoch {epoch}, evaluation")
+    elif unscored:
+        totals |= merged_metrics(flat_model.module, unscored)
     if not all(metric.is_built_in for metric, _ in fold.trial.metrics):
         fold.seed(Purpose.METRICS, epoch, subset)
     metrics = metric_figures(fold.trial, scores, outputs, targets, fold.trial.row_weights(subset, rows))
     return Evaluation(rows, outputs, targets, (loss_figures(totals) if totals else {}) | metrics)
-
-
-def diverged(where: object) -> TrainingError:
-    return TrainingError(
-        f"The loss became NaN or infinite in {where}.\n"
-        "Lower optimizer.lr, set optimizer.clip_norm or data.normalize, or look at these rows."
-    )
 
 
 def _scored(fold: Fold, engine: Engine, shards: Sequence[Shard]) -> Iterator[Scored]:

@@ -1,6 +1,6 @@
 """A model with flat parameters: its weights and buffers live in one block of memory, which processes can share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from parallel_trainer.errors import InputError
 from parallel_trainer.optim.layout import Layout
 from parallel_trainer.training.model.batch_norm import BatchNorms
 from parallel_trainer.training.model.buffers import Buffers
+from parallel_trainer.training.model.frozen import Frozen
 from parallel_trainer.training.model.saved_state import dense_state, is_dense
 from parallel_trainer.training.shard import hooks
 
@@ -44,6 +45,7 @@ class FlatModel:
         dtype: torch.dtype,
         allocate: Callable[[int], Tensor] = private_memory,
         *,
+        frozen: Collection[nn.Parameter] = (),
         publish: bool = True,
         on_device: Callable[[int], Tensor] | None = None,
     ) -> None:
@@ -52,21 +54,31 @@ class FlatModel:
         _check_kinds(model)
         _check_ties(named)
         self.parameters = list(named.values())
-        self.layout = Layout(named, dtype)
+        self.frozen = Frozen({name: one for name, one in named.items() if one in frozen}, dtype)
+        # A frozen parameter keeps its number, and takes no room.
+        empty = {
+            name: torch.empty([0] * max(1, one.ndim), device="meta") for name, one in self.frozen.parameters.items()
+        }
+        self.layout = Layout({**named, **empty}, dtype)
         self.buffers = Buffers(model, dtype)
-        memory = allocate(self.layout.nbytes + self.buffers.nbytes)
-        self.weights = (on_device(self.layout.nbytes) if on_device else memory[: self.layout.nbytes]).view(dtype)
-        for parameter, view in zip(self.parameters, self.layout.views(self.weights), strict=True):
+        of_weights = self.layout.nbytes + self.frozen.layout.nbytes
+        self.nbytes = of_weights + self.buffers.nbytes
+        memory = allocate(self.nbytes)
+        self.all_weights = (on_device(of_weights) if on_device else memory[:of_weights]).view(dtype)
+        self.weights, self.frozen_weights = self.all_weights[: self.layout.size], self.all_weights[self.layout.size :]
+        views = dict(zip(named, self.layout.views(self.weights), strict=True))
+        views |= zip(self.frozen.parameters, self.frozen.layout.views(self.frozen_weights), strict=True)
+        for name, parameter in named.items():
             if publish:
-                view.copy_(parameter.detach())
+                views[name].copy_(parameter.detach())
             parameter.grad = None
-            private_api.set_data(parameter, view)
+            private_api.set_data(parameter, views[name])
             if type(parameter) is nn.Parameter:
                 parameter.__class__ = _FlatParameter
         for parameter in model.parameters() if on_device else ():
             if parameter.device != self.weights.device:  # of whole numbers, and so outside the layout
                 parameter.data = parameter.data.to(self.weights.device)
-        self.buffers.attach(memory[self.layout.nbytes :], self.weights.device if on_device else None, publish=publish)
+        self.buffers.attach(memory[of_weights:], self.weights.device if on_device else None, publish=publish)
         self.batch_norms = BatchNorms(model)
         self._modules = list(model.modules())
         self._owners: list[tuple[str, Any, str, nn.Parameter]] = [
@@ -82,8 +94,14 @@ class FlatModel:
     def set_mode(self, training: bool) -> None:
         """Call `model.train(training)`, unless every module is still as the last such call left it."""
         if self._mode != (training, [module.training for module in self._modules]):
+            versions = self.versions()
             self.module.train(training)
+            self.refuse_writes(versions, "The model's train()")
             self._mode = training, [module.training for module in self._modules]
+
+    def mask_of(self, parameters: Collection[Tensor]) -> int:
+        chosen = set(parameters)
+        return sum(1 << index for index, parameter in enumerate(self.parameters) if parameter in chosen)
 
     def forget_mode(self) -> None:
         self._mode = None
@@ -109,6 +127,7 @@ class FlatModel:
         self.buffers.reset()
         with torch.no_grad():
             function(self.module)
+        self.frozen.revision += 1
         for name, owner, attribute, parameter in self._owners:
             if attribute not in owner or owner[attribute] is not parameter:
                 raise InputError(f'The parameter "{name}" was replaced. Change it in place, as with copy_().')
@@ -117,9 +136,15 @@ class FlatModel:
     def tensors(self) -> dict[str, Tensor]:
         """Return views of all that training changes: each parameter and buffer, once."""
         weights = {name: p.detach() for name, p in zip(self.layout.names, self.parameters, strict=True)}
-        return weights | self.buffers.published
+        return {
+            name: one for name, one in weights.items() if name not in self.frozen.parameters
+        } | self.buffers.published
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
+        """Frozen weights are taken too, if they are given."""
+        for name in self.frozen.parameters.keys() & tensors.keys():
+            self.frozen.parameters[name].detach().copy_(tensors[name])
+            self.frozen.revision += 1
         for name, view in self.tensors().items():
             view.copy_(tensors[name])
 

@@ -64,6 +64,13 @@ def by_parameter(config: Config, model: nn.Module, effect: str) -> dict[nn.Param
     return {owned.parameter: value for value, picked in picks(config, model, effect) for owned in picked}
 
 
+def phase_parameters(config: Config, model: nn.Module) -> list[list[nn.Parameter]]:
+    """Return the parameters that each phase trains."""
+    named = dict(model.named_parameters(remove_duplicate=False))
+    picked = (matching(phase.layers, named, f"phases.{at}.layers") for at, phase in enumerate(config.phases))
+    return [list(dict.fromkeys(named[name] for name in named if name in names)) for names in picked]
+
+
 def factors_of(config: Config, model: nn.Module, parameters: Sequence[nn.Parameter]) -> list[Factors]:
     lr, gradient, decay = (by_parameter(config, model, f"{name}_factor") for name in Factors._fields)
     if config.optimizer.caffe_biases:

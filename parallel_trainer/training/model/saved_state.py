@@ -26,7 +26,10 @@ def load_state(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     state = model.state_dict()  # loaded in place, since it also carries each layer's version
     for name in [name for name, value in state.items() if is_dense(value) or nn.parameter.is_lazy(value)]:
         del state[name]
-    state.update(tensors)
+    # A loss's parameters are saved with the model's, but a model that only predicts has no loss.
+    state.update(
+        {name: value for name, value in tensors.items() if not name.startswith("loss/") or hasattr(model, name)}
+    )
     model.load_state_dict(state)
 
 

@@ -14,7 +14,10 @@ from parallel_trainer.optim.layout import Layout
 from parallel_trainer.training.model.batch_norm import Moments
 
 TermGroup = tuple[str, ...]
-"""The names of loss terms that are divided by the same weight, and so share one gradient."""
+"""The names of loss terms that are divided by the same weight, and so share one gradient.
+
+The empty group is that of a whole-batch loss, whose gradient has been divided already.
+"""
 
 
 class Vector:
@@ -100,7 +103,7 @@ def mean_gradient(batch: GradientSum, layout: Layout) -> Gradient | None:
     """Divide each group's gradient by its total weight, in place, and add them. None if nothing has weight."""
     total = None
     for group in sorted(batch.gradients):
-        gradient, weight = batch.gradients[group], batch.totals[group[0]][1]
+        gradient, weight = batch.gradients[group], batch.totals[group[0]][1] if group else 1
         if any(batch.totals[name][1] != weight for name in group):
             raise InputError(
                 f"The terms {', '.join(group)} do not cover the same rows of a batch. "
@@ -108,7 +111,7 @@ def mean_gradient(batch: GradientSum, layout: Layout) -> Gradient | None:
                 "loss",
             )
         if weight:
-            for part in layout.parts(gradient.vector.flat, gradient.mask):
+            for part in layout.parts(gradient.vector.flat, gradient.mask) if group else ():
                 layout.blocks.each(functools.partial(Tensor.div_, other=weight), [part])
             total = gradient if total is None else _add(total, gradient, layout)
     return total

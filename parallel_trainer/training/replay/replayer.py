@@ -41,7 +41,9 @@ def why_not_recorded(fold: Fold, flat_model: FlatModel) -> str | None:
         return "records are for CPUs"
     if fold.config.sequences:
         return "sequences is set"
-    return f"it has more than {_MOST_WEIGHTS:,} weights" if flat_model.layout.size > _MOST_WEIGHTS else None
+    if fold.config.joins_shards or fold.config.has_own_steps:
+        return "its loss is of the whole batch" if fold.config.joins_shards else "its loss calls the model itself"
+    return f"it has more than {_MOST_WEIGHTS:,} weights" if len(flat_model.all_weights) > _MOST_WEIGHTS else None
 
 
 class Checks:

@@ -15,6 +15,7 @@ from parallel_trainer.objectives.losses import FromModel
 from parallel_trainer.objectives.terms import Term
 from parallel_trainer.training.model.batch_norm import LayerCall
 from parallel_trainer.training.model.flat_model import FlatModel
+from parallel_trainer.training.model.own_loss import losses_of
 from parallel_trainer.training.protocol import Subset
 from parallel_trainer.training.reduction.gradient_sum import TermGroup
 from parallel_trainer.training.replay.program import compile_record
@@ -75,7 +76,7 @@ class ShardRecord:
 
 
 def roots_of(trial: Trial, flat_model: FlatModel) -> list[Any]:
-    return [flat_model.module, trial.loss]
+    return [flat_model.module, *losses_of(trial, flat_model.module)]
 
 
 def record_shard(trial: Trial, flat_model: FlatModel, state: PythonState, given: Given) -> ShardRecord:
@@ -88,7 +89,7 @@ def record_shard(trial: Trial, flat_model: FlatModel, state: PythonState, given:
     noisy.uniform_(0, _JITTER, generator=torch.Generator().manual_seed(0)).add_(flat_model.weights)
     tensors = described(given)[1]
     if given.weights is not None and not isinstance(trial.loss, FromModel):
-        trial.loss_takes_weights  # noqa: B018  (the first look runs `inspect`, which is no part of a shard)
+        trial.losses_take_weights  # noqa: B018  (the first look runs `inspect`, which is no part of a shard)
 
     def watched() -> list[Tensor]:
         with state.watching(), reading.recording():
@@ -140,7 +141,7 @@ def described(given: Given) -> tuple[Hashable, list[Tensor]]:
 
 def _eagerly(trial: Trial, flat_model: FlatModel, given: Given) -> Results:
     with precision(trial, "cpu"):
-        done = forward(trial, flat_model.module, given[:2], given.rows, given.weights, Subset.TRAINING)
+        done = forward(trial, flat_model.module, given, Subset.TRAINING)
     if trial.config.train.metrics and not isinstance(done.output, Tensor):
         raise NotRecordable("train.metrics scores outputs that are not one tensor")
     trained = {at: parameter for at, parameter in enumerate(flat_model.parameters) if parameter.requires_grad}
@@ -156,7 +157,8 @@ def _eagerly(trial: Trial, flat_model: FlatModel, given: Given) -> Results:
 def _borrowing(flat_model: FlatModel, weights: Tensor) -> Iterator[None]:
     def point_at(flat: Tensor) -> None:
         for parameter, view in zip(flat_model.parameters, flat_model.layout.views(flat), strict=True):
-            private_api.set_data(parameter, view)
+            if view.numel():  # a frozen parameter lies elsewhere
+                private_api.set_data(parameter, view)
 
     point_at(weights)
     try:

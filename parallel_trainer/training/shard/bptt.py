@@ -65,7 +65,7 @@ def unroll(
             with precision():
                 output, state = step_through(config, model, inputs[:, steps], state, carries=carries)
                 done = _apply_loss(
-                    trial, pick(output, config.model.output, "model.output"), target, counts, steps, shard.subset
+                    trial, model, pick(output, config.model.output, "model.output"), target, counts, steps, shard.subset
                 )
             state = _detached(state, len(target)) if carries and remembers else None
             yield done._replace(state=state)
@@ -82,7 +82,9 @@ def _chunks(config: Config, shard: Shard) -> Iterator[Windows | None]:
         yield Windows.of(shard.rows.take(places, mode="clip"))._replace(counts=places < len(shard.rows))
 
 
-def _apply_loss(trial: Trial, output: Any, target: Tensor, counts: Tensor, steps: slice, subset: int) -> Pass:
+def _apply_loss(
+    trial: Trial, model: nn.Module, output: Any, target: Tensor, counts: Tensor, steps: slice, subset: int
+) -> Pass:
     """Apply the loss to one chunk's output, as `sequences.loss` says."""
     config, sequences = trial.config, trial.config.sequences
     assert sequences is not None
@@ -97,7 +99,7 @@ def _apply_loss(trial: Trial, output: Any, target: Tensor, counts: Tensor, steps
     )
     terms, cases = [], int(scored[:, here].sum())
     if cases and subset != Subset.UNLABELLED:
-        terms = score(trial, *_picked(scored[:, here], output, target[:, here]), cases, None)
+        terms = score(trial, model, *_picked(scored[:, here], output, target[:, here]), cases, None, subset)
     if sequences.loss == "sum":  # each sequence weighs as one step does, and only once
         share = int(counts.any(1).sum()) / max(1, cases) * (chunk.start == 0)
         terms = [term._replace(weight=scaled(term.weight, share)) for term in terms]

@@ -3,14 +3,13 @@
 On a GPU these are read in two steps. `capture` queues their copies, and `read` follows once the device has caught up.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from parallel_trainer.nested import as_dicts
-from parallel_trainer.objectives.terms import Term, totals_of
+from parallel_trainer.objectives.terms import Term, is_finite, totals_of
 from parallel_trainer.seeds import Purpose
 from parallel_trainer.training.evaluation.metrics import shard_scores
 from parallel_trainer.training.evaluation.outputs import join, to_arrays
@@ -20,6 +19,7 @@ from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.protocol import Scored, Shard, ShardExtras, Subset
 from parallel_trainer.training.reduction.gradient_sum import GradientSum
 from parallel_trainer.training.shard.forward import Pass
+from parallel_trainer.training.whole_batch.pieces import piece_of
 from parallel_trainer.transfers import download
 
 
@@ -47,7 +47,7 @@ class Figures:
         """Return a training shard's leaf of the tree, without its gradients."""
         shard, passes = kept.shard, kept.passes
         totals = totals_of(term for done in passes for term in done.terms)
-        diverged = None if all(math.isfinite(total) for total, _ in totals.values()) else shard.position
+        diverged = None if is_finite(totals) else shard.position
         moments, buffers, extras = kept.moments(), kept.buffers(), self.extras(shard, passes)
         return GradientSum(shard.position, shard.position + 1, totals, {}, moments, buffers, diverged, extras)
 
@@ -65,17 +65,20 @@ class Figures:
         trial, totals = self._fold.trial, totals_of(term for done in passes for term in done.terms)
         outputs, targets = join([to_arrays(p.output) for p in passes]), join([to_arrays(p.target) for p in passes])
         outputs, targets = trial.source_of(shard.subset).restore(shard.rows, outputs, targets, self._fold.scalings)
+        unscored = passes[-1].unscored
+        if trial.config.joins_shards and shard.subset not in (Subset.TRAINING, Subset.UNLABELLED):
+            unscored = piece_of(passes[0].output, passes[0].target, len(shard.rows))[0]
         if shard.subset == Subset.UNLABELLED or outputs is None:
-            return Scored(totals, outputs, None, {})
+            return Scored(totals, outputs, None, {}, unscored)
         scores = shard_scores(trial, outputs, targets, len(shard.rows), trial.row_weights(shard.subset, shard.rows))
-        return Scored(totals, outputs, targets if trial.config.evaluation.outputs else None, scores)
+        return Scored(totals, outputs, targets if trial.config.evaluation.outputs else None, scores, unscored)
 
     def downloaded(self, done: Pass, *, outputs: bool) -> Pass:
         terms = [
             Term(name, download(total), _downloaded(weight), by_rows) for name, total, weight, by_rows in done.terms
         ]
         output, target = map(_tensors_within, done[:2]) if outputs else (None, None)
-        return Pass(output, target, terms, _tensors_within(done.state) if self._streams else None)
+        return Pass(output, target, terms, _tensors_within(done.state) if self._streams else None, done.unscored)
 
 
 def _downloaded(value: Any) -> Any:

@@ -9,8 +9,12 @@ from torch import Tensor, nn
 
 from parallel_trainer.objectives.losses import FromModel
 from parallel_trainer.objectives.terms import Term, terms_of
+from parallel_trainer.seeds import Purpose
+from parallel_trainer.training.fold import Fold
+from parallel_trainer.training.lightning import steps
 from parallel_trainer.training.model.calls import call, pick
-from parallel_trainer.training.protocol import Subset
+from parallel_trainer.training.model.own_loss import loss_modules, losses_of
+from parallel_trainer.training.protocol import Shard, Subset
 from parallel_trainer.training.reduction.gradient_sum import TermGroup
 from parallel_trainer.training.trial import Trial
 
@@ -31,16 +35,38 @@ class Pass(NamedTuple):
     target: Any
     terms: list[Term]
     state: Any = None  # that a recurrent model carries on
+    unscored: Any = None  # the states of the torchmetrics that a LightningModule logged
 
 
-def forward(
-    trial: Trial, model: nn.Module, pair: tuple[Any, Any], rows: int, weights: Tensor | None, subset: int
-) -> Pass:
-    (inputs, target), loss, field = pair, trial.loss, trial.config.model.output
+def shard_pass(fold: Fold, model: nn.Module, given: Given, shard: Shard) -> Pass:
+    """Take a shard through the model and its loss, its phase's loss, or a LightningModule's step."""
+    trial, config = fold.trial, fold.config
+    if not config.has_own_steps:
+        return forward(trial, model, given, shard.subset)
+    if shard.subset == Subset.TRAINING:
+        if config.phases:
+            fold.seed(Purpose.PHASE, shard.epochs_run, shard.batch, shard.position, shard.phase)  # on the same rows
+            return Pass(None, given.target, _phase_terms(trial, model, given, shard.phase))
+        return Pass(None, given.target, steps.training_terms(model, given[:2], given.rows, shard))
+    output, terms, unscored = None, [], None
+    if shard.subset == Subset.UNLABELLED or trial.metrics:
+        output = pick(steps.predicted(model, given.inputs), config.model.output, "model.output")
+    if shard.subset != Subset.UNLABELLED and config.phases:
+        with torch.enable_grad():  # for a gradient penalty
+            found = (term for at in range(len(config.phases)) for term in _phase_terms(trial, model, given, at))
+            terms = [term._replace(total=term.total.detach()) for term in found]
+    elif shard.subset != Subset.UNLABELLED:
+        terms, unscored = steps.validation_terms(model, given[:2], given.rows, shard)
+    return Pass(output, given.target, terms, unscored=unscored)
+
+
+def forward(trial: Trial, model: nn.Module, given: Given, subset: int) -> Pass:
+    (inputs, target, weights, rows), loss, field = given, trial.loss, trial.config.model.output
     labelled = subset != Subset.UNLABELLED
     if not isinstance(loss, FromModel):
         output = pick(call(model, inputs), field, "model.output")
-        return Pass(output, target, score(trial, output, target, rows, weights) if labelled else [])
+        is_scored = labelled and not trial.config.joins_shards
+        return Pass(output, target, score(trial, model, output, target, rows, weights, subset) if is_scored else [])
     whole = call(model, inputs, **({loss.targets_as: target if labelled else None} if loss.targets_as else {}))
     if loss.field is None and subset == Subset.TRAINING:
         return Pass(None, target, terms_of(whole, rows, weights))
@@ -48,11 +74,26 @@ def forward(
     return Pass(pick(whole, field, "model.output"), target, terms_of(value, rows, weights))
 
 
-def score(trial: Trial, output: Any, target: Any, rows: int, weights: Tensor | None) -> list[Term]:
-    assert not isinstance(trial.loss, FromModel)
-    if weights is not None and trial.loss_takes_weights:
-        return terms_of(trial.loss(output, target, weights=weights), rows)
-    return terms_of(trial.loss(output, target), rows, weights)
+def score(
+    trial: Trial, model: nn.Module, output: Any, target: Any, rows: int, weights: Tensor | None, subset: int
+) -> list[Term]:
+    for module in loss_modules(trial, model) if trial.new_loss else ():
+        if module.training != (subset == Subset.TRAINING):
+            module.train(not module.training)
+    return _terms(losses_of(trial, model)[0], (output, target), rows, weights, trial.losses_take_weights[0], "loss")
+
+
+def _phase_terms(trial: Trial, model: nn.Module, given: Given, phase: int) -> list[Term]:
+    arguments, title = (model, given.inputs, given.target), f"loss/{trial.config.phases[phase].name}"
+    return _terms(trial.losses[phase], arguments, given.rows, given.weights, trial.losses_take_weights[phase], title)
+
+
+def _terms(
+    loss: Any, arguments: tuple[Any, ...], rows: int, weights: Tensor | None, takes_weights: bool, title: str
+) -> list[Term]:
+    if weights is not None and takes_weights:
+        return terms_of(loss(*arguments, weights=weights), rows, None, title)
+    return terms_of(loss(*arguments), rows, weights, title)
 
 
 def precision(trial: Trial, device_type: str) -> AbstractContextManager[Any]:
@@ -61,7 +102,7 @@ def precision(trial: Trial, device_type: str) -> AbstractContextManager[Any]:
 
 def term_groups(terms: list[Term], counts: Callable[[Term], bool] = lambda term: True) -> dict[TermGroup, Tensor]:
     """Return the sums to take the gradient of: one for the terms that count by rows, and one for each other."""
-    by_rows = tuple(sorted([term.name for term in terms if term.by_rows]))
+    by_rows = tuple(sorted([term.name for term in terms if term.by_rows and term.is_trained]))
     groups: dict[TermGroup, Tensor] = {}
     for term in terms:
         if term.total.requires_grad and counts(term):

@@ -16,18 +16,21 @@ from parallel_trainer.objectives.terms import Term
 from parallel_trainer.seeds import Purpose, seed_torch
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.model.flat_model import FlatModel
-from parallel_trainer.training.model.layer_rules import by_parameter
-from parallel_trainer.training.protocol import Clock, Scored, Shard, Subset
+from parallel_trainer.training.model.freezing import thawed_error
+from parallel_trainer.training.model.layer_rules import by_parameter, phase_parameters
+from parallel_trainer.training.protocol import Clock, Scored, Shard, ShardExtras, Subset
 from parallel_trainer.training.reduction.gradient_sum import Gradient, GradientSum, Vectors, add_sums
 from parallel_trainer.training.reduction.tree import add_siblings
 from parallel_trainer.training.replay.replayer import Replayer, why_not_recorded
 from parallel_trainer.training.shard import hooks
 from parallel_trainer.training.shard.bptt import reader_for, unroll
 from parallel_trainer.training.shard.figures import Captured, Figures
-from parallel_trainer.training.shard.forward import Given, Pass, forward, precision, term_groups
+from parallel_trainer.training.shard.forward import Given, Pass, precision, shard_pass, term_groups
 from parallel_trainer.training.shard.hints import explaining_errors
 from parallel_trainer.training.stacks.eligibility import has_manual_backward
 from parallel_trainer.training.stacks.mlp.single import SingleShard
+from parallel_trainer.training.whole_batch.graphs import KeptGraphs
+from parallel_trainer.training.whole_batch.pieces import piece_of
 from parallel_trainer.transfers import synchronize, upload
 
 
@@ -47,13 +50,15 @@ class ShardRunner:
         self._add = functools.partial(add_sums, layout=flat_model.layout, pool=vectors)
         self._precision = functools.partial(precision, fold.trial, self._device.type)
         self._figures = Figures(fold, flat_model)
-        self._reads_once = not flat_model.weights.is_cpu and hooks.active is None
+        self._reads_once = not flat_model.weights.is_cpu and hooks.active is None and not fold.config.joins_shards
         has_own_metric = any(metric.per_row and not metric.is_built_in for metric, _ in fold.trial.metrics)
         self._reads_scores_once = self._reads_once and not has_own_metric
         self._single = (
             SingleShard(fold, flat_model) if flat_model.weights.is_cpu and has_manual_backward(fold.trial) else None
         )
         self._epoch: int | None = None
+        self._graphs = KeptGraphs(flat_model.module)
+        self._by_phase = phase_parameters(fold.config, flat_model.module)
         self._replayer = self._new_replayer()
         data = fold.config.data
         # Then a replay leaves nothing to be reset, seeded or looked at again before the next shard of its run.
@@ -107,6 +112,8 @@ class ShardRunner:
         ]
 
     def _leaf(self, shard: Shard) -> GradientSum:
+        if shard.joined is not None:
+            return self._outputs(shard) if shard.joined.gradients is None else self._pulled_back(shard)
         if self._single is not None:
             return self._train_manual_backward(shard)
         if self._replayer is None or self._replayer.refusal:
@@ -124,6 +131,37 @@ class ShardRunner:
         gradients, captured = self._train(shard, given)
         synchronize(self._device)
         return self._figures.read(captured).with_gradients_of(gradients)
+
+    def _outputs(self, shard: Shard) -> GradientSum:
+        """The first pass for a whole-batch loss. It builds a graph in any case, which may decide the kernels."""
+        with self._graphs.first_pass(shard):
+            (done,) = self._passes(shard)
+        captured, (piece, tensors) = self._figures.capture(shard, [done]), piece_of(*done[:2], len(shard.rows))
+        synchronize(self._device)
+        node = self._figures.read(captured)
+        node.extras = [(node.extras or [ShardExtras({}, None)])[0]._replace(unscored=piece)]
+        if not node.buffers:  # or the next shard would overwrite what the graph may hold
+            self._graphs.keep(shard, tensors)
+        return node
+
+    def _pulled_back(self, shard: Shard) -> GradientSum:
+        assert shard.joined is not None and shard.joined.gradients is not None
+        if (tensors := self._graphs.take(shard)) is None:
+            (done,) = self._passes(shard)
+            tensors = piece_of(*done[:2], len(shard.rows))[1]
+        else:
+            self._begin(shard)
+        self._fold.seed(Purpose.BACKWARD, shard.epochs_run, shard.batch, shard.position)
+        pairs = [
+            (tensor, upload(torch.tensor(array, dtype=tensor.dtype), tensor.device))
+            for tensor, array in zip(tensors, shard.joined.gradients, strict=True)
+            if array is not None and tensor.requires_grad
+        ]
+        if pairs:
+            with explaining_errors(f"the backward pass of {shard}", self._fold.config):
+                torch.autograd.backward([tensor for tensor, _ in pairs], [gradient for _, gradient in pairs])
+        self._flat_model.batch_norms.take_calls()
+        return GradientSum(shard.position, shard.position + 1, {}, {(): self._take_gradient()}, [], {}, None, [])
 
     def _new_replayer(self) -> Replayer | None:
         if why_not_recorded(self._fold, self._flat_model):
@@ -144,7 +182,9 @@ class ShardRunner:
 
         nodes = self._added(shards, gradients_only)
         synchronize(self._device)
-        if all(_counts(term) for captured in unread for done in captured.passes for term in done.terms):
+        if all(
+            _counts(term) for captured in unread for done in captured.passes for term in done.terms if term.is_trained
+        ):
             rest = self._added(shards, lambda shard: self._figures.read(unread.popleft()))
             return [(batch, node.with_gradients_of(own)) for (batch, node), (_, own) in zip(rest, nodes, strict=True)]
         self._reads_once = False
@@ -175,9 +215,10 @@ class ShardRunner:
 
     def _backward(self, shard: Shard, terms: list[Term]) -> GradientSum:
         groups, gradients = term_groups(terms) if self._reads_once else term_groups(terms, _counts), {}
-        for count, (group, total) in enumerate(groups.items(), 1):
+        trained = [one for one in self._by_phase[shard.phase] if one.requires_grad] if self._by_phase else None
+        for count, (group, total) in enumerate(groups.items() if trained != [] else (), 1):
             try:
-                total.backward(retain_graph=count < len(groups))
+                total.backward(retain_graph=count < len(groups), inputs=trained)
             except Exception as error:
                 error.add_note(f"Raised in the backward pass of {shard}.")
                 raise
@@ -198,7 +239,7 @@ class ShardRunner:
         given = given or self._given(shard, seed)
         with explaining_errors(shard, trial.config):
             with self._precision():
-                done = forward(trial, flat_model.module, given[:2], given.rows, given.weights, shard.subset)
+                done = shard_pass(self._fold, flat_model.module, given, shard)
             flat_model.refuse_writes(versions, "The forward pass")
         yield done
 
@@ -238,6 +279,8 @@ class ShardRunner:
         for index, (parameter, view) in enumerate(zip(self._flat_model.parameters, vector.views, strict=True)):
             if (gradient := parameter.grad) is not None:
                 parameter.grad = None
+                if view.numel() != gradient.numel():
+                    raise thawed_error(self._flat_model.layout.names[index])
                 mask |= 1 << index
                 views.append(view)
                 found.append(gradient.to_dense() if gradient.is_sparse else gradient)

@@ -48,7 +48,7 @@ _KEYS: dict[Use, dict[str, str]] = {
         "metrics": "name args label better per_row",
         "split": "kind folds seed repeats test inner nested holdout gap ordered column path",
         "train": "epochs shuffle drop_last portable ema",
-        "evaluation": "shard_size every monitor report rank_by outputs max_shards",
+        "evaluation": "shard_size every monitor report rank_by outputs max_shards better",
         "early_stopping": "patience min_delta optimizer regimes.lr regimes.momentum",
         "optimizer": "lr weight_decay momentum momentum_growth dampening nesterov betas amsgrad eps rho clip_value "
         "clip_norm decay_until_epoch average_from_epoch caffe_biases",
@@ -56,7 +56,7 @@ _KEYS: dict[Use, dict[str, str]] = {
         "layers.init": "name std bias bound",
         "schedule": "warmup gamma step_size milestones fractions starts.epoch starts.lr",
         "warm_start": "path fold trial first_epoch ignore optimizer",
-        "checkpoint": "every_seconds snapshot_every keep_last",
+        "checkpoint": "every_seconds snapshot_every keep_last frozen_once",
         "workers": "timeout_seconds",
         "logging": "tensorboard",
         "callbacks": "name args",
@@ -79,9 +79,17 @@ _KEYS: dict[Use, dict[str, str]] = {
         "train": "epoch_size batches_per_round metrics",
         "optimizer": "args max_iter history_size line_search_fn constraint",
         "schedule": "args per",
+        "layers": "optimizer",
+        "logging": "every_steps",
     },
     Use.RECORDED: {"data": "weights encode_labels", "model": "frozen tie eval_mode"},
-    Use.NEITHER: {"": "sequences", "data": "dataset collate transform", "train": "math_threads"},
+    Use.NEITHER: {
+        "": "sequences phases",
+        "data": "dataset validation collate transform",
+        "model": "lightning",
+        "loss": "whole_batch max_rows",
+        "train": "math_threads",
+    },
 }
 USES = {
     f"{section}.{name}".lstrip("."): use
@@ -116,6 +124,8 @@ def why_alone(trial: Trial) -> str | None:
         return f"{keys[0]} is set"
     if any(rule.train_from_epoch for rule in config.layers):
         return "layers.train_from_epoch is set"
+    if config.joins_shards:
+        return "the loss sees the whole batch"
     if config.optimizer.name not in RULES:
         return f"the optimizer is {config.optimizer.name}"
     if trial.scheduler:

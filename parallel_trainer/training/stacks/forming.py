@@ -13,7 +13,7 @@ class StackBuilder:
     """Give it each member as soon as its model is built, and before the next one is. Raises `CannotStack`."""
 
     def __init__(self, first: Member) -> None:
-        if first.state.flat_model.layout.size > _MOST_WEIGHTS:
+        if len(first.state.flat_model.all_weights) > _MOST_WEIGHTS:
             raise CannotStack(f"it has more than {_MOST_WEIGHTS:,} weights")
         self.members = [first]
         self._form = data_form(first.fold)

@@ -1,0 +1,1 @@
+"""Trains a LightningModule by its own steps. Nothing here imports Lightning."""
