@@ -16,6 +16,7 @@ SUITES = (
     "search",
     "scaling",
     "memory",
+    "methods",
     "growth",
     "built_in",
     "ranks",

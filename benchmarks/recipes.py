@@ -1,4 +1,4 @@
-"""The recipes and the sequence models on public data, each beside a trivial baseline.
+"""The recipes, the sequence models and some examples on public data, each beside a trivial baseline.
 
 python -m benchmarks.recipes DATA [NAME …]
 
@@ -21,7 +21,7 @@ from benchmarks.measuring import ROOT, print_table
 from parallel_trainer.objectives.metrics import interpolated_map
 from parallel_trainer.objectives.scored_rows import ScoredRows
 
-CONFIGS = ROOT / "configs"
+CONFIGS, EXAMPLES = ROOT / "configs", ROOT / "examples"
 Rows = Iterator[list[str]]
 
 
@@ -86,33 +86,45 @@ def lay_out_camvid(source: Path, scratch: Path) -> None:
                 shutil.copy(source / row["path"], scratch / "frames" / clip / f"frame{number:04d}.jpg")
 
 
-def map_of_random_scores(clips: list[np.ndarray]) -> float:
-    draw = np.random.default_rng(0).random
-    return np.mean([interpolated_map(ScoredRows("multilabel", draw(clip.shape), clip)) for clip in clips * 200])
+def chances(result: pt.RunResult) -> str:
+    """Return the mAP of random scores, over folds and for each."""
+    draw, each = np.random.default_rng(0).random, []
+    for fold in result.folds:
+        with h5py.File(fold.predictions) as file:
+            labels = file["targets"][()]
+        each.append(np.mean([interpolated_map(ScoredRows("multilabel", draw(labels.shape), labels)) for _ in range(200)]))
+    return f"{np.mean(each):.3f} ({', '.join(f'{value:.2f}' for value in each)})"
 
 
 def video(data: Path, scratch: Path) -> Rows:
     lay_out_camvid(data / "video/camvid", scratch)
-    settings = {
-        "data": {"path": scratch / "frames", "normalize": "standard"},
-        "sequences": {"labels": scratch / "labels.h5", "crop": [112, 144], "flip": True},
-        "split.folds": 5,
-        "train.epoch_size": 12,
-        "evaluation": {"every": 6, "shard_size": 32},
-        "schedule.starts": [{"epoch": 1, "lr": 0.02}, {"epoch": 5, "lr": 0.002}],
-    }
-    with h5py.File(scratch / "labels.h5") as labels:
-        rng = map_of_random_scores([clip[()] for clip in labels.values()])
+    sequences = {"labels": scratch / "labels.h5", "crop": [112, 144], "flip": True}
+    settings = {"data.path": scratch / "frames", "split.folds": 5, "model.args.zoom": 2}
     models = {
-        "single frame": {"model": "recipes/video.py:single_frame", "sequences.per_step": True},
-        "predictive-corrective": {"sequences.length": 4, "sequences.reinitialise_every": 2},
+        "single frame": {"sequences": sequences | {"per_step": True}},
+        "predictive-corrective": {
+            "sequences": sequences | {"length": 2, "reinitialise_every": 2},
+            "model.name": "video.py:Corrective",
+            "train.batch_size": 8,
+            "train.shard_size": 4,
+        },
     }
     for name, own in models.items():
-        yield [
-            f"{name}, CamVid",
-            score(CONFIGS / "video.yaml", settings | own, "interpolated_map", scratch)[0],
-            f"{rng:.3f}",
-        ]
+        figure, result = score(EXAMPLES / "video/video.yaml", settings | own, "interpolated_map", scratch)
+        by_clip = ", ".join(f"{fold.metrics['interpolated_map']:.2f}" for fold in result.folds)
+        yield [f"{name}, CamVid", f"{figure} ({by_clip})", chances(result)]
+
+
+def gan(data: Path, scratch: Path) -> Rows:
+    figure, result = score(EXAMPLES / "gan/gan.yaml", {}, "told_apart", scratch)
+    yield ["gan, digits", figure, f"{result.trials[0].mean['told_apart/baseline']:.3f}"]
+
+
+def lora(data: Path, scratch: Path) -> Rows:
+    settings = {"data.dataset.args.path": data / "text/cr.npz"}
+    figure = score(EXAMPLES / "lora/lora.yaml", settings, "accuracy", scratch)[0]
+    head = score(EXAMPLES / "lora/lora.yaml", settings | {"model.frozen": ["*.lora_*"]}, "accuracy", scratch)[0]
+    yield ["lora, reviews", figure, f"its head alone: {head}; {commonest(np.load(data / 'text/cr.npz')['y']):.3f}"]
 
 
 def vowels(data: Path, scratch: Path) -> Rows:
@@ -138,7 +150,7 @@ def watch(data: Path, scratch: Path) -> Rows:
         yield [f"cnn, smartwatch, split {name}", figure, f"{commonest(np.load(path)['y']):.3f}"]
 
 
-RECIPES: list[Callable[[Path, Path], Rows]] = [regimes, toolbox, chunks, pose, video, vowels, watch]
+RECIPES: list[Callable[[Path, Path], Rows]] = [regimes, toolbox, chunks, pose, video, vowels, watch, gan, lora]
 
 if __name__ == "__main__":
     folder, names = Path(sys.argv[1]).absolute(), sys.argv[2:]

@@ -1,5 +1,6 @@
 """Writes config.md from the schema's descriptions: python docs/make_config_page.py"""
 
+from parallel_trainer.config.optimization import Optimizer
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -41,8 +42,9 @@ def rows(fields: dict[str, FieldInfo], prefix: str) -> Iterator[str]:
         text = field.description or ""
         if not all(choice in text for choice in choices):
             text += f" One of {', '.join(choices)}."
+        text += " With the keys of [optimizer](#optimizer)." * (inner is Optimizer)
         yield f"| `{prefix}{name}` | {shown} | {text.strip()} |"
-        if inner and (not issubclass(inner, Part) or len(inner.model_fields) > 2):
+        if inner and inner is not Optimizer and (not issubclass(inner, Part) or len(inner.model_fields) > 2):
             yield from rows(inner.model_fields, f"{prefix}{name}.")
 
 

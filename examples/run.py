@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
+EXPORTS = {"text": ["huggingface", "onnx"], "lora": ["huggingface"]}  # each fails unless it agrees with predict
 
 
 def train(config: Path, folder: str, out: str, threads: int, *, stop: bool = False) -> dict:
@@ -36,13 +37,25 @@ def train(config: Path, folder: str, out: str, threads: int, *, stop: bool = Fal
     return json.loads(answer)
 
 
+def python(folder: str, *arguments: object) -> str:
+    done = subprocess.run([sys.executable, *map(str, arguments)], cwd=folder, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"{arguments} failed:\n{done.stdout}{done.stderr}")
+    return done.stdout
+
+
 def check(config: Path) -> bool:
     with tempfile.TemporaryDirectory() as folder:
+        if config.stem == "lightning":
+            print(python(folder, config.with_name("classifier.py")), end="")
         if config.stem == "table":
-            subprocess.run([sys.executable, config.with_suffix(".py")], cwd=folder, check=True, capture_output=True)
+            python(folder, config.with_suffix(".py"))
             print("table: submission.csv begins", *Path(folder, "submission.csv").read_text().split()[:2])
         train(config, folder, "stopped", 3, stop=True)
         results = [train(config, folder, *way) for way in (("one", 1), ("three", 3), ("stopped", 2))]
+        for name in EXPORTS.get(config.stem, ()):
+            python(folder, HERE.parent / "cli.py", "export", "one", "--format", name, "--output", name)
+            print(f"{config.stem}: exported as {name}")
     agree = len({result["fingerprint"] for result in results}) == 1
     figures = ", ".join(f"{name} {value:.3f}" for name, value in results[0]["folds"][0]["metrics"].items())
     print(f"{config.stem}: {figures}; 1 worker, 3 workers and a resume {'agree' if agree else 'DIFFER'}", flush=True)
