@@ -92,7 +92,9 @@ def chances(result: pt.RunResult) -> str:
     for fold in result.folds:
         with h5py.File(fold.predictions) as file:
             labels = file["targets"][()]
-        each.append(np.mean([interpolated_map(ScoredRows("multilabel", draw(labels.shape), labels)) for _ in range(200)]))
+        each.append(
+            np.mean([interpolated_map(ScoredRows("multilabel", draw(labels.shape), labels)) for _ in range(200)])
+        )
     return f"{np.mean(each):.3f} ({', '.join(f'{value:.2f}' for value in each)})"
 
 

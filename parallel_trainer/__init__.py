@@ -14,11 +14,15 @@ from parallel_trainer.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from parallel_trainer.api import *  # noqa: F403
+    from parallel_trainer.estimators.estimators import TrainerClassifier, TrainerRegressor
     from parallel_trainer.models.corrective import *  # noqa: F403
 
-_LAYERS = ("CumulativeSum", "InitUpdate", "InputCoupler", "PredictiveCorrective")  # only these import torch
+# Only these import torch.
+_LAYERS = ("CumulativeSum", "InitUpdate", "InputCoupler", "PredictiveCorrective")
+_ESTIMATORS = ("TrainerClassifier", "TrainerRegressor")
 
 __all__ = [  # noqa: F405
+    "Assessment",
     "Cleaning",
     "Comparison",
     "CumulativeSum",
@@ -35,11 +39,14 @@ __all__ = [  # noqa: F405
     "Replay",
     "RunList",
     "RunResult",
+    "TrainerClassifier",
     "TrainerError",
+    "TrainerRegressor",
     "TrainingError",
     "TrialResult",
     "Verification",
     "__version__",
+    "assess",
     "clean",
     "compare",
     "diff",
@@ -63,7 +70,8 @@ def __getattr__(name: str) -> Any:
     if name not in _LAYERS and (refusal := why_not_here()):
         raise TrainerError(refusal)
     state = random.getstate()  # importing rich draws from the caller's generator
-    home = importlib.import_module("parallel_trainer.models.corrective" if name in _LAYERS else "parallel_trainer.api")
+    module = "models.corrective" if name in _LAYERS else "estimators.estimators" if name in _ESTIMATORS else "api"
+    home = importlib.import_module(f"{__name__}.{module}")
     random.setstate(state)
     return getattr(home, name)
 

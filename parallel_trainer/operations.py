@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from pathlib import Path
 
     from parallel_trainer.audit.findings import Difference, Replay, Verification
+    from parallel_trainer.interface.assessment import Assessment
     from parallel_trainer.interface.results import Predictions, RunResult
 
 
@@ -60,6 +61,18 @@ def export() -> Callable[..., Path]:
     from parallel_trainer.inference.export import export_models
 
     return export_models
+
+
+def assess() -> Callable[..., Assessment]:
+    from parallel_trainer.analysis.assessment.assess import assess_run
+
+    return assess_run
+
+
+def report() -> Callable[..., Path]:
+    from parallel_trainer.analysis.report import write_report
+
+    return write_report
 
 
 def init() -> Callable[..., Path]:

@@ -30,6 +30,8 @@ class Purpose(IntEnum):
     WHOLE_BATCH = 16
     BACKWARD = 17
     LOSS_WEIGHTS = 18
+    BASELINE = 19
+    IMPORTANCE = 20
 
 
 def entropy(seed: int, purpose: Purpose, *indices: int) -> int:

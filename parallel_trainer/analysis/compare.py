@@ -1,102 +1,137 @@
 """`compare`: is the difference between two runs, or two trials, more than noise?"""
 
-import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from scipy import stats
 
+from parallel_trainer.analysis.corrected_test import LEVEL, corrected_t_test, held_out_share
 from parallel_trainer.data.splitting.folds import FoldId, Splits
 from parallel_trainer.errors import InputError
-from parallel_trainer.interface.requests import TrialChoice
+from parallel_trainer.interface.requests import ModelRequest, TrialChoice
 from parallel_trainer.interface.results import Comparison, FoldResult, Side
 from parallel_trainer.storage.array_files import read_arrays
 from parallel_trainer.storage.best import chosen_trial, pooled_with
 from parallel_trainer.storage.fold_result import folder_of
 from parallel_trainer.storage.folder import RunFolder
 from parallel_trainer.storage.run_length import common_epochs, stored_results
-from parallel_trainer.storage.summary import seed_groups, settings_without_seed, std_of
+from parallel_trainer.storage.summary import (
+    nested_choices,
+    seed_groups,
+    settings_without_seed,
+    std_of,
+    summarise_folder,
+)
 from parallel_trainer.text import counted, suggest
 
-_LEVEL = 0.05
 _FEW_FOLDS = 5
 
 
 @dataclass(frozen=True)
 class _RunScores:
     run: RunFolder
-    results: dict[int, dict[int, FoldResult]]  # by trial, then by fold; finished folds only
+    results: dict[int, dict[int, FoldResult]]  # by seed, then by fold; finished folds only
+    is_nested: bool = False  # each fold is of the trial that its nested folds chose
+    rivals: int = 0  # if it is a winner that these same folds chose: among how many
 
     @property
     def folds(self) -> set[int]:
         return set.intersection(*map(set, self.results.values()))
 
+    @property
+    def trials(self) -> list[int]:
+        return sorted({fold.trial for own in self.results.values() for fold in own.values()}) or list(self.results)
+
     def side(self, metric: str, folds: Sequence[int]) -> Side:
         scores = [[_figure(by_fold[fold], metric, self.run) for fold in folds] for by_fold in self.results.values()]
+        return self.side_of(scores)
+
+    def side_of(self, scores: list[list[float]]) -> Side:
+        """`scores` are by seed, and then by fold."""
         by_fold = [statistics.fmean(column) for column in zip(*scores, strict=True)]
-        trials, spread = list(self.results), std_of([statistics.fmean(row) for row in scores])
-        return Side(
-            self.run.path,
-            trials,
-            settings_without_seed(self.run, trials[0]),
-            by_fold,
-            statistics.fmean(by_fold),
-            spread,
-        )
+        settings = {} if self.is_nested else settings_without_seed(self.run, self.trials[0])
+        spread = std_of([statistics.fmean(row) for row in scores])
+        mean = statistics.fmean(by_fold)
+        return Side(self.run.path, self.trials, settings, by_fold, mean, spread, self.is_nested, bool(self.rivals))
 
 
 def compare_runs(
     run_a: Path, run_b: Path, trial_a: TrialChoice, trial_b: TrialChoice, metric: str | None
 ) -> Comparison:
-    first, second = _run_scores(run_a, trial_a), _run_scores(run_b, trial_b)
+    """One of the two may be a table of another tool's predictions."""
+    if run_a.is_file() or run_b.is_file():
+        return _with_a_table(run_a, run_b, trial_b if run_a.is_file() else trial_a, metric)
+    is_one_run = run_a.resolve() == run_b.resolve()
+    first, second = _run_scores(run_a, trial_a, is_one_run), _run_scores(run_b, trial_b, is_one_run)
     splits, folds = first.run.splits(), sorted(first.folds & second.folds)
     if not folds:
         raise InputError("The two sides have no finished fold in common. Run sweep on both first.")
     _check_same_folds(first, second, splits, folds[0])
-    config = first.run.config(next(iter(first.results)))
+    config = first.run.config(first.trials[0])
     metric = metric or config.evaluation.rank_by or "loss"
-    a, b = first.side(metric, folds), second.side(metric, folds)
-    sizes = [splits.folds[FoldId(fold)] for fold in folds]
-    ratio = sum(len(rows.held_out) for rows in sizes) / sum(len(rows.train) + len(rows.inner) for rows in sizes)
-    difference, interval, t, p = corrected_t_test([y - x for x, y in zip(a.scores, b.scores, strict=True)], ratio)
-    higher = config.higher_is_better(metric)
-    cautions = _cautions([first, second], [a, b], metric, len(folds), splits.count, difference)
+    sides = [first.side(metric, folds), second.side(metric, folds)]
+    return _comparison([first, second], sides, metric, config.higher_is_better(metric), folds, splits)
+
+
+def _with_a_table(run_a: Path, run_b: Path, trial: TrialChoice, metric: str | None) -> Comparison:
+    from parallel_trainer.analysis.assessment.subject import Subject
+    from parallel_trainer.analysis.other_predictions import other_predictions
+
+    run, table = (run_b, run_a) if run_a.is_file() else (run_a, run_b)
+    scores, subject = (
+        _run_scores(run, trial, False),
+        Subject(ModelRequest(run, trial=trial), metric, lambda message: None),
+    )
+    metric, folds = subject.metric, sorted(scores.folds)
+    if not subject.scoring_of([metric], subject.scoring_of_others).metrics:
+        raise InputError(f"{metric} takes this model's own outputs. Pick a built-in metric with --metric.")
+    passes, assumed = other_predictions(table, subject, metric)
+    by_seed = [subject.by_fold(subject.read(list(own.values())), metric) for own in scores.results.values()]
+    *ours, theirs = [
+        [own[fold] for fold in folds] for own in (*by_seed, subject.by_fold(passes, metric, subject.scoring_of_others))
+    ]
+    if not np.isfinite([*ours, theirs]).all():
+        raise InputError(f"{metric} is undefined in some folds. Pick another with --metric.")
+    sides = [scores.side_of(ours), Side(table, [], {}, theirs, statistics.fmean(theirs), None)]
+    sides = sides[::-1] if table is run_a else sides
+    found = _comparison([scores], sides, metric, subject.higher_is_better(metric), folds, subject.splits)
+    return replace(found, cautions=[*found.cautions, *assumed])
+
+
+def _comparison(
+    runs: list[_RunScores], sides: list[Side], metric: str, higher: bool | None, folds: list[int], splits: Splits
+) -> Comparison:
+    (a, b), share = sides, held_out_share(splits, folds)
+    difference, interval, t, p = corrected_t_test([y - x for x, y in zip(a.scores, b.scores, strict=True)], share)
+    cautions = _cautions(runs, [side for side in sides if side.trials], metric, len(folds), splits.count, difference)
     return Comparison(
-        metric, higher, folds, a, b, difference, interval, t, p, _verdict(difference, p, higher), cautions
+        metric, higher, folds, a, b, difference, interval, t, p, _verdict(sides, difference, p, higher), cautions
     )
 
 
-def corrected_t_test(
-    differences: Sequence[float], test_to_train: float
-) -> tuple[float, tuple[float, float] | None, float | None, float | None]:
-    """Return the mean, its 95% interval, t and p (Nadeau and Bengio, 2003).
-
-    Folds share training rows, so their differences are correlated, and the variance of the mean is taken as
-    (1/k + held-out rows / training rows) · s², not s²/k.
-    """
-    count, mean = len(differences), statistics.fmean(differences)
-    error = math.sqrt((1 / count + test_to_train) * statistics.variance(differences)) if count > 1 else 0.0
-    if error <= 1e-12 * abs(mean):  # no spread to judge the difference by
-        return mean, None, None, None
-    margin = float(stats.t.ppf(1 - _LEVEL / 2, count - 1)) * error
-    return (mean, (mean - margin, mean + margin), mean / error, float(2 * stats.t.sf(abs(mean / error), count - 1)))
-
-
-def _run_scores(path: Path, trial: TrialChoice) -> _RunScores:
+def _run_scores(path: Path, trial: TrialChoice, is_one_run: bool) -> _RunScores:
+    """A search counts by its nested score, unless a trial is named by its number. Without one, its winner is marked."""
     run = RunFolder.open(path)
-    groups = seed_groups(run, run.trial_numbers)
-    if trial is None and len(groups) > 1:
+    is_search = len(seed_groups(run, run.trial_numbers)) > 1
+    if trial is None and is_search and is_one_run:
         count = len(run.trial_numbers)
         raise InputError(f"{path} has {count} trials. Pick the two to compare with --trial A --trial B.")
-    number = chosen_trial(run, 1 if trial is None else trial)
-    results: dict[int, dict[int, FoldResult]] = {member: {} for member in pooled_with(run, number)}
+    summary = summarise_folder(run) if is_search else None
+    results: dict[int, dict[int, FoldResult]] = {}
+    if summary and summary.nested and summary.nested.mean is not None and trial in (None, "best"):
+        for seed, result in nested_choices(summary):
+            results.setdefault(seed, {})[int(result.fold)] = result
+        return _RunScores(run, results, is_nested=True)
+    number = chosen_trial(run, ("best" if is_search else 1) if trial is None else trial)
+    results = {member: {} for member in pooled_with(run, number)}
     for result in stored_results(run, list(results)):
         if result.status == "finished" and result.fold != "all" and not result.nested_fold:
             results[result.trial][result.fold] = result
-    return _RunScores(run, results)
+    ranking = summary.ranking if summary else []
+    is_winner = len(ranking) > 1 and number in ranking[0].trials and (trial == "best" or not is_one_run)
+    return _RunScores(run, results, rivals=len(ranking) * is_winner)
 
 
 def _figure(result: FoldResult, metric: str, run: RunFolder) -> float:
@@ -131,14 +166,17 @@ def _check_same_folds(first: _RunScores, second: _RunScores, splits: Splits, fol
         raise InputError(f"{names} have different targets in the same rows, so they cannot be paired.")
 
 
-def _verdict(difference: float, p: float | None, higher_is_better: bool | None) -> str:
+def _verdict(sides: list[Side], difference: float, p: float | None, higher_is_better: bool | None) -> str:
     if p is None:
         return "No test is possible: the difference does not vary between folds."
-    if p >= _LEVEL:
+    if p >= LEVEL:
         return "The difference is within the noise."
     if higher_is_better is None:
         return f"{'B' if difference > 0 else 'A'} is higher, by more than noise."
-    return f"{'B' if (difference > 0) == higher_is_better else 'A'} is better, by more than noise."
+    ahead = int((difference > 0) == higher_is_better)
+    if sides[ahead].optimistic:
+        return f"{'AB'[ahead]} is ahead, but its score is optimistic, so this does not show that it is better."
+    return f"{'AB'[ahead]} is better, by more than noise."
 
 
 def _cautions(
@@ -156,11 +194,16 @@ def _cautions(
         cautions.append(f"The evidence is thin: {counted(used, 'fold')}. Raise split.folds or split.repeats.")
     if used < total:
         cautions.append(f"Only {used} of {total} folds are finished on both sides; the others are left out.")
-    lengths = [common_epochs(run.run, list(run.results)) for run in runs]
-    if runs[0].run.path == runs[1].run.path and lengths[0] != lengths[1]:
+    lengths = [common_epochs(run.run, run.trials) for run in runs]
+    if runs[0].run.path == runs[-1].run.path and lengths[0] != lengths[-1]:
         cautions.append(f"train.epochs is {lengths[0]} for A, and {lengths[1]} for B.")
     if any(r.optimistic for run in runs for by_fold in run.results.values() for r in by_fold.values()):
         cautions.append("The held-out folds chose the epoch, so the scores are optimistic. Set split.inner.")
-    if metric.startswith("loss") and len({repr(e.run.config(next(iter(e.results))).loss) for e in runs}) > 1:
+    if metric.startswith("loss") and len({repr(e.run.config(e.trials[0]).loss) for e in runs}) > 1:
         cautions.append("The two sides use different losses. Compare them by a metric.")
+    for own in (own for own in runs if own.rivals):
+        cautions.append(
+            f"These folds chose the winner of {own.run.path} among {own.rivals} trials, so its score is optimistic. "
+            "split.nested gives an unbiased one, and `assess` a corrected one."
+        )
     return cautions

@@ -9,21 +9,26 @@ import jinja2
 import numpy as np
 
 from parallel_trainer.analysis import charts
+from parallel_trainer.analysis.assessment.assess import assessment_of
+from parallel_trainer.analysis.assessment.figures import figures
+from parallel_trainer.analysis.assessment.subject import Subject
 from parallel_trainer.analysis.search_space import edge_warnings, varied_settings
 from parallel_trainer.config.sections import is_object
 from parallel_trainer.data.splitting.folds import FoldId
 from parallel_trainer.errors import InputError
-from parallel_trainer.interface.requests import TrialChoice
-from parallel_trainer.interface.results import FoldResult
+from parallel_trainer.interface.assessment import Assessment
+from parallel_trainer.interface.assessment_tables import calibration_sentence, data_tables, headline
+from parallel_trainer.interface.events import Emit
+from parallel_trainer.interface.requests import AssessRequest
+from parallel_trainer.interface.results import FoldResult, RunResult
 from parallel_trainer.interface.tables import Table, fold_table, ranking_table, remarks
-from parallel_trainer.objectives.scored_rows import ScoredRows, read
+from parallel_trainer.objectives.scored_rows import ScoredRows
+from parallel_trainer.objectives.thresholds import Goal
 from parallel_trainer.storage.atomic import write_text
 from parallel_trainer.storage.best import chosen_trial
 from parallel_trainer.storage.code_copies import code_files
 from parallel_trainer.storage.fold_result import folder_of
 from parallel_trainer.storage.folder import RunFolder
-from parallel_trainer.storage.out_of_fold import gather
-from parallel_trainer.storage.preprocessing import read_preprocessing
 from parallel_trainer.storage.run_length import common_epochs
 from parallel_trainer.storage.step_log import StepLog
 from parallel_trainer.storage.summary import summarise_folder
@@ -32,8 +37,8 @@ _MOST_CLASSES = 40
 _GROUPS: tuple[Literal["train", "validation"], ...] = ("train", "validation")
 
 
-def write_report(path: Path, output: Path | None, trial: TrialChoice) -> Path:
-    run = RunFolder.open(path)
+def write_report(request: AssessRequest, output: Path | None, emit: Emit) -> Path:
+    run, trial = RunFolder.open(request.models.run), request.models.trial
     output = output or run.path / "report.html"
     if output.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{output} must be a file whose name ends in .html.")
@@ -42,9 +47,10 @@ def write_report(path: Path, output: Path | None, trial: TrialChoice) -> Path:
     started = {summary.trial: summary for summary in result.trials}
     trial = trial or (result.ranking[0].trials[0] if result.ranking else next(iter(started), 1))
     if trial not in started:
-        raise InputError(f"{path} has not trained trial {trial} yet. Run train or sweep first.")
+        raise InputError(f"{run.path} has not trained trial {trial} yet. Run train or sweep first.")
     folds = [fold for fold in result.folds if fold.trial == trial]
     epochs = common_epochs(run, run.trial_numbers)
+    assessed = _assessed(request, emit)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__), autoescape=True, undefined=jinja2.StrictUndefined
     )
@@ -56,13 +62,13 @@ def write_report(path: Path, output: Path | None, trial: TrialChoice) -> Path:
         folds=folds,
         scores=fold_table(result, started[trial]),
         ranking=ranking_table(result) if len(result.trials) > 1 else None,
-        remarks=[*remarks(result), *edge_warnings(run, result)],
+        remarks=[*_remarks(result, assessed["found"]), *edge_warnings(run, result)],
         by_setting={s.key: charts.score_by_setting(s, result.ranking) for s in varied_settings(run, result.ranking)},
         curves=_curves(run, folds),
         by_step=_step_curves(run, folds),
         config=run.config_text(trial, epochs),
         command=_command(run, epochs),
-        **_errors(run, trial, folds),
+        **assessed,
     )
     write_text(output, page)
     return output
@@ -74,7 +80,7 @@ def _curves(run: RunFolder, folds: list[FoldResult]) -> dict[str, str]:
         for fold in folds
     }
     scored_on = "inner split" if run.config(folds[0].trial).split.inner else "held out"
-    figures = dict.fromkeys(
+    names = dict.fromkeys(
         (group, name)
         for group in _GROUPS
         for lines in histories.values()
@@ -84,7 +90,7 @@ def _curves(run: RunFolder, folds: list[FoldResult]) -> dict[str, str]:
     )
     return {
         f"{name}, {'training' if group == 'train' else scored_on}": charts.learning_curves(histories, group, name)
-        for group, name in figures
+        for group, name in names
     }
 
 
@@ -97,25 +103,39 @@ def _step_curves(run: RunFolder, folds: list[FoldResult]) -> dict[str, str]:
     return {name: charts.step_curves(logs, name) for name in names if name not in ("step", "epoch")}
 
 
-def _errors(run: RunFolder, trial: int, folds: list[FoldResult]) -> dict[str, Any]:
-    """Show where the held-out predictions go wrong, in the form that suits the task."""
-    shown: dict[str, Any] = {"confusion": None, "label_counts": None, "residuals": None}
-    finished = [fold for fold in folds if fold.predictions]
-    arrays = gather(finished) if finished else None
-    config = run.config(trial)
-    if arrays is None or config.model.returns == "raw" or not config.data.target_names:
-        return shown
-    targets = read_preprocessing(folder_of(finished[0]).preprocessing).targets
-    meaning = config.model.model_dump(include={"returns", "class_axis"})
+def _assessed(request: AssessRequest, emit: Emit) -> dict[str, Any]:
+    """A run that cannot be assessed still gets its report, unless a part of the assessment was asked for."""
+    shown: dict[str, Any] = dict.fromkeys(("found", "unassessed", "confusion", "label_counts"))
+    goal = None if request.threshold is None else Goal.parse(request.threshold)
     try:
-        scored = read(arrays.get("outputs"), arrays.get("targets"), targets.task, targets.ignore_index, **meaning)
-    except InputError:  # outputs of the user's own meaning
-        return shown
-    if targets.task == "regression":
-        return shown | {"residuals": charts.residuals(scored.estimates, scored.truth)}
-    if targets.task == "multilabel":
-        return shown | {"label_counts": _label_counts(scored)}
-    return shown | {"confusion": _confusion(scored, targets.classes or ())}
+        subject = Subject(request.models, request.metric, emit)
+        found = assessment_of(subject, request, goal)
+    except InputError as error:
+        if request != AssessRequest(request.models):
+            raise
+        return shown | {"unassessed": str(error)}
+    first = subject.passes[0].scored
+    if first and first.task == "classification":
+        shown["confusion"] = _confusion(first, subject.scoring.targets.classes or ())
+    elif first and first.task == "multilabel":
+        shown["label_counts"] = _label_counts(first)
+    return shown | {
+        "found": found,
+        "headline": headline(found),
+        "calibration": calibration_sentence(found),
+        "tables": {
+            name: own._replace(rows=own.rows[:_MOST_CLASSES]).as_text() for name, own in data_tables(found).items()
+        },
+        "images": {name: (title, charts.embedded(axes)) for name, title, axes in figures(found)},
+    }
+
+
+def _remarks(result: RunResult, found: Assessment | None) -> list[str]:
+    """An assessment says in its own words how far the scores can be trusted."""
+    if found is None:
+        return list(remarks(result))
+    failures = [remark for remark in remarks(result) if remark.startswith("Failed")]
+    return [*(f"Warning: {warning}" for warning in found.warnings), *failures]
 
 
 def _confusion(scored: ScoredRows, classes: tuple[Any, ...]) -> dict[str, Any]:

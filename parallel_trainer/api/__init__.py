@@ -5,7 +5,7 @@ It imports no torch, since the work is done in a fresh interpreter. The package'
 
 # ruff: noqa: F401
 
-from parallel_trainer.api.analysis import compare, report
+from parallel_trainer.api.analysis import assess, compare, report
 from parallel_trainer.api.checks import diff, replay, verify
 from parallel_trainer.api.housekeeping import clean, runs
 from parallel_trainer.api.inference import export, predict, test
@@ -13,6 +13,7 @@ from parallel_trainer.api.quickstart import init, inspect
 from parallel_trainer.api.training import sweep, train
 from parallel_trainer.audit.findings import Difference, Replay, Verification
 from parallel_trainer.housekeeping.findings import Cleaning, RunList
+from parallel_trainer.interface.assessment import Assessment
 from parallel_trainer.interface.events import Event
 from parallel_trainer.interface.results import Comparison, FoldResult, Predictions, RunResult, TrialResult
 from parallel_trainer.models.info import ModelInfo

@@ -43,9 +43,10 @@ def predict(
     threads: int | None = None,
     set: Mapping[str, Any] | None = None,
     gpus: Gpus = None,
+    threshold: str | float | None = None,
 ) -> Predictions:
     """Predict `data` (a file, arrays, a DataFrame or a Dataset) with one fold's model or the mean of all."""
-    arguments = model_request(run, fold, trial, threads, set, gpus), new_rows(data), output and Path(output)
+    arguments = model_request(run, fold, trial, threads, set, gpus), new_rows(data), output and Path(output), threshold
     return call_in_subprocess(operations.predict, arguments, Display(), portable=arguments[0].portable)
 
 
@@ -56,11 +57,12 @@ def export(
     fold: FoldLabel | None = None,
     trial: TrialChoice = None,
     format: ExportFormat = "torch",
+    threshold: str | float | None = None,
 ) -> Path:
     """Write the models, their preprocessing and a loader that does not need this package. Returns the folder."""
     if format not in get_args(ExportFormat):
         raise InputError(f"format is {format!r}. Choose one of: {listing(get_args(ExportFormat))}.")
-    arguments = model_request(run, fold, trial, 1, None), Path(output), format
+    arguments = model_request(run, fold, trial, 1, None), Path(output), format, threshold
     return call_in_subprocess(operations.export, arguments, Display())
 
 

@@ -24,6 +24,7 @@ for command in (
     inference.test,
     inference.predict,
     inference.export,
+    analysis.assess,
     analysis.compare,
     analysis.report,
     housekeeping.runs,

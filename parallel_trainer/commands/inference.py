@@ -44,13 +44,16 @@ def test(epoch: Any, data: Path | None, threads: int | None, gpus: str | None, *
 @options.run
 @click.argument("data", type=options.PATH)
 @click.option("--output", type=options.PATH, required=True, metavar="FILE", help="A .csv or .h5 file to write.")
+@options.threshold
 @_fold
 @options.trial
 @options.threads
 @options.gpus
 @options.overrides
 @answering
-def predict(data: Path, output: Path, threads: int | None, gpus: str | None, **choice: Any) -> Answer:
+def predict(
+    data: Path, output: Path, threshold: str | None, threads: int | None, gpus: str | None, **choice: Any
+) -> Answer:
     """Predict new rows with one fold's model, or the mean of all.
 
     DATA is a file or folder like the run's own. For a run with data.dataset, it is a Dataset named as
@@ -58,7 +61,7 @@ def predict(data: Path, output: Path, threads: int | None, gpus: str | None, **c
     """
     request = ModelRequest(threads=checked_threads(threads), gpus=checked_gpus(gpus), **choice)
 
-    result = call(operations.predict, request, data, output)
+    result = call(operations.predict, request, data, output, threshold)
     models = f"the mean of folds {listing(result.folds)}" if len(result.folds) > 1 else f"fold {result.folds[0]}"
     return Answer(result.to_dict(), f"Wrote {counted(result.rows, 'row')} to {output}, from {models}.")
 
@@ -73,13 +76,14 @@ def predict(data: Path, output: Path, threads: int | None, gpus: str | None, **c
     default="torch",
     help="PyTorch weights (the default), an ONNX graph, or a folder for from_pretrained.",
 )
+@options.threshold
 @_fold
 @options.trial
 @answering
-def export(output: Path, format_: ExportFormat, **choice: Any) -> Answer:
+def export(output: Path, format_: ExportFormat, threshold: str | None, **choice: Any) -> Answer:
     """Write weights and preprocessing, for use without this package."""
 
-    call(operations.export, ModelRequest(**choice), output, format_)
+    call(operations.export, ModelRequest(**choice), output, format_, threshold)
     return Answer(
         {"run": str(choice["run"]), "output": str(output)}, f"Wrote {output}. Its load.py shows how to use it."
     )

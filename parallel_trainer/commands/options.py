@@ -54,6 +54,9 @@ trial = click.option("--trial", type=TRIAL, metavar="N", help="One of several tr
 threads = click.option(
     "--threads", "--workers", type=int, metavar="N", help="Worker processes. Default: the CPUs this process may use."
 )
+threshold = click.option(
+    "--threshold", metavar="GOAL", help="For two classes: sensitivity=0.9, specificity=…, precision=…, f1, or a number."
+)
 gpus = click.option("--gpus", metavar="0,1", help="GPUs to compute on: 0,1 or 0-3 or all. By default a worker on each.")
 expect = click.option(
     "--expect", metavar="FINGERPRINT", help="Exit with status 1 unless the fingerprint is this one, or begins so."

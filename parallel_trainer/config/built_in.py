@@ -32,6 +32,11 @@ METRICS = {
     "top_k_error": "parallel_trainer.objectives.metrics:top_k_error",
     "balanced_accuracy": "parallel_trainer.objectives.metrics:balanced_accuracy",
     "f1": "parallel_trainer.objectives.metrics:f1",
+    "sensitivity": "parallel_trainer.objectives.metrics:sensitivity",
+    "specificity": "parallel_trainer.objectives.metrics:specificity",
+    "precision": "parallel_trainer.objectives.metrics:precision",
+    "mcc": "parallel_trainer.objectives.metrics:mcc",
+    "brier": "parallel_trainer.objectives.metrics:brier",
     "roc_auc": "parallel_trainer.objectives.metrics:roc_auc",
     "average_precision": "parallel_trainer.objectives.metrics:average_precision",
     "interpolated_map": "parallel_trainer.objectives.metrics:interpolated_map",
@@ -44,9 +49,9 @@ METRICS = {
     "concordance": "parallel_trainer.objectives.survival:concordance",
 }
 REGRESSION_METRICS = {"rmse", "mae", "r2"}
-LOWER_IS_BETTER = {"top_k_error", "log_loss", "rmse", "mae", "mpjpe"}
+LOWER_IS_BETTER = {"top_k_error", "log_loss", "brier", "rmse", "mae", "mpjpe"}
 # Means over rows, which workers compute shard by shard. The others need all the rows at once.
-PER_ROW_METRICS = {"accuracy", "top_k_error", "log_loss", "mae", "dice"}
+PER_ROW_METRICS = {"accuracy", "top_k_error", "log_loss", "brier", "mae", "dice"}
 FROM_SCIKIT_LEARN = {"f1", "roc_auc", "average_precision"}
 # Called as a user's metric is, with outputs and targets, whatever the task.
 TASK_FREE_METRICS = {"dice", "mpjpe", "concordance"}

@@ -30,6 +30,8 @@ def conflicts(config: "Config") -> Iterator[str]:
         yield f"evaluation.better is for logged figures. Write log/{others[0]}, or set that metric's own `better`."
     if config.data.validation and (key := _chosen_split_key(config)):
         yield f"data.validation is the only fold, so split.{key} has no effect. Remove it."
+    if config.data.encode_categories == "codes" and config.model.is_built_in:
+        yield f"{config.model.name} has no embeddings for category codes. Remove data.encode_categories."
     if config.train.drop_last and config.is_endless:
         yield "train.drop_last has no effect on an endless stream, whose batches are all full. Remove it."
     if config.sampler and not config.train.shuffle:

@@ -92,13 +92,16 @@ class Data(Section):
         None, description="The labels, in the order of the model's outputs. Default: those found, sorted."
     )
     positive: int | float | str | bool | None = Field(
-        None, description="Of two classes, the one that `f1` and `average_precision` score. Default: the second."
+        None, description="Of two classes, the one that `f1`, `sensitivity` and their like score. Default: the second."
     )
     encode_labels: bool = Field(
         True, description="`false` gives your loss and metrics the labels as they are, such as −1 and 1, not indices."
     )
     categorical: list[str] | dict[str, list[str]] = Field(
         [], description="Columns that hold categories, or a mapping to their labels. Columns of text always do."
+    )
+    encode_categories: Literal["one_hot", "codes"] = Field(
+        "one_hot", description="`codes` gives the model a second argument of integers for embeddings; 0 is unknown."
     )
     input_types: dict[str, InputType] = Field(
         {}, description="What the model is given, by array. Default: float, but signed and wide integers stay integers."
@@ -143,7 +146,7 @@ class Data(Section):
                 raise ValueError("there is no data. Set data.path to a file, or data.dataset to a Dataset.")
             return self
         unused = ("inputs", "exclude", "input_types", "normalize", "normalize_targets", "preload", "images")
-        for key in (*unused, "encode_labels"):
+        for key in (*unused, "encode_labels", "encode_categories"):
             if getattr(self, key) != Data.model_fields[key].default:
                 raise ValueError(f"{key} has no effect on a Dataset, which makes its own items. Remove it.")
         if isinstance(self.targets, dict):

@@ -20,6 +20,7 @@ from parallel_trainer.errors import InputError
 from parallel_trainer.text import listing, suggest
 
 MAX_CATEGORIES = 1000
+MAX_CODES = 1_000_000
 
 _KEY = "data.inputs"
 _FEW_CATEGORIES = 20
@@ -33,6 +34,7 @@ class Input:
     type: InputType
     categories: Categories | None = None  # None unless these are columns
     lengths: np.ndarray | None = None  # if the rows were padded
+    as_codes: bool = False  # its columns are all categories, for embeddings
 
     @property
     def is_float(self) -> bool:
@@ -41,7 +43,9 @@ class Input:
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of a row as the model gets it."""
-        return self.values.shape[1:] if self.categories is None else (sum(widths(self.names, self.categories)),)
+        if self.categories is None or self.as_codes:
+            return self.values.shape[1:]
+        return (sum(widths(self.names, self.categories)),)
 
     @property
     def layout(self) -> np.ndarray | None:
@@ -50,7 +54,10 @@ class Input:
 
     def fit(self, rows: np.ndarray, channels: Channels, *, normalize: bool) -> Scaling | Encoding | None:
         if self.categories is not None:
-            return fit_encoding(self.values[rows], self.names, self.categories, normalize=normalize and self.is_float)
+            scales = normalize and self.is_float
+            return fit_encoding(
+                self.values[rows], self.names, self.categories, normalize=scales, as_codes=self.as_codes
+            )
         if not (normalize and self.is_float):
             return None
         if self.lengths is not None:
@@ -88,8 +95,8 @@ class Inputs:
 
     def _from_arrays(self) -> tuple[list[str] | None, list[Input]]:
         data, file = self._data, self._file
-        for key in ("exclude", "categorical"):
-            if getattr(data, key):
+        for key in ("exclude", "categorical", "encode_categories"):
+            if getattr(data, key) not in ([], {}, "one_hot"):
                 message = f"data.{key} names columns, but {file.label} holds arrays. Remove it, or set data.table.name."
                 raise InputError(message, f"data.{key}")
         for name in data.row_axis if isinstance(data.row_axis, dict) and not self._other_rows else ():
@@ -126,6 +133,13 @@ class Inputs:
             groups = [*([name] for name in pictures), [name for name in names if name not in pictures]]
         inputs = [self._read_columns(table, names) for names in groups if names]
         self.found["categorical"] = {n: labels for entry in inputs for n, labels in (entry.categories or {}).items()}
+        if data.encode_categories == "codes":
+            if not self.found["categorical"]:
+                message = (
+                    "data.encode_categories is codes, but no column has categories. List them in data.categorical."
+                )
+                raise InputError(message, "data.encode_categories")
+            inputs = [part for entry in inputs for part in _numbers_and_codes(entry, by_keyword=bool(data.keywords))]
         return data.keywords, inputs
 
     def _find(self, table: Table, name: str) -> Column | None:
@@ -167,8 +181,8 @@ class Inputs:
                 _KEY,
             )
         labels = self._categorical.get(column.name) or sorted(set(column.labels().tolist()))
-        if len(labels) > MAX_CATEGORIES:
-            message = f'Column "{column.name}" has {len(labels):,} categories, and the limit is {MAX_CATEGORIES:,}.'
+        if len(labels) > (limit := MAX_CODES if self._data.encode_categories == "codes" else MAX_CATEGORIES):
+            message = f'Column "{column.name}" has {len(labels):,} categories, and the limit is {limit:,}.'
             raise InputError(f"{message} List the ones to keep in data.categorical, or exclude it.", "data.categorical")
         indices, warnings = category_indices(column, labels, self._file.label)
         if not self._categorical.get(column.name) and column.has_na_among_codes:
@@ -230,6 +244,20 @@ def unfit_as_categories(column: Column) -> str | None:
     return None
 
 
+def _numbers_and_codes(entry: Input, *, by_keyword: bool) -> list[Input]:
+    if not entry.categories:
+        return [entry]
+    is_code = np.array([name in entry.categories for name in entry.names])
+    codes = Input(list(entry.categories), entry.values[:, is_code], "integer", entry.categories, as_codes=True)
+    if is_code.all():
+        return [codes]
+    numbers = [name for name in entry.names if name not in entry.categories]
+    if by_keyword:
+        message = f"One keyword has both numbers ({listing(numbers)}) and category codes ({listing(codes.names)})."
+        raise InputError(f"{message} Give each kind a keyword of its own.", _KEY)
+    return [Input(numbers, entry.values[:, ~is_code], "float", {}), codes]
+
+
 def _check_role(name: str, ids: list[Any], targets: list[str]) -> None:
     if name in ids or name in targets:
         role = "the id" if name in ids else "the targets"
@@ -240,7 +268,11 @@ def _check_role(name: str, ids: list[Any], targets: list[str]) -> None:
 def _typed(inputs: list[Input], config: Config) -> list[Input]:
     """Decide which inputs the model gets as floats. Other integers may be token ids or lengths."""
     types = [entry.type for entry in inputs]
-    if "float" not in types and (config.model.is_built_in or config.data.normalize != "none"):
+    if (
+        "float" not in types
+        and not inputs[0].as_codes
+        and (config.model.is_built_in or config.data.normalize != "none")
+    ):
         types[0] = "float"
     places = {name: at for at, entry in enumerate(inputs) for name in entry.names}
     for name, kind in config.data.input_types.items():

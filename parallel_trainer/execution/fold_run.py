@@ -23,7 +23,7 @@ from parallel_trainer.storage.tensor_files import as_bytes
 from parallel_trainer.storage.tensorboard import TensorBoard
 from parallel_trainer.storage.weight_files import Weights, store_frozen, without_frozen, write_weights
 from parallel_trainer.training import loop
-from parallel_trainer.training.epochs import EpochEnd, consider_last_epoch, steers_by_scores
+from parallel_trainer.training.epochs import EpochEnd, load_reported, steers_by_scores
 from parallel_trainer.training.fingerprint import fingerprint
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.model.flat_model import FlatModel
@@ -242,11 +242,7 @@ class FoldRun:
 
     def _write_result(self) -> FoldResult:
         fold, folder, state, progress = self.fold, self._folder, self.state, self.state.progress
-        epoch = progress.epoch
-        consider_last_epoch(fold, state, self._engine)
-        if fold.config.evaluation.report == "best" and progress.best_epoch not in (None, epoch):
-            state.flat_model.load(state.best)
-            epoch = progress.best_epoch or epoch
+        epoch = load_reported(fold, state, self._engine)
         is_known = epoch == progress.epoch and not len(fold.rows.inner) and not fold.config.evaluation.max_shards
         held_out = self._last.evaluation if self._last and is_known else None
         scores = score_model(self._plan, fold, self._engine, self._host, epoch, held_out)

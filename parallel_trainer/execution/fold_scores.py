@@ -45,7 +45,7 @@ def score_model(
     """Score the engine's weights, which are those of `epoch`. Give `held_out` if it is known already."""
     held_out = held_out or score(fold, engine, Subset.HELD_OUT, fold.rows.held_out, epoch)
     test = score(fold, engine, Subset.TEST, test_rows(fold, plan.experiment.splits.test), epoch)
-    if (scored := held_out or test) and (warning := outputs_warning(fold.trial, scored.outputs)):
+    if (scored := held_out or test) and (warning := outputs_warning(fold.trial.scoring, scored.outputs)):
         host.emit(Notice(warning, warning=True))
     fold.trial.check_data()
     return Scores(held_out, test)
@@ -56,6 +56,7 @@ def _predictions(fold: Fold, subset: Subset, scored: Evaluation) -> dict[str, An
     return {
         "rows": scored.rows,
         "ids": None if data.ids is None else data.ids[scored.rows],
+        "groups": None if data.groups is None or subset == Subset.TEST else data.groups[scored.rows],
         "weights": fold.trial.row_weights(subset, scored.rows),
         "outputs": scored.outputs if fold.config.evaluation.outputs else None,
         "targets": scored.targets,

@@ -23,6 +23,7 @@ from parallel_trainer.interface.requests import TrainRequest
 from parallel_trainer.interface.results import FoldResult, RunResult
 from parallel_trainer.parts.loader import PartLoader
 from parallel_trainer.storage.best import best_trial_note
+from parallel_trainer.storage.fold_table import write_folds
 from parallel_trainer.storage.folder import RunFolder
 from parallel_trainer.storage.out_of_fold import write_nested_out_of_fold, write_out_of_fold
 from parallel_trainer.storage.run_length import drop_replaced_results, mixed_lengths_note
@@ -137,5 +138,8 @@ def _write_summaries(folder: RunFolder, experiment: Experiment) -> None:
                 write_out_of_fold(folder, trial, experiment.splits.count)
             if experiment.trials[1].config.split.nested:
                 write_nested_out_of_fold(folder, experiment.splits.count)
+            if not (path := folder.path / "folds.csv").exists():
+                first = experiment.trials[1]
+                write_folds(path, folder.splits(), first.source.description.ids, first.config.data.id)
             drop_replaced_results(folder)
             write_summary(folder)

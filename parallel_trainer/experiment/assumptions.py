@@ -13,7 +13,7 @@ from parallel_trainer.text import counted, listing
 from parallel_trainer.training.trial import Trial
 from parallel_trainer.training.whole_batch.loss import most_rows
 
-_SCORE_ONE_CLASS = ("f1", "average_precision")
+_SCORE_ONE_CLASS = ("f1", "average_precision", "sensitivity", "specificity", "precision")
 
 
 def summarise_data(trial: Trial) -> str:
@@ -40,7 +40,7 @@ def assumptions(trial: Trial) -> Iterator[str]:
     config, classes = trial.config, trial.source.description.targets.classes or ()
     if titles := _scoring_one_class(trial):
         source = "data.positive" if config.data.positive is not None else "the second class; data.positive sets it"
-        yield f"The positive class of {listing(titles)} is {classes[trial.positive]!r} ({source})."
+        yield f"The positive class of {listing(titles)} is {classes[trial.scoring.positive]!r} ({source})."
     targets = trial.source.description.targets
     if targets.strata is not None and (ignored := int((targets.strata == targets.ignore_index).sum())):
         yield (
@@ -62,8 +62,10 @@ def assumptions(trial: Trial) -> Iterator[str]:
     for entry in trial.source.inputs if isinstance(trial.source, ArraySource) and not config.model.is_built_in else ():
         if entry.is_float and entry.values.dtype == bool:
             yield f'The model gets the booleans of "{entry.names[0]}" as floats (data.input_types).'
-        if entry.categories:
-            yield f"The model gets {listing(entry.categories)} one-hot; argmax gives an index for nn.Embedding."
+        if entry.as_codes:
+            yield f"The model gets {listing(entry.names)} as an argument of codes, where 0 is unknown or missing."
+        elif entry.categories:
+            yield f"The model gets {listing(entry.categories)} one-hot. For nn.Embedding, set data.encode_categories."
     for title, function in [("The loss", trial.loss), *((metric.title, own) for metric, own in trial.metrics)]:
         if isinstance(function, TruthFirst):
             yield f"{title} takes ({', '.join(function.names)}), so it is given the targets first."

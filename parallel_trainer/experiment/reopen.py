@@ -69,6 +69,10 @@ class RecordedRun:
 
     def trial(self, number: int, config: Config, if_moved: str) -> Trial:
         """Load a trial on the data that it was trained on. `if_moved` is the cure for data that is not there."""
+        return load_trial(number, config, *self.sources(number, config, if_moved), self.loader)
+
+    def sources(self, number: int, config: Config, if_moved: str) -> tuple[Source, Source | None]:
+        """Return a trial's data, and any test file's."""
         if (key := source_key(config)) not in self._sources:
             self._sources[key] = self._load_sources(config, if_moved)
         source, test_source = self._sources[key]
@@ -76,7 +80,7 @@ class RecordedRun:
         frames = frames_digest(record, number)
         if data.digest != record["trials"][number - 1]["data"] or (frames and data.stored_digest != frames):
             raise InputError(f"The data's values are not those that {self.folder.path} was trained on. {if_moved}")
-        return load_trial(number, config, source, test_source, self.loader)
+        return source, test_source
 
     def experiment(self, numbers: Iterable[int], if_moved: str) -> Experiment:
         """Return these trials, ready to be trained again on the recorded folds, from the recorded initial weights."""

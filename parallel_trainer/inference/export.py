@@ -13,6 +13,7 @@ from parallel_trainer.inference.export_pretrained import write_pretrained
 from parallel_trainer.inference.export_proof import prove
 from parallel_trainer.inference.export_runtime import PACKAGE, write_runtime
 from parallel_trainer.inference.saved_models import SavedModels
+from parallel_trainer.inference.threshold import threshold_of
 from parallel_trainer.interface.events import Emit, Notice
 from parallel_trainer.interface.requests import ExportFormat, ModelRequest
 from parallel_trainer.models.info import stored_info
@@ -26,14 +27,16 @@ from parallel_trainer.training.protocol import Subset
 _NOT_FOR_READING = {"path", "dataset", "collate", "transform", "cache"}
 
 
-def export_models(request: ModelRequest, output: Path, format_: ExportFormat, emit: Emit) -> Path:
+def export_models(
+    request: ModelRequest, output: Path, format_: ExportFormat, goal: str | float | None, emit: Emit
+) -> Path:
     saved = SavedModels(request, emit)
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"{output} is not an empty folder. Choose another --output.")
-    formatted = _WRITERS[format_](saved, output)
+    entries = {"threshold": threshold_of(saved, goal, emit)} | _WRITERS[format_](saved, output)
     for model in saved.models:
         write_bytes(output / f"fold-{model.fold}" / "preprocessing.json", model.folder.preprocessing.read_bytes())
-    write_json(output / "export.json", _manifest(saved) | _export_code(saved, output, format_) | formatted)
+    write_json(output / "export.json", _manifest(saved) | _export_code(saved, output, format_) | entries)
     write_runtime(output)
     parts = {"model": saved.config.model if format_ == "torch" else None, "collate": saved.config.data.collate}
     if objects := [name for name, part in parts.items() if part and is_object(part.name)]:

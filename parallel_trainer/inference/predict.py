@@ -11,6 +11,7 @@ from parallel_trainer.data.source import Source
 from parallel_trainer.errors import InputError
 from parallel_trainer.inference.new_data import NewRows
 from parallel_trainer.inference.saved_models import SavedModels, unscored
+from parallel_trainer.inference.threshold import threshold_of
 from parallel_trainer.interface.events import Emit
 from parallel_trainer.interface.requests import ModelRequest
 from parallel_trainer.interface.results import Predictions
@@ -24,13 +25,15 @@ from parallel_trainer.training.protocol import Subset
 from parallel_trainer.training.trial import load_trial
 
 
-def predict_rows(request: ModelRequest, data: NewRows, output: Path | None, emit: Emit) -> Predictions:
+def predict_rows(
+    request: ModelRequest, data: NewRows, output: Path | None, goal: str | float | None, emit: Emit
+) -> Predictions:
     saved = SavedModels(request, emit)
     if output is not None:
         _check_output(output, [data, *(saved.loader.folder / path for path in _data_paths(saved.config))])
     source = saved.other_rows(data, labelled=False)
     rows = np.arange(source.description.rows)
-    arrays = predict_source(saved, source, rows)
+    arrays = predict_source(saved, source, rows, threshold_of(saved, goal, emit))
     arrays["ids"] = source.description.ids
     if output is not None and output.suffix.lower() == ".csv":
         if (columns := as_columns({"rows": rows, **arrays}, saved.config.data)) is None:
@@ -42,16 +45,18 @@ def predict_rows(request: ModelRequest, data: NewRows, output: Path | None, emit
     return Predictions(saved.run.path, saved.number, folds, output, len(rows), **arrays, warnings=saved.warnings)
 
 
-def predict_source(saved: SavedModels, source: Source, rows: np.ndarray) -> dict[str, Any]:
+def predict_source(
+    saved: SavedModels, source: Source, rows: np.ndarray, threshold: dict[str, Any] | None = None
+) -> dict[str, Any]:
     """Return `predictions` and, unless the task is regression, `probabilities` and `classes`."""
     trial = load_trial(saved.number, unscored(saved.config), source, None, saved.loader)
     targets = saved.preprocessing.targets
     mean = MeanPrediction(targets.task, saved.config.model.returns, saved.config.model.class_axis)
     for model, fold, engine in saved.on_engines(trial, saved.models, len(rows)):
         mean.add(outputs := evaluate(fold, engine, Subset.UNLABELLED, rows, model.epoch).outputs)
-        if warning := outputs_warning(trial, outputs):
+        if warning := outputs_warning(trial.scoring, outputs):
             saved.warn(warning)
-    return mean.labelled(targets.classes, targets.shape)
+    return mean.labelled(targets.classes, targets.shape, threshold)
 
 
 def _data_paths(config: Config) -> list[str]:

@@ -70,6 +70,29 @@ class ModelRequest:
         return was_portable(self.run)
 
 
+@dataclass(frozen=True)
+class AssessRequest:
+    models: ModelRequest  # without a trial, a search is assessed as a whole
+    metric: str | None = None
+    baselines: Mapping[str, Any] | None = None  # by name: a name, a path or an estimator. None: those that are quick
+    threshold: str | float | None = None
+    by: Sequence[str] = ()
+    importance: bool | None = None  # None: if it is quick
+
+
+def named_baselines(given: Any) -> dict[str, Any] | None:
+    """Take names, paths and estimators: one, a list, a mapping, or text with commas."""
+    if given is None or isinstance(given, Mapping):
+        return None if given is None else dict(given)
+    listed = given if isinstance(given, list | tuple) else given.split(",") if isinstance(given, str) else [given]
+    named: dict[str, Any] = {}
+    for own in (own.strip() if isinstance(own, str) else own for own in listed):
+        name = own.rpartition(":")[2] if isinstance(own, str) else getattr(own, "__name__", type(own).__name__)
+        if name != "none":
+            named[f"{name} {len(named) + 1}" if name in named or name == "network" else name] = own
+    return named
+
+
 def was_portable(run: Path) -> bool:
     """Tell whether a run was trained in portable mode, and this machine can do the same."""
     try:

@@ -212,7 +212,7 @@ class Predictions:
 
 @dataclass(frozen=True)
 class Side:
-    """One side of a comparison: the trials of a run that differ only in their seed."""
+    """One side of a comparison: the trials of a run that differ only in their seed; or a table, with no trials."""
 
     run: Path
     trials: list[int]
@@ -222,6 +222,10 @@ class Side:
     mean: float
     seed_std: float | None
     """The spread of the seeds' means; None for a single seed."""
+    nested: bool = False
+    """Each fold's score is that of the trial which its nested folds chose."""
+    optimistic: bool = False
+    """It is the winner of a search, which these same folds chose."""
 
 
 @dataclass(frozen=True)

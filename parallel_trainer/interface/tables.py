@@ -85,8 +85,8 @@ def comparison_blocks(comparison: Comparison) -> list[Block]:
         [
             letter,
             f"{side.run} {format_settings(side.settings)}".strip(),
-            format_figure(side.mean),
-            str(len(side.trials)),
+            format_figure(side.mean) + " (nested)" * side.nested + " (optimistic)" * side.optimistic,
+            "" if side.nested or not side.trials else str(len(side.trials)),
             "" if side.seed_std is None else format_figure(side.seed_std),
         ]
         for letter, side in (("A", comparison.a), ("B", comparison.b))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:  # an export does without pydantic
@@ -27,6 +27,10 @@ class ModelInfo:
     fold: int | Literal["all"]
     per_step_outputs: bool = False
     """The input is a window of `sequences`, and the model may give an output for each of its steps."""
+    columns: tuple[str, ...] = ()
+    """A table's columns, in the order in which the model gets them."""
+    categories: Mapping[str, int] = field(default_factory=dict, hash=False)
+    """For each column of categories, in that order: its width if one-hot, or the rows that its embedding needs."""
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -36,6 +40,7 @@ class ModelInfo:
 
 def stored_info(preprocessing: Mapping[str, Any], fold: int | str) -> ModelInfo:
     """Return what a fold's factory was told, from the content of its preprocessing.json."""
+    columns = [(column, entry) for entry in preprocessing["inputs"] for column in entry.get("columns", ())]
     return ModelInfo(
         tuple(map(tuple, preprocessing["input_shapes"])),
         preprocessing["channels"],
@@ -45,4 +50,6 @@ def stored_info(preprocessing: Mapping[str, Any], fold: int | str) -> ModelInfo:
         preprocessing["outputs"],
         "all" if fold == "all" else int(fold),
         preprocessing.get("per_step_outputs", False),
+        tuple(column["name"] for column, _ in columns),
+        {own["name"]: len(own["categories"]) + ("codes" in entry) for own, entry in columns if "categories" in own},
     )

@@ -1,6 +1,6 @@
 """What a model's raw outputs mean: probabilities and decisions, or values. An export holds a copy of this module."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -83,13 +83,21 @@ class MeanPrediction:
         for path, array in leaves(self._last):
             self._totals[path] = self._totals[path] + array if path in self._totals else array.astype(np.float64)
 
-    def labelled(self, classes: Sequence[Any] | None, shape: Sequence[int]) -> dict[str, Any]:
+    def labelled(
+        self, classes: Sequence[Any] | None, shape: Sequence[int], threshold: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """`threshold` has the index of the `positive` one of two classes, and the `value` from which it is given."""
         means = (
             array if path.endswith(("/offsets", "/shapes")) else self._totals[path] / self._count  # a ragged layout
             for path, array in leaves(self._last)
         )
         mean = as_dicts(lambda array: None if array is None else next(means), self._last)
-        return {"predictions": mean} if isinstance(mean, dict) else labelled(mean, self._task, classes, shape)
+        found = {"predictions": mean} if isinstance(mean, dict) else labelled(mean, self._task, classes, shape)
+        if threshold is not None:
+            positive = threshold["positive"]
+            is_positive = found["probabilities"][:, positive] >= threshold["value"]
+            found["predictions"] = found["classes"][np.where(is_positive, positive, 1 - positive)]
+        return found
 
 
 def probabilities_warning(outputs: Any, task: str, returns: str | None) -> str | None:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from parallel_trainer.errors import InputError
+from parallel_trainer.objectives.counts import counts_of
 from parallel_trainer.objectives.scored_rows import ScoredRows
 
 
@@ -50,6 +51,32 @@ def f1(scored: ScoredRows, average: str | None = None) -> float:
     )
 
 
+def sensitivity(scored: ScoredRows) -> float:
+    """The recall of the positive class if there are two, and otherwise the macro average."""
+    return float((counts := counts_of(scored)).overall(counts.sensitivity)[0])
+
+
+def specificity(scored: ScoredRows) -> float:
+    return float((counts := counts_of(scored)).overall(counts.specificity)[0])
+
+
+def precision(scored: ScoredRows) -> float:
+    return float((counts := counts_of(scored)).overall(counts.precision)[0])
+
+
+def mcc(scored: ScoredRows) -> float:
+    """Matthews' correlation coefficient."""
+    return float(counts_of(scored).mcc[0])
+
+
+def brier(scored: ScoredRows) -> np.ndarray:
+    """The squared error of the probabilities: of one of two classes, summed over more, or averaged over labels."""
+    if scored.task == "multilabel":
+        return np.nansum(np.square(scored.estimates - scored.truth), axis=1) / scored.known.sum(axis=1).clip(min=1)
+    errors = np.square(scored.estimates - (scored.truth[:, None] == np.arange(scored.estimates.shape[1])))
+    return errors.sum(axis=1) / (2 if scored.is_binary else 1)
+
+
 def roc_auc(scored: ScoredRows) -> float:
     """Of the positive class if there are two, and otherwise the mean of each against the rest."""
     from sklearn.metrics import roc_auc_score
@@ -69,10 +96,10 @@ def interpolated_map(scored: ScoredRows) -> float:
     scores = []
     for column in range(scored.estimates.shape[1]):
         order = np.argsort(-scored.estimates[:, column], kind="stable")
-        order = order[_known(scored, column)[order]]
+        order = order[known_in(scored, column)[order]]
         order = order if scored.weights is None else order[scored.weights[order] > 0]
         weights = np.ones(len(order)) if scored.weights is None else scored.weights[order]
-        if (hits := _positives(scored, column)[order] * weights).any():
+        if (hits := positives(scored, column)[order] * weights).any():
             precisions = np.maximum.accumulate((hits.cumsum() / weights.cumsum())[::-1])[::-1]
             scores.append(np.average(precisions, weights=hits))
     return float(np.mean(scores)) if scores else math.nan
@@ -108,11 +135,11 @@ def _mean(values: np.ndarray, scored: ScoredRows) -> np.ndarray:
     return np.average(values, axis=0, weights=scored.weights)
 
 
-def _positives(scored: ScoredRows, column: int) -> np.ndarray:
+def positives(scored: ScoredRows, column: int) -> np.ndarray:
     return scored.truth[:, column] > 0.5 if scored.task == "multilabel" else scored.truth == column
 
 
-def _known(scored: ScoredRows, column: int) -> np.ndarray:
+def known_in(scored: ScoredRows, column: int) -> np.ndarray:
     return ~np.isnan(scored.truth[:, column]) if scored.task == "multilabel" else np.ones(len(scored.truth), bool)
 
 
@@ -124,8 +151,8 @@ def _against_the_rest(score: Callable[..., float], scored: ScoredRows) -> float:
     columns = [scored.positive] if scored.is_binary else range(scored.estimates.shape[1])
     scores = []
     for column in columns:
-        known = _known(scored, column)
-        positive, weights = _positives(scored, column)[known], None if scored.weights is None else scored.weights[known]
+        known = known_in(scored, column)
+        positive, weights = positives(scored, column)[known], None if scored.weights is None else scored.weights[known]
         if positive.all() or not positive.any():
             return math.nan
         scores.append(score(positive, scored.estimates[known, column], sample_weight=weights))

@@ -28,11 +28,17 @@ class PartLoader:
     """Loads parts by name.
 
     `folder` is where relative file names start. `objects` holds what was handed to the Python API.
-    `copies` redirects the files named in the config to their copies in a run folder.
+    `copies` redirects the files named in the config to their copies in a run folder. Unless it `tracks`, the process's
+    imports are left as they are.
     """
 
     def __init__(
-        self, folder: Path, objects: Mapping[str, Any] | None = None, copies: Mapping[str, Path] | None = None
+        self,
+        folder: Path,
+        objects: Mapping[str, Any] | None = None,
+        copies: Mapping[str, Path] | None = None,
+        *,
+        tracks: bool = True,
     ) -> None:
         self.folder = folder
         self.objects = objects or {}
@@ -42,7 +48,8 @@ class PartLoader:
         self.packages: set[str] = set()  # the top-level names of all that they import
         self._copies = copies or {}
         self._imported_before = set(user_code.imported)
-        user_code.track()
+        if tracks:
+            user_code.track()
         self._modules: dict[str, ModuleType] = {}
 
     def object(self, name: str, key: str) -> Any:

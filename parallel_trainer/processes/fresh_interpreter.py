@@ -105,7 +105,7 @@ def call_in_subprocess(
 
 def call_in_process(operation: Operation[Result], arguments: tuple[Any, ...], emit: Emit) -> Result:
     """As `call_in_subprocess`, but in this process, where a debugger can follow."""
-    with _callers_state_kept(), user_code.tracking():
+    with callers_state_kept(), user_code.tracking():
         return operation()(*arguments, emit)
 
 
@@ -140,7 +140,7 @@ def load(operation: Operation[Result]) -> Callable[..., Result]:
 
 
 @contextmanager
-def _callers_state_kept() -> Iterator[None]:
+def callers_state_kept() -> Iterator[None]:
     import torch
 
     threads, dtype, path = torch.get_num_threads(), torch.get_default_dtype(), list(sys.path)

@@ -211,12 +211,12 @@ def _check_model(flow: DataFlow, findings: Findings) -> None:
 def _check_metrics(plain: PlainModel, output: Any, target: Any, rows: int, findings: Findings) -> None:
     trial = plain.fold.trial
     for metric, function in trial.metrics:
-        if metric.is_built_in or takes_scored_rows(trial, metric, function):
+        if metric.is_built_in or takes_scored_rows(trial.scoring, metric, function):
             continue
         flow = DataFlow(plain.module)
         with suppress(Exception), flow:  # so few rows may leave a metric undefined
             flow.mark(output, Lineage(from_inputs=True))
             flow.mark(target, Lineage(from_target=True))
-            call_own_metric(trial, metric, function, *map_leaves(Tensor.clone, (output, target)))
+            call_own_metric(trial.scoring, metric, function, *map_leaves(Tensor.clone, (output, target)))
         for call in flow.calls:
             _check_broadcast(call, rows, f"The metric {metric.title}", findings)

@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -63,6 +64,12 @@ def rehearse(folds: Sequence[Fold], gpu: str | None) -> list[Findings]:
     return answer[0]
 
 
+def rehearse_here(fold: Fold) -> Findings:
+    """In a process that may have threads, and so cannot fork. What the user's code does to its globals stays."""
+    with torch.compiler.set_stance("default") if "torch._dynamo" in sys.modules else nullcontext():
+        return _rehearse(fold, None)
+
+
 def _in_child(folds: Sequence[Fold], gpu: str | None) -> tuple[list[Findings], Imports]:
     hooks.active = None
     findings = [_rehearse(fold, gpu) for fold in folds]
@@ -92,9 +99,8 @@ def _compare(fold: Fold, findings: Findings, device: str | None, *, is_cut_down:
     if device is not None:
         determinism.use_deterministic_gpu(torch.device(device))
     model = fold.build_model()
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = (
-        False  # its rounding would hide differences
-    )
+    if device is not None:  # TF32's rounding would hide differences
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     is_compiled = _run_uncompiled(model, findings)
     model_state.check_as_built(fold.trial, model, findings)
     plain, batch = PlainModel(fold, model, device), sample_batch(fold, _size(fold, model) if is_cut_down else None)

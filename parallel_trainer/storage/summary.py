@@ -85,6 +85,16 @@ def _summary(
     return replace(summary, ranking=_Ranking(run, outer).ranking(entries), nested=score)
 
 
+def nested_choices(summary: RunResult) -> list[tuple[int, FoldResult]]:
+    """Return the finished folds of the trials that the nested folds chose, each with the number of its seed."""
+    finished = {
+        (r.trial, r.fold): r for r in summary.folds + summary.nested_folds if r.predictions and not r.nested_fold
+    }
+    choices = summary.nested.folds if summary.nested else []
+    places = sorted((seed, own["fold"], trial) for own in choices for seed, trial in enumerate(own["trials"]))
+    return [(seed, finished[trial, fold]) for seed, fold, trial in places if (trial, fold) in finished]
+
+
 def write_summary(run: RunFolder) -> None:
     """Write summary.json, with paths relative to the folder."""
 

@@ -45,8 +45,18 @@ def validate(fold: Fold, state: FoldState, engine: Engine, epoch: int) -> Evalua
         return _score_validation_rows(fold, engine, epoch)
 
 
-def consider_last_epoch(fold: Fold, state: FoldState, engine: Engine) -> None:
-    """Let the last epoch be the best, also if `evaluation.every` passed over it. Call it on the reported weights.
+def load_reported(fold: Fold, state: FoldState, engine: Engine) -> int:
+    """Give the model the weights of the epoch that is its result, and return that. Call it on the reported weights."""
+    progress = state.progress
+    _consider_last_epoch(fold, state, engine)
+    if fold.config.evaluation.report != "best" or progress.best_epoch in (None, progress.epoch):
+        return progress.epoch
+    state.flat_model.load(state.best)
+    return progress.best_epoch or progress.epoch
+
+
+def _consider_last_epoch(fold: Fold, state: FoldState, engine: Engine) -> None:
+    """Let the last epoch be the best, also if `evaluation.every` passed over it.
 
     It comes after the last checkpoint, so that a fold which gets more epochs goes on as if it had always had them.
     """

@@ -108,6 +108,7 @@ class Fold:
     def info(self) -> ModelInfo:
         data = self.trial.source.description
         targets = data.targets
+        tables = [entry for entry in getattr(self.trial.source, "inputs", ()) if entry.categories is not None]
         return ModelInfo(
             data.input_shapes,
             data.channels,
@@ -117,6 +118,8 @@ class Fold:
             targets.outputs,
             self.id.label,
             self.config.sequences is not None and not self.config.sequences.per_step,
+            tuple(name for entry in tables for name in entry.names),
+            {name: len(labels) + entry.as_codes for entry in tables for name, labels in entry.categories.items()},
         )
 
     def _materialise(self, model: nn.Module, seed: int) -> None:

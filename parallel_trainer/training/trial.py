@@ -38,6 +38,21 @@ class OptimizerCode(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Scoring:
+    """All that it takes to score outputs."""
+
+    config: Config
+    targets: Targets
+    metrics: list[tuple[Metric, Function]]
+
+    @functools.cached_property
+    def positive(self) -> int:
+        """Of two classes, the index of the one that the metrics score."""
+        label = self.config.data.positive
+        return 1 if label is None else _index_of(label, self.targets.classes or ())
+
+
+@dataclass(frozen=True)
 class Trial:
     number: int
     config: Config
@@ -82,10 +97,8 @@ class Trial:
         return None if weights is None else weights[rows]
 
     @functools.cached_property
-    def positive(self) -> int:
-        """Of two classes, the index of the one that the metrics score."""
-        label, classes = self.config.data.positive, self.source.description.targets.classes
-        return 1 if label is None else _index_of(label, classes or ())
+    def scoring(self) -> Scoring:
+        return Scoring(self.config, self.source.description.targets, self.metrics)
 
     @functools.cached_property
     def losses_take_weights(self) -> list[bool]:
@@ -258,7 +271,7 @@ def check_figures(config: Config, targets: Targets) -> None:
         if config.model.returns == "raw" and targets.task != "regression":
             message = f"{metric.name} needs class scores, but model.returns is raw. Have the loss log such a figure."
             raise InputError(message, f"metrics.{index}")
-        single_label = metric.name in ("top_k_error", "balanced_accuracy")
+        single_label = metric.name in ("top_k_error", "balanced_accuracy", "mcc")
         if targets.has_events:
             raise InputError(f"{metric.name} does not apply to times and events. Use concordance.", f"metrics.{index}")
         if (metric.name in REGRESSION_METRICS) != (targets.task == "regression") or (

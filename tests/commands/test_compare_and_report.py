@@ -10,7 +10,7 @@ from scipy import stats
 from sklearn.metrics import confusion_matrix
 
 import parallel_trainer.analysis.report  # noqa: F401  # so that each command need not import matplotlib
-from parallel_trainer.analysis.compare import corrected_t_test
+from parallel_trainer.analysis.corrected_test import corrected_t_test
 from tests.support.lab import blobs, part, read_h5
 
 
@@ -78,19 +78,25 @@ def test_the_report_is_one_page_in_which_users_text_stays_text(lab):
     data, labels = blobs(), np.array(["$x^$ [/red]", "<script>alert(1)</script>", "{{ 7*7 }} & co"])
     lab.data(x=data["x"], y=labels[data["y"]])
     metric = {"name": "accuracy", "label": "<b>$a_$</b> [bold]\x1b[31m"}
-    done = lab.sweep(settings={"metrics": [metric], "grid.optimizer.lr": [0, 0.01], "data.path": "./data.npz"})
+    settings = {"metrics": [metric], "grid.optimizer.lr": [0, 0.01], "data.path": "./data.npz"}
+    done = lab.sweep(settings=settings)
     assert "$x^$ [/red]" in done.stderr
     assert "\x1b" not in done.stderr
 
+    lab.train("--trial", 2, "--fold", "all", out=done.run, settings=settings)
     page = Page(lab.path / lab.command("report", done.run, "--json").json["output"])
     assert not page.tags & {"script", "b", "link"}
     assert {*labels, "Trials, ranked", "Trial 2: optimizer.lr=0.01", done.json["folds"][3]["fingerprint"]} <= set(
         page.texts
     )
-    assert len(page.links) == 4  # the score against the setting, training loss, held-out loss, the metric
+    assert page.texts.index("Metrics") > next(at for at, text in enumerate(page.texts) if "corrected for" in text)
+    curves = [{"$x^$ [/red]", axis} for axis in ("sensitivity", "recall")]
+    assessed = [{"network", "linear"}, *curves, {"observed share"}, {"x[0]"}]
+    # Then the score against the setting, training loss, held-out loss, and the metric.
     for link, words in zip(
-        page.links, [{"optimizer.lr", "winner"}, *[{"fold 1", "fold 2", "fold 3"}] * 3], strict=True
+        page.links, [*assessed, {"optimizer.lr", "winner"}, *[{"fold 1", "fold 2", "fold 3"}] * 3], strict=True
     ):
+        assert ("fold all" in base64.b64decode(link.partition(",")[2]).decode()) == (link == page.links[-3])
         chart = ElementTree.fromstring(base64.b64decode(link.removeprefix("data:image/svg+xml;base64,")))
         assert words <= set(chart.itertext())
     joined = read_h5(done.run / "trial-2/out-of-fold.h5")

@@ -1,5 +1,8 @@
 """Tables as people save them: each gives the clean file's values, or a message that names the cause."""
 
+import runpy
+from tests.support.tables import VISITS, visits
+from tests.support.lab import part
 import csv
 import gzip
 import io
@@ -257,3 +260,18 @@ def test_new_rows_without_a_header_may_not_shift(lab):
     assert (
         "Keep every column in its place" in lab.command("predict", run, "new.csv", "--output", "o.csv", status=2).stderr
     )
+
+
+def test_categories_reach_embeddings_as_codes_in_which_0_is_unknown(lab):
+    table = visits()
+    table.loc[5, "site"] = None
+    table.to_csv(lab.path / "visits.csv", index=False)
+    lab.config(VISITS | {"data.encode_categories": "codes", "model": part("methods:Embedded"), "train.shard_size": 8})
+    done = lab.check_promise(threads=(3,))
+    assert (done.weights["tables.0.weight"].shape, done.weights["head.weight"].shape) == ((4, 2), (2, 5))
+    lab.command("export", done.run, "--output", "exported")
+    exported = runpy.run_path(str(lab.path / "exported/load.py"))
+    with pytest.warns(UserWarning, match="south"):
+        _, codes = exported["prepare"]([table[:4].assign(site=["west", "south", None, "east"])], exported["load"](1)[1])
+    assert codes.tolist() == [[3], [0], [0], [1]]
+    assert "no embeddings" in lab.refusal(settings={"model": "mlp"})

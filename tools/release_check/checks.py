@@ -81,7 +81,7 @@ _ON_A_FOLDER: list[list[Any]] = [
     ["sweep", "config.yaml", "--out", "run", "--threads", 2, "--epochs", 3],
 ]
 
-_NEW_ON_A_FOLDER: list[list[Any]] = [["runs", "."], ["clean", "whole"]]  # which the release lacks
+_NEW_ON_A_FOLDER: list[list[Any]] = [["runs", "."], ["assess", "whole"], ["clean", "whole"]]  # which the release lacks
 
 
 def public_names(pair: Pair) -> list[str]:

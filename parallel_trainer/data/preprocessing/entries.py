@@ -10,7 +10,11 @@ from parallel_trainer.data.preprocessing.table_encoding import Encoding
 
 def as_entry(scaling: Scaling | Encoding | None) -> dict[str, Any]:
     if isinstance(scaling, Encoding):
-        return {"columns": _columns(scaling), **as_entry(scaling.scaling)}
+        return {
+            "columns": _columns(scaling),
+            **as_entry(scaling.scaling),
+            **({"codes": True} if scaling.as_codes else {}),
+        }
     entry: dict[str, Any] = {"mean": scaling and scaling.mean.tolist(), "std": scaling and scaling.std.tolist()}
     return entry | ({"lengths": scaling.lengths} if scaling and scaling.lengths else {})
 
@@ -20,12 +24,17 @@ def from_entry(entry: dict[str, Any]) -> Scaling | Encoding | None:
     scaling = None if mean is None else Scaling(np.array(mean), np.array(entry["std"]), entry.get("lengths"))
     if columns is None:
         return scaling
+    unseen = [set(column.get("unseen", ())) for column in columns]
+    seen = [
+        label not in own for column, own in zip(columns, unseen, strict=True) for label in column.get("categories", ())
+    ]
     return Encoding(
         [column["name"] for column in columns],
         {column["name"]: column["categories"] for column in columns if "categories" in column},
         np.array([column["fill"] for column in columns if "fill" in column]),
         scaling,
-        np.array([label not in column["unseen"] for column in columns for label in column.get("categories", ())], bool),
+        np.array(seen, bool),
+        entry.get("codes", False),
     )
 
 

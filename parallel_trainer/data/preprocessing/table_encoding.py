@@ -21,9 +21,13 @@ class Encoding:
     fill: np.ndarray  # for each column of numbers
     scaling: Scaling | None  # of the columns of numbers
     seen: np.ndarray  # for each category of each column: whether a training row has it
+    as_codes: bool = False  # all its columns are categories, and each becomes its index plus 1, or 0 if it is unknown
 
     def apply(self, rows: np.ndarray) -> np.ndarray:
         numbers, labels, places, first = self._layout
+        if self.as_codes:
+            codes = rows.astype(np.int64)
+            return np.where((codes >= 0) & self.seen[first + codes], codes + 1, 0)
         values = rows[:, numbers] if self.categories else rows
         values = np.where(np.isnan(values), self.fill, values)
         values = self.scaling.apply(values) if self.scaling else values
@@ -50,7 +54,9 @@ def widths(columns: list[str], categories: Categories) -> list[int]:
     return [len(categories[name]) if name in categories else 1 for name in columns]
 
 
-def fit_encoding(training: np.ndarray, columns: list[str], categories: Categories, *, normalize: bool) -> Encoding:
+def fit_encoding(
+    training: np.ndarray, columns: list[str], categories: Categories, *, normalize: bool, as_codes: bool = False
+) -> Encoding:
     """Fit on a fold's training rows. A gap takes the column's median, or 0 if the column has no value at all."""
     numbers = training[:, [name not in categories for name in columns]].copy(order="C")
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
@@ -62,4 +68,4 @@ def fit_encoding(training: np.ndarray, columns: list[str], categories: Categorie
         for at, name in enumerate(columns)
         if name in categories
     ]
-    return Encoding(columns, categories, fill, scaling, np.concatenate([np.zeros(0, bool), *seen]))
+    return Encoding(columns, categories, fill, scaling, np.concatenate([np.zeros(0, bool), *seen]), as_codes)

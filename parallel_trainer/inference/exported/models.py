@@ -88,7 +88,7 @@ class ExportedModels:
                     outputs = join(list(map(to_arrays, self._outputs(loaded, rows, fold, own) if rows else scored)))
                 scaling = own["target_scaling"] and from_entry(own["target_scaling"])
                 mean.add(scaling.undo(outputs) if isinstance(scaling, Scaling) else outputs)
-        found = mean.labelled(first["classes"], first["target_shape"])
+        found = mean.labelled(first["classes"], first["target_shape"], manifest.get("threshold"))
         return found["predictions"], found.get("probabilities")
 
     def _outputs(self, model: nn.Module, rows: Rows, fold: int | str, preprocessing: dict[str, Any]) -> Iterator[Any]:

@@ -61,7 +61,7 @@ def _join_shards(
         totals |= merged_metrics(flat_model.module, unscored)
     if not all(metric.is_built_in for metric, _ in fold.trial.metrics):
         fold.seed(Purpose.METRICS, epoch, subset)
-    metrics = metric_figures(fold.trial, scores, outputs, targets, fold.trial.row_weights(subset, rows))
+    metrics = metric_figures(fold.trial.scoring, scores, outputs, targets, fold.trial.row_weights(subset, rows))
     return Evaluation(rows, outputs, targets, (loss_figures(totals) if totals else {}) | metrics)
 
 

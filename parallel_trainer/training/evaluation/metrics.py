@@ -18,13 +18,13 @@ from parallel_trainer.objectives.scored_rows import read
 from parallel_trainer.objectives.terms import Totals
 from parallel_trainer.parts.loader import takes
 from parallel_trainer.training.evaluation.spool import release
-from parallel_trainer.training.trial import Trial
+from parallel_trainer.training.trial import Scoring
 
 
-def shard_scores(trial: Trial, outputs: Any, targets: Any, rows: int, weights: np.ndarray | None) -> Totals:
+def shard_scores(scoring: Scoring, outputs: Any, targets: Any, rows: int, weights: np.ndarray | None) -> Totals:
     """Return each per-row metric's sum and weight. A single number is taken as the mean of the shard's rows."""
     totals: Totals = {}
-    for name, value, each in _values(trial, outputs, targets, weights, per_row=True):
+    for name, value, each in _values(scoring, outputs, targets, weights, per_row=True):
         values = _numbers(name, value)
         values = (
             np.full(rows, values)
@@ -45,50 +45,51 @@ def mean_figures(scores: Totals) -> Figures:
     return {name: _defined(total / weight) if weight else None for name, (total, weight) in scores.items()}
 
 
-def metric_figures(trial: Trial, scores: Totals, outputs: Any, targets: Any, weights: np.ndarray | None) -> Figures:
+def metric_figures(scoring: Scoring, scores: Totals, outputs: Any, targets: Any, weights: np.ndarray | None) -> Figures:
     """Return every metric's figures, in the config's order. A list of numbers gives a figure for each."""
     figures = mean_figures(scores)
-    for name, value, _ in _values(trial, outputs, targets, weights, per_row=False):
+    for name, value, _ in _values(scoring, outputs, targets, weights, per_row=False):
         values = _numbers(name, value)
         if values.size == 1:
             figures[name] = _defined(values.item())
         else:
             figures |= {f"{name}/{at}": _defined(one) for at, one in enumerate(values.reshape(-1).tolist())}
-    titles = [f"{metric.title}/" for metric, _ in trial.metrics]
+    titles = [f"{metric.title}/" for metric, _ in scoring.metrics]
     return {name: value for title in titles for name, value in figures.items() if f"{name}/".startswith(title)}
 
 
-def outputs_warning(trial: Trial, outputs: Any) -> str | None:
-    return probabilities_warning(outputs, trial.source.description.targets.task, trial.config.model.returns)
+def outputs_warning(scoring: Scoring, outputs: Any) -> str | None:
+    return probabilities_warning(outputs, scoring.targets.task, scoring.config.model.returns)
 
 
-def call_own_metric(trial: Trial, metric: Metric, function: Any, outputs: Any, targets: Any, **more: Any) -> Any:
+def call_own_metric(scoring: Scoring, metric: Metric, function: Any, outputs: Any, targets: Any, **more: Any) -> Any:
     """Call a metric that takes the outputs and the targets as tensors."""
-    kind, returns = trial.source.description.targets, trial.config.model.returns
-    if metric.name == "dice" and trial.config.model.class_axis == -1:
+    kind, returns = scoring.targets, scoring.config.model.returns
+    if metric.name == "dice" and scoring.config.model.class_axis == -1:
         outputs, targets = outputs.movedim(-1, 1), targets.movedim(-1, 1) if targets.shape == outputs.shape else targets
     if metric.name == "dice" and returns in ("probabilities", "log_probabilities"):
         outputs = torch.logit(outputs.exp() if returns == "log_probabilities" else outputs)
-    if not trial.config.data.encode_labels and kind.classes and not metric.is_built_in:
-        targets = torch.from_numpy(kind.labels_of(targets.numpy())).to(trial.dtype)
+    if not scoring.config.data.encode_labels and kind.classes and not metric.is_built_in:
+        labels = torch.from_numpy(kind.labels_of(targets.numpy()))
+        targets = labels if scoring.config.train.precision == "float64" else labels.float()
     return function(outputs, targets, **more)
 
 
-def takes_scored_rows(trial: Trial, metric: Metric, function: Any) -> bool:
+def takes_scored_rows(scoring: Scoring, metric: Metric, function: Any) -> bool:
     if isinstance(function, TruthFirst):
-        return function.is_scikit_learns and trial.source.description.targets.task != "regression"
+        return function.is_scikit_learns and scoring.targets.task != "regression"
     return metric.is_built_in and metric.name not in TASK_FREE_METRICS
 
 
 def _values(
-    trial: Trial, outputs: Any, targets: Any, weights: np.ndarray | None, *, per_row: bool
+    scoring: Scoring, outputs: Any, targets: Any, weights: np.ndarray | None, *, per_row: bool
 ) -> Iterator[tuple[str, Any, np.ndarray | None]]:
     """Yield each figure's name, what its metric gave, and the weights that go with that."""
-    kind, returns, scored = trial.source.description.targets, trial.config.model.returns, None
-    for metric, function in trial.metrics:
+    kind, returns, scored = scoring.targets, scoring.config.model.returns, None
+    for metric, function in scoring.metrics:
         if metric.is_per_row != per_row:
             continue
-        if takes_scored_rows(trial, metric, function):
+        if takes_scored_rows(scoring, metric, function):
             scored = scored or read(
                 outputs,
                 targets,
@@ -96,8 +97,8 @@ def _values(
                 kind.ignore_index,
                 weights,
                 returns=returns,
-                class_axis=trial.config.model.class_axis,
-                positive=trial.positive,
+                class_axis=scoring.config.model.class_axis,
+                positive=scoring.positive,
             )
             if isinstance(function, TruthFirst):
                 yield metric.title, function.on_classes(scored, kind.classes), weights
@@ -106,7 +107,7 @@ def _values(
                 yield metric.title, function(scored) if counts or per_row else math.nan, scored.weights
             continue
         more = {"weights": torch.tensor(weights)} if weights is not None and takes(function, "weights") else {}
-        value = call_own_metric(trial, metric, function, *map_leaves(_tensor, (outputs, targets)), **more)
+        value = call_own_metric(scoring, metric, function, *map_leaves(_tensor, (outputs, targets)), **more)
         for name, item in _named(metric.title, value):
             yield name, item, weights
         map_leaves(release, (outputs, targets))

@@ -70,7 +70,9 @@ class Figures:
             unscored = piece_of(passes[0].output, passes[0].target, len(shard.rows))[0]
         if shard.subset == Subset.UNLABELLED or outputs is None:
             return Scored(totals, outputs, None, {}, unscored)
-        scores = shard_scores(trial, outputs, targets, len(shard.rows), trial.row_weights(shard.subset, shard.rows))
+        scores = shard_scores(
+            trial.scoring, outputs, targets, len(shard.rows), trial.row_weights(shard.subset, shard.rows)
+        )
         return Scored(totals, outputs, targets if trial.config.evaluation.outputs else None, scores, unscored)
 
     def downloaded(self, done: Pass, *, outputs: bool) -> Pass:

@@ -82,7 +82,7 @@ _KEYS: dict[Use, dict[str, str]] = {
         "layers": "optimizer",
         "logging": "every_steps",
     },
-    Use.RECORDED: {"data": "weights encode_labels", "model": "frozen tie eval_mode"},
+    Use.RECORDED: {"data": "weights encode_labels encode_categories", "model": "frozen tie eval_mode"},
     Use.NEITHER: {
         "": "sequences phases",
         "data": "dataset validation collate transform",

@@ -187,3 +187,15 @@ class Stopping(nn.Linear):
     def forward(self, x):
         breakpoint()
         return super().forward(x)
+
+
+class Embedded(nn.Module):
+    """For a table: an embedding for each column of categories."""
+
+    def __init__(self, info):
+        super().__init__()
+        self.tables = nn.ModuleList(nn.Embedding(count, 2) for count in info.categories.values())
+        self.head = nn.Linear(len(info.columns) + len(info.categories), info.outputs)
+
+    def forward(self, numbers, codes):
+        return self.head(torch.cat([numbers, *(table(codes[:, at]) for at, table in enumerate(self.tables))], 1))

@@ -1,0 +1,1 @@
+"""`assess`: from the held-out predictions to intervals, baselines and an honest score."""

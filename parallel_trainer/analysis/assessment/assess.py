@@ -1,0 +1,118 @@
+"""Puts an assessment together."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from parallel_trainer.analysis.assessment import classes, errors
+from parallel_trainer.analysis.assessment.baselines import baselines_of
+from parallel_trainer.analysis.assessment.files import check_folder, write_files
+from parallel_trainer.analysis.assessment.honest_score import honest_score
+from parallel_trainer.analysis.assessment.importance import importance
+from parallel_trainer.analysis.assessment.subject import Subject
+from parallel_trainer.errors import InputError
+from parallel_trainer.interface.assessment import Assessment
+from parallel_trainer.interface.events import Emit
+from parallel_trainer.interface.requests import AssessRequest
+from parallel_trainer.objectives.thresholds import Goal
+from parallel_trainer.text import counted
+
+_FEW_UNITS = 20
+
+
+def assess_run(request: AssessRequest, output: Path | None, emit: Emit) -> Assessment:
+    """The run's folder is only read."""
+    if output is not None:
+        check_folder(output)
+    goal = None if request.threshold is None else Goal.parse(request.threshold)
+    subject = Subject(request.models, request.metric, emit)
+    found = assessment_of(subject, request, goal)
+    if output is not None:
+        write_files(output, found, subject.splits)
+    return found
+
+
+def assessment_of(subject: Subject, request: AssessRequest, goal: Goal | None) -> Assessment:
+    """What was asked for by name comes first, since it may be refused."""
+    threshold = classes.threshold(subject, goal) if goal else None
+    subgroups = {column: errors.subgroups(subject, column) for column in request.by}
+    baselines, resampler = baselines_of(subject, request.baselines), subject.resampler
+    figures = resampler.estimates(subject.passes, subject.scorer)
+    metrics = {subject.metric: figures[subject.metric]} | figures
+    found = Assessment(
+        subject.run.path,
+        subject.trials,
+        len(subject.rows),
+        "rows" if subject.groups is None else "groups",
+        resampler.count,
+        honest_score(subject, metrics[subject.metric]),
+        metrics,
+        baselines,
+        threshold=threshold,
+        subgroups=subgroups,
+        mistakes=errors.mistakes(subject),
+    )
+    found = _with_importance(_for_the_task(found, subject), subject, request.importance)
+    notes, warnings = [_coverage(subject), *subject.notes], [*subject.warnings, *_doubts(subject, found)]
+    return replace(found, notes=list(dict.fromkeys(notes)), warnings=list(dict.fromkeys(warnings)))
+
+
+def _for_the_task(found: Assessment, subject: Subject) -> Assessment:
+    if (scored := subject.whole.scored) is None:
+        return found
+    if scored.task == "regression":
+        return replace(found, curves=errors.regression_points(subject, scored))
+    return replace(
+        found,
+        positive=(subject.scoring.targets.classes or (0, 1))[scored.positive] if scored.is_binary else None,
+        classes=classes.by_class(subject, scored),
+        calibration=classes.calibration(scored, subject.whole.case_weights),
+        curves=classes.curves(subject, scored),
+    )
+
+
+def _with_importance(found: Assessment, subject: Subject, wanted: bool | None) -> Assessment:
+    if wanted is False:
+        return found
+    try:
+        by_column = importance(subject, subject.metric, only_if_quick=wanted is None)
+    except InputError as error:
+        if wanted:
+            raise InputError(f"--importance does not apply. {error}") from None
+        subject.notes.append(f"There is no permutation importance. {' '.join(str(error).split())}")
+        return found
+    subject.notes.append("Columns that are correlated hide each other's importance, and none of it shows a cause.")
+    return replace(found, importance=by_column, importance_metric=subject.metric)
+
+
+def _coverage(subject: Subject) -> str:
+    resampler, units = subject.resampler, "row" if subject.groups is None else "group"
+    pooled = "within each fold" if subject.scoring.targets.has_events else "on all held-out rows at once"
+    averaged = ", and averaged over seeds and repeats" * (len(subject.passes) > 1)
+    return (
+        f"Figures are taken {pooled}{averaged}. Intervals come from {resampler.count:,} resamples of "
+        f"{counted(resampler.units, units)}. They cover how these fitted models would score on other {units}s like "
+        "these. They leave out the variance of training, from other training rows or seeds, and any change in the data."
+    )
+
+
+def _doubts(subject: Subject, found: Assessment) -> list[str]:
+    done, count, score = len({fold.fold for fold in subject.folds}), subject.splits.count, found.score
+    doubts = {
+        f"Only {done} of {count} folds are finished.": done < count,
+        "The held-out folds chose the epoch, so every figure is optimistic. Set split.inner.": any(
+            fold.optimistic for fold in subject.folds
+        ),
+        f"With only {subject.resampler.units} {found.resampled}, the intervals are rough.": (
+            subject.resampler.units < _FEW_UNITS
+        ),
+        "Rows in time depend on their neighbours, so these intervals are too narrow.": (
+            subject.config.split.kind == "time_series" and subject.groups is None
+        ),
+        f"{score.metric} is the same in nearly every resample, so its interval says nothing of rarer mistakes.": (
+            score.low is not None and score.low == score.high
+        ),
+        "The sweep is not finished, so its winner may change.": (
+            bool(subject.rivals) and any(fold.status == "unfinished" for fold in subject.summary.folds)
+        ),
+    }
+    return [text for text, applies in doubts.items() if applies]

@@ -1,0 +1,189 @@
+"""What is assessed: a run's held-out predictions, the metrics that suit them and, where it is needed, its data."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from parallel_trainer.analysis.assessment.resampling import Resampler, mean_samples, size_of, values_of
+from parallel_trainer.analysis.assessment.scorers import Scorer, is_fast, scorer_of
+from parallel_trainer.config.schema import Config, Metric
+from parallel_trainer.data.source import Source
+from parallel_trainer.errors import InputError
+from parallel_trainer.experiment.reopen import RecordedRun
+from parallel_trainer.inference.held_out import Predicted, joined, read_predicted, scoring_of
+from parallel_trainer.interface.events import Emit
+from parallel_trainer.interface.requests import ModelRequest
+from parallel_trainer.interface.results import Candidate, FoldResult
+from parallel_trainer.objectives.conventions import outputs_first
+from parallel_trainer.storage.best import chosen_trial, pooled_with
+from parallel_trainer.storage.run_length import stored_results
+from parallel_trainer.storage.summary import nested_choices, summarise_folder
+from parallel_trainer.text import suggest
+from parallel_trainer.training.evaluation.metrics import takes_scored_rows
+from parallel_trainer.training.trial import Scoring, check_figures
+
+MANY_CLASSES = 20
+
+_IF_MOVED = "If it has moved, add --set data.path=FILE."
+_STANDARD = {
+    "regression": "rmse mae r2",
+    "multilabel": "f1 roc_auc average_precision brier log_loss",
+    "classification": "accuracy balanced_accuracy roc_auc f1 mcc brier log_loss",
+    "binary": "accuracy balanced_accuracy roc_auc average_precision sensitivity specificity precision f1 mcc brier "
+    "log_loss",
+}
+_LIKE_THE_LOSS = {"cross_entropy": "log_loss", "binary_cross_entropy": "log_loss", "mse": "rmse", "l1": "mae"}
+
+
+class Subject:
+    """One trial with its other seeds. If none is named, a search's nested choices, or else its winner."""
+
+    def __init__(self, request: ModelRequest, metric: str | None, emit: Emit) -> None:
+        self.request, self.emit = request, emit
+        self.notes: list[str] = []
+        self.recorded = RecordedRun(request, emit)
+        self.run = self.recorded.folder
+        self.summary, self.splits = summarise_folder(self.run), self.run.splits()
+        self.warnings = list(self.summary.warnings)
+        self.config_of = functools.cache(self.recorded.config)
+        nested = self.summary.nested
+        self.is_nested = request.trial in (None, "best") and nested is not None and nested.mean is not None
+        if self.is_nested:
+            self.folds = [fold for _, fold in nested_choices(self.summary)]
+        else:
+            self.folds = self.folds_of(pooled_with(self.run, self._trial()))
+        if not self.folds:
+            raise InputError(f"{self.run.path} has no finished fold with held-out rows to assess. Run sweep first.")
+        self.trials = sorted({fold.trial for fold in self.folds})
+        self.passes = self.read(self.folds)
+        self.scoring = self._with_metrics(scoring_of(self.config, self.folds[0]), metric)
+        self.metric, self.ranking_figure = self._figures(metric)
+
+    @property
+    def config(self) -> Config:
+        return self.config_of(self.trials[0])
+
+    @property
+    def rivals(self) -> list[Candidate]:
+        """If this is the winner of a search, the candidates that finished, with itself."""
+        ranked = [candidate for candidate in self.summary.ranking if candidate.rank]
+        is_winner = len(self.summary.ranking) > 1 and ranked and sorted(ranked[0].trials) == self.trials
+        return ranked if is_winner and not self.is_nested else []
+
+    def folds_of(self, trials: Sequence[int]) -> list[FoldResult]:
+        return [fold for fold in stored_results(self.run, trials) if fold.predictions and not fold.nested_fold]
+
+    def read(self, folds: Sequence[FoldResult]) -> list[Predicted]:
+        first = {fold.trial: fold for fold in reversed(folds)}
+        return read_predicted(folds, {trial: scoring_of(self.config_of(trial), fold) for trial, fold in first.items()})
+
+    def source(self, trial: int | None = None) -> Source:
+        """Load the data, which must be what the run was trained on."""
+        number = trial or self.trials[0]
+        return self.recorded.sources(number, self.config_of(number), _IF_MOVED)[0]
+
+    @functools.cached_property
+    def whole(self) -> Predicted:
+        return joined(self.passes)
+
+    @functools.cached_property
+    def rows(self) -> np.ndarray:
+        return np.unique(self.whole.rows)
+
+    @functools.cached_property
+    def groups(self) -> np.ndarray | None:
+        """Of `rows`. The first release did not save them with the predictions."""
+        if self.whole.groups is not None and len(self.whole.groups) == len(self.whole.rows):
+            return self.whole.groups[np.unique(self.whole.rows, return_index=True)[1]]
+        found = self.source().description.groups if self.config.data.groups or self.config.sequences else None
+        return None if found is None else found[self.rows]
+
+    @functools.cached_property
+    def resampler(self) -> Resampler:
+        width = 1 if self.whole.scored is None or self.whole.scored.is_binary else self.whole.scored.estimates.shape[1]
+        slowness = 1 if all(is_fast(metric) for metric, _ in self.scoring.metrics) else 10
+        return Resampler(self.rows, self.groups, size_of(self.whole) * min(width, MANY_CLASSES) * slowness)
+
+    @functools.cached_property
+    def scoring_of_others(self) -> Scoring:
+        """For another tool's predictions. A classifier's are probabilities, which the user's metrics may not expect."""
+        if self.scoring.targets.task == "regression":
+            return self.scoring
+        model = self.config.model.model_copy(update={"returns": "probabilities"})
+        metrics = [pair for pair in self.scoring.metrics if takes_scored_rows(self.scoring, *pair)]
+        return Scoring(self.config.model_copy(update={"model": model}), self.scoring.targets, metrics)
+
+    def scoring_of(self, figures: Sequence[str], scoring: Scoring | None = None) -> Scoring:
+        """Keep only the metrics that give these figures."""
+        scoring = scoring or self.scoring
+        kept = [pair for pair in scoring.metrics if any(f"{name}/".startswith(f"{pair[0].title}/") for name in figures)]
+        return replace(scoring, metrics=kept)
+
+    def scorer(self, predicted: Predicted, figure: str | None = None, scoring: Scoring | None = None) -> Scorer:
+        """Score every metric, or only the one that gives `figure`."""
+        scoring = self.scoring_of([figure], scoring) if figure else scoring or self.scoring
+        if not self.scoring.targets.has_events:
+            return scorer_of(predicted, scoring)
+        # Each fold's risks have a zero of their own, so only rows of one fold are compared.
+        folds = [predicted.folds == fold for fold in np.unique(predicted.folds)]
+        scorers = [scorer_of(predicted.only(chosen), scoring) for chosen in folds]
+
+        def score(draws: np.ndarray) -> dict[str, np.ndarray]:
+            each = [scorer(draws[chosen]) for scorer, chosen in zip(scorers, folds, strict=True)]
+            return mean_samples(each)
+
+        return score
+
+    def value(self, passes: Sequence[Predicted], figure: str, scoring: Scoring | None = None) -> float:
+        return values_of(passes, [self.scorer(own, figure, scoring) for own in passes]).get(figure, np.nan)
+
+    def by_fold(self, passes: Sequence[Predicted], figure: str, scoring: Scoring | None = None) -> dict[int, float]:
+        """Return each fold's figure, as the mean over the seeds."""
+        return {
+            fold: self.value([own.only(own.folds == fold) for own in passes if fold in own.folds], figure, scoring)
+            for fold in np.unique(self.whole.folds).tolist()
+        }
+
+    def higher_is_better(self, figure: str) -> bool | None:
+        config = self.config.model_copy(update={"metrics": [metric for metric, _ in self.scoring.metrics]})
+        return config.higher_is_better(figure)
+
+    def _trial(self) -> int:
+        if self.request.trial is not None:
+            return chosen_trial(self.run, self.request.trial)
+        leaders = [own.trials[0] for own in self.summary.ranking] or [own.trial for own in self.summary.trials]
+        return (leaders or [1])[0]
+
+    def _with_metrics(self, scoring: Scoring, wanted: str | None) -> Scoring:
+        """Take the run's own metrics, and the usual ones for its task."""
+        scored, standard = self.whole.scored, []
+        if scored is not None:
+            standard = _STANDARD["binary" if scored.is_binary else scored.task].split()
+            is_wide = scored.estimates.shape[1] > MANY_CLASSES
+            standard = [name for name in standard if not (is_wide and name in ("roc_auc", "average_precision"))]
+            standard += [wanted] if wanted in Metric.built_in and wanted not in standard else []
+        own = list(self.config.metrics or [])
+        own += [Metric(name=name) for name in standard if name not in {metric.title for metric in own}]
+        check_figures(self.config.model_copy(update={"metrics": own}), scoring.targets)
+        functions = []
+        for at, metric in enumerate(own):
+            try:
+                functions.append((metric, outputs_first(self.recorded.loader.function(metric, f"metrics.{at}"))))
+            except InputError as error:
+                self.warnings.append(f"{metric.title} is left out. {error}")
+        if not functions:
+            raise InputError("The run has no metric, and its outputs are not those of a classifier or a regression.")
+        return replace(scoring, metrics=functions)
+
+    def _figures(self, wanted: str | None) -> tuple[str, str]:
+        """Return the figure that is reported first, and the one that ranked the trials or is most like it."""
+        names = list(values_of(self.passes[:1], [self.scorer(self.passes[0])]))
+        if not names:
+            raise InputError("No metric can be computed from the run's saved outputs.")
+        if wanted is not None and wanted not in names:
+            raise InputError(f'There is no figure "{wanted}" to assess. {suggest(wanted, names)}')
+        twin = _LIKE_THE_LOSS.get(self.config.loss.name if self.config.loss else "")
+        ranking = next((name for name in (self.config.evaluation.rank_by, twin) if name and name in names), names[0])
+        return wanted or ranking, ranking

@@ -1,0 +1,97 @@
+"""Reads another tool's out-of-fold predictions from a table, beside those of a run."""
+
+from pathlib import Path
+
+import numpy as np
+
+from parallel_trainer.analysis.assessment.classes import class_names
+from parallel_trainer.analysis.assessment.subject import Subject
+from parallel_trainer.data.formats.open import open_arrays
+from parallel_trainer.data.tables.table import Table
+from parallel_trainer.errors import InputError
+from parallel_trainer.inference.held_out import Predicted, passes_of
+from parallel_trainer.text import listing
+
+_KEY = "compare"
+_OF_DECISIONS = {"accuracy", "balanced_accuracy", "f1", "mcc", "sensitivity", "specificity", "precision"}
+
+
+def other_predictions(path: Path, subject: Subject, metric: str) -> tuple[list[Predicted], list[str]]:
+    """Return them, and what had to be assumed."""
+    with open_arrays(path, _KEY) as file:
+        if (table := file.table) is None:
+            raise InputError(f"{path} is neither a run folder nor a table of predictions.")
+    if subject.whole.scored is None and not subject.scoring.targets.has_events:
+        raise InputError("A table can stand beside a classifier or a regression, and this run is neither.")
+    cautions: list[str] = []
+    rows, outputs = _rows(table, path, subject, cautions), _outputs(table, path, subject, metric, cautions)
+    folds = _numbers(table, "fold") if table.find("fold") else None
+    if folds is None:
+        cautions.append(f"{path} has no column `fold`, so nothing shows that it used the run's folds.csv.")
+    returns, pieces = None if subject.scoring.targets.task == "regression" else "probabilities", []
+    for number in np.unique(subject.whole.folds).tolist():
+        ours = next(own.only(own.folds == number) for own in subject.passes if number in own.folds)
+        lines = np.flatnonzero(np.isin(rows, ours.rows) & (True if folds is None else folds == number))
+        if not np.array_equal(np.sort(rows[lines]), ours.rows):
+            raise InputError(
+                f"Fold {number} holds out {len(ours.rows):,} rows, but {path} has {len(lines):,} lines for them. Give "
+                f"one for each, on the folds of {subject.run.path / 'folds.csv'} and under its fold numbers."
+            )
+        pieces.append(ours.with_outputs(outputs[lines[np.argsort(rows[lines])]], subject.scoring, returns))
+    return passes_of(pieces), cautions
+
+
+def _rows(table: Table, path: Path, subject: Subject, cautions: list[str]) -> np.ndarray:
+    whole, name = subject.whole, subject.config.data.id
+    if name and whole.ids is not None and (column := table.find(name)) and (name == "row" or not table.find("row")):
+        row_of = dict(zip(map(str, whole.ids.tolist()), whole.rows.tolist(), strict=True))
+        if len(row_of) == len(subject.rows):
+            return np.array(
+                [
+                    row_of.get(str(own), -1)
+                    for own in column.values(_KEY, as_labels=whole.ids.dtype.kind == "U").tolist()
+                ]
+            )
+    if table.find("row"):
+        return _numbers(table, "row").astype(np.int64)
+    if table.rows != len(subject.rows) or len(subject.rows) != subject.rows[-1] + 1:
+        raise InputError(
+            f"{path} does not say which rows it has. Add the column `row` of folds.csv{f', or {name}' * bool(name)}."
+        )
+    cautions.append(f"{path} has no column `row`, so its lines are taken to be in the order of the data.")
+    return np.arange(table.rows)
+
+
+def _outputs(table: Table, path: Path, subject: Subject, metric: str, cautions: list[str]) -> np.ndarray:
+    scored = subject.whole.scored
+    names = class_names(subject, scored) if scored else ["risk"]
+    stem = "prediction" if scored is None or scored.task == "regression" else "probability"
+    wanted = [stem] if len(names) == 1 else [f"{stem}_{name.removeprefix('output ')}" for name in names]
+    if all(map(table.find, wanted)):
+        return _checked(np.stack([_numbers(table, name) for name in wanted], axis=1), stem, path)
+    if scored and scored.is_binary and (name := next(filter(table.find, [wanted[scored.positive], stem]), None)):
+        cautions += [f"The column `probability` is taken to be that of {names[scored.positive]}."] * (name == stem)
+        chances = _checked(_numbers(table, name), stem, path)
+        return np.stack([1 - chances, chances][:: 1 if scored.positive else -1], axis=1)
+    is_decided = all(own.name in _OF_DECISIONS for own, _ in subject.scoring_of([metric]).metrics)
+    if scored and scored.task == "classification" and is_decided and (column := table.find("prediction")):
+        classes = np.array(subject.scoring.targets.classes)
+        labels = column.values(_KEY, as_labels=classes.dtype.kind == "U")
+        if not (chosen := labels[:, None] == classes).any(axis=1).all():
+            raise InputError(f"{path} predicts {labels[~chosen.any(axis=1)][0]}, but the classes are {listing(names)}.")
+        return chosen * 1.0
+    raise InputError(f"For {metric}, {path} needs the columns {listing(wanted)}. It has: {listing(table.columns)}.")
+
+
+def _numbers(table: Table, name: str) -> np.ndarray:
+    if np.isnan(values := table.column(name, _KEY).numbers(_KEY)).any():
+        raise InputError(f'{table.place(int(np.isnan(values).argmax()))} has no "{name}". Give every line one.')
+    return values
+
+
+def _checked(values: np.ndarray, stem: str, path: Path) -> np.ndarray:
+    if stem == "probability" and not 0 <= values.min() <= values.max() <= 1:
+        raise InputError(
+            f"The probabilities of {path} lie from {values.min():g} to {values.max():g}. Give them from 0 to 1."
+        )
+    return values

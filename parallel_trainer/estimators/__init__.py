@@ -1,0 +1,1 @@
+"""scikit-learn estimators, which train in the caller's process and write nothing."""

@@ -1,0 +1,178 @@
+"""`TrainerClassifier` and `TrainerRegressor`."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import Tags, check_array, check_consistent_length, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+from torch import nn
+
+from parallel_trainer.api.objects import Objects, is_frame
+from parallel_trainer.errors import InputError
+from parallel_trainer.estimators.fitted import DATA, Fitted
+from parallel_trainer.interface.results import HistoryLine
+
+_TARGET, _WEIGHT = "<target {}>", "<weight>"  # names that no column of the user's has
+
+
+class _Trainer(BaseEstimator):
+    """Trains a PyTorch model on one thread, to the bits that `train --fold all` gives for the same settings.
+
+    `model` is a built-in name, a class or factory, or a module to start from, and `model_args` its keyword arguments;
+    `set_params` also takes one of them as `model_args__<name>`. `normalize` standardises the inputs, and a regression's
+    targets. With `patience`, a share `validation_fraction` of the rows picks the epoch. `settings` holds any other
+    config keys, such as `{"schedule": "cosine"}`. A DataFrame may have text columns and gaps.
+    """
+
+    def __init__(
+        self,
+        model: Any = "mlp",
+        *,
+        model_args: Mapping[str, Any] | None = None,
+        loss: Any = None,
+        epochs: int = 30,
+        batch_size: int = 32,
+        optimizer: Any = "adamw",
+        lr: float = 1e-3,
+        weight_decay: float | None = None,
+        normalize: bool = True,
+        patience: int | None = None,
+        validation_fraction: float = 0.1,
+        random_state: int | None = 1,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.model = model
+        self.model_args = model_args
+        self.loss = loss
+        self.epochs = epochs
+        self.batch_size = batch_size
+        self.optimizer = optimizer
+        self.lr = lr
+        self.weight_decay = weight_decay
+        self.normalize = normalize
+        self.patience = patience
+        self.validation_fraction = validation_fraction
+        self.random_state = random_state
+        self.settings = settings
+
+    def set_params(self, **params: Any) -> Self:
+        own = {key: params.pop(key) for key in list(params) if key.startswith("model_args__")}
+        super().set_params(**params)
+        if own:
+            self.model_args = {**(self.model_args or {}), **{key.partition("__")[2]: own[key] for key in own}}
+        return self
+
+    @property
+    def module_(self) -> nn.Module | None:
+        """The trained model. After unpickling it is None until the first prediction."""
+        return self.fitted_.module
+
+    @property
+    def history_(self) -> list[HistoryLine]:
+        """A line for each epoch, as in history.jsonl."""
+        return self.fitted_.history
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.three_d_array = True
+        return tags
+
+    def _fit(self, X: Any, y: np.ndarray, sample_weight: Any, of_the_task: dict[str, Any]) -> Self:
+        """`X` has been checked, and `y` has a column for each target."""
+        added = {_TARGET.format(at): column for at, column in enumerate(y.T)}
+        settings: dict[str, Any] = {"data.path": DATA, "data.targets": list(added)}
+        if sample_weight is not None:
+            added[_WEIGHT] = column_or_1d(check_array(sample_weight, ensure_2d=False, input_name="sample_weight"))
+            settings["data.weights"] = _WEIGHT
+        check_consistent_length(X, *added.values())
+        data = _as_data(X)
+        objects, data = Objects(), data.assign(**added) if is_frame(data) else data | added
+        try:
+            settings |= self._settings(objects) | of_the_task | objects.plain(self.settings or {})
+        except InputError as error:
+            raise ValueError(str(error)) from None
+        self.fitted_ = Fitted(settings, objects.named | {DATA: data})
+        return self
+
+    def _settings(self, objects: Objects) -> dict[str, Any]:
+        if not isinstance(self.random_state, numbers.Integral | None):
+            raise ValueError("random_state must be a whole number, since every draw follows from that seed.")
+        stopping = {"early_stopping.patience": self.patience, "evaluation.report": "best"}
+        given = {
+            "seed": self.random_state,
+            "model": {"name": self.model, "args": self.model_args or {}},
+            "loss": self.loss,
+            "metrics": [],
+            "data.normalize": "standard" if self.normalize else "none",
+            "train": {"epochs": self.epochs, "batch_size": self.batch_size, "channels_last": False},
+            "optimizer": {"name": self.optimizer, "lr": self.lr, "weight_decay": self.weight_decay},
+            **(stopping | {"split.inner": self.validation_fraction} if self.patience is not None else {}),
+        }
+        return dict(objects.plain({key: value for key, value in given.items() if value is not None}))
+
+    def _checked(self, X: Any, *, reset: bool) -> Any:
+        """A DataFrame stays one, for the trainer's own handling of text and gaps."""
+        X = validate_data(self, X, reset=reset, skip_check_array=is_frame(X), allow_nd=True)
+        if reset:
+            self._columns = list(X.columns) if is_frame(X) else None
+            return X
+        return (
+            check_array(X, allow_nd=True) if self._columns is None else pd.DataFrame(X).set_axis(self._columns, axis=1)
+        )
+
+    def _estimates(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        found = self.fitted_.estimates(_as_data(self._checked(X, reset=False)))
+        return found if self.fitted_.config.train.precision == "float64" else found.astype(np.float32)
+
+
+class TrainerClassifier(ClassifierMixin, _Trainer):
+    __doc__ = _Trainer.__doc__
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        X, y = self._checked(X, reset=True), column_or_1d(_targets(self, y, dtype=None), warn=True)
+        check_classification_targets(y)
+        self.classes_, indices = np.unique(y, return_inverse=True)
+        if len(self.classes_) < 2:
+            raise ValueError("y has only 1 class, and a classifier needs two or more.")
+        return self._fit(X, indices[:, None], sample_weight, {"data.task": "classification"})
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        return self._estimates(X)[:, : len(self.classes_)]
+
+    def predict(self, X: Any) -> np.ndarray:
+        likeliest = self.predict_proba(X).argmax(axis=1)
+        return np.asarray(self.classes_[likeliest])
+
+
+class TrainerRegressor(RegressorMixin, _Trainer):
+    __doc__ = _Trainer.__doc__
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        X, y = self._checked(X, reset=True), _targets(self, y, dtype=np.float64)
+        self.target_shape_ = y.shape[1:]
+        scaling = {"data.normalize_targets": "standard" if self.normalize else "none"}
+        return self._fit(X, y.reshape(len(y), -1), sample_weight, {"data.task": "regression", **scaling})
+
+    def predict(self, X: Any) -> np.ndarray:
+        return self._estimates(X).reshape(-1, *self.target_shape_)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+
+def _targets(estimator: _Trainer, y: Any, dtype: Any) -> np.ndarray:
+    if y is None:
+        raise ValueError(f"{type(estimator).__name__} requires y to be passed, but the target y is None.")
+    return np.asarray(check_array(y, ensure_2d=False, dtype=dtype, input_name="y"))
+
+
+def _as_data(X: Any) -> Any:
+    return X.rename(columns=str) if is_frame(X) else {"x": X}

@@ -1,0 +1,80 @@
+"""The scikit-learn estimators."""
+
+import joblib
+import pickle
+import random
+
+import numpy as np
+import pytest
+import torch
+from sklearn.base import clone
+from sklearn.decomposition import PCA
+from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.utils.estimator_checks import check_estimator
+
+from parallel_trainer import TrainerClassifier, TrainerRegressor
+from tests.support.lab import blobs, read_h5
+from tests.support.parts import methods
+from tests.support.tables import visits
+
+X, Y = blobs().values()
+EXCEPTIONS = {
+    "check_sample_weight_equivalence_on_dense_data": "a weight of 2 is not a second row in mini-batches, whose "
+    "number and order then differ"
+}
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(folder := tmp_path_factory.mktemp("caller"))
+    yield
+    assert not list(folder.iterdir())
+
+
+@pytest.mark.parametrize("kind", [TrainerClassifier, TrainerRegressor])
+def test_scikit_learns_own_checks_pass(kind):
+    estimator = kind(model_args={"hidden": [16]}, epochs=6, lr=0.03)
+    results = check_estimator(estimator, expected_failed_checks=EXCEPTIONS, on_skip=None)
+    assert {own["check_name"] for own in results if own["status"] == "xfail"} == EXCEPTIONS.keys()
+
+
+def test_a_fit_has_the_bits_of_the_final_fold_and_leaves_the_generators_alone(lab):
+    def generators():
+        return torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()
+
+    (table := visits()).to_csv(lab.path / "visits.csv", index=False)
+    inputs, before = table[["age", "dose", "site"]], generators()
+    settings = {"train.shard_size": 4, "split.folds": 3}
+    estimator = TrainerClassifier(model_args={"hidden": [8], "dropout": 0.2}, epochs=5, batch_size=16, optimizer="adam", lr=0.01, patience=1, settings=settings)
+    found = estimator.fit(inputs, table.outcome, table.weight).predict_proba(inputs)
+    assert generators() == before
+    data = {"path": "visits.csv", "inputs": list(inputs), "targets": "outcome", "weights": "weight", "normalize": "standard"}
+    stopping = {"early_stopping.patience": 1, "evaluation": {"report": "best"}, "split.inner": 0.1}
+    lab.config({"data": data, "train.epochs": 5, **stopping})
+    done = lab.train("--fold", "all", threads=3)
+    assert all((done.weights[name] == value.numpy()).all() for name, value in estimator.module_.state_dict().items())
+    lab.command("predict", done.run, "visits.csv", "--output", "predicted.h5")
+    assert (found == read_h5(lab.path / "predicted.h5")["probabilities"].astype(np.float32)).all()
+    assert (pickle.loads(pickle.dumps(estimator)).predict_proba(inputs) == found).all()
+
+
+def test_it_is_searched_within_a_pipeline_to_one_result_on_any_number_of_jobs():
+    pipeline = make_pipeline(PCA(4), TrainerClassifier(epochs=3, lr=0.02, model_args={"dropout": 0.2}))
+    search = GridSearchCV(pipeline, {"trainerclassifier__model_args__hidden": [[4], [16]]}, cv=2, scoring="neg_log_loss")
+    alone = clone(search).fit(X, Y)
+    assert alone.best_estimator_[-1].module_[0].out_features == 16
+    with joblib.parallel_config("threading"):
+        assert search.set_params(n_jobs=3).fit(X, Y).best_score_ == alone.best_score_
+    assert cross_val_score(alone.best_estimator_, X, Y, cv=2).mean() > 0.7
+
+
+def test_the_users_model_is_rehearsed():
+    def softmax_net():
+        return methods.net().append(torch.nn.Softmax(1))
+
+    with pytest.warns(UserWarning, match="ends in a softmax"):
+        estimator = TrainerClassifier(softmax_net, epochs=1, normalize=False).fit(X, Y)
+    np.testing.assert_allclose(estimator.predict_proba(X), estimator.module_(torch.tensor(X)).detach(), atol=1e-6)
+    with pytest.raises(ValueError, match="no effect in an estimator"):
+        TrainerClassifier(settings={"logging.tensorboard": True}).fit(X, Y)
