@@ -86,7 +86,9 @@ def whole_batch(scratch: Path, repeats: int) -> None:
 def private_peak(arguments: list[object], folder: Path) -> tuple[float, str]:
     """Run a command. Return the most bytes that one of its processes had to itself, and what it printed."""
     with (folder / "output.txt").open("w") as output:
-        process = psutil.Popen([sys.executable, *map(str, arguments)], cwd=folder, stdout=output, stderr=subprocess.DEVNULL)
+        process = psutil.Popen(
+            [sys.executable, *map(str, arguments)], cwd=folder, stdout=output, stderr=subprocess.DEVNULL
+        )
     peak = 0
     while process.poll() is None:
         with suppress(psutil.Error):

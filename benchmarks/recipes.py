@@ -92,7 +92,9 @@ def chances(result: pt.RunResult) -> str:
     for fold in result.folds:
         with h5py.File(fold.predictions) as file:
             labels = file["targets"][()]
-        each.append(np.mean([interpolated_map(ScoredRows("multilabel", draw(labels.shape), labels)) for _ in range(200)]))
+        each.append(
+            np.mean([interpolated_map(ScoredRows("multilabel", draw(labels.shape), labels)) for _ in range(200)])
+        )
     return f"{np.mean(each):.3f} ({', '.join(f'{value:.2f}' for value in each)})"
 
 
@@ -123,8 +125,7 @@ def gan(data: Path, scratch: Path) -> Rows:
 def lora(data: Path, scratch: Path) -> Rows:
     settings = {"data.dataset.args.path": data / "text/cr.npz"}
     figure = score(EXAMPLES / "lora/lora.yaml", settings, "accuracy", scratch)[0]
-    head = score(EXAMPLES / "lora/lora.yaml", settings | {"model.frozen": ["*.lora_*"]}, "accuracy", scratch)[0]
-    yield ["lora, reviews", figure, f"its head alone: {head}; {commonest(np.load(data / 'text/cr.npz')['y']):.3f}"]
+    yield ["lora, reviews", figure, f"{commonest(np.load(data / 'text/cr.npz')['y']):.3f}"]
 
 
 def vowels(data: Path, scratch: Path) -> Rows:

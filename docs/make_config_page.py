@@ -1,6 +1,5 @@
 """Writes config.md from the schema's descriptions: python docs/make_config_page.py"""
 
-from parallel_trainer.config.optimization import Optimizer
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from pydantic.fields import FieldInfo
 from parallel_trainer.config import built_in, yaml_text
 from parallel_trainer.config.error_messages import section_in
 from parallel_trainer.config.keys import format_value
+from parallel_trainer.config.optimization import Optimizer
 from parallel_trainer.config.schema import Config
 from parallel_trainer.config.sections import Part
 from parallel_trainer.config.trials import MAX_TRIALS, Sweep

@@ -133,8 +133,8 @@ class ArraySource:
             targets = Targets(data.task or "regression", (), 1)
         elif isinstance(data.targets, dict):
             if config.has_built_in_loss and not (config.loss and config.loss.name == "cosine_embedding"):
-                message = "A mapping in data.targets gives the loss a dict. Use a list, or a loss of your own."
-                raise InputError(message, "data.targets")
+                message = "A mapping in data.targets gives the loss a dict."
+                raise InputError(f"{message} Use a list, or set loss to a function of your own.", "data.targets")
             self._named_targets = row_metadata.read_named_targets(file, data.targets, rows)
             targets = Targets(data.task or "regression", (), 1)
         else:

@@ -57,7 +57,7 @@ def test_seeds_0_1_and_2_to_the_32_differ_but_share_their_folds(lab):
 
 
 @pytest.mark.parametrize(
-    ("loss", "advice"), [("weighted_mean", "(sum, weight)"), ("in_batch_negatives", "train.shard_size")]
+    ("loss", "advice"), [("weighted_mean", "(sum, weight)"), ("in_batch_negatives", "loss.whole_batch")]
 )
 def test_a_loss_that_sharding_changes_gets_a_warning(lab, loss, advice):
     lab.config({"loss": part(f"objectives:{loss}")})

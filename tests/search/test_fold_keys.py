@@ -5,6 +5,7 @@ from pydantic import BaseModel
 
 from parallel_trainer.config.error_messages import section_in
 from parallel_trainer.config.schema import Config, Metric
+from parallel_trainer.config.sections import Part
 from parallel_trainer.experiment.fold_keys import FoldKeys
 from parallel_trainer.storage.folder import RunFolder
 from tests.support.lab import blobs
@@ -20,6 +21,7 @@ NEED_NOT = {
     "a longer fold goes on from a shorter one": "train.epochs",
     "it moves no bit": "data.preload data.cache evaluation.rank_by checkpoint workers logging callbacks",
 }
+REQUIRED = {"name": "module:x", "loss": Part(name="module:x")}
 
 
 def leaves(section, path=()):
@@ -33,7 +35,7 @@ def with_value(section, own, path, value):
     own = (
         own
         if isinstance(own, BaseModel)
-        else section.model_construct(**{"name": "module:x"} if "name" in section.model_fields else {})
+        else section.model_construct(**{key: value for key, value in REQUIRED.items() if key in section.model_fields})
     )
     name, *rest = path
     if rest:

@@ -158,6 +158,16 @@ def reuse_of_a_released_folder(pair: Pair) -> list[str]:
     return list(differences([expected, ["run", "run", *[None] * 4]], [result["fingerprint"], origins]))
 
 
+def frozen_base(pair: Pair) -> list[str]:
+    """Today's checkpoints leave the frozen weights out, so only what the folds report is compared."""
+    settings = {"model": part("methods:Adapted"), "optimizer": {"name": "adadelta", "clip_norm": 0.1}, "train.ema": 0.5}
+    lab, words = _lab(pair.release, None, settings), ["train", "config.yaml", "--threads", 1, "--out"]
+    pair.release.command(lab.path, *words, "continued", "--epochs", 1)
+    runs = (pair.release, "released"), (pair.today, "fresh"), (pair.today, "continued")
+    expected, *found = (version.command(lab.path, *words, out)["fingerprint"] for version, out in runs)
+    return list(differences([expected] * 2, found))
+
+
 def _write_folder(release: Version, *, stopped: bool) -> Path:
     """Leave the folder `whole`, and `run`, whose fold 2 is `stopped` in the second batch of its second epoch."""
     data = {"path": "table.csv", "targets": "label", "id": "name", "normalize": "standard"}
@@ -201,6 +211,7 @@ CHECKS: dict[str, Callable[[Pair], list[str]]] = {
     "folder: finished": functools.partial(released_folder, stopped=False),
     "folder: stopped mid-epoch": functools.partial(released_folder, stopped=True),
     "folder: reused": reuse_of_a_released_folder,
+    "folder: a frozen base": frozen_base,
     "engine: one process": _training(IMAGES, _CNN),
     "engine: workers": _training(IMAGES, _CNN, "train", "--threads", 3),
     "engine: pool, nested folds": _training(IMAGES, _CNN | {"split.nested": 2}, "sweep", "--threads", 2),

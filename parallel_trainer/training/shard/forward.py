@@ -80,18 +80,19 @@ def score(
     for module in loss_modules(trial, model) if trial.new_loss else ():
         if module.training != (subset == Subset.TRAINING):
             module.train(not module.training)
-    return _terms(losses_of(trial, model)[0], (output, target), rows, weights, trial.losses_take_weights[0], "loss")
+    return _terms(trial, model, 0, (output, target), rows, weights)
 
 
 def _phase_terms(trial: Trial, model: nn.Module, given: Given, phase: int) -> list[Term]:
-    arguments, title = (model, given.inputs, given.target), f"loss/{trial.config.phases[phase].name}"
-    return _terms(trial.losses[phase], arguments, given.rows, given.weights, trial.losses_take_weights[phase], title)
+    return _terms(trial, model, phase, (model, given.inputs, given.target), given.rows, given.weights)
 
 
 def _terms(
-    loss: Any, arguments: tuple[Any, ...], rows: int, weights: Tensor | None, takes_weights: bool, title: str
+    trial: Trial, model: nn.Module, phase: int, arguments: tuple[Any, ...], rows: int, weights: Tensor | None
 ) -> list[Term]:
-    if weights is not None and takes_weights:
+    loss, phases = losses_of(trial, model)[phase], trial.config.phases
+    title = f"loss/{phases[phase].name}" if phases else "loss"
+    if weights is not None and trial.losses_take_weights[phase]:
         return terms_of(loss(*arguments, weights=weights), rows, None, title)
     return terms_of(loss(*arguments), rows, weights, title)
 
