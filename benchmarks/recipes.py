@@ -125,8 +125,7 @@ def gan(data: Path, scratch: Path) -> Rows:
 def lora(data: Path, scratch: Path) -> Rows:
     settings = {"data.dataset.args.path": data / "text/cr.npz"}
     figure = score(EXAMPLES / "lora/lora.yaml", settings, "accuracy", scratch)[0]
-    head = score(EXAMPLES / "lora/lora.yaml", settings | {"model.frozen": ["*.lora_*"]}, "accuracy", scratch)[0]
-    yield ["lora, reviews", figure, f"its head alone: {head}; {commonest(np.load(data / 'text/cr.npz')['y']):.3f}"]
+    yield ["lora, reviews", figure, f"{commonest(np.load(data / 'text/cr.npz')['y']):.3f}"]
 
 
 def vowels(data: Path, scratch: Path) -> Rows:
