@@ -17,6 +17,7 @@ SUITES = (
     "scaling",
     "memory",
     "methods",
+    "assess",
     "growth",
     "built_in",
     "ranks",

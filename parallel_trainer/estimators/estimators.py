@@ -89,6 +89,8 @@ class _Trainer(BaseEstimator):
         if sample_weight is not None:
             added[_WEIGHT] = column_or_1d(check_array(sample_weight, ensure_2d=False, input_name="sample_weight"))
             settings["data.weights"] = _WEIGHT
+            if not added[_WEIGHT].any():
+                raise ValueError("Every sample_weight is zero, so no row would count.")
         check_consistent_length(X, *added.values())
         data = _as_data(X)
         objects, data = Objects(), data.assign(**added) if is_frame(data) else data | added

@@ -63,7 +63,7 @@ def assumptions(trial: Trial) -> Iterator[str]:
         if entry.is_float and entry.values.dtype == bool:
             yield f'The model gets the booleans of "{entry.names[0]}" as floats (data.input_types).'
         if entry.as_codes:
-            yield f"The model gets {listing(entry.names)} as an argument of codes, where 0 is unknown or missing."
+            yield f"The model gets {listing(entry.names)} as an argument of codes, where 0 is unknown."
         elif entry.categories:
             yield f"The model gets {listing(entry.categories)} one-hot. For nn.Embedding, set data.encode_categories."
     for title, function in [("The loss", trial.loss), *((metric.title, own) for metric, own in trial.metrics)]:

@@ -29,11 +29,15 @@ def test_files_hold_the_figures_and_users_text_stays_text(lab, table):
     table.assign(site=table.site.map(sites)).to_csv(lab.path / "visits.csv", index=False)
     words = ["assess", lab.sweep().run, "--output", "paper", "--baselines", "constant", "--no-importance"]
     found, paper = lab.command(*words, "--by", "site", "--json").json, lab.path / "paper"
-    assert {path.stem for path in paper.glob("*.pdf")} == {path.stem for path in paper.glob("*.svg")} == {
-        *("baselines", "roc", "precision-recall", "calibration", "subgroups-1")
-    }
+    assert (
+        {path.stem for path in paper.glob("*.pdf")}
+        == {path.stem for path in paper.glob("*.svg")}
+        == {*("baselines", "roc", "precision-recall", "calibration", "subgroups-1")}
+    )
     first = pd.read_csv(paper / "metrics.csv").iloc[0]
-    assert [first[f"network{end}"] for end in ("", " low", " high")] == pytest.approx(list(found["metrics"]["roc_auc"].values()))
+    assert [first[f"network{end}"] for end in ("", " low", " high")] == pytest.approx(
+        list(found["metrics"]["roc_auc"].values())
+    )
     assert "'=1+1" in (paper / "subgroups-1.csv").read_text()
     assert r"50\% a\_b \& \textbackslash{}input\{x\}" in (paper / "subgroups-1.tex").read_text()
     assert set(sites.values()) <= set(ElementTree.parse(paper / "subgroups-1.svg").getroot().itertext())
@@ -45,7 +49,7 @@ def test_what_cannot_be_done_is_refused_or_said(lab, table):
     for words, message in [
         (["--threshold", "recall=90"], "sensitivity=0.9"),
         (["--by", "visit"], "takes up to 50"),
-        (["--by", "sight"], '"site"'),
+        (["--by", "sites"], '"site"'),
         (["--metric", "auc"], '"roc_auc"'),
         (["--baselines", "liner"], '"linear"'),
     ]:
@@ -72,7 +76,9 @@ def test_one_fold_of_a_dataset_gets_what_suits_it(lab):
     found = lab.command("assess", lab.train().run, "--json").json
     constant = found["baselines"]["constant"]
     assert constant["p"] is None
-    assert constant["difference"]["value"] == pytest.approx(found["score"]["value"] - constant["metrics"]["accuracy"]["value"])
+    assert constant["difference"]["value"] == pytest.approx(
+        found["score"]["value"] - constant["metrics"]["accuracy"]["value"]
+    )
     assert "not a Dataset" in found["baselines"]["boosting"]["verdict"]
 
 
@@ -80,7 +86,9 @@ def test_another_tool_takes_the_folds_and_is_compared_on_them(lab, table):
     run = lab.sweep().run
     folds, y = pd.read_csv(run / "folds.csv"), table.outcome == "yes"
     assert folds.visit.tolist() == table.visit.tolist()
-    chances = cross_val_predict(LogisticRegression(), table[["dose"]], y, cv=PredefinedSplit(folds.fold), method="predict_proba")[:, 1]
+    chances = cross_val_predict(
+        LogisticRegression(), table[["dose"]], y, cv=PredefinedSplit(folds.fold), method="predict_proba"
+    )[:, 1]
     other = folds.assign(probability_yes=chances, prediction=np.where(chances > 0.5, "yes", "no"))
 
     def compared(frame, *more, status=0):
@@ -88,10 +96,17 @@ def test_another_tool_takes_the_folds_and_is_compared_on_them(lab, table):
         return lab.command("compare", run, "other.csv", "--json", *more, status=status).json
 
     def by_fold(function, given):
-        return pytest.approx([function(y[own], given[own], sample_weight=table.weight[own]) for own in (folds.fold.to_numpy() == np.c_[1:5])])
+        return pytest.approx(
+            [
+                function(y[own], given[own], sample_weight=table.weight[own])
+                for own in (folds.fold.to_numpy() == np.c_[1:5])
+            ]
+        )
 
     assert compared(other.drop(columns="row")[::-1])["b"]["scores"] == by_fold(roc_auc_score, chances)
-    assert compared(other[["prediction"]], "--metric", "accuracy")["b"]["scores"] == by_fold(accuracy_score, chances > 0.5)
+    assert compared(other[["prediction"]], "--metric", "accuracy")["b"]["scores"] == by_fold(
+        accuracy_score, chances > 0.5
+    )
     assert "needs the columns probability_no" in compared(other[["prediction"]], status=2)["error"]
     assert "folds.csv" in compared(other.assign(fold=folds.fold % 4 + 1), status=2)["error"]
     assert lab.command("compare", run / "trial-1/out-of-fold.csv", run, "--json").json["difference"] == 0

@@ -18,7 +18,7 @@ def test_the_tutorial_runs(lab):
         else:
             for line in text.splitlines():
                 assert "Warning" not in lab.command(*shlex.split(line)[1:]).stderr
-    assert (lab.path / "linear/report.html").exists()
+    assert (lab.path / "net/report.html").exists()
     assert "malignant" in (lab.path / "predictions.csv").read_text()
 
 

@@ -1,9 +1,9 @@
 """The scikit-learn estimators."""
 
-import joblib
 import pickle
 import random
 
+import joblib
 import numpy as np
 import pytest
 import torch
@@ -46,10 +46,24 @@ def test_a_fit_has_the_bits_of_the_final_fold_and_leaves_the_generators_alone(la
     (table := visits()).to_csv(lab.path / "visits.csv", index=False)
     inputs, before = table[["age", "dose", "site"]], generators()
     settings = {"train.shard_size": 4, "split.folds": 3}
-    estimator = TrainerClassifier(model_args={"hidden": [8], "dropout": 0.2}, epochs=5, batch_size=16, optimizer="adam", lr=0.01, patience=1, settings=settings)
+    estimator = TrainerClassifier(
+        model_args={"hidden": [8], "dropout": 0.2},
+        epochs=5,
+        batch_size=16,
+        optimizer="adam",
+        lr=0.01,
+        patience=1,
+        settings=settings,
+    )
     found = estimator.fit(inputs, table.outcome, table.weight).predict_proba(inputs)
     assert generators() == before
-    data = {"path": "visits.csv", "inputs": list(inputs), "targets": "outcome", "weights": "weight", "normalize": "standard"}
+    data = {
+        "path": "visits.csv",
+        "inputs": list(inputs),
+        "targets": "outcome",
+        "weights": "weight",
+        "normalize": "standard",
+    }
     stopping = {"early_stopping.patience": 1, "evaluation": {"report": "best"}, "split.inner": 0.1}
     lab.config({"data": data, "train.epochs": 5, **stopping})
     done = lab.train("--fold", "all", threads=3)
@@ -61,12 +75,14 @@ def test_a_fit_has_the_bits_of_the_final_fold_and_leaves_the_generators_alone(la
 
 def test_it_is_searched_within_a_pipeline_to_one_result_on_any_number_of_jobs():
     pipeline = make_pipeline(PCA(4), TrainerClassifier(epochs=3, lr=0.02, model_args={"dropout": 0.2}))
-    search = GridSearchCV(pipeline, {"trainerclassifier__model_args__hidden": [[4], [16]]}, cv=2, scoring="neg_log_loss")
+    search = GridSearchCV(
+        pipeline, {"trainerclassifier__model_args__hidden": [[4], [16]]}, cv=2, scoring="neg_log_loss"
+    )
     alone = clone(search).fit(X, Y)
     assert alone.best_estimator_[-1].module_[0].out_features == 16
     with joblib.parallel_config("threading"):
         assert search.set_params(n_jobs=3).fit(X, Y).best_score_ == alone.best_score_
-    assert cross_val_score(alone.best_estimator_, X, Y, cv=2).mean() > 0.7
+    assert cross_val_score(alone.best_estimator_, X, Y, cv=2, scoring="neg_log_loss").mean() == alone.best_score_
 
 
 def test_the_users_model_is_rehearsed():

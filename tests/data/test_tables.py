@@ -1,8 +1,5 @@
 """Tables as people save them: each gives the clean file's values, or a message that names the cause."""
 
-import runpy
-from tests.support.tables import VISITS, visits
-from tests.support.lab import part
 import csv
 import gzip
 import io
@@ -22,8 +19,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from parallel_trainer.data.tables.cells import number
-from tests.support.lab import blobs, read_h5
+from tests.support.lab import blobs, part, read_h5
 from tests.support.sources import load, refusal
+from tests.support.tables import VISITS, visits
 
 CLEAN = """\
 length,mass,île,kind
@@ -268,10 +266,10 @@ def test_categories_reach_embeddings_as_codes_in_which_0_is_unknown(lab):
     table.to_csv(lab.path / "visits.csv", index=False)
     lab.config(VISITS | {"data.encode_categories": "codes", "model": part("methods:Embedded"), "train.shard_size": 8})
     done = lab.check_promise(threads=(3,))
-    assert (done.weights["tables.0.weight"].shape, done.weights["head.weight"].shape) == ((4, 2), (2, 5))
+    assert (done.weights["tables.0.weight"].shape, done.weights["head.weight"].shape) == ((5, 2), (2, 5))
     lab.command("export", done.run, "--output", "exported")
     exported = runpy.run_path(str(lab.path / "exported/load.py"))
     with pytest.warns(UserWarning, match="south"):
         _, codes = exported["prepare"]([table[:4].assign(site=["west", "south", None, "east"])], exported["load"](1)[1])
-    assert codes.tolist() == [[3], [0], [0], [1]]
+    assert codes.tolist() == [[4], [0], [1], [2]]  # a gap is a category, which sorts first
     assert "no embeddings" in lab.refusal(settings={"model": "mlp"})

@@ -1,9 +1,6 @@
 """Each figure of `assess`, computed again with scikit-learn and SciPy from the run's own files."""
 
 import runpy
-from parallel_trainer.objectives.thresholds import Goal
-from parallel_trainer.seeds import Purpose, generator_for
-import functools
 
 import numpy as np
 import pandas as pd
@@ -26,10 +23,11 @@ from parallel_trainer.data.targets import Targets
 from parallel_trainer.inference.held_out import Predicted
 from parallel_trainer.objectives import metrics as built_in
 from parallel_trainer.objectives.scored_rows import ScoredRows
-from parallel_trainer.objectives.survival import concordance
+from parallel_trainer.objectives.thresholds import Goal
+from parallel_trainer.seeds import Purpose, generator_for
 from parallel_trainer.training.trial import Scoring
 from tests.support.cases import COX, SURVIVAL
-from tests.support.lab import BASE, Lab, blobs, part, read_h5
+from tests.support.lab import BASE, Lab, blobs, read_h5
 from tests.support.tables import VISITS, visits
 
 QUICK = "--no-importance", "--baselines", "none"
@@ -88,10 +86,16 @@ def values_of(figures):
     return {name: own["value"] for name, own in figures.items()}
 
 
-@pytest.mark.parametrize(("task", "width"), [("classification", 2), ("classification", 4), ("multilabel", 3), ("regression", 2)])
+@pytest.mark.parametrize(
+    ("task", "width"), [("classification", 2), ("classification", 4), ("multilabel", 3), ("regression", 2)]
+)
 def test_every_metric_under_any_weights_is_scikit_learns(task, width):
     draw = np.random.default_rng(width)
-    outputs, weights, draws = draw.normal(size=(80, width)).round(1), draw.random(80), draw.integers(3, size=(80, 3)) * 1.0
+    outputs, weights, draws = (
+        draw.normal(size=(80, width)).round(1),
+        draw.random(80),
+        draw.integers(3, size=(80, 3)) * 1.0,
+    )
     truth = draw.integers(width, size=80) if task == "classification" else draw.normal(size=(80, width)) + outputs
     truth, expected = (truth > 0) * 1.0 if task == "multilabel" else truth, references(task, width)
     listed = [(Metric(name=name), getattr(built_in, name)) for name in expected]
@@ -102,7 +106,9 @@ def test_every_metric_under_any_weights_is_scikit_learns(task, width):
         each = [reference(truth, estimates, sample_weight=weights * column) for column in draws.T]
         assert found[name] == pytest.approx(each), name
         in_training = getattr(built_in, name)(ScoredRows(task, estimates, truth, weights * draws[:, 0]))
-        assert np.average(in_training, weights=weights * draws[:, 0] if np.ndim(in_training) else None) == pytest.approx(each[0])
+        assert np.average(
+            in_training, weights=weights * draws[:, 0] if np.ndim(in_training) else None
+        ) == pytest.approx(each[0])
 
 
 @pytest.fixture(scope="module")
@@ -112,7 +118,9 @@ def study(tmp_path_factory):
         (table := visits()).to_csv(lab.path / "visits.csv", index=False)
         lab.config(VISITS)
         run = lab.sweep().run
-        found = lab.command("assess", run, "--json", "--threshold", "sensitivity=0.8", "--by", "site", "--by", "age").json
+        found = lab.command(
+            "assess", run, "--json", "--threshold", "sensitivity=0.8", "--by", "site", "--by", "age"
+        ).json
         kept = read_h5(run / "trial-1/out-of-fold.h5")
         yield lab, found, table.assign(y=kept["targets"], p=kept["probabilities"][:, 1], fold=kept["folds"])
 
@@ -124,7 +132,9 @@ def scored(name, rows, column="p", weights=1):
 
 def test_intervals_resample_whole_groups_under_the_rows_weights(study):
     lab, found, rows = study
-    assert values_of(found["metrics"]) == pytest.approx({name: scored(name, rows) for name in references("classification", 2)})
+    assert values_of(found["metrics"]) == pytest.approx(
+        {name: scored(name, rows) for name in references("classification", 2)}
+    )
     right = ((rows.p > 0.5) == rows.y).to_numpy()
     each = [np.average(right, weights=rows.weight.to_numpy() * drawn) for drawn in resamples(rows.patient.to_numpy())]
     assert [found["metrics"]["accuracy"][end] for end in ("low", "high")] == pytest.approx(interval(each, 60))
@@ -139,7 +149,9 @@ def test_intervals_resample_whole_groups_under_the_rows_weights(study):
 def test_baselines_are_fitted_within_each_fold_and_get_the_corrected_test(study, name, estimator):
     _, found, rows = study
     numbers = make_pipeline(SimpleImputer(strategy="median"), StandardScaler())
-    columns = make_column_transformer((numbers, ["age", "dose", "noise"]), (OneHotEncoder(sparse_output=False), ["site"]))
+    columns = make_column_transformer(
+        (numbers, ["age", "dose", "noise"]), (OneHotEncoder(sparse_output=False), ["site"])
+    )
     rows, differences = rows.assign(other=0.0), []
     for fold in range(1, 5):
         train, is_held_out = rows[rows.fold != fold], rows.fold == fold
@@ -149,7 +161,9 @@ def test_baselines_are_fitted_within_each_fold_and_get_the_corrected_test(study,
     own, t = found["baselines"][name], np.mean(differences) / np.sqrt((1 / 4 + 1 / 3) * np.var(differences, ddof=1))
     for metric in ("roc_auc", "log_loss", "accuracy"):
         assert own["metrics"][metric]["value"] == pytest.approx(scored(metric, rows, "other"), abs=1e-4)
-    assert (own["difference"]["value"], own["p"]) == pytest.approx((np.mean(differences), 2 * stats.t.sf(abs(t), 3)), abs=1e-3)
+    assert (own["difference"]["value"], own["p"]) == pytest.approx(
+        (np.mean(differences), 2 * stats.t.sf(abs(t), 3)), abs=1e-3
+    )
     assert own["verdict"].startswith("The network beats" if own["p"] < 0.05 and t > 0 else "The network does not beat")
 
 
@@ -181,7 +195,9 @@ def test_a_threshold_is_scored_on_other_folds_and_carried_by_predict_and_export(
     rows = rows.assign(decided=(rows.p >= rows.fold.map(limits)) * 1.0)
     threshold = found["threshold"]
     assert threshold["value"] == chosen(rows)
-    assert values_of(threshold["metrics"]) == pytest.approx({name: scored(name, rows, "decided") for name in threshold["metrics"]})
+    assert values_of(threshold["metrics"]) == pytest.approx(
+        {name: scored(name, rows, "decided") for name in threshold["metrics"]}
+    )
     lab.command("predict", "run1", "visits.csv", "--output", "new.csv", "--threshold", "sensitivity=0.8")
     new = pd.read_csv(lab.path / "new.csv")
     assert ((new.prediction == "yes") == (new.probability_yes >= chosen(rows))).all()
@@ -206,7 +222,9 @@ def test_subgroups_importance_and_the_worst_mistakes(study):
     by_age = [own["rows"]["value"] for own in found["subgroups"]["age"].values()]
     assert by_age == [*pd.qcut(rows.age, 4).value_counts(sort=False), rows.age.isna().sum()]
     wrong = rows[(rows.p > 0.5) != rows.y]
-    assert [own["id"] for own in found["mistakes"]] == wrong.visit[(wrong.p - wrong.y).abs().nlargest(10).index].tolist()
+    assert [own["id"] for own in found["mistakes"]] == wrong.visit[
+        (wrong.p - wrong.y).abs().nlargest(10).index
+    ].tolist()
     copies = []
     for repeat in range(5):
         copies.append(shuffled := rows.copy())
@@ -218,7 +236,10 @@ def test_subgroups_importance_and_the_worst_mistakes(study):
         lab.command("predict", "run1", "shuffled.csv", "--fold", fold, "--output", "shuffled.h5")
         joined["p"] = np.where(joined.fold == fold, read_h5(lab.path / "shuffled.h5")["probabilities"][:, 1], joined.p)
     lost = [scored("roc_auc", rows) - scored("roc_auc", joined.loc[repeat]) for repeat in range(5)]
-    assert next(iter(found["importance"].items())) == ("dose", pytest.approx({"mean": np.mean(lost), "std": np.std(lost, ddof=1)}, abs=1e-4))
+    assert next(iter(found["importance"].items())) == (
+        "dose",
+        pytest.approx({"mean": np.mean(lost), "std": np.std(lost, ddof=1)}, abs=1e-4),
+    )
     assert found["importance"].keys() == {"age", "dose", "noise", "site"}
 
 
@@ -226,17 +247,27 @@ def test_a_regression_is_averaged_over_seeds_and_repeats_and_takes_the_users_met
     x = blobs()["x"].astype(np.float64)
     lab.data(x=x, y=(y := x[:, 0] - x[:, 1] ** 2))
     lab.write("own.py", "def worst(outputs, targets):\n    return (outputs[:, 0] - targets).abs().max()\n")
-    lab.config({"split.repeats": 2, "grid": {"seed": [1, 2]}, "metrics": ["r2", "own.py:worst"], "train.precision": "float64"})
+    lab.config(
+        {"split.repeats": 2, "grid": {"seed": [1, 2]}, "metrics": ["r2", "own.py:worst"], "train.precision": "float64"}
+    )
     done = lab.sweep()
-    found = lab.command("assess", done.run, "--json", "--baselines", "linear,sklearn.linear_model:Ridge", "--no-importance").json
-    folds, errors, theirs = [read_h5(lab.path / fold["predictions"]) for fold in done.json["folds"]], np.zeros((4, 96)), np.zeros((2, 96))
+    found = lab.command(
+        "assess", done.run, "--json", "--baselines", "linear,sklearn.linear_model:Ridge", "--no-importance"
+    ).json
+    folds, errors, theirs = (
+        [read_h5(lab.path / fold["predictions"]) for fold in done.json["folds"]],
+        np.zeros((4, 96)),
+        np.zeros((2, 96)),
+    )
     for at, fold in enumerate(folds):
         rows, train = fold["rows"], np.setdiff1d(np.arange(96), fold["rows"])
         errors[at // 3, rows] = fold["outputs"][:, 0] - y[rows]
         theirs[at // 3 % 2, rows] = make_pipeline(StandardScaler(), Ridge()).fit(x[train], y[train]).predict(x[rows])
     assert found["metrics"]["r2"]["value"] == pytest.approx(1 - np.square(errors).mean() / y.var())
     worst = [np.abs(errors[:, drawn > 0]).max(axis=1).mean() for drawn in resamples(np.arange(96))]
-    assert list(found["metrics"]["worst"].values()) == pytest.approx([np.abs(errors).max(axis=1).mean(), *interval(worst, 96)])
+    assert list(found["metrics"]["worst"].values()) == pytest.approx(
+        [np.abs(errors).max(axis=1).mean(), *interval(worst, 96)]
+    )
     for name in ("linear", "Ridge"):
         assert found["baselines"][name]["metrics"]["mae"]["value"] == pytest.approx(np.abs(theirs - y).mean())
     (points,) = found["curves"]["residuals"].values()
@@ -247,7 +278,13 @@ def test_a_regression_is_averaged_over_seeds_and_repeats_and_takes_the_users_met
 def test_on_pure_noise_the_winner_of_50_trials_is_corrected_to_chance(lab):
     draw = np.random.default_rng(0)
     lab.data(x=draw.normal(size=(96, 20)), y=np.arange(96) % 2)
-    lab.config({"train": {"epochs": 1, "batch_size": 48}, "split.folds": 2, "grid": {"model.args.hidden": [[n] for n in range(2, 52)]}})
+    lab.config(
+        {
+            "train": {"epochs": 1, "batch_size": 48},
+            "split.folds": 2,
+            "grid": {"model.args.hidden": [[n] for n in range(2, 52)]},
+        }
+    )
     done = lab.sweep()
     score = lab.command("assess", done.run, "--json", *QUICK).json["score"]
     kept = [read_h5(done.run / f"trial-{own['trials'][0]}/out-of-fold.h5") for own in done.json["ranking"]]

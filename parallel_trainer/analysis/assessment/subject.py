@@ -185,5 +185,6 @@ class Subject:
         if wanted is not None and wanted not in names:
             raise InputError(f'There is no figure "{wanted}" to assess. {suggest(wanted, names)}')
         twin = _LIKE_THE_LOSS.get(self.config.loss.name if self.config.loss else "")
-        ranking = next((name for name in (self.config.evaluation.rank_by, twin) if name and name in names), names[0])
+        likeliest = [name for name in (self.config.evaluation.rank_by or "", twin or "") if name in names]
+        ranking = [*likeliest, *names][0]
         return wanted or ranking, ranking
