@@ -88,7 +88,7 @@ def beside_skorch(repeats: int) -> list[list[str]]:
     torch.set_num_threads(1)
     (x, y), rows = load_breast_cancer(return_X_y=True), []
     theirs = {"criterion": nn.CrossEntropyLoss, "optimizer": torch.optim.AdamW, "lr": 1e-3, "batch_size": 32}
-    theirs |= {"train_split": None, "verbose": 0, "iterator_train__shuffle": True}
+    theirs |= {"train_split": None, "callbacks": "disable", "optimizer__fused": True, "iterator_train__shuffle": True}
     for epochs in (5, 30):
         contenders = {
             "skorch": skorch.NeuralNetClassifier(network, max_epochs=epochs, **theirs),

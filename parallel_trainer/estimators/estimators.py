@@ -129,8 +129,7 @@ class _Trainer(BaseEstimator):
 
     def _estimates(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        found = self.fitted_.estimates(_as_data(self._checked(X, reset=False)))
-        return found if self.fitted_.config.train.precision == "float64" else found.astype(np.float32)
+        return self.fitted_.estimates(_as_data(self._checked(X, reset=False)))
 
 
 class TrainerClassifier(ClassifierMixin, _Trainer):

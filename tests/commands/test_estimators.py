@@ -69,7 +69,7 @@ def test_a_fit_has_the_bits_of_the_final_fold_and_leaves_the_generators_alone(la
     done = lab.train("--fold", "all", threads=3)
     assert all((done.weights[name] == value.numpy()).all() for name, value in estimator.module_.state_dict().items())
     lab.command("predict", done.run, "visits.csv", "--output", "predicted.h5")
-    assert (found == read_h5(lab.path / "predicted.h5")["probabilities"].astype(np.float32)).all()
+    assert (found == read_h5(lab.path / "predicted.h5")["probabilities"]).all()
     assert (pickle.loads(pickle.dumps(estimator)).predict_proba(inputs) == found).all()
 
 

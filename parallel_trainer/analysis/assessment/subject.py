@@ -163,7 +163,7 @@ class Subject:
             standard = _STANDARD["binary" if scored.is_binary else scored.task].split()
             is_wide = scored.estimates.shape[1] > MANY_CLASSES
             standard = [name for name in standard if not (is_wide and name in ("roc_auc", "average_precision"))]
-            standard += [wanted] if wanted in Metric.built_in and wanted not in standard else []
+            standard += [wanted] if wanted and wanted in Metric.built_in and wanted not in standard else []
         own = list(self.config.metrics or [])
         own += [Metric(name=name) for name in standard if name not in {metric.title for metric in own}]
         check_figures(self.config.model_copy(update={"metrics": own}), scoring.targets)
