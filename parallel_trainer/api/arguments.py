@@ -34,7 +34,9 @@ class ExperimentOptions(TypedDict, total=False):
     """What `train`, `sweep` and `verify` all take."""
 
     model: str | Callable[..., Any] | Mapping[str, Any]
-    """A factory or class, a built-in name, or an `nn.Module` that every fold starts from a copy of."""
+    """A factory or class, a built-in name, or an `nn.Module` that every fold starts from a copy of.
+
+    It replaces a config's `model` section that has a name, and completes one that has none."""
     data: Any
     """`(x, y)`, `((x1, x2), y)`, a mapping of named arrays, a DataFrame, a file's path, a `Dataset`, or a pair of
     `Dataset`s to train and to validate on."""
@@ -57,7 +59,11 @@ def experiment_request(config: ConfigLike, options: ExperimentOptions, known: ty
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}; config keys go in `config` or in `set`")
     objects = Objects()
     file = config_file(config, objects, built_in=options.get("data") is None)
-    checked = check_config(file, _overrides(options, objects))
+    overrides, section = _overrides(options, objects), file.document.get("model")
+    if "model" in options and isinstance(section, Mapping) and "name" not in section:  # it is about that model
+        given = overrides["model"]
+        overrides["model"] = {**section, **(given if isinstance(given, Mapping) else {"name": given})}
+    checked = check_config(file, overrides)
     return train_request(
         checked, trial=options.get("trial"), gpus=options.get("gpus"), objects=objects.named, **choices
     )

@@ -225,6 +225,11 @@ class Config(Section):
         return self.loss.is_built_in and self.loss.name != "model" if self.loss else not self.has_own_steps
 
     @property
+    def depends_on_length(self) -> bool:
+        """Whether the first epochs may be others if there are more. A LightningModule can ask for their number."""
+        return self.model.lightning or bool(self.schedule and self.schedule.uses_total)
+
+    @property
     def chooses_epoch(self) -> bool:
         """Whether scores on rows outside the training set pick the epoch that is reported."""
         return self.evaluation.report == "best" or self.early_stopping is not None

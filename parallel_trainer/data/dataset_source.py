@@ -57,7 +57,8 @@ class DatasetSource:
             validation = len(listed[0]) + np.arange(len(held_out))
             self._datasets = {mode: ConcatDataset([own, held_out]) for mode, own in self._datasets.items()}
         self._listed_targets: list[Any] = [getattr(dataset, "targets", None) for dataset in listed]
-        self._collate, self._labelled = collate, labelled and bool(config.data.target_names)
+        self._has_targets = bool(config.data.target_names)
+        self._collate, self._labelled = collate, labelled and self._has_targets
         self._reseeders = {mode: Reseeder(dataset, within=collate) for mode, dataset in self._datasets.items()}
         self.reseeds_inside = self._reseeders[True].reaches_inside
         rows = len(self._datasets[False])
@@ -106,6 +107,8 @@ class DatasetSource:
         dataset = self._datasets[training]
         self._reseeders[training].reseed(seed)
         items = [dataset[row] for row in rows.tolist()]
+        if not (self._has_targets or self._collate):
+            return [(item, 0) for item in items]
         return items if self._labelled or self._collate else list(map(with_target, items))
 
     def assemble(self, fetched: list[Any], scalings: Scalings, dtype: torch.dtype) -> tuple[Any, Any]:

@@ -32,6 +32,8 @@ def summarise_data(trial: Trial) -> str:
         else data.targets.task
     )
     task = "times and events" if data.targets.has_events else task if config.data.target_names else "no targets"
+    if config.model.lightning and data.targets.values is None and not (data.targets.shape or config.data.classes):
+        task = "batches as they are"
     rows = counted(data.rows, "row") + (f" of {shapes}" if shapes else "")
     return f"Data: {rows}; {task}; {loss}; {config.split.kind} split."
 

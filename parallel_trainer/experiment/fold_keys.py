@@ -40,7 +40,7 @@ class FoldKeys:
             f"{DIGEST}the warm start's weights": entry["warm_start"],
             FRAMES: frames_digest(self.run.record, number),
         }
-        if config.schedule and config.schedule.uses_total:
+        if config.depends_on_length:
             key["train.epochs"] = config.train.epochs
         parts = {name: part for name, part in config.parts() if not name.startswith("metrics.")}
         key |= {f"{name}.name": self._name(number, name, part) for name, part in parts.items()}

@@ -81,7 +81,7 @@ def _trial_identity(experiment: Experiment, trial: Trial, with_epochs: bool, dig
             found.pop(f"model.{key}", None)
     if not config.train.channels_last:
         found.pop("train.channels_last", None)
-    if with_epochs or (config.schedule and config.schedule.uses_total):
+    if with_epochs or config.depends_on_length:
         found["train.epochs"] = config.train.epochs
     for key, part in config.parts():
         found[f"{key}.name"] = PurePath(part.name).name

@@ -44,7 +44,7 @@ def export_models(
             f"The run was given its {' and its '.join(objects)} as a Python object, so the export lacks that code and "
             f"is unproven. Pass {' and '.join(f'{name}=' for name in objects)} to load.py's functions."
         )
-    elif proof := prove(saved, output):
+    elif proof := prove(saved, output, format_):
         emit(Notice(proof))
     return output
 

@@ -19,10 +19,17 @@ from parallel_trainer.errors import InputError, TrainerError
 from parallel_trainer.inference.export_runtime import PACKAGE
 from parallel_trainer.inference.predict import predict_source
 from parallel_trainer.inference.saved_models import SavedModels
+from parallel_trainer.interface.requests import ExportFormat
 from parallel_trainer.nested import leaves
 
 _ROWS = 16
 _TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "bfloat16": 5e-2}
+_CAUSES = {
+    "torch": "Look for state outside the model's state_dict(), and for code that depends on its surroundings.",
+    "onnx": "The graph holds one way through the model: look for random draws, and for Python that reads a shape.",
+    "huggingface": "An adapter leaves out its base, so look for layers that the base's checkpoint lacks, such as "
+    "a pooler, or that training changed. List them in PEFT's modules_to_save, or leave --format out.",
+}
 _SCRIPT = f"""
 import pickle, runpy, sys
 from pathlib import Path
@@ -42,7 +49,7 @@ class Sample(NamedTuple):
     kind: str = "training"
 
 
-def prove(saved: SavedModels, output: Path) -> str | None:
+def prove(saved: SavedModels, output: Path, format_: ExportFormat) -> str | None:
     """Return a sentence on the proof, or None after a warning that there is none. Raises if the two disagree."""
     try:
         sample = sample_rows(saved)
@@ -62,8 +69,7 @@ def prove(saved: SavedModels, output: Path) -> str | None:
             distance = np.abs(found - values).max() if found.shape == values.shape else np.inf
             raise TrainerError(
                 f"{output} is not the model that was trained: on {len(sample.rows)} {sample.kind} rows it differs from "
-                f"predict by {distance:.3g}. Look for state outside the model's state_dict(), and for code that "
-                "depends on its surroundings. Do not use the folder."
+                f"predict by {distance:.3g}. {_CAUSES[format_]} Do not use the folder."
             )
     return f"Without this package, the export agrees with predict on {len(sample.rows)} {sample.kind} rows."
 
@@ -100,7 +106,8 @@ def sample_rows(saved: SavedModels) -> Sample:
             for entry in source.inputs
         ]
         return Sample(arrays, source, rows)
-    items = source.fetch(rows, False, 0)
+    items, data = source.fetch(rows, False, 0), saved.config.data
+    items = items if data.target_names or data.collate else [inputs for inputs, _ in items]
     return Sample([items], saved.other_rows(items, labelled=False), np.arange(len(items)))
 
 

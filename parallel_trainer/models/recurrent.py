@@ -19,11 +19,12 @@ class Recurrent(nn.Module):
 
     def forward(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
         # Padding comes last, so it cannot reach an earlier step, and this is faster than packing.
-        last = x.new_full([len(x)], x.shape[1], dtype=torch.long) if lengths is None else lengths.long().reshape(-1)
+        last = x.new_full([x.shape[0]], x.shape[1], dtype=torch.long) if lengths is None else lengths.long().reshape(-1)
         last = last.clamp(1, x.shape[1])
-        longest = int(last.max()) if x.is_cpu else x.shape[1]  # reading it would wait for a GPU
+        can_read = x.is_cpu and not torch.compiler.is_exporting()  # that would wait for a GPU, and a graph cannot
+        longest = int(last.max()) if can_read else x.shape[1]
         steps = self.cell(x.reshape(*x.shape[:2], -1)[:, :longest])[0]
-        return self.head(steps[torch.arange(len(x), device=x.device), last - 1])
+        return self.head(steps[torch.arange(x.shape[0], device=x.device), last - 1])
 
 
 class Stepwise(Recurrent):

@@ -68,7 +68,7 @@ def check_buffers(plain: PlainModel, step: Step, findings: Findings) -> None:
             parameters = list(layers[owner].parameters()) or list(layers[owner.rpartition(".")[0]].parameters())
             if parameters and not any(parameter.requires_grad or parameter in thawed for parameter in parameters):
                 frozen.append(owner)
-    if frozen:
+    if frozen and not plain.fold.config.phases:  # whose losses often freeze each other's layers for a while
         findings.warn(
             f"The weights of {listing(frozen)} are frozen, but the running statistics still move, since training "
             "calls model.train(). To keep them, name these layers, or the module that holds them, in model.eval_mode."

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from parallel_trainer.rehearsal.findings import Findings
 from parallel_trainer.rehearsal.passes import PlainModel, Step
 from parallel_trainer.text import listing
+from parallel_trainer.training.lightning.logged import is_validation_loss
 from parallel_trainer.training.lightning.trainer import trainer_of, uncalled_hooks
 from parallel_trainer.training.model.layer_rules import phase_parameters
 
@@ -39,5 +40,5 @@ def _check_lightning(plain: PlainModel, evaluated: Step, findings: Findings) -> 
         )
     if left_out := trainer_of(plain.module).left_out:
         findings.warn(f"{listing(sorted(left_out))} will not be logged, since self.log can only take means here.")
-    if "loss" not in evaluated.totals:
+    if "loss" not in evaluated.totals and not is_validation_loss(trainer_of(plain.module).names):
         findings.notes.append(f"There is no validation loss: {name} neither logs a val_loss nor returns one.")

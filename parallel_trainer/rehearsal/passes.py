@@ -83,6 +83,12 @@ class PlainModel:
         gradients = {name: p.grad.to_dense() for name, p in self.module.named_parameters() if p.grad is not None}
         return Step(totals, gradients, _copied_buffers(self.module), passes[-1].output)
 
+    def outputs(self, shard: Shard) -> Any:
+        """Return what the model gives for a shard's rows, without its loss."""
+        self._reset(training=False)
+        with torch.no_grad():
+            return self._forward(shard._replace(subset=Subset.UNLABELLED), None)[0].output
+
     def _reset(self, training: bool) -> None:
         copies = {id(buffer): buffer.detach().clone() for *_, buffer in self._slots if buffer is not None}
         for buffers, attribute, buffer in self._slots:
@@ -145,7 +151,7 @@ class EngineModel:
 def whole_pass(fold: Fold, model: nn.Module, given: Given, shard: Shard) -> Pass:
     """Take a shard as if it were a whole batch."""
     done = shard_pass(fold, model, given, shard)
-    if not fold.config.joins_shards:
+    if not fold.config.joins_shards or shard.subset == Subset.UNLABELLED:
         return done
     terms = score(fold.trial, model, done.output, given.target, given.rows, given.weights, shard.subset)
     return done._replace(terms=terms)

@@ -22,7 +22,7 @@ from parallel_trainer.rehearsal.noise import silence_layers
 from parallel_trainer.rehearsal.one_shard import check_one_shard
 from parallel_trainer.rehearsal.own_steps import check_own_steps
 from parallel_trainer.rehearsal.passes import EngineModel, PlainModel
-from parallel_trainer.rehearsal.sharding import check_evaluation_shards, check_training_shards
+from parallel_trainer.rehearsal.sharding import check_evaluation_shards, check_joinable, check_training_shards
 from parallel_trainer.text import counted
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.shard import hooks
@@ -106,6 +106,8 @@ def _compare(fold: Fold, findings: Findings, device: str | None, *, is_cut_down:
     plain, batch = PlainModel(fold, model, device), sample_batch(fold, _size(fold, model) if is_cut_down else None)
     batches = [batch.in_phase(phase) for phase in range(len(fold.config.phases) or 1)]
     shards = [own.shards[0]._replace(shards_in_batch=1) for own in batches]
+    if fold.config.joins_shards:
+        check_joinable(plain, batch.shards[0], findings)
     try:
         expected = [watched_step(plain, shard, findings) for shard in shards]
     except Exception as error:

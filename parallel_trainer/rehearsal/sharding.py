@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
+from parallel_trainer.nested import leaves
 from parallel_trainer.objectives.terms import Totals, add_totals
 from parallel_trainer.rehearsal.batch import SampleBatch
 from parallel_trainer.rehearsal.findings import Findings
@@ -21,6 +23,7 @@ from parallel_trainer.rehearsal.passes import (
     mean_of,
 )
 from parallel_trainer.text import listing
+from parallel_trainer.training.protocol import Shard
 
 _SUMMED = (
     "It is a sum over the rows, and a scalar is taken as their mean, so its scale follows the shard's size. Return "
@@ -67,6 +70,22 @@ def check_training_shards(plain: PlainModel, engine: EngineModel, batch: SampleB
         )
     if buffers:
         warn_of_first_shard(buffers, findings)
+
+
+def check_joinable(plain: PlainModel, shard: Shard, findings: Findings) -> None:
+    """Refuse a matrix of a shard's rows against each other, which equal shards would join without a word."""
+    if len(shard.rows) < 3:
+        return
+    with suppress(Exception):  # the next step will meet it again
+        sizes = len(shard.rows), len(shard.rows) - 1
+        outputs = (plain.outputs(shard._replace(rows=shard.rows[:size])) for size in sizes)
+        for (_, more), (_, fewer) in zip(*map(leaves, outputs), strict=True):
+            if isinstance(more, Tensor) and (more.shape[:2], fewer.shape[:2]) == tuple((size, size) for size in sizes):
+                findings.refuse(
+                    "The model compares its shard's rows with each other, so loss.whole_batch cannot show the loss the "
+                    "whole batch. Have the model give the embeddings, and any scale, and compare them in the loss.",
+                    "model",
+                )
 
 
 def warn_of_first_shard(buffers: Sequence[str], findings: Findings) -> None:

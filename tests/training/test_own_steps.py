@@ -58,6 +58,19 @@ def test_a_coupled_loss_is_told_of_whole_batch_which_refuses_what_it_cannot_join
     assert "Set loss.whole_batch to true" in lab.train(settings={"loss.whole_batch": False}).stderr
     stacked = {"model": part("methods:Stacked"), "loss.name": part("methods:spread")}
     assert "as a pair, and not concatenated" in lab.refusal(settings=stacked)
+    assert "compare them in the loss" in lab.refusal(settings=stacked | {"model": part("methods:Similarities")})
+
+
+def test_an_item_without_a_target_is_all_inputs(lab):
+    data = {"dataset": part("methods:pairs"), "targets": []}
+    lab.config(CONTRASTIVE | {"data": data, "model": part("methods:Twins"), "train.epochs": 1})
+    assert "agrees with predict" in lab.command("export", lab.train().run, "--output", "exported").stderr
+
+
+def test_a_lightning_module_is_not_extended_since_it_knows_its_length(lab):
+    lab.config(LIGHTNING | {"train.epochs": 1})
+    lab.train(out="run")
+    assert "train.epochs" in lab.refusal("--epochs", 2, out="run")
 
 
 def test_an_embedding_is_not_taken_for_class_scores(lab):
@@ -134,11 +147,13 @@ def test_a_second_dataset_is_the_only_fold(lab):
 
 
 def test_the_api_takes_two_datasets_and_gives_a_callback_the_model(lab):
-    models, config = [], {"train": {"epochs": 1}, "model": part("methods:TwoTowers"), "loss": CONTRASTIVE["loss"]}
+    models, config = [], {"train": {"epochs": 1}, "model": {"frozen": ["log_scale"]}, "loss": CONTRASTIVE["loss"]}
     data, callbacks = (methods.rows(40), methods.rows(20, 40)), [lambda event, model: models.append(model)]
-    result = pt.train(config, data=data, callbacks=callbacks, out=lab.path / "run", progress=False)
+    result = pt.train(
+        config, model=part("methods:TwoTowers"), data=data, callbacks=callbacks, out=lab.path / "run", progress=False
+    )
     outputs = read_h5(result.folds[0].predictions)["outputs"]
-    assert len(models) == 2
+    assert [model.log_scale.item() for model in models] == [1, 1]
     np.testing.assert_allclose(models[0](data[1].tensors[0]).first.detach(), outputs["first"], atol=1e-6)
 
 

@@ -80,7 +80,6 @@ def _with_importance(found: Assessment, subject: Subject, wanted: bool | None) -
             raise InputError(f"--importance does not apply. {error}") from None
         subject.notes.append(f"There is no permutation importance. {' '.join(str(error).split())}")
         return found
-    subject.notes.append("Columns that are correlated hide each other's importance, and none of it shows a cause.")
     return replace(found, importance=by_column, importance_metric=subject.metric)
 
 

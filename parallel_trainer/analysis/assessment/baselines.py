@@ -56,10 +56,11 @@ def _verdict(name: str, subject: Subject, metric: str, difference: Estimate, p: 
     if value is None or low is None or higher is None:
         reason = "is undefined" if value is None else "does not vary" if low is None else "has no known direction"
         return f"The network cannot be tested against the {name} baseline: their difference in {metric} {reason}."
-    evidence = f"({metric} {value:+.3g}" + ("" if p is None else f", p = {p:.2g}") + ")"
+    chance = "" if p is None else ", p < 0.001" if p < 0.001 else f", p = {p:.2g}"
+    evidence = f"(its {metric} is {abs(value):.3g} {'higher' if value > 0 else 'lower'}{chance})"
     if low <= 0 <= high:
         return f"The network does not beat the {name} baseline by more than noise {evidence}."
     if (value > 0) != higher:
-        return f"The {name} baseline beats the network {evidence}."
+        return f"The network loses to the {name} baseline {evidence}."
     caveat = ", but these folds chose its settings" if subject.rivals else ""
     return f"The network beats the {name} baseline {evidence}{caveat}."

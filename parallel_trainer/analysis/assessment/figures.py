@@ -45,7 +45,8 @@ def figures(found: Assessment) -> Iterator[Drawn]:
                     (start, start * has_diagonal), slope=has_diagonal, color=_GREY, linewidth=0.8, linestyle=":"
                 )
             if len(lines) > 1:
-                axes.legend(drawn, list(map(short_label, lines)), frameon=False, fontsize=7, ncols=1 + (len(lines) > 5))
+                labels = list(map(short_label, lines))
+                axes.legend(drawn, labels, frameon=False, fontsize=7, loc="center left", bbox_to_anchor=(1, 0.5))
             axes.set(xlabel=across, ylabel=up, **{"ylim": (-0.02, 1.02)} if name == "precision_recall" else {})
             yield Drawn(name.replace("_", "-"), title, axes)
     if found.calibration:
@@ -63,13 +64,13 @@ def figures(found: Assessment) -> Iterator[Drawn]:
             _intervals(
                 axes, {name: own.get(score.metric, Estimate(None)) for name, own in groups.items()}, score.metric
             )
-            yield Drawn(f"subgroups-{number}", f"By {column}", axes)
+            yield Drawn(f"subgroups-{number}", f"{score.metric}, with 95% intervals", axes)
     if bars := list(found.importance.items())[:_MOST_BARS]:
         with chart(height=max(2, 0.8 + 0.16 * len(bars))) as axes:
             axes.barh(
                 range(len(bars)), [own["mean"] for _, own in bars], xerr=[own["std"] for _, own in bars], ecolor=_GREY
             )
-            _name_rows(axes, [name for name, _ in bars], f"{found.importance_metric} lost when shuffled")
+            _name_rows(axes, [name for name, _ in bars], f"how much worse {found.importance_metric} gets")
             yield Drawn("importance", "Permutation importance", axes)
 
 

@@ -39,6 +39,7 @@ class Rows:
         collate: Callable[..., Any] | None,
     ) -> None:
         self._given, self._collate, entries = given, collate, preprocessing["inputs"]
+        self._has_targets = manifest["data"].get("targets") != []
         if not entries and isinstance(given[0], str | os.PathLike):
             raise InputError("This run's rows came from a Dataset. Build one from the path, and give that.")
         if isinstance(given[0], str | os.PathLike) or (preprocessing["images"] and hasattr(given[0], "columns")):
@@ -71,7 +72,9 @@ class Rows:
         if len(self._given) > 1 or hasattr(first, "__array__") or (isinstance(first, list) and _are_numbers(first[0])):
             return as_pair((tuple(torch.as_tensor(array)[rows] for array in self._given), None), dtype, _GIVEN)[0]
         items = [first[row] for row in rows.tolist()]
-        return stacked(items if self._collate else list(map(with_target, items)), self._collate, dtype)[0]
+        if self._collate is None:
+            items = list(map(with_target, items)) if self._has_targets else [(item, 0) for item in items]
+        return stacked(items, self._collate, dtype)[0]
 
 
 def dtype_of(preprocessing: dict[str, Any]) -> torch.dtype:

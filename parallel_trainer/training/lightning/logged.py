@@ -3,6 +3,7 @@
 import copy
 import math
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from parallel_trainer.errors import InputError
 from parallel_trainer.nested import map_leaves
 from parallel_trainer.objectives.terms import Term, Totals, logged_term
 from parallel_trainer.training.lightning.trainer import trainer_of
+
+VALIDATION_LOSSES = ("log/val_loss", "log/val/loss", "log/valid_loss", "log/validation_loss")
 
 States = dict[str, tuple[str, dict[str, Any]]]
 """For each name that was logged, the metric's place in the model, and its state as arrays."""
@@ -49,4 +52,10 @@ def merged_metrics(model: nn.Module, shards: list[States]) -> Totals:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # that it was never updated
             value = metric.compute()
         totals[LOGGED + name] = float(value) if value.numel() == 1 else math.nan, 1.0
+        if LOGGED + name in VALIDATION_LOSSES:
+            totals["loss"] = totals[LOGGED + name]
     return totals
+
+
+def is_validation_loss(names: Iterable[str]) -> bool:
+    return any(LOGGED + name in VALIDATION_LOSSES for name in names)

@@ -9,12 +9,16 @@ from torch import Tensor, nn
 from parallel_trainer.data.user_batches import WHOLE
 from parallel_trainer.errors import InputError
 from parallel_trainer.objectives.terms import Term, terms_of
-from parallel_trainer.training.lightning.logged import States, metrics_of, take_logged
+from parallel_trainer.training.lightning.logged import (
+    VALIDATION_LOSSES,
+    States,
+    is_validation_loss,
+    metrics_of,
+    take_logged,
+)
 from parallel_trainer.training.lightning.trainer import defines, trainer_of
 from parallel_trainer.training.model.calls import call
 from parallel_trainer.training.protocol import Shard, Subset
-
-_VALIDATION_LOSSES = ("log/val_loss", "log/val/loss", "log/valid_loss", "log/validation_loss")
 
 
 def training_terms(model: nn.Module, pair: tuple[Any, Any], rows: int, shard: Shard) -> list[Term]:
@@ -38,8 +42,8 @@ def validation_terms(
     value = _called(model, "validation_step", pair, shard)
     value = value.get("loss", value.get("val_loss")) if isinstance(value, Mapping) else value
     terms, states = take_logged(model, rows, merged_later=True)
-    loss = [term._replace(name="loss") for term in terms if term.name in _VALIDATION_LOSSES][:1]
-    if not loss and isinstance(value, Tensor) and value.ndim == 0:
+    loss = [term._replace(name="loss") for term in terms if term.name in VALIDATION_LOSSES][:1]
+    if not loss and not is_validation_loss(states) and isinstance(value, Tensor) and value.ndim == 0:
         loss = terms_of(value, rows)
     return loss + terms, states or None
 

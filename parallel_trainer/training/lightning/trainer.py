@@ -44,6 +44,11 @@ class Trainer:
 
     def __getattr__(self, name: str) -> Any:
         message = f"The module uses trainer.{name}, which is not offered under model.lightning. Do without it."
+        if name in ("strategy", "optimizers", "lr_scheduler_configs"):
+            message = (
+                "The module asks for its optimizer or scheduler, which the workers that run its steps do not have. If "
+                "that is to log the rate, leave it out: history.jsonl has it, and logging.every_steps gives more."
+            )
         raise _NotOffered(message, "model.lightning")
 
     def log(
@@ -51,6 +56,7 @@ class Trainer:
     ) -> None:
         if getattr(reduce_fx, "__name__", reduce_fx) in ("mean", "avg"):
             self.logged[name] = Logged(value, batch_size)
+            self.names.add(name)
         else:
             self.left_out.add(name)
 

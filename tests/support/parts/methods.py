@@ -199,3 +199,18 @@ class Embedded(nn.Module):
 
     def forward(self, numbers, codes):
         return self.head(torch.cat([numbers, *(table(codes[:, at]) for at, table in enumerate(self.tables))], 1))
+
+
+class Similarities(TwoTowers):
+    def forward(self, x):
+        views = super().forward(x)
+        return views.first @ views.second.T
+
+
+class Twins(TwoTowers):
+    def forward(self, first, second):
+        return Views(self.first(first), self.first(second), self.log_scale.exp())
+
+
+def pairs():
+    return [tuple(row.split(3)) for row in rows(48).tensors[0]]
