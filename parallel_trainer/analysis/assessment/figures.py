@@ -59,7 +59,7 @@ def figures(found: Assessment) -> Iterator[Drawn]:
             axes.scatter(x, y, [6 + 80 * weight / max(weights) for weight in weights], clip_on=False)
             axes.set(xlabel="predicted probability", ylabel="observed share")
             yield Drawn("calibration", "Calibration; a larger dot has more rows", axes)
-    for number, (column, groups) in enumerate(found.subgroups.items(), 1):
+    for number, groups in enumerate(found.subgroups.values(), 1):
         with chart(height=1 + 0.22 * len(groups)) as axes:
             _intervals(
                 axes, {name: own.get(score.metric, Estimate(None)) for name, own in groups.items()}, score.metric

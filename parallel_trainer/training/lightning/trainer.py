@@ -40,6 +40,7 @@ class Trainer:
         self.training = True
         self.loggers: list[Any] = []
         self.logged: dict[str, Logged] = {}
+        self.names: set[str] = set()  # of all that has been logged
         self.left_out: set[str] = set()  # of what was logged
 
     def __getattr__(self, name: str) -> Any:
