@@ -17,7 +17,7 @@ from parallel_trainer.inference.held_out import Predicted
 from parallel_trainer.objectives import metrics
 from parallel_trainer.training.trial import Scoring
 
-_STUDIES, _ROWS, _GROUP_SIZE = 200, 400, 10
+_STUDIES, _ROWS, _GROUP_SIZE, _FOLDS = 1000, 400, 10, 5
 _METRICS = {"classification": ["accuracy", "roc_auc", "f1", "sensitivity", "brier"], "regression": ["rmse", "r2"]}
 
 
@@ -28,7 +28,7 @@ def study(task: str, rows: int, spread: float, draw: np.random.Generator) -> tup
     truth = (draw.random(rows) < expit(shifted)) * 1 if task == "classification" else shifted + draw.normal(size=rows)
     listed = [(Metric(name=name), getattr(metrics, name)) for name in _METRICS[task]]
     scoring = Scoring(Config.model_validate({"data": {"path": "rows"}, "model": "mlp"}), Targets(task, (), 1), listed)
-    predicted = Predicted(np.arange(rows), np.ones(rows), None, truth, np.ones(rows), None, groups)
+    predicted = Predicted(np.arange(rows), groups % _FOLDS, None, truth, np.ones(rows), None, groups)
     return predicted.with_outputs(signal[:, None], scoring, None), scoring
 
 

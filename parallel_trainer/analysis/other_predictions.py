@@ -10,6 +10,7 @@ from parallel_trainer.data.formats.open import open_arrays
 from parallel_trainer.data.tables.table import Table
 from parallel_trainer.errors import InputError
 from parallel_trainer.inference.held_out import Predicted, passes_of
+from parallel_trainer.storage.prediction_columns import target_labels
 from parallel_trainer.text import listing
 
 _KEY = "compare"
@@ -37,23 +38,50 @@ def other_predictions(path: Path, subject: Subject, metric: str) -> tuple[list[P
                 f"Fold {number} holds out {len(ours.rows):,} rows, but {path} has {len(lines):,} lines for them. Give "
                 f"one for each, on the folds of {subject.run.path / 'folds.csv'} and under its fold numbers."
             )
-        pieces.append(ours.with_outputs(outputs[lines[np.argsort(rows[lines])]], subject.scoring, returns))
+        lines = lines[np.argsort(rows[lines])]
+        _check_targets(table, lines, ours, subject)
+        pieces.append(ours.with_outputs(outputs[lines], subject.scoring, returns))
     return passes_of(pieces), cautions
+
+
+def _check_targets(table: Table, lines: np.ndarray, ours: Predicted, subject: Subject) -> None:
+    """A column of true targets shows whether the lines are of the rows that they claim to be."""
+    column = next(filter(None, map(table.find, ["target", *subject.config.data.target_names[:1]])), None)
+    if column is None or not isinstance(ours.targets, np.ndarray) or ours.targets.size != len(lines):
+        return
+    truth = ours.targets.ravel()
+    labels = target_labels(truth, subject.scoring.targets)
+    if labels.dtype.kind == "U" and column.kind == "text":
+        readings = [column.labels(labels.tolist())[lines] == labels]
+    else:  # classes may be given by their index, and values may be rounded
+        given, slack = column.numbers(_KEY)[lines], 0.1 * np.nanstd(truth) * (truth.dtype.kind == "f")
+        numbers = [own for own in (labels, truth, truth == subject.scoring.positive) if own.dtype.kind != "U"]
+        readings = [np.isclose(given, own, atol=slack, equal_nan=True) for own in numbers]
+    if not (right := max(readings, key=np.count_nonzero)).all():
+        at = int(right.argmin())
+        raise InputError(
+            f'{table.place(int(lines[at]))} has the {column.name} "{column.cells[lines[at]]}", but row {ours.rows[at]} '
+            f'of the data has "{labels[at]}". Put the predictions in the order of the rows that they are listed with.'
+        )
 
 
 def _rows(table: Table, path: Path, subject: Subject, cautions: list[str]) -> np.ndarray:
     whole, name = subject.whole, subject.config.data.id
-    if name and whole.ids is not None and (column := table.find(name)) and (name == "row" or not table.find("row")):
+    numbered = _numbers(table, "row").astype(np.int64) if name != "row" and table.find("row") else None
+    if name and whole.ids is not None and (column := table.find(name)):
         row_of = dict(zip(map(str, whole.ids.tolist()), whole.rows.tolist(), strict=True))
         if len(row_of) == len(subject.rows):
-            return np.array(
-                [
-                    row_of.get(str(own), -1)
-                    for own in column.values(_KEY, as_labels=whole.ids.dtype.kind == "U").tolist()
-                ]
-            )
-    if table.find("row"):
-        return _numbers(table, "row").astype(np.int64)
+            ids = column.values(_KEY, as_labels=whole.ids.dtype.kind == "U").tolist()
+            rows = np.array([row_of.get(str(own), -1) for own in ids])
+            if numbered is not None and (wrong := (rows >= 0) & (rows != numbered)).any():
+                at = int(wrong.argmax())
+                raise InputError(
+                    f"{table.place(at)} is row {numbered[at]} by its column `row`, but {name} {ids[at]} is row "
+                    f"{rows[at]} of the data. Remove the column that is wrong."
+                )
+            return rows if numbered is None else numbered
+    if numbered is not None:
+        return numbered
     if table.rows != len(subject.rows) or len(subject.rows) != subject.rows[-1] + 1:
         raise InputError(
             f"{path} does not say which rows it has. Add the column `row` of folds.csv{f', or {name}' * bool(name)}."
@@ -68,7 +96,13 @@ def _outputs(table: Table, path: Path, subject: Subject, metric: str, cautions: 
     stem = "prediction" if scored is None or scored.task == "regression" else "probability"
     wanted = [stem] if len(names) == 1 else [f"{stem}_{name.removeprefix('output ')}" for name in names]
     if all(map(table.find, wanted)):
-        return _checked(np.stack([_numbers(table, name) for name in wanted], axis=1), stem, path)
+        values = _checked(np.stack([_numbers(table, name) for name in wanted], axis=1), stem, path)
+        if scored and scored.task == "classification" and (off := abs(values.sum(1) - 1) > 0.01 * len(names)).any():
+            raise InputError(
+                f"The probabilities of {table.place(int(off.argmax()))} add up to {values[off][0].sum():.3g}. "
+                "Divide each line's by their sum."
+            )
+        return values
     if scored and scored.is_binary and (name := next(filter(table.find, [wanted[scored.positive], stem]), None)):
         cautions += [f"The column `probability` is taken to be that of {names[scored.positive]}."] * (name == stem)
         chances = _checked(_numbers(table, name), stem, path)

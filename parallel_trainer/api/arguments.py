@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypedDict
 
-from parallel_trainer.api.objects import Objects, PathLike, config_file
+from parallel_trainer.api.objects import Objects, PathLike, config_file, is_frame
 from parallel_trainer.config.loading import check_config
 from parallel_trainer.interface.events import Callback, Emit, Event, Message, Notice, WithModel, call_back
 from parallel_trainer.interface.requests import (
@@ -108,6 +108,8 @@ def model_request(
 ) -> ModelRequest:
     objects, settings = Objects(), dict(settings or {})
     overrides = objects.arrays(settings.pop("data")) if "data" in settings else {}
+    if is_frame(settings.get("data.path")):
+        overrides |= objects.arrays(settings.pop("data.path"))
     overrides |= objects.plain(settings)
     return ModelRequest(
         run_path(run), fold, trial, checked_threads(threads), overrides, objects.named, checked_gpus(gpus)

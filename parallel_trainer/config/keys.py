@@ -38,6 +38,11 @@ def flatten(value: Any, prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def are_related(key: str, other: str) -> bool:
+    """Whether they are the same, or one holds the other."""
+    return f"{key}.".startswith(f"{other}.") or f"{other}.".startswith(f"{key}.")
+
+
 def format_value(value: Any) -> str:
     """Write a value as it would be typed in a config."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

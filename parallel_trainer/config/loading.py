@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from parallel_trainer.config import yaml_text
 from parallel_trainer.config.error_messages import explain
-from parallel_trainer.config.keys import format_settings, interpolation_warnings, with_settings
+from parallel_trainer.config.keys import are_related, format_settings, interpolation_warnings, with_settings
 from parallel_trainer.config.schema import Config
 from parallel_trainer.config.trials import Sweep
 from parallel_trainer.errors import InputError
@@ -98,7 +98,7 @@ def check_config(file: ConfigFile, overrides: Mapping[str, Any]) -> CheckedConfi
     def note(error: ValidationError, point: Iterable[str] = ()) -> None:
         for key, message in explain(error):
             for varied in point:
-                if _related(key, varied):
+                if are_related(key, varied):
                     key = f"grid.{varied}" if varied in sweep.grid else f"search.space.{varied}"
             line, place = _origin(file, overrides, key)
             mistakes[line, f"{place}: {message}"] = None
@@ -134,14 +134,10 @@ def check_config(file: ConfigFile, overrides: Mapping[str, Any]) -> CheckedConfi
     return CheckedConfig(file, overrides, sweep, points, trials[: len(points)])
 
 
-def _related(key: str, other: str) -> bool:
-    return f"{key}.".startswith(f"{other}.") or f"{other}.".startswith(f"{key}.")
-
-
 def _origin(file: ConfigFile, overrides: Mapping[str, Any], key: str) -> tuple[int, str]:
     """Return the line (0 if none) and the name of the place where a key, or its nearest parent, was set."""
     for overridden in overrides:
-        if _related(key, overridden):
+        if are_related(key, overridden):
             return 0, f"--set {overridden}"
     while key and key not in file.lines:
         key = key.rpartition(".")[0]

@@ -166,9 +166,11 @@ class Inputs:
                 categories[name], matrix[:, at] = self._read_categories(column)
             else:
                 matrix[:, at] = column.numbers(_KEY)
-                if not self._other_rows and name not in data.input_types and looks_like_codes(column):
+                is_typed = column.name in table.typed_as_labels and column.kind == "number"
+                if not self._other_rows and name not in data.input_types and (is_typed or looks_like_codes(column)):
+                    doubt = "has a type for text or categories" if is_typed else "looks like codes"
                     self.warnings.append(
-                        f'Column "{column.name}" looks like codes, but is taken as a quantity. List it in '
+                        f'Column "{column.name}" {doubt}, but is taken as a quantity. List it in '
                         f"data.categorical or, if it is one, set data.input_types to {{{name}: float}}."
                     )
         return Input(names, matrix, "float", categories)

@@ -1,5 +1,6 @@
 """`TrainerClassifier` and `TrainerRegressor`."""
 
+import itertools
 import numbers
 from collections.abc import Mapping
 from typing import Any, Self
@@ -13,11 +14,32 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import nn
 
 from parallel_trainer.api.objects import Objects, is_frame
+from parallel_trainer.config.keys import are_related
+from parallel_trainer.data.tables.cells import as_text
+from parallel_trainer.data.tables.dataframes import column_name
 from parallel_trainer.errors import InputError
 from parallel_trainer.estimators.fitted import DATA, Fitted
 from parallel_trainer.interface.results import HistoryLine
 
 _TARGET, _WEIGHT = "<target {}>", "<weight>"  # names that no column of the user's has
+_GIVEN_BY = {
+    "seed": "random_state",
+    "model.name": "model",
+    "model.args": "model_args",
+    "loss.name": "loss",
+    "train.epochs": "epochs",
+    "train.batch_size": "batch_size",
+    "optimizer.name": "optimizer",
+    "optimizer.lr": "lr",
+    "optimizer.weight_decay": "weight_decay",
+    "data.normalize": "normalize",
+    "early_stopping.patience": "patience",
+    "split.inner": "validation_fraction",
+    "data.path": "X",
+    "data.dataset": "X",
+    "data.targets": "y",
+    "data.weights": "sample_weight",
+}
 
 
 class _Trainer(BaseEstimator):
@@ -95,9 +117,11 @@ class _Trainer(BaseEstimator):
         data = _as_data(X)
         objects, data = Objects(), data.assign(**added) if is_frame(data) else data | added
         try:
-            settings |= self._settings(objects) | of_the_task | objects.plain(self.settings or {})
+            settings |= self._settings(objects) | of_the_task | _further(objects.plain(self.settings or {}))
         except InputError as error:
             raise ValueError(str(error)) from None
+        if is_frame(data):
+            settings["data.categorical"] = _categories(data, settings.get("data.categorical", []))
         self.fitted_ = Fitted(settings, objects.named | {DATA: data})
         return self
 
@@ -144,7 +168,10 @@ class TrainerClassifier(ClassifierMixin, _Trainer):
         return self._fit(X, indices[:, None], sample_weight, {"data.task": "classification"})
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        return self._estimates(X)[:, : len(self.classes_)]
+        """A model with outputs for further classes, which `fit` did not see, shares them out among the others."""
+        found = self._estimates(X)
+        known = found[:, : len(self.classes_)]
+        return found if known.shape == found.shape else known / known.sum(axis=1, keepdims=True)
 
     def predict(self, X: Any) -> np.ndarray:
         likeliest = self.predict_proba(X).argmax(axis=1)
@@ -167,6 +194,29 @@ class TrainerRegressor(RegressorMixin, _Trainer):
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
+
+
+def _further(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return dotted keys, so that a section adds to what the parameters set. A search over one of those must count."""
+    found: dict[str, Any] = {}
+    for key, value in settings.items():
+        is_section = isinstance(value, Mapping) and any(own.startswith(f"{key}.") for own in _GIVEN_BY)
+        found |= {f"{key}.{name}": item for name, item in value.items()} if is_section else {key: value}
+    for key, (own, parameter) in itertools.product(found, _GIVEN_BY.items()):
+        if are_related(key, own):
+            raise ValueError(f"settings has {key}, which the parameter `{parameter}` gives. Set that instead.")
+    return found
+
+
+def _categories(frame: pd.DataFrame, named: Any) -> dict[str, list[str]]:
+    """A column of pandas' type `category` has just its labels, whatever they look like and whichever come here."""
+    found = {}
+    for name, column in frame.select_dtypes("category").items():
+        labels = [*map(as_text, column.cat.categories.tolist()), *[""] * bool(column.hasnans)]
+        found[column_name(name)] = sorted(set(labels))
+    if isinstance(named, Mapping):
+        return found | dict(named)
+    return {name: [] for name in ([named] if isinstance(named, str) else named)} | found
 
 
 def _targets(estimator: _Trainer, y: Any, dtype: Any) -> np.ndarray:

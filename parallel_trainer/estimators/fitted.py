@@ -1,6 +1,7 @@
 """Trains one model on all the rows that it is given, by the trainer's own loop, and predicts with it."""
 
 import collections
+import re
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
@@ -144,4 +145,5 @@ def _as_in_a_worker() -> Iterator[None]:
         try:
             yield
         except InputError as error:
-            raise ValueError(str(error).replace("--set ", "")) from None
+            hint = " Such keys go in `settings`." * bool(re.search(r"\b(data|train|model)\.[a-z]", str(error)))
+            raise ValueError(str(error).replace("--set ", "") + hint) from None

@@ -47,7 +47,7 @@ class FoldRun:
         self._last: EpochEnd | None = None
         self._board: TensorBoard | None = None
         self._is_at_rung = False
-        self._frozen_file: str | None = None
+        self._frozen_files: list[str] = []
 
     def run(self) -> FoldResult:
         """Train to the end, or to the plan's rung. A stop saves the fold first."""
@@ -212,8 +212,8 @@ class FoldRun:
         flat_model = self.state.flat_model
         if not (flat_model.frozen and self.fold.config.checkpoint.frozen_once):
             return Weights(flat_model.state_dict())
-        self._frozen_file = self._frozen_file or store_frozen(self._plan.folder.path, flat_model)
-        return without_frozen(flat_model, self._frozen_file)
+        self._frozen_files = self._frozen_files or store_frozen(self._plan.folder.path, flat_model)
+        return without_frozen(flat_model, self._frozen_files)
 
     def _warn(self, warning: str | None) -> None:
         if warning is not None:
@@ -264,7 +264,7 @@ class FoldRun:
         if progress.best_epoch not in (None, epoch):
             state.flat_model.load(state.best)
             write_weights(
-                folder.best_weights, without_frozen(state.flat_model, self._frozen_file or folder.weights.name)
+                folder.best_weights, without_frozen(state.flat_model, self._frozen_files or [folder.weights.name])
             )
         else:
             folder.best_weights.unlink(missing_ok=True)

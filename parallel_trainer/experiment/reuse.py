@@ -24,7 +24,7 @@ from parallel_trainer.storage.folder import RunFolder, runs_in
 from parallel_trainer.storage.provenance import changed_packages
 from parallel_trainer.storage.record import REVISION, differences
 from parallel_trainer.storage.step_log import StepLog
-from parallel_trainer.storage.weight_files import frozen_file
+from parallel_trainer.storage.weight_files import frozen_files
 
 # Another run's folder may be damaged, half deleted, or from a later version. It is then simply not used.
 _UNUSABLE = (InputError, OSError, LookupError, TypeError, ValueError)
@@ -155,7 +155,7 @@ class Sources:
         files += [(path, str(path.relative_to(folder.path))) for path in snapshots]
         if result := ended.result() if is_finished else None:
             result["metrics"] = change.unchanged(result["metrics"] or {})
-        frozen = next(filter(None, (frozen_file(path) for path, _ in files if path != ended.best_weights)), None)
+        frozen = {own for path, _ in files if path != ended.best_weights for own in frozen_files(path)}
         if files and (bool(frozen) > wanted.frozen_once or had.frozen_once < wanted.frozen_once):
             return None
         steps = [line for line in StepLog(folder.steps_file).lines() if every_steps and line["epoch"] <= epochs]

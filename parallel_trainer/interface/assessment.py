@@ -89,6 +89,8 @@ class Assessment:
     mistakes: list[dict[str, Any]] = field(default_factory=list)
     curves: dict[str, dict[str, dict[str, list[float]]]] = field(default_factory=dict)
     """The `x` and `y` of each chart's lines or points."""
+    chosen: str | None = None
+    """What the held-out rows chose themselves, which flatters `metrics`: the "settings", the "epoch", or both."""
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 

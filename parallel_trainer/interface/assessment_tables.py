@@ -39,18 +39,21 @@ def data_tables(found: Assessment) -> dict[str, DataTable]:
     """Return the tables that have rows, by the names of their files."""
     sides = {"network": found.metrics} | {name: own.metrics for name, own in found.baselines.items() if own.metrics}
     tests = [
-        {"baseline": name, "metric": own.metric, "network − baseline": own.difference, "p": own.p}
+        {"baseline": name, "metric": own.metric, "network − baseline": own.difference}
+        | ({} if own.p is None else {"p": own.p})
         for name, own in found.baselines.items()
         if own.difference
     ]
-    title = "Metrics, with 95% intervals"
-    title += ", of the winner on the folds that chose it" * (found.score.method == "bootstrap correction")
-    title += f"; the positive class is {found.positive}" * (found.positive is not None)
+    caveat = f"; optimistic, since these folds chose the network's {found.chosen}" * (found.chosen is not None)
+    title = "Metrics, with 95% intervals" + f"; the positive class is {found.positive}" * (found.positive is not None)
+    is_tested = any(own.p is not None for own in found.baselines.values())
+    test = "Corrected tests of the means over the folds" if is_tested else "Differences from the baselines"
     tables = {
         "metrics": DataTable(
-            title, [{"metric": name, **{k: own.get(name, "") for k, own in sides.items()}} for name in found.metrics]
+            title + caveat,
+            [{"metric": name, **{k: own.get(name, "") for k, own in sides.items()}} for name in found.metrics],
         ),
-        "baselines": DataTable("Corrected tests against the baselines", tests),
+        "baselines": DataTable(test + caveat, tests),
         "classes": _by("By class", "class", found.classes),
     }
     if own := found.threshold:
@@ -64,11 +67,20 @@ def data_tables(found: Assessment) -> dict[str, DataTable]:
     return {name: table for name, table in tables.items() if table.rows}
 
 
+def score_table(found: Assessment) -> DataTable:
+    """What the terminal and the report say in words, for those who get only files."""
+    score = found.score
+    row = {"metric": score.metric, "score": Estimate(score.value, score.low, score.high), "method": score.method}
+    row |= {"trials": score.trials, "rows": found.rows}
+    return DataTable(" ".join(["The score to report, with its 95% interval.", *found.warnings]), [row])
+
+
 def calibration_sentence(found: Assessment) -> str | None:
     if found.calibration is None or (slope := found.calibration.slope) is None:
         return None
     brier = f", and the Brier score {_number(found.metrics['brier'].value)}" if "brier" in found.metrics else ""
-    return f"The calibration slope is {slope:.2f}{brier}. A slope below 1 means too sure, and above 1 too timid."
+    meaning = "A slope below 1 means too sure, above 1 too timid, and near 0 that the probabilities tell nothing."
+    return f"The calibration slope is {slope:.2f}{brier}. {meaning}"
 
 
 def assessment_blocks(found: Assessment, most_rows: int = 15) -> list[Block]:

@@ -6,6 +6,8 @@ import numpy as np
 
 from parallel_trainer.objectives.scored_rows import ScoredRows
 
+_ROUNDING = 1e-12  # what sums of weights that should cancel may leave, as a share
+
 
 @dataclass(frozen=True)
 class Counts:
@@ -23,7 +25,8 @@ class Counts:
 
     @property
     def specificity(self) -> np.ndarray:
-        return 1 - share(self.decided - self.hits, self.total - self.true)
+        rest = 1 - share(self.decided - self.hits, self.total - self.true)
+        return np.where(rest < _ROUNDING, 0, rest)
 
     @property
     def precision(self) -> np.ndarray:
@@ -39,7 +42,9 @@ class Counts:
         total = self.total[0]
         spreads = [(total**2 - np.square(side).sum(0)).clip(min=0) for side in (self.true, self.decided)]
         covariance = self.hits.sum(0) * total - (self.true * self.decided).sum(0)
-        return np.where(np.minimum(*spreads) > 1e-12 * total**2, share(covariance, np.sqrt(np.multiply(*spreads))), 0)
+        return np.where(
+            np.minimum(*spreads) > _ROUNDING * total**2, share(covariance, np.sqrt(np.multiply(*spreads))), 0
+        )
 
     def overall(self, by_class: np.ndarray) -> np.ndarray:
         """Return the positive class's figure, or else the mean of those that are defined."""

@@ -41,13 +41,14 @@ class FoldCopy:
     result: dict[str, Any] | None
     checkpoint: Saved | None
     steps: list[StepLine]
-    frozen: Path | None  # the run's file of frozen weights, if the others name one
+    frozen: Collection[Path]  # the run's files of frozen weights that the others name
 
     def write(self, folder: FoldFolder) -> None:
         """The checkpoint comes last: a fold that has none is copied again after a crash."""
         places = {path: folder.path / name for path, name in self.files}
-        if self.frozen and not (place := folder.path.parents[1] / self.frozen.parent.name / self.frozen.name).exists():
-            places[self.frozen] = place
+        for path in self.frozen:
+            if not (place := folder.path.parents[1] / path.parent.name / path.name).exists():
+                places[path] = place
         for path, place in places.items():
             with path.open("rb") as original, writing(place) as copy:
                 shutil.copyfileobj(original, copy)

@@ -7,7 +7,7 @@ import xxhash
 from parallel_trainer.errors import InputError
 from parallel_trainer.storage.atomic import read_json, unreadable, write_json
 from parallel_trainer.storage.fold_folder import FoldFolder
-from parallel_trainer.storage.weight_files import frozen_file, lacks_frozen_part
+from parallel_trainer.storage.weight_files import damaged_frozen_files
 
 KEPT_CURE = "The fold has been trained further since. Restore the file, or sweep all folds to that many epochs."
 
@@ -47,8 +47,8 @@ def damaged_files(folder: FoldFolder, among: list[Path] | None = None) -> list[P
         if path in (among or [path])
         and not (path.exists() and (_checksum(path) == expected[path] if expected else path.stat().st_size))
     ]
-    if folder.weights in (among or [folder.weights]) and not damaged and lacks_frozen_part(folder.weights):
-        damaged = [frozen_file(folder.weights) or folder.weights]
+    if folder.weights in (among or [folder.weights]) and not damaged:
+        damaged = damaged_frozen_files(folder.weights)[:1]
     return damaged + [folder.history_file] * (among is None and lacks_history(folder, result["epochs"]))
 
 

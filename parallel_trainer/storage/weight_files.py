@@ -1,6 +1,6 @@
-"""A model's weights in a file, which may leave out the frozen ones and name another file that holds them."""
+"""A model's weights in a file, which may leave out the frozen ones and name other files that hold them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -16,64 +16,67 @@ from parallel_trainer.storage.tensor_files import read_tensors, write_tensors
 from parallel_trainer.training.fingerprint import hash_tensors
 from parallel_trainer.training.model.flat_model import FlatModel
 
-_KEY = "frozen"  # in the metadata; its value is a path from the file's folder, or from one above it
+_KEY = "frozen"  # in the metadata; its value is paths, with spaces between, from the file's folder or one above it
 _FOLDER = "frozen"
 _LEVELS = 4  # from a snapshot up to its run
 
 
 class Weights(NamedTuple):
     tensors: Mapping[str, Tensor]
-    rest: str | None = None  # the file that holds the others
+    rest: Sequence[str] = ()  # the files that hold the others
 
 
-def without_frozen(flat_model: FlatModel, rest: str) -> Weights:
+def without_frozen(flat_model: FlatModel, rest: Sequence[str]) -> Weights:
     state = flat_model.state_dict()
     frozen = flat_model.frozen.among(state)
-    return Weights({name: tensor for name, tensor in state.items() if name not in frozen}, rest if frozen else None)
+    return Weights({name: tensor for name, tensor in state.items() if name not in frozen}, rest if frozen else ())
 
 
-def store_frozen(run: Path, flat_model: FlatModel) -> str:
-    """Have the run hold the frozen weights, in a file that is named after them. Return its path within the run."""
-    frozen = flat_model.frozen.among(flat_model.state_dict())
-    path = run / _FOLDER / f"{_digest(frozen)}.safetensors"
-    with storing(path):
-        path.parent.mkdir(exist_ok=True)
-        with file_lock(path.parent / ".lock"):
-            if not _is_whole(path):
-                write_tensors(path, frozen)
-    return path.relative_to(run).as_posix()
+def store_frozen(run: Path, flat_model: FlatModel) -> list[str]:
+    """Have the run hold the frozen weights, in files that are named after them. Return their paths within the run.
+
+    Each layer has its own, since some differ from fold to fold: PEFT keeps a frozen copy of the head as it was drawn.
+    """
+    layers: dict[str, dict[str, Tensor]] = {}
+    for name, tensor in flat_model.frozen.among(flat_model.state_dict()).items():
+        layers.setdefault(name.rpartition(".")[0], {})[name] = tensor
+    files = {f"{_FOLDER}/{_digest(layer)}.safetensors": layer for layer in layers.values()}
+    with storing(folder := run / _FOLDER):
+        folder.mkdir(exist_ok=True)
+        with file_lock(folder / ".lock"):
+            for name, layer in files.items():
+                if not _is_whole(run / name):
+                    write_tensors(run / name, layer)
+    return list(files)
 
 
 def write_weights(path: Path, weights: Weights, metadata: dict[str, str] | None = None) -> None:
-    write_tensors(
-        path, weights.tensors, {"format": "pt", **(metadata or {}), _KEY: weights.rest} if weights.rest else metadata
-    )
+    noted = {"format": "pt", **(metadata or {}), _KEY: " ".join(weights.rest)} if weights.rest else metadata
+    write_tensors(path, weights.tensors, noted)
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
-    """Return all the weights, from both files if there are two."""
-    if (rest := frozen_file(path)) is None:
-        return read_tensors(path)
-    if not rest.exists() or (rest.parent.name == _FOLDER and not _is_whole(rest)):
+    """Return all the weights, from whichever files hold them."""
+    if damaged := damaged_frozen_files(path):
         raise InputError(
-            f"{path} leaves its frozen weights to {rest}, which is missing or damaged. Keep both in their run folder, "
-            "and run the command that trained it again, which mends it."
+            f"{path} leaves frozen weights to {damaged[0]}, which is missing or damaged. Keep both in their run "
+            "folder, and run the command that trained it again, which mends it."
         )
-    return read_tensors(rest) | read_tensors(path)
+    return {name: tensor for file in [*frozen_files(path), path] for name, tensor in read_tensors(file).items()}
 
 
-def frozen_file(path: Path) -> Path | None:
+def frozen_files(path: Path) -> list[Path]:
     """Return where the weights lie that a file leaves out, if it does."""
     with suppress(OSError, SafetensorError, KeyError, TypeError), safe_open(path, "pt") as file:
-        name = Path(file.metadata()[_KEY])
-        if name.suffix == ".safetensors" and name.parent.as_posix() in (".", _FOLDER):
-            places = [folder / name for folder in path.absolute().parents[:_LEVELS]]
-            return next(filter(Path.exists, places), places[0])
-    return None
+        names = [Path(name) for name in file.metadata()[_KEY].split()]
+        if all(name.suffix == ".safetensors" and name.parent.as_posix() in (".", _FOLDER) for name in names):
+            places = [[folder / name for folder in path.absolute().parents[:_LEVELS]] for name in names]
+            return [next(filter(Path.exists, own), own[0]) for own in places]
+    return []
 
 
-def lacks_frozen_part(path: Path) -> bool:
-    return (rest := frozen_file(path)) is not None and not _is_whole(rest)
+def damaged_frozen_files(path: Path) -> list[Path]:
+    return [own for own in frozen_files(path) if not (_is_whole(own) if own.parent.name == _FOLDER else own.exists())]
 
 
 def _is_whole(path: Path) -> bool:

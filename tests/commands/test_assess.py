@@ -52,6 +52,7 @@ def test_what_cannot_be_done_is_refused_or_said(lab, table):
         (["--by", "sites"], '"site"'),
         (["--metric", "auc"], '"roc_auc"'),
         (["--baselines", "liner"], '"linear"'),
+        (["--baselines", "sklearn.pipeline:Pipeline"], "called without arguments"),
     ]:
         assert message in lab.command("assess", run, *words, status=2).stderr
     expected = lab.command("assess", run, "--json", *QUICK).json["metrics"]
@@ -60,6 +61,20 @@ def test_what_cannot_be_done_is_refused_or_said(lab, table):
     assert without["metrics"] == expected
     assert without["baselines"]["constant"]["metrics"]
     assert "--set data.path" in without["baselines"]["linear"]["verdict"]
+
+
+def test_whatever_flatters_or_lies_beside_the_figures_is_said_with_them(lab, table):
+    lab.write("own.py", "def errors(outputs, targets):\n    return (outputs.argmax(1) != targets).float().mean()\n")
+    settings = {"evaluation.report": "best", "split.test": 0.2, "metrics": ["roc_auc", "own.py:errors"]}
+    done, words = lab.sweep(settings=settings), ["--no-importance", "--baselines", "constant", "--output", "paper"]
+    found = lab.command("assess", done.run, "--json", "--metric", "errors", *words).json
+    assert "these folds chose its epoch" in found["baselines"]["constant"]["verdict"]
+    for name in ("metrics.tex", "baselines.tex", "score.tex", "summary.txt"):
+        assert "optimistic" in (lab.path / "paper" / name).read_text()
+    said = " ".join(found["notes"] + found["warnings"])
+    assert f"roc_auc {done.json['trials'][0]['test_mean']['roc_auc']:.3g}" in said
+    assert "data.weights does not reach errors" in said
+    assert "baselines are tested by roc_auc" in said
 
 
 def test_the_groups_of_a_released_folder_come_from_its_data(lab, table):
@@ -109,6 +124,14 @@ def test_another_tool_takes_the_folds_and_is_compared_on_them(lab, table):
     )
     assert "needs the columns probability_no" in compared(other[["prediction"]], status=2)["error"]
     assert "folds.csv" in compared(other.assign(fold=folds.fold % 4 + 1), status=2)["error"]
+    assert compared(other.assign(outcome=y * 1))["b"]["scores"] == by_fold(roc_auc_score, chances)
+    for changed, message in [
+        ({"target": np.roll(table.outcome, 1)}, "in the order of the rows"),
+        ({"outcome": np.roll(y, 1)}, "in the order of the rows"),
+        ({"row": folds.row[::-1].to_numpy()}, "visit v0 is row 0"),
+        ({"probability_no": 0.5}, "add up to"),
+    ]:
+        assert message in compared(other.assign(**changed), status=2)["error"]
     assert lab.command("compare", run / "trial-1/out-of-fold.csv", run, "--json").json["difference"] == 0
 
 

@@ -5,6 +5,7 @@ import random
 
 import joblib
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from sklearn.base import clone
@@ -94,3 +95,28 @@ def test_the_users_model_is_rehearsed():
     np.testing.assert_allclose(estimator.predict_proba(X), estimator.module_(torch.tensor(X)).detach(), atol=1e-6)
     with pytest.raises(ValueError, match="no effect in an estimator"):
         TrainerClassifier(settings={"logging.tensorboard": True}).fit(X, Y)
+
+
+def test_settings_add_to_the_parameters_and_never_replace_one():
+    config = TrainerClassifier(epochs=1, lr=0.03, settings={"optimizer": {"clip_norm": 2}}).fit(X, Y).fitted_.config
+    assert (config.optimizer.lr, config.optimizer.clip_norm) == (0.03, 2)
+    for settings in ({"optimizer.lr": 1}, {"optimizer": {"lr": 1}}, {"optimizer": "sgd"}, {"model.args.hidden": [2]}):
+        with pytest.raises(ValueError, match="which the parameter"):
+            TrainerClassifier(settings=settings).fit(X, Y)
+
+
+@pytest.mark.parametrize("labels", [("01", "1"), ("1.10", "1.1"), ("None", "NA"), (1, None)])
+def test_a_frames_categories_stay_apart_whatever_they_look_like(labels):
+    y = np.arange(32) % 2
+    frame = pd.DataFrame({"code": pd.Categorical(np.array(labels, object)[y])})
+    assert TrainerClassifier(epochs=5, lr=0.02).fit(frame, y).score(frame, y) == 1
+
+
+def test_text_that_is_read_as_numbers_is_warned_of():
+    with pytest.warns(UserWarning, match="has a type for text or categories, but is taken as a quantity"):
+        TrainerClassifier(epochs=1).fit(pd.DataFrame({"code": ["01", "1", "2"] * 32}), Y)
+
+
+def test_probabilities_add_up_when_the_rows_lack_a_class_of_the_model():
+    estimator = TrainerClassifier(methods.net, epochs=1).fit(X[Y < 2], Y[Y < 2])
+    np.testing.assert_allclose(estimator.predict_proba(X).sum(axis=1), 1)

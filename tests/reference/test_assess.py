@@ -125,9 +125,11 @@ def study(tmp_path_factory):
         yield lab, found, table.assign(y=kept["targets"], p=kept["probabilities"][:, 1], fold=kept["folds"])
 
 
-def scored(name, rows, column="p", weights=1):
+def scored(name, rows, column="p"):
+    if name in ("roc_auc", "average_precision") and rows.fold.nunique() > 1:
+        return np.mean([scored(name, own, column) for _, own in rows.groupby("fold")])
     both = np.stack([1 - rows[column], rows[column]], axis=1)
-    return references("classification", 2)[name](rows.y.to_numpy(), both, sample_weight=rows.weight * weights)
+    return references("classification", 2)[name](rows.y.to_numpy(), both, sample_weight=rows.weight)
 
 
 def test_intervals_resample_whole_groups_under_the_rows_weights(study):
@@ -241,6 +243,25 @@ def test_subgroups_importance_and_the_worst_mistakes(study):
         pytest.approx({"mean": np.mean(lost), "std": np.std(lost, ddof=1)}, abs=1e-4),
     )
     assert found["importance"].keys() == {"age", "dose", "noise", "site"}
+
+
+def test_rows_are_ranked_within_folds_unless_one_lacks_a_class(lab):
+    draw, sites = np.random.default_rng(0), np.arange(96) // 24
+    y = (np.arange(96) % 24 < 4 + 5 * sites) * 1
+    lab.data(x=draw.normal(size=(96, 6)) + y[:, None] / 2, y=y, site=sites)
+    lab.config({"data.groups": "site", "split.folds": 4, "metrics": ["roc_auc"]})
+    words, done = ["--json", "--no-importance", "--baselines", "constant"], lab.sweep()
+    found = lab.command("assess", done.run, *words).json
+    by_site = {sites[read_h5(lab.path / own["predictions"])["rows"][0]]: own["metrics"] for own in done.json["folds"]}
+    each = np.array([by_site[site]["roc_auc"] for site in range(4)])
+    drawn = [np.average(each, weights=counts) for counts in resamples(np.arange(4))]
+    assert list(found["metrics"]["roc_auc"].values()) == pytest.approx([each.mean(), *interval(drawn, 4)])
+    assert found["baselines"]["constant"]["metrics"]["roc_auc"]["value"] == pytest.approx(0.5)
+    lab.data(x=draw.normal(size=(96, 6)), y=(y := y * (sites > 0)), site=sites)
+    found = lab.command("assess", (run := lab.sweep().run), *words).json
+    chances = read_h5(run / "trial-1/out-of-fold.h5")["probabilities"][:, 1]
+    assert found["score"]["value"] == pytest.approx(metrics.roc_auc_score(y, chances))
+    assert any("rank the rows of all folds together" in warning for warning in found["warnings"])
 
 
 def test_a_regression_is_averaged_over_seeds_and_repeats_and_takes_the_users_metric(lab):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from parallel_trainer.analysis.assessment import classes, errors
 from parallel_trainer.analysis.assessment.baselines import baselines_of
+from parallel_trainer.analysis.assessment.caveats import doubts_about, notes_on
 from parallel_trainer.analysis.assessment.files import check_folder, write_files
 from parallel_trainer.analysis.assessment.honest_score import honest_score
 from parallel_trainer.analysis.assessment.importance import importance
@@ -14,9 +15,6 @@ from parallel_trainer.interface.assessment import Assessment
 from parallel_trainer.interface.events import Emit
 from parallel_trainer.interface.requests import AssessRequest
 from parallel_trainer.objectives.thresholds import Goal
-from parallel_trainer.text import counted
-
-_FEW_UNITS = 20
 
 
 def assess_run(request: AssessRequest, output: Path | None, emit: Emit) -> Assessment:
@@ -50,9 +48,10 @@ def assessment_of(subject: Subject, request: AssessRequest, goal: Goal | None) -
         threshold=threshold,
         subgroups=subgroups,
         mistakes=errors.mistakes(subject),
+        chosen=subject.chosen,
     )
     found = _with_importance(_for_the_task(found, subject), subject, request.importance)
-    notes, warnings = [_coverage(subject), *subject.notes], [*subject.warnings, *_doubts(subject, found)]
+    notes, warnings = [*notes_on(subject, found), *subject.notes], [*subject.warnings, *doubts_about(subject, found)]
     return replace(found, notes=list(dict.fromkeys(notes)), warnings=list(dict.fromkeys(warnings)))
 
 
@@ -81,37 +80,3 @@ def _with_importance(found: Assessment, subject: Subject, wanted: bool | None) -
         subject.notes.append(f"There is no permutation importance. {' '.join(str(error).split())}")
         return found
     return replace(found, importance=by_column, importance_metric=subject.metric)
-
-
-def _coverage(subject: Subject) -> str:
-    resampler, units = subject.resampler, "row" if subject.groups is None else "group"
-    pooled = "within each fold" if subject.scoring.targets.has_events else "on all held-out rows at once"
-    averaged = ", and averaged over seeds and repeats" * (len(subject.passes) > 1)
-    return (
-        f"Figures are taken {pooled}{averaged}. Intervals come from {resampler.count:,} resamples of "
-        f"{counted(resampler.units, units)}. They cover how these fitted models would score on other {units}s like "
-        "these. They leave out the variance of training, from other training rows or seeds, and any change in the data."
-    )
-
-
-def _doubts(subject: Subject, found: Assessment) -> list[str]:
-    done, count, score = len({fold.fold for fold in subject.folds}), subject.splits.count, found.score
-    doubts = {
-        f"Only {done} of {count} folds are finished.": done < count,
-        "The held-out folds chose the epoch, so every figure is optimistic. Set split.inner.": any(
-            fold.optimistic for fold in subject.folds
-        ),
-        f"With only {subject.resampler.units} {found.resampled}, the intervals are rough.": (
-            subject.resampler.units < _FEW_UNITS
-        ),
-        "Rows in time depend on their neighbours, so these intervals are too narrow.": (
-            subject.config.split.kind == "time_series" and subject.groups is None
-        ),
-        f"{score.metric} is the same in nearly every resample, so its interval says nothing of rarer mistakes.": (
-            score.low is not None and score.low == score.high
-        ),
-        "The sweep is not finished, so its winner may change.": (
-            bool(subject.rivals) and any(fold.status == "unfinished" for fold in subject.summary.folds)
-        ),
-    }
-    return [text for text, applies in doubts.items() if applies]

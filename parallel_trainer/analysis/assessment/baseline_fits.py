@@ -46,6 +46,12 @@ def estimator_of(given: Any, subject: Subject) -> Any:
             Part(name=str(Path(given).absolute()) if is_here else given), "--baselines"
         )
     if not isinstance(given, str) and (inspect.isclass(given) or (callable(given) and not hasattr(given, "fit"))):
+        try:
+            inspect.signature(given).bind()
+        except TypeError as error:
+            raise InputError(
+                f"A baseline's class or function is called without arguments, but here is {error}."
+            ) from None
         given = given()
     if not isinstance(given, str) and not hasattr(given, "fit"):
         raise InputError(f"A baseline must be a scikit-learn estimator, or give one, but is a {type(given).__name__}.")

@@ -28,6 +28,8 @@ def _assessed(name: str, subject: Subject, passes: list[Predicted]) -> Baseline:
     scoring = subject.scoring_of_others
     metrics = subject.resampler.estimates(passes, lambda own: scorer_of(own, scoring))
     metric = subject.metric if subject.metric in metrics else next(iter(metrics))
+    if metric != subject.metric:
+        subject.notes.append(f"{subject.metric} takes this model's own outputs, so baselines are tested by {metric}.")
     ours, theirs = subject.by_fold(subject.passes, metric), subject.by_fold(passes, metric, scoring)
     differences, t, p = [ours[fold] - theirs[fold] for fold in ours], None, None
     if len(differences) > 1 and all(map(math.isfinite, differences)):
@@ -57,10 +59,11 @@ def _verdict(name: str, subject: Subject, metric: str, difference: Estimate, p: 
         reason = "is undefined" if value is None else "does not vary" if low is None else "has no known direction"
         return f"The network cannot be tested against the {name} baseline: their difference in {metric} {reason}."
     chance = "" if p is None else ", p < 0.001" if p < 0.001 else f", p = {p:.2g}"
-    evidence = f"(its {metric} is {abs(value):.3g} {'higher' if value > 0 else 'lower'}{chance})"
+    figure = metric if p is None else f"mean {metric} over the folds"
+    evidence = f"(its {figure} is {abs(value):.3g} {'higher' if value > 0 else 'lower'}{chance})"
     if low <= 0 <= high:
         return f"The network does not beat the {name} baseline by more than noise {evidence}."
     if (value > 0) != higher:
         return f"The network loses to the {name} baseline {evidence}."
-    caveat = ", but these folds chose its settings" if subject.rivals else ""
+    caveat = f", but these folds chose its {subject.chosen}, which flatters it" if subject.chosen else ""
     return f"The network beats the {name} baseline {evidence}{caveat}."

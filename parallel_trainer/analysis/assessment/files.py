@@ -1,6 +1,7 @@
 """`assess --output`: each figure as SVG and PDF, and each table as CSV and LaTeX."""
 
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from parallel_trainer.analysis.charts import image
 from parallel_trainer.data.splitting.folds import Splits
 from parallel_trainer.errors import InputError
 from parallel_trainer.interface.assessment import Assessment, Estimate
-from parallel_trainer.interface.assessment_tables import DataTable, data_tables
+from parallel_trainer.interface.assessment_tables import DataTable, assessment_blocks, data_tables, score_table
 from parallel_trainer.interface.tables import Table
 from parallel_trainer.storage.atomic import write_bytes, write_json, write_text
 from parallel_trainer.storage.csv_file import write_csv
@@ -19,7 +20,7 @@ from parallel_trainer.text import plain_text
 
 _MARK = "assessment.json"
 _OURS = re.compile(
-    r"(metrics|baselines|classes|threshold|subgroups-\d+|importance|mistakes|roc|precision-recall|predicted|residuals"
+    r"(score|metrics|baselines|classes|threshold|subgroups-\d+|importance|mistakes|roc|precision-recall|predicted|residuals"
     r"|calibration)\.(csv|tex|svg|pdf)"
 )
 _LATEX = str.maketrans(
@@ -39,12 +40,14 @@ def write_files(folder: Path, found: Assessment, splits: Splits) -> None:
     write_json(folder / _MARK, found.to_dict())
     for path in [path for path in folder.iterdir() if _OURS.fullmatch(path.name)]:
         path.unlink()
-    for name, table in data_tables(found).items():
+    for name, table in ({"score": score_table(found)} | data_tables(found)).items():
         write_csv(folder / f"{name}.csv", _columns(table))
         write_text(folder / f"{name}.tex", latex(table.as_text()))
     for name, _, axes in figures(found):
         for kind in ("svg", "pdf"):
             write_bytes(folder / f"{name}.{kind}", image(axes, kind))
+    sentences = (block for block in assessment_blocks(found, sys.maxsize) if isinstance(block, str))
+    write_text(folder / "summary.txt", "\n\n".join(sentences) + "\n")
     write_folds(folder / "folds.csv", splits, None, None)
 
 

@@ -41,7 +41,7 @@ class Resampler:
         """Return the mean over the passes, on the units that each resample draws, or on those that it leaves out."""
         most = max(1, _BLOCK_VALUES // max(self.units, *map(size_of, passes)))
         blocks = [
-            mean_samples([score(draws[self._unit_of[own.rows]]) for own, score in zip(passes, scorers, strict=True)])
+            _mean_samples([score(draws[self._unit_of[own.rows]]) for own, score in zip(passes, scorers, strict=True)])
             for draws in ((block == 0) * 1.0 if left_out else block for block in self.draws(most))
         ]
         sizes, names = [min(most, self.count - first) for first in range(0, self.count, most)], _names(blocks)
@@ -60,7 +60,7 @@ class Resampler:
 
 def values_of(passes: Sequence[Predicted], scorers: Sequence[Scorer]) -> dict[str, float]:
     """Return the figures on the rows as they are."""
-    found = mean_samples([score(np.ones((len(own.rows), 1))) for own, score in zip(passes, scorers, strict=True)])
+    found = _mean_samples([score(np.ones((len(own.rows), 1))) for own, score in zip(passes, scorers, strict=True)])
     return {name: float(values[0]) for name, values in found.items()}
 
 
@@ -82,5 +82,5 @@ def _names(each: Sequence[Samples]) -> list[str]:
     return list(dict.fromkeys(name for own in each for name in own))
 
 
-def mean_samples(each: Sequence[Samples]) -> Samples:
+def _mean_samples(each: Sequence[Samples]) -> Samples:
     return {name: mean_of_defined(np.array([own[name] for own in each if name in own])) for name in _names(each)}

@@ -4,20 +4,18 @@ scikit-learn's functions would sort and check the same rows again for each. The 
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
+from parallel_trainer.analysis.assessment.ranking import RANKED, Ranking
 from parallel_trainer.config.built_in import TASK_FREE_METRICS
 from parallel_trainer.config.schema import Metric
 from parallel_trainer.inference.held_out import Predicted
 from parallel_trainer.nested import map_leaves
-from parallel_trainer.objectives import metrics
 from parallel_trainer.objectives.counts import Counter, Counts, mean_of_defined, share
-from parallel_trainer.objectives.scored_rows import ScoredRows
 from parallel_trainer.training.evaluation.metrics import metric_figures, shard_scores
 from parallel_trainer.training.trial import Scoring
 
@@ -26,14 +24,13 @@ Scorer = Callable[[np.ndarray], dict[str, np.ndarray]]
 
 _Weighted = Callable[[np.ndarray], np.ndarray]  # of the cases' weights
 _BY_CLASS = ("sensitivity", "specificity", "precision", "f1")
-_RANKED = ("roc_auc", "average_precision")
 
 
 def scorer_of(predicted: Predicted, scoring: Scoring, decisions: np.ndarray | None = None) -> Scorer:
     """`decisions` take the place of the likeliest classes."""
     fast = [pair for pair in scoring.metrics if is_fast(pair[0]) and predicted.scored is not None]
     slow = replace(scoring, metrics=[pair for pair in scoring.metrics if not is_fast(pair[0])])
-    weighted = _Figures(predicted.scored, decisions) if predicted.scored is not None else None
+    weighted = _Figures(predicted, decisions) if predicted.scored is not None else None
     functions = {metric.title: weighted.of(metric, function) for metric, function in fast} if weighted else {}
 
     def score(draws: np.ndarray) -> dict[str, np.ndarray]:
@@ -50,7 +47,7 @@ def scorer_of(predicted: Predicted, scoring: Scoring, decisions: np.ndarray | No
 def class_scorer(predicted: Predicted) -> Scorer:
     """Score each class against the rest, as "<figure>/<index>"."""
     assert predicted.scored is not None
-    weighted, width = _Figures(predicted.scored, None), predicted.scored.estimates.shape[1]
+    weighted, width = _Figures(predicted, None), predicted.scored.estimates.shape[1]
 
     def score(draws: np.ndarray) -> dict[str, np.ndarray]:
         counts = weighted.counts(weights := case_weights(predicted, draws))
@@ -74,11 +71,12 @@ def case_weights(predicted: Predicted, draws: np.ndarray) -> np.ndarray:
 class _Figures:
     """What several metrics have in common is computed once for the same weights."""
 
-    def __init__(self, scored: ScoredRows, decisions: np.ndarray | None) -> None:
-        self._scored, self._decisions = scored, decisions
+    def __init__(self, predicted: Predicted, decisions: np.ndarray | None) -> None:
+        assert predicted.scored is not None
+        self._scored, self._decisions = predicted.scored, decisions
         self._weights: np.ndarray | None = None
         self._known: dict[Any, Any] = {}
-        self._ranking = functools.cache(self._new_ranking)
+        self._ranking = functools.cache(functools.partial(Ranking, predicted))
 
     def of(self, metric: Metric, function: Any) -> _Weighted:
         scored, name = self._scored, metric.name
@@ -88,10 +86,10 @@ class _Figures:
             return lambda weights: share(values @ weights, weights.sum(0))
         if name in ("rmse", "r2"):
             return functools.partial(self._of_errors, name)
-        if name in _RANKED:
+        if name in RANKED:
             columns, at = (
                 [scored.positive] if scored.is_binary else range(scored.estimates.shape[1]),
-                _RANKED.index(name),
+                RANKED.index(name),
             )
             return lambda weights: np.mean([self.ranked(column, weights)[at] for column in columns], axis=0)
         return lambda weights: _of_counts(name, metric.args.get("average"), self.counts(weights))
@@ -100,16 +98,7 @@ class _Figures:
         return self._once("counts", weights, lambda: self._counter(weights))
 
     def ranked(self, column: int, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the area under the ROC curve, and the average precision."""
-
-        def compute() -> tuple[np.ndarray, np.ndarray]:
-            hits, alarms = (table @ weights for table in self._ranking(column))
-            found, raised = hits.cumsum(0), alarms.cumsum(0)
-            area = share(np.einsum("ij,ij->j", alarms, found - hits / 2), found[-1] * raised[-1])
-            precision = share(np.einsum("ij,ij->j", hits, found / (found + raised).clip(min=1e-300)), found[-1])
-            return area, np.where(np.isnan(area), np.nan, precision)
-
-        return self._once(column, weights, compute)
+        return self._once(column, weights, lambda: self._ranking(column)(weights))
 
     @functools.cached_property
     def _counter(self) -> Counter:
@@ -121,17 +110,6 @@ class _Figures:
         if key not in self._known:
             self._known[key] = compute()
         return self._known[key]
-
-    def _new_ranking(self, column: int) -> Sequence[Any]:
-        """Return matrices that add up the positives and the negatives at each distinct score, highest first."""
-        scored = self._scored
-        places = np.unique(-scored.estimates[:, column], return_inverse=True)[1]
-        known, positive = metrics.known_in(scored, column), metrics.positives(scored, column)
-        shape, sides = (
-            (places.max(initial=0) + 1, len(places)),
-            map(np.flatnonzero, (known & positive, known & ~positive)),
-        )
-        return [sparse.csr_array((np.ones(len(cases)), (places[cases], cases)), shape) for cases in sides]
 
     def _of_errors(self, name: str, weights: np.ndarray) -> np.ndarray:
         truth = self._scored.truth.astype(np.float64)

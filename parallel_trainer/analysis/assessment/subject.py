@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from parallel_trainer.analysis.assessment.resampling import Resampler, mean_samples, size_of, values_of
+from parallel_trainer.analysis.assessment.ranking import mean_over_folds
+from parallel_trainer.analysis.assessment.resampling import Resampler, size_of, values_of
 from parallel_trainer.analysis.assessment.scorers import Scorer, is_fast, scorer_of
 from parallel_trainer.config.schema import Config, Metric
 from parallel_trainer.data.source import Source
@@ -64,6 +65,12 @@ class Subject:
     @property
     def config(self) -> Config:
         return self.config_of(self.trials[0])
+
+    @property
+    def chosen(self) -> str | None:
+        """What these same held-out rows chose, which flatters the figures."""
+        chosen = {"settings": self.rivals, "epoch": any(fold.optimistic for fold in self.folds)}
+        return " and ".join(name for name, applies in chosen.items() if applies) or None
 
     @property
     def rivals(self) -> list[Candidate]:
@@ -132,7 +139,11 @@ class Subject:
 
         def score(draws: np.ndarray) -> dict[str, np.ndarray]:
             each = [scorer(draws[chosen]) for scorer, chosen in zip(scorers, folds, strict=True)]
-            return mean_samples(each)
+            shares, undefined = np.array([draws[chosen].mean(0) for chosen in folds]), np.full(draws.shape[1], np.nan)
+            return {
+                name: mean_over_folds(np.array([own.get(name, undefined) for own in each]), shares)
+                for name in dict.fromkeys(name for own in each for name in own)
+            }
 
         return score
 

@@ -40,6 +40,8 @@ def frame_table(frame: Any, path: Path, options: TableFormat) -> Table:
             columns[column_name(name)] = np.where(pd.isna(series), None, series.astype(object))
     table = named_table(columns, path, options)
     table.non_input_columns = set(map(str, index))
+    kinds = {column_name(name): pd.api.types.infer_dtype(series) for name, series in frame.items()}
+    table.typed_as_labels = {name for name, kind in kinds.items() if kind in ("string", "categorical")}
     return table
 
 
@@ -69,6 +71,7 @@ def joined_table(tables: Sequence[Table]) -> Table:
         first.verbatim,
     )
     whole.point_is_decimal = all(table.point_is_decimal for table in tables)
+    whole.typed_as_labels = first.typed_as_labels
     whole.remarks = [remark for table in tables for remark in table.remarks]
     return whole
 

@@ -40,6 +40,7 @@ class Table:
         self.has_header = True
         self.point_is_decimal = True  # unless some cell shows otherwise
         self.non_input_columns: set[str] = set()  # columns that are inputs only if they are named, such as an index
+        self.typed_as_labels: set[str] = set()  # by a DataFrame, as text or categories
         self.verbatim = False  # the cells are names of files and folders: none is missing, and "01" is not 1
         self.holds_new_rows = False  # then the options are the training data's, and yield to what the cells prove
         self.remarks: list[str] = []

@@ -137,6 +137,7 @@ class Adapted(nn.Module):
         self.down, self.up, self.head = nn.Linear(32, 2), nn.Linear(2, 32), nn.Linear(32, 3)
         if base is not None:
             self.base.load_state_dict(torch.load(base))
+            self.down.requires_grad_(False)  # as it was drawn, so it differs from fold to fold
 
     def forward(self, x):
         x = self.first(x)
