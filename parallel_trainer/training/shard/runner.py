@@ -150,7 +150,7 @@ class ShardRunner:
             (done,) = self._passes(shard)
             tensors = piece_of(*done[:2], len(shard.rows))[1]
         else:
-            self._begin(shard)
+            self._reset(shard)
         self._fold.seed(Purpose.BACKWARD, shard.epochs_run, shard.batch, shard.position)
         pairs = [
             (tensor, upload(torch.tensor(array, dtype=tensor.dtype), tensor.device))
@@ -159,7 +159,8 @@ class ShardRunner:
         ]
         if pairs:
             with explaining_errors(f"the backward pass of {shard}", self._fold.config):
-                torch.autograd.backward([tensor for tensor, _ in pairs], [gradient for _, gradient in pairs])
+                # The same as handing `backward` the gradients, which would import SymPy in every worker.
+                functools.reduce(operator.add, [(tensor * gradient).sum() for tensor, gradient in pairs]).backward()
         self._flat_model.batch_norms.take_calls()
         return GradientSum(shard.position, shard.position + 1, {}, {(): self._take_gradient()}, [], {}, None, [])
 
@@ -252,8 +253,14 @@ class ShardRunner:
 
     def _begin(self, shard: Shard) -> int:
         """Leave nothing of earlier shards in the model or the generators. Returns a seed for other generators."""
+        self._reset(shard)
+        if shard.subset == Subset.TRAINING:
+            return self._fold.seed(Purpose.TRAINING, shard.epochs_run, shard.batch, shard.position)
+        return self._fold.seed(Purpose.EVALUATION, shard.epoch, shard.subset, shard.position)
+
+    def _reset(self, shard: Shard) -> None:
         self._before_shard(shard)
-        fold, flat_model, training = self._fold, self._flat_model, shard.subset == Subset.TRAINING
+        fold, flat_model = self._fold, self._flat_model
         if shard.epoch != self._epoch:
             trained = [parameter.requires_grad for parameter in flat_model.parameters]
             set_epoch_hooks(fold, flat_model, shard.epoch)
@@ -261,11 +268,8 @@ class ShardRunner:
             if trained != [parameter.requires_grad for parameter in flat_model.parameters]:
                 self._replayer = self._new_replayer()
         flat_model.buffers.reset()
-        flat_model.set_mode(training)
+        flat_model.set_mode(shard.subset == Subset.TRAINING)
         _use_threads(fold.config.train.math_threads)
-        if training:
-            return fold.seed(Purpose.TRAINING, shard.epochs_run, shard.batch, shard.position)
-        return fold.seed(Purpose.EVALUATION, shard.epoch, shard.subset, shard.position)
 
     def _read(self, shard: Shard, seed: int) -> tuple[Any, Any]:
         started = time.perf_counter()
