@@ -6,6 +6,7 @@ DATA holds, under the names below, arrays and frames made from the sets that doc
 """
 
 import csv
+import runpy
 import shutil
 import sys
 import tempfile
@@ -15,6 +16,14 @@ from typing import Any
 
 import h5py
 import numpy as np
+import pandas as pd
+import torch
+from PIL import Image
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import KFold, LeaveOneGroupOut, cross_val_predict
+from sklearn.multiclass import OneVsRestClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 import parallel_trainer as pt
 from benchmarks.measuring import ROOT, print_table
@@ -115,6 +124,27 @@ def video(data: Path, scratch: Path) -> Rows:
         figure, result = score(EXAMPLES / "video/video.yaml", settings | own, "interpolated_map", scratch)
         by_clip = ", ".join(f"{fold.metrics['interpolated_map']:.2f}" for fold in result.folds)
         yield [f"{name}, CamVid", f"{figure} ({by_clip})", chances(result)]
+    yield from video_without_the_trainer(data / "video/camvid")
+
+
+def video_without_the_trainer(source: Path) -> Rows:
+    """Logistic regression on the frozen backbone's features. With frames mixed, it has seen part of every clip."""
+    frames = pd.read_csv(source / "labels.csv")
+    labels, clips = frames[["car", "pedestrian", "bicyclist"]].to_numpy(), frames["clip"].to_numpy()
+    x = torch.tensor(np.stack([Image.open(source / path) for path in frames.path])).permute(0, 3, 1, 2).float()
+    x = (x - x.mean((0, 2, 3), keepdim=True)) / x.std((0, 2, 3), keepdim=True)
+    backbone = torch.nn.Sequential(*runpy.run_path(str(EXAMPLES / "video/video.py"))["resnet18"](zoom=2)).eval()
+    with torch.no_grad():
+        features = torch.cat(list(map(backbone, x.split(16)))).numpy()
+    model = make_pipeline(StandardScaler(), OneVsRestClassifier(LogisticRegression(C=0.01, max_iter=300)))
+    splits = {
+        "by clip": LeaveOneGroupOut().split(clips, groups=clips),
+        "frames mixed": KFold(5, shuffle=True, random_state=0),
+    }
+    for name, split in splits.items():
+        scores = cross_val_predict(model, features, labels, cv=split, method="predict_proba")
+        each = [interpolated_map(ScoredRows("multilabel", scores[clips == c], labels[clips == c])) for c in set(clips)]
+        yield [f"frozen features, CamVid, {name}", f"{np.mean(each):.3f} ± {np.std(each, ddof=1):.3f}", ""]
 
 
 def gan(data: Path, scratch: Path) -> Rows:

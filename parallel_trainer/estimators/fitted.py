@@ -39,8 +39,9 @@ from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.model.flat_model import private_memory
 from parallel_trainer.training.model.saved_state import dense_state
 from parallel_trainer.training.protocol import Clock
+from parallel_trainer.training.resolving import resolve
 from parallel_trainer.training.state import FoldState
-from parallel_trainer.training.trial import load_trial, resolve
+from parallel_trainer.training.trial import load_trial
 
 DATA = "<data>"
 

@@ -21,7 +21,8 @@ from parallel_trainer.experiment.prepare import Experiment
 from parallel_trainer.parts.object_digest import object_digest
 from parallel_trainer.storage.code_copies import copy_name, digest_entry
 from parallel_trainer.storage.record import DIGEST, FRAMES, TEST_FRAMES
-from parallel_trainer.training.trial import Trial, default_arguments
+from parallel_trainer.training.resolving import default_arguments
+from parallel_trainer.training.trial import Trial
 
 # Where things lie and what they are called, and settings that cannot move a bit.
 LEFT_OUT: dict[str, Any] = {

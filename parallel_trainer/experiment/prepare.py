@@ -26,7 +26,8 @@ from parallel_trainer.rehearsal.rehearse import needs_rehearsal, rehearse
 from parallel_trainer.storage import tensorboard
 from parallel_trainer.text import counted, listing
 from parallel_trainer.training.fold import Fold
-from parallel_trainer.training.trial import Trial, load_trial, resolve
+from parallel_trainer.training.resolving import resolve
+from parallel_trainer.training.trial import Trial, load_trial
 
 
 @dataclass

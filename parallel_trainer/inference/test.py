@@ -22,7 +22,8 @@ from parallel_trainer.text import listing
 from parallel_trainer.training.evaluation.evaluate import score, test_rows
 from parallel_trainer.training.evaluation.metrics import outputs_warning
 from parallel_trainer.training.protocol import Subset
-from parallel_trainer.training.trial import Trial, check_figures, load_trial
+from parallel_trainer.training.resolving import check_figures
+from parallel_trainer.training.trial import Trial, load_trial
 
 Epoch = int | Literal["best"] | None
 

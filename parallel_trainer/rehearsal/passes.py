@@ -14,6 +14,7 @@ from parallel_trainer.config.built_in import LOGGED
 from parallel_trainer.engine.devices import flatten
 from parallel_trainer.objectives.terms import Totals, is_finite, totals_of
 from parallel_trainer.seeds import Purpose
+from parallel_trainer.training.epoch_hooks import set_epoch_hooks
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.model.flat_model import private_memory
 from parallel_trainer.training.model.layer_rules import by_parameter, phase_parameters
@@ -23,7 +24,7 @@ from parallel_trainer.training.protocol import Clock, Round, Shard, Subset
 from parallel_trainer.training.reduction.gradient_sum import GradientSum, Vectors, mean_gradient
 from parallel_trainer.training.shard.bptt import reader_for, unroll
 from parallel_trainer.training.shard.forward import Given, Pass, score, shard_pass
-from parallel_trainer.training.shard.runner import ShardRunner, set_epoch_hooks
+from parallel_trainer.training.shard.runner import ShardRunner
 from parallel_trainer.training.whole_batch.loss import batch_gradients
 
 _LOSS_TOLERANCE = 1e-4

@@ -6,12 +6,12 @@ from parallel_trainer.config.schema import Config
 from parallel_trainer.errors import TrainingError
 from parallel_trainer.interface.results import HistoryLine
 from parallel_trainer.objectives.terms import loss_figures
+from parallel_trainer.training.epoch_hooks import set_epoch_hooks
 from parallel_trainer.training.evaluation.evaluate import Evaluation, evaluate
 from parallel_trainer.training.evaluation.metrics import mean_figures
 from parallel_trainer.training.fingerprint import fingerprint
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.protocol import Engine, Subset
-from parallel_trainer.training.shard.runner import set_epoch_hooks
 from parallel_trainer.training.state import FoldState
 
 

@@ -23,7 +23,8 @@ from parallel_trainer.storage.run_length import stored_results
 from parallel_trainer.storage.summary import nested_choices, summarise_folder
 from parallel_trainer.text import suggest
 from parallel_trainer.training.evaluation.metrics import takes_scored_rows
-from parallel_trainer.training.trial import Scoring, check_figures
+from parallel_trainer.training.resolving import check_figures
+from parallel_trainer.training.trial import Scoring
 
 MANY_CLASSES = 20
 

@@ -14,10 +14,11 @@ import torch
 from parallel_trainer import private_api
 from parallel_trainer.objectives.terms import Term
 from parallel_trainer.seeds import Purpose, seed_torch
+from parallel_trainer.training.epoch_hooks import set_epoch_hooks
 from parallel_trainer.training.fold import Fold
 from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.model.freezing import thawed_error
-from parallel_trainer.training.model.layer_rules import by_parameter, phase_parameters
+from parallel_trainer.training.model.layer_rules import phase_parameters
 from parallel_trainer.training.protocol import Clock, Scored, Shard, ShardExtras, Subset
 from parallel_trainer.training.reduction.gradient_sum import Gradient, GradientSum, Vectors, add_sums
 from parallel_trainer.training.reduction.tree import add_siblings
@@ -29,7 +30,7 @@ from parallel_trainer.training.shard.forward import Given, Pass, precision, shar
 from parallel_trainer.training.shard.hints import explaining_errors
 from parallel_trainer.training.stacks.eligibility import has_manual_backward
 from parallel_trainer.training.stacks.mlp.single import SingleShard
-from parallel_trainer.training.whole_batch.graphs import KeptGraphs
+from parallel_trainer.training.whole_batch.graphs import KeptGraphs, pull_back
 from parallel_trainer.training.whole_batch.pieces import piece_of
 from parallel_trainer.transfers import synchronize, upload
 
@@ -152,15 +153,8 @@ class ShardRunner:
         else:
             self._reset(shard)
         self._fold.seed(Purpose.BACKWARD, shard.epochs_run, shard.batch, shard.position)
-        pairs = [
-            (tensor, upload(torch.tensor(array, dtype=tensor.dtype), tensor.device))
-            for tensor, array in zip(tensors, shard.joined.gradients, strict=True)
-            if array is not None and tensor.requires_grad
-        ]
-        if pairs:
-            with explaining_errors(f"the backward pass of {shard}", self._fold.config):
-                # The same as handing `backward` the gradients, which would import SymPy in every worker.
-                functools.reduce(operator.add, [(tensor * gradient).sum() for tensor, gradient in pairs]).backward()
+        with explaining_errors(f"the backward pass of {shard}", self._fold.config):
+            pull_back(tensors, shard.joined.gradients)
         self._flat_model.batch_norms.take_calls()
         return GradientSum(shard.position, shard.position + 1, {}, {(): self._take_gradient()}, [], {}, None, [])
 
@@ -291,20 +285,6 @@ class ShardRunner:
         if found:
             private_api.foreach_copy(views, found)
         return Gradient(vector, mask)
-
-
-def set_epoch_hooks(fold: Fold, flat_model: FlatModel, epoch: int) -> None:
-    """Unfreeze the layers that are due, and call the model's `set_epoch`. Its changes to buffers are not published."""
-    for parameter, first_epoch in by_parameter(fold.config, flat_model.module, "train_from_epoch").items():
-        parameter.requires_grad_(epoch >= first_epoch)
-    if callable(set_epoch := getattr(flat_model.module, "set_epoch", None)):
-        flat_model.buffers.reset()
-        versions = flat_model.versions()
-        fold.seed(Purpose.EPOCH, epoch)
-        with torch.no_grad():
-            set_epoch(epoch)
-        flat_model.refuse_writes(versions, "set_epoch")
-        flat_model.forget_mode()
 
 
 def _use_threads(count: int) -> None:

@@ -1,12 +1,16 @@
 """The graphs that a worker keeps from a shard's first pass for its second. Keeping one saves time, and moves no bit."""
 
-from collections.abc import Iterator
+import functools
+import operator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from parallel_trainer.training.protocol import Shard
+from parallel_trainer.transfers import upload
 
 _MOST_BYTES = 2**28  # beside the graph of the shard that is being computed
 
@@ -47,3 +51,14 @@ class KeptGraphs:
     def take(self, shard: Shard) -> list[Tensor] | None:
         assert shard.joined is not None
         return self._outputs.pop((shard.batch, shard.position), None) if shard.joined.ticket == self._ticket else None
+
+
+def pull_back(outputs: list[Tensor], gradients: Sequence[np.ndarray | None]) -> None:
+    """The same as handing `backward` the gradients, which would import SymPy in every worker."""
+    products = [
+        (output * upload(torch.tensor(gradient, dtype=output.dtype), output.device)).sum()
+        for output, gradient in zip(outputs, gradients, strict=True)
+        if gradient is not None and output.requires_grad
+    ]
+    if products:
+        functools.reduce(operator.add, products).backward()
