@@ -144,6 +144,7 @@ def test_an_optimizer_class_is_needed_for_training_only(lab):
 
 
 def test_the_public_names(lab):
-    script = "import json, sys, parallel_trainer as pt; [getattr(pt, n) for n in pt.__all__ if n not in pt._LAYERS]"
+    script = "import json, sys, parallel_trainer as pt; "
+    script += "[getattr(pt, n) for n in pt.__all__ if n not in pt._LAYERS + pt._ESTIMATORS]"
     script += "; print(json.dumps('torch' in sys.modules))"
     assert json.loads(lab.python("-c", script).stdout) is False

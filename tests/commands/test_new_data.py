@@ -31,7 +31,7 @@ def first_ten():
 
 
 def predicted(run, data):
-    return predict_rows(ModelRequest(run), new_rows(data), None, print)
+    return predict_rows(ModelRequest(run), new_rows(data), None, None, print)
 
 
 def test_a_dataset_run_takes_a_path_a_callable_or_an_object(lab):

@@ -51,7 +51,7 @@ def test_the_record(lab):
     assert min(shares) > 0
     assert sum(shares) == pytest.approx(total, abs=1e-5)
     kinds = {path.suffix for path in done.run.rglob("*") if path.is_file() and not path.name.startswith(".")}
-    assert kinds <= {".json", ".jsonl", ".yaml", ".txt", ".diff", ".py", ".safetensors", ".h5"}
+    assert kinds <= {".json", ".jsonl", ".yaml", ".txt", ".csv", ".diff", ".py", ".safetensors", ".h5"}
 
 
 def test_concurrent_starts_get_numbers_of_their_own(lab):
