@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install bytecode train test pytest lint format benchmark chaos cluster-check examples gpu-check portable-check release-check
+.PHONY: install bytecode train test pytest lint format benchmark chaos cluster-check examples gpu-check matrix-check portable-check release-check
 
 install: $(INSTALLED)
 
@@ -42,6 +42,9 @@ benchmark: install
 
 release-check: bytecode
 	$(BIN)/python -m tools.release_check
+
+matrix-check: bytecode
+	WHOLE_MATRIX=1 $(BIN)/pytest --quiet --numprocesses 3 tests/promise
 
 chaos: install
 	$(BIN)/python -m tools.chaos

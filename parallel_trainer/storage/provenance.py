@@ -1,5 +1,6 @@
 """What a run records of its surroundings: the platform, the installed packages and the state of git."""
 
+import functools
 import os
 import platform
 import re
@@ -27,14 +28,21 @@ _VARIABLES_THAT_MOVE_BITS = (
 
 def current_platform() -> dict[str, str]:
     """Return all that the promise counts as the platform."""
-    found = {"torch": str(torch.__version__)}
-    for package in _PACKAGES_THAT_MOVE_BITS:
-        with suppress(metadata.PackageNotFoundError):
-            found[package] = metadata.version(package)
+    found = {"torch": str(torch.__version__), **_versions()}
     found |= {"machine": platform.machine(), "cpu": _cpu(), "kernels": torch.backends.cpu.get_cpu_capability()}
     if is_portable():
         return found | {"cpu": "any with AVX2 (portable mode)"}
     return found | {name: os.environ[name] for name in _VARIABLES_THAT_MOVE_BITS if name in os.environ}
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    """A process keeps the packages that it has loaded, so their metadata is parsed once."""
+    found = {}
+    for package in _PACKAGES_THAT_MOVE_BITS:
+        with suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found
 
 
 def surroundings() -> Surroundings:
