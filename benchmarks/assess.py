@@ -91,7 +91,7 @@ def beside_skorch(repeats: int) -> list[list[str]]:
     theirs |= {"train_split": None, "callbacks": "disable", "optimizer__fused": True, "iterator_train__shuffle": True}
     for epochs in (5, 30):
         contenders = {
-            "skorch": skorch.NeuralNetClassifier(network, max_epochs=epochs, **theirs),
+            "skorch": skorch.NeuralNetClassifier(network, max_epochs=epochs, verbose=0, **theirs),
             "the `mlp`": TrainerClassifier(epochs=epochs),
             "your own model": TrainerClassifier(network, epochs=epochs),
         }
