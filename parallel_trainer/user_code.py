@@ -7,6 +7,9 @@ wherever they stand, `importlib.import_module` and `spec_from_file_location` ali
 
 import sys
 import sysconfig
+import tempfile
+import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.machinery import SourceFileLoader
@@ -15,7 +18,8 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-_NOT_THE_USERS = (Path(__file__).resolve().parent, Path(sysconfig.get_path("stdlib")).resolve())
+_PACKAGE = Path(__file__).resolve().parent
+_NOT_THE_USERS = (_PACKAGE, Path(sysconfig.get_path("stdlib")).resolve())
 _INSTALLED = ("site-packages", "dist-packages")
 _GENERATED = ("torchinductor_", ".triton", "_remote_module")  # folders and files that torch writes as it runs
 _BYTECODE_MARGIN_SECONDS = 2  # cached bytecode misses an edit of equal length made within the same second
@@ -31,9 +35,14 @@ on_import: Callable[[Path], None] | None = None
 """Told of each file before it is compiled. It may put other bytes into `contents`."""
 
 _is_paused = False
+_tracked_since = 0.0
+_generated: set[Path] = set()
 
 
 def track() -> None:
+    global _tracked_since
+    if SourceFileLoader.get_code is not _get_code:
+        _tracked_since = time.time()
     SourceFileLoader.get_code = _get_code  # type: ignore[method-assign, assignment]
 
 
@@ -77,16 +86,35 @@ def user_file(module: object) -> Path | None:
 
 
 def _user_path(name: Any) -> Path | None:
-    if not isinstance(name, str) or not name.endswith(".py") or any(f"/{word}/" in name for word in _INSTALLED):
+    if not isinstance(name, str) or not name.endswith(".py") or _is_installed(name):
         return None
     path = Path(name).resolve()
     if any(map(path.is_relative_to, _NOT_THE_USERS)) or any(part.startswith(_GENERATED) for part in path.parts):
         return None
-    return path if path.is_file() else None
+    return path if path.is_file() and path not in _generated else None
+
+
+def _is_installed(file: str) -> bool:
+    return any(f"/{word}/" in file for word in _INSTALLED)
+
+
+def _is_generated(path: Path) -> bool:
+    """Tell whether the file that is being loaded is a temporary one, which an installed package has just written.
+
+    torch_geometric makes such a module for each class of layer, under another name in every process.
+    """
+    if not path.is_relative_to(Path(tempfile.gettempdir()).resolve()) or path.stat().st_mtime < _tracked_since:
+        return False
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+    caller = next(file for file in files if file != __file__ and not file.startswith("<frozen "))
+    return _is_installed(caller) and not Path(caller).resolve().is_relative_to(_PACKAGE)
 
 
 def _get_code(self: SourceFileLoader, fullname: str) -> CodeType | None:
     if (path := _user_path(self.path)) is None:
+        return _plain_get_code(self, fullname)
+    if _is_generated(path):
+        _generated.add(path)
         return _plain_get_code(self, fullname)
     if not _is_paused:
         imported.setdefault(path, fullname)

@@ -22,6 +22,28 @@ class Net(nn.Linear):
         import helper
         return super().forward(x) * helper.SCALE
 """
+LIBRARY = """
+import importlib.util, sys, tempfile
+
+def load(path):
+    spec = importlib.util.spec_from_file_location("loaded", path)
+    spec.loader.exec_module(module := sys.modules.setdefault(path, importlib.util.module_from_spec(spec)))
+    return module
+
+def generate():
+    with tempfile.NamedTemporaryFile("w", suffix=".py", dir=".", delete=False) as file:
+        file.write("OUTPUTS = 3")
+    return load(file.name)
+"""
+GENERATING = """
+import sys
+from torch import nn
+sys.path.append({packages!r})
+import library
+
+INPUTS = library.generate().OUTPUTS + library.load({helper!r}).MORE
+def net(): return nn.Linear(INPUTS, library.generate().OUTPUTS)
+"""
 NOTEBOOK = """
 import numpy as np, parallel_trainer as pt
 from torch import nn
@@ -54,6 +76,17 @@ def test_a_helper_that_is_imported_in_a_function_counts(lab, first_epoch):
     (lab.path / "helper.py").unlink()
     lab.command("replay", first.run)
     assert "agrees with predict" in lab.command("export", first.run, "--output", "exported").stderr
+
+
+def test_a_module_that_a_package_generates_is_not_the_users_but_one_that_it_loads_is(lab):
+    (packages := lab.path / "site-packages").mkdir()
+    lab.write("site-packages/library.py", LIBRARY)
+    lab.write("helper.py", "MORE = 3\n")
+    lab.write("net.py", GENERATING.format(packages=str(packages), helper=str(lab.path / "helper.py")))
+    lab.config({"model": "net.py:net"})
+    copies = list((lab.train(out=None, threads=2).run / "code").iterdir())
+    assert len(copies) == 2 and "MORE = 3\n" in [path.read_text() for path in copies]
+    assert "already finished" in lab.train(out=None).stderr
 
 
 def test_a_file_that_is_saved_just_after_its_import_is_recorded_as_it_ran(lab):
