@@ -1,5 +1,6 @@
 """Reads another tool's out-of-fold predictions from a table, beside those of a run."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +16,11 @@ from parallel_trainer.text import listing
 
 _KEY = "compare"
 _OF_DECISIONS = {"accuracy", "balanced_accuracy", "f1", "mcc", "sensitivity", "specificity", "precision"}
+_AT_CHANCE = {"roc_auc": 0.5, "concordance": 0.5, "r2": 0.0}
 
 
 def other_predictions(path: Path, subject: Subject, metric: str) -> tuple[list[Predicted], list[str]]:
-    """Return them, and what had to be assumed."""
+    """Return them, and what had to be assumed or looks wrong."""
     with open_arrays(path, _KEY) as file:
         if (table := file.table) is None:
             raise InputError(f"{path} is neither a run folder nor a table of predictions.")
@@ -41,7 +43,25 @@ def other_predictions(path: Path, subject: Subject, metric: str) -> tuple[list[P
         lines = lines[np.argsort(rows[lines])]
         _check_targets(table, lines, ours, subject)
         pieces.append(ours.with_outputs(outputs[lines], subject.scoring, returns))
-    return passes_of(pieces), cautions
+    passes = passes_of(pieces)
+    if returns and not _is_of_decisions(subject, metric) and np.isin(outputs, (0, 1)).all():
+        cautions.append(f"{path} has only 0s and 1s, which puts it at a disadvantage in {metric}. Give probabilities.")
+    return passes, [*cautions, *_near_chance(passes, path, subject)]
+
+
+def _near_chance(passes: list[Predicted], path: Path, subject: Subject) -> Iterator[str]:
+    """Predictions for the other class, or for other rows, would lose to the run without any other sign."""
+    noise = max(0.05, 1.2 / len(subject.rows) ** 0.5)  # two standard errors of the area under a random ranking
+    for figure, chance in _AT_CHANCE.items():
+        scoring = subject.scoring_of([figure], subject.scoring_of_others)
+        if scoring.metrics and (value := subject.value(passes, figure, scoring)) < chance + noise:
+            is_reversed = chance and value < chance - noise
+            cure = "are not reversed, as those of another class would be" if is_reversed else "are in the rows' order"
+            yield f"{path} has {figure} {value:.2f}, where chance has {chance:g}. Check that its predictions {cure}."
+
+
+def _is_of_decisions(subject: Subject, metric: str) -> bool:
+    return all(own.name in _OF_DECISIONS for own, _ in subject.scoring_of([metric]).metrics)
 
 
 def _check_targets(table: Table, lines: np.ndarray, ours: Predicted, subject: Subject) -> None:
@@ -107,7 +127,7 @@ def _outputs(table: Table, path: Path, subject: Subject, metric: str, cautions: 
         cautions += [f"The column `probability` is taken to be that of {names[scored.positive]}."] * (name == stem)
         chances = _checked(_numbers(table, name), stem, path)
         return np.stack([1 - chances, chances][:: 1 if scored.positive else -1], axis=1)
-    is_decided = all(own.name in _OF_DECISIONS for own, _ in subject.scoring_of([metric]).metrics)
+    is_decided = _is_of_decisions(subject, metric)
     if scored and scored.task == "classification" and is_decided and (column := table.find("prediction")):
         classes = np.array(subject.scoring.targets.classes)
         labels = column.values(_KEY, as_labels=classes.dtype.kind == "U")

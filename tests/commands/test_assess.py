@@ -77,6 +77,13 @@ def test_whatever_flatters_or_lies_beside_the_figures_is_said_with_them(lab, tab
     assert "baselines are tested by roc_auc" in said
 
 
+def test_a_subgroup_that_is_ranked_across_folds_is_named(lab, table):
+    table.assign(site=table.site.mask(table.index < 9, "rare")).to_csv(lab.path / "visits.csv", index=False)
+    found = lab.command("assess", lab.sweep().run, "--json", "--by", "site", *QUICK).json
+    assert [text.partition(",")[0] for text in found["warnings"]] == ['Where site is "rare"']
+    assert found["subgroups"]["site"]["rare"]["roc_auc"]["high"] <= 1
+
+
 def test_the_groups_of_a_released_folder_come_from_its_data(lab, table):
     run = lab.sweep().run
     expected = lab.command("assess", run, "--json", *QUICK).json
@@ -132,6 +139,14 @@ def test_another_tool_takes_the_folds_and_is_compared_on_them(lab, table):
         ({"probability_no": 0.5}, "add up to"),
     ]:
         assert message in compared(other.assign(**changed), status=2)["error"]
+    for given, doubts in [
+        (chances, []),
+        (1 - chances, ["not reversed, as those of another class would be."]),
+        (np.random.default_rng(0).permutation(chances), ["in the rows' order."]),
+        (chances.round(), ["Give probabilities."]),
+    ]:
+        said = [text for text in compared(other.assign(probability_yes=given))["cautions"] if "other.csv" in text]
+        assert len(said) == len(doubts) and all(map(str.endswith, said, doubts))
     assert lab.command("compare", run / "trial-1/out-of-fold.csv", run, "--json").json["difference"] == 0
 
 

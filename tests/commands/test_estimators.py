@@ -105,6 +105,7 @@ def test_settings_add_to_the_parameters_and_never_replace_one():
             TrainerClassifier(settings=settings).fit(X, Y)
 
 
+@pytest.mark.filterwarnings("ignore:.*count as two categories")
 @pytest.mark.parametrize("labels", [("01", "1"), ("1.10", "1.1"), ("None", "NA"), (1, None)])
 def test_a_frames_categories_stay_apart_whatever_they_look_like(labels):
     y = np.arange(32) % 2

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterator
 
-from parallel_trainer.analysis.assessment.ranking import RANKED, ranks_within_folds
+from parallel_trainer.analysis.assessment.ranking import RANKED, has_pooled_ranking
 from parallel_trainer.analysis.assessment.subject import Subject
 from parallel_trainer.interface.assessment import Assessment
 from parallel_trainer.parts.loader import takes
@@ -18,7 +18,7 @@ def notes_on(subject: Subject, found: Assessment) -> Iterator[str]:
     taken = "within each fold" if subject.scoring.targets.has_events else "on all held-out rows at once"
     taken += ", and averaged over seeds and repeats" * (len(subject.passes) > 1)
     yield from _test_scores(subject)
-    if (ranked := _ranked(subject)) and not _has_pooled_ranking(subject):
+    if (ranked := _ranked(subject)) and not has_pooled_ranking(subject.passes):
         taken += f". The exception is {' and '.join(ranked)}: each fold's model has a scale of its own, so the folds' "
         taken += "areas are averaged, and can differ from those under the drawn curves"
     yield (
@@ -59,7 +59,7 @@ def doubts_about(subject: Subject, found: Assessment) -> list[str]:
         ),
         f"Some folds lack a class, so its {' and '.join(_ranked(subject))} rank the rows of all folds together. That "
         "is biased, mostly downwards: even a constant baseline can get less than chance.": (
-            bool(_ranked(subject)) and _has_pooled_ranking(subject)
+            bool(_ranked(subject)) and has_pooled_ranking(subject.passes)
         ),
         f"data.weights does not reach {listing(unweighted)}. Give such a metric a parameter `weights`.": bool(
             unweighted and subject.config.data.weights
@@ -70,11 +70,6 @@ def doubts_about(subject: Subject, found: Assessment) -> list[str]:
 
 def _ranked(subject: Subject) -> list[str]:
     return [metric.title for metric, _ in subject.scoring.metrics if metric.name in RANKED]
-
-
-def _has_pooled_ranking(subject: Subject) -> bool:
-    columns = range(subject.whole.scored.estimates.shape[1] if subject.whole.scored else 0)
-    return not all(ranks_within_folds(own, column) for own in subject.passes for column in columns)
 
 
 def _test_scores(subject: Subject) -> Iterator[str]:

@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from parallel_trainer.analysis.assessment.classes import Lines, class_names
+from parallel_trainer.analysis.assessment.ranking import RANKED, has_pooled_ranking
 from parallel_trainer.analysis.assessment.subject import Subject
 from parallel_trainer.data.loading import open_data
 from parallel_trainer.data.row_metadata import check_rows
 from parallel_trainer.errors import InputError
 from parallel_trainer.interface.assessment import Estimate, Estimates
 from parallel_trainer.objectives.scored_rows import ScoredRows
+from parallel_trainer.text import listing
 
 _MOST_SUBGROUPS, _FEW_NUMBERS = 50, 12
 _MOST_MISTAKES, _MOST_POINTS = 10, 2000
@@ -27,10 +29,19 @@ def subgroups(subject: Subject, column: str) -> dict[str, Estimates]:
         )
     titles = [subject.metric, *(metric.title for metric in subject.config.metrics or [])]
     scoring, found = subject.scoring_of(titles), {}
+    ranked, pooled = [metric.title for metric, _ in scoring.metrics if metric.name in RANKED], []
     for label in order:
         if passes := [own.only(chosen) for own in subject.passes if (chosen := labels[own.rows] == label).any()]:
             figures = subject.resampler.estimates(passes, lambda own: subject.scorer(own, None, scoring))
             found[label] = {"rows": Estimate(int((labels[subject.rows] == label).sum())), **figures}
+            is_ranked = any(own.value is not None for name, own in figures.items() if name in ranked)
+            if is_ranked and has_pooled_ranking(passes):
+                pooled.append(f'"{label}"')
+    if pooled:
+        subject.warnings.append(
+            f"Where {column} is {listing(pooled)}, some folds lack a class, so the rows of all folds are ranked "
+            f"together for {' and '.join(ranked)}. That is biased, mostly downwards."
+        )
     return found
 
 

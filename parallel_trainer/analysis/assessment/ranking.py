@@ -1,5 +1,6 @@
 """Figures that rank the rows, the areas under curves, for many weightings of the cases at once."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,11 @@ def ranks_within_folds(predicted: Predicted, column: int) -> bool:
     """
     folds = predicted.folds[predicted.case_rows]
     return all(len(np.unique(folds[side])) == len(np.unique(folds)) for side in _sides(predicted, column))
+
+
+def has_pooled_ranking(passes: Sequence[Predicted]) -> bool:
+    columns = range(passes[0].scored.estimates.shape[1] if passes[0].scored else 0)
+    return not all(ranks_within_folds(own, column) for own in passes for column in columns)
 
 
 def mean_over_folds(values: np.ndarray, shares: np.ndarray) -> np.ndarray:
@@ -62,5 +68,6 @@ class Ranking:
             found, raised = hits.cumsum(0), alarms.cumsum(0)
             area = share(np.einsum("ij,ij->j", alarms, found - hits / 2), found[-1] * raised[-1])
             precision = share(np.einsum("ij,ij->j", hits, found / (found + raised).clip(min=1e-300)), found[-1])
+            area, precision = area.clip(max=1), precision.clip(max=1)  # which rounding can exceed
             figures[:, at] = area, np.where(np.isnan(area), np.nan, precision), found[-1] + raised[-1]
         return figures

@@ -121,7 +121,8 @@ def why_alone(trial: Trial) -> str | None:
     """Return what keeps a trial's folds out of stacks, as far as its config and data tell."""
     config, data = trial.config, trial.source.description
     if keys := [key for key, _, use in _settings(config) if use in (Use.ALONE, Use.NEITHER)]:
-        return f"{keys[0]} is set"
+        key = "phases" if config.phases else keys[0]
+        return "metrics is empty" if key == "metrics" else f"{key} is set"
     if any(rule.train_from_epoch for rule in config.layers):
         return "layers.train_from_epoch is set"
     if config.joins_shards:
