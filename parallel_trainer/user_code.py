@@ -5,6 +5,7 @@ whatever happens to the file afterwards. The hook is on Python's source loader, 
 wherever they stand, `importlib.import_module` and `spec_from_file_location` alike.
 """
 
+import inspect
 import sys
 import sysconfig
 import tempfile
@@ -105,7 +106,7 @@ def _is_generated(path: Path) -> bool:
     """
     if not path.is_relative_to(Path(tempfile.gettempdir()).resolve()) or path.stat().st_mtime < _tracked_since:
         return False
-    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
     caller = next(file for file in files if file != __file__ and not file.startswith("<frozen "))
     return _is_installed(caller) and not Path(caller).resolve().is_relative_to(_PACKAGE)
 

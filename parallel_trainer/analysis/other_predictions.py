@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from parallel_trainer.analysis.assessment.classes import class_names
+from parallel_trainer.analysis.assessment.classes import OF_DECISIONS, class_names
 from parallel_trainer.analysis.assessment.subject import Subject
 from parallel_trainer.data.formats.open import open_arrays
 from parallel_trainer.data.tables.table import Table
@@ -15,7 +15,6 @@ from parallel_trainer.storage.prediction_columns import target_labels
 from parallel_trainer.text import listing
 
 _KEY = "compare"
-_OF_DECISIONS = {"accuracy", "balanced_accuracy", "f1", "mcc", "sensitivity", "specificity", "precision"}
 _AT_CHANCE = {"roc_auc": 0.5, "concordance": 0.5, "r2": 0.0}
 
 
@@ -61,7 +60,7 @@ def _near_chance(passes: list[Predicted], path: Path, subject: Subject) -> Itera
 
 
 def _is_of_decisions(subject: Subject, metric: str) -> bool:
-    return all(own.name in _OF_DECISIONS for own, _ in subject.scoring_of([metric]).metrics)
+    return all(own.name in OF_DECISIONS for own, _ in subject.scoring_of([metric]).metrics)
 
 
 def _check_targets(table: Table, lines: np.ndarray, ours: Predicted, subject: Subject) -> None:

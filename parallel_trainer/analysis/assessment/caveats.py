@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterator
 
-from parallel_trainer.analysis.assessment.ranking import RANKED, has_pooled_ranking
+from parallel_trainer.analysis.assessment.ranking import has_pooled_ranking, ranked_titles
 from parallel_trainer.analysis.assessment.subject import Subject
 from parallel_trainer.interface.assessment import Assessment
 from parallel_trainer.parts.loader import takes
@@ -18,7 +18,7 @@ def notes_on(subject: Subject, found: Assessment) -> Iterator[str]:
     taken = "within each fold" if subject.scoring.targets.has_events else "on all held-out rows at once"
     taken += ", and averaged over seeds and repeats" * (len(subject.passes) > 1)
     yield from _test_scores(subject)
-    if (ranked := _ranked(subject)) and not has_pooled_ranking(subject.passes):
+    if (ranked := ranked_titles(subject.scoring)) and not has_pooled_ranking(subject.passes):
         taken += f". The exception is {' and '.join(ranked)}: each fold's model has a scale of its own, so the folds' "
         taken += "areas are averaged, and can differ from those under the drawn curves"
     yield (
@@ -40,6 +40,7 @@ def doubts_about(subject: Subject, found: Assessment) -> list[str]:
         for metric, function in subject.scoring.metrics
         if not (metric.is_per_row or takes_scored_rows(subject.scoring, metric, function) or takes(function, "weights"))
     ]
+    ranked = ranked_titles(subject.scoring)
     doubts = {
         f"Only {done} of {count} folds are finished.": done < count,
         "The held-out folds chose the epoch, so every figure is optimistic. Set split.inner.": any(
@@ -57,19 +58,15 @@ def doubts_about(subject: Subject, found: Assessment) -> list[str]:
         "The sweep is not finished, so its winner may change.": (
             bool(subject.rivals) and any(fold.status == "unfinished" for fold in subject.summary.folds)
         ),
-        f"Some folds lack a class, so its {' and '.join(_ranked(subject))} rank the rows of all folds together. That "
+        f"Some folds lack a class, so its {' and '.join(ranked)} rank the rows of all folds together. That "
         "is biased, mostly downwards: even a constant baseline can get less than chance.": (
-            bool(_ranked(subject)) and has_pooled_ranking(subject.passes)
+            bool(ranked) and has_pooled_ranking(subject.passes)
         ),
         f"data.weights does not reach {listing(unweighted)}. Give such a metric a parameter `weights`.": bool(
             unweighted and subject.config.data.weights
         ),
     }
     return [text for text, applies in doubts.items() if applies]
-
-
-def _ranked(subject: Subject) -> list[str]:
-    return [metric.title for metric, _ in subject.scoring.metrics if metric.name in RANKED]
 
 
 def _test_scores(subject: Subject) -> Iterator[str]:

@@ -21,7 +21,7 @@ from parallel_trainer.objectives.thresholds import Goal
 Lines = dict[str, dict[str, list[float]]]
 
 _MOST_LINES, _MOST_POINTS, _BINS = 10, 500, 10
-_OF_DECISIONS = ("sensitivity", "specificity", "precision", "f1", "accuracy", "balanced_accuracy", "mcc")
+OF_DECISIONS = ("sensitivity", "specificity", "precision", "f1", "accuracy", "balanced_accuracy", "mcc")
 _SURE = 1e-12  # a probability nearer than this to 0 or 1 is rounding
 
 
@@ -39,7 +39,7 @@ def by_class(subject: Subject, scored: ScoredRows) -> dict[str, Estimates]:
         found = subject.resampler.estimates(subject.passes, class_scorer)
     else:
         counts = counts_of(replace(scored, weights=subject.whole.case_weights))
-        figures = {name: getattr(counts, name)[:, 0].tolist() for name in _OF_DECISIONS[:4]}
+        figures = {name: getattr(counts, name)[:, 0].tolist() for name in OF_DECISIONS[:4]}
         found = {
             f"{name}/{at}": Estimate(None if np.isnan(value) else value)
             for name in figures
@@ -113,8 +113,8 @@ def threshold(subject: Subject, goal: Goal) -> Threshold:
         raise InputError(
             "A threshold is scored on folds that did not choose it, so it needs two or more that share no row."
         )
-    of_decisions = [pair for pair in subject.scoring.metrics if pair[0].name in _OF_DECISIONS]
-    scoring = replace(subject.scoring, metrics=sorted(of_decisions, key=lambda pair: _OF_DECISIONS.index(pair[0].name)))
+    of_decisions = [pair for pair in subject.scoring.metrics if pair[0].name in OF_DECISIONS]
+    scoring = replace(subject.scoring, metrics=sorted(of_decisions, key=lambda pair: OF_DECISIONS.index(pair[0].name)))
     metrics = subject.resampler.estimates(subject.passes, lambda own: scorer_of(own, scoring, _decisions(own, goal)))
     return Threshold(str(goal), value, metrics)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from parallel_trainer.analysis.assessment.classes import Lines, class_names
-from parallel_trainer.analysis.assessment.ranking import RANKED, has_pooled_ranking
+from parallel_trainer.analysis.assessment.ranking import has_pooled_ranking, ranked_titles
 from parallel_trainer.analysis.assessment.subject import Subject
 from parallel_trainer.data.loading import open_data
 from parallel_trainer.data.row_metadata import check_rows
@@ -29,7 +29,7 @@ def subgroups(subject: Subject, column: str) -> dict[str, Estimates]:
         )
     titles = [subject.metric, *(metric.title for metric in subject.config.metrics or [])]
     scoring, found = subject.scoring_of(titles), {}
-    ranked, pooled = [metric.title for metric, _ in scoring.metrics if metric.name in RANKED], []
+    ranked, pooled = ranked_titles(scoring), []
     for label in order:
         if passes := [own.only(chosen) for own in subject.passes if (chosen := labels[own.rows] == label).any()]:
             figures = subject.resampler.estimates(passes, lambda own: subject.scorer(own, None, scoring))

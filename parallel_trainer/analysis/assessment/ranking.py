@@ -9,8 +9,13 @@ from scipy import sparse
 from parallel_trainer.inference.held_out import Predicted
 from parallel_trainer.objectives import metrics
 from parallel_trainer.objectives.counts import share
+from parallel_trainer.training.trial import Scoring
 
 RANKED = ("roc_auc", "average_precision")
+
+
+def ranked_titles(scoring: Scoring) -> list[str]:
+    return [metric.title for metric, _ in scoring.metrics if metric.name in RANKED]
 
 
 def ranks_within_folds(predicted: Predicted, column: int) -> bool:
