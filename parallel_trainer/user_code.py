@@ -42,8 +42,7 @@ _generated: set[Path] = set()
 
 def track() -> None:
     global _tracked_since
-    if SourceFileLoader.get_code is not _get_code:
-        _tracked_since = time.time()
+    _tracked_since = time.time()
     SourceFileLoader.get_code = _get_code  # type: ignore[method-assign, assignment]
 
 

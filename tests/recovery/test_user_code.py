@@ -1,9 +1,11 @@
 """All of the user's code that runs belongs to the experiment, as the very bytes that ran."""
 
 import json
+from importlib.machinery import SourceFileLoader
 
 import pytest
 
+from parallel_trainer import user_code
 from tests.support.lab import blobs
 
 NET = """
@@ -78,7 +80,8 @@ def test_a_helper_that_is_imported_in_a_function_counts(lab, first_epoch):
     assert "agrees with predict" in lab.command("export", first.run, "--output", "exported").stderr
 
 
-def test_a_module_that_a_package_generates_is_not_the_users_but_one_that_it_loads_is(lab):
+def test_a_module_that_a_package_generates_is_not_the_users_but_one_that_it_loads_is(lab, monkeypatch):
+    monkeypatch.setattr(SourceFileLoader, "get_code", user_code._get_code)  # as an earlier experiment may leave it
     (packages := lab.path / "site-packages").mkdir()
     lab.write("site-packages/library.py", LIBRARY)
     lab.write("helper.py", "MORE = 3\n")
