@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.measuring import ROOT
-from parallel_trainer.machine import usable_cpus
-from parallel_trainer.storage.provenance import current_platform
+from parallel_trainer.storage.run.provenance import current_platform
+from parallel_trainer.support.machine import usable_cpus
 
 SUITES = (
     "throughput",

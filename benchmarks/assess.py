@@ -15,7 +15,7 @@ from parallel_trainer.config.schema import Config, Metric
 from parallel_trainer.data.targets import Targets
 from parallel_trainer.inference.held_out import Predicted
 from parallel_trainer.objectives import metrics
-from parallel_trainer.training.trial import Scoring
+from parallel_trainer.training.fold.trial import Scoring
 
 _STUDIES, _ROWS, _GROUP_SIZE, _FOLDS = 1000, 400, 10, 5
 _METRICS = {"classification": ["accuracy", "roc_auc", "f1", "sensitivity", "brier"], "regression": ["rmse", "r2"]}

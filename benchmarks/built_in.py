@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 
 from benchmarks.measuring import CLI, Figures, in_turn, print_table, python
-from parallel_trainer.environment import coordinator_environment
+from parallel_trainer.support.environment import coordinator_environment
 
 COMMAND = ("train", "--fold", "3", "--threads", "8", "--fresh", "--json")
 
@@ -40,11 +40,11 @@ def run(scratch: Path, repeats: int) -> None:
 def watch(epochs: int) -> Figures:
     """Train with a stopwatch on the bookkeeping. A difference of two whole runs would drown in their noise."""
     from parallel_trainer.config.loading import check_config, read_config
-    from parallel_trainer.execution.fold_run import FoldRun
-    from parallel_trainer.execution.run import run_experiment
+    from parallel_trainer.execution.driver import FoldRun
     from parallel_trainer.interface.requests import TrainRequest
+    from parallel_trainer.sweeps.run import run_experiment
     from parallel_trainer.terminal.progress import Display
-    from parallel_trainer.training import loop
+    from parallel_trainer.training.loop import train as loop
 
     command = psutil.Process()
     figures = {"bookkeeping": 0.0, "training": 0.0, "mebibytes": 0.0}

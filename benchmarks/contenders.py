@@ -39,8 +39,8 @@ def run_ours(
 ) -> None:
     """The whole trainer, history and fingerprints included."""
     from parallel_trainer.config.loading import ConfigFile, check_config
-    from parallel_trainer.execution.run import run_experiment
     from parallel_trainer.interface.requests import TrainRequest
+    from parallel_trainer.sweeps.run import run_experiment
 
     config = check_config(ConfigFile("benchmark", Path.cwd(), "", {"data": {"path": "<arrays>"}, **document}), {})
     request = TrainRequest(

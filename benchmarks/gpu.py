@@ -15,7 +15,7 @@ import torch
 from benchmarks.contenders import ours
 from benchmarks.measuring import Figures, in_turn, print_table, python
 from benchmarks.workloads import BATCH, EPOCHS, SGD, WORKLOADS, Workload
-from parallel_trainer.environment import coordinator_environment
+from parallel_trainer.support.environment import coordinator_environment
 
 WAYS = {"Loop": "loop", "Loop, deterministic": "deterministic", "Ours": "ours"}
 

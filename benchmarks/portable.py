@@ -4,7 +4,7 @@ import functools
 from pathlib import Path
 
 from benchmarks.measuring import Figures, in_turn, print_table, python, rates_only
-from parallel_trainer.environment import coordinator_environment, why_not_portable
+from parallel_trainer.support.environment import coordinator_environment, why_not_portable
 
 
 def run(scratch: Path, repeats: int) -> None:

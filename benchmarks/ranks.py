@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.measuring import Figures, in_turn, print_table, python
-from parallel_trainer.environment import coordinator_environment, launched_ranks
+from parallel_trainer.support.environment import coordinator_environment, launched_ranks
 
 MODEL = "MLP 784-512-256-10"  # for the bytes
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measuring import CLI, Figures, in_turn, print_table, python
-from parallel_trainer.environment import coordinator_environment
+from parallel_trainer.support.environment import coordinator_environment
 
 
 def run(scratch: Path, repeats: int) -> None:

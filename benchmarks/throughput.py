@@ -5,7 +5,7 @@ import statistics
 from pathlib import Path
 
 from benchmarks.measuring import Figures, in_turn, print_table, python, rates_only
-from parallel_trainer.environment import coordinator_environment
+from parallel_trainer.support.environment import coordinator_environment
 
 PEERS = {"Loop, 1 thread": ("loop", 1), "Loop, 2 threads": ("loop", 2), "DDP, 2": ("ddp", 2)}
 RELAID = {f"{name}, channels last": (*way, "channels_last") for name, way in list(PEERS.items())[1:]}

@@ -8,8 +8,8 @@ import importlib
 import random
 from typing import TYPE_CHECKING, Any
 
-from parallel_trainer.environment import why_not_here
-from parallel_trainer.errors import InputError, TrainerError, TrainingError
+from parallel_trainer.support.environment import why_not_here
+from parallel_trainer.support.errors import InputError, TrainerError, TrainingError
 from parallel_trainer.version import VERSION as __version__
 
 if TYPE_CHECKING:

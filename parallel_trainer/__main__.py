@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 
-from parallel_trainer.environment import coordinator_environment, why_not_here
+from parallel_trainer.support.environment import coordinator_environment, why_not_here
 
 
 def main() -> None:

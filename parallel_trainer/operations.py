@@ -22,7 +22,7 @@ def train() -> Callable[..., RunResult]:
 
     sklearn_preload.start()
 
-    from parallel_trainer.execution.run import run_experiment
+    from parallel_trainer.sweeps.run import run_experiment
 
     return run_experiment
 

@@ -14,8 +14,8 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, TypeVar
 
-from parallel_trainer.environment import die_with_parent
-from parallel_trainer.machine import usable_cpus
+from parallel_trainer.support.environment import die_with_parent
+from parallel_trainer.support.machine import usable_cpus
 
 Result = TypeVar("Result")
 

@@ -1,6 +1,6 @@
 import os
 
-from parallel_trainer.environment import ALL_WORKERS, PINNED
+from parallel_trainer.support.environment import ALL_WORKERS, PINNED
 
 # Before torch loads: the tests fork, so this process must start neither math threads nor CUDA.
 os.environ.update(PINNED, PYTORCH_NVML_BASED_CUDA_CHECK="1")

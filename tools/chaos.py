@@ -20,8 +20,8 @@ from unittest import mock
 import numpy as np
 
 import tests.conftest  # noqa: F401  # pins the environment before torch loads
-from parallel_trainer.environment import ALL_WORKERS
-from parallel_trainer.execution import run as running_folds
+from parallel_trainer.support.environment import ALL_WORKERS
+from parallel_trainer.sweeps import run as running_folds
 from tests.support.lab import Lab, blobs, check_no_shared_memory_left, part
 
 SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)

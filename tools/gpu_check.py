@@ -17,7 +17,7 @@ import tempfile
 import tomllib
 from pathlib import Path
 
-from parallel_trainer.machine import usable_cpus
+from parallel_trainer.support.machine import usable_cpus
 
 ROOT = Path(__file__).parents[1]
 REPORT = ROOT / "gpu-check.txt"

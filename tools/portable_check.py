@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 
 from parallel_trainer.config.built_in import LINE_SEARCHES, OPTIMIZERS
-from parallel_trainer.environment import coordinator_environment, why_not_portable
+from parallel_trainer.support.environment import coordinator_environment, why_not_portable
 from tests.support.lab import ROOT, Lab, blobs, part
 
 EMULATOR = "qemu-x86_64"

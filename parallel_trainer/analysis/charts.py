@@ -16,7 +16,7 @@ from matplotlib.ticker import MaxNLocator, NullFormatter
 from parallel_trainer.analysis.search_space import Setting
 from parallel_trainer.config.keys import format_value
 from parallel_trainer.interface.results import Candidate, HistoryLine, StepLine
-from parallel_trainer.text import plain_text
+from parallel_trainer.support.text import plain_text
 
 _STYLE: Any = {
     "text.parse_math": False,

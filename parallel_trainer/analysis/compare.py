@@ -9,22 +9,22 @@ import numpy as np
 
 from parallel_trainer.analysis.corrected_test import LEVEL, corrected_t_test, held_out_share
 from parallel_trainer.data.splitting.folds import FoldId, Splits
-from parallel_trainer.errors import InputError
 from parallel_trainer.interface.requests import ModelRequest, TrialChoice
 from parallel_trainer.interface.results import Comparison, FoldResult, Side
-from parallel_trainer.storage.array_files import read_arrays
-from parallel_trainer.storage.best import chosen_trial, pooled_with
-from parallel_trainer.storage.fold_result import folder_of
-from parallel_trainer.storage.folder import RunFolder
-from parallel_trainer.storage.run_length import common_epochs, stored_results
-from parallel_trainer.storage.summary import (
+from parallel_trainer.storage.files.arrays import read_arrays
+from parallel_trainer.storage.results.folds import common_epochs, folder_of, stored_results
+from parallel_trainer.storage.results.summary import (
+    chosen_trial,
     nested_choices,
+    pooled_with,
     seed_groups,
     settings_without_seed,
     std_of,
     summarise_folder,
 )
-from parallel_trainer.text import counted, suggest
+from parallel_trainer.storage.run.folder import RunFolder
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.text import counted, suggest
 
 _FEW_FOLDS = 5
 

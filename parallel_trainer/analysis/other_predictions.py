@@ -9,10 +9,10 @@ from parallel_trainer.analysis.assessment.classes import OF_DECISIONS, class_nam
 from parallel_trainer.analysis.assessment.subject import Subject
 from parallel_trainer.data.formats.open import open_arrays
 from parallel_trainer.data.tables.table import Table
-from parallel_trainer.errors import InputError
 from parallel_trainer.inference.held_out import Predicted, passes_of
-from parallel_trainer.storage.prediction_columns import target_labels
-from parallel_trainer.text import listing
+from parallel_trainer.storage.results.out_of_fold import target_labels
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.text import listing
 
 _KEY = "compare"
 _AT_CHANCE = {"roc_auc": 0.5, "concordance": 0.5, "r2": 0.0}

@@ -15,7 +15,6 @@ from parallel_trainer.analysis.assessment.subject import Subject
 from parallel_trainer.analysis.search_space import edge_warnings, varied_settings
 from parallel_trainer.config.sections import is_object
 from parallel_trainer.data.splitting.folds import FoldId
-from parallel_trainer.errors import InputError
 from parallel_trainer.interface.assessment import Assessment
 from parallel_trainer.interface.assessment_tables import calibration_sentence, data_tables, headline
 from parallel_trainer.interface.events import Emit
@@ -24,14 +23,13 @@ from parallel_trainer.interface.results import FoldResult, RunResult
 from parallel_trainer.interface.tables import Table, fold_table, ranking_table, remarks
 from parallel_trainer.objectives.scored_rows import ScoredRows
 from parallel_trainer.objectives.thresholds import Goal
-from parallel_trainer.storage.atomic import write_text
-from parallel_trainer.storage.best import chosen_trial
-from parallel_trainer.storage.code_copies import code_files
-from parallel_trainer.storage.fold_result import folder_of
-from parallel_trainer.storage.folder import RunFolder
-from parallel_trainer.storage.run_length import common_epochs
-from parallel_trainer.storage.step_log import StepLog
-from parallel_trainer.storage.summary import summarise_folder
+from parallel_trainer.storage.files.atomic import write_text
+from parallel_trainer.storage.fold.folder import StepLog
+from parallel_trainer.storage.results.folds import common_epochs, folder_of
+from parallel_trainer.storage.results.summary import chosen_trial, summarise_folder
+from parallel_trainer.storage.run.code import code_files
+from parallel_trainer.storage.run.folder import RunFolder
+from parallel_trainer.support.errors import InputError
 
 _MOST_CLASSES = 40
 _GROUPS: tuple[Literal["train", "validation"], ...] = ("train", "validation")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from parallel_trainer.config.keys import format_value
 from parallel_trainer.config.trials import Distribution, Sweep
 from parallel_trainer.interface.results import Candidate, RunResult
-from parallel_trainer.storage.folder import RunFolder
+from parallel_trainer.storage.run.folder import RunFolder
 
 _EDGE = 0.1  # of a range
 _LOG_RATIO = 30  # listed values that span more are drawn on a log scale

@@ -7,12 +7,12 @@ from typing import Any, Literal, get_args
 from parallel_trainer import operations
 from parallel_trainer.api.arguments import Gpus, Run, model_request
 from parallel_trainer.api.objects import PathLike, inputs_by_name, new_rows
-from parallel_trainer.errors import InputError
 from parallel_trainer.interface.requests import ExportFormat, FoldLabel, TrialChoice
 from parallel_trainer.interface.results import Predictions, RunResult
 from parallel_trainer.processes.fresh_interpreter import call_in_subprocess
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.text import listing
 from parallel_trainer.terminal.progress import Display
-from parallel_trainer.text import listing
 
 
 def test(

@@ -10,7 +10,7 @@ import numpy as np
 
 from parallel_trainer.config import yaml_text
 from parallel_trainer.config.loading import ConfigFile, read_config
-from parallel_trainer.errors import InputError, loader_refusal
+from parallel_trainer.support.errors import InputError, loader_refusal
 
 PathLike = str | os.PathLike[str]
 

@@ -16,7 +16,6 @@ from parallel_trainer.api.arguments import (
     showing,
 )
 from parallel_trainer.api.objects import PathLike
-from parallel_trainer.errors import TrainingError
 from parallel_trainer.interface.events import Callback, wants_model
 from parallel_trainer.interface.requests import (
     FoldLabel,
@@ -24,6 +23,7 @@ from parallel_trainer.interface.requests import (
 )
 from parallel_trainer.interface.results import RunResult, unexpected
 from parallel_trainer.processes.fresh_interpreter import call_in_process, call_in_subprocess
+from parallel_trainer.support.errors import TrainingError
 
 
 class TrainOptions(ExperimentOptions, total=False):

@@ -8,8 +8,8 @@ from parallel_trainer.audit.findings import Cause, Stage
 from parallel_trainer.audit.probe import Observation, ProbeLog
 from parallel_trainer.audit.trace import Call, Trace
 from parallel_trainer.config.schema import Config
-from parallel_trainer.text import listing
-from parallel_trainer.training.protocol import Subset
+from parallel_trainer.support.text import listing
+from parallel_trainer.training.types.shards import Subset
 
 _RANDOM = (
     "Draw random numbers from the global generators of torch, NumPy or random, which are seeded for each shard, "

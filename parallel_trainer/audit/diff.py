@@ -13,17 +13,17 @@ from parallel_trainer.audit.findings import Difference, FoldDifference, TensorCh
 from parallel_trainer.audit.histories import parting
 from parallel_trainer.config.keys import flatten
 from parallel_trainer.data.splitting.folds import FoldId, pick_fold
-from parallel_trainer.errors import InputError
 from parallel_trainer.interface.events import Emit
 from parallel_trainer.interface.requests import FoldLabel, TrialChoice
-from parallel_trainer.storage.array_files import read_arrays
-from parallel_trainer.storage.best import chosen_trial
-from parallel_trainer.storage.code_copies import CODE_DIGEST, recorded_identity
-from parallel_trainer.storage.data_digests import changed_places
-from parallel_trainer.storage.fold_folder import FoldFolder
-from parallel_trainer.storage.folder import RunFolder
-from parallel_trainer.storage.record import DIGEST, differences, latest_platform
-from parallel_trainer.storage.weight_files import read_weights
+from parallel_trainer.storage.files.arrays import read_arrays
+from parallel_trainer.storage.files.tensors import read_weights
+from parallel_trainer.storage.fold.folder import FoldFolder
+from parallel_trainer.storage.results.summary import chosen_trial
+from parallel_trainer.storage.run.code import CODE_DIGEST, recorded_identity
+from parallel_trainer.storage.run.data_digests import changed_places
+from parallel_trainer.storage.run.folder import RunFolder
+from parallel_trainer.storage.run.record import DIGEST, differences, latest_platform
+from parallel_trainer.support.errors import InputError
 
 _DATA = f"{DIGEST}the data's values"
 _MOST_LINES = 40  # of one file's changes

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from parallel_trainer.config.keys import flatten
-from parallel_trainer.storage.fold_folder import FoldFolder
+from parallel_trainer.storage.fold.folder import FoldFolder
 
 
 def parting(a: FoldFolder, b: FoldFolder, *, to_the_end: bool) -> tuple[int, list[str]] | None:

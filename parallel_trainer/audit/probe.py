@@ -15,11 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from parallel_trainer import private_api
 from parallel_trainer.audit.trace import Address, address, digest
-from parallel_trainer.nested import leaves
-from parallel_trainer.training.protocol import Shard
-from parallel_trainer.training.shard import hooks
+from parallel_trainer.support import private_api
+from parallel_trainer.support.nested import leaves
+from parallel_trainer.training.types import hooks
+from parallel_trainer.training.types.shards import Shard
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _EVERY_MODULES = frozenset(vars(nn.Module()))

@@ -8,27 +8,24 @@ from pathlib import Path
 from parallel_trainer.audit.findings import Replay, ReplayedFold
 from parallel_trainer.audit.histories import differing_keys, parting
 from parallel_trainer.data.splitting.folds import FoldId, pick_fold
-from parallel_trainer.errors import InputError
-from parallel_trainer.execution.local import LocalExecutor
+from parallel_trainer.execution.local import LocalExecutor, local_resources
 from parallel_trainer.execution.plan import Executor, Job, Plan, Stage
-from parallel_trainer.execution.resources import local_resources
 from parallel_trainer.experiment.reopen import RecordedRun
 from parallel_trainer.interface.events import Emit, Event, Message, Notice, Paused, Planned, name_fold
 from parallel_trainer.interface.requests import GpuChoice, ModelRequest
 from parallel_trainer.interface.results import FoldResult, RunResult
-from parallel_trainer.storage.array_files import read_arrays
-from parallel_trainer.storage.atomic import read_json
-from parallel_trainer.storage.best import chosen_trial
-from parallel_trainer.storage.decisions import read_decisions
-from parallel_trainer.storage.fold_folder import FoldFolder
-from parallel_trainer.storage.fold_result import folder_of
-from parallel_trainer.storage.folder import RunFolder
-from parallel_trainer.storage.record import differences
-from parallel_trainer.storage.run_length import common_epochs, stored_results
-from parallel_trainer.storage.rungs import pruned_result
-from parallel_trainer.storage.weight_files import read_weights
-from parallel_trainer.text import counted, listing
-from parallel_trainer.training.fingerprint import fingerprint
+from parallel_trainer.storage.files.arrays import read_arrays
+from parallel_trainer.storage.files.atomic import read_json
+from parallel_trainer.storage.files.tensors import read_weights
+from parallel_trainer.storage.fold.folder import FoldFolder
+from parallel_trainer.storage.results.decisions import read_decisions
+from parallel_trainer.storage.results.folds import common_epochs, folder_of, pruned_result, stored_results
+from parallel_trainer.storage.results.summary import chosen_trial
+from parallel_trainer.storage.run.folder import RunFolder
+from parallel_trainer.storage.run.record import differences
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.text import counted, listing
+from parallel_trainer.training.types.fingerprint import fingerprint
 
 _IF_MOVED = "If it has moved, give its place with --data PATH."
 

@@ -13,29 +13,29 @@ from parallel_trainer.audit.trace import Address, Paused, Trace, TracingEngine, 
 from parallel_trainer.data.splitting.folds import pick_fold
 from parallel_trainer.engine.cuda.failures import explain_gpu_error
 from parallel_trainer.engine.devices import Gpus
-from parallel_trainer.engine.host import LocalHost
+from parallel_trainer.engine.inline import LocalHost
 from parallel_trainer.engine.local import LocalEngine
-from parallel_trainer.errors import InputError, TrainerError, TrainingError, picklable_error
-from parallel_trainer.execution.fold_run import FoldRun
+from parallel_trainer.execution.driver import FoldRun
 from parallel_trainer.execution.local import max_useful_workers
 from parallel_trainer.execution.plan import Job, Plan
+from parallel_trainer.experiment.experiment import check_fold, prepare
 from parallel_trainer.experiment.identity import experiment_hash, identity_of
-from parallel_trainer.experiment.prepare import check_fold, prepare
 from parallel_trainer.interface.events import Message, Notice
 from parallel_trainer.interface.requests import TrainRequest
 from parallel_trainer.interface.results import FoldResult
 from parallel_trainer.processes.channel import Channel
 from parallel_trainer.processes.fork_server import ForkServer
 from parallel_trainer.processes.signals import StopRequest
-from parallel_trainer.storage.checkpoint import Checkpoints, read_checkpoint
-from parallel_trainer.storage.folder import RunFolder
-from parallel_trainer.training.evaluation.evaluate import score
-from parallel_trainer.training.fingerprint import fingerprint
-from parallel_trainer.training.protocol import Subset
-from parallel_trainer.training.replay.record import about_the_model
+from parallel_trainer.storage.fold.checkpoint import Checkpoints, read_checkpoint
+from parallel_trainer.storage.run.folder import RunFolder
+from parallel_trainer.support.errors import InputError, TrainerError, TrainingError, picklable_error
+from parallel_trainer.training.gradients.trace.program import about_the_model
+from parallel_trainer.training.loop.evaluate import score
 from parallel_trainer.training.stacks.eligibility import why_alone
-from parallel_trainer.training.stacks.forming import StackBuilder
-from parallel_trainer.training.stacks.provider import CannotStack, Member
+from parallel_trainer.training.stacks.gradients import CannotStack, Member
+from parallel_trainer.training.stacks.stack import StackBuilder
+from parallel_trainer.training.types.fingerprint import fingerprint
+from parallel_trainer.training.types.shards import Subset
 
 _COMPANIONS = 3  # other folds in the stack
 _EVALUATED_ROWS = 1024  # at the end of a bounded run
@@ -127,7 +127,7 @@ def _train(context: Context, segment: Segment, folder: Path, detailed: bool, res
         plan.folder.fold(*job),
         max_useful_workers(plan, job),
     )
-    fold = replace(fold, records="at once" if segment.way == "replayed" else "never")
+    fold = replace(fold, tracing="at once" if segment.way == "replayed" else "never")
     host = LocalHost(segment.workers, StopRequest(), emit, context.gpus.for_workers(segment.workers))
     with ExitStack() as stack:
         stack.enter_context(files.locked())
@@ -149,7 +149,7 @@ def _train(context: Context, segment: Segment, folder: Path, detailed: bool, res
             scored = score(fold, tracing, Subset.HELD_OUT, fold.rows.held_out[:_EVALUATED_ROWS], epoch)
             trace.fingerprint = fingerprint(engine.flat_model.state_dict(), scored and scored.outputs)
             figures = [scored.figures if scored else None]
-        if segment.way == "replayed" and (obstacle := engine.why_not_replayed):
+        if segment.way == "replayed" and (obstacle := engine.why_not_traced):
             result.obstacle = about_the_model(obstacle)
     saved = read_checkpoint(Checkpoints(files.path).newest)
     trace.ending = {

@@ -11,9 +11,9 @@ import torch
 import xxhash
 
 from parallel_trainer.engine.local import LocalEngine
-from parallel_trainer.errors import Stopped
-from parallel_trainer.training.protocol import Round, Scored, Shard, Subset
-from parallel_trainer.training.reduction.gradient_sum import GradientSum
+from parallel_trainer.support.errors import Stopped
+from parallel_trainer.training.types.reduction import GradientSum
+from parallel_trainer.training.types.shards import Round, Scored, Shard, Subset
 
 Address = tuple[int, int, int, int]
 """A shard's subset, the epochs run, its batch and its place."""

@@ -15,18 +15,18 @@ from parallel_trainer.audit.probe import ProbeLog
 from parallel_trainer.audit.scenario import Context, ScenarioResult, Segment, run_scenario
 from parallel_trainer.audit.trace import Address
 from parallel_trainer.config.schema import Config
-from parallel_trainer.environment import EAGER
-from parallel_trainer.errors import InputError, TrainerError, TrainingError, picklable_error
-from parallel_trainer.execution.resources import local_resources
-from parallel_trainer.experiment.prepare import prepare
+from parallel_trainer.execution.local import local_resources
+from parallel_trainer.experiment.experiment import prepare
 from parallel_trainer.experiment.proposed import Points, requested_trial
 from parallel_trainer.interface.events import Emit, Notice
 from parallel_trainer.interface.requests import TrainRequest
 from parallel_trainer.processes.fork_server import ForkServer
 from parallel_trainer.processes.forked_call import call_in_fork
 from parallel_trainer.processes.signals import raising_on_stop_signals
-from parallel_trainer.storage.best import best_trial_note
-from parallel_trainer.text import counted
+from parallel_trainer.storage.results.summary import best_trial_note
+from parallel_trainer.support.environment import EAGER
+from parallel_trainer.support.errors import InputError, TrainerError, TrainingError, picklable_error
+from parallel_trainer.support.text import counted
 
 STEPS = 100
 """Unless the whole fold is asked for, or is shorter."""

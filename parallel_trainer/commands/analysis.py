@@ -11,8 +11,8 @@ from parallel_trainer import operations
 from parallel_trainer.commands import options
 from parallel_trainer.commands.invoke import call
 from parallel_trainer.commands.output import Answer, answering
-from parallel_trainer.errors import InputError
 from parallel_trainer.interface.requests import AssessRequest, ModelRequest, TrialChoice, named_baselines
+from parallel_trainer.support.errors import InputError
 
 
 @click.command()

@@ -6,7 +6,7 @@ import click
 
 from parallel_trainer.commands import options
 from parallel_trainer.commands.output import Answer, answering
-from parallel_trainer.text import counted
+from parallel_trainer.support.text import counted
 
 
 @click.command()

@@ -11,7 +11,7 @@ from parallel_trainer.commands import options
 from parallel_trainer.commands.invoke import call
 from parallel_trainer.commands.output import Answer, answering
 from parallel_trainer.interface.requests import ExportFormat, ModelRequest, checked_gpus, checked_threads
-from parallel_trainer.text import counted, listing
+from parallel_trainer.support.text import counted, listing
 
 _fold = options.fold(None, "One fold's model, or `all` for the final model. Default: every finished fold.")
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from parallel_trainer.environment import PORTABLE, is_portable
+from parallel_trainer.support.environment import PORTABLE, is_portable
 
 Result = TypeVar("Result")
 

@@ -8,8 +8,8 @@ import click
 
 from parallel_trainer.commands.invoke import enter_portable_mode
 from parallel_trainer.config.loading import parse_overrides
-from parallel_trainer.errors import InputError
 from parallel_trainer.interface.requests import FoldLabel, was_portable
+from parallel_trainer.support.errors import InputError
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

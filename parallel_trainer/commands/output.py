@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, NoReturn
 
 import click
 
-from parallel_trainer.environment import launched_ranks
-from parallel_trainer.errors import Stopped, TrainerError, picklable_error
 from parallel_trainer.processes.signals import STOP_SIGNALS, exit_immediately
-from parallel_trainer.text import plain_text
+from parallel_trainer.support.environment import launched_ranks
+from parallel_trainer.support.errors import Stopped, TrainerError, picklable_error
+from parallel_trainer.support.text import plain_text
 
 
 class Answer(NamedTuple):

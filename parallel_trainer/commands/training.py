@@ -11,8 +11,8 @@ from parallel_trainer.commands import options
 from parallel_trainer.commands.invoke import call
 from parallel_trainer.commands.output import Answer, answering
 from parallel_trainer.config.loading import check_config, read_config
-from parallel_trainer.errors import InputError
 from parallel_trainer.interface.requests import FoldLabel, checked_fingerprint, number_list, train_request
+from parallel_trainer.support.errors import InputError
 
 _SHORT_FORMS = {
     "epochs": "train.epochs",

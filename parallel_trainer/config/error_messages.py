@@ -10,7 +10,7 @@ from pydantic_core import ErrorDetails
 from parallel_trainer.config.keys import format_value
 from parallel_trainer.config.schema import Config
 from parallel_trainer.config.trials import Sweep
-from parallel_trainer.text import suggest
+from parallel_trainer.support.text import suggest
 
 _EXPECTED = {
     "int_type": "a whole number",

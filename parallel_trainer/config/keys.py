@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from parallel_trainer.errors import InputError
-from parallel_trainer.nested import leaves
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.nested import leaves
 
 
 def with_settings(document: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:

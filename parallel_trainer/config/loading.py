@@ -12,7 +12,7 @@ from parallel_trainer.config.error_messages import explain
 from parallel_trainer.config.keys import are_related, format_settings, interpolation_warnings, with_settings
 from parallel_trainer.config.schema import Config
 from parallel_trainer.config.trials import Sweep
-from parallel_trainer.errors import InputError
+from parallel_trainer.support.errors import InputError
 
 BUILT_IN_CONFIG = Path(__file__).with_name("digits.yaml")
 

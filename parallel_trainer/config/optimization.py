@@ -6,7 +6,7 @@ from pydantic import Field, field_validator, model_validator
 
 from parallel_trainer.config import built_in
 from parallel_trainer.config.sections import Fraction, Named, Part, Section, is_reference
-from parallel_trainer.text import listing, suggest
+from parallel_trainer.support.text import listing, suggest
 
 _OWN_SETTINGS = list(dict.fromkeys(key for settings in built_in.OPTIMIZERS.values() for key in settings))
 _OF_THE_STEP = ("clip_value", "clip_norm", "constraint")

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from parallel_trainer.config.sections import Fraction, Named, Part, Section, is_reference
-from parallel_trainer.text import suggest
+from parallel_trainer.support.text import suggest
 
 # The keys that each schedule needs, and then those that it may have.
 SCHEDULES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {

@@ -11,8 +11,8 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.events import CollectionEndEvent, CollectionStartEvent
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
-from parallel_trainer.decoding import decode
-from parallel_trainer.errors import InputError
+from parallel_trainer.support.decoding import decode
+from parallel_trainer.support.errors import InputError
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32

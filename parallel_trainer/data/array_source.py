@@ -17,7 +17,7 @@ from parallel_trainer.data.preprocessing.assembly import Assembly, collated
 from parallel_trainer.data.preprocessing.scaling import Scaling, fit_scaling, infer_channels
 from parallel_trainer.data.source import Collate, Description, Scalings
 from parallel_trainer.data.targets import Targets, interpret
-from parallel_trainer.errors import InputError
+from parallel_trainer.support.errors import InputError
 
 Fetched = tuple[list[np.ndarray], np.ndarray | dict[str, np.ndarray]]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from parallel_trainer.errors import InputError
+from parallel_trainer.support.errors import InputError
 
 PICKLE_CURE = (
     "Unpickling can run any code. Save it as plain numbers or text or, if you trust the file, set "

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from parallel_trainer.data.preprocessing.scaling import infer_channels
-from parallel_trainer.errors import InputError
+from parallel_trainer.support.errors import InputError
 
 
 class FlipAndCrop:

@@ -20,10 +20,10 @@ from parallel_trainer.data.reseeding import Reseeder
 from parallel_trainer.data.source import Collate, Description, Scalings
 from parallel_trainer.data.targets import Targets
 from parallel_trainer.data.user_batches import stacked, with_target
-from parallel_trainer.errors import InputError, loader_refusal
 from parallel_trainer.parts.loader import PartLoader, check_arguments, takes
 from parallel_trainer.parts.object_digest import object_digest
-from parallel_trainer.seeds import Purpose, seed_globals
+from parallel_trainer.support.errors import InputError, loader_refusal
+from parallel_trainer.support.seeds import Purpose, seed_globals
 
 _KEY = "data.dataset"
 _SAMPLE_ITEMS = 32

@@ -8,8 +8,8 @@ import numpy as np
 
 from parallel_trainer.config.schema import Config
 from parallel_trainer.data.targets import Targets, interpret
-from parallel_trainer.errors import InputError
-from parallel_trainer.text import listing
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.text import listing
 
 ReadTargets = Callable[[Sequence[int]], list[np.ndarray]]
 """Gives the target of each of these items, with a first axis of 1."""

@@ -16,8 +16,8 @@ from parallel_trainer.data.preprocessing.table_encoding import Categories, Encod
 from parallel_trainer.data.row_metadata import check_rows, spelling_variants
 from parallel_trainer.data.tables.categories import category_indices
 from parallel_trainer.data.tables.table import Column, Table
-from parallel_trainer.errors import InputError
-from parallel_trainer.text import listing, suggest
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.text import listing, suggest
 
 MAX_CATEGORIES = 1000
 MAX_CODES = 1_000_000

@@ -20,8 +20,8 @@ from parallel_trainer.data.sequences.source import SequenceSource
 from parallel_trainer.data.source import Collate, Source
 from parallel_trainer.data.targets import Targets
 from parallel_trainer.data.user_batches import in_any_form
-from parallel_trainer.errors import InputError
 from parallel_trainer.parts.loader import PartLoader
+from parallel_trainer.support.errors import InputError
 
 
 def locate(path: str | list[str], loader: PartLoader, key: str) -> Location:

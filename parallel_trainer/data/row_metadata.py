@@ -10,7 +10,7 @@ from parallel_trainer.data.arrays import check_finite
 from parallel_trainer.data.formats.open import ArrayFile
 from parallel_trainer.data.tables.table import Table
 from parallel_trainer.data.targets import task_of
-from parallel_trainer.errors import InputError
+from parallel_trainer.support.errors import InputError
 
 
 def read_column(file: ArrayFile, name: str, rows: int, key: str) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from parallel_trainer.data.targets import Targets
-from parallel_trainer.errors import InputError
+from parallel_trainer.support.errors import InputError
 
 Item = TypeVar("Item")
 

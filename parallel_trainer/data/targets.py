@@ -10,8 +10,8 @@ import numpy as np
 
 from parallel_trainer.config.data import Task
 from parallel_trainer.config.schema import Config
-from parallel_trainer.errors import InputError
-from parallel_trainer.text import listing
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.text import listing
 
 _FEW_LABELS = 20
 _IGNORED = -100

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from parallel_trainer.errors import InputError
-from parallel_trainer.nested import map_leaves
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.nested import map_leaves
 
 WHOLE = "whole batch"
 """The key under which a batch that is no pair travels as the inputs, to a LightningModule."""

@@ -13,19 +13,19 @@ import torch
 import torch.multiprocessing
 from torch import Tensor, nn
 
-from parallel_trainer import private_api
 from parallel_trainer.engine.cuda import determinism
-from parallel_trainer.engine.cuda.recurrent import adapt_recurrent_layers
+from parallel_trainer.engine.cuda.determinism import adapt_recurrent_layers
 from parallel_trainer.engine.portable_kernels import pin_portable_kernels
-from parallel_trainer.environment import return_free_memory
-from parallel_trainer.errors import InputError
 from parallel_trainer.interface.requests import MAX_THREADS
-from parallel_trainer.machine import usable_cpus
-from parallel_trainer.text import counted, listing
-from parallel_trainer.training.fold import Fold
+from parallel_trainer.support import private_api
+from parallel_trainer.support.environment import return_free_memory
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.machine import usable_cpus
+from parallel_trainer.support.text import counted, listing
+from parallel_trainer.training.fold.fold import Fold
+from parallel_trainer.training.fold.freezing import frozen_parameters
+from parallel_trainer.training.fold.trial import loss_modules
 from parallel_trainer.training.model.flat_model import FlatModel
-from parallel_trainer.training.model.freezing import frozen_parameters
-from parallel_trainer.training.model.own_loss import loss_modules
 
 _COMPUTE_MODE, _EXCLUSIVE_PROCESS = 20, 3  # as cuda.h numbers them
 

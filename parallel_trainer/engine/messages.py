@@ -7,13 +7,12 @@ import numpy as np
 
 from parallel_trainer.data.source import Scalings
 from parallel_trainer.data.splitting.folds import NO_ROWS, FoldId, FoldRows
-from parallel_trainer.errors import TrainingError
-from parallel_trainer.training.fold import Fold, Records
-from parallel_trainer.training.model.batch_norm import Moments
+from parallel_trainer.support.errors import TrainingError
+from parallel_trainer.training.fold.fold import Fold, Tracing
+from parallel_trainer.training.fold.trial import Trial
 from parallel_trainer.training.model.flat_model import FlatModel
-from parallel_trainer.training.protocol import Shard
-from parallel_trainer.training.reduction.gradient_sum import Gradient, GradientSum, Vectors
-from parallel_trainer.training.trial import Trial
+from parallel_trainer.training.types.reduction import Gradient, GradientSum, Moments, Vectors
+from parallel_trainer.training.types.shards import Shard
 
 Packed = tuple[Any, ...]
 
@@ -26,7 +25,7 @@ class WorkerInit(NamedTuple):
     rows: FoldRows
     scalings: Scalings
     nbytes: int
-    records: Records
+    tracing: Tracing
     batches: int | None  # of an epoch, which a LightningModule may ask for
     device: str | None = None
 
@@ -34,11 +33,11 @@ class WorkerInit(NamedTuple):
     def of(cls, fold: Fold, flat_model: FlatModel) -> "WorkerInit":
         rows = FoldRows(fold.rows.train[:2], NO_ROWS)  # for lazy layers
         batches = fold.batches_per_epoch if fold.config.model.lightning else None
-        return cls(fold.trial.number, fold.id, rows, fold.scalings, flat_model.nbytes, fold.records, batches)
+        return cls(fold.trial.number, fold.id, rows, fold.scalings, flat_model.nbytes, fold.tracing, batches)
 
     def rebuild(self, trials: Mapping[int, Trial]) -> Fold:
         return Fold(
-            trials[self.trial], self.fold, self.rows, self.scalings, records=self.records, known_batches=self.batches
+            trials[self.trial], self.fold, self.rows, self.scalings, tracing=self.tracing, known_batches=self.batches
         )
 
     def check_size(self, nbytes: int) -> int:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from parallel_trainer.environment import is_portable
+from parallel_trainer.support.environment import is_portable
 
 _NUMPY_KERNELS = {"sqrt": np.sqrt, "asin": np.arcsin, "acos": np.arccos, "atan": np.arctan}
 _CPU = torch.DispatchKeySet(torch.DispatchKey.CPU)

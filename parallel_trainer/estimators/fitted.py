@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from parallel_trainer.checks.rehearsal.rehearse import needs_rehearsal, rehearse_here
 from parallel_trainer.config.loading import ConfigFile, check_config
 from parallel_trainer.config.schema import Config
 from parallel_trainer.data.cuts import cut
@@ -21,27 +22,25 @@ from parallel_trainer.data.loading import load_like, load_source
 from parallel_trainer.data.splitting.folds import ALL, NO_ROWS, FoldRows
 from parallel_trainer.data.splitting.splits import draw_splits, resolve_split
 from parallel_trainer.engine.devices import build_flat_model
-from parallel_trainer.engine.host import LocalHost
-from parallel_trainer.engine.inline import InlineEngine
-from parallel_trainer.errors import InputError
-from parallel_trainer.experiment.prepare import check_fold
+from parallel_trainer.engine.inline import InlineEngine, LocalHost
+from parallel_trainer.experiment.experiment import check_fold
 from parallel_trainer.inference.plain_module import outputs_of
 from parallel_trainer.inference.saved_models import unscored
 from parallel_trainer.objectives.estimates import classes_first, estimates
 from parallel_trainer.parts.loader import PartLoader
 from parallel_trainer.processes.fresh_interpreter import callers_state_kept
 from parallel_trainer.processes.signals import StopRequest
-from parallel_trainer.rehearsal.rehearse import needs_rehearsal, rehearse_here
-from parallel_trainer.training import loop
-from parallel_trainer.training.epochs import load_reported
-from parallel_trainer.training.evaluation.outputs import join
-from parallel_trainer.training.fold import Fold
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.training.fold.fold import Fold
+from parallel_trainer.training.fold.resolving import resolve
+from parallel_trainer.training.fold.trial import load_trial
+from parallel_trainer.training.loop import train as loop
+from parallel_trainer.training.loop.epochs import load_reported
+from parallel_trainer.training.loop.state import FoldState
 from parallel_trainer.training.model.flat_model import private_memory
 from parallel_trainer.training.model.saved_state import dense_state
-from parallel_trainer.training.protocol import Clock
-from parallel_trainer.training.resolving import resolve
-from parallel_trainer.training.state import FoldState
-from parallel_trainer.training.trial import load_trial
+from parallel_trainer.training.types.outputs import join
+from parallel_trainer.training.types.shards import Clock
 
 DATA = "<data>"
 
@@ -121,7 +120,7 @@ def _fold(given: Config, loader: PartLoader) -> Fold:
         config = config.model_copy(update={"split": resolve_split(config.split, source.description)})
         rows = draw_splits(config, source, loader, lambda warning: None).folds[ALL]
     trial = load_trial(1, config, source, None, loader)
-    check_fold(fold := Fold(trial, ALL, rows, source.fit(rows.train), records="when it pays"))
+    check_fold(fold := Fold(trial, ALL, rows, source.fit(rows.train), tracing="when it pays"))
     _warn(source.warnings)
     if not needs_rehearsal(trial):
         return fold

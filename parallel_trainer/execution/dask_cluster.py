@@ -18,16 +18,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-from parallel_trainer.errors import InputError, Stopped, StorageError, TrainerError, TrainingError, missing_extra
 from parallel_trainer.execution import dask_task
 from parallel_trainer.execution.plan import Job, Outcome, Plan
 from parallel_trainer.interface.events import Emit, Event, Notice, WithModel, name_fold
 from parallel_trainer.interface.requests import TrainRequest
 from parallel_trainer.interface.results import FoldResult
 from parallel_trainer.processes.fresh_interpreter import Operation, pickled
-from parallel_trainer.processes.retries import FOLD_TRIES, Retries
 from parallel_trainer.processes.signals import StopRequest
-from parallel_trainer.processes.watchdog import TICK_SECONDS
+from parallel_trainer.processes.supervision import FOLD_TRIES, TICK_SECONDS, Retries
+from parallel_trainer.support.errors import (
+    InputError,
+    Stopped,
+    StorageError,
+    TrainerError,
+    TrainingError,
+    missing_extra,
+)
 
 _CONNECT_SECONDS = 10
 

@@ -6,19 +6,18 @@ import sys
 from contextlib import suppress
 
 from parallel_trainer.data.splitting.folds import FoldId
-from parallel_trainer.errors import InputError
-from parallel_trainer.execution.local import LocalExecutor
+from parallel_trainer.execution.local import LocalExecutor, local_resources
 from parallel_trainer.execution.plan import Job, Plan
-from parallel_trainer.execution.resources import local_resources
+from parallel_trainer.experiment.experiment import prepare
 from parallel_trainer.experiment.matching import Matcher
-from parallel_trainer.experiment.open_run import continue_run
-from parallel_trainer.experiment.prepare import prepare
+from parallel_trainer.experiment.opening import continue_run
 from parallel_trainer.experiment.proposed import extend_run
 from parallel_trainer.interface.events import Emit
 from parallel_trainer.interface.requests import GpuChoice
 from parallel_trainer.interface.results import FoldResult
-from parallel_trainer.storage.code_copies import copy_late_imports
-from parallel_trainer.storage.folder import RunFolder
+from parallel_trainer.storage.run.code import copy_late_imports
+from parallel_trainer.storage.run.folder import RunFolder
+from parallel_trainer.support.errors import InputError
 
 
 def worker_platform(gpus: GpuChoice, emit: Emit) -> dict[str, str]:

@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from parallel_trainer import private_api
-from parallel_trainer.errors import Stopped, TrainerError
 from parallel_trainer.interface.events import Advance, Message
 from parallel_trainer.processes.fresh_interpreter import Operation, call_in_subprocess
+from parallel_trainer.support import private_api
+from parallel_trainer.support.errors import Stopped, TrainerError
 
 _ADVANCE_SECONDS = 1.0  # every message passes through the scheduler
 

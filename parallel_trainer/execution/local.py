@@ -1,21 +1,40 @@
 """Trains folds on this machine: one after another, or through the pool."""
 
+# MERGED-DOC """Where a run is computed. None of it is part of the experiment."""
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from parallel_trainer.engine.host import LocalHost
-from parallel_trainer.environment import ALL_WORKERS, is_set
-from parallel_trainer.execution.jobs import train_group
+from parallel_trainer.engine.devices import Gpus, choose_gpus
+from parallel_trainer.engine.distributed.transport import Ranks
+from parallel_trainer.engine.inline import LocalHost
+from parallel_trainer.engine.portable_kernels import pin_portable_kernels
+from parallel_trainer.execution.driver import train_group
 from parallel_trainer.execution.plan import Job, Outcome, Plan
 from parallel_trainer.execution.pool import Pool
-from parallel_trainer.execution.resources import Resources
 from parallel_trainer.execution.stacking import group_jobs
 from parallel_trainer.interface.events import Emit, Notice
-from parallel_trainer.machine import usable_cpus
+from parallel_trainer.interface.requests import GpuChoice
 from parallel_trainer.processes.fork_server import ForkServer
 from parallel_trainer.processes.signals import StopRequest
-from parallel_trainer.text import counted
+from parallel_trainer.storage.run.provenance import current_platform
+from parallel_trainer.support.environment import ALL_WORKERS, is_set
+from parallel_trainer.support.machine import usable_cpus
+from parallel_trainer.support.text import counted
+
+
+class Resources(NamedTuple):
+    platform: dict[str, str]  # of whoever computes
+    gpus: Gpus = Gpus()
+    ranks: Ranks | None = None
+
+
+def local_resources(wanted: GpuChoice) -> Resources:
+    """Call it before the user's code is loaded, which may compute too."""
+    pin_portable_kernels()
+    gpus = choose_gpus(wanted)
+    return Resources(current_platform() | gpus.platform, gpus)
 
 
 @dataclass(frozen=True)

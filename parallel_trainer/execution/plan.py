@@ -5,20 +5,19 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from parallel_trainer.checks.leaks import leak_warning
 from parallel_trainer.data.splitting.folds import FoldId
-from parallel_trainer.environment import ALL_WORKERS, EAGER, is_set
-from parallel_trainer.errors import InputError
-from parallel_trainer.experiment.leaks import leak_warning
-from parallel_trainer.experiment.prepare import Experiment
+from parallel_trainer.experiment.experiment import Experiment
 from parallel_trainer.interface.events import Event
 from parallel_trainer.interface.results import FoldResult
-from parallel_trainer.storage.checkpoint import Checkpoints
-from parallel_trainer.storage.fold_folder import FoldFolder
-from parallel_trainer.storage.fold_integrity import damaged_files
-from parallel_trainer.storage.fold_result import blank_result, result_folder, stored_result
-from parallel_trainer.storage.folder import RunFolder
-from parallel_trainer.training.fold import Fold, Records
-from parallel_trainer.training.trial import Trial
+from parallel_trainer.storage.fold.checkpoint import Checkpoints
+from parallel_trainer.storage.fold.folder import FoldFolder, damaged_files
+from parallel_trainer.storage.results.folds import blank_result, result_folder, stored_result
+from parallel_trainer.storage.run.folder import RunFolder
+from parallel_trainer.support.environment import ALL_WORKERS, EAGER, is_set
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.training.fold.fold import Fold, Tracing
+from parallel_trainer.training.fold.trial import Trial
 
 
 class Job(NamedTuple):
@@ -73,13 +72,13 @@ class Plan:
         return self.experiment.trials
 
     @property
-    def records(self) -> Records:
+    def tracing(self) -> Tracing:
         if self.debug or is_set(EAGER):
             return "never"
         return "at once" if is_set(ALL_WORKERS) else "when it pays"
 
     def fold(self, job: Job) -> Fold:
-        return replace(self.experiment.fold(*job), records=self.records)
+        return replace(self.experiment.fold(*job), tracing=self.tracing)
 
     def pauses(self, job: Job, rung: int | None) -> bool:
         """A trial that is no longer than a rung simply ends."""
@@ -87,7 +86,7 @@ class Plan:
 
     def leak_warning(self, fold: Fold) -> str | None:
         warm = self.experiment.warm_weights.get(fold.trial.number)
-        return leak_warning(fold, warm, self.experiment.splits) if warm else None
+        return leak_warning(fold, self.experiment.splits, warm.run, warm.file_of) if warm and warm.run else None
 
     def briefing(self, jobs: Sequence[Job]) -> Briefing:
         return Briefing(

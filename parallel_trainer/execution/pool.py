@@ -20,15 +20,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from parallel_trainer.engine.host import LocalHost
-from parallel_trainer.errors import Stopped, TrainerError
-from parallel_trainer.execution.jobs import train_group
+from parallel_trainer.engine.inline import LocalHost
+from parallel_trainer.execution.driver import train_group
 from parallel_trainer.execution.plan import Group, Job, Outcome, Plan
 from parallel_trainer.interface.events import Advance, Event, Message, Notice, WithModel, name_fold
 from parallel_trainer.processes.channel import Channel
 from parallel_trainer.processes.fork_server import Child, ForkServer
-from parallel_trainer.processes.retries import FOLD_TRIES, Retries
-from parallel_trainer.processes.watchdog import TICK_SECONDS, Watchdog
+from parallel_trainer.processes.supervision import FOLD_TRIES, TICK_SECONDS, Retries, Watchdog
+from parallel_trainer.support.errors import Stopped, TrainerError
 
 
 class _Allocation(NamedTuple):

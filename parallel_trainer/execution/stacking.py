@@ -4,16 +4,16 @@ import math
 from collections.abc import Hashable, Sequence
 
 from parallel_trainer.engine.devices import build_flat_model
-from parallel_trainer.environment import EAGER
 from parallel_trainer.execution.plan import Group, Job, Plan
 from parallel_trainer.processes.forked_call import call_in_fork
-from parallel_trainer.text import counted
+from parallel_trainer.support.environment import EAGER
+from parallel_trainer.support.text import counted
+from parallel_trainer.training.gradients.trace.program import about_the_model
+from parallel_trainer.training.loop.state import FoldState
 from parallel_trainer.training.model.flat_model import private_memory
-from parallel_trainer.training.replay.record import about_the_model
-from parallel_trainer.training.stacks.eligibility import has_manual_backward, stack_key, why_alone
-from parallel_trainer.training.stacks.forming import StackBuilder
-from parallel_trainer.training.stacks.provider import CannotStack, Member
-from parallel_trainer.training.state import FoldState
+from parallel_trainer.training.stacks.eligibility import stack_key, why_alone
+from parallel_trainer.training.stacks.gradients import CannotStack, Member
+from parallel_trainer.training.stacks.stack import StackBuilder
 
 _MOST_MEMBERS = 32
 _STACKS_TO_BALANCE = 1.5  # for each worker
@@ -26,7 +26,7 @@ def group_jobs(
 
     `stackable` remembers, from one call to the next, the models that have been found to stack.
     """
-    if plan.records == "never":
+    if plan.tracing == "never":
         obstacle = "--debug is given" if plan.debug else f"{EAGER} is set"
     trials = {number: plan.trials[number] for number in {job.trial for job in jobs}}
     reasons = {number: obstacle or why_alone(trial) for number, trial in trials.items()}
@@ -82,5 +82,5 @@ def _try_models(plan: Plan, jobs: Sequence[Job]) -> str | None:
 
     trial = plan.trials[jobs[0].trial]
     timeout_seconds = trial.config.workers.timeout_seconds
-    reason = attempt() if has_manual_backward(trial) else call_in_fork(attempt, timeout_seconds)
+    reason = call_in_fork(attempt, timeout_seconds)
     return "a trial of the model failed" if reason is None else reason or None

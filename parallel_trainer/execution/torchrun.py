@@ -9,18 +9,18 @@ from typing import Any
 
 from parallel_trainer.engine.distributed.engine import serve
 from parallel_trainer.engine.distributed.transport import RankLost, Ranks
-from parallel_trainer.errors import InputError, TrainerError, picklable_error
+from parallel_trainer.execution.local import Resources, local_resources
 from parallel_trainer.execution.plan import Briefing
-from parallel_trainer.execution.resources import Resources, local_resources
+from parallel_trainer.experiment.experiment import Experiment, add_trials, prepare
 from parallel_trainer.experiment.identity import identity_of, unhashed_identity
-from parallel_trainer.experiment.prepare import Experiment, add_trials, prepare
 from parallel_trainer.interface.requests import TrainRequest
 from parallel_trainer.interface.results import RunResult
 from parallel_trainer.processes.signals import STOP_SIGNALS
-from parallel_trainer.storage.code_copies import copy_late_imports
-from parallel_trainer.storage.folder import RunFolder
-from parallel_trainer.storage.record import differences
-from parallel_trainer.text import counted
+from parallel_trainer.storage.run.code import copy_late_imports
+from parallel_trainer.storage.run.folder import RunFolder
+from parallel_trainer.storage.run.record import differences
+from parallel_trainer.support.errors import InputError, TrainerError, picklable_error
+from parallel_trainer.support.text import counted
 
 # torchrun ends every rank as soon as one fails, and rank 0 has the message to print.
 _EXIT_DELAY_SECONDS = 1.0

@@ -5,12 +5,12 @@ from contextlib import suppress
 
 from parallel_trainer.data.dataset_source import DatasetSource
 from parallel_trainer.data.reseeding import Reseeder
-from parallel_trainer.errors import InputError
-from parallel_trainer.experiment.prepare import Experiment
+from parallel_trainer.experiment.experiment import Experiment
 from parallel_trainer.objectives.conventions import TruthFirst
 from parallel_trainer.optim.rules import Rates
 from parallel_trainer.optim.torch_scheduler import TorchScheduler
-from parallel_trainer.training.fold import Fold
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.training.fold.fold import Fold
 
 
 def corrections(experiment: Experiment) -> list[str]:

@@ -12,11 +12,11 @@ from parallel_trainer.config.schema import Config
 from parallel_trainer.config.sections import Part, is_object
 from parallel_trainer.data.arrays import values_digest
 from parallel_trainer.data.splitting.folds import FoldId
-from parallel_trainer.experiment.code_digests import RecordedCode
+from parallel_trainer.experiment.code import RecordedCode
 from parallel_trainer.experiment.identity import LEFT_OUT
-from parallel_trainer.storage.code_copies import CODE_DIGEST
-from parallel_trainer.storage.folder import RunFolder
-from parallel_trainer.storage.record import DIGEST, FRAMES, frames_digest, object_digest_of
+from parallel_trainer.storage.run.code import CODE_DIGEST
+from parallel_trainer.storage.run.folder import RunFolder
+from parallel_trainer.storage.run.record import DIGEST, FRAMES, frames_digest, object_digest_of
 
 # The split counts by the fold's rows. The metrics and the test set are scored again.
 _LEFT_OUT: Any = LEFT_OUT | {"split": True, "metrics": True, "evaluation": {"rank_by"}, "train": {"epochs"}}

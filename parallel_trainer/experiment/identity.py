@@ -10,19 +10,19 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
-from parallel_trainer import user_code
 from parallel_trainer.config.data import Data
 from parallel_trainer.config.keys import flatten
 from parallel_trainer.config.schema import Model
 from parallel_trainer.config.sections import is_object
 from parallel_trainer.config.sequences import Sequences
 from parallel_trainer.data.arrays import values_digest
-from parallel_trainer.experiment.prepare import Experiment
+from parallel_trainer.experiment.experiment import Experiment
 from parallel_trainer.parts.object_digest import object_digest
-from parallel_trainer.storage.code_copies import copy_name, digest_entry
-from parallel_trainer.storage.record import DIGEST, FRAMES, TEST_FRAMES
-from parallel_trainer.training.resolving import default_arguments
-from parallel_trainer.training.trial import Trial
+from parallel_trainer.storage.run.code import copy_name, digest_entry
+from parallel_trainer.storage.run.record import DIGEST, FRAMES, TEST_FRAMES
+from parallel_trainer.support import user_code
+from parallel_trainer.training.fold.resolving import default_arguments
+from parallel_trainer.training.fold.trial import Trial
 
 # Where things lie and what they are called, and settings that cannot move a bit.
 LEFT_OUT: dict[str, Any] = {

@@ -5,14 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from parallel_trainer import user_code
 from parallel_trainer.config.schema import Model
 from parallel_trainer.experiment.corrections import corrections
+from parallel_trainer.experiment.experiment import Experiment
 from parallel_trainer.experiment.identity import identity_of, unhashed_identity
-from parallel_trainer.experiment.prepare import Experiment
-from parallel_trainer.storage.code_copies import code_files, digest_entry, recorded_identity
-from parallel_trainer.storage.folder import RunFolder
-from parallel_trainer.storage.record import differences
+from parallel_trainer.storage.run.code import code_files, digest_entry, recorded_identity
+from parallel_trainer.storage.run.folder import RunFolder
+from parallel_trainer.storage.run.record import differences
+from parallel_trainer.support import user_code
 
 Identity = dict[str, Any]
 

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from parallel_trainer.errors import InputError
+from parallel_trainer.experiment.experiment import Experiment, add_trials
 from parallel_trainer.experiment.matching import adopt_inferred
-from parallel_trainer.experiment.open_run import find_run, trial_record, write_trial
-from parallel_trainer.experiment.prepare import Experiment, add_trials
+from parallel_trainer.experiment.opening import find_run, trial_record, write_trial
 from parallel_trainer.interface.requests import TrainRequest
-from parallel_trainer.storage.best import chosen_trial
-from parallel_trainer.storage.decisions import searched_trials
-from parallel_trainer.storage.folder import RunFolder
-from parallel_trainer.storage.record import differences
+from parallel_trainer.storage.results.decisions import searched_trials
+from parallel_trainer.storage.results.summary import chosen_trial
+from parallel_trainer.storage.run.folder import RunFolder
+from parallel_trainer.storage.run.record import differences
+from parallel_trainer.support.errors import InputError
 
 Points = list[dict[str, Any]]
 

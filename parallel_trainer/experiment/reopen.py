@@ -9,7 +9,6 @@ import torch
 from pydantic import ValidationError
 from torch import nn
 
-from parallel_trainer import user_code
 from parallel_trainer.config.data import TableFormat
 from parallel_trainer.config.error_messages import explain
 from parallel_trainer.config.keys import with_settings
@@ -20,21 +19,22 @@ from parallel_trainer.config.sequences import Sequences
 from parallel_trainer.config.trials import Sweep
 from parallel_trainer.data.loading import load_source
 from parallel_trainer.data.source import Source
-from parallel_trainer.errors import InputError
-from parallel_trainer.experiment.prepare import Experiment, load_test_source, source_key
+from parallel_trainer.experiment.experiment import Experiment, load_test_source, source_key
 from parallel_trainer.experiment.warm_start import WarmWeights
 from parallel_trainer.interface.events import Emit, Notice
 from parallel_trainer.interface.requests import ModelRequest
 from parallel_trainer.parts.loader import PartLoader
 from parallel_trainer.parts.object_digest import object_digest
-from parallel_trainer.storage.code_copies import code_files
-from parallel_trainer.storage.folder import RunFolder
-from parallel_trainer.storage.provenance import package_changes
-from parallel_trainer.storage.record import frames_digest, object_digest_of
-from parallel_trainer.storage.tensor_files import read_tensors
-from parallel_trainer.text import listing
-from parallel_trainer.training.trial import Trial, load_trial
-from parallel_trainer.user_code import user_file
+from parallel_trainer.storage.files.tensors import read_tensors
+from parallel_trainer.storage.run.code import code_files
+from parallel_trainer.storage.run.folder import RunFolder
+from parallel_trainer.storage.run.provenance import package_changes
+from parallel_trainer.storage.run.record import frames_digest, object_digest_of
+from parallel_trainer.support import user_code
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.text import listing
+from parallel_trainer.support.user_code import user_file
+from parallel_trainer.training.fold.trial import Trial, load_trial
 
 _SEQUENCE_PATHS = [f"sequences.{key}" for key in Sequences.files]
 

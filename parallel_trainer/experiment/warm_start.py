@@ -15,19 +15,19 @@ from torch import Tensor
 
 from parallel_trainer.config.schema import WarmStart
 from parallel_trainer.data.splitting.folds import FoldId
-from parallel_trainer.errors import InputError
-from parallel_trainer.nested import group_of
-from parallel_trainer.storage.checkpoint import Checkpoints, read_checkpoint
-from parallel_trainer.storage.fold_folder import FoldFolder
-from parallel_trainer.storage.folder import RunFolder
-from parallel_trainer.storage.weight_files import read_weights
-from parallel_trainer.text import listing
-from parallel_trainer.training.fingerprint import hash_tensors
-from parallel_trainer.training.fold import Fold
+from parallel_trainer.storage.files.tensors import read_weights
+from parallel_trainer.storage.fold.checkpoint import Checkpoints, read_checkpoint
+from parallel_trainer.storage.fold.folder import FoldFolder
+from parallel_trainer.storage.run.folder import RunFolder
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.nested import group_of
+from parallel_trainer.support.text import listing
+from parallel_trainer.training.fold.fold import Fold
+from parallel_trainer.training.loop.state import FoldState
 from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.model.layer_rules import matching, uncompiled
 from parallel_trainer.training.model.saved_state import is_dense
-from parallel_trainer.training.state import FoldState
+from parallel_trainer.training.types.fingerprint import hash_tensors
 
 _KEY = "warm_start.path"
 _ANY_FOLD = "any"

@@ -3,17 +3,16 @@
 from pathlib import Path
 
 from parallel_trainer.data.splitting.folds import FoldId
-from parallel_trainer.errors import InputError
 from parallel_trainer.housekeeping.findings import Cleaning, format_bytes
 from parallel_trainer.interface.events import Emit, Notice
-from parallel_trainer.storage.activity import is_in_use
-from parallel_trainer.storage.atomic import storing
-from parallel_trainer.storage.checkpoint import Checkpoints
-from parallel_trainer.storage.decisions import read_decisions
-from parallel_trainer.storage.fold_folder import FoldFolder
-from parallel_trainer.storage.fold_integrity import damaged_files
-from parallel_trainer.storage.folder import RunFolder
-from parallel_trainer.text import counted
+from parallel_trainer.storage.files.atomic import storing
+from parallel_trainer.storage.fold.checkpoint import Checkpoints
+from parallel_trainer.storage.fold.folder import FoldFolder, damaged_files
+from parallel_trainer.storage.results.decisions import read_decisions
+from parallel_trainer.storage.results.summary import is_in_use
+from parallel_trainer.storage.run.folder import RunFolder
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.text import counted
 
 _RULES_OUT = (
     "That rules out going on from them: more epochs, or a pruned trial's later ones, will train from the start. So "

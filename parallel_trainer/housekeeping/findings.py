@@ -9,7 +9,7 @@ from parallel_trainer.config.keys import format_settings
 from parallel_trainer.interface.events import format_figure
 from parallel_trainer.interface.results import as_json
 from parallel_trainer.interface.tables import Block, Table, as_html
-from parallel_trainer.text import counted
+from parallel_trainer.support.text import counted
 
 State = Literal["running", "stopped", "failed", "partial", "finished", "unreadable"]
 

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from parallel_trainer.config.keys import flatten
-from parallel_trainer.errors import InputError
 from parallel_trainer.housekeeping.findings import ListedRun, RunList, State
 from parallel_trainer.interface.results import RunResult
-from parallel_trainer.storage.activity import current_summary, is_in_use
-from parallel_trainer.storage.code_copies import CODE_DIGEST, recorded_identity
-from parallel_trainer.storage.decisions import read_decisions, searched_trials
-from parallel_trainer.storage.folder import RunFolder, runs_in
-from parallel_trainer.storage.record import DIGEST, latest_platform
+from parallel_trainer.storage.results.decisions import read_decisions, searched_trials
+from parallel_trainer.storage.results.summary import current_summary, is_in_use
+from parallel_trainer.storage.run.code import CODE_DIGEST, recorded_identity
+from parallel_trainer.storage.run.folder import RunFolder, runs_in
+from parallel_trainer.storage.run.record import DIGEST, latest_platform
+from parallel_trainer.support.errors import InputError
 
 _DIGITS = 6  # of a digest
 

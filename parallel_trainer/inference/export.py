@@ -7,7 +7,6 @@ from parallel_trainer.config.built_in import OF_THE_LOSS
 from parallel_trainer.config.sections import Part, is_object
 from parallel_trainer.config.sequences import Sequences
 from parallel_trainer.data.loading import with_conventions
-from parallel_trainer.errors import InputError
 from parallel_trainer.inference.export_onnx import write_onnx
 from parallel_trainer.inference.export_pretrained import write_pretrained
 from parallel_trainer.inference.export_proof import prove
@@ -18,11 +17,11 @@ from parallel_trainer.interface.events import Emit, Notice
 from parallel_trainer.interface.requests import ExportFormat, ModelRequest
 from parallel_trainer.models.info import stored_info
 from parallel_trainer.models.source_code import source_code
-from parallel_trainer.storage.atomic import read_json, write_bytes, write_json, write_text
-from parallel_trainer.storage.code_copies import code_files
-from parallel_trainer.storage.tensor_files import write_tensors
-from parallel_trainer.storage.weight_files import read_weights
-from parallel_trainer.training.protocol import Subset
+from parallel_trainer.storage.files.atomic import read_json, write_bytes, write_json, write_text
+from parallel_trainer.storage.files.tensors import read_weights, write_tensors
+from parallel_trainer.storage.run.code import code_files
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.training.types.shards import Subset
 
 _NOT_FOR_READING = {"path", "dataset", "collate", "transform", "cache"}
 

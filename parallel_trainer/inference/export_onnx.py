@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from parallel_trainer.errors import InputError, missing_extra
 from parallel_trainer.inference.export_proof import sample_rows
 from parallel_trainer.inference.exported.onnx_model import OUTPUT, named_inputs
 from parallel_trainer.inference.saved_models import SavedModels
-from parallel_trainer.nested import as_dicts, leaves, map_leaves
-from parallel_trainer.storage.atomic import storing
+from parallel_trainer.storage.files.atomic import storing
+from parallel_trainer.support.errors import InputError, missing_extra
+from parallel_trainer.support.nested import as_dicts, leaves, map_leaves
 from parallel_trainer.training.model.calls import call, pick
 
 _TRACED_ROWS = 3  # the proof takes more, and so finds a graph that holds only for these

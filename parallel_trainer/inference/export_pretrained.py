@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from parallel_trainer import private_api
 from parallel_trainer.config.built_in import OF_THE_LOSS
-from parallel_trainer.errors import InputError
 from parallel_trainer.inference.export_proof import sample_rows
 from parallel_trainer.inference.saved_models import SavedModels
-from parallel_trainer.storage.atomic import storing
+from parallel_trainer.storage.files.atomic import storing
+from parallel_trainer.support import private_api
+from parallel_trainer.support.errors import InputError
 
 
 def write_pretrained(saved: SavedModels, output: Path) -> dict[str, Any]:

@@ -15,12 +15,12 @@ from parallel_trainer.data.preprocessing.scaling import Scaling
 from parallel_trainer.data.preprocessing.table_encoding import Categories, Encoding
 from parallel_trainer.data.sequences.source import SequenceSource
 from parallel_trainer.data.source import Source
-from parallel_trainer.errors import InputError, TrainerError
 from parallel_trainer.inference.export_runtime import PACKAGE
 from parallel_trainer.inference.predict import predict_source
 from parallel_trainer.inference.saved_models import SavedModels
 from parallel_trainer.interface.requests import ExportFormat
-from parallel_trainer.nested import leaves
+from parallel_trainer.support.errors import InputError, TrainerError
+from parallel_trainer.support.nested import leaves
 
 _ROWS = 16
 _TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "bfloat16": 5e-2}

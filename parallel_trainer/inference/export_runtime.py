@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from parallel_trainer.storage.atomic import write_text
+from parallel_trainer.storage.files.atomic import write_text
 
 PACKAGE = __name__.partition(".")[0]
 

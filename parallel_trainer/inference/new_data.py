@@ -14,10 +14,10 @@ from parallel_trainer.config.sections import REFERENCE, Part
 from parallel_trainer.data.arrays import LENGTHS
 from parallel_trainer.data.loading import load_dataset_like, load_like, locate, open_data, with_conventions
 from parallel_trainer.data.source import Source
-from parallel_trainer.errors import InputError
 from parallel_trainer.parts.loader import PartLoader
-from parallel_trainer.storage.preprocessing import Preprocessing
-from parallel_trainer.text import listing
+from parallel_trainer.storage.fold.preprocessing import Preprocessing
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.text import listing
 
 NewRows = Any
 """A path, named arrays, a DataFrame, a tuple of the inputs and then any targets, or a Dataset or its factory."""

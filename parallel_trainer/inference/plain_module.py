@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from parallel_trainer.seeds import Purpose
-from parallel_trainer.training.evaluation.outputs import to_arrays
-from parallel_trainer.training.fold import Fold
-from parallel_trainer.training.protocol import Shard, Subset
-from parallel_trainer.training.shard.forward import Given, precision, shard_pass
+from parallel_trainer.support.seeds import Purpose
+from parallel_trainer.training.fold.fold import Fold
+from parallel_trainer.training.passes.forward import Given, precision, shard_pass
+from parallel_trainer.training.types.outputs import to_arrays
+from parallel_trainer.training.types.shards import Shard, Subset
 
 
 def outputs_of(fold: Fold, module: nn.Module, epoch: int, position: int, rows: np.ndarray, fetched: Any) -> Any:

@@ -8,7 +8,6 @@ import numpy as np
 from parallel_trainer.config.schema import Config
 from parallel_trainer.data.formats.open import expand
 from parallel_trainer.data.source import Source
-from parallel_trainer.errors import InputError
 from parallel_trainer.inference.new_data import NewRows
 from parallel_trainer.inference.saved_models import SavedModels, unscored
 from parallel_trainer.inference.threshold import threshold_of
@@ -16,13 +15,14 @@ from parallel_trainer.interface.events import Emit
 from parallel_trainer.interface.requests import ModelRequest
 from parallel_trainer.interface.results import Predictions
 from parallel_trainer.objectives.estimates import MeanPrediction
-from parallel_trainer.storage.array_files import write_arrays
-from parallel_trainer.storage.csv_file import write_csv
-from parallel_trainer.storage.prediction_columns import as_columns
-from parallel_trainer.training.evaluation.evaluate import evaluate
-from parallel_trainer.training.evaluation.metrics import outputs_warning
-from parallel_trainer.training.protocol import Subset
-from parallel_trainer.training.trial import load_trial
+from parallel_trainer.storage.files.arrays import write_arrays
+from parallel_trainer.storage.files.spreadsheets import write_csv
+from parallel_trainer.storage.results.out_of_fold import as_columns
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.training.fold.trial import load_trial
+from parallel_trainer.training.loop.evaluate import evaluate
+from parallel_trainer.training.passes.metrics import outputs_warning
+from parallel_trainer.training.types.shards import Subset
 
 
 def predict_rows(

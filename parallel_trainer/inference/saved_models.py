@@ -18,9 +18,8 @@ from parallel_trainer.data.preprocessing.ranges import far_values
 from parallel_trainer.data.source import Source
 from parallel_trainer.data.splitting.folds import ALL, NO_ROWS, FoldId, FoldRows, pick_fold
 from parallel_trainer.engine.devices import choose_gpus
-from parallel_trainer.engine.host import LocalHost
+from parallel_trainer.engine.inline import LocalHost
 from parallel_trainer.engine.local import LocalEngine
-from parallel_trainer.errors import InputError
 from parallel_trainer.experiment.reopen import RecordedRun
 from parallel_trainer.inference.new_data import NewRows, load_new_rows
 from parallel_trainer.interface.events import Emit, Message, Notice
@@ -28,19 +27,18 @@ from parallel_trainer.interface.requests import ModelRequest
 from parallel_trainer.interface.results import FoldResult
 from parallel_trainer.processes.fork_server import ForkServer
 from parallel_trainer.processes.signals import StopRequest
-from parallel_trainer.storage.best import best_trial_note, chosen_trial
-from parallel_trainer.storage.fold_folder import FoldFolder
-from parallel_trainer.storage.fold_integrity import KEPT_CURE, damaged_files
-from parallel_trainer.storage.fold_result import folder_of
-from parallel_trainer.storage.preprocessing import read_preprocessing
-from parallel_trainer.storage.provenance import current_platform
-from parallel_trainer.storage.record import differences
-from parallel_trainer.storage.run_length import stored_results
-from parallel_trainer.storage.weight_files import read_weights
-from parallel_trainer.text import listing
-from parallel_trainer.training.fold import Fold
+from parallel_trainer.storage.files.tensors import read_weights
+from parallel_trainer.storage.fold.folder import KEPT_CURE, FoldFolder, damaged_files
+from parallel_trainer.storage.fold.preprocessing import read_preprocessing
+from parallel_trainer.storage.results.folds import folder_of, stored_results
+from parallel_trainer.storage.results.summary import best_trial_note, chosen_trial
+from parallel_trainer.storage.run.provenance import current_platform
+from parallel_trainer.storage.run.record import differences
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.text import listing
+from parallel_trainer.training.fold.fold import Fold
+from parallel_trainer.training.fold.trial import Trial, load_trial
 from parallel_trainer.training.model.saved_state import load_state
-from parallel_trainer.training.trial import Trial, load_trial
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from parallel_trainer.errors import InputError
 from parallel_trainer.inference.held_out import Predicted, joined, read_predicted, scoring_of
 from parallel_trainer.inference.saved_models import SavedModels
 from parallel_trainer.interface.events import Emit, Notice
 from parallel_trainer.objectives.thresholds import Goal
-from parallel_trainer.storage.best import pooled_with
-from parallel_trainer.storage.run_length import stored_results
-from parallel_trainer.training.trial import Scoring
+from parallel_trainer.storage.results.folds import stored_results
+from parallel_trainer.storage.results.summary import pooled_with
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.training.fold.trial import Scoring
 
 
 def check_two_classes(scoring: Scoring) -> None:

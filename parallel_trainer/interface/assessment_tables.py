@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from parallel_trainer.interface.assessment import Assessment, Estimate, Estimates
 from parallel_trainer.interface.tables import Block, Table
-from parallel_trainer.text import counted
+from parallel_trainer.support.text import counted
 
 
 class DataTable(NamedTuple):

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from parallel_trainer import user_code
 from parallel_trainer.interface.results import Figures, FoldResult, HistoryLine, StepLine
+from parallel_trainer.support import user_code
 
 
 class Notice(NamedTuple):

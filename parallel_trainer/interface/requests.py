@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from parallel_trainer.config.loading import CheckedConfig
-from parallel_trainer.environment import launched_ranks, why_not_portable
-from parallel_trainer.errors import InputError
+from parallel_trainer.support.environment import launched_ranks, why_not_portable
+from parallel_trainer.support.errors import InputError
 
 MAX_THREADS = 1024
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from parallel_trainer.config.keys import format_settings
 from parallel_trainer.interface.events import format_figure, format_figures
 from parallel_trainer.interface.results import Comparison, Figures, FoldResult, RunResult, TrialResult
-from parallel_trainer.text import counted
+from parallel_trainer.support.text import counted
 
 _MOST_PRUNED = 10
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from parallel_trainer.errors import InputError
 from parallel_trainer.models.info import ModelInfo
-from parallel_trainer.text import suggest
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.text import suggest
 
 _ACTIVATIONS = {
     "relu": nn.ReLU,

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from parallel_trainer.errors import InputError
 from parallel_trainer.models.info import ModelInfo
 from parallel_trainer.models.layers import checked_sizes, dropout_layers
+from parallel_trainer.support.errors import InputError
 
 
 class Recurrent(nn.Module):

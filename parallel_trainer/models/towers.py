@@ -2,9 +2,9 @@
 
 from torch import Tensor, nn
 
-from parallel_trainer.errors import InputError
 from parallel_trainer.models.info import ModelInfo
 from parallel_trainer.models.layers import activation_layer, checked_sizes, dropout_layers, only_input
+from parallel_trainer.support.errors import InputError
 
 
 class Towers(nn.Module):

@@ -7,8 +7,8 @@ masks, 0 and 1 in the outputs' shape.
 import torch
 from torch import Tensor
 
-from parallel_trainer.errors import InputError
 from parallel_trainer.objectives.losses import check_unit_range, output_tensor
+from parallel_trainer.support.errors import InputError
 
 
 def dice_loss(output: Tensor, target: Tensor, smooth: float = 1.0, background: bool = False) -> Tensor:

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from parallel_trainer.errors import InputError
-from parallel_trainer.nested import as_dicts, leaves
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.nested import as_dicts, leaves
 
 _ROUNDING = 1e-2  # that bfloat16 may leave on a probability
 

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from parallel_trainer.errors import InputError
 from parallel_trainer.objectives.reading import can_read, require_in_replays
 from parallel_trainer.objectives.terms import Weight, spread, weight_of
-from parallel_trainer.transfers import upload
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.transfers import upload
 
 _ROUNDING = 1e-3
 

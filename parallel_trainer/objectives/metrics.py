@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from parallel_trainer.errors import InputError
 from parallel_trainer.objectives.counts import counts_of
 from parallel_trainer.objectives.scored_rows import ScoredRows
+from parallel_trainer.support.errors import InputError
 
 
 def accuracy(scored: ScoredRows) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parallel_trainer.errors import InputError
+from parallel_trainer.support.errors import InputError
 
 
 def mpjpe(

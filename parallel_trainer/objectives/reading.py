@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-from parallel_trainer import private_api
+from parallel_trainer.support import private_api
 
 _recording = False
 

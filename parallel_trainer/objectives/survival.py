@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from parallel_trainer.errors import InputError
 from parallel_trainer.objectives.losses import output_tensor
+from parallel_trainer.support.errors import InputError
 
 
 class Cox:

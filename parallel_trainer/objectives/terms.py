@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from parallel_trainer.config.built_in import LOGGED
-from parallel_trainer.errors import InputError
 from parallel_trainer.objectives.reading import can_read
+from parallel_trainer.support.errors import InputError
 
 Totals = dict[str, tuple[float, float]]
 """For each term of a loss, its sum and its weight over some rows."""

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from parallel_trainer.errors import InputError
 from parallel_trainer.objectives.counts import share
+from parallel_trainer.support.errors import InputError
 
 _BOUNDED = ("sensitivity", "specificity", "precision")
 _ROUNDING = 1e-12

@@ -10,8 +10,6 @@ from torch import Tensor
 
 from parallel_trainer.config.conflicts import closure_conflicts
 from parallel_trainer.config.schema import Config
-from parallel_trainer.errors import InputError
-from parallel_trainer.nested import group_of, prefixed
 from parallel_trainer.optim.built_in import BuiltInMethod
 from parallel_trainer.optim.closures import closure_use, factory_of
 from parallel_trainer.optim.layout import Layout
@@ -19,6 +17,8 @@ from parallel_trainer.optim.line_search import ClosureMethod, ConjugateGradients
 from parallel_trainer.optim.method import Closure, Factors, Groups, LossAndGradient, Method, grouped, within
 from parallel_trainer.optim.rules import RULES, Rates, Rule
 from parallel_trainer.optim.torch_adapter import TorchOptimizerAdapter
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.nested import group_of, prefixed
 
 
 class LayerOptimizer(NamedTuple):

@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from parallel_trainer import private_api
+from parallel_trainer.support import private_api
 
 Spans = list[Tensor]
 

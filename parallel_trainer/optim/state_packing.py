@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from parallel_trainer.errors import InputError
+from parallel_trainer.support.errors import InputError
 
 _STRUCTURE = "structure"
 

@@ -7,12 +7,12 @@ from typing import Any, Self, cast
 import torch
 from torch import Tensor
 
-from parallel_trainer.errors import InputError
 from parallel_trainer.optim.closures import Factory, undone_on_failure
 from parallel_trainer.optim.layout import Layout
 from parallel_trainer.optim.method import Closure, Groups, LossAndGradient
 from parallel_trainer.optim.rules import Rates
 from parallel_trainer.optim.torch_state import load_exactly, packed_state
+from parallel_trainer.support.errors import InputError
 
 
 class TorchOptimizerAdapter:

@@ -10,10 +10,10 @@ from torch.optim import lr_scheduler
 
 from parallel_trainer.config.schedule import RUN_LENGTHS
 from parallel_trainer.config.schema import Config
-from parallel_trainer.errors import InputError
 from parallel_trainer.optim.rules import Rates
 from parallel_trainer.optim.state_packing import pack, unpack
 from parallel_trainer.optim.torch_adapter import rates_of
+from parallel_trainer.support.errors import InputError
 
 
 class TorchScheduler:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parallel_trainer.nested import group_of, prefixed
 from parallel_trainer.optim.state_packing import pack, unpack
+from parallel_trainer.support.nested import group_of, prefixed
 
 
 def packed_state(optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from parallel_trainer.seeds import Purpose, seed_globals
+from parallel_trainer.support.seeds import Purpose, seed_globals
 
 
 def bound(found: Callable[..., Any], args: Mapping[str, Any]) -> Callable[..., Any]:

@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 
-from parallel_trainer import user_code
 from parallel_trainer.config.sections import Part, is_object
-from parallel_trainer.errors import InputError
 from parallel_trainer.parts.binding import bound
-from parallel_trainer.seeds import Purpose, seed_globals
-from parallel_trainer.text import suggest
-from parallel_trainer.user_code import user_file
+from parallel_trainer.support import user_code
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.seeds import Purpose, seed_globals
+from parallel_trainer.support.text import suggest
+from parallel_trainer.support.user_code import user_file
 
 _IMPORT = re.compile(r"^\s*(?:from|import) +(\w+)", re.MULTILINE)
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import xxhash
 
-from parallel_trainer.user_code import content, user_file
+from parallel_trainer.support.user_code import content, user_file
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, type(Ellipsis))
 _CLASS_NOISE = {"__dict__", "__weakref__", "__module__", "__firstlineno__", "__slotnames__", "_abc_impl"}

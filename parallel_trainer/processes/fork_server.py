@@ -24,10 +24,10 @@ from typing import Any
 
 import torch.multiprocessing
 
-from parallel_trainer.environment import die_with_parent
-from parallel_trainer.errors import TrainingError
-from parallel_trainer.processes.breakpoints import refuse_breakpoints
 from parallel_trainer.processes.channel import Channel
+from parallel_trainer.processes.signals import refuse_breakpoints
+from parallel_trainer.support.environment import die_with_parent
+from parallel_trainer.support.errors import TrainingError
 
 _FORK = torch.multiprocessing.get_context("fork")
 _NUMBER = struct.Struct("q")

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn, TypeVar
 
-from parallel_trainer.environment import die_with_parent
 from parallel_trainer.processes.channel import Channel
-from parallel_trainer.processes.retries import SHARD_TRIES
+from parallel_trainer.processes.supervision import SHARD_TRIES
+from parallel_trainer.support.environment import die_with_parent
 
 Result = TypeVar("Result")
 

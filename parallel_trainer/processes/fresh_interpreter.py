@@ -21,13 +21,12 @@ from typing import Any, NamedTuple, TypeVar
 import cloudpickle
 import numpy as np
 
-from parallel_trainer import errors, user_code
-from parallel_trainer.environment import coordinator_environment, die_with_parent
-from parallel_trainer.errors import InputError, Stopped, TrainerError, TrainingError
 from parallel_trainer.interface.events import Emit
-from parallel_trainer.processes.breakpoints import refuse_breakpoints
 from parallel_trainer.processes.channel import Channel
-from parallel_trainer.processes.signals import STOP_SIGNALS, exit_immediately
+from parallel_trainer.processes.signals import STOP_SIGNALS, exit_immediately, refuse_breakpoints
+from parallel_trainer.support import errors, user_code
+from parallel_trainer.support.environment import coordinator_environment, die_with_parent
+from parallel_trainer.support.errors import InputError, Stopped, TrainerError, TrainingError
 
 Result = TypeVar("Result")
 

@@ -1,12 +1,15 @@
 """SIGINT and SIGTERM: the first asks for a checkpoint and a stop, and a second Ctrl-C leaves at once."""
+# MERGED-DOC """A debugger needs the terminal, which only the process that the user started has."""
 
 import os
 import signal
+import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn, Self
 
-from parallel_trainer.errors import Stopped
+from parallel_trainer.support.errors import NO_DEBUGGER, Stopped, TrainingError
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -63,3 +66,14 @@ def exit_immediately(number: int, frame: object = None) -> NoReturn:
 def _say(text: str) -> None:
     with suppress(OSError):  # not print: the handler may have interrupted one
         os.write(2, f"\n{text}\n".encode())
+
+
+def refuse_breakpoints() -> None:
+    """Call it in a process without a terminal. A debugger that PYTHONBREAKPOINT names may need none."""
+    if not os.environ.get("PYTHONBREAKPOINT"):
+        sys.breakpointhook = _refuse
+
+
+def _refuse(*args: Any, **kwargs: Any) -> None:
+    place = traceback.extract_stack(limit=2)[0]
+    raise TrainingError(f"breakpoint() was called at {place.filename}:{place.lineno}. {NO_DEBUGGER}")

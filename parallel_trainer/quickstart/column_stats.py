@@ -12,7 +12,7 @@ from parallel_trainer.data.formats.cache import PRELOAD_BYTES
 from parallel_trainer.data.formats.lazy_array import LazyArray
 from parallel_trainer.data.formats.open import ArrayFile
 from parallel_trainer.data.tables.table import Column
-from parallel_trainer.errors import InputError
+from parallel_trainer.support.errors import InputError
 
 _MOST_CLASSES = 50
 _KEY = "data.path"

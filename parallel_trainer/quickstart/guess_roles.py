@@ -15,8 +15,8 @@ from parallel_trainer.data.formats.open import ArrayFile
 from parallel_trainer.data.inputs import MAX_CATEGORIES, Input, default_columns, looks_like_codes, unfit_as_categories
 from parallel_trainer.data.tables.table import Column, Table
 from parallel_trainer.data.targets import Targets
-from parallel_trainer.errors import InputError
-from parallel_trainer.text import listing
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.text import listing
 
 _TARGET_WORDS = {"y", "target", "targets", "label", "labels", "class", "outcome", "response"}
 _INPUT_WORDS = {"x", "data", "input", "inputs", "image", "images", "features"}

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from parallel_trainer.checks.assumptions import summarise_data
 from parallel_trainer.config.keys import with_settings
 from parallel_trainer.config.loading import ConfigFile, check_config
 from parallel_trainer.data.array_source import ArraySource
@@ -18,14 +19,13 @@ from parallel_trainer.data.inputs import Input
 from parallel_trainer.data.loading import load_source
 from parallel_trainer.data.source import Description
 from parallel_trainer.data.splitting.splitters import default_kind
-from parallel_trainer.errors import InputError
-from parallel_trainer.experiment.assumptions import summarise_data
-from parallel_trainer.experiment.prepare import prepare
+from parallel_trainer.experiment.experiment import prepare
 from parallel_trainer.interface.events import Emit, Notice
 from parallel_trainer.parts.loader import PartLoader
 from parallel_trainer.quickstart.guess_roles import Roles, giveaways, guess_roles
 from parallel_trainer.quickstart.inspect import data_settings, location_of
-from parallel_trainer.storage.atomic import write_text
+from parallel_trainer.storage.files.atomic import write_text
+from parallel_trainer.support.errors import InputError
 
 _BARE = re.compile(r"(?!(?i:true|false|null)$)([A-Za-z_/]|\.\./)[A-Za-z0-9_./-]*")
 _COMMENTS = {

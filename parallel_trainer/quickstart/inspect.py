@@ -11,8 +11,8 @@ from parallel_trainer.config.data import Data
 from parallel_trainer.config.error_messages import explain
 from parallel_trainer.config.keys import with_settings
 from parallel_trainer.config.schema import Config
-from parallel_trainer.errors import InputError
 from parallel_trainer.interface.results import RunResult
+from parallel_trainer.support.errors import InputError
 
 if TYPE_CHECKING:
     from parallel_trainer.quickstart.column_stats import Entry
@@ -49,11 +49,11 @@ class Inspection:
 def inspect_path(path: Path, overrides: Mapping[str, Any]) -> Inspection:
     from parallel_trainer.data.formats.open import open_arrays
     from parallel_trainer.quickstart.column_stats import survey
-    from parallel_trainer.storage.folder import RunFolder
+    from parallel_trainer.storage.run.folder import RunFolder
 
     data = data_settings(path, overrides)
     if RunFolder(path).exists() or (path / "trial-1/config.json").is_file():
-        from parallel_trainer.storage.activity import current_summary
+        from parallel_trainer.storage.results.summary import current_summary
 
         run = RunFolder.open(path)
         return Inspection(path, "run", result=current_summary(run), record=dict(run.record))

@@ -3,7 +3,7 @@
 from parallel_trainer.interface.tables import Block, Table, run_blocks, state_of
 from parallel_trainer.quickstart.column_stats import Entry
 from parallel_trainer.quickstart.inspect import Inspection
-from parallel_trainer.text import counted, listing
+from parallel_trainer.support.text import counted, listing
 
 _MOST_ENTRIES = 200
 _MOST_FOLDS = 20

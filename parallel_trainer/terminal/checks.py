@@ -6,8 +6,8 @@ from parallel_trainer.audit.findings import Cause, Difference, FoldDifference, R
 from parallel_trainer.interface.events import name_fold
 from parallel_trainer.interface.results import unexpected
 from parallel_trainer.interface.tables import Table
+from parallel_trainer.support.text import counted, listing
 from parallel_trainer.terminal.results import table_text
-from parallel_trainer.text import counted, listing
 
 _MOST_TENSORS = 12
 

@@ -22,7 +22,7 @@ from parallel_trainer.interface.events import (
     format_figure,
     name_fold,
 )
-from parallel_trainer.text import plain_text
+from parallel_trainer.support.text import plain_text
 
 _REFRESH_SECONDS = 0.1
 _QUIET_SECONDS = 10.0  # between the plain lines of a sweep's epochs, or of one long epoch

@@ -6,7 +6,7 @@ from rich.cells import cell_len
 
 from parallel_trainer.interface.results import RunResult
 from parallel_trainer.interface.tables import Block, Table, run_blocks
-from parallel_trainer.text import plain_text
+from parallel_trainer.support.text import plain_text
 
 
 def run_text(result: RunResult) -> str:

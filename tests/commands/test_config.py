@@ -6,8 +6,8 @@ import pytest
 
 from parallel_trainer.config import built_in, yaml_text
 from parallel_trainer.config.loading import check_config, parse_overrides, read_config
-from parallel_trainer.errors import InputError
 from parallel_trainer.optim.rules import RULES
+from parallel_trainer.support.errors import InputError
 from tests.support.lab import ROOT
 
 CLEAN = "data:\n  path: data.npz\nmodel: mlp\ntrain: {epochs: 1}\noptimizer:\n  name: sgd\n  lr: 0.001\n"

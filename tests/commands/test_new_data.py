@@ -12,10 +12,10 @@ from parallel_trainer.api.objects import Objects, new_rows
 from parallel_trainer.config.keys import with_settings
 from parallel_trainer.config.schema import Config
 from parallel_trainer.data.loading import load_source
-from parallel_trainer.errors import InputError
 from parallel_trainer.inference.predict import predict_rows
 from parallel_trainer.interface.requests import ModelRequest
 from parallel_trainer.parts.loader import PartLoader
+from parallel_trainer.support.errors import InputError
 from tests.support.lab import blobs, read_h5
 
 X, Y = blobs().values()

@@ -7,9 +7,9 @@ import pytest
 from PIL import Image
 
 from parallel_trainer.config.loading import read_config
-from parallel_trainer.errors import InputError
 from parallel_trainer.quickstart.init import write_first_config
 from parallel_trainer.quickstart.inspect import inspect_path
+from parallel_trainer.support.errors import InputError
 from tests.support.lab import blobs
 
 X, Y = blobs().values()

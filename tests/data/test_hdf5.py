@@ -14,7 +14,7 @@ import torch
 
 from parallel_trainer.data.formats import cache, lazy_array
 from parallel_trainer.data.formats.open import open_arrays
-from parallel_trainer.errors import InputError, StorageError
+from parallel_trainer.support.errors import InputError, StorageError
 from tests.support.lab import blobs
 from tests.support.sources import load, refusal
 

@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 import pytest
 
-from parallel_trainer import machine
+from parallel_trainer.support import machine
 from parallel_trainer.training.model import size_limit
 from tests.support.lab import blobs
 from tests.support.sources import load, refusal

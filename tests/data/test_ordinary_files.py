@@ -12,7 +12,7 @@ import torch
 
 from parallel_trainer.config.loading import check_config, read_config
 from parallel_trainer.data.tables.cells import number
-from parallel_trainer.experiment.prepare import prepare
+from parallel_trainer.experiment.experiment import prepare
 from tests.support.lab import blobs, read_h5
 from tests.support.sources import load, refusal
 

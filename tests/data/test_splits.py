@@ -11,8 +11,8 @@ from sklearn import model_selection
 from parallel_trainer.config.keys import with_settings
 from parallel_trainer.config.loading import ConfigFile, check_config
 from parallel_trainer.data.splitting.folds import ALL, FoldId
-from parallel_trainer.errors import InputError
-from parallel_trainer.experiment.prepare import prepare
+from parallel_trainer.experiment.experiment import prepare
+from parallel_trainer.support.errors import InputError
 from tests.support.lab import blobs, read_h5
 
 PATIENTS = {**blobs(200), "patient": np.arange(200) // 10}

@@ -11,13 +11,14 @@ from parallel_trainer.config.loading import check_config, read_config
 from parallel_trainer.data.splitting.folds import FoldId
 from parallel_trainer.engine import devices
 from parallel_trainer.engine.cuda import determinism, kernels
-from parallel_trainer.errors import InputError
-from parallel_trainer.execution import resources
-from parallel_trainer.experiment.prepare import prepare
+from parallel_trainer.execution import local as resources
+from parallel_trainer.experiment.experiment import prepare
 from parallel_trainer.interface.requests import checked_gpus
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.training.gradients import runner
 from parallel_trainer.training.model import buffers
-from parallel_trainer.training.shard import device_feed, runner
-from parallel_trainer.training.shard.reader import Reader
+from parallel_trainer.training.passes import reader as device_feed
+from parallel_trainer.training.passes.reader import Reader
 from tests.support.gpu_cases import GPU_CASES
 from tests.support.kernels import kernel_results
 from tests.support.lab import blobs, part, signal_after
@@ -53,7 +54,6 @@ def placed(lab):
 
 def with_autograd():
     """A hook that has the CPU train the built-in mlp as a GPU does."""
-    runner.has_manual_backward = lambda trial: False
 
 
 @pytest.mark.parametrize("case", GPU_CASES)

@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 import torch
 
-from parallel_trainer import private_api
 from parallel_trainer.engine import devices
 from parallel_trainer.engine.cuda import determinism
 from parallel_trainer.engine.distributed.transport import Ranks
-from parallel_trainer.training.shard import device_feed
+from parallel_trainer.support import private_api
+from parallel_trainer.training.passes import reader as device_feed
 from tests.support.cases import use_case
 from tests.support.gpu_cases import GPU_CASES
 from tests.support.kernels import kernel_results

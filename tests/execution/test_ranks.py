@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch.distributed
 
-from parallel_trainer.execution import resources
-from parallel_trainer.training.shard.runner import ShardRunner
+from parallel_trainer.execution import local as resources
+from parallel_trainer.training.gradients.runner import ShardRunner
 from tests.support.cases import CASES
 from tests.support.lab import ROOT, blobs, part, signal_after
 from tests.support.ranks import agreed, in_shard, on_ranks

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from parallel_trainer.engine.workers.coordinator import ProcessEngine
-from parallel_trainer.training.shard.runner import ShardRunner
+from parallel_trainer.training.gradients.runner import ShardRunner
 from tests.support.faults import fill_the_disk, on_call, pause, suicide
 from tests.support.lab import after_steps, blobs, part, read_h5, signal_after, wait_for
 

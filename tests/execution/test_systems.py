@@ -10,9 +10,9 @@ import sys
 import pytest
 
 import parallel_trainer
-from parallel_trainer import locks
 from parallel_trainer.__main__ import main
-from parallel_trainer.training.evaluation import spool
+from parallel_trainer.support import locks
+from parallel_trainer.training.types import spool
 from tests.support.faults import pause
 from tests.support.lab import after_steps, wait_for
 

@@ -5,8 +5,8 @@ import signal
 import pytest
 
 from parallel_trainer.engine.local import LocalEngine
-from parallel_trainer.training.shard.runner import ShardRunner
-from parallel_trainer.training.whole_batch import graphs
+from parallel_trainer.training.gradients import two_pass as graphs
+from parallel_trainer.training.gradients.runner import ShardRunner
 from tests.support.cases import METHODS, use_case
 from tests.support.faults import on_call, suicide
 from tests.support.ranks import agreed, on_ranks

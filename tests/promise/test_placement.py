@@ -7,13 +7,13 @@ import time
 import pytest
 import torch
 
-from parallel_trainer.engine import placement
+from parallel_trainer.engine import local as placement
 from parallel_trainer.engine.workers.shared_steps import StepWorker
-from parallel_trainer.environment import ALL_WORKERS
 from parallel_trainer.execution import local
 from parallel_trainer.optim.optimizer import Optimizer
-from parallel_trainer.processes.watchdog import TICK_SECONDS
-from parallel_trainer.training.protocol import Clock
+from parallel_trainer.processes.supervision import TICK_SECONDS
+from parallel_trainer.support.environment import ALL_WORKERS
+from parallel_trainer.training.types.shards import Clock
 from tests.support.cases import use_case
 from tests.support.faults import on_call, suicide
 from tests.support.lab import after_steps, blobs, part

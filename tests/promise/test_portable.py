@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import parallel_trainer
-from parallel_trainer.environment import why_not_portable
+from parallel_trainer.support.environment import why_not_portable
 from tests.support.lab import blobs
 
 needs_avx2 = pytest.mark.skipif(why_not_portable() is not None, reason="needs x86-64 with AVX2")

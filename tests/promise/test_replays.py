@@ -1,16 +1,16 @@
-"""Records of users' models: replayed or stacked, they give the eager bits; and what is more than operators is not."""
+"""Tracing of users' models: replayed or stacked, they give the eager bits; and what is more than operators is not."""
 
 import signal
 
 import pytest
 import torch
 
-from parallel_trainer.environment import EAGER
 from parallel_trainer.execution.local import LocalExecutor
-from parallel_trainer.training.replay import replayer
-from parallel_trainer.training.replay.replayer import Replayer
-from parallel_trainer.training.stacks.recorded import batching
-from parallel_trainer.training.stacks.recorded.provider import RecordedProvider
+from parallel_trainer.support.environment import EAGER
+from parallel_trainer.training.gradients.trace import traced as replayer
+from parallel_trainer.training.gradients.trace.traced import Replayer
+from parallel_trainer.training.stacks import batching
+from parallel_trainer.training.stacks.gradients import RecordedProvider
 from parallel_trainer.training.stacks.stack import Stack
 from tests.support.faults import on_call
 from tests.support.lab import blobs, part, signal_after
@@ -175,13 +175,13 @@ def drifting(after):
     """A hook that makes each replay's results wrong from some use on."""
 
     def hook():
-        compile_record = replayer.compile_record
+        compile_trace = replayer.compile_trace
 
         def wrong(record):
-            program, uses = compile_record(record), iter(range(10**6))
+            program, uses = compile_trace(record), iter(range(10**6))
             return lambda *tensors: [t * 2 if use >= after else t for use in [next(uses)] for t in program(*tensors)]
 
-        replayer.compile_record = wrong
+        replayer.compile_trace = wrong
 
     return hook
 

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from parallel_trainer.data.cuts import cuts
-from parallel_trainer.seeds import Purpose, entropy, generator_for
-from parallel_trainer.training.reduction.tree import add_siblings
+from parallel_trainer.support.seeds import Purpose, entropy, generator_for
+from parallel_trainer.training.types.reduction import add_siblings
 
 
 @dataclass

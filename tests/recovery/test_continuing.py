@@ -5,7 +5,7 @@ import json
 import pytest
 from safetensors.numpy import load_file
 
-from parallel_trainer.execution import resources
+from parallel_trainer.execution import local as resources
 from tests.support.cases import NOISY
 from tests.support.faults import paused, suicide
 from tests.support.lab import after_steps, blobs, signal_after

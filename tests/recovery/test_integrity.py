@@ -11,10 +11,10 @@ import safetensors.torch
 import torch
 
 from parallel_trainer.data import arrays
-from parallel_trainer.storage import out_of_fold
-from parallel_trainer.storage.array_files import read_arrays
-from parallel_trainer.storage.tensor_files import write_tensors
-from parallel_trainer.training.evaluation import spool
+from parallel_trainer.storage.files.arrays import read_arrays
+from parallel_trainer.storage.files.tensors import write_tensors
+from parallel_trainer.storage.results import out_of_fold
+from parallel_trainer.training.types import spool
 from tests.support.faults import suicide
 from tests.support.lab import after_steps, blobs, signal_after
 from tests.support.sources import load

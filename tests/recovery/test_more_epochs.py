@@ -6,7 +6,7 @@ import signal
 import h5py
 import pytest
 
-from parallel_trainer.storage import fold_result
+from parallel_trainer.storage.results import folds as fold_result
 from tests.support.faults import on_call, suicide
 from tests.support.lab import after_steps, signal_after
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 
-from parallel_trainer.storage.folder import FORMAT
+from parallel_trainer.storage.run.folder import FORMAT
 from tests.support.lab import PARTS, ROOT, part, signal_after
 
 STORED = ROOT / "tests/stored"

@@ -16,8 +16,8 @@ from parallel_trainer.engine import messages
 from parallel_trainer.engine.workers import worker
 from parallel_trainer.processes.channel import Channel
 from parallel_trainer.processes.fork_server import ForkServer
-from parallel_trainer.storage.checkpoint import Checkpoints
-from parallel_trainer.training.shard.runner import ShardRunner
+from parallel_trainer.storage.fold.checkpoint import Checkpoints
+from parallel_trainer.training.gradients.runner import ShardRunner
 from tests.support.faults import fill_the_disk, on_call, once, paused, suicide
 from tests.support.lab import ROOT, after_steps, check_no_shared_memory_left, history_of, signal_after, wait_for
 from tools import chaos

@@ -5,7 +5,7 @@ from importlib.machinery import SourceFileLoader
 
 import pytest
 
-from parallel_trainer import user_code
+from parallel_trainer.support import user_code
 from tests.support.lab import blobs
 
 NET = """

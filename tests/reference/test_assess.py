@@ -24,8 +24,8 @@ from parallel_trainer.inference.held_out import Predicted
 from parallel_trainer.objectives import metrics as built_in
 from parallel_trainer.objectives.scored_rows import ScoredRows
 from parallel_trainer.objectives.thresholds import Goal
-from parallel_trainer.seeds import Purpose, generator_for
-from parallel_trainer.training.trial import Scoring
+from parallel_trainer.support.seeds import Purpose, generator_for
+from parallel_trainer.training.fold.trial import Scoring
 from tests.support.cases import COX, SURVIVAL
 from tests.support.lab import BASE, Lab, blobs, read_h5
 from tests.support.tables import VISITS, visits

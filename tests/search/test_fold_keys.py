@@ -7,7 +7,7 @@ from parallel_trainer.config.error_messages import section_in
 from parallel_trainer.config.schema import Config, Metric
 from parallel_trainer.config.sections import Part
 from parallel_trainer.experiment.fold_keys import FoldKeys
-from parallel_trainer.storage.folder import RunFolder
+from parallel_trainer.storage.run.folder import RunFolder
 from tests.support.lab import blobs
 
 NEED_NOT = {

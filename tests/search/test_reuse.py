@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from sklearn.metrics import f1_score
 
-from parallel_trainer.storage import fold_copy
-from parallel_trainer.storage.checkpoint import Checkpoints
+from parallel_trainer.storage.fold import copies as fold_copy
+from parallel_trainer.storage.fold.checkpoint import Checkpoints
 from tests.support.faults import on_call, suicide
 from tests.support.lab import blobs, history_of, part, read_h5, signal_after
 

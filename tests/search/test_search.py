@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from parallel_trainer.config.trials import Pruning, Search
-from parallel_trainer.environment import EAGER
-from parallel_trainer.execution import tpe
-from parallel_trainer.execution.fold_run import FoldRun
-from parallel_trainer.storage.decisions import Decisions
+from parallel_trainer.execution.driver import FoldRun
+from parallel_trainer.storage.results.decisions import Decisions
+from parallel_trainer.support.environment import EAGER
+from parallel_trainer.sweeps import tpe
 from tests.support.faults import on_call, suicide
 from tests.support.lab import blobs, history_of, part, read_h5
 from tests.support.ranks import agreed, on_ranks

@@ -4,7 +4,7 @@ import operator
 from collections import OrderedDict, namedtuple
 from dataclasses import dataclass
 
-from parallel_trainer.nested import as_dicts, from_dicts, leaves, map_leaves
+from parallel_trainer.support.nested import as_dicts, from_dicts, leaves, map_leaves
 
 Pair = namedtuple("Pair", "left right")
 

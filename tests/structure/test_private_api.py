@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from parallel_trainer import private_api
+from parallel_trainer.support import private_api
 
 
 def test_a_modules_mappings_are_live():

@@ -26,13 +26,13 @@ import sklearn.model_selection  # noqa: F401
 import torch._dynamo  # noqa: F401
 from safetensors.numpy import load_file
 
-import parallel_trainer.execution.run
+import parallel_trainer.sweeps.run
 import parallel_trainer.terminal.progress  # noqa: F401
-from parallel_trainer import user_code
 from parallel_trainer.commands import program
 from parallel_trainer.config import yaml_text
 from parallel_trainer.config.keys import with_settings
 from parallel_trainer.optim.optimizer import Optimizer
+from parallel_trainer.support import user_code
 from tests.support.rehearsals import remember_rehearsals
 
 ROOT = Path(__file__).parents[2]

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from parallel_trainer.execution.fold_run import FoldRun
-from parallel_trainer.storage.tensor_files import write_tensors
+from parallel_trainer.execution.driver import FoldRun
+from parallel_trainer.storage.files.tensors import write_tensors
 from tests.support.lab import read_h5
 
 IN_ORDER = {"train.precision": "float64", "train.shuffle": False}

@@ -5,8 +5,8 @@ import socket
 
 import torch.distributed
 
-from parallel_trainer.training.protocol import Subset
-from parallel_trainer.training.shard.runner import ShardRunner
+from parallel_trainer.training.gradients.runner import ShardRunner
+from parallel_trainer.training.types.shards import Subset
 
 _kept = []
 

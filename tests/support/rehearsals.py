@@ -5,8 +5,8 @@ import pickle
 
 import xxhash
 
-from parallel_trainer import user_code
-from parallel_trainer.experiment import prepare
+from parallel_trainer.experiment import experiment as prepare
+from parallel_trainer.support import user_code
 
 
 def remember_rehearsals(folder):

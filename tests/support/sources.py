@@ -4,8 +4,8 @@ import pytest
 
 from parallel_trainer.config.schema import Config
 from parallel_trainer.data.loading import load_source
-from parallel_trainer.errors import InputError
 from parallel_trainer.parts.loader import PartLoader
+from parallel_trainer.support.errors import InputError
 
 
 def load(file, **keys):

@@ -16,9 +16,9 @@ from torch.overrides import TorchFunctionMode
 from parallel_trainer.engine import devices
 from parallel_trainer.engine.cuda import determinism, kernels
 from parallel_trainer.engine.workers import worker
-from parallel_trainer.execution import resources
+from parallel_trainer.execution import local as resources
 from parallel_trainer.inference import saved_models
-from parallel_trainer.training import loop
+from parallel_trainer.training.loop import train as loop
 
 # The commoner of the kernels that torch.use_deterministic_algorithms lists, as of torch 2.11.
 NOT_DETERMINISTIC = {

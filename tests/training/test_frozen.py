@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from parallel_trainer.storage.weight_files import read_weights
-from parallel_trainer.training.model import freezing
+from parallel_trainer.storage.files.tensors import read_weights
+from parallel_trainer.training.fold import freezing
 from tests.support.lab import part, signal_after
 from tests.support.parts import methods
 from tests.support.ranks import agreed, on_ranks

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from parallel_trainer.objectives.dice import dice, dice_loss
 from parallel_trainer.objectives.pose import mpjpe
-from parallel_trainer.training.evaluation import spool
+from parallel_trainer.training.types import spool
 from tests.support.lab import blobs, part, read_h5
 from tests.support.parts import models, objectives, pipelines
 from tests.support.plain_loop import IN_ORDER, batches_of, distance, plain_loop, start_of

@@ -10,7 +10,7 @@ import torch
 import parallel_trainer as pt
 from parallel_trainer.config.keys import with_settings
 from parallel_trainer.config.schema import Config
-from parallel_trainer.storage.checkpoint import Checkpoints
+from parallel_trainer.storage.fold.checkpoint import Checkpoints
 from tests.support.cases import CONTRASTIVE, COX, GAN, LIGHTNING
 from tests.support.faults import on_call, suicide
 from tests.support.lab import BASE, part, read_h5, signal_after

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from parallel_trainer.rehearsal import batch
+from parallel_trainer.checks.rehearsal import batch
 from tests.support.lab import blobs, part
 
 X, Y = blobs()["x"], blobs()["y"]
@@ -113,8 +113,8 @@ def test_it_gives_no_false_alarm(lab, name):
 
 def test_it_moves_no_bit(lab):
     def without_rehearsal():
-        from parallel_trainer.experiment import prepare
-        from parallel_trainer.rehearsal.findings import Findings
+        from parallel_trainer.checks.findings import Findings
+        from parallel_trainer.experiment import experiment as prepare
 
         prepare.rehearse = lambda folds, gpu: [Findings() for _ in folds]
 

@@ -17,7 +17,7 @@ from parallel_trainer import CumulativeSum, InitUpdate, InputCoupler
 from parallel_trainer.config.schema import Config
 from parallel_trainer.data.sequences.source import SequenceSource
 from parallel_trainer.models.recurrent import Recurrent, Stepwise
-from parallel_trainer.training.shard.runner import ShardRunner
+from parallel_trainer.training.gradients.runner import ShardRunner
 from tests.support.faults import on_call
 from tests.support.lab import blobs, part, read_h5
 from tests.support.parts import videos as models

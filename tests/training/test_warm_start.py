@@ -3,7 +3,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from parallel_trainer.training.fingerprint import fingerprint
+from parallel_trainer.training.types.fingerprint import fingerprint
 from tests.support.lab import part
 from tests.support.parts import models
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load_file
 
-from parallel_trainer.nested import map_leaves
+from parallel_trainer.support.nested import map_leaves
 from tests.support.lab import read_h5
 
 # Fields that must still be there, but hold times, places or prose.

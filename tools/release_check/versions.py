@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from parallel_trainer.environment import coordinator_environment
+from parallel_trainer.support.environment import coordinator_environment
 from tests.support.lab import ROOT
 from tools.release_check import RELEASE
 

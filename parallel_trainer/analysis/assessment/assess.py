@@ -10,11 +10,11 @@ from parallel_trainer.analysis.assessment.files import check_folder, write_files
 from parallel_trainer.analysis.assessment.honest_score import honest_score
 from parallel_trainer.analysis.assessment.importance import importance
 from parallel_trainer.analysis.assessment.subject import Subject
-from parallel_trainer.errors import InputError
 from parallel_trainer.interface.assessment import Assessment
 from parallel_trainer.interface.events import Emit
 from parallel_trainer.interface.requests import AssessRequest
 from parallel_trainer.objectives.thresholds import Goal
+from parallel_trainer.support.errors import InputError
 
 
 def assess_run(request: AssessRequest, output: Path | None, emit: Emit) -> Assessment:

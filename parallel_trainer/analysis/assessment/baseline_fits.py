@@ -21,10 +21,10 @@ from parallel_trainer.config.sections import REFERENCE, Part
 from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.data.inputs import Input
 from parallel_trainer.data.splitting.folds import FoldId
-from parallel_trainer.errors import InputError
 from parallel_trainer.inference.held_out import Predicted, passes_of
-from parallel_trainer.seeds import Purpose, seed_globals
-from parallel_trainer.text import suggest
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.seeds import Purpose, seed_globals
+from parallel_trainer.support.text import suggest
 
 BUILT_IN = ("constant", "linear", "boosting")
 

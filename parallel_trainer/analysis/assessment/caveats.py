@@ -7,8 +7,8 @@ from parallel_trainer.analysis.assessment.ranking import has_pooled_ranking, ran
 from parallel_trainer.analysis.assessment.subject import Subject
 from parallel_trainer.interface.assessment import Assessment
 from parallel_trainer.parts.loader import takes
-from parallel_trainer.text import counted, listing
-from parallel_trainer.training.evaluation.metrics import takes_scored_rows
+from parallel_trainer.support.text import counted, listing
+from parallel_trainer.training.passes.metrics import takes_scored_rows
 
 _FEW_UNITS = 20
 

@@ -9,7 +9,6 @@ from sklearn.metrics import precision_recall_curve, roc_curve
 
 from parallel_trainer.analysis.assessment.scorers import class_scorer, scorer_of
 from parallel_trainer.analysis.assessment.subject import MANY_CLASSES, Subject
-from parallel_trainer.errors import InputError
 from parallel_trainer.inference.held_out import Predicted
 from parallel_trainer.inference.threshold import check_two_classes, chosen_on
 from parallel_trainer.interface.assessment import Calibration, Estimate, Estimates, Threshold
@@ -17,6 +16,7 @@ from parallel_trainer.objectives.counts import counts_of
 from parallel_trainer.objectives.metrics import known_in, positives
 from parallel_trainer.objectives.scored_rows import ScoredRows
 from parallel_trainer.objectives.thresholds import Goal
+from parallel_trainer.support.errors import InputError
 
 Lines = dict[str, dict[str, list[float]]]
 

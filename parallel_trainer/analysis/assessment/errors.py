@@ -10,10 +10,10 @@ from parallel_trainer.analysis.assessment.ranking import has_pooled_ranking, ran
 from parallel_trainer.analysis.assessment.subject import Subject
 from parallel_trainer.data.loading import open_data
 from parallel_trainer.data.row_metadata import check_rows
-from parallel_trainer.errors import InputError
 from parallel_trainer.interface.assessment import Estimate, Estimates
 from parallel_trainer.objectives.scored_rows import ScoredRows
-from parallel_trainer.text import listing
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.text import listing
 
 _MOST_SUBGROUPS, _FEW_NUMBERS = 50, 12
 _MOST_MISTAKES, _MOST_POINTS = 10, 2000

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 
 from parallel_trainer.analysis.charts import chart, short_label
 from parallel_trainer.interface.assessment import Assessment, Estimate
-from parallel_trainer.text import plain_text
+from parallel_trainer.support.text import plain_text
 
 _CURVES = {  # the title, the axes, and whether the diagonal is a reference
     "roc": ("ROC curve", "1 − specificity", "sensitivity", True),

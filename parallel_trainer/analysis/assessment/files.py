@@ -9,14 +9,14 @@ import numpy as np
 from parallel_trainer.analysis.assessment.figures import figures
 from parallel_trainer.analysis.charts import image
 from parallel_trainer.data.splitting.folds import Splits
-from parallel_trainer.errors import InputError
 from parallel_trainer.interface.assessment import Assessment, Estimate
 from parallel_trainer.interface.assessment_tables import DataTable, assessment_blocks, data_tables, score_table
 from parallel_trainer.interface.tables import Table
-from parallel_trainer.storage.atomic import write_bytes, write_json, write_text
-from parallel_trainer.storage.csv_file import write_csv
-from parallel_trainer.storage.fold_table import write_folds
-from parallel_trainer.text import plain_text
+from parallel_trainer.storage.files.atomic import write_bytes, write_json, write_text
+from parallel_trainer.storage.files.spreadsheets import write_csv
+from parallel_trainer.storage.results.out_of_fold import write_folds
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.text import plain_text
 
 _MARK = "assessment.json"
 _OURS = re.compile(

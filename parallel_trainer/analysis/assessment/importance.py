@@ -11,14 +11,14 @@ from torch import nn
 from parallel_trainer.analysis.assessment.subject import Subject
 from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.data.cuts import cut
-from parallel_trainer.errors import InputError
 from parallel_trainer.inference.held_out import Predicted, joined
 from parallel_trainer.inference.plain_module import outputs_of
 from parallel_trainer.inference.saved_models import SavedModels
-from parallel_trainer.nested import map_leaves
-from parallel_trainer.seeds import Purpose, generator_for
-from parallel_trainer.training.evaluation.outputs import join
-from parallel_trainer.training.fold import Fold
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.nested import map_leaves
+from parallel_trainer.support.seeds import Purpose, generator_for
+from parallel_trainer.training.fold.fold import Fold
+from parallel_trainer.training.types.outputs import join
 
 _REPEATS = 5
 _MOST_ROWS = 5000

@@ -9,7 +9,7 @@ from scipy import sparse
 from parallel_trainer.inference.held_out import Predicted
 from parallel_trainer.objectives import metrics
 from parallel_trainer.objectives.counts import share
-from parallel_trainer.training.trial import Scoring
+from parallel_trainer.training.fold.trial import Scoring
 
 RANKED = ("roc_auc", "average_precision")
 

@@ -14,10 +14,10 @@ from parallel_trainer.analysis.assessment.ranking import RANKED, Ranking
 from parallel_trainer.config.built_in import TASK_FREE_METRICS
 from parallel_trainer.config.schema import Metric
 from parallel_trainer.inference.held_out import Predicted
-from parallel_trainer.nested import map_leaves
 from parallel_trainer.objectives.counts import Counter, Counts, mean_of_defined, share
-from parallel_trainer.training.evaluation.metrics import metric_figures, shard_scores
-from parallel_trainer.training.trial import Scoring
+from parallel_trainer.support.nested import map_leaves
+from parallel_trainer.training.fold.trial import Scoring
+from parallel_trainer.training.passes.metrics import metric_figures, shard_scores
 
 Scorer = Callable[[np.ndarray], dict[str, np.ndarray]]
 """From how often each row is drawn, as (rows, resamples), to each figure's value in each resample."""

@@ -11,20 +11,19 @@ from parallel_trainer.analysis.assessment.resampling import Resampler, size_of, 
 from parallel_trainer.analysis.assessment.scorers import Scorer, is_fast, scorer_of
 from parallel_trainer.config.schema import Config, Metric
 from parallel_trainer.data.source import Source
-from parallel_trainer.errors import InputError
 from parallel_trainer.experiment.reopen import RecordedRun
 from parallel_trainer.inference.held_out import Predicted, joined, read_predicted, scoring_of
 from parallel_trainer.interface.events import Emit
 from parallel_trainer.interface.requests import ModelRequest
 from parallel_trainer.interface.results import Candidate, FoldResult
 from parallel_trainer.objectives.conventions import outputs_first
-from parallel_trainer.storage.best import chosen_trial, pooled_with
-from parallel_trainer.storage.run_length import stored_results
-from parallel_trainer.storage.summary import nested_choices, summarise_folder
-from parallel_trainer.text import suggest
-from parallel_trainer.training.evaluation.metrics import takes_scored_rows
-from parallel_trainer.training.resolving import check_figures
-from parallel_trainer.training.trial import Scoring
+from parallel_trainer.storage.results.folds import stored_results
+from parallel_trainer.storage.results.summary import chosen_trial, nested_choices, pooled_with, summarise_folder
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.text import suggest
+from parallel_trainer.training.fold.resolving import check_figures
+from parallel_trainer.training.fold.trial import Scoring
+from parallel_trainer.training.passes.metrics import takes_scored_rows
 
 MANY_CLASSES = 20
 

@@ -20,10 +20,10 @@ from filelock import Timeout
 from numpy.lib import format as npy
 
 from parallel_trainer.data.formats.lazy_array import LazyArray
-from parallel_trainer.errors import InputError, StorageError
-from parallel_trainer.locks import file_lock
-from parallel_trainer.machine import gibibytes, usable_memory
-from parallel_trainer.text import plain_text
+from parallel_trainer.support.errors import InputError, StorageError
+from parallel_trainer.support.locks import file_lock
+from parallel_trainer.support.machine import gibibytes, usable_memory
+from parallel_trainer.support.text import plain_text
 
 PRELOAD_BYTES = 256 * 2**20
 VARIABLE, SIZE_VARIABLE = "PARALLEL_TRAINER_CACHE", "PARALLEL_TRAINER_CACHE_GIB"

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 
-from parallel_trainer.errors import StorageError
+from parallel_trainer.support.errors import StorageError
 
 
 class FileWatch:

@@ -12,7 +12,7 @@ import numpy as np
 from parallel_trainer.data.arrays import PICKLE_CURE
 from parallel_trainer.data.formats import matlab
 from parallel_trainer.data.formats.lazy_array import LazyArray, by_tiles
-from parallel_trainer.errors import InputError
+from parallel_trainer.support.errors import InputError
 
 _FILTERS = {305: "LZO", 307: "bzip2", 32001: "Blosc", 32004: "LZ4", 32008: "bitshuffle", 32015: "zstd", 32026: "Blosc2"}
 

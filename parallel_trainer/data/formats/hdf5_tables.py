@@ -17,8 +17,8 @@ from parallel_trainer.data.formats.hdf5 import Hdf5, load_dataset, text_attribut
 from parallel_trainer.data.formats.lazy_array import LazyArray
 from parallel_trainer.data.tables.dataframes import column_name, frame_table, named_table
 from parallel_trainer.data.tables.table import Table
-from parallel_trainer.errors import InputError, missing_extra
-from parallel_trainer.text import listing
+from parallel_trainer.support.errors import InputError, missing_extra
+from parallel_trainer.support.text import listing
 
 
 def find_table(container: Hdf5, path: Path, data: Data) -> Table | None:

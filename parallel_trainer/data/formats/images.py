@@ -15,9 +15,9 @@ from PIL import ExifTags, Image, ImageOps
 from parallel_trainer.config.data import Images, TableFormat
 from parallel_trainer.data.formats.lazy_array import LazyArray
 from parallel_trainer.data.tables.table import Column, Table
-from parallel_trainer.errors import InputError
-from parallel_trainer.machine import usable_cpus
-from parallel_trainer.text import counted, listing
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.machine import usable_cpus
+from parallel_trainer.support.text import counted, listing
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm")
 FILE_COLUMN = "file"

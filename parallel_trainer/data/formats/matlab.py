@@ -10,7 +10,7 @@ import numpy as np
 
 from parallel_trainer.data.arrays import object_array
 from parallel_trainer.data.formats.lazy_array import LazyArray
-from parallel_trainer.errors import InputError
+from parallel_trainer.support.errors import InputError
 
 Load = Callable[[h5py.Dataset], np.ndarray | LazyArray]
 

@@ -11,7 +11,7 @@ from numpy.lib import format as npy
 
 from parallel_trainer.data.arrays import PICKLE_CURE
 from parallel_trainer.data.formats.lazy_array import LazyArray, by_tiles, tiles
-from parallel_trainer.errors import InputError
+from parallel_trainer.support.errors import InputError
 
 
 class Npz:

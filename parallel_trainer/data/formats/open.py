@@ -27,8 +27,8 @@ from parallel_trainer.data.tables.dataframes import frame_table, joined_table, n
 from parallel_trainer.data.tables.table import Table
 from parallel_trainer.data.tables.typed_files import read_typed_table
 from parallel_trainer.data.tables.workbook import read_workbook
-from parallel_trainer.errors import InputError
-from parallel_trainer.text import listing, suggest
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.text import listing, suggest
 
 Location = Any
 """A path or a list of them, the name of a built-in data set, a mapping of arrays, or a DataFrame."""

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from parallel_trainer.data.arrays import object_array
-from parallel_trainer.errors import InputError
-from parallel_trainer.nested import leaves
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.nested import leaves
 
 
 def read_old_matlab(path: Path) -> dict[str, np.ndarray]:

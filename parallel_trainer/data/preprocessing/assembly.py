@@ -11,7 +11,7 @@ import torch
 from parallel_trainer.data.preprocessing.scaling import Scaling
 from parallel_trainer.data.preprocessing.table_encoding import Encoding
 from parallel_trainer.data.user_batches import as_pair
-from parallel_trainer.nested import map_leaves
+from parallel_trainer.support.nested import map_leaves
 
 _DTYPES = {"integer": torch.int64, "bool": torch.bool}
 

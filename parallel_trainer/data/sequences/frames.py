@@ -13,8 +13,8 @@ from parallel_trainer.config.sequences import Recordings, Sequences
 from parallel_trainer.data.sequences.generated import generated_clips
 from parallel_trainer.data.sequences.lmdb_store import LmdbFrames
 from parallel_trainer.data.sequences.stores import FrameFolders, InMemory, Store, check_labels, read_by_video
-from parallel_trainer.errors import InputError
-from parallel_trainer.text import listing
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.text import listing
 
 
 class Video(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from parallel_trainer.data.sequences.stores import check_numbers
-from parallel_trainer.errors import InputError
+from parallel_trainer.support.errors import InputError
 
 # The fields of each message, numbered from 1. A type in capitals is protobuf's own.
 _MESSAGES = {

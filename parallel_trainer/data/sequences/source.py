@@ -16,8 +16,8 @@ from parallel_trainer.data.sequences.frames import Frames, Video, open_videos
 from parallel_trainer.data.sequences.windows import Cutter, Windows, cropped
 from parallel_trainer.data.source import Description, Scalings
 from parallel_trainer.data.targets import Targets, interpret
-from parallel_trainer.errors import InputError
-from parallel_trainer.text import listing
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.text import listing
 
 _MOST_DECODED = 4096  # images, spread evenly, for the digest and for each fold's normalisation
 

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from parallel_trainer.errors import InputError
+from parallel_trainer.support.errors import InputError
 
 NO_ROWS = np.zeros(0, dtype=np.int64)
 

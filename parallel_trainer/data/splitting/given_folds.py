@@ -12,9 +12,9 @@ from parallel_trainer.data.loading import locate, open_data
 from parallel_trainer.data.row_metadata import read_labels
 from parallel_trainer.data.source import Source
 from parallel_trainer.data.splitting.splitters import Pair, Splitter
-from parallel_trainer.errors import InputError
 from parallel_trainer.parts.loader import PartLoader
-from parallel_trainer.seeds import Purpose, seed_globals
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.seeds import Purpose, seed_globals
 
 
 def given_folds(config: Config, source: Source, loader: PartLoader, splitter: Splitter, rows: np.ndarray) -> list[Pair]:

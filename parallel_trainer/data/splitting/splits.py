@@ -12,11 +12,11 @@ from parallel_trainer.data.source import Description, Source
 from parallel_trainer.data.splitting.folds import ALL, NO_ROWS, FoldId, FoldRows, Splits
 from parallel_trainer.data.splitting.given_folds import given_folds
 from parallel_trainer.data.splitting.splitters import Pair, Splitter, default_kind
-from parallel_trainer.errors import InputError
-from parallel_trainer.machine import gibibytes, usable_memory
 from parallel_trainer.parts.loader import PartLoader
-from parallel_trainer.seeds import Purpose, entropy
-from parallel_trainer.text import counted, listing
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.machine import gibibytes, usable_memory
+from parallel_trainer.support.seeds import Purpose, entropy
+from parallel_trainer.support.text import counted, listing
 
 MAX_FITS = 1_000_000
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from parallel_trainer import sklearn_preload
 from parallel_trainer.config.data import Split
-from parallel_trainer.errors import InputError
 from parallel_trainer.sklearn_preload import SplitterSpec
-from parallel_trainer.text import counted
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.text import counted
 
 Pair = tuple[np.ndarray, np.ndarray]
 """Training rows and held-out rows."""

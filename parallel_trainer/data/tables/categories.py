@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from parallel_trainer.data.tables import cells
 from parallel_trainer.data.tables.table import Column
-from parallel_trainer.text import counted, listing
+from parallel_trainer.support.text import counted, listing
 
 _GAP_IN_PANDAS = "None"  # the one text that `read_csv` takes for a gap, and we for a label
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from parallel_trainer.data.tables import cells
 from parallel_trainer.data.tables.table import Table
-from parallel_trainer.errors import InputError
-from parallel_trainer.text import listing
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.text import listing
 
 if TYPE_CHECKING:  # an export does without pydantic
     from parallel_trainer.config.data import TableFormat

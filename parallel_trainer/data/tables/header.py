@@ -17,8 +17,8 @@ from parallel_trainer.data.tables.stray_rows import (
     without_comments,
 )
 from parallel_trainer.data.tables.table import Table
-from parallel_trainer.errors import InputError
-from parallel_trainer.text import listing
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.text import listing
 
 
 def lay_out(grid: list[Row], path: Path, options: TableFormat, *, may_name_rows: bool = False) -> Table:

@@ -7,7 +7,7 @@ import numpy as np
 
 from parallel_trainer.config.data import TableFormat
 from parallel_trainer.data.tables import cells
-from parallel_trainer.errors import InputError
+from parallel_trainer.support.errors import InputError
 
 Row = tuple[int, list[str]]
 """A line's number, from 1, and its cells without spaces around them."""

@@ -16,8 +16,8 @@ from parallel_trainer.data.tables import cells
 from parallel_trainer.data.tables.header import lay_out
 from parallel_trainer.data.tables.header_rows import Row
 from parallel_trainer.data.tables.table import Table
-from parallel_trainer.decoding import decode
-from parallel_trainer.errors import InputError
+from parallel_trainer.support.decoding import decode
+from parallel_trainer.support.errors import InputError
 
 MAX_TEXT_BYTES = 512 * 2**20
 

@@ -11,8 +11,8 @@ from parallel_trainer.config.data import TableFormat
 from parallel_trainer.data.tables import cells
 from parallel_trainer.data.tables.header_rows import Row, has_words_over_numbers
 from parallel_trainer.data.tables.table import Table
-from parallel_trainer.errors import InputError
-from parallel_trainer.text import counted, listing
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.text import counted, listing
 
 _TOTALS = ("total", "totals", "grand total", "sum", "summe", "gesamt")
 _STATISTICS = (

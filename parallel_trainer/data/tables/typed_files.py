@@ -10,7 +10,7 @@ import numpy as np
 from parallel_trainer.config.data import TableFormat
 from parallel_trainer.data.tables.dataframes import frame_table, named_table
 from parallel_trainer.data.tables.table import Table
-from parallel_trainer.errors import InputError, missing_extra
+from parallel_trainer.support.errors import InputError, missing_extra
 
 
 def read_typed_table(path: Path, head: bytes, options: TableFormat) -> Table | None:

@@ -11,8 +11,8 @@ from parallel_trainer.config.data import TableFormat
 from parallel_trainer.data.tables import cells
 from parallel_trainer.data.tables.header import lay_out
 from parallel_trainer.data.tables.table import Table
-from parallel_trainer.errors import InputError, missing_extra
-from parallel_trainer.text import listing
+from parallel_trainer.support.errors import InputError, missing_extra
+from parallel_trainer.support.text import listing
 
 Grid = list[tuple[Any, ...]]
 

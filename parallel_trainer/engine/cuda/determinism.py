@@ -1,12 +1,18 @@
 """Holds a process to one GPU, and to kernels that depend on neither timing nor free memory."""
+# MERGED-DOC """Fits recurrent layers to cuDNN."""
 
 import functools
 import os
+import warnings
+from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch import nn
 
-from parallel_trainer import private_api
 from parallel_trainer.engine.cuda.kernels import replace_kernels
+from parallel_trainer.support import private_api
+from parallel_trainer.support.nested import map_leaves
 
 # Variables by which CUDA's libraries choose other kernels. Those that are set are part of the platform.
 _VARIABLES = (
@@ -51,3 +57,20 @@ def _never_work_around_full_memory() -> None:
             raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {nbytes / 2**20:,.0f} MiB.")
 
     private_api.on_cuda_out_of_memory(refuse)
+
+
+def adapt_recurrent_layers(model: nn.Module, device: torch.device, *, autocast: bool) -> None:
+    # cuDNN would move a layer's weights out of the flat vector. It copies them for each call instead.
+    warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
+    for layer in model.modules():
+        if isinstance(layer, nn.RNNBase):
+            vars(layer)["flatten_parameters"] = lambda: None
+            if autocast:
+                vars(layer)["forward"] = functools.partial(_in_float32, layer.forward, device.type)
+
+
+def _in_float32(forward: Callable[..., Any], device_type: str, *args: Any, **kwargs: Any) -> Any:
+    """Whichever type autocast is set to, it gives cuDNN float16, in which unscaled gradients can vanish."""
+    args, kwargs = map_leaves(lambda x: x.float() if getattr(x, "dtype", None) == torch.bfloat16 else x, (args, kwargs))
+    with torch.autocast(device_type, enabled=False):
+        return forward(*args, **kwargs)

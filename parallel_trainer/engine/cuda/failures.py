@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from parallel_trainer.errors import InputError, MachineError
+from parallel_trainer.support.errors import InputError, MachineError
 
 _NO_KERNEL = re.compile(r"(.+?) does not have a deterministic implementation")
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from parallel_trainer.engine.distributed.transport import Ranks, Transfers
-from parallel_trainer.training.reduction.tree import add_siblings
+from parallel_trainer.training.types.reduction import add_siblings
 
 _ALIGNMENT = 64  # elements
 

@@ -27,17 +27,15 @@ from parallel_trainer.engine.cuda.failures import explain_gpu_error
 from parallel_trainer.engine.devices import build_flat_model
 from parallel_trainer.engine.distributed import collectives
 from parallel_trainer.engine.distributed.transport import Ranks, Transfers
-from parallel_trainer.engine.host import Host
-from parallel_trainer.engine.inline import share
-from parallel_trainer.errors import TrainerError, picklable_error
+from parallel_trainer.engine.inline import Host, share
 from parallel_trainer.optim.layout import Layout
-from parallel_trainer.training.fold import Fold
+from parallel_trainer.support.errors import TrainerError, picklable_error
+from parallel_trainer.training.fold.fold import Fold
+from parallel_trainer.training.fold.trial import Trial
+from parallel_trainer.training.gradients.runner import ShardRunner
 from parallel_trainer.training.model.flat_model import FlatModel, private_memory
-from parallel_trainer.training.protocol import Clock, Round, Scored, Shard, Subset
-from parallel_trainer.training.reduction.gradient_sum import Gradient, GradientSum, TermGroup, Vectors, add_sums
-from parallel_trainer.training.reduction.tree import add_siblings
-from parallel_trainer.training.shard.runner import ShardRunner
-from parallel_trainer.training.trial import Trial
+from parallel_trainer.training.types.reduction import Gradient, GradientSum, TermGroup, Vectors, add_siblings, add_sums
+from parallel_trainer.training.types.shards import Clock, Round, Scored, Shard, Subset
 
 
 class _Work(NamedTuple):

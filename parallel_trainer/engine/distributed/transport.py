@@ -16,8 +16,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from parallel_trainer.engine.cuda.determinism import use_deterministic_gpu
-from parallel_trainer.errors import Stopped, TrainingError
-from parallel_trainer.text import listing
+from parallel_trainer.support.errors import Stopped, TrainingError
+from parallel_trainer.support.text import listing
 
 Transfers = Iterable[tuple[int, Tensor]]
 """Tensors, each with the rank that it goes to or comes from. Between two ranks, they are matched in order."""

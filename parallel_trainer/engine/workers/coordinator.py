@@ -25,23 +25,20 @@ from typing import Any
 from torch import Tensor
 
 from parallel_trainer.engine import messages
-from parallel_trainer.engine.host import Host
-from parallel_trainer.engine.inline import InlineEngine, share
+from parallel_trainer.engine.inline import Host, InlineEngine, share
 from parallel_trainer.engine.workers import worker
 from parallel_trainer.engine.workers.cuda_ipc import DeviceMemory, HandleRequest, IpcBuffers
 from parallel_trainer.engine.workers.shared_memory import SharedFile, WorkerBuffers
 from parallel_trainer.engine.workers.shared_steps import StepShare, can_share_steps, do_share, place_of
-from parallel_trainer.errors import MachineError, TrainerError
-from parallel_trainer.machine import usable_cpus
 from parallel_trainer.optim.threaded import Work
 from parallel_trainer.processes.fork_server import Child, ForkServer
-from parallel_trainer.processes.retries import SHARD_TRIES, Retries
-from parallel_trainer.processes.watchdog import TICK_SECONDS, Watchdog
-from parallel_trainer.training.fold import Fold
+from parallel_trainer.processes.supervision import SHARD_TRIES, TICK_SECONDS, Retries, Watchdog
+from parallel_trainer.support.errors import MachineError, TrainerError
+from parallel_trainer.support.machine import usable_cpus
+from parallel_trainer.training.fold.fold import Fold
 from parallel_trainer.training.model.flat_model import FlatModel
-from parallel_trainer.training.protocol import Clock, Round, Scored, Shard
-from parallel_trainer.training.reduction.gradient_sum import GradientSum, add_sums
-from parallel_trainer.training.reduction.tree import add_siblings
+from parallel_trainer.training.types.reduction import GradientSum, add_siblings, add_sums
+from parallel_trainer.training.types.shards import Clock, Round, Scored, Shard
 
 _Compute = Callable[[Sequence[Shard], Sequence[Shard]], list[Any]]
 

@@ -16,12 +16,12 @@ import torch
 import torch.multiprocessing.reductions
 from torch import Tensor
 
-from parallel_trainer import private_api
 from parallel_trainer.engine.devices import shareable_zeros
 from parallel_trainer.processes.channel import Channel
+from parallel_trainer.support import private_api
+from parallel_trainer.support.transfers import synchronize
 from parallel_trainer.training.model.flat_model import FlatModel
-from parallel_trainer.training.reduction.gradient_sum import Gradient, GradientSum, Vectors
-from parallel_trainer.transfers import synchronize
+from parallel_trainer.training.types.reduction import Gradient, GradientSum, Vectors
 
 
 class HandleRequest(NamedTuple):

@@ -10,9 +10,9 @@ import tempfile
 import torch
 from torch import Tensor
 
-from parallel_trainer.errors import TrainingError
 from parallel_trainer.optim.layout import Layout
-from parallel_trainer.training.reduction.gradient_sum import Vectors
+from parallel_trainer.support.errors import TrainingError
+from parallel_trainer.training.types.reduction import Vectors
 
 
 class SharedFile:

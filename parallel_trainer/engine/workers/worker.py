@@ -10,14 +10,14 @@ from parallel_trainer.engine.devices import build_flat_model
 from parallel_trainer.engine.workers.cuda_ipc import open_handle
 from parallel_trainer.engine.workers.shared_memory import SharedFile, WorkerBuffers
 from parallel_trainer.engine.workers.shared_steps import StepShare, StepWorker
-from parallel_trainer.errors import picklable_error
 from parallel_trainer.processes.channel import Channel
 from parallel_trainer.processes.fork_server import ForkServer
-from parallel_trainer.training.fold import Fold
-from parallel_trainer.training.protocol import Clock, Shard, Subset
-from parallel_trainer.training.reduction.gradient_sum import Vectors
-from parallel_trainer.training.shard.runner import ShardRunner
-from parallel_trainer.transfers import synchronize
+from parallel_trainer.support.errors import picklable_error
+from parallel_trainer.support.transfers import synchronize
+from parallel_trainer.training.fold.fold import Fold
+from parallel_trainer.training.gradients.runner import ShardRunner
+from parallel_trainer.training.types.reduction import Vectors
+from parallel_trainer.training.types.shards import Clock, Shard, Subset
 
 SPIN_SECONDS = 0.005
 

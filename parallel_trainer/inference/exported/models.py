@@ -27,10 +27,10 @@ from parallel_trainer.models import corrective
 from parallel_trainer.models.info import ModelInfo, stored_info
 from parallel_trainer.objectives.estimates import MeanPrediction
 from parallel_trainer.parts.binding import bound
-from parallel_trainer.seeds import Purpose, seed_globals
-from parallel_trainer.training.evaluation.outputs import join, to_arrays
+from parallel_trainer.support.seeds import Purpose, seed_globals
 from parallel_trainer.training.model.calls import call, pick
 from parallel_trainer.training.model.saved_state import cast, from_stored, is_dense, load_state
+from parallel_trainer.training.types.outputs import join, to_arrays
 
 Function = Callable[..., Any]
 

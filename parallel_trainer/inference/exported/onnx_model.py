@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from parallel_trainer.nested import leaves
+from parallel_trainer.support.nested import leaves
 
 OUTPUT = "output"
 

@@ -20,8 +20,8 @@ from parallel_trainer.data.tables.categories import category_indices
 from parallel_trainer.data.tables.dataframes import frame_table, named_table
 from parallel_trainer.data.tables.table import Table
 from parallel_trainer.data.user_batches import as_pair, stacked, with_target
-from parallel_trainer.errors import InputError
-from parallel_trainer.text import listing
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.text import listing
 
 _GIVEN = "the data"
 

@@ -8,17 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from parallel_trainer import private_api
-from parallel_trainer.transfers import download
-
-
-class Moments(NamedTuple):
-    """What one call of one layer saw of one shard."""
-
-    layer: int
-    call: int
-    values_per_channel: int
-    mean_and_variance: bytes  # the variance is unbiased
+from parallel_trainer.support import private_api
+from parallel_trainer.support.transfers import download
+from parallel_trainer.training.types.reduction import Moments
 
 
 class LayerCall(NamedTuple):

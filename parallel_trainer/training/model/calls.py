@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from parallel_trainer.errors import InputError
-from parallel_trainer.text import listing
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.text import listing
 
 if TYPE_CHECKING:  # an export does without pydantic
     from parallel_trainer.config.schema import Config

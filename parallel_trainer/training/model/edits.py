@@ -6,12 +6,12 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from parallel_trainer import private_api
 from parallel_trainer.config.optimization import Init
 from parallel_trainer.config.schema import Config
-from parallel_trainer.errors import InputError
 from parallel_trainer.models.corrective import force_restarts
-from parallel_trainer.text import listing
+from parallel_trainer.support import private_api
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.text import listing
 from parallel_trainer.training.model.layer_rules import Owned, matching, owned_parameters, picks
 
 _NIN_STD = 0.05

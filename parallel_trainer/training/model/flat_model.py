@@ -1,19 +1,21 @@
 """A model with flat parameters: its weights and buffers live in one block of memory, which processes can share."""
+# MERGED-DOC """Weights that training never changes. They lie apart from the rest, so no gradient, state or checkpoint holds them."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
+import xxhash
 from torch import Tensor, nn
 
-from parallel_trainer import private_api
-from parallel_trainer.errors import InputError
 from parallel_trainer.optim.layout import Layout
+from parallel_trainer.support import private_api
+from parallel_trainer.support.errors import InputError
 from parallel_trainer.training.model.batch_norm import BatchNorms
 from parallel_trainer.training.model.buffers import Buffers
-from parallel_trainer.training.model.frozen import Frozen
 from parallel_trainer.training.model.saved_state import dense_state, is_dense
-from parallel_trainer.training.shard import hooks
+from parallel_trainer.training.types import hooks
+from parallel_trainer.training.types.fingerprint import hash_tensors
 
 
 class _FlatParameter(nn.Parameter):
@@ -175,3 +177,30 @@ def _check_ties(parameters: Mapping[str, Tensor]) -> None:
                 "assign the parameter itself (b.weight = a.weight); otherwise clone one.",
                 "model",
             )
+
+
+class Frozen:
+    def __init__(self, parameters: Mapping[str, nn.Parameter], dtype: torch.dtype) -> None:
+        self.parameters = parameters
+        self.layout = Layout(parameters, dtype)
+        self.revision = 0
+        """Rises when they may have been written, as by a warm start."""
+        self._digests: dict[int, str] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self.parameters)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: parameter.detach() for name, parameter in self.parameters.items()}
+
+    @property
+    def digest(self) -> str:
+        if self.revision not in self._digests:
+            hash_tensors(digest := xxhash.xxh3_128(), self.tensors())
+            self._digests = {self.revision: digest.hexdigest() if self else ""}
+        return self._digests[self.revision]
+
+    def among(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return the frozen entries of a state dict, under whichever names."""
+        places = {parameter.data_ptr() for parameter in self.parameters.values()}
+        return {name: tensor for name, tensor in state.items() if tensor.data_ptr() in places}

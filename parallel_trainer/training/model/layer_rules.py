@@ -8,9 +8,9 @@ from torch import nn
 
 from parallel_trainer.config.optimization import LayerRule
 from parallel_trainer.config.schema import Config
-from parallel_trainer.errors import InputError
 from parallel_trainer.optim.method import Factors
-from parallel_trainer.text import listing
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.text import listing
 
 
 class Owned(NamedTuple):

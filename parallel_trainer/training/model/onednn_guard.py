@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from parallel_trainer import private_api
+from parallel_trainer.support import private_api
 
 SAFE_CHANNELS = 16
 

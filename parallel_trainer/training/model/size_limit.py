@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 from torch import nn
 
-from parallel_trainer.errors import InputError
-from parallel_trainer.machine import gibibytes, usable_memory
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.machine import gibibytes, usable_memory
 from parallel_trainer.training.model.saved_state import is_dense
 
 _COPIES = 2  # the factory's weights, and the flat ones

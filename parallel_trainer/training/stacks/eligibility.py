@@ -12,16 +12,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from parallel_trainer.optim.rules import RULES
-from parallel_trainer.training.trial import Trial
+from parallel_trainer.training.fold.trial import Trial
 
 _MOST_VALUES = 2**21  # of the data, which each member holds preprocessed
-
-_PLAIN_LOSSES: dict[str, dict[str, object]] = {
-    "cross_entropy": {"weight": None, "label_smoothing": 0},
-    "binary_cross_entropy": {"pos_weight": None},
-    "mse": {},
-    "l1": {},
-}
 
 
 class Use(Enum):
@@ -99,24 +92,6 @@ USES = {
 }
 
 
-def has_manual_backward(trial: Trial) -> bool:
-    """Tell whether a trial's gradient is `MlpGradient`'s, on a CPU. That depends on the experiment alone."""
-    config, targets, loss = trial.config, trial.source.description.targets, trial.config.loss
-    if config.model.name != "mlp" or loss is None or loss.name not in _PLAIN_LOSSES or targets.values is None:
-        return False
-    if any(use in (Use.RECORDED, Use.NEITHER) for _, _, use in _settings(config)):
-        return False
-    thaws = any(rule.train_from_epoch for rule in config.layers)
-    if thaws or config.data.keywords or config.train.precision == "bfloat16":
-        return False
-    if any(loss.args[name] != value for name, value in _PLAIN_LOSSES[loss.name].items()):
-        return False
-    values = targets.values
-    if loss.name == "cross_entropy":
-        return values.ndim == 1 and values.dtype.kind == "i" and not (values == targets.ignore_index).any()
-    return values[0].size == targets.outputs
-
-
 def why_alone(trial: Trial) -> str | None:
     """Return what keeps a trial's folds out of stacks, as far as its config and data tell."""
     config, data = trial.config, trial.source.description
@@ -141,8 +116,6 @@ def stack_key(trial: Trial) -> Hashable:
     config, data = trial.config, trial.source.description
     shared = [(key, value) for key, value, use in _settings(config) if use in (Use.SHARED, Use.RECORDED)]
     model: object = config.model.name, config.model.args, config.model.dropout
-    if has_manual_backward(trial):
-        model = config.model.args | {"dropout": bool(config.model.args["dropout"] and config.model.dropout != 0)}
     return repr((shared, model, config.loss, config.train.precision, data.input_shapes, data.targets.outputs))
 
 

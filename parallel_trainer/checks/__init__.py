@@ -1,0 +1,1 @@
+"""Checks of an experiment before it trains. They return findings, and change nothing."""

@@ -1,0 +1,136 @@
+"""Says what the trainer inferred from the data and from the user's parts, and warns where that is in doubt."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from parallel_trainer.data.array_source import ArraySource
+from parallel_trainer.data.arrays import is_lost_in_float32
+from parallel_trainer.data.splitting.folds import Splits
+from parallel_trainer.objectives.conventions import TruthFirst
+from parallel_trainer.optim.closures import closure_use
+from parallel_trainer.support.text import counted, listing
+from parallel_trainer.training.fold.trial import Trial
+from parallel_trainer.training.gradients.two_pass import most_rows
+
+_SCORE_ONE_CLASS = ("f1", "average_precision", "sensitivity", "specificity", "precision")
+
+
+def summarise_data(trial: Trial) -> str:
+    """Say what was inferred from the data."""
+    data, config = trial.source.description, trial.config
+    loss = f"loss {config.loss.name}" if config.loss else "a LightningModule's steps"
+    loss = f"phases {listing(phase.name for phase in config.phases)}" if config.phases else loss
+    shapes = " and ".join("×".join(map(str, shape)) or "1" for shape in data.input_shapes)
+    if data.input_shapes and len(data.input_shapes[0]) > 1:
+        shapes += f", channels {data.channels}"
+    if config.data.categorical:
+        shapes += f" (categories: {listing(config.data.categorical)})"
+    task = (
+        f"{data.targets.task} ({listing(data.targets.classes, limit=12)})"
+        if data.targets.classes
+        else data.targets.task
+    )
+    task = "times and events" if data.targets.has_events else task if config.data.target_names else "no targets"
+    if config.model.lightning and data.targets.values is None and not (data.targets.shape or config.data.classes):
+        task = "batches as they are"
+    rows = counted(data.rows, "row") + (f" of {shapes}" if shapes else "")
+    return f"Data: {rows}; {task}; {loss}; {config.split.kind} split."
+
+
+def assumptions(trial: Trial) -> Iterator[str]:
+    config, classes = trial.config, trial.source.description.targets.classes or ()
+    if titles := _scoring_one_class(trial):
+        source = "data.positive" if config.data.positive is not None else "the second class; data.positive sets it"
+        yield f"The positive class of {listing(titles)} is {classes[trial.scoring.positive]!r} ({source})."
+    targets = trial.source.description.targets
+    if targets.strata is not None and (ignored := int((targets.strata == targets.ignore_index).sum())):
+        yield (
+            f"The label {targets.ignore_index} leaves {counted(ignored, 'row')} out of the loss and the metrics "
+            "(loss.args.ignore_index). If it is a class, list all in data.classes."
+        )
+    yield from _of_optimizers(trial)
+    if config.has_own_steps and not trial.metrics:
+        yield "There are no metrics, so the model's forward is not called on held-out rows, and no outputs are kept."
+    elif config.model.returns == "raw":
+        yield "The model's outputs are no class scores, so predictions are those outputs as they are (model.returns)."
+    elif config.model.returns and not config.model.is_built_in:
+        yield f"The model's outputs are read as {config.model.returns.replace('_', '-')} (model.returns)."
+    elif not config.model.is_built_in and config.data.task != "regression":
+        yield "The model's outputs are assumed to be logits. If they are not, set model.returns."
+    if config.model.class_axis:
+        axis = "their last axis" if config.model.class_axis == -1 else "axis 1"
+        yield f"The outputs' classes are read from {axis} (model.class_axis)."
+    for entry in trial.source.inputs if isinstance(trial.source, ArraySource) and not config.model.is_built_in else ():
+        if entry.is_float and entry.values.dtype == bool:
+            yield f'The model gets the booleans of "{entry.names[0]}" as floats (data.input_types).'
+        if entry.as_codes:
+            yield f"The model gets {listing(entry.names)} as an argument of codes, where 0 is unknown."
+        elif entry.categories:
+            yield f"The model gets {listing(entry.categories)} one-hot. For nn.Embedding, set data.encode_categories."
+    for title, function in [("The loss", trial.loss), *((metric.title, own) for metric, own in trial.metrics)]:
+        if isinstance(function, TruthFirst):
+            yield f"{title} takes ({', '.join(function.names)}), so it is given the targets first."
+
+
+def _of_optimizers(trial: Trial) -> Iterator[str]:
+    sections = [phase.optimizer for phase in trial.config.phases] or [trial.config.optimizer]
+    for section, code in zip(sections, trial.optimizers, strict=True):
+        use = section.part and closure_use(code.torch_class, section.part)
+        if use == "after the gradient":
+            yield f"{section.name} is given a closure, which computes the whole batch again with the same dropout."
+        elif use and not section.name.startswith("torch.optim"):
+            yield (
+                f"{section.name} requires a closure, so it is run as a line search: the weights are one parameter, and "
+                "weight_decay is added to the loss. To have it step each parameter, give `closure` a default."
+            )
+
+
+def evaluation_limit_doubt(trial: Trial, splits: Splits) -> Iterator[str]:
+    if not trial.config.joins_shards or not (limit := most_rows(trial.config)):
+        return
+    tested = trial.test_source.description.rows if trial.test_source else len(splits.test)
+    if (
+        rows := max(tested, *(len(side) for own in splits.folds.values() for side in (own.held_out, own.inner)))
+    ) > limit:
+        yield (
+            f"Up to {rows:,} rows are scored at once, but the loss sees at most {limit:,}, so it is the mean over "
+            "equal parts of them. Training and the metrics are not affected. To have it see all, raise loss.max_rows."
+        )
+
+
+def doubts(trial: Trial) -> Iterator[str]:
+    config, source, targets = trial.config, trial.source, trial.source.description.targets
+    if (titles := _scoring_one_class(trial)) and config.data.positive is None and targets.strata is not None:
+        assert targets.classes is not None
+        rare, common = targets.classes
+        if isinstance(common, str) and (share := np.mean(targets.strata == 1)) > 0.55:
+            yield (
+                f"The positive class of {listing(titles)} is {common!r}, only because it sorts last, and it has "
+                f"{share:.0%} of the rows. Set data.positive to {rare!r} if that is the event of interest, or else to "
+                f"{common!r}."
+            )
+    if not isinstance(source, ArraySource) or config.train.precision == "float64":
+        return
+    if source.rounds_targets:
+        yield (
+            "The targets are so large beside their spread that float32 loses their differences. Set "
+            "data.normalize_targets to standard, or train.precision to float64."
+        )
+    for entry in source.inputs if config.data.normalize == "none" else ():
+        if entry.is_float and is_lost_in_float32(entry.values):
+            yield (
+                f"Values of {listing(entry.names)} are so large beside their spread that float32 loses their "
+                "differences. Set data.normalize to standard, or train.precision to float64."
+            )
+
+
+def _scoring_one_class(trial: Trial) -> list[str]:
+    targets = trial.source.description.targets
+    if targets.task != "classification" or len(targets.classes or ()) != 2:
+        return []
+    return [
+        metric.title
+        for metric, function in trial.metrics
+        if metric.name in _SCORE_ONE_CLASS or (isinstance(function, TruthFirst) and function.scores_one_class)
+    ]

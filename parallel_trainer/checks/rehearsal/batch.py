@@ -1,0 +1,137 @@
+"""The rows of a rehearsal: the start of a fold's first batch, whole and in shards."""
+
+import copy
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import numpy as np
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from parallel_trainer.checks.findings import Findings
+from parallel_trainer.data.cuts import cuts
+from parallel_trainer.data.dataset_source import DatasetSource
+from parallel_trainer.data.source import Source
+from parallel_trainer.parts.object_digest import object_digest
+from parallel_trainer.support.nested import leaves
+from parallel_trainer.support.seeds import Purpose, seed_globals
+from parallel_trainer.training.fold.fold import Fold
+from parallel_trainer.training.types.shards import Shard, Subset
+
+_FITTED_ROWS = 256
+
+
+@dataclass(frozen=True)
+class SampleBatch:
+    whole: Shard
+    shards: list[Shard]
+
+    def in_phase(self, phase: int) -> "SampleBatch":
+        return SampleBatch(self.whole._replace(phase=phase), [shard._replace(phase=phase) for shard in self.shards])
+
+    def for_evaluation(self) -> "SampleBatch":
+        """Return the same rows to be scored, whole and in two halves."""
+        whole = Shard(Subset.HELD_OUT, 1, 0, 0, 1, self.whole.rows)
+        halves = [rows for rows in np.array_split(whole.rows, 2) if len(rows)]
+        return SampleBatch(whole, [Shard(Subset.HELD_OUT, 1, 0, at, 2, rows) for at, rows in enumerate(halves)])
+
+
+class _OneSeedPerBatch(Fold):
+    """A draw that is made once for each call, such as the choice of a branch, falls alike in all shards."""
+
+    def seed(self, purpose: Purpose, *indices: int) -> int:
+        return super().seed(purpose, *(indices[:2] if purpose in (Purpose.TRAINING, Purpose.PHASE) else indices))
+
+
+def rehearsal_fold(fold: Fold) -> Fold:
+    """Return the fold without autocast, whose rounding would hide differences, and with items that are read once."""
+    train, source = fold.config.train, fold.trial.source
+    train = train.model_copy(update={"precision": "float32"} if train.precision == "bfloat16" else {})
+    source = cast(Source, _FixedItems(source)) if isinstance(source, DatasetSource) else source
+    trial = replace(fold.trial, config=fold.config.model_copy(update={"train": train}), source=source)
+    return _OneSeedPerBatch(trial, fold.id, fold.rows, source.fit(_spread(fold.rows.train, _FITTED_ROWS)))
+
+
+def sample_batch(fold: Fold, limits: tuple[int, int] | None) -> SampleBatch:
+    """Return the first batch, cut down to `limits`: a number of shards, and of rows in each."""
+    train = fold.config.train
+    unsplit = train.model_copy(update={"shard_size": train.batch_size + 1, "batches_per_round": 1, "drop_last": False})
+    trial = replace(fold.trial, config=fold.config.model_copy(update={"train": unsplit}))
+    whole = next(replace(fold, trial=trial).rounds(1))[0][0]
+    edges = cuts(len(whole.rows), train.shard_size or 0, join_single=not fold.config.is_streaming)
+    if limits is not None:
+        count, size = min(len(edges) - 1, limits[0]), min(len(whole.rows) // (len(edges) - 1), limits[1])
+        edges = list(range(0, count * size + 1, size))
+        edges[-1] -= count > 1 and size > 2  # equal shards often have equal weights, which would hide a weighted mean
+        whole = _part(whole, slice(edges[-1]))
+    if whole.windows is None:
+        whole = whole._replace(rows=_with_rarest_class(fold, whole.rows))
+    parts = [_part(whole, slice(*pair)) for pair in itertools.pairwise(edges)]
+    return SampleBatch(whole, [part._replace(position=at, shards_in_batch=len(parts)) for at, part in enumerate(parts)])
+
+
+def _part(shard: Shard, rows: slice) -> Shard:
+    return shard._replace(rows=shard.rows[rows], windows=shard.windows and shard.windows.cut(rows))
+
+
+def _with_rarest_class(fold: Fold, rows: np.ndarray) -> np.ndarray:
+    """A mean that is weighted by class shows only where the shards' classes differ."""
+    strata = fold.trial.source.description.strata
+    if strata is None:
+        return rows
+    classes, first, counts = np.unique(strata[fold.rows.train], return_index=True, return_counts=True)
+    rarest = counts.argmin()
+    return rows if classes[rarest] in strata[rows] else np.array([fold.rows.train[first[rarest]], *rows[1:]])
+
+
+def _spread(rows: np.ndarray, count: int) -> np.ndarray:
+    return rows[:: max(1, len(rows) // count)]
+
+
+class _FixedItems:
+    """Gives a row of a Dataset the same item in every shard, whatever augmentation the Dataset draws."""
+
+    def __init__(self, source: DatasetSource) -> None:
+        self._source = source
+        self._items: dict[tuple[int, bool], Any] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._source, name)
+
+    def fetch(self, rows: np.ndarray, training: bool, seed: int) -> list[Any]:
+        for row in rows.tolist():
+            if (row, training) not in self._items:
+                self._items[row, training] = _read_item(self._source, row, training)
+        seed_globals(seed, Purpose.REHEARSAL)
+        with _OwnValuesOnly():
+            return [copy.deepcopy(self._items[row, training]) for row in rows.tolist()]
+
+
+def check_items_repeat(fold: Fold, findings: Findings) -> None:
+    def read() -> list[str]:
+        item = _read_item(source, int(fold.rows.train[0]), training=True)
+        return [object_digest(leaf) for _, leaf in leaves(item) if isinstance(leaf, Tensor | np.ndarray)]
+
+    if isinstance(source := fold.trial.source, DatasetSource) and read() != read():
+        findings.warn(
+            "The Dataset gave two different items for the same row and seed, so this run cannot be repeated. If "
+            "__getitem__ changes its data in place, as x *= 2 does, clone it first. Or look for a generator that it "
+            "makes without a seed."
+        )
+
+
+def _read_item(source: Source, row: int, training: bool) -> Any:
+    item = source.fetch(np.array([row]), training, seed_globals(0, Purpose.REHEARSAL, row))[0]
+    with _OwnValuesOnly():
+        return copy.deepcopy(item)
+
+
+class _OwnValuesOnly(TorchFunctionMode):
+    """A deep copy of a view copies all that it is a view of, which for an item is often the whole data."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return args[0].clone() if function is Tensor.__deepcopy__ else function(*args, **kwargs or {})

@@ -1,0 +1,1 @@
+"""Kinds of file, each written so that a kill leaves it whole or absent."""

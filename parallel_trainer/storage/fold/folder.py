@@ -1,0 +1,243 @@
+"""One fold's folder. Only the holder of its lock writes to it, and result.json is written last."""
+# MERGED-DOC """Tells whose a fold's folder is, and whether its files are as they were written."""
+# MERGED-DOC """steps.jsonl: a line for every few optimizer steps. No checkpoint holds these, so a resume cuts the file back."""
+
+import json
+import os
+import socket
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypedDict
+
+import xxhash
+from filelock import Timeout
+
+from parallel_trainer.interface.results import HistoryLine, StepLine
+from parallel_trainer.storage.files.atomic import (
+    as_lines,
+    read_json,
+    storing,
+    unreadable,
+    whole_lines,
+    write_json,
+    write_text,
+)
+from parallel_trainer.storage.files.tensors import Weights, damaged_frozen_files, write_weights
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.locks import file_lock, is_locked
+
+# A process that was just killed may hold the lock for a moment longer.
+_LOCK_TIMEOUT_SECONDS = 1.0
+
+
+class Reuse(TypedDict):
+    """Where a fold was taken from."""
+
+    run: str
+    result: dict[str, Any] | None  # that it had there, if it was finished, with the figures that must come out again
+
+
+class FoldHeld(InputError):
+    """Another command is training the fold."""
+
+
+class FoldFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.identity_file = path / "identity.json"
+        self.result_file = path / "result.json"
+        self.reuse_file = path / "reused.json"
+        self.weights = path / "weights.safetensors"
+        self.best_weights = path / "best.safetensors"
+        self.predictions = path / "predictions.h5"
+        self.test_predictions = path / "test-predictions.h5"
+        self.preprocessing = path / "preprocessing.json"
+        self.history_file = path / "history.jsonl"
+        self.steps_file = path / "steps.jsonl"
+
+    @property
+    def result_parts(self) -> list[Path]:
+        """The files that result.json speaks for, as far as they exist."""
+        files = (self.weights, self.best_weights, self.preprocessing, self.predictions, self.test_predictions)
+        return [path for path in files if path.exists()]
+
+    @contextmanager
+    def locked(self, while_held: Callable[[str], None] | None = None) -> Iterator[None]:
+        """Hold the fold. The lock ends with its holder, so none is ever stale.
+
+        If another holds it, refuse; or else wait, and tell `while_held` again and again who that is.
+        """
+        with storing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock, holder = file_lock(self.path / ".lock"), self.path / ".holder"
+        # A lease that is no longer renewed must be watched until it lapses.
+        patience = _LOCK_TIMEOUT_SECONDS + 1.1 * getattr(lock, "lease_duration", 0)
+        try:
+            while not lock.is_locked:
+                with storing(self.path), suppress(Timeout):
+                    lock.acquire(timeout=patience)
+                    holder.write_text(f"process {os.getpid()} on {socket.gethostname()}")
+                if not lock.is_locked:
+                    (while_held or _refuse)(f"{self.path} is being trained by {_named_in(holder)}.")
+            yield
+        finally:
+            if lock.is_locked:
+                holder.unlink(missing_ok=True)
+                lock.release()
+
+    def result(self) -> dict[str, Any] | None:
+        """Return None too for a file that is cut off or garbled, so that the fold is ended again."""
+        try:
+            return json.loads(self.result_file.read_bytes())
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            return None
+        except OSError as error:
+            raise unreadable(self.result_file, error) from None
+
+    def reuse(self) -> Reuse | None:
+        return read_json(self.reuse_file) if self.reuse_file.exists() else None
+
+    @property
+    def reused_from(self) -> str | None:
+        return reuse["run"] if (reuse := self.reuse()) else None
+
+    @property
+    def is_held(self) -> bool:
+        """Whether a command is training the fold."""
+        return (self.path / ".holder").exists() and is_locked(self.path / ".lock")
+
+    @property
+    def is_kept(self) -> bool:
+        return self.path.name.startswith("epochs-")
+
+    def kept(self, epochs: int) -> "FoldFolder":
+        """Where the result of `epochs` epochs stays once the fold is trained further."""
+        return FoldFolder(self.path / f"epochs-{epochs}")
+
+    def kept_epochs(self) -> list[int]:
+        names = (path.name.removeprefix("epochs-") for path in self.path.glob("epochs-*"))
+        return sorted(int(name) for name in names if name.isdecimal())
+
+    def history(self) -> list[HistoryLine]:
+        return whole_lines(self.history_file)
+
+    def write_history(self, lines: Iterable[HistoryLine]) -> None:
+        write_text(self.history_file, as_lines(lines))
+
+    def append_history(self, line: HistoryLine) -> None:
+        # Not synced: the checkpoint holds the history too, and a resume writes this file again from it.
+        with storing(self.history_file), self.history_file.open("a") as file:
+            file.write(json.dumps(line) + "\n")
+
+    def snapshot(self, epoch: int) -> Path:
+        return self.path / "snapshots" / f"epoch-{epoch:04d}.safetensors"
+
+    def write_snapshot(self, weights: Weights, history: list[HistoryLine]) -> None:
+        """Save the last epoch's weights, with these lines of the history as the file's metadata."""
+        scores = [{key: value for key, value in line.items() if key != "seconds"} for line in history]
+        write_weights(self.snapshot(history[-1]["epoch"]), weights, {"history": json.dumps(scores)})
+
+    def prune_snapshots(self, epoch: int, keep_last: int | None) -> None:
+        """Delete the oldest, and those past `epoch`, which a regime has rolled back."""
+        epochs = self.snapshot_epochs()
+        for number in set(epochs) - set([number for number in epochs if number <= epoch][-(keep_last or 0) :]):
+            self.snapshot(number).unlink()
+
+    def snapshot_epochs(self) -> list[int]:
+        names = (path.stem.removeprefix("epoch-") for path in self.path.glob("snapshots/epoch-*.safetensors"))
+        return sorted(int(name) for name in names if name.isdecimal())
+
+
+def _named_in(holder: Path) -> str:
+    with suppress(FileNotFoundError):
+        return holder.read_text()
+    return "another process"
+
+
+def _refuse(held: str) -> None:
+    raise FoldHeld(f"{held} Wait for it, or pick another fold.")
+
+
+KEPT_CURE = "The fold has been trained further since. Restore the file, or sweep all folds to that many epochs."
+
+_BLOCK_BYTES = 2**22
+
+
+def mark_as_of(folder: FoldFolder, experiment: str) -> None:
+    if not folder.identity_file.exists():
+        write_json(folder.identity_file, _identity(folder, experiment))
+
+
+def is_of(folder: FoldFolder, experiment: str) -> bool | None:
+    """None if the folder does not say, as those of the first release do not."""
+    return read_json(folder.identity_file) == _identity(folder, experiment) if folder.identity_file.exists() else None
+
+
+def refuse_foreign(folder: FoldFolder, experiment: str) -> None:
+    if is_of(folder, experiment) is False:
+        raise InputError(f"{folder.path} was trained for another experiment, trial or fold. Move it out of this run.")
+
+
+def checksums(folder: FoldFolder) -> dict[str, str]:
+    """Return what result.json notes of the files that hold a fold's result."""
+    return {path.name: _checksum(path) for path in folder.result_parts}
+
+
+def damaged_files(folder: FoldFolder, among: list[Path] | None = None) -> list[Path]:
+    """Return the files of a finished fold that are missing or have changed. The first release noted no checksums."""
+    if (result := folder.result()) is None or result.get("status") != "finished":
+        return [folder.result_file] * (result is None and folder.result_file.exists())
+    scored = [(folder.predictions, result.get("metrics")), (folder.test_predictions, result.get("test_metrics"))]
+    unchecked = [folder.weights, folder.preprocessing, *(path for path, figures in scored if figures is not None)]
+    expected = {folder.path / name: checksum for name, checksum in result.get("files", {}).items()}
+    damaged = [
+        path
+        for path in expected or unchecked
+        if path in (among or [path])
+        and not (path.exists() and (_checksum(path) == expected[path] if expected else path.stat().st_size))
+    ]
+    if folder.weights in (among or [folder.weights]) and not damaged:
+        damaged = damaged_frozen_files(folder.weights)[:1]
+    return damaged + [folder.history_file] * (among is None and lacks_history(folder, result["epochs"]))
+
+
+def lacks_history(folder: FoldFolder, epochs: int) -> bool:
+    """It goes by the last line, since a warm start may begin at any epoch."""
+    return [line["epoch"] for line in folder.history()[-1:]] != [epochs]
+
+
+def _identity(folder: FoldFolder, experiment: str) -> dict[str, str]:
+    return {"experiment": experiment, "place": f"{folder.path.parent.name}/{folder.path.name}"}
+
+
+def _checksum(path: Path) -> str:
+    digest = xxhash.xxh3_64()
+    try:
+        with path.open("rb") as file:
+            while block := file.read(_BLOCK_BYTES):
+                digest.update(block)
+    except OSError as error:
+        raise unreadable(path, error) from None
+    return digest.hexdigest()
+
+
+class StepLog:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def lines(self) -> list[StepLine]:
+        return whole_lines(self._path)
+
+    def keep_up_to(self, step: int) -> None:
+        if self._path.exists():
+            write_text(self._path, as_lines(line for line in self.lines() if line["step"] <= step))
+
+    def append(self, lines: list[StepLine]) -> None:
+        with storing(self._path), self._path.open("a") as file:
+            file.write(as_lines(lines))
+
+    def sync(self) -> None:
+        """Call it before a checkpoint is written, which then speaks for these lines."""
+        with storing(self._path), suppress(FileNotFoundError), self._path.open("rb") as file:
+            os.fsync(file.fileno())

@@ -1,0 +1,86 @@
+"""preprocessing.json: what turns raw rows into a fold's inputs, and its outputs into the user's labels."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from parallel_trainer.data.array_source import ArraySource
+from parallel_trainer.data.preprocessing.entries import as_entry, from_entry
+from parallel_trainer.data.preprocessing.ranges import training_range
+from parallel_trainer.data.preprocessing.table_encoding import Encoding
+from parallel_trainer.data.source import Scalings
+from parallel_trainer.data.targets import Targets
+from parallel_trainer.storage.files.atomic import read_json, write_json
+from parallel_trainer.training.fold.fold import Fold
+
+_OF_SEQUENCES = {
+    "every",
+    "length",
+    "step",
+    "crop",
+    "colours",
+    "axes",
+    "per_step",
+    "truncate",
+    "remember",
+    "reinitialise_every",
+}
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    input_shapes: tuple[tuple[int, ...], ...]
+    scalings: Scalings
+    targets: Targets
+    inputs: list[dict[str, Any]]  # as they are stored
+    conventions: dict[str, Any]  # of a training table
+
+    @property
+    def from_table(self) -> bool:
+        return any(isinstance(scaling, Encoding) for scaling in self.scalings)
+
+
+def write_preprocessing(path: Path, fold: Fold) -> None:
+    data, source, description = fold.config.data, fold.trial.source, fold.trial.source.description
+    inputs = [
+        {"name": name, "type": kind, **as_entry(scaling)}
+        for (name, kind), scaling in zip(data.input_types.items(), fold.scalings, strict=False)  # a Dataset has none
+    ]
+    for entry, own in zip(inputs, source.inputs if isinstance(source, ArraySource) else (), strict=False):
+        entry["range"] = training_range(own.values, fold.rows.train, by_column=own.categories is not None)
+    sequences = fold.config.sequences and fold.config.sequences.model_dump(include=_OF_SEQUENCES)
+    if sequences:
+        inputs = [{"name": "frames", "type": "float", **as_entry(fold.scalings[0])}]
+    for entry, keyword in zip(inputs, data.keywords or (), strict=False):
+        entry["keyword"] = keyword
+    targets = description.targets
+    content = {
+        "inputs": inputs,
+        "input_shapes": description.input_shapes,
+        "channels": description.channels,
+        "precision": fold.config.train.precision,
+        "task": targets.task,
+        "classes": targets.classes,
+        "target_shape": targets.shape,
+        "images": data.images.model_dump(exclude={"folder"}) if data.images.size else None,
+        "sequences": {**sequences, "streaming": fold.config.is_streaming} if sequences else None,
+        "per_step_outputs": fold.info.per_step_outputs,
+        "missing": data.table.missing,
+        "table": source.conventions if isinstance(source, ArraySource) else {},
+        "target_scaling": as_entry(fold.scalings[-1]) if data.normalize_targets != "none" else None,
+        "outputs": targets.outputs,
+        "ignore_index": targets.ignore_index,
+    }
+    write_json(path, content)
+
+
+def read_preprocessing(path: Path) -> Preprocessing:
+    content = read_json(path)
+    classes = content["classes"] and tuple(content["classes"])
+    return Preprocessing(
+        tuple(map(tuple, content["input_shapes"])),
+        [from_entry(entry) for entry in [*content["inputs"], content.get("target_scaling")] if entry],
+        Targets(content["task"], tuple(content["target_shape"]), content["outputs"], classes, content["ignore_index"]),
+        content["inputs"],
+        content.get("table", {}),
+    )

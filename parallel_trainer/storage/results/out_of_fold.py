@@ -1,0 +1,228 @@
+"""Each row's prediction from the fold that held it out, in row order."""
+# MERGED-DOC """A model's estimates in the user's own labels, as the columns of a CSV."""
+# MERGED-DOC """folds.csv: a run's folds, for another tool to be scored on."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import xxhash
+
+from parallel_trainer.config.data import Data
+from parallel_trainer.config.schema import Config, Model
+from parallel_trainer.data.arrays import row_blocks
+from parallel_trainer.data.splitting.folds import FoldId, Splits
+from parallel_trainer.data.targets import Targets
+from parallel_trainer.interface.results import FoldResult
+from parallel_trainer.objectives.estimates import classes_first, estimates, labelled, read_as
+from parallel_trainer.storage.files.arrays import read_arrays, write_arrays
+from parallel_trainer.storage.files.atomic import storing
+from parallel_trainer.storage.files.spreadsheets import write_csv
+from parallel_trainer.storage.fold.preprocessing import read_preprocessing
+from parallel_trainer.storage.results.folds import folder_of, stored_results
+from parallel_trainer.storage.results.summary import summarise_folder
+from parallel_trainer.storage.run.folder import RunFolder
+from parallel_trainer.support.nested import leaves, map_leaves
+from parallel_trainer.training.types.outputs import join
+from parallel_trainer.training.types.spool import Spool, release
+
+_MOST_BYTES = 64 * 2**20
+_COPIED = ("rows", "outputs", "targets", "ids", "weights")
+
+
+def write_out_of_fold(run: RunFolder, trial: int, fold_count: int) -> None:
+    """Write out-of-fold.h5, and .csv where a row fits a line, once all of a trial's folds are finished."""
+    path = run.trial_path(trial) / "out-of-fold.h5"
+    folds = [result for result in stored_results(run, [trial]) if result.predictions and not result.nested_fold]
+    if len(folds) < fold_count:
+        return
+    epochs, were_extended = max(f.epochs for f in folds), any(folder_of(f).kept_epochs() for f in folds)
+    if not _is_current(path, "epochs", epochs, unless_noted=not were_extended):
+        _write(path, folds, run.config(trial), {"epochs": epochs})
+
+
+def write_nested_out_of_fold(run: RunFolder, fold_count: int) -> None:
+    """Write the same files from the trials that the nested folds chose. A row comes once for each seed."""
+    path, summary = run.nested_predictions, summarise_folder(run)
+    choices = summary.nested.folds if summary.nested else []
+    finished = {
+        (r.trial, r.fold): r for r in summary.folds + summary.nested_folds if r.predictions and not r.nested_fold
+    }
+    places = [(trial, choice["fold"]) for choice in choices for trial in choice["trials"]]
+    folds = [finished[place] for place in places if place in finished]
+    configs = [run.config(trial) for trial in sorted({fold.trial for fold in folds})]
+    meanings = {repr((c.model.returns, c.model.class_axis, c.data.task, c.data.classes)) for c in configs}
+    chosen = xxhash.xxh3_128_hexdigest(repr([(fold.trial, fold.fingerprint) for fold in folds]).encode())
+    if not _is_current(path, "chosen", chosen, unless_noted=False):
+        with storing(path):
+            path.unlink(missing_ok=True)
+            path.with_suffix(".csv").unlink(missing_ok=True)
+            if len(folds) == len(places) and len({fold.fold for fold in folds}) == fold_count and len(meanings) == 1:
+                path.parent.mkdir(exist_ok=True)
+                _write(path, folds, configs[0], {"chosen": chosen}, with_trials=True)
+
+
+def _write(
+    path: Path, folds: list[FoldResult], config: Config, attributes: dict[str, Any], *, with_trials: bool = False
+) -> None:
+    if (arrays := gather(folds) or _gather_row_by_row(folds, path.parent)) is None:
+        return
+    if not with_trials:
+        del arrays["trials"]
+    columns = None
+    if isinstance(arrays.get("outputs"), np.ndarray):
+        targets = read_preprocessing(folder_of(folds[0]).preprocessing).targets
+        arrays |= _labelled(arrays["outputs"], targets, config.model, path.parent)
+        truth = target_labels(arrays["targets"], targets) if isinstance(arrays["targets"], np.ndarray) else None
+        if columns := as_columns(arrays | {"targets": truth}, config.data):
+            write_csv(path.with_suffix(".csv"), columns)
+    size = {"csv_bytes": path.with_suffix(".csv").stat().st_size} if columns else {}
+    write_arrays(path, arrays, {"has_csv": bool(columns), **attributes, **size})
+
+
+def _labelled(outputs: np.ndarray, targets: Targets, model: Model, scratch: Path) -> dict[str, Any]:
+    """Work in blocks. Maps that are too large for memory get no probabilities, which would triple the file."""
+    spool, texts, piece = Spool(scratch), [], {}
+    task = read_as(targets.task, model.returns)
+    for rows in row_blocks(outputs):
+        values = estimates(classes_first(outputs[rows], model.class_axis), task, model.returns)
+        piece = labelled(values, task, targets.classes, targets.shape)
+        if piece["predictions"].dtype.kind == "U":
+            texts.append(piece.pop("predictions"))
+        if outputs.ndim > 2 and outputs.nbytes > _MOST_BYTES:
+            piece.pop("probabilities", None)
+        spool.add({name: array for name, array in piece.items() if name != "classes"})
+        release(outputs)
+    return piece | (spool.joined() or {}) | ({"predictions": np.concatenate(texts)} if texts else {})
+
+
+def _is_current(path: Path, attribute: str, value: object, *, unless_noted: bool) -> bool:
+    """The CSV is written first. The HDF5 file notes that there is one and, after the first release, its size."""
+    with suppress(OSError), h5py.File(path, locking=False) as file:
+        size = path.with_suffix(".csv").stat().st_size if file.attrs.get("has_csv") else None
+        is_whole = size != 0 and size == file.attrs.get("csv_bytes", size)
+        return is_whole and bool(file.attrs.get(attribute, value if unless_noted else None) == value)
+    return False
+
+
+def gather(folds: Sequence[FoldResult]) -> dict[str, Any] | None:
+    """Join the folds' predictions, by row and then by fold; None if they are too large for memory, or ragged."""
+    if sum(folder_of(fold).predictions.stat().st_size for fold in folds) > _MOST_BYTES:
+        return None
+    pieces = []
+    for fold in folds:
+        stored = read_arrays(folder_of(fold).predictions)
+        piece = {name: stored.get(name) for name in _COPIED}
+        if any(len(array) != len(stored["rows"]) for _, array in leaves(piece, "")):
+            return None
+        count = len(stored["rows"])
+        pieces.append(piece | {"folds": np.full(count, fold.fold), "trials": np.full(count, fold.trial)})
+    joined = join(pieces)
+    if any(len(array) != len(joined["rows"]) for _, array in leaves(joined, "")):
+        return None
+    order = np.argsort(joined["rows"], kind="stable")
+    return map_leaves(lambda array: array[order], joined)
+
+
+def _gather_row_by_row(folds: Sequence[FoldResult], scratch: Path) -> dict[str, Any] | None:
+    """As `gather`, with little memory; None if the outputs do not have one entry per row."""
+    with ExitStack() as opened:
+        files = [opened.enter_context(h5py.File(folder_of(f).predictions, locking=False)) for f in folds]
+        sizes, spool = [len(file["rows"]) for file in files], Spool(scratch)
+        order = np.argsort(np.concatenate([file["rows"] for file in files]), kind="stable")
+        homes, places = np.repeat(range(len(files)), sizes)[order], np.concatenate(list(map(np.arange, sizes)))[order]
+        try:
+            for home, place in zip(homes.tolist(), places.tolist(), strict=True):
+                spool.add({name: _row(files[home].get(name), place, sizes[home]) for name in ("outputs", "targets")})
+        except IndexError:
+            return None
+        short = {
+            name: np.concatenate([_whole(file[name]) for file in files])[order]
+            for name in ("rows", "ids", "weights")
+            if name in files[0]
+        }
+    origins = {"folds": [fold.fold for fold in folds], "trials": [fold.trial for fold in folds]}
+    return short | spool.joined() | {name: np.array(values)[homes] for name, values in origins.items()}
+
+
+def _whole(stored: h5py.Dataset) -> np.ndarray:
+    return np.asarray((stored.asstr() if stored.dtype.hasobject else stored)[()])
+
+
+def _row(stored: Any, place: int, rows: int) -> Any:
+    if isinstance(stored, h5py.Group) and stored.keys() != {"values", "offsets", "shapes"}:
+        return {name: _row(item, place, rows) for name, item in stored.items()}
+    if stored is None:
+        return None
+    if len(stored if isinstance(stored, h5py.Dataset) else stored["shapes"]) != rows:
+        raise IndexError
+    if isinstance(stored, h5py.Dataset):
+        return stored[place : place + 1]
+    return stored["values"][slice(*stored["offsets"][place : place + 2])].reshape(1, *stored["shapes"][place])
+
+
+_HEADINGS = {
+    "rows": "row",
+    "folds": "fold",
+    "trials": "trial",
+    "weights": "weight",
+    "targets": "target",
+    "predictions": "prediction",
+    "probabilities": "probability",
+}
+
+
+def target_labels(values: np.ndarray, targets: Targets) -> np.ndarray:
+    """Turn class indices back into labels. An ignored target keeps its value."""
+    if targets.classes is None or values.ndim != 1:
+        return values
+    labels = dict(enumerate(targets.classes))
+    return np.array([labels.get(value, value) for value in values.tolist()])
+
+
+def as_columns(arrays: dict[str, Any], data: Data) -> dict[str, np.ndarray] | None:
+    """Spread arrays over named columns; None if a row is more than a short vector."""
+    columns: dict[str, np.ndarray] = {}
+    for name, heading in _HEADINGS.items():
+        for title, array in leaves(arrays.get(name), heading):
+            too_deep = name == "probabilities" and array.ndim > 2
+            if len(array) != len(arrays["rows"]) or array[0].size > 10_000 or too_deep:
+                return None
+            table = array.reshape(len(array), -1)
+            labels = data.target_names if len(data.target_names) == table.shape[1] else range(table.shape[1])
+            labels = arrays["classes"] if name == "probabilities" and "classes" in arrays else labels
+            titles = [title] if table.shape[1] == 1 else [f"{title}_{label}" for label in labels]
+            columns |= dict(zip(titles, table.T, strict=False))
+    if arrays.get("ids") is None:
+        return columns
+    name = data.id or "id"  # frames have ids of their own
+    # The id keeps the user's name even where that is one of ours, such as "row".
+    return {name: arrays["ids"]} | {f"{t}_" if t == name else t: column for t, column in columns.items()}
+
+
+_NEVER_HELD_OUT = -1  # as in scikit-learn's PredefinedSplit
+
+
+def write_folds(path: Path, splits: Splits, ids: np.ndarray | None, id_name: str | None) -> None:
+    """A row has a line for each fold that holds it out, and that fold trains on all other rows that are listed.
+
+    Where it does not, as in a time series, a column `train_K` says on which.
+    """
+    folds = {number: splits.folds[FoldId(number)] for number in range(1, splits.count + 1)}
+    held_out = np.concatenate([own.held_out for own in folds.values()])
+    numbers = np.repeat(list(folds), [len(own.held_out) for own in folds.values()])
+    is_used = np.zeros(1 + max(side.max(initial=0) for own in folds.values() for side in vars(own).values()), bool)
+    for own in folds.values():
+        is_used[own.train] = is_used[own.inner] = is_used[own.held_out] = True
+    others = np.setdiff1d(np.flatnonzero(is_used), held_out)
+    rows, numbers = np.r_[held_out, others], np.r_[numbers, np.full(len(others), _NEVER_HELD_OUT)]
+    order = np.argsort(rows, kind="stable")
+    columns = {"row": rows[order], "fold": numbers[order]}
+    if ids is not None:
+        columns[f"{id_name}_" if id_name in columns else id_name or "id"] = ids[rows[order]]
+    if any(sum(map(len, vars(own).values())) < is_used.sum() for own in folds.values()):
+        columns |= {f"train_{n}": np.isin(rows[order], np.r_[own.train, own.inner]) * 1 for n, own in folds.items()}
+    write_csv(path, columns)

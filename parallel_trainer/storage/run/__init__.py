@@ -1,0 +1,1 @@
+"""A run folder, and the files that its folds share."""

@@ -1,0 +1,142 @@
+"""`train` and `sweep`: prepare the experiment, train the folds that are not finished, and sum up."""
+
+from parallel_trainer.checks.assumptions import summarise_data
+from parallel_trainer.engine.distributed.transport import Ranks
+from parallel_trainer.engine.portable_kernels import pin_portable_kernels
+from parallel_trainer.execution import torchrun
+from parallel_trainer.execution.dask_cluster import DaskExecutor
+from parallel_trainer.execution.local import LocalExecutor, local_resources
+from parallel_trainer.execution.plan import Executor, Job, Plan
+from parallel_trainer.experiment.experiment import Experiment, prepare
+from parallel_trainer.experiment.opening import open_run
+from parallel_trainer.experiment.proposed import requested_trial
+from parallel_trainer.interface.events import Emit, wants_model
+from parallel_trainer.interface.requests import TrainRequest
+from parallel_trainer.interface.results import FoldResult, RunResult
+from parallel_trainer.parts.loader import PartLoader
+from parallel_trainer.storage.results.folds import drop_replaced_results, mixed_lengths_note
+from parallel_trainer.storage.results.out_of_fold import write_folds, write_nested_out_of_fold, write_out_of_fold
+from parallel_trainer.storage.results.summary import best_trial_note, summarise, summarise_search, write_summary
+from parallel_trainer.storage.run.folder import RunFolder
+from parallel_trainer.support import user_code
+from parallel_trainer.support.environment import is_portable, launched_ranks
+from parallel_trainer.support.errors import InputError, TrainerError, picklable_error
+from parallel_trainer.support.text import counted
+from parallel_trainer.sweeps import tpe
+from parallel_trainer.sweeps.reporter import ModelCopies, Reporter
+from parallel_trainer.sweeps.scheduling import Scheduler, check_trials, jobs_of
+from parallel_trainer.sweeps.search import AdaptiveSweep
+
+
+def run_experiment(request: TrainRequest, emit: Emit) -> RunResult:
+    """Raises `InputError` if the input is at fault. A fold that fails otherwise is part of the result."""
+    rank, ranks = launched_ranks()
+    reporter = Reporter(emit if rank == 0 else lambda message: None)
+    try:
+        if request.portable and not is_portable():
+            raise InputError(
+                "train.portable must be set up before torch and NumPy load, so it cannot train in the caller's "
+                "process. Leave debug=True out, or use --debug on the command line."
+            )
+        if request.scheduler is not None:
+            return _run_on_dask(request, reporter)
+        if ranks > 1:
+            with torchrun.joined_ranks() as joined:
+                return _run_on_ranks(request, reporter, joined)
+        return _run_here(request, reporter)
+    except TrainerError as error:
+        shown = request.config.located(error) if isinstance(error, InputError) else error
+        if reporter.folder is not None:
+            reporter.folder.log(str(shown))
+        raise shown from None
+
+
+def _run_here(request: TrainRequest, reporter: Reporter) -> RunResult:
+    resources = local_resources(request.gpus)  # first, so that a refusal does not wait for the data
+    experiment = prepare(request.config, request.objects, reporter.warn, resources.gpus.first)
+    return _run(request, experiment, LocalExecutor(resources, request.threads, reporter.emit), reporter)
+
+
+def _run_on_dask(request: TrainRequest, reporter: Reporter) -> RunResult:
+    pin_portable_kernels()
+    experiment = prepare(request.config, request.objects, reporter.warn)
+    with DaskExecutor(request, reporter.emit) as executor:
+        return _run(request, experiment, executor, reporter)
+
+
+def _run_on_ranks(request: TrainRequest, reporter: Reporter, ranks: Ranks) -> RunResult:
+    """Every rank returns rank 0's result, or raises its error."""
+    experiment, resources = torchrun.prepare_on_every_rank(ranks, request, reporter.warn)
+    if ranks.rank:
+        return torchrun.serve_rank_0(ranks, experiment)
+    try:
+        result = _run(request, experiment, LocalExecutor(resources, request.threads, reporter.emit), reporter)
+    except Exception as error:
+        torchrun.release_ranks(ranks, picklable_error(error))
+        raise
+    torchrun.release_ranks(ranks, result)
+    return result
+
+
+def _run(request: TrainRequest, experiment: Experiment, executor: Executor, reporter: Reporter) -> RunResult:
+    platform, sweep = executor.platform(), experiment.checked.sweep
+    trials, points = list(experiment.trials), experiment.checked.points
+    if request.trial is not None:
+        number, points = requested_trial(request, experiment)
+        trials = [number]
+        if request.trial == "best":
+            reporter.say(best_trial_note(number, points[number - 1]))
+    elif sweep.tpe:
+        tpe.check_installed()
+    prepared = [number for number in trials if number in experiment.trials] or [1]
+    for note in [summarise_data(experiment.trials[prepared[0]]), *check_trials(request, experiment, prepared)]:
+        reporter.say(note)
+    # From a loader of their own: callbacks are outside the experiment, and so outside its hash.
+    loader = PartLoader(experiment.loader.folder, request.objects)
+    parts = experiment.trials[1].config.callbacks
+    with user_code.paused():
+        reporter.callbacks = [loader.function(part, f"callbacks.{index}") for index, part in enumerate(parts)]
+    if sends_models := request.caller_wants_models or any(map(wants_model, reporter.callbacks)):
+        reporter.copies = ModelCopies(experiment, caller_wants_them=request.caller_wants_models)
+
+    folder = open_run(experiment, request, platform, reporter.emit)
+    if folder.is_writable:
+        reporter.keep_warnings(folder)
+    plan = Plan(experiment, folder, request.debug, sends_models=sends_models)
+    with Scheduler(request, plan, executor, platform, reporter) as scheduler:
+        if request.searches:
+            reporter.say(f"Run {folder.record['number']}: {folder.path}.")
+            decisions = AdaptiveSweep(scheduler).run()
+            _write_summaries(folder, experiment)
+            return summarise_search(folder, decisions)
+        scheduler.add_trials(points, trials)
+        results = _train(scheduler, jobs_of(request, experiment, trials))
+        _write_summaries(folder, experiment)
+    if lengths := mixed_lengths_note(folder):
+        reporter.say(lengths)
+    return summarise(folder, results)
+
+
+def _train(scheduler: Scheduler, jobs: list[Job]) -> list[FoldResult]:
+    folder, waiting = scheduler.plan.folder, scheduler.waiting(jobs)
+    results = {job: scheduler.plan.stored(job) for job in jobs}
+    if waiting:
+        scheduler.begin()
+    done = f"; {len(jobs) - len(waiting)} of {counted(jobs, 'fold')} already finished" * (len(waiting) < len(jobs))
+    scheduler.reporter.say(f"Run {folder.record['number']}: {folder.path}{done}.")
+    outcomes = scheduler.advance(waiting) if waiting else {}
+    return list((results | {job: outcome.result for job, outcome in outcomes.items()}).values())
+
+
+def _write_summaries(folder: RunFolder, experiment: Experiment) -> None:
+    if folder.is_writable:
+        with folder.locked():
+            for trial in folder.trial_numbers:
+                write_out_of_fold(folder, trial, experiment.splits.count)
+            if experiment.trials[1].config.split.nested:
+                write_nested_out_of_fold(folder, experiment.splits.count)
+            if not (path := folder.path / "folds.csv").exists():
+                first = experiment.trials[1]
+                write_folds(path, folder.splits(), first.source.description.ids, first.config.data.id)
+            drop_replaced_results(folder)
+            write_summary(folder)

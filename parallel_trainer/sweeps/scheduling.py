@@ -1,0 +1,191 @@
+"""Takes a command's folds to their end, or to a rung: as they are, from another run, or by training them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from parallel_trainer.data.splitting.folds import FoldId, pick_fold
+from parallel_trainer.execution.driver import copied_result
+from parallel_trainer.execution.plan import Executor, Job, Outcome, Plan, Stage
+from parallel_trainer.experiment.experiment import Experiment, check_fold
+from parallel_trainer.experiment.opening import continue_run
+from parallel_trainer.experiment.proposed import Points, extend_run
+from parallel_trainer.interface.events import Notice, Paused, Planned
+from parallel_trainer.interface.requests import TrainRequest
+from parallel_trainer.storage.files.atomic import storing
+from parallel_trainer.storage.fold.checkpoint import Checkpoints
+from parallel_trainer.storage.fold.copies import discard_copy
+from parallel_trainer.storage.fold.folder import (
+    KEPT_CURE,
+    FoldFolder,
+    FoldHeld,
+    damaged_files,
+    mark_as_of,
+    refuse_foreign,
+)
+from parallel_trainer.storage.results.folds import up_to
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.locks import LEASE_SECONDS, has_flock, shared_lock
+from parallel_trainer.support.text import counted, listing
+from parallel_trainer.sweeps.reporter import Reporter
+from parallel_trainer.sweeps.reuse import Sources
+
+
+def jobs_of(request: TrainRequest, experiment: Experiment, trials: Iterable[int]) -> list[Job]:
+    splits = experiment.splits
+    labels = range(1, splits.count + 1) if request.folds is None else request.folds
+    chosen = {pick_fold(label, splits.count) for label in labels}
+    folds = sorted(fold for fold in splits.folds if (FoldId(fold.number) if request.sweep else fold) in chosen)
+    return [Job(trial, fold) for trial in trials for fold in folds]
+
+
+def check_trials(request: TrainRequest, experiment: Experiment, trials: Iterable[int]) -> list[str]:
+    """Refuse trials whose folds cannot be trained, and return what there is to say about the others."""
+    for job in jobs_of(request, experiment, trials):
+        check_fold(experiment.bare_fold(*job))
+    return [note for number in trials for note in experiment.notes(number)]
+
+
+class Scheduler(ExitStack):
+    """From its first piece of work until it is closed, the run shows as running."""
+
+    def __init__(
+        self, request: TrainRequest, plan: Plan, executor: Executor, platform: dict[str, str], reporter: Reporter
+    ) -> None:
+        super().__init__()
+        self.plan, self.reporter = replace(plan, has_sequel=request.searches), reporter
+        self._request, self._executor, self._platform = request, executor, platform
+        self._sources: Sources | None = None
+        self._has_reused = False
+
+    def add_trials(self, points: Points, trials: Iterable[int], after: str | None = None) -> None:
+        experiment = self.plan.experiment
+        new = extend_run(self.plan.folder, experiment, points, trials, self.reporter.warn, after)
+        for note in check_trials(self._request, experiment, new):
+            self.reporter.say(note)
+
+    def waiting(self, jobs: Sequence[Job], rung: int | None = None) -> list[Job]:
+        """Return the jobs that are not finished, nor as far as `rung`."""
+        waiting = [job for job in jobs if self._is_to_do(job, rung)]
+        for job in waiting:
+            self.plan.refuse_fewer_epochs(job)
+        return waiting
+
+    def begin(self) -> Sources:
+        """Make the run ready to be trained, or refuse it."""
+        if self._sources is None:
+            folder, experiment = self.plan.folder, self.plan.experiment
+            continue_run(folder, experiment, self._platform, accept_platform=self._request.accept_platform)
+            self.reporter.keep_log(folder)
+            with storing(folder.in_use_file):
+                self.enter_context(shared_lock(folder.in_use_file))
+            if not has_flock(folder.lock_file):
+                text = (
+                    f"This file system has no flock. A fold whose process has died is free after {LEASE_SECONDS:g} s."
+                )
+                self.reporter.say(text)
+            self._sources = Sources(self._request, experiment, folder, self._platform)
+        return self._sources
+
+    def advance(self, jobs: Sequence[Job], rung: int | None = None) -> dict[Job, Outcome]:
+        """Work on jobs that are `waiting`. One that needed no more than a copy has no outcome."""
+        outcomes = self._reuse(jobs, self.begin())
+        left = [job for job in jobs if job not in outcomes and not self._is_at(job, rung)]
+        outcomes |= self._run(left, replace(self.plan, stage=Stage(rung)))
+        return outcomes
+
+    def _is_at(self, job: Job, rung: int | None) -> bool:
+        return bool(rung and self.plan.pauses(job, rung) and up_to(self.plan.folder.fold(*job).history(), rung))
+
+    def _is_to_do(self, job: Job, rung: int | None) -> bool:
+        plan = self.plan
+        refuse_foreign(plan.folder.fold(*job), plan.folder.record["experiment"])
+        if self._is_at(job, rung):
+            return copied_result(plan, job) is not None
+        if not (damaged := damaged_files(plan.result_folder(job))):
+            return plan.stored(job).status != "finished"
+        is_mended = plan.needs_training(job)
+        cure = "Making that again." if is_mended else "Without its checkpoint, only training anew would mend that."
+        cure = KEPT_CURE if plan.result_folder(job).is_kept else cure
+        self.reporter.emit(Notice(f"Missing or damaged: {listing(damaged)}. {cure}", warning=True, passing=True))
+        return is_mended
+
+    def _reuse(self, jobs: Sequence[Job], sources: Sources) -> dict[Job, Outcome]:
+        """Copy what other runs have of these jobs, and score the finished ones. Returns their outcomes."""
+        self._copy(jobs, sources)
+        finished = [job for job in jobs if copied_result(self.plan, job)]
+        outcomes = self._run(finished, replace(self.plan, stage=Stage(rescores=True), has_sequel=True))
+        differing = [job for job, outcome in outcomes.items() if outcome.result.status == "unfinished"]
+        origins = {job: self.plan.folder.fold(*job).reused_from for job in jobs} if differing else {}
+        for run in sorted({str(origins[job]) for job in differing}):
+            text = (
+                f"The models of {run} do not give their recorded results here, though the config, data and code are "
+                "the same. Something else has changed, such as a file that your code reads. Training its folds again."
+            )
+            self.reporter.emit(Notice(text, warning=True, passing=True))
+            sources.rejected.add(run)
+            # Those that differ go last, so that after a crash the difference is found again.
+            for job in sorted((job for job in jobs if origins[job] == run), key=differing.__contains__):
+                with (folder := self.plan.folder.fold(*job)).locked(lambda held: None):
+                    discard_copy(folder)
+                outcomes.pop(job, None)
+        return outcomes
+
+    def _copy(self, jobs: Sequence[Job], sources: Sources) -> None:
+        copied: dict[Path, list[tuple[int, bool]]] = {}  # each fold's trial, and whether it is finished
+        for job in jobs:
+            if not _has_begun(folder := self.plan.folder.fold(*job)) and (copy := sources.copy_of(*job)):
+                with suppress(FoldHeld, FileNotFoundError), folder.locked():  # the other run may just have been deleted
+                    if not _has_begun(folder):
+                        mark_as_of(folder, self.plan.folder.record["experiment"])
+                        copy.write(folder)
+                        copied.setdefault(copy.run, []).append((job.trial, copy.result is not None))
+        for run, folds in copied.items():
+            finished, trials = sum(is_finished for _, is_finished in folds), sorted({trial for trial, _ in folds})
+            counts = {"finished fold": finished, "checkpoint": len(folds) - finished}
+            what = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
+            whose = f", for trial{'s' * (len(trials) > 1)} {listing(trials)}" * (len(self.plan.trials) > 1)
+            self.reporter.say(f"Reusing {what} from {run}{whose}. --fresh would train them again.")
+            self._has_reused = True
+        if self._has_reused and self.plan.trials[1].config.data.dataset:
+            self.reporter.say(
+                "A Dataset is known by its length, its targets and 32 items. If others differ, use --fresh."
+            )
+        for place in () if self._has_reused else self._request.reuse:
+            self.reporter.say(f"Nothing is reused from {place}: {sources.why_nothing_from(place)}.")
+
+    def _run(self, jobs: list[Job], plan: Plan) -> dict[Job, Outcome]:
+        outcomes: dict[Job, Outcome] = {}
+        if not jobs:
+            return outcomes
+        figure = plan.trials[1].config.evaluation.rank_by or "loss"
+        self.reporter.emit(Planned(len(jobs), len(plan.trials) > 1, figure))
+        for job, outcome in self._outcomes(jobs, plan):
+            outcomes[job] = outcome
+            if outcome.bad_input and (not self._request.sweep or self._refuses_all(outcomes)):
+                raise InputError(outcome.result.error or "")
+            is_paused = outcome.result.status == "unfinished"
+            event = plan.event(job, outcome.result.epochs, result=outcome.result)
+            self.reporter.emit(Paused(job.trial, str(job.fold)) if is_paused else event)
+        return outcomes
+
+    def _refuses_all(self, outcomes: dict[Job, Outcome]) -> bool:
+        trials = self.plan.trials if self._request.trial is None else {job.trial for job in outcomes}
+        everything = len(trials) * len(jobs_of(self._request, self.plan.experiment, [1]))
+        return len(outcomes) >= everything and all(o.bad_input for o in outcomes.values())
+
+    def _outcomes(self, jobs: list[Job], plan: Plan) -> Iterator[tuple[Job, Outcome]]:
+        """Folds that other commands hold come last, so that two sweeps share the work."""
+        held = []
+        for job, outcome in self._executor.train(plan, jobs):
+            if outcome.held and self._request.sweep:
+                held.append(job)
+            else:
+                yield job, outcome
+        if held:
+            yield from self._executor.train(replace(plan, waits=True), sorted(held))
+
+
+def _has_begun(folder: FoldFolder) -> bool:
+    return (folder.result() or {}).get("status") == "finished" or Checkpoints(folder.path).exist()

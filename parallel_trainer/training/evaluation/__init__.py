@@ -1,1 +1,0 @@
-"""Scoring rows: their outputs, and the metrics of those."""

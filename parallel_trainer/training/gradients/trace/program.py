@@ -1,0 +1,185 @@
+"""A list of operator calls on numbered blocks of memory. Views are no steps: each use says how it sees its block."""
+# MERGED-DOC """Compiles a record into a Python function, with a line for each step. Its text holds only names made here."""
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from parallel_trainer.support import private_api
+
+
+class NotTraceable(BaseException):
+    """Says what prevents a record. It passes through the user's code, whose `except Exception` must not catch it."""
+
+
+def about_the_model(reason: str) -> str:
+    """Spell out a reason that begins with "it" or "its", which stand for the model with its loss."""
+    return re.sub(r"^its?\b", lambda found: "the model's" if found[0] == "its" else "the model", reason)
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    block: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, block: int, tensor: Tensor) -> Self:
+        return cls(block, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype)
+
+    @property
+    def extent(self) -> int:
+        """The number of elements from its first to its last."""
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return 0 if 0 in self.shape else last + 1
+
+    def onto(self, tensor: Tensor) -> Tensor:
+        """Return this view of the memory that `tensor` lies in."""
+        return torch.empty(0, dtype=self.dtype).set_(tensor.untyped_storage(), self.offset, self.shape, self.strides)
+
+    def empty(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype)
+
+
+@dataclass(frozen=True)
+class Step:
+    """`results` are the new blocks: one view, a tuple with a view or None for each result, or None."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    results: View | tuple[View | None, ...] | None = None
+    writes: tuple[int, ...] = ()  # the blocks that it changes in place
+    draws: bool = False  # from torch's generator
+
+    @property
+    def reads(self) -> list[View]:
+        return list(views_in((self.args, tuple(self.kwargs.values()))))
+
+    @property
+    def changes(self) -> set[int]:
+        return {view.block for view in views_in(self.results)}.union(self.writes)
+
+
+@dataclass(frozen=True)
+class Trace:
+    inputs: list[View]
+    outside: dict[int, Tensor]  # a tensor in each block that outlives a run, such as the weights. None is written
+    steps: list[Step]
+    outputs: list[View]
+
+    def pruned(self) -> Self:
+        """Leave out the steps that neither lead to the outputs nor draw."""
+        needed, kept = {view.block for view in self.outputs}, []
+        for step in reversed(self.steps):
+            if step.draws or step.changes & needed:
+                kept.append(step)
+                needed.update(view.block for view in step.reads)
+        return replace(self, steps=kept[::-1])
+
+
+def views_in(value: Any) -> Iterator[View]:
+    if isinstance(value, View):
+        yield value
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from views_in(item)
+
+
+def with_views(value: Any, function: Callable[[View], Any]) -> Any:
+    """Return arguments, with `function(view)` in place of each view."""
+    if isinstance(value, View):
+        return function(value)
+    if isinstance(value, dict):
+        return {key: with_views(item, function) for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(with_views(item, function) for item in value)
+    return value
+
+
+def same_bits(ours: Iterable[Tensor | None], theirs: Iterable[Tensor | None]) -> bool:
+    def bits(tensor: Tensor | None) -> tuple[Any, ...] | None:
+        if tensor is None:
+            return None
+        flat = tensor.detach().clone(memory_format=torch.contiguous_format).view(-1)
+        return tensor.dtype, flat.view(torch.uint8).numpy().tobytes()
+
+    return list(map(bits, ours)) == list(map(bits, theirs))
+
+
+Program = Callable[..., list[Tensor]]
+
+# These take an operator's arguments as they are, and parse them in a third of the time that the operator takes.
+_BINDINGS = frozenset(
+    """
+    _log_softmax _log_softmax_backward_data _softmax _softmax_backward_data add addmm all bmm cat div embedding
+    empty_strided mm mul native_batch_norm native_layer_norm ne relu sigmoid sub sum tanh
+    """.split()
+)
+_METHODS = frozenset(["add_", "bernoulli_", "div_", "fill_", "mul_", "relu_", "zero_"])
+
+
+def compile_trace(record: Trace) -> Program:
+    """The function takes tensors that lie as `record.inputs` do. It frees each block after its last use."""
+    names: dict[str, Any] = {"below_autograd": private_api.below_autograd}
+    held = {view.block: view for view in record.inputs}
+
+    def constant(value: Any) -> str:
+        names[name := f"c{len(names)}"] = value
+        return name
+
+    def spelt(value: Any) -> str:
+        if not isinstance(value, View):
+            return f"[{', '.join(map(spelt, value))}]" if any(views_in(value)) else constant(value)
+        if value.block in record.outside:
+            return constant(value.onto(record.outside[value.block]))
+        return f"b{value.block}" + _seen_as(held[value.block], value)
+
+    last_use = {view.block: at for at, step in enumerate(record.steps) for view in step.reads}
+    for block in [*record.outside, *(view.block for view in record.outputs)]:
+        last_use.pop(block, None)
+    lines = []
+    for at, step in enumerate(record.steps):
+        arguments = [*map(spelt, step.args), *(f"{key}={spelt(value)}" for key, value in step.kwargs.items())]
+        lines.append(f"{_target(step.results)}{constant(fastest(step.function))}({', '.join(arguments)})")
+        held |= {view.block: view for view in views_in(step.results)}
+        lines += [f"del b{block}" for block in {view.block for view in step.reads} if last_use.get(block) == at]
+    lines.append(f"return [{', '.join(map(spelt, record.outputs))}]")
+    head = f"def program({', '.join(f'b{view.block}' for view in record.inputs)}):\n with below_autograd():"
+    exec(compile("\n  ".join([head, *lines]), "<record>", "exec"), names)
+    return names.pop("program")
+
+
+@functools.lru_cache(maxsize=512)
+def _fastest_form(operator: Any) -> Callable[..., Any]:
+    if (name := name_of(operator)) in _BINDINGS:
+        return getattr(torch, name)
+    return getattr(Tensor, name) if name in _METHODS else private_api.kernel_of(operator)
+
+
+def fastest(function: Callable[..., Any]) -> Callable[..., Any]:
+    return _fastest_form(function) if name_of(function) else function
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    """Return an operator's name without its overload, such as "add_"; or nothing for any other function."""
+    return getattr(getattr(function, "overloadpacket", None), "__name__", "")
+
+
+def _seen_as(held: View, view: View) -> str:
+    if view == held:
+        return ""
+    return f".as_strided({view.shape}, {view.strides}, {view.offset})"
+
+
+def _target(results: View | tuple[View | None, ...] | None) -> str:
+    if isinstance(results, View):
+        return f"b{results.block} = "
+    return "".join(f"b{view.block}, " if view else "_, " for view in results) + "= " if results else ""

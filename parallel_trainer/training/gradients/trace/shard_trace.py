@@ -1,0 +1,165 @@
+"""The record of a training shard: from its inputs to its loss terms, gradients and BatchNorm's moments."""
+
+import functools
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from parallel_trainer.objectives import reading
+from parallel_trainer.objectives.losses import FromModel
+from parallel_trainer.objectives.terms import Term
+from parallel_trainer.support import private_api
+from parallel_trainer.training.fold.trial import Trial, losses_of
+from parallel_trainer.training.gradients.trace.program import NotTraceable, Trace, View, compile_trace, same_bits
+from parallel_trainer.training.gradients.trace.python_state import PythonState
+from parallel_trainer.training.gradients.trace.tracer import Tracer, memory_of
+from parallel_trainer.training.model.batch_norm import LayerCall
+from parallel_trainer.training.model.flat_model import FlatModel
+from parallel_trainer.training.passes.forward import Given, forward, precision, term_groups
+from parallel_trainer.training.types.reduction import TermGroup
+from parallel_trainer.training.types.shards import Subset
+
+_JITTER = 1e-3
+
+
+class Results(NamedTuple):
+    terms: list[Term]
+    gradients: dict[TermGroup, dict[int, Tensor]]  # by the number of the parameter
+    norms: list[LayerCall]
+    output: Tensor | None  # if the training pass is scored
+
+    def tensors(self) -> list[Tensor]:
+        """Return the tensors among them, in the order in which `with_tensors` takes them."""
+        figures = [value for term in self.terms for value in (term.total, term.weight)]
+        gradients = [gradient for own in self.gradients.values() for gradient in own.values()]
+        values = [*figures, *gradients, *(call.moments for call in self.norms), self.output]
+        return [value for value in values if isinstance(value, Tensor)]
+
+    def with_tensors(self, tensors: Sequence[Tensor]) -> "Results":
+        rest = iter(tensors)
+        return Results(
+            [
+                Term(name, next(rest), next(rest) if isinstance(weight, Tensor) else weight, by_rows)
+                for name, _, weight, by_rows in self.terms
+            ],
+            {group: dict(zip(own, rest, strict=False)) for group, own in self.gradients.items()},
+            [LayerCall(*call[:-1], next(rest)) for call in self.norms],
+            next(rest, None),
+        )
+
+
+@dataclass(frozen=True)
+class ShardTrace:
+    record: Trace
+    form: Results  # of what the record's outputs are
+    weights: int | None  # the block that is the flat weights
+
+    @functools.cached_property
+    def draws(self) -> bool:
+        return any(step.draws for step in self.record.steps)
+
+    @functools.cached_property
+    def masks(self) -> dict[TermGroup, int]:
+        return {group: sum(1 << number for number in own) for group, own in self.form.gradients.items()}
+
+    @property
+    def gradient_views(self) -> dict[int, View]:
+        """Where the first group's gradients are."""
+        views: Any = self.record.outputs
+        return cast(dict[int, View], next(iter(self.form.with_tensors(views).gradients.values()), {}))
+
+
+def roots_of(trial: Trial, flat_model: FlatModel) -> list[Any]:
+    return [flat_model.module, *losses_of(trial, flat_model.module)]
+
+
+def trace_shard(trial: Trial, flat_model: FlatModel, state: PythonState, given: Given) -> ShardTrace:
+    """Raises `NotTraceable`. Either way it leaves no trace: in the model, the generator or the user's variables.
+
+    Under a recorder torch may choose other kernels, so the record is compared with an eager pass. Both use weights
+    with some noise on them, since biases of 0 and scales of 1 would hide a difference in rounding.
+    """
+    drawn, noisy = torch.get_rng_state(), torch.empty_like(flat_model.weights)
+    noisy.uniform_(0, _JITTER, generator=torch.Generator().manual_seed(0)).add_(flat_model.weights)
+    tensors = described(given)[1]
+    if given.weights is not None and not isinstance(trial.loss, FromModel):
+        trial.losses_take_weights  # noqa: B018  (the first look runs `inspect`, which is no part of a shard)
+
+    def watched() -> list[Tensor]:
+        with state.watching(), reading.recording():
+            return _eagerly(trial, flat_model, given).tensors()
+
+    try:
+        with _borrowing(flat_model, noisy):
+            record = Tracer(tensors, lambda: [noisy, *state.tensors]).record(watched)
+            torch.set_rng_state(drawn)
+            with reading.recording():
+                eager = _eagerly(trial, flat_model, given)
+        expected = [*eager.tensors(), torch.get_rng_state()]
+        torch.set_rng_state(drawn)
+        if not same_bits([*compile_trace(record)(*tensors), torch.get_rng_state()], expected):
+            raise NotTraceable("its record does not give the eager bits")
+    except Exception as error:
+        raise NotTraceable(f"recording it raises a {type(error).__name__}") from error
+    finally:
+        torch.set_rng_state(drawn)
+        flat_model.batch_norms.take_calls()
+    state.look_again()
+    weights = next((block for block, own in record.outside.items() if memory_of(own) == memory_of(noisy)), None)
+    if weights is not None:
+        record.outside[weights] = flat_model.weights
+    return ShardTrace(record, eager.with_tensors([torch.empty(0)] * len(record.outputs)), weights)
+
+
+def described(given: Given) -> tuple[Hashable, list[Tensor]]:
+    """Return what shards must share to share a record, and the tensors in which they may differ."""
+    tensors: list[Tensor] = []
+
+    def form(value: Any) -> Hashable:
+        if (kind := type(value)) is Tensor and value.layout == torch.strided and not value.storage_offset():
+            tensors.append(value)
+            return value.shape, value.stride(), value.dtype, value.requires_grad
+        if kind is tuple or kind is list:
+            return kind, *map(form, value)
+        if kind is dict:
+            return kind, *value, *map(form, value.values())
+        if value is None:
+            return None
+        raise NotTraceable(f"its inputs hold a {'view of a tensor' if kind is Tensor else kind.__name__}")
+
+    signature = given.rows, form(given.inputs), form(given.target), form(given.weights)
+    if len(set(map(Tensor.data_ptr, tensors))) < len(tensors):
+        raise NotTraceable("its inputs share memory")
+    return signature, tensors
+
+
+def _eagerly(trial: Trial, flat_model: FlatModel, given: Given) -> Results:
+    with precision(trial, "cpu"):
+        done = forward(trial, flat_model.module, given, Subset.TRAINING)
+    if trial.config.train.metrics and not isinstance(done.output, Tensor):
+        raise NotTraceable("train.metrics scores outputs that are not one tensor")
+    trained = {at: parameter for at, parameter in enumerate(flat_model.parameters) if parameter.requires_grad}
+    groups, gradients = term_groups(done.terms), {}
+    for count, (group, total) in enumerate(groups.items(), 1):
+        found = torch.autograd.grad(total, list(trained.values()), retain_graph=count < len(groups), allow_unused=True)
+        gradients[group] = {at: own for at, own in zip(trained, found, strict=True) if own is not None}
+    output = done.output if trial.config.train.metrics else None
+    return Results(done.terms, gradients, flat_model.batch_norms.take_calls(), output)
+
+
+@contextmanager
+def _borrowing(flat_model: FlatModel, weights: Tensor) -> Iterator[None]:
+    def point_at(flat: Tensor) -> None:
+        for parameter, view in zip(flat_model.parameters, flat_model.layout.views(flat), strict=True):
+            if view.numel():  # a frozen parameter lies elsewhere
+                private_api.set_data(parameter, view)
+
+    point_at(weights)
+    try:
+        yield
+    finally:
+        point_at(flat_model.weights)

@@ -1,1 +1,0 @@
-"""Trains a LightningModule by its own steps. Nothing here imports Lightning."""

@@ -1,0 +1,90 @@
+"""Scores rows: every row once, in shards of a fixed size, joined in row order."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from parallel_trainer.interface.results import Figures
+from parallel_trainer.objectives.terms import Totals, add_totals, is_finite, loss_figures
+from parallel_trainer.support.nested import leaves
+from parallel_trainer.support.seeds import Purpose
+from parallel_trainer.training.fold.fold import Fold
+from parallel_trainer.training.gradients.two_pass import evaluation_totals
+from parallel_trainer.training.loop.engine import Engine
+from parallel_trainer.training.model.flat_model import FlatModel
+from parallel_trainer.training.passes.lightning import merged_metrics
+from parallel_trainer.training.passes.metrics import metric_figures
+from parallel_trainer.training.types.shards import Scored, Shard, Subset, diverged
+from parallel_trainer.training.types.spool import MEMORY_BYTES, Spool
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    rows: np.ndarray
+    outputs: Any
+    targets: Any
+    figures: Figures
+
+
+def evaluate(
+    fold: Fold, engine: Engine, subset: Subset, rows: np.ndarray, epoch: int, most_shards: int | None = None
+) -> Evaluation:
+    """Score `rows` with the current weights, which are those of `epoch`; or only some shards, evenly spread."""
+    shards = fold.evaluation_shards(subset, rows, epoch)
+    if most_shards and most_shards < len(shards):
+        shards = [shards[at * len(shards) // most_shards] for at in range(most_shards)]
+    return _join_shards(fold, engine.flat_model, subset, epoch, zip(shards, _scored(fold, engine, shards), strict=True))
+
+
+def _join_shards(
+    fold: Fold, flat_model: FlatModel, subset: Subset, epoch: int, pieces: Iterator[tuple[Shard, Scored]]
+) -> Evaluation:
+    totals: Totals = {}
+    scores: Totals = {}
+    spool, unscored = Spool(fold.scratch), []
+    for shard, piece in pieces:
+        if not is_finite(piece.totals):
+            raise diverged(shard)
+        add_totals(totals, piece.totals)
+        add_totals(scores, piece.scores)
+        spool.add({"rows": shard.rows, "outputs": piece.outputs, "targets": piece.targets})
+        unscored += [] if piece.unscored is None else [piece.unscored]
+    rows, outputs, targets = spool.joined().values()
+    if subset == Subset.UNLABELLED:
+        return Evaluation(rows, outputs, None, {})
+    if fold.config.joins_shards:
+        fold.seed(Purpose.WHOLE_BATCH, epoch, subset, 0)
+        if not is_finite(totals := evaluation_totals(fold, flat_model, subset, rows, unscored)):
+            raise diverged(f"epoch {epoch}, evaluation")
+    elif unscored:
+        totals |= merged_metrics(flat_model.module, unscored)
+    if not all(metric.is_built_in for metric, _ in fold.trial.metrics):
+        fold.seed(Purpose.METRICS, epoch, subset)
+    metrics = metric_figures(fold.trial.scoring, scores, outputs, targets, fold.trial.row_weights(subset, rows))
+    return Evaluation(rows, outputs, targets, (loss_figures(totals) if totals else {}) | metrics)
+
+
+def _scored(fold: Fold, engine: Engine, shards: Sequence[Shard]) -> Iterator[Scored]:
+    """Ask for only as many shards at a time as fit in memory. Their size is learnt from the first two."""
+    subset, done = shards[0].subset, 0
+    while done < len(shards):
+        size = fold.output_bytes.get(subset)
+        pieces = engine.evaluate(shards[done : done + max(2, 2 * MEMORY_BYTES // size if size else 0)])
+        done += len(pieces)
+        sizes = (sum(array.nbytes for _, array in leaves({0: p.outputs, 1: p.targets}, "")) for p in pieces)
+        fold.output_bytes[subset] = max(size or 1, *sizes)
+        while pieces:
+            yield pieces.pop(0)
+
+
+def score(fold: Fold, engine: Engine, subset: Subset, rows: np.ndarray, epoch: int) -> Evaluation | None:
+    return evaluate(fold, engine, subset, rows, epoch) if len(rows) else None
+
+
+def test_rows(fold: Fold, set_aside: np.ndarray) -> np.ndarray:
+    """Return the rows of the test set. A nested fold has none: it only serves to choose a trial."""
+    if fold.id.nested:
+        return set_aside[:0]
+    return np.arange(fold.trial.test_source.description.rows) if fold.trial.test_source else set_aside

@@ -1,0 +1,104 @@
+"""What a LightningModule finds as its `trainer`, and which of its hooks are not called."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from parallel_trainer.config.schema import Config
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.training.model.saved_state import cast
+
+_CALLED = {"training_step", "validation_step", "configure_optimizers"}
+_HOOK = re.compile(
+    r"on_\w+|configure_\w+|\w+_dataloader|(training|validation|test)_(step|epoch)_end|(test|predict|lr_scheduler)_step"
+    r"|optimizer_(step|zero_grad)|setup|teardown|prepare_data|backward|transfer_batch_to_device"
+)
+
+
+class Logged(NamedTuple):
+    value: Any
+    batch_size: int | None
+
+
+class _NotOffered(InputError, AttributeError):
+    """An AttributeError too, for code that only looks whether there is such an attribute."""
+
+
+class Trainer:
+    """Offers what does not depend on the process that computes a shard."""
+
+    logger, sanity_checking, world_size, global_rank, local_rank, is_global_zero = None, False, 1, 0, 0, True
+    accumulate_grad_batches, max_steps, num_devices = 1, -1, 1
+
+    def __init__(self, max_epochs: int, batches: int) -> None:
+        self.max_epochs, self.num_training_batches = max_epochs, batches
+        self.estimated_stepping_batches = max_epochs * batches
+        self.current_epoch = self.global_step = 0
+        self.training = True
+        self.loggers: list[Any] = []
+        self.logged: dict[str, Logged] = {}
+        self.names: set[str] = set()  # of all that has been logged
+        self.left_out: set[str] = set()  # of what was logged
+
+    def __getattr__(self, name: str) -> Any:
+        message = f"The module uses trainer.{name}, which is not offered under model.lightning. Do without it."
+        if name in ("strategy", "optimizers", "lr_scheduler_configs"):
+            message = (
+                "The module asks for its optimizer or scheduler, which the workers that run its steps do not have. If "
+                "that is to log the rate, leave it out: history.jsonl has it, and logging.every_steps gives more."
+            )
+        raise _NotOffered(message, "model.lightning")
+
+    def log(
+        self, name: str, value: Any, *_: Any, reduce_fx: Any = "mean", batch_size: int | None = None, **__: Any
+    ) -> None:
+        if getattr(reduce_fx, "__name__", reduce_fx) in ("mean", "avg"):
+            self.logged[name] = Logged(value, batch_size)
+            self.names.add(name)
+        else:
+            self.left_out.add(name)
+
+    def log_dict(self, dictionary: Mapping[str, Any], *_: Any, **options: Any) -> None:
+        for name, value in dictionary.items():
+            self.log(name, value, **options)
+
+
+def attach_trainer(model: nn.Module, config: Config, dtype: torch.dtype, batches: int) -> None:
+    if missing := [name for name in ("training_step", "configure_optimizers") if not defines(model, name)]:
+        message = f"model.lightning is set, but {type(model).__name__} defines no {missing[0]}. Add it, or a loss."
+        raise InputError(message, "model.lightning")
+    if not getattr(model, "automatic_optimization", True):
+        raise InputError(
+            f"{type(model).__name__} steps its optimizers itself. Write each of those steps as one of `phases`, and "
+            "remove model.lightning.",
+            "model.lightning",
+        )
+    cast(model, dtype)  # which it notes as its `dtype`
+    trainer = Trainer(config.train.epochs, batches)
+    for module in model.modules():
+        if callable(getattr(module, "log_dict", None)):
+            module.trainer = trainer  # type: ignore[assignment]
+            vars(module).update(log=trainer.log, log_dict=trainer.log_dict, print=print)
+
+
+def trainer_of(model: nn.Module) -> Trainer:
+    trainer: Any = model.trainer
+    assert isinstance(trainer, Trainer)
+    return trainer
+
+
+def defines(model: nn.Module, method: str) -> bool:
+    return any(method in vars(kind) for kind in _own_classes(model))
+
+
+def uncalled_hooks(model: nn.Module) -> list[str]:
+    names = {name for kind in _own_classes(model) for name, value in vars(kind).items() if callable(value)}
+    return sorted(filter(_HOOK.fullmatch, names - _CALLED))
+
+
+def _own_classes(model: nn.Module) -> list[type]:
+    libraries = ("torch", "lightning", "pytorch_lightning", "lightning_fabric", "builtins")
+    return [kind for kind in type(model).__mro__ if kind.__module__.partition(".")[0] not in libraries]

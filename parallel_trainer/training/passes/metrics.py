@@ -1,0 +1,136 @@
+"""Metrics: those that are means over rows, shard by shard, and the others on all the rows at once."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from parallel_trainer.config.built_in import TASK_FREE_METRICS
+from parallel_trainer.config.schema import Metric
+from parallel_trainer.interface.results import Figures
+from parallel_trainer.objectives.conventions import TruthFirst
+from parallel_trainer.objectives.estimates import probabilities_warning
+from parallel_trainer.objectives.scored_rows import read
+from parallel_trainer.objectives.terms import Totals
+from parallel_trainer.parts.loader import takes
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.nested import leaves, map_leaves
+from parallel_trainer.training.fold.trial import Scoring
+from parallel_trainer.training.types.spool import release
+
+
+def shard_scores(scoring: Scoring, outputs: Any, targets: Any, rows: int, weights: np.ndarray | None) -> Totals:
+    """Return each per-row metric's sum and weight. A single number is taken as the mean of the shard's rows."""
+    totals: Totals = {}
+    for name, value, each in _values(scoring, outputs, targets, weights, per_row=True):
+        values = _numbers(name, value)
+        values = (
+            np.full(rows, values)
+            if not values.ndim
+            else values
+            if values.ndim == 1
+            else values.reshape(len(values), -1).mean(1)
+        )
+        if each is not None and len(each) != len(values):
+            raise InputError(f"The metric {name} gave {len(values)} values for {rows} rows. Give one each.", "metrics")
+        totals[name] = (
+            (float(values.sum()), len(values)) if each is None else (float((values * each).sum()), float(each.sum()))
+        )
+    return totals
+
+
+def mean_figures(scores: Totals) -> Figures:
+    return {name: _defined(total / weight) if weight else None for name, (total, weight) in scores.items()}
+
+
+def metric_figures(scoring: Scoring, scores: Totals, outputs: Any, targets: Any, weights: np.ndarray | None) -> Figures:
+    """Return every metric's figures, in the config's order. A list of numbers gives a figure for each."""
+    figures = mean_figures(scores)
+    for name, value, _ in _values(scoring, outputs, targets, weights, per_row=False):
+        values = _numbers(name, value)
+        if values.size == 1:
+            figures[name] = _defined(values.item())
+        else:
+            figures |= {f"{name}/{at}": _defined(one) for at, one in enumerate(values.reshape(-1).tolist())}
+    titles = [f"{metric.title}/" for metric, _ in scoring.metrics]
+    return {name: value for title in titles for name, value in figures.items() if f"{name}/".startswith(title)}
+
+
+def outputs_warning(scoring: Scoring, outputs: Any) -> str | None:
+    return probabilities_warning(outputs, scoring.targets.task, scoring.config.model.returns)
+
+
+def call_own_metric(scoring: Scoring, metric: Metric, function: Any, outputs: Any, targets: Any, **more: Any) -> Any:
+    """Call a metric that takes the outputs and the targets as tensors."""
+    kind, returns = scoring.targets, scoring.config.model.returns
+    if metric.name == "dice" and scoring.config.model.class_axis == -1:
+        outputs, targets = outputs.movedim(-1, 1), targets.movedim(-1, 1) if targets.shape == outputs.shape else targets
+    if metric.name == "dice" and returns in ("probabilities", "log_probabilities"):
+        outputs = torch.logit(outputs.exp() if returns == "log_probabilities" else outputs)
+    if not scoring.config.data.encode_labels and kind.classes and not metric.is_built_in:
+        labels = torch.from_numpy(kind.labels_of(targets.numpy()))
+        targets = labels if scoring.config.train.precision == "float64" else labels.float()
+    return function(outputs, targets, **more)
+
+
+def takes_scored_rows(scoring: Scoring, metric: Metric, function: Any) -> bool:
+    if isinstance(function, TruthFirst):
+        return function.is_scikit_learns and scoring.targets.task != "regression"
+    return metric.is_built_in and metric.name not in TASK_FREE_METRICS
+
+
+def _values(
+    scoring: Scoring, outputs: Any, targets: Any, weights: np.ndarray | None, *, per_row: bool
+) -> Iterator[tuple[str, Any, np.ndarray | None]]:
+    """Yield each figure's name, what its metric gave, and the weights that go with that."""
+    kind, returns, scored = scoring.targets, scoring.config.model.returns, None
+    for metric, function in scoring.metrics:
+        if metric.is_per_row != per_row:
+            continue
+        if takes_scored_rows(scoring, metric, function):
+            scored = scored or read(
+                outputs,
+                targets,
+                kind.task,
+                kind.ignore_index,
+                weights,
+                returns=returns,
+                class_axis=scoring.config.model.class_axis,
+                positive=scoring.positive,
+            )
+            if isinstance(function, TruthFirst):
+                yield metric.title, function.on_classes(scored, kind.classes), weights
+            else:
+                counts = len(scored.truth) and (scored.weights is None or scored.weights.any())
+                yield metric.title, function(scored) if counts or per_row else math.nan, scored.weights
+            continue
+        more = {"weights": torch.tensor(weights)} if weights is not None and takes(function, "weights") else {}
+        value = call_own_metric(scoring, metric, function, *map_leaves(_tensor, (outputs, targets)), **more)
+        for name, item in _named(metric.title, value):
+            yield name, item, weights
+        map_leaves(release, (outputs, targets))
+
+
+def _tensor(array: np.ndarray) -> torch.Tensor:
+    """A copy, which the metric may overwrite. Of outputs on disk, only the pages that it writes are copied."""
+    return torch.from_numpy(array) if isinstance(array, np.memmap) else torch.tensor(array)
+
+
+def _numbers(name: str, value: Any) -> np.ndarray:
+    try:
+        return np.asarray(value.detach() if isinstance(value, torch.Tensor) else value).astype(np.float64)
+    except (TypeError, ValueError, RuntimeError):
+        message = f"The metric {name} gave a {type(value).__name__}. Return a number, or a list or dict of numbers."
+        raise InputError(message, "metrics") from None
+
+
+def _defined(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
+def _named(title: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """A dict's keys name its figures, and the key "" stands for the metric's own title. A list is one value."""
+    for path, item in leaves(value, title, is_leaf=lambda item: not isinstance(item, Mapping)):
+        yield path.replace("//", "/").removesuffix("/"), item

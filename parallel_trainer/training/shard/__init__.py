@@ -1,1 +1,0 @@
-"""One shard: reading its rows, and its forward and backward pass."""

@@ -1,0 +1,210 @@
+"""Turns a record into one for `count` members, in which each has the bits that it would have alone.
+
+Each block holds the members' blocks one after another, so a view only gains a first axis. An operator is batched if
+that gives the members' own bits on random numbers; otherwise it is called for one member after another.
+"""
+# MERGED-DOC """Splits a shard's record for a stack: into constants, random draws, and what depends on a member's data or weights."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from parallel_trainer.support import private_api
+from parallel_trainer.training.gradients.trace.program import (
+    NotTraceable,
+    Step,
+    Trace,
+    View,
+    fastest,
+    same_bits,
+    views_in,
+    with_views,
+)
+from parallel_trainer.training.gradients.trace.shard_trace import ShardTrace
+from parallel_trainer.training.stacks.rules import Way, candidates
+
+_ALIGNMENT_BYTES = 64
+_PROBED_VALUES = 128  # of each result: few can agree by luck
+_MOST_PROBES = 16
+
+_probed: dict[tuple[Way, str], int] = {}  # which candidate gave the bits, for an operator with such arguments
+
+
+def batched(record: Trace, inputs: Sequence[Tensor]) -> Trace:
+    """`inputs`, and the tensors in `record.outside`, have a row for each member. The record is run once on them."""
+    count = len(inputs[0])
+    blocks = dict(zip((view.block for view in record.inputs), inputs, strict=True)) | record.outside
+    spans = {block: tensor.stride(0) for block, tensor in record.outside.items()}
+    spans |= {view.block: view.extent for view in [*record.inputs, *views_in([step.results for step in record.steps])]}
+
+    def lifted(view: View) -> View:
+        return replace(view, shape=(count, *view.shape), strides=(spans[view.block], *view.strides))
+
+    steps = []
+    for own in record.steps:
+        args, kwargs, made = with_views((own.args, own.kwargs, own.results), lifted)
+        step = Step(own.function, args, kwargs, made, own.writes)
+        alone = functools.partial(_one_by_one, fastest(own.function), count, step.results, not own.writes)
+        ways = [functools.partial(_laid_out, way, step.results) for way in candidates(own)]
+        steps.append(replace(step, function=_first_that_agrees(ways, alone, step, blocks)))
+        results = _call(steps[-1].function, step, blocks)
+        pairs = zip(made, results, strict=True) if isinstance(made, tuple) else [(made, results)]
+        blocks |= {view.block: tensor for view, tensor in pairs if view}
+    return Trace(list(map(lifted, record.inputs)), record.outside, steps, list(map(lifted, record.outputs)))
+
+
+def _call(way: Way, step: Step, blocks: dict[int, Tensor]) -> Any:
+    args, kwargs = with_views((step.args, step.kwargs), lambda view: view.onto(blocks[view.block]))
+    return way(*args, **kwargs)
+
+
+def _first_that_agrees(ways: Sequence[Way], alone: Way, step: Step, blocks: dict[int, Tensor]) -> Way:
+    """A search makes many stacks that differ in a constant or two. Indices are probed each time, as they come."""
+    numbers: dict[int, int] = {}
+    form = with_views(
+        (step.args, step.kwargs, step.results),
+        lambda view: replace(view, block=numbers.setdefault(view.block, len(numbers))),
+    )
+    if (key := (step.function, repr(form))) not in _probed or not all(v.dtype.is_floating_point for v in step.reads):
+        _probed[key] = next((at for at, way in enumerate(ways) if _agrees(way, alone, step, blocks)), len(ways))
+    return [*ways, alone][_probed[key]]
+
+
+def _agrees(way: Way, alone: Way, step: Step, blocks: dict[int, Tensor]) -> bool:
+    generator, views = torch.Generator().manual_seed(0), [*views_in(step.results)]
+    fewest = min((view.extent for view in views if view.dtype.is_floating_point), default=_PROBED_VALUES)
+    with suppress(RuntimeError, IndexError, TypeError, ValueError, AttributeError):  # the way is for other arguments
+        for _ in range(min(_MOST_PROBES, -(-_PROBED_VALUES // max(1, fewest)))):
+            samples = {view.block: _sample(blocks[view.block], generator) for view in step.reads}
+            outcomes = []
+            for each in (way, alone):
+                own = samples | {block: samples[block].clone() for block in step.writes}
+                results = _call(each, step, own)
+                made = results if isinstance(step.results, tuple) else [results] if step.results else []
+                outcomes.append([*made, *(own[block] for block in step.writes)])
+            if not same_bits(*outcomes):
+                return False
+        return True
+    return False
+
+
+def _sample(block: Tensor, generator: torch.Generator) -> Tensor:
+    """Return all of a block's memory: random if it holds floats. Indices stay, but none marks a row as ignored."""
+    whole = torch.empty(0, dtype=block.dtype).set_(block.untyped_storage())
+    if block.is_floating_point():
+        return torch.empty_like(whole).uniform_(-1, 1, generator=generator)
+    return whole.clamp(min=0) if block.dtype == torch.int64 else whole
+
+
+def _laid_out(way: Way, expected: Any, *args: Any, **kwargs: Any) -> Any:
+    results = way(*args, **kwargs)
+    if isinstance(expected, tuple):
+        return tuple(view and lying_as(view, result) for view, result in zip(expected, results, strict=True))
+    return expected and lying_as(expected, results)
+
+
+def lying_as(view: View, tensor: Tensor) -> Tensor:
+    if tensor.dtype != view.dtype:
+        raise TypeError(f"{tensor.dtype} is not {view.dtype}")
+    if tensor.shape != view.shape:
+        tensor = tensor.reshape(view.shape)
+    return tensor if tensor.stride() == view.strides and not tensor.storage_offset() else view.empty().copy_(tensor)
+
+
+def _one_by_one(function: Way, count: int, expected: Any, may_copy: bool, *args: Any, **kwargs: Any) -> Any:
+    def each(value: Any) -> Sequence[Any]:
+        if isinstance(value, Tensor):
+            return (_aligned(value) if may_copy else value).unbind()
+        if isinstance(value, list | tuple) and any(isinstance(item, Tensor) for item in value):
+            return list(zip(*map(each, value), strict=True))
+        return [value] * count
+
+    if any(isinstance(value, Tensor) for value in kwargs.values()):
+        named = [dict(zip(kwargs, own, strict=True)) for own in zip(*map(each, kwargs.values()), strict=True)]
+    else:
+        named = [kwargs] * count
+    results = [function(*own, **more) for *own, more in zip(*map(each, args), named, strict=True)]
+    if isinstance(expected, tuple):
+        return tuple(
+            view and _joined(view, own) for view, own in zip(expected, zip(*results, strict=True), strict=True)
+        )
+    return expected and _joined(expected, results)
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """A member alone has memory that is aligned, and a matrix product's bits may depend on that."""
+    count, span, unit = len(tensor), tensor.stride(0), _ALIGNMENT_BYTES // tensor.itemsize
+    if span % unit == 0 or tensor.ndim == 1 or not tensor.is_floating_point():
+        return tensor
+    padded = functional.pad(tensor.as_strided((count, span), (span, 1), 0), (0, -span % unit))
+    return padded.as_strided(tensor.shape, (padded.stride(0), *tensor.stride()[1:]), tensor.storage_offset())
+
+
+def _joined(view: View, members: Sequence[Tensor]) -> Tensor:
+    if members[0].is_contiguous():
+        return lying_as(view, torch.stack(list(members)))
+    private_api.foreach_copy((joined := view.empty()).unbind(), members)
+    return joined
+
+
+_ALIGNMENT = 64  # elements
+
+
+class Parts(NamedTuple):
+    """The inputs of `main` are the shard's, then the outputs of `noise`, of `constants`, and then the `spans`."""
+
+    main: Trace
+    noise: Trace
+    constants: Trace
+    spans: list[View]  # of the blocks that outlive the shard, apart from the weights
+
+
+def parts_of(recorded: ShardTrace) -> Parts:
+    record = recorded.record
+    made = {view.block: view for view in views_in([step.results for step in record.steps])}
+    varying = {view.block for view in record.inputs} | record.outside.keys()
+    drawn: set[int] = set()
+    passed: dict[int, View] = {}  # from the early steps to the main ones
+    early, main = [], []
+    for step in record.steps:
+        blocks = {view.block for view in step.reads}
+        if blocks.isdisjoint(varying) and passed.keys().isdisjoint(step.writes):
+            early.append(step)
+            drawn |= step.changes if step.draws or blocks & drawn else set()
+        elif step.draws:
+            raise NotTraceable("what it draws depends on a tensor's values")
+        else:
+            passed |= {block: made[block] for block in blocks - varying}
+            main.append(step)
+            varying |= step.changes
+    passed |= {view.block: made[view.block] for view in record.outputs if view.block not in varying}
+    noise = Trace([], {}, early, [view for block, view in passed.items() if block in drawn]).pruned()
+    constants = Trace([], {}, [step for step in early if not step.changes & drawn], [])
+    constants = replace(constants, outputs=[view for block, view in passed.items() if block not in drawn])
+
+    numbers = itertools.count(1 + max([*made, *varying]))
+    overwritten = {block for step in main for block in step.writes}
+    kept = [replace(view, block=next(numbers)) if view.block in overwritten else view for view in constants.outputs]
+    pairs = zip(kept, constants.outputs, strict=True)
+    copies = [Step(torch.ops.aten.clone.default, (own,), {}, view) for own, view in pairs if own != view]
+    spans: dict[View, View] = {}
+
+    def on_its_span(view: View) -> View:
+        if view.block not in record.outside or view.block == recorded.weights:
+            return view
+        before = view.offset % _ALIGNMENT
+        span = View(view.block, (before + view.extent,), (1,), view.offset - before, view.dtype)
+        own = spans.setdefault(span, replace(span, block=next(numbers), offset=0))
+        return replace(view, block=own.block, offset=before)
+
+    steps = [replace(s, args=with_views(s.args, on_its_span), kwargs=with_views(s.kwargs, on_its_span)) for s in main]
+    outputs = with_views(record.outputs, on_its_span)
+    inputs = [*record.inputs, *noise.outputs, *kept, *spans.values()]
+    return Parts(Trace(inputs, {}, [*copies, *steps], outputs), noise, constants, list(spans))
