@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
-from ruamel.yaml.nodes import Node
 from torch import Tensor
 
 from parallel_trainer.support.seeds import Purpose, seed_torch
