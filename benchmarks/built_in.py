@@ -40,7 +40,7 @@ def run(scratch: Path, repeats: int) -> None:
 def watch(epochs: int) -> Figures:
     """Train with a stopwatch on the bookkeeping. A difference of two whole runs would drown in their noise."""
     from parallel_trainer.config.loading import check_config, read_config
-    from parallel_trainer.execution.driver import FoldRun
+    from parallel_trainer.execution.fold_run import FoldRun
     from parallel_trainer.interface.requests import TrainRequest
     from parallel_trainer.sweeps.run import run_experiment
     from parallel_trainer.terminal.progress import Display

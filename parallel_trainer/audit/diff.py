@@ -4,7 +4,6 @@ import difflib
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,19 +12,18 @@ from parallel_trainer.audit.findings import Difference, FoldDifference, TensorCh
 from parallel_trainer.audit.histories import parting
 from parallel_trainer.config.keys import flatten
 from parallel_trainer.data.splitting.folds import FoldId, pick_fold
+from parallel_trainer.experiment.identity import CODE, DATA, OBJECT, ROWS, Identity
 from parallel_trainer.interface.events import Emit
 from parallel_trainer.interface.requests import FoldLabel, TrialChoice
 from parallel_trainer.storage.files.arrays import read_arrays
 from parallel_trainer.storage.files.tensors import read_weights
 from parallel_trainer.storage.fold.folder import FoldFolder
 from parallel_trainer.storage.results.summary import chosen_trial
-from parallel_trainer.storage.run.code import CODE_DIGEST, recorded_identity
 from parallel_trainer.storage.run.data_digests import changed_places
 from parallel_trainer.storage.run.folder import RunFolder
 from parallel_trainer.storage.run.record import DIGEST, differences, latest_platform
 from parallel_trainer.support.errors import InputError
 
-_DATA = f"{DIGEST}the data's values"
 _MOST_LINES = 40  # of one file's changes
 
 
@@ -50,65 +48,60 @@ def diff_runs(a: Path, b: Path, fold: FoldLabel | None, trial: TrialChoice, emit
         for run in runs
         for change in run.record["platform_changes"]
     ]
-    return Difference(a, b, _config(runs, trials), _data(runs, trials), list(_code(runs)), platform, folds)
+    identities = Identity.of_folder(runs[0]), Identity.of_folder(runs[1])
+    config = _config(identities, trials[0])
+    data = _data(runs, identities, trials)
+    if not data and not any(change.startswith("split.") for change in config) and _digests(identities, ROWS):
+        data = ["the folds hold other rows"]
+    return Difference(a, b, config, data, [*_code(identities), *_digests(identities, OBJECT)], platform, folds)
 
 
-def _config(runs: tuple[RunFolder, RunFolder], trials: list[int]) -> list[str]:
-    """The identities say which settings differ; the configs have the values of those that are at their default."""
-    old, new = ({k: v for k, v in run.record["identity"].items() if not k.startswith(DIGEST)} for run in runs)
+def _config(identities: tuple[Identity, Identity], trial: int) -> list[str]:
+    """The keys say which settings differ; the configs have the values of those that are at their default."""
+    old, new = ({k: v for k, v in own.description.items() if not k.startswith(DIGEST)} for own in identities)
     changed = [key for key in old | new if old.get(key) != new.get(key)]
-    for run, settings in zip(runs, (old, new), strict=True):
-        resolved = flatten(run.config(trials[0]).model_dump())
+    for identity, settings in zip(identities, (old, new), strict=True):
+        resolved = flatten(identity.config(trial).model_dump())
         settings |= {
             key: resolved[key] for key in [*changed, "train.epochs"] if key in resolved and key not in settings
         }
     return differences(old, new)
 
 
-def _data(runs: tuple[RunFolder, RunFolder], trials: list[int]) -> list[str]:
-    old, new = (_digests(run, code=False) for run in runs)
-    found = differences(*({key: value for key, value in side.items() if key != _DATA} for side in (old, new)))
+def _digests(identities: tuple[Identity, Identity], prefix: str, but: tuple[str, ...] = ()) -> list[str]:
+    old, new = (
+        {key: value for key, value in own.run_key.items() if key.startswith(prefix) and not key.startswith(but)}
+        for own in identities
+    )
+    return differences(old, new)
+
+
+def _data(runs: tuple[RunFolder, RunFolder], identities: tuple[Identity, Identity], trials: list[int]) -> list[str]:
+    found = _digests(identities, DIGEST, but=(DATA, ROWS, CODE, OBJECT))
     for digests in dict.fromkeys(tuple(run.record["trials"][trial - 1]["data"] for run in runs) for trial in trials):
         if digests[0] != digests[1]:
             places = changed_places((runs[0].path, runs[1].path), (digests[0], digests[1]))
             found += [f"the data's values changed in the {place}" for place in places] or ["the data's values changed"]
-    if not found and not any(key.startswith("split.") for key in _config(runs, trials)):
-        ours, theirs = ({k: rows.tobytes() for k, rows in flatten(read_arrays(r.splits_file)).items()} for r in runs)
-        if ours != theirs:
-            found.append("the folds hold other rows")
     return found
 
 
-def _code(runs: tuple[RunFolder, RunFolder]) -> Iterator[str]:
-    old, new = (_digests(run, code=True) for run in runs)
-    for key in sorted(old | new):
-        name = key.removeprefix(CODE_DIGEST)
-        if not key.startswith(CODE_DIGEST):
-            yield from differences({key: old.get(key)}, {key: new.get(key)})
-        elif key not in old or key not in new:
-            yield f"{name} is only in run {'A' if key in old else 'B'}"
-        elif old[key] != new[key]:
-            yield from _changed_lines(name, runs)
+def _code(identities: tuple[Identity, Identity]) -> Iterator[str]:
+    old, new = (identity.files for identity in identities)
+    for name in sorted({*old, *new}):
+        if name not in old or name not in new:
+            yield f"{name} is only in run {'A' if name in old else 'B'}"
+        elif old[name] != new[name]:
+            yield from _changed_lines(name, *(own[name].decode(errors="replace").splitlines() for own in (old, new)))
 
 
-def _digests(run: RunFolder, *, code: bool) -> dict[str, Any]:
-    return {
-        key: value
-        for key, value in recorded_identity(run).items()
-        if key.startswith(DIGEST) and key.startswith((CODE_DIGEST, f"{DIGEST}the object")) == code
-    }
-
-
-def _changed_lines(name: str, runs: tuple[RunFolder, RunFolder]) -> Iterator[str]:
-    paths = [next((p for p in (r.code / name, r.code / name[:-3] / "__init__.py") if p.is_file()), None) for r in runs]
-    old, new = (path.read_text(errors="replace").splitlines() if path else [] for path in paths)
+def _changed_lines(name: str, old: list[str], new: list[str]) -> Iterator[str]:
     hunks = [code for code in difflib.SequenceMatcher(None, old, new).get_opcodes() if code[0] != "equal"]
-    if not hunks or not all(paths):
+    if not hunks:
         yield f"{name} changed"
-        return
     for _, old_start, old_stop, start, stop in hunks[:_MOST_LINES]:
         lines = [*(f"- {line}" for line in old[old_start:old_stop]), *(f"+ {line}" for line in new[start:stop])]
-        yield "\n".join([f"{name}:{start + 1}", *lines[:_MOST_LINES], *["…"] * (len(lines) > _MOST_LINES)])
+        shown = lines if len(lines) <= _MOST_LINES else [*lines[:_MOST_LINES], "…"]
+        yield "\n".join([f"{name}:{start + 1}", *shown])
 
 
 def _fold(trial: int, fold: FoldId, a: FoldFolder, b: FoldFolder) -> FoldDifference:
@@ -135,10 +128,10 @@ def _tensors(a: Mapping[str, Tensor], b: Mapping[str, Tensor]) -> Iterator[Tenso
             yield TensorChange(name, None, None, None, None, f"shape {tuple(old.shape)} → {tuple(new.shape)}")
         elif differing := _differing(old, new):
             wide = torch.complex128 if old.is_complex() or new.is_complex() else torch.float64
-            gap = (new.to(wide) - old.to(wide)).abs()
+            change = (new.to(wide) - old.to(wide)).abs()
             largest, relative = (
                 float(value) if math.isfinite(value) else None
-                for value in (gap.max(), gap.norm() / old.to(wide).norm())
+                for value in (change.max(), change.norm() / old.to(wide).norm())
             )
             yield TensorChange(name, old.numel(), differing, largest, relative)
 

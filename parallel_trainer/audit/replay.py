@@ -9,7 +9,7 @@ from parallel_trainer.audit.findings import Replay, ReplayedFold
 from parallel_trainer.audit.histories import differing_keys, parting
 from parallel_trainer.data.splitting.folds import FoldId, pick_fold
 from parallel_trainer.execution.local import LocalExecutor, local_resources
-from parallel_trainer.execution.plan import Executor, Job, Plan, Stage
+from parallel_trainer.execution.plan import Executor, Job, Plan
 from parallel_trainer.experiment.reopen import RecordedRun
 from parallel_trainer.interface.events import Emit, Event, Message, Notice, Paused, Planned, name_fold
 from parallel_trainer.interface.requests import GpuChoice, ModelRequest
@@ -41,9 +41,8 @@ def replay_run(request: ModelRequest, threads: int | None, gpus: GpuChoice, expe
     jobs = list(stored)
     if platform := differences(run.record["platform"], resources.platform):
         emit(Notice(f"The platform is not the run's ({'; '.join(platform)}), so the bits may differ.", warning=True))
-    experiment = recorded.experiment(sorted({1, *(job.trial for job in [*jobs, *pruned])}), _IF_MOVED)
-    for trial, count in epochs.items():
-        experiment.update(trial, "train", epochs=count)
+    trials = sorted({1, *(job.trial for job in [*jobs, *pruned])})
+    experiment = recorded.experiment({trial: epochs.get(trial) for trial in trials}, _IF_MOVED)
     unwarned = {job: iter(stored.get(job, run.fold(*job)).history()) for job in [*jobs, *pruned]}
 
     def follow(message: Message) -> None:
@@ -75,11 +74,6 @@ def replay_run(request: ModelRequest, threads: int | None, gpus: GpuChoice, expe
         folds = [(paused if result.status == "pruned" else finished)[_job_of(result)] for result in searched]
         prints = [replace(result, fingerprint=fold.fingerprint) for result, fold in zip(searched, folds, strict=True)]
         whole = RunResult(run.path, prints, [])
-    if "revision" not in run.record and any(fold.differences for fold in folds):
-        text = (
-            "An earlier release trained this run. docs/upgrading.md lists the results that have been corrected since."
-        )
-        emit(Notice(text, warning=True))
     return Replay(run.path, whole.fingerprint, folds, platform, expected)
 
 
@@ -100,12 +94,13 @@ def _replay_pruned(
     for rung in sorted({result.epochs for result in pruned.values()}):
         jobs = [job for job, result in pruned.items() if result.epochs == rung]
         emit(Planned(len(jobs), several_trials=True))
-        for job, _ in executor.train(replace(plan, stage=Stage(rung), has_sequel=True), jobs):
+        for job, _ in executor.train(replace(plan, rung=rung), jobs):
             emit(Paused(job.trial, str(job.fold)))
             replayed, known = plan.folder.fold(*job), pruned[job].fingerprint
             parted = parting(run.fold(*job), replayed, to_the_end=False)
             got = pruned_result(plan.folder, *job, rung, plan.stored(job)).fingerprint
-            found = [f"epoch {parted[0]}: {listing(parted[1])}"] if parted else [f"epoch {rung}"] * (got != known)
+            found = [f"epoch {rung}"] if got != known else []
+            found = [f"epoch {parted[0]}: {listing(parted[1])}"] if parted else found
             yield job, ReplayedFold(job.trial, str(job.fold), rung, known, got, parted[0] if parted else None, found)
 
 

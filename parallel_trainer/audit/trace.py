@@ -1,17 +1,17 @@
 """An engine that notes a digest of all that goes into another and comes out, so that two runs can be compared."""
 
 import dataclasses
+import os
 import signal
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 import xxhash
 
 from parallel_trainer.engine.local import LocalEngine
-from parallel_trainer.support.errors import Stopped
 from parallel_trainer.training.types.reduction import GradientSum
 from parallel_trainer.training.types.shards import Round, Scored, Shard, Subset
 
@@ -39,19 +39,31 @@ class Trace:
     ending: dict[str, Any] = field(default_factory=dict)  # what was left at the end, by the stage that shapes it
 
 
-class TracingEngine:
-    """`before_round` is told the steps taken so far. A line search's further calls belong to the same round."""
+class LoggingEngine:
+    """After `kill_after` steps it kills a worker. A line search's further calls belong to the same round."""
 
-    def __init__(self, engine: LocalEngine, trace: Trace, before_round: Callable[[int], None], detailed: bool) -> None:
+    def __init__(self, engine: LocalEngine, trace: Trace, kill_after: int | None, detailed: bool) -> None:
         self.clock = engine.clock
         self._engine, self.flat_model, self._trace = engine, engine.flat_model, trace
-        self._before_round = before_round
+        self._kill_after = kill_after
         self._detailed = detailed
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._engine.__exit__(*exception)
+
+    @property
+    def why_not_traced(self) -> str | None:
+        return self._engine.why_not_traced
 
     def gradients(self, round_: Round, upcoming: Round) -> list[GradientSum]:
         trace, last, layout = self._trace, round_[-1][0], self.flat_model.layout
         if (last.epochs_run, last.batch) > trace.reached:
-            self._before_round(trace.steps)
+            if self._kill_after is not None and trace.steps >= self._kill_after and self._engine.worker_pids():
+                os.kill(self._engine.worker_pids()[0], signal.SIGKILL)
+                self._kill_after = None
             trace.reached, trace.rounds = (last.epochs_run, last.batch), trace.rounds + 1
             trace.steps += len(round_)
         weights, batches = self._weights(), self._engine.gradients(round_, upcoming)
@@ -84,13 +96,6 @@ class TracingEngine:
         self._trace.calls.append(
             Call(self._trace.rounds, shards[0].epoch, list(map(address, shards)), weights, digests)
         )
-
-
-class Paused(Stopped):
-    """Ends training between two rounds, with a checkpoint."""
-
-    def __init__(self) -> None:
-        super().__init__(signal.SIGINT)
 
 
 def address(shard: Shard) -> Address:

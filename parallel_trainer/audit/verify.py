@@ -15,9 +15,9 @@ from parallel_trainer.audit.probe import ProbeLog
 from parallel_trainer.audit.scenario import Context, ScenarioResult, Segment, run_scenario
 from parallel_trainer.audit.trace import Address
 from parallel_trainer.config.schema import Config
+from parallel_trainer.config.trials import Points
 from parallel_trainer.execution.local import local_resources
 from parallel_trainer.experiment.experiment import prepare
-from parallel_trainer.experiment.proposed import Points, requested_trial
 from parallel_trainer.interface.events import Emit, Notice
 from parallel_trainer.interface.requests import TrainRequest
 from parallel_trainer.processes.fork_server import ForkServer
@@ -25,8 +25,9 @@ from parallel_trainer.processes.forked_call import call_in_fork
 from parallel_trainer.processes.signals import raising_on_stop_signals
 from parallel_trainer.storage.results.summary import best_trial_note
 from parallel_trainer.support.environment import EAGER
-from parallel_trainer.support.errors import InputError, TrainerError, TrainingError, picklable_error
+from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import counted
+from parallel_trainer.sweeps.trials import requested_trial
 
 STEPS = 100
 """Unless the whole fold is asked for, or is shorter."""
@@ -67,7 +68,7 @@ def verify_experiment(request: TrainRequest, counts: Sequence[int], full: bool, 
                 request.config.trials[trial - 1], name, (first, segments), (reference, result)
             )
         else:
-            cause = scenarios.add_faster("replayed", reference) or scenarios.add_faster("stacked", reference)
+            cause = scenarios.add_faster("traced", reference) or scenarios.add_faster("stacked", reference)
     fold, steps = (request.folds or [1])[0], reference.trace.steps
     return Verification(trial, fold, steps, reference.complete, scenarios.scenarios, cause, warnings)
 
@@ -77,18 +78,16 @@ def _with_its_trial(request: TrainRequest, emit: Emit) -> tuple[int, TrainReques
     if isinstance(request.trial, int) and 1 <= request.trial <= len(request.config.trials):
         return request.trial, request
 
-    def look_up() -> tuple[int, Points] | TrainerError:
-        try:
-            return requested_trial(request, prepare(request.config, request.objects, lambda warning: None))
-        except Exception as error:
-            return request.config.located(error) if isinstance(error, InputError) else picklable_error(error)
+    def look_up() -> tuple[int, Points]:
+        return requested_trial(request, prepare(request.config, request.objects, lambda warning: None))
 
-    found = call_in_fork(look_up, request.config.trials[0].workers.timeout_seconds)
-    if not isinstance(found, tuple):
-        raise found or TrainingError("The process that looked for the run folder was lost. Run the command again.")
+    try:
+        number, points = call_in_fork(look_up, "looks for the run folder")
+    except InputError as error:
+        raise request.config.located(error) from None
     if request.trial == "best":
-        emit(Notice(best_trial_note(found[0], found[1][found[0] - 1])))
-    return found[0], replace(request, config=request.config.with_points(found[1]))
+        emit(Notice(best_trial_note(number, points[number - 1])))
+    return number, replace(request, config=request.config.with_points(points))
 
 
 def _scenarios(counts: Sequence[int], halfway: int) -> Iterator[tuple[str, list[Segment]]]:
@@ -123,7 +122,7 @@ class _Scenarios:
         self.scenarios.append(Scenario(name, agrees, result.trace.fingerprint, seconds, error))
         return result
 
-    def add_faster(self, way: Literal["replayed", "stacked"], reference: ScenarioResult) -> Cause | None:
+    def add_faster(self, way: Literal["traced", "stacked"], reference: ScenarioResult) -> Cause | None:
         """Compare a way that `train` and `sweep` take by themselves with the eager code, or say why they do not."""
         name, started = f"1 worker, {way}", time.monotonic()
         result = self._run([Segment(1, way=way)])[0]
@@ -151,7 +150,7 @@ class _Scenarios:
         reference, other = (run.trace for run in runs)
         index = first_call(reference, other)
         if runs[1].error is not None and index == len(other.calls):
-            cure = "Run train in that way, and mend what it reports."
+            cure = "Run train in that way, and fix what it reports."
             return Cause(name, "failure", None, f"Training failed: {runs[1].error}", cure, round=other.rounds or None)
         middle = reference.calls[min(index, len(reference.calls) - 1)].round
         addresses = {at for call in reference.calls if abs(call.round - middle) <= _PROBED_ROUNDS for at in call.shards}

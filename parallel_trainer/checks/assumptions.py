@@ -1,4 +1,4 @@
-"""Says what the trainer inferred from the data and from the user's parts, and warns where that is in doubt."""
+"""Says what the trainer inferred from the data and from the user's parts, and warns where that may be wrong."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,6 @@ from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.data.arrays import is_lost_in_float32
 from parallel_trainer.data.splitting.folds import Splits
 from parallel_trainer.objectives.conventions import TruthFirst
-from parallel_trainer.optim.closures import closure_use
 from parallel_trainer.support.text import counted, listing
 from parallel_trainer.training.fold.trial import Trial
 from parallel_trainer.training.gradients.two_pass import most_rows
@@ -49,7 +48,6 @@ def assumptions(trial: Trial) -> Iterator[str]:
             f"The label {targets.ignore_index} leaves {counted(ignored, 'row')} out of the loss and the metrics "
             "(loss.args.ignore_index). If it is a class, list all in data.classes."
         )
-    yield from _of_optimizers(trial)
     if config.has_own_steps and not trial.metrics:
         yield "There are no metrics, so the model's forward is not called on held-out rows, and no outputs are kept."
     elif config.model.returns == "raw":
@@ -73,33 +71,19 @@ def assumptions(trial: Trial) -> Iterator[str]:
             yield f"{title} takes ({', '.join(function.names)}), so it is given the targets first."
 
 
-def _of_optimizers(trial: Trial) -> Iterator[str]:
-    sections = [phase.optimizer for phase in trial.config.phases] or [trial.config.optimizer]
-    for section, code in zip(sections, trial.optimizers, strict=True):
-        use = section.part and closure_use(code.torch_class, section.part)
-        if use == "after the gradient":
-            yield f"{section.name} is given a closure, which computes the whole batch again with the same dropout."
-        elif use and not section.name.startswith("torch.optim"):
-            yield (
-                f"{section.name} requires a closure, so it is run as a line search: the weights are one parameter, and "
-                "weight_decay is added to the loss. To have it step each parameter, give `closure` a default."
-            )
-
-
-def evaluation_limit_doubt(trial: Trial, splits: Splits) -> Iterator[str]:
+def evaluation_limit_warnings(trial: Trial, splits: Splits) -> Iterator[str]:
     if not trial.config.joins_shards or not (limit := most_rows(trial.config)):
         return
     tested = trial.test_source.description.rows if trial.test_source else len(splits.test)
-    if (
-        rows := max(tested, *(len(side) for own in splits.folds.values() for side in (own.held_out, own.inner)))
-    ) > limit:
+    rows = max(tested, *(len(side) for own in splits.folds.values() for side in (own.held_out, own.inner)))
+    if rows > limit:
         yield (
             f"Up to {rows:,} rows are scored at once, but the loss sees at most {limit:,}, so it is the mean over "
             "equal parts of them. Training and the metrics are not affected. To have it see all, raise loss.max_rows."
         )
 
 
-def doubts(trial: Trial) -> Iterator[str]:
+def value_warnings(trial: Trial) -> Iterator[str]:
     config, source, targets = trial.config, trial.source, trial.source.description.targets
     if (titles := _scoring_one_class(trial)) and config.data.positive is None and targets.strata is not None:
         assert targets.classes is not None

@@ -17,7 +17,7 @@ _SAMPLE_ROWS, _SAMPLE_COLUMNS = 1000, 200
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
-def name_doubts(trial: Trial, *, classes_are_listed: bool) -> Iterator[str]:
+def name_warnings(trial: Trial, *, classes_are_listed: bool) -> Iterator[str]:
     data = trial.source.description
     groups = np.zeros(0) if data.groups is None else np.unique(data.groups)
     if groups.dtype.kind == "U" and (variants := spelling_variants(map(str, groups))):
@@ -32,7 +32,7 @@ def name_doubts(trial: Trial, *, classes_are_listed: bool) -> Iterator[str]:
         yield f"The labels {variants} count as two classes. Spell them alike, or list every class in data.classes."
 
 
-def duplicates_doubt(trial: Trial, splits: Splits) -> Iterator[str]:
+def duplicate_warnings(trial: Trial, splits: Splits) -> Iterator[str]:
     """Rows of a few categories repeat by chance, and are no leak."""
     source = trial.source
     if not isinstance(source, ArraySource) or sum(entry.values.size for entry in source.inputs) > _MOST_VALUES:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from parallel_trainer.config import built_in
+from parallel_trainer.config.effects import bits, location
 from parallel_trainer.config.sections import Fraction, Part, Section
 
 Task = Literal["classification", "multilabel", "regression"]
@@ -25,13 +26,15 @@ class Transform(Part):
 class TableFormat(Section):
     """How a table is written, for the rare file that leaves it in doubt."""
 
-    name: str | None = Field(None, description="The sheet of a workbook, or the table or group in an HDF5 file.")
-    delimiter: str | None = Field(None, min_length=1, max_length=1, description="Default: found in the file.")
-    decimal: Literal[".", ","] | None = Field(None, description="The decimal mark. Default: found in the file.")
-    encoding: str | None = Field(None, description="Default: Unicode or Windows-1252, as found.")
-    header: bool | None = Field(None, description="Whether a row names the columns. Without one they are 1, 2, …")
-    skip: int | None = Field(None, ge=0, description="Lines above the table. Default: those of a title.")
-    missing: list[str | int | float] = Field([], description="Cells that mean no value, beside `NA`, `?` and the like.")
+    name: str | None = location(None, description="The sheet of a workbook, or the table or group in an HDF5 file.")
+    delimiter: str | None = location(None, min_length=1, max_length=1, description="Default: found in the file.")
+    decimal: Literal[".", ","] | None = location(None, description="The decimal mark. Default: found in the file.")
+    encoding: str | None = location(None, description="Default: Unicode or Windows-1252, as found.")
+    header: bool | None = location(None, description="Whether a row names the columns. Without one they are 1, 2, …")
+    skip: int | None = location(None, ge=0, description="Lines above the table. Default: those of a title.")
+    missing: list[str | int | float] = location(
+        [], description="Cells that mean no value, beside `NA`, `?` and the like."
+    )
 
     @field_validator("delimiter")
     @classmethod
@@ -42,14 +45,14 @@ class TableFormat(Section):
 
 
 class Images(Section):
-    size: Annotated[list[Annotated[int, Field(ge=1, le=16_384)]], Field(min_length=2, max_length=2)] | None = Field(
+    size: Annotated[list[Annotated[int, Field(ge=1, le=16_384)]], Field(min_length=2, max_length=2)] | None = location(
         None, description="`[height, width]`, or one number. Default: the commonest, cut down to a side of 224."
     )
-    mode: Literal["rgb", "gray", "float"] | None = Field(
+    mode: Literal["rgb", "gray", "float"] | None = location(
         None, description="`float` keeps the values of 16-bit and float images. Default: what the images need."
     )
-    fit: Literal["stretch", "crop", "pad"] = Field("stretch", description="For an image of other proportions.")
-    folder: str | None = Field(None, description="Where a table's image paths start, relative to the table.")
+    fit: Literal["stretch", "crop", "pad"] = location("stretch", description="For an image of other proportions.")
+    folder: str | None = location(None, description="Where a table's image paths start, relative to the table.")
 
     @field_validator("size", mode="before")
     @classmethod
@@ -58,77 +61,77 @@ class Images(Section):
 
 
 class Data(Section):
-    outside_the_experiment: ClassVar[set[str]] = {
-        *("path", "inputs", "exclude", "targets", "groups", "weights", "id", "categorical", "input_types"),
-        *("row_axis", "table", "images", "allow_pickle", "preload", "cache"),
-    }
-    """Keys that say where things lie, what they are called or how they are read. The data counts by its values."""
-
-    path: str | Names | None = Field(
+    path: str | Names | None = location(
         None,
         description="A file of arrays, a table or a folder of images, relative to the config; several files, as a "
         f"list or a pattern; or `{built_in.DIGITS}`.",
     )
-    inputs: str | Names | Annotated[dict[str, str | Names], Field(min_length=1)] | None = Field(
+    inputs: str | Names | Annotated[dict[str, str | Names], Field(min_length=1)] | None = location(
         None,
         description="An array or column; a list, whose arrays become `forward`'s arguments and whose columns one "
         "matrix; or a mapping from its keywords. Default: `x`, or every column that has no other role.",
     )
-    exclude: list[str] = Field([], description="Columns to leave out of the default inputs.")
-    targets: str | list[str] | Annotated[dict[str, str], Field(min_length=1)] = Field(
+    exclude: list[str] = location([], description="Columns to leave out of the default inputs.")
+    targets: str | list[str] | Annotated[dict[str, str], Field(min_length=1)] = location(
         "y",
         description="An array or column; a list, which becomes one matrix; a mapping, which becomes a dict; or `[]` "
         "for none.",
     )
-    groups: str | None = Field(
+    groups: str | None = location(
         None, description="An array or column of group labels. A group never lies on both sides of any split."
     )
-    weights: str | None = Field(None, description="An array or column of row weights, for the loss and the metrics.")
-    id: str | None = Field(
+    weights: str | None = location(None, description="An array or column of row weights, for the loss and the metrics.")
+    id: str | None = location(
         None, description="An array or column that names the rows. It is copied to every file of predictions."
     )
-    task: Task | None = Field(None, description="Default: inferred from the loss and the targets.")
-    classes: list[int | float | str | bool] | None = Field(
+    task: Task | None = bits(None, description="Default: inferred from the loss and the targets.")
+    classes: list[int | float | str | bool] | None = bits(
         None, description="The labels, in the order of the model's outputs. Default: those found, sorted."
     )
-    positive: int | float | str | bool | None = Field(
+    positive: int | float | str | bool | None = bits(
         None, description="Of two classes, the one that `f1`, `sensitivity` and their like score. Default: the second."
     )
-    encode_labels: bool = Field(
+    encode_labels: bool = bits(
         True, description="`false` gives your loss and metrics the labels as they are, such as −1 and 1, not indices."
     )
-    categorical: list[str] | dict[str, list[str]] = Field(
+    categorical: list[str] | dict[str, list[str]] = location(
         [], description="Columns that hold categories, or a mapping to their labels. Columns of text always do."
     )
-    encode_categories: Literal["one_hot", "codes"] = Field(
+    encode_categories: Literal["one_hot", "codes"] = bits(
         "one_hot", description="`codes` gives the model a second argument of integers for embeddings; 0 is unknown."
     )
-    input_types: dict[str, InputType] = Field(
+    input_types: dict[str, InputType] = location(
         {}, description="What the model is given, by array. Default: float, but signed and wide integers stay integers."
     )
-    normalize: Literal["none", "standard"] = Field(
-        "none", description="`standard`: zero mean and unit variance, fitted on the fold's training rows."
+    normalize: Literal["none", "standard"] = bits(
+        "none", stack="any", description="`standard`: zero mean and unit variance, fitted on the fold's training rows."
     )
-    normalize_targets: Literal["none", "standard"] = Field(
-        "none", description="The same for regression targets. Metrics and predictions stay in the data's units."
+    normalize_targets: Literal["none", "standard"] = bits(
+        "none",
+        stack="any",
+        description="The same for regression targets. Metrics and predictions stay in the data's units.",
     )
-    channels: Channels | None = Field(
+    channels: Channels | None = bits(
         None, description="The channel axis of inputs with three or more axes. Default: from their shape."
     )
-    row_axis: int | dict[str, int] = Field(0, description="The axis along which rows lie, or one for each array.")
-    table: TableFormat = TableFormat()
-    images: Images = Images()
-    allow_pickle: bool = Field(False, description="Read pickled objects, which can run any code. For trusted files.")
-    preload: bool | None = Field(
+    row_axis: int | dict[str, int] = location(0, description="The axis along which rows lie, or one for each array.")
+    table: TableFormat = location(TableFormat())
+    images: Images = location(Images())
+    allow_pickle: bool = location(False, description="Read pickled objects, which can run any code. For trusted files.")
+    preload: bool | None = location(
         None, description="`false` leaves inputs on disk and reads ahead. Default: load arrays of up to 256 MiB."
     )
-    cache: bool | str = Field(
+    cache: bool | str = location(
         True, description="A folder for unpacked copies of large inputs, or `false` to keep none between runs."
     )
-    dataset: Part | None = Field(None, description="Gives a map-style `Dataset` of `(inputs, target)`.")
-    validation: Part | None = Field(None, description="Gives a second `Dataset`, to hold out as the only fold.")
-    collate: Part | None = Field(None, description="Turns one shard's items into `(inputs, target)`.")
-    transform: Transform | None = Field(None, description="`f(inputs, target)`, applied to training shards.")
+    dataset: Part | None = bits(None, stack="never", description="Gives a map-style `Dataset` of `(inputs, target)`.")
+    validation: Part | None = bits(
+        None, stack="never", description="Gives a second `Dataset`, to hold out as the only fold."
+    )
+    collate: Part | None = bits(None, stack="never", description="Turns one shard's items into `(inputs, target)`.")
+    transform: Transform | None = bits(
+        None, stack="never", description="`f(inputs, target)`, applied to training shards."
+    )
 
     @field_validator("inputs", "exclude", "targets", "groups", "weights", "id", "categorical", mode="before")
     @classmethod
@@ -188,25 +191,27 @@ def _names(value: Any) -> list[str]:
 
 
 class Split(Section):
-    kind: SplitKind | None = Field(None, description="Default: follows from the targets and `data.groups`.")
-    folds: int | None = Field(None, ge=2, le=10_000, description="The number of folds. Default: 5.")
-    seed: int = Field(0, ge=0, lt=2**32, description="Seeds the splits alone; it does not follow `seed`.")
-    repeats: int = Field(1, ge=1, le=1000, description="Times the split is drawn; fold numbers run on.")
-    test: Fraction | str = Field(0.0, description="A test set: a fraction of the rows, or a file with the same arrays.")
-    inner: Fraction = Field(0.0, description="The fraction of each fold's training rows that picks the epoch.")
-    nested: int | None = Field(
+    kind: SplitKind | None = location(None, description="Default: follows from the targets and `data.groups`.")
+    folds: int | None = location(None, ge=2, le=10_000, description="The number of folds. Default: 5.")
+    seed: int = location(0, ge=0, lt=2**32, description="Seeds the splits alone; it does not follow `seed`.")
+    repeats: int = location(1, ge=1, le=1000, description="Times the split is drawn; fold numbers run on.")
+    test: Fraction | str = location(
+        0.0, description="A test set: a fraction of the rows, or a file with the same arrays."
+    )
+    inner: Fraction = bits(0.0, description="The fraction of each fold's training rows that picks the epoch.")
+    nested: int | None = location(
         None, ge=2, le=100, description="Folds within each fold that pick the trial (nested cross-validation)."
     )
-    holdout: Annotated[float, Field(gt=0, lt=1)] | None = Field(
+    holdout: Annotated[float, Field(gt=0, lt=1)] | None = location(
         None, description="For `holdout`: the fraction held out. Default: 0.2."
     )
-    gap: int = Field(0, ge=0, description="For `time_series`: rows left out before each held-out block.")
-    ordered: bool | None = Field(
+    gap: int = location(0, ge=0, description="For `time_series`: rows left out before each held-out block.")
+    ordered: bool | None = location(
         None,
         description="For `given`: the rows are in order of time. Default: if several folds all hold out later rows.",
     )
-    column: str | None = Field(None, description="For `given`: the array or column with each row's fold.")
-    path: str | None = Field(None, description="For `given`: a file with `train_idx` and `test_idx`.")
+    column: str | None = location(None, description="For `given`: the array or column with each row's fold.")
+    path: str | None = location(None, description="For `given`: a file with `train_idx` and `test_idx`.")
 
     @field_validator("column", mode="before")
     @classmethod

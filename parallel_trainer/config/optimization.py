@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from parallel_trainer.config import built_in
+from parallel_trainer.config.effects import bits
 from parallel_trainer.config.sections import Fraction, Named, Part, Section, is_reference
 from parallel_trainer.support.text import listing, suggest
 
@@ -13,53 +14,51 @@ _OF_THE_STEP = ("clip_value", "clip_norm", "constraint")
 
 
 class Regime(Section):
-    lr: float = Field(ge=0, description="Takes the place of `optimizer.lr`.")
-    momentum: float | None = Field(None, ge=0, description="Default: unchanged.")
+    lr: float = bits(ge=0, description="Takes the place of `optimizer.lr`.")
+    momentum: float | None = bits(None, ge=0, description="Default: unchanged.")
 
 
 class EarlyStopping(Section):
-    patience: int = Field(5, ge=1, description="Epochs without a new best before the fold backs off or stops.")
-    min_delta: float = Field(0.0, ge=0, description="How much better a new best must be.")
-    regimes: list[Regime] = Field([], description="Tried in turn, each from the best epoch, before the fold stops.")
-    optimizer: Literal["rolled_back", "kept"] = Field(
+    patience: int = bits(5, ge=1, description="Epochs without a new best before the fold backs off or stops.")
+    min_delta: float = bits(0.0, ge=0, description="How much better a new best must be.")
+    regimes: list[Regime] = bits([], description="Tried in turn, each from the best epoch, before the fold stops.")
+    optimizer: Literal["rolled_back", "kept"] = bits(
         "rolled_back", description="`kept`: a new regime keeps the rejected epoch's optimizer state and step count."
     )
 
 
 class Optimizer(Named):
-    name: str = Field(
+    name: str = bits(
         "adamw",
         description=f"One of {listing(f'`{n}`' for n in built_in.OPTIMIZERS)}, or a `torch.optim` class's path.",
     )
-    args: dict[str, Any] = Field({}, description="More keyword arguments, for an optimizer named by its path.")
-    lr: float | None = Field(None, ge=0, description="The learning rate.")
-    weight_decay: float | None = Field(None, ge=0, description="Decoupled for `adamw`, L2 for the other built-ins.")
-    momentum: float | None = Field(None, ge=0, description="For `sgd` and `caffe_sgd`.")
-    momentum_growth: float = Field(
-        0.0, ge=0, description="After n steps, momentum is m·(1 + n·growth), up to 0.999999."
-    )
-    dampening: float | None = Field(None, ge=0, description="For `sgd`.")
-    nesterov: bool | None = Field(None, description="For `sgd`.")
-    betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)] | None = Field(
+    args: dict[str, Any] = bits({}, description="More keyword arguments, for an optimizer named by its path.")
+    lr: float | None = bits(None, ge=0, description="The learning rate.")
+    weight_decay: float | None = bits(None, ge=0, description="Decoupled for `adamw`, L2 for the other built-ins.")
+    momentum: float | None = bits(None, ge=0, description="For `sgd` and `caffe_sgd`.")
+    momentum_growth: float = bits(0.0, ge=0, description="After n steps, momentum is m·(1 + n·growth), up to 0.999999.")
+    dampening: float | None = bits(None, ge=0, description="For `sgd`.")
+    nesterov: bool | None = bits(None, description="For `sgd`.")
+    betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)] | None = bits(
         None, description="For `adam` and `adamw`."
     )
-    amsgrad: bool | None = Field(None, description="For `adam` and `adamw`.")
-    eps: float | None = Field(None, gt=0, description="For `adam`, `adamw` and `adadelta`.")
-    rho: float | None = Field(None, ge=0, le=1, description="For `adadelta`.")
-    max_iter: int | None = Field(None, ge=1, description="For `lbfgs` and `cg`: iterations on each batch.")
-    history_size: int | None = Field(None, ge=1, description="For `lbfgs`.")
-    line_search_fn: Literal["strong_wolfe"] | None = Field(None, description="For `lbfgs`.")
-    average_from_epoch: int | None = Field(
+    amsgrad: bool | None = bits(None, description="For `adam` and `adamw`.")
+    eps: float | None = bits(None, gt=0, description="For `adam`, `adamw` and `adadelta`.")
+    rho: float | None = bits(None, ge=0, le=1, description="For `adadelta`.")
+    max_iter: int | None = bits(None, ge=1, description="For `lbfgs` and `cg`: iterations on each batch.")
+    history_size: int | None = bits(None, ge=1, description="For `lbfgs`.")
+    line_search_fn: Literal["strong_wolfe"] | None = bits(None, description="For `lbfgs`.")
+    average_from_epoch: int | None = bits(
         None, ge=1, description="Report the running mean of the weights, begun at this epoch's second step."
     )
-    decay_until_epoch: int | None = Field(None, ge=0, description="The last epoch with weight decay.")
-    caffe_biases: bool = Field(
+    decay_until_epoch: int | None = bits(None, ge=0, description="The last epoch with weight decay.")
+    caffe_biases: bool = bits(
         False,
         description="Unless `layers` says otherwise, a bias has twice its weight's gradient factor, and no decay.",
     )
-    clip_value: float | None = Field(None, gt=0, description="Clamps each element of a batch's gradient.")
-    clip_norm: float | None = Field(None, gt=0, description="Caps the gradient's norm, after `clip_value`.")
-    constraint: Part | None = Field(None, description="`f(model)`, run after each step.")
+    clip_value: float | None = bits(None, gt=0, description="Clamps each element of a batch's gradient.")
+    clip_norm: float | None = bits(None, gt=0, description="Caps the gradient's norm, after `clip_value`.")
+    constraint: Part | None = bits(None, stack="never", description="`f(model)`, run after each step.")
 
     @field_validator("name")
     @classmethod
@@ -109,11 +108,11 @@ class Optimizer(Named):
 
 
 class Phase(Section):
-    name: str = Field(pattern=r"^\w+$", description="One word. Its loss is logged as `loss/<name>`.")
-    layers: list[str] = Field(min_length=1, description="The layers or parameters that it trains; `*` is a wildcard.")
-    loss: Part = Field(description="`f(model, inputs, target)`, which returns what any loss may.")
-    optimizer: Optimizer = Optimizer()
-    every: int = Field(1, ge=1, description="It runs on every n-th batch, counted from the start of training.")
+    name: str = bits(pattern=r"^\w+$", description="One word. Its loss is logged as `loss/<name>`.")
+    layers: list[str] = bits(min_length=1, description="The layers or parameters that it trains; `*` is a wildcard.")
+    loss: Part = bits(description="`f(model, inputs, target)`, which returns what any loss may.")
+    optimizer: Optimizer = bits(Optimizer())
+    every: int = bits(1, ge=1, description="It runs on every n-th batch, counted from the start of training.")
 
     @model_validator(mode="after")
     def _check_optimizer(self) -> Self:
@@ -123,10 +122,10 @@ class Phase(Section):
 
 
 class Init(Named):
-    name: Literal["he", "nin", "gauss", "uniform"] = Field(description="`he`, `nin`, `gauss` or `uniform`.")
-    std: float | None = Field(None, ge=0, description="For `gauss`: the weights' standard deviation.")
-    bias: float = Field(0.0, description="For `gauss`: the biases' constant.")
-    bound: float | None = Field(None, ge=0, description="For `uniform`: all parameters lie within ± this.")
+    name: Literal["he", "nin", "gauss", "uniform"] = bits(description="`he`, `nin`, `gauss` or `uniform`.")
+    std: float | None = bits(None, ge=0, description="For `gauss`: the weights' standard deviation.")
+    bias: float = bits(0.0, description="For `gauss`: the biases' constant.")
+    bound: float | None = bits(None, ge=0, description="For `uniform`: all parameters lie within ± this.")
 
     @model_validator(mode="after")
     def _check_settings(self) -> Self:
@@ -139,16 +138,18 @@ class Init(Named):
 
 
 class LayerRule(Section):
-    name: str | None = Field(None, description="Picks layers or parameters by name; `*` is a wildcard.")
-    type: str | None = Field(None, description="Picks layers by class, as in `Conv2d` or `*Norm*`.")
-    index: int | None = Field(None, description="Picks one of the layers of that type: 1 is the first, -1 the last.")
-    parameters: Literal["weight", "bias"] | None = Field(None, description="Picks weights or biases. Default: both.")
-    lr_factor: float | None = Field(None, ge=0, description="Scales the whole step, decay included.")
-    gradient_factor: float | None = Field(None, description="Scales the gradient, after clipping and before decay.")
-    decay_factor: float | None = Field(None, ge=0, description="Scales `optimizer.weight_decay`.")
-    train_from_epoch: int | None = Field(None, ge=1, description="Frozen before this epoch.")
-    init: Init | None = Field(None, description="An initialiser, applied after `model.init`.")
-    optimizer: Optimizer | None = Field(None, description="Their own. Its rate follows the schedule in proportion.")
+    name: str | None = bits(None, description="Picks layers or parameters by name; `*` is a wildcard.")
+    type: str | None = bits(None, description="Picks layers by class, as in `Conv2d` or `*Norm*`.")
+    index: int | None = bits(None, description="Picks one of the layers of that type: 1 is the first, -1 the last.")
+    parameters: Literal["weight", "bias"] | None = bits(None, description="Picks weights or biases. Default: both.")
+    lr_factor: float | None = bits(None, ge=0, description="Scales the whole step, decay included.")
+    gradient_factor: float | None = bits(None, description="Scales the gradient, after clipping and before decay.")
+    decay_factor: float | None = bits(None, ge=0, description="Scales `optimizer.weight_decay`.")
+    train_from_epoch: int | None = bits(None, ge=1, stack="never", description="Frozen before this epoch.")
+    init: Init | None = bits(None, description="An initialiser, applied after `model.init`.")
+    optimizer: Optimizer | None = bits(
+        None, stack="never", description="Their own. Its rate follows the schedule in proportion."
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -2,8 +2,9 @@
 
 from typing import Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
+from parallel_trainer.config.effects import bits
 from parallel_trainer.config.sections import Named
 
 _OWNERS = {
@@ -19,19 +20,19 @@ _OWNERS = {
 class Sampler(Named):
     name: Literal[
         "permuted", "balanced", "sequential", "sequential_batch", "replay_memory", "adaptive_memory", "uniformly_spaced"
-    ] = Field(description="`permuted` and `balanced` serve any data; the others need `sequences`.")
-    replacement: bool = Field(False, description="For `permuted`: draw each row independently.")
-    background_weight: float = Field(
+    ] = bits(description="`permuted` and `balanced` serve any data; the others need `sequences`.")
+    replacement: bool = bits(False, description="For `permuted`: draw each row independently.")
+    background_weight: float = bits(
         0.0, ge=0, description="For `balanced`: how often a row with no label is drawn, against 1 for each class."
     )
-    stride: int | None = Field(
+    stride: int | None = bits(
         None, ge=1, description="For `sequential_batch` and the memories: frames between windows. Default: their span."
     )
-    at_end: Literal["next", "pad"] = Field(
+    at_end: Literal["next", "pad"] = bits(
         "next", description="For `sequential_batch`: fill a batch from the next video, or pad it."
     )
-    memory_size: int | None = Field(None, ge=1, description="For the memories: the windows kept.")
-    windows: int | None = Field(None, ge=1, description="For `uniformly_spaced`: windows per video.")
+    memory_size: int | None = bits(None, ge=1, description="For the memories: the windows kept.")
+    windows: int | None = bits(None, ge=1, description="For `uniformly_spaced`: windows per video.")
 
     @model_validator(mode="after")
     def _check_settings(self) -> Self:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from parallel_trainer.config.effects import bits
 from parallel_trainer.config.sections import Fraction, Named, Part, Section, is_reference
 from parallel_trainer.support.text import suggest
 
@@ -29,22 +30,22 @@ _SPELT_OUT = re.compile(r"sched(_\d{1,9}x(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,2})?)+"
 
 
 class Start(Section):
-    epoch: int = Field(ge=1, description="The first epoch at this rate.")
-    lr: float = Field(gt=0, description="The rate.")
+    epoch: int = bits(ge=1, description="The first epoch at this rate.")
+    lr: float = bits(gt=0, description="The rate.")
 
 
 class Schedule(Named):
-    name: str = Field(description="A built-in schedule, or a `torch.optim.lr_scheduler` class's path.")
-    warmup: Fraction = Field(0.0, description="The fraction of all steps over which the rate first rises.")
-    gamma: float | None = Field(None, ge=0, description="γ in the schedule's formula.")  # noqa: RUF001
-    step_size: int | None = Field(None, ge=1, description="S in the schedule's formula: steps, or epochs.")
-    milestones: list[Annotated[int, Field(ge=1)]] | None = Field(None, description="For `milestones`: epochs.")
-    fractions: list[Fraction] | None = Field(None, description="For `fractions`: shares of `train.epochs`.")
-    starts: list[Start] | None = Field(None, description="For `starts`: the rate from each epoch on.")
-    args: dict[str, Any] | None = Field(
+    name: str = bits(description="A built-in schedule, or a `torch.optim.lr_scheduler` class's path.")
+    warmup: Fraction = bits(0.0, description="The fraction of all steps over which the rate first rises.")
+    gamma: float | None = bits(None, ge=0, description="γ in the schedule's formula.")  # noqa: RUF001
+    step_size: int | None = bits(None, ge=1, description="S in the schedule's formula: steps, or epochs.")
+    milestones: list[Annotated[int, Field(ge=1)]] | None = bits(None, description="For `milestones`: epochs.")
+    fractions: list[Fraction] | None = bits(None, description="For `fractions`: shares of `train.epochs`.")
+    starts: list[Start] | None = bits(None, description="For `starts`: the rate from each epoch on.")
+    args: dict[str, Any] | None = bits(
         None, description="For a path. The values `total_steps` and `total_epochs` stand for the run's length."
     )
-    per: Literal["epoch", "step"] | None = Field(
+    per: Literal["epoch", "step"] | None = bits(
         None, description="For a path: when it steps. Default: `step` if its length is in steps, or else `epoch`."
     )
 

@@ -8,6 +8,8 @@ from pydantic import Field, model_validator
 from parallel_trainer.config import built_in
 from parallel_trainer.config.conflicts import conflicts
 from parallel_trainer.config.data import Data, OutputKind, Split
+from parallel_trainer.config.effects import bits, location, operation, scoring
+from parallel_trainer.config.keys import with_settings
 from parallel_trainer.config.optimization import EarlyStopping, Init, LayerRule, Optimizer, Phase
 from parallel_trainer.config.sampling import Sampler
 from parallel_trainer.config.schedule import Schedule
@@ -19,34 +21,33 @@ from parallel_trainer.config.strategies import with_strategy
 class Model(Part):
     built_in: ClassVar[Mapping[str, str]] = built_in.MODELS
 
-    output: str | int | None = Field(None, description="The field or position of the output to use.")
-    inferred: ClassVar[tuple[str, ...]] = ("returns", "class_axis")
-    """Keys that the rehearsal fills in."""
-
-    returns: OutputKind | None = Field(
+    output: str | int | None = bits(None, description="The field or position of the output to use.")
+    returns: OutputKind | None = bits(
         None,
         description="What a classifier's outputs are; `raw` if they are no class scores, as embeddings are not. "
         "Default: as the rehearsal finds, or else logits.",
     )
-    class_axis: Literal[1, -1] | None = Field(
+    class_axis: Literal[1, -1] | None = bits(
         None,
         description="Where outputs for tokens or pixels have their classes. Default: as the rehearsal finds, or 1.",
     )
-    eval_mode: list[str] = Field([], description="Layers that stay in evaluation mode, as a frozen teacher should.")
-    frozen: list[str] = Field([], description="Layers or parameters that are not trained; `*` is a wildcard.")
-    init: Init | None = Field(None, description="An initialiser for every layer. Default: the model's own.")
-    tie: list[Annotated[list[str], Field(min_length=2)]] = Field(
+    eval_mode: list[str] = bits([], description="Layers that stay in evaluation mode, as a frozen teacher should.")
+    frozen: list[str] = bits([], description="Layers or parameters that are not trained; `*` is a wildcard.")
+    init: Init | None = bits(None, stack="any", description="An initialiser for every layer. Default: the model's own.")
+    tie: list[Annotated[list[str], Field(min_length=2)]] = bits(
         [], description="Lists of layers, or of parameters, that share the first one's weights."
     )
-    dropout: float | None = Field(None, ge=0, lt=1, description="One rate, forced on every dropout layer.")
-    lightning: bool = Field(False, description="Train a LightningModule by its own steps and optimizer.")
+    dropout: float | None = bits(None, ge=0, lt=1, description="One rate, forced on every dropout layer.")
+    lightning: bool = bits(False, stack="never", description="Train a LightningModule by its own steps and optimizer.")
 
 
 class Loss(Part):
     built_in: ClassVar[Mapping[str, str]] = built_in.LOSSES
 
-    whole_batch: bool = Field(False, description="Call it on the joined outputs of all shards. `cox` always is.")
-    max_rows: int | None = Field(
+    whole_batch: bool = bits(
+        False, stack="never", description="Call it on the joined outputs of all shards. `cox` always is."
+    )
+    max_rows: int | None = bits(
         None,
         ge=2,
         description="The most rows that a whole-batch loss sees at once in evaluation. Default: 8192; all for `cox`.",
@@ -56,11 +57,11 @@ class Loss(Part):
 class Metric(Part):
     built_in: ClassVar[Mapping[str, str]] = built_in.METRICS
 
-    label: str | None = Field(None, description="The name in the results. Default: the callable's name.")
-    better: Literal["higher", "lower"] | None = Field(
+    label: str | None = scoring(None, description="The name in the results. Default: the callable's name.")
+    better: Literal["higher", "lower"] | None = scoring(
         None, description="Needed for your own metric to choose an epoch or rank trials."
     )
-    per_row: bool = Field(False, description="Call your own metric on each shard, in the workers, and average.")
+    per_row: bool = scoring(False, description="Call your own metric on each shard, in the workers, and average.")
 
     @model_validator(mode="after")
     def _check_per_row(self) -> Self:
@@ -78,29 +79,40 @@ class Metric(Part):
 
 
 class Train(Section):
-    epochs: int = Field(20, ge=1, le=10**9, description="Passes over the training rows.")
-    epoch_size: int | None = Field(
-        None, ge=1, description="Batches per epoch, from an endless stream. Default: one pass over the rows."
+    epochs: int = bits(20, ge=1, le=10**9, stack="any", description="Passes over the training rows.")
+    epoch_size: int | None = bits(
+        None,
+        ge=1,
+        stack="never",
+        description="Batches per epoch, from an endless stream. Default: one pass over the rows.",
     )
-    batch_size: int = Field(64, ge=1, description="Rows per optimizer step.")
-    shard_size: int | None = Field(
+    batch_size: int = bits(64, ge=1, description="Rows per optimizer step.")
+    shard_size: int | None = bits(
         None, ge=1, description="Rows that one worker computes at a time. Default: `batch_size`."
     )
-    batches_per_round: int = Field(1, ge=1, description="Batches whose gradients share the same weights.")
-    shuffle: bool = Field(True, description="`false` takes the training rows in ascending order.")
-    drop_last: bool = Field(False, description="Leave out each epoch's last batch if it is short.")
-    precision: Literal["float32", "float64", "bfloat16"] = Field(
+    batches_per_round: int = bits(1, ge=1, stack="never", description="Batches whose gradients share the same weights.")
+    shuffle: bool = bits(True, stack="any", description="`false` takes the training rows in ascending order.")
+    drop_last: bool = bits(False, stack="any", description="Leave out each epoch's last batch if it is short.")
+    precision: Literal["float32", "float64", "bfloat16"] = bits(
         "float32", description="`bfloat16` is autocast over float32 weights."
     )
-    channels_last: bool | None = Field(
-        None, description="The faster layout for 2-D convolutions. Default: if the model runs with it."
+    channels_last: bool | None = bits(
+        None, description="The faster layout for 2-D convolutions. Default: if the layers suit it."
     )
-    ema: float | None = Field(None, gt=0, lt=1, description="Report a moving average of the weights, with this decay.")
-    metrics: bool = Field(False, description="Log the metrics that are means over rows for the training pass too.")
-    math_threads: int = Field(
-        1, ge=1, le=1024, description="Threads within each shard, on any machine. Another number gives other bits."
+    ema: float | None = bits(
+        None, gt=0, lt=1, stack="any", description="Report a moving average of the weights, with this decay."
     )
-    portable: bool = Field(False, description="The same bits on any x86-64 CPU with AVX2, at a cost in speed.")
+    metrics: bool = bits(
+        False, stack="never", description="Log the metrics that are means over rows for the training pass too."
+    )
+    math_threads: int = bits(
+        1,
+        ge=1,
+        le=1024,
+        stack="never",
+        description="Threads within each shard, on any machine. Another number gives other bits.",
+    )
+    portable: bool = bits(False, description="The same bits on any x86-64 CPU with AVX2, at a cost in speed.")
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
@@ -113,36 +125,38 @@ class Train(Section):
 
 
 class Evaluation(Section):
-    shard_size: int = Field(256, ge=1, description="Rows per shard in evaluation, `test` and `predict`.")
-    every: int = Field(1, ge=1, description="Epochs between evaluations. The reported model is always scored.")
-    monitor: str = Field("loss", description="The figure that picks the best epoch: `loss` or a metric.")
-    report: Literal["last", "best"] = Field("last", description="The epoch whose model is the result.")
-    rank_by: str | None = Field(None, description="The figure that ranks trials. Default: the first metric.")
-    better: dict[str, Literal["higher", "lower"]] = Field(
-        {}, description="Which way logged figures improve, as in `{log/val_acc: higher}`, so that they can choose."
+    shard_size: int = bits(256, ge=1, description="Rows per shard in evaluation, `test` and `predict`.")
+    every: int = bits(1, ge=1, description="Epochs between evaluations. The reported model is always scored.")
+    monitor: str = bits("loss", description="The value that picks the best epoch: `loss` or a metric.")
+    report: Literal["last", "best"] = bits("last", description="The epoch whose model is the result.")
+    rank_by: str | None = scoring(None, description="The value that ranks trials. Default: the first metric.")
+    better: dict[str, Literal["higher", "lower"]] = bits(
+        {}, description="Which way logged values improve, as in `{log/val_acc: higher}`, so that they can choose."
     )
-    outputs: bool = Field(True, description="`false` keeps no outputs or targets. They are still fingerprinted.")
-    max_shards: int | None = Field(
+    outputs: bool = bits(True, description="`false` keeps no outputs or targets. They are still fingerprinted.")
+    max_shards: int | None = bits(
         None, ge=1, description="Caps the evaluations between epochs. The reported model is scored on every row."
     )
 
 
 class WarmStart(Section):
-    path: str = Field(description="A safetensors file, a PyTorch state dict, or a run folder.")
-    fold: Annotated[int, Field(ge=1)] | Literal["all"] | None = Field(
+    path: str = location(description="A safetensors file, a PyTorch state dict, or a run folder.")
+    fold: Annotated[int, Field(ge=1)] | Literal["all"] | None = bits(
         None, description="For a run folder. Default: each fold starts from the fold of its own number."
     )
-    trial: int | None = Field(None, ge=1, description="For a run folder with several trials.")
-    optimizer: bool = Field(False, description="For a run folder: take the optimizer's state too.")
-    first_epoch: int = Field(1, ge=1, description="The epoch at which training and the schedule begin.")
-    ignore: list[str] = Field([], description="Layers or keys that are not loaded; `*` is a wildcard.")
+    trial: int | None = location(None, ge=1, description="For a run folder with several trials.")
+    optimizer: bool = bits(False, description="For a run folder: take the optimizer's state too.")
+    first_epoch: int = bits(1, ge=1, description="The epoch at which training and the schedule begin.")
+    ignore: list[str] = bits([], description="Layers or keys that are not loaded; `*` is a wildcard.")
 
 
 class Checkpoint(Section):
-    every_seconds: float = Field(30.0, ge=0, description="Time between checkpoints; 0 saves every round.")
-    snapshot_every: int | None = Field(None, ge=1, description="Epochs between numbered snapshots.")
-    keep_last: int | None = Field(None, ge=1, description="How many snapshots to keep. Default: all.")
-    frozen_once: bool = Field(False, description="Keep frozen weights once for the run, and not in each fold's files.")
+    every_seconds: float = operation(30.0, ge=0, description="Time between checkpoints; 0 saves every round.")
+    snapshot_every: int | None = operation(None, ge=1, description="Epochs between numbered snapshots.")
+    keep_last: int | None = operation(None, ge=1, description="How many snapshots to keep. Default: all.")
+    frozen_once: bool = operation(
+        False, description="Keep frozen weights once for the run, and not in each fold's files."
+    )
 
     @model_validator(mode="after")
     def _check_snapshots(self) -> Self:
@@ -152,42 +166,48 @@ class Checkpoint(Section):
 
 
 class Workers(Section):
-    timeout_seconds: float = Field(
+    timeout_seconds: float = operation(
         600.0, gt=0, le=1e6, description="How long a worker may spend on one shard before it is replaced."
     )
 
 
 class Logging(Section):
-    tensorboard: bool = Field(False, description="Write each fold's history for TensorBoard too.")
-    every_steps: int | None = Field(
-        None, ge=1, description="Log the loss, the rate and the gradient's norm this often."
+    tensorboard: bool = operation(False, description="Write each fold's history for TensorBoard too.")
+    every_steps: int | None = operation(
+        None, ge=1, stack="never", description="Log the loss, the rate and the gradient's norm this often."
     )
 
 
 class Config(Section):
     """One trial's settings."""
 
-    seed: int = Field(1, ge=0, description="Seeds initial weights, shuffles, dropout and transforms.")
-    data: Data
-    model: Model
-    loss: Loss | None = Field(None, description="Default: inferred from the targets.")
-    metrics: list[Metric] | None = Field(None, description="Default: `accuracy`, or `rmse` for regression.")
-    split: Split = Split()
-    train: Train = Train()
-    evaluation: Evaluation = Evaluation()
-    sequences: Sequences | None = None
-    sampler: Sampler | None = None
-    strategy: int | None = Field(None, ge=1, le=3, description="Sets `optimizer`, `schedule` and the regimes at once.")
-    early_stopping: EarlyStopping | None = None
-    optimizer: Optimizer = Optimizer()
-    phases: list[Phase] = Field([], description="Run in order on each batch, in place of `loss` and `optimizer`.")
-    schedule: Schedule | None = None
-    layers: list[LayerRule] = Field([], description="Rules for single layers. A later rule overrides an earlier one.")
-    warm_start: WarmStart | None = None
-    checkpoint: Checkpoint = Checkpoint()
-    workers: Workers = Workers()
-    logging: Logging = Logging()
-    callbacks: list[Part] = Field([], description="`f(event)` or `f(event, model)`, after each epoch and fold.")
+    seed: int = bits(1, ge=0, stack="any", description="Seeds initial weights, shuffles, dropout and transforms.")
+    data: Data = bits()
+    model: Model = bits()
+    loss: Loss | None = bits(None, description="Default: inferred from the targets.")
+    metrics: list[Metric] | None = scoring(None, description="Default: `accuracy`, or `rmse` for regression.")
+    split: Split = bits(Split(), stack="any")
+    train: Train = bits(Train())
+    evaluation: Evaluation = bits(Evaluation(), stack="any")
+    sequences: Sequences | None = bits(None, stack="never")
+    sampler: Sampler | None = bits(None, stack="never")
+    strategy: int | None = bits(
+        None, ge=1, le=3, stack="any", description="Sets `optimizer`, `schedule` and the regimes at once."
+    )
+    early_stopping: EarlyStopping | None = bits(None, stack="any")
+    optimizer: Optimizer = bits(Optimizer(), stack="any")
+    phases: list[Phase] = bits(
+        [], stack="never", description="Run in order on each batch, in place of `loss` and `optimizer`."
+    )
+    schedule: Schedule | None = bits(None, stack="any")
+    layers: list[LayerRule] = bits(
+        [], stack="any", description="Rules for single layers. A later rule overrides an earlier one."
+    )
+    warm_start: WarmStart | None = bits(None, stack="any")
+    checkpoint: Checkpoint = operation(Checkpoint())
+    workers: Workers = operation(Workers())
+    logging: Logging = operation(Logging())
+    callbacks: list[Part] = operation([], description="`f(event)` or `f(event, model)`, after each epoch and fold.")
 
     @model_validator(mode="before")
     @classmethod
@@ -199,6 +219,10 @@ class Config(Section):
         if found := list(conflicts(self)):
             raise ValueError(" Also, ".join(found))
         return self
+
+    def with_values(self, values: Mapping[str, Any]) -> "Config":
+        """Return a checked copy, in which these dotted keys have these values."""
+        return Config.model_validate(with_settings(self.model_dump(), values))
 
     @property
     def is_endless(self) -> bool:
@@ -255,14 +279,18 @@ class Config(Section):
             named |= {f"phases.{index}.{key}": part for key, part in own.items()}
         return ((key, part) for key, part in named.items() if part is not None)
 
-    def higher_is_better(self, figure: str) -> bool | None:
+    def metric_of(self, name: str) -> str | None:
+        """Return the title of the metric that gives a value, such as "dice" for "dice/2". None for the loss."""
+        return next((metric.title for metric in self.metrics or [] if f"{name}/".startswith(f"{metric.title}/")), None)
+
+    def higher_is_better(self, name: str) -> bool | None:
         """Tell which way a loss or metric improves; None if the config does not say."""
-        if figure.partition("/")[0] == "loss":
+        if name.partition("/")[0] == "loss":
             return False
-        if figure in self.evaluation.better:
-            return self.evaluation.better[figure] == "higher"
+        if name in self.evaluation.better:
+            return self.evaluation.better[name] == "higher"
         for metric in self.metrics or []:
-            if figure == metric.title or figure.startswith(metric.title + "/"):
+            if name == metric.title or name.startswith(metric.title + "/"):
                 if metric.better:
                     return metric.better == "higher"
                 return metric.name not in built_in.LOWER_IS_BETTER if metric.is_built_in else None

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from parallel_trainer.config.effects import bits
 from parallel_trainer.support.text import suggest
 
 REFERENCE = re.compile(r"(.+\.py|[^\W\d][\w.]*):([^\W\d][\w.]*)")
@@ -39,8 +40,8 @@ class Named(Section):
 class Part(Named):
     built_in: ClassVar[Mapping[str, str]] = {}
 
-    name: str = Field(description="A built-in name, `file.py:callable` or `package.module:callable`.")
-    args: dict[str, Any] = Field({}, description="Keyword arguments.")
+    name: str = bits(description="A built-in name, `file.py:callable` or `package.module:callable`.")
+    args: dict[str, Any] = bits({}, description="Keyword arguments.")
 
     @field_validator("name")
     @classmethod

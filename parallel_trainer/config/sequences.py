@@ -1,9 +1,10 @@
 """The config's `sequences` section: recordings or videos, the windows cut from them, and how a model meets time."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from parallel_trainer.config.effects import bits, location
 from parallel_trainer.config.sections import Section
 
 Size = Annotated[int, Field(ge=1)]
@@ -12,9 +13,11 @@ Size = Annotated[int, Field(ge=1)]
 class Recordings(Section):
     """May be written as its path alone."""
 
-    path: str = Field(description="A folder of frame folders, an LMDB database, or an HDF5 file of recordings.")
-    labels: str | None = Field(None, description="An HDF5 file with a dataset for each video. LMDB holds its own.")
-    index: str | None = Field(None, description="For LMDB: a copy without the images, which is scanned in its place.")
+    path: str = location(description="A folder of frame folders, an LMDB database, or an HDF5 file of recordings.")
+    labels: str | None = location(None, description="An HDF5 file with a dataset for each video. LMDB holds its own.")
+    index: str | None = location(
+        None, description="For LMDB: a copy without the images, which is scanned in its place."
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -23,42 +26,41 @@ class Recordings(Section):
 
 
 class Sequences(Section):
-    files: ClassVar[set[str]] = {"labels", "index", "validation", "catalogue"}
-    """Keys that say where the training data lies. It counts by its values."""
-
-    labels: str | None = Field(None, description="An HDF5 file with a dataset for each video of `data.path`.")
-    index: str | None = Field(None, description="For LMDB: a copy without the images, which is scanned in its place.")
-    label_count: Size | None = Field(None, description="For LMDB. Default: one more than the highest label id.")
-    validation: Recordings | None = Field(None, description="Videos to hold out, as the only fold.")
-    catalogue: str | None = Field(
+    labels: str | None = location(None, description="An HDF5 file with a dataset for each video of `data.path`.")
+    index: str | None = location(
+        None, description="For LMDB: a copy without the images, which is scanned in its place."
+    )
+    label_count: Size | None = bits(None, description="For LMDB. Default: one more than the highest label id.")
+    validation: Recordings | None = location(None, description="Videos to hold out, as the only fold.")
+    catalogue: str | None = location(
         None, description="A YAML file of named sources, whose names `data.path` and `validation` may then give."
     )
-    only_labels: list[Annotated[int, Field(ge=0)]] = Field(
+    only_labels: list[Annotated[int, Field(ge=0)]] = bits(
         [], description="Keep the videos in which one of these label columns, from 0, occurs; and only these columns."
     )
-    all_columns: bool = Field(False, description="With `only_labels`: keep the other label columns too.")
-    every: Size = Field(1, description="Keep every r-th frame.")
-    length: int = Field(1, ge=1, le=100_000, description="Frames in a window.")
-    step: int = Field(1, description="From one frame of a window to the next; may be negative.")
-    boundary: bool = Field(False, description="Train on windows that overhang too, repeating the last frame inside.")
-    crop: Size | Annotated[list[Size], Field(min_length=2, max_length=2)] | None = Field(
+    all_columns: bool = bits(False, description="With `only_labels`: keep the other label columns too.")
+    every: Size = bits(1, description="Keep every r-th frame.")
+    length: int = bits(1, ge=1, le=100_000, description="Frames in a window.")
+    step: int = bits(1, description="From one frame of a window to the next; may be negative.")
+    boundary: bool = bits(False, description="Train on windows that overhang too, repeating the last frame inside.")
+    crop: Size | Annotated[list[Size], Field(min_length=2, max_length=2)] | None = bits(
         None, description="A side, or `[height, width]`: at random for each sequence, and central in evaluation."
     )
-    flip: bool = Field(False, description="Mirror half of the training sequences.")
-    colours: Literal["rgb", "bgr"] = Field("rgb", description="The order of channels that the model is given.")
-    pixel_mean: list[float] | None = Field(None, description="Subtracted from each channel, in the order of `colours`.")
-    axes: list[int] | None = Field(
+    flip: bool = bits(False, description="Mirror half of the training sequences.")
+    colours: Literal["rgb", "bgr"] = bits("rgb", description="The order of channels that the model is given.")
+    pixel_mean: list[float] | None = bits(None, description="Subtracted from each channel, in the order of `colours`.")
+    axes: list[int] | None = bits(
         None, description="Permutes the input, which is (rows, time, …). `[0, 2, 1, 3, 4]` suits 3-D convolutions."
     )
-    per_step: bool = Field(False, description="The model takes single frames, and is applied to each step.")
-    loss: Literal["mean", "sum", "last"] = Field(
+    per_step: bool = bits(False, description="The model takes single frames, and is applied to each step.")
+    loss: Literal["mean", "sum", "last"] = bits(
         "mean", description="Over time: the mean of everything, the sum of each step's mean, or the last step alone."
     )
-    truncate: Size | None = Field(None, description="Steps after which the gradient is cut.")
-    remember: Literal["both", "training", "evaluation", "neither"] = Field(
+    truncate: Size | None = bits(None, description="Steps after which the gradient is cut.")
+    remember: Literal["both", "training", "evaluation", "neither"] = bits(
         "both", description="When a model's state is carried across a cut, or to a stream's next chunk."
     )
-    reinitialise_every: Size | None = Field(None, description="R, forced on every recurrent layer that has one.")
+    reinitialise_every: Size | None = bits(None, description="R, forced on every recurrent layer that has one.")
 
     @field_validator("step")
     @classmethod

@@ -14,6 +14,9 @@ MAX_TRIALS = 10_000
 # Trials are compared on the same folds, and these sections govern the run as a whole.
 _SHARED_BY_TRIALS = ("split", "data.groups", "evaluation.rank_by", "callbacks", "checkpoint", "workers", "logging")
 
+Points = list[dict[str, Any]]
+"""The settings of each trial, by their dotted keys."""
+
 Choices = Annotated[list[Any], Field(min_length=1)]
 _PAIR = Field(min_length=2, max_length=2)
 

@@ -6,7 +6,6 @@ A process that has used CUDA cannot be forked, so nothing here touches a GPU unt
 import ctypes
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from typing import Literal, NamedTuple
 
 import torch
@@ -17,6 +16,7 @@ from parallel_trainer.engine.cuda import determinism
 from parallel_trainer.engine.cuda.determinism import adapt_recurrent_layers
 from parallel_trainer.engine.portable_kernels import pin_portable_kernels
 from parallel_trainer.interface.requests import MAX_THREADS
+from parallel_trainer.processes.forked_call import call_in_fork
 from parallel_trainer.support import private_api
 from parallel_trainer.support.environment import return_free_memory
 from parallel_trainer.support.errors import InputError
@@ -53,7 +53,7 @@ class Gpus(NamedTuple):
 class VisibleGpus(NamedTuple):
     models: list[str]
     exclusive: list[bool]
-    libraries: dict[str, str]  # and their settings, which move bits too
+    libraries: dict[str, str]  # and their settings, which change the bits too
 
 
 def choose_gpus(wanted: Sequence[int] | Literal["all"] | None) -> Gpus:
@@ -82,16 +82,9 @@ def visible_gpus() -> VisibleGpus:
             f"--gpus needs CUDA, and torch {torch.__version__} was built without it. "
             "Install a CUDA build of PyTorch, or leave --gpus out to use the CPU."
         )
-    try:
-        if torch.cuda.is_initialized():  # the caller's own process, under debug=True
-            return _query_gpus()
-        with ProcessPoolExecutor(1, torch.multiprocessing.get_context("fork")) as child:
-            return child.submit(_query_gpus).result()
-    except (RuntimeError, AssertionError) as error:
-        raise InputError(
-            f"--gpus was given, but CUDA cannot start{_visibility()}: {error}\n"
-            "Check nvidia-smi and the driver, or leave --gpus out to use the CPU."
-        ) from None
+    if torch.cuda.is_initialized():  # the caller's own process, under debug=True
+        return _query_gpus()
+    return call_in_fork(_query_gpus, "lists the GPUs")
 
 
 def build_flat_model(
@@ -128,8 +121,10 @@ def flatten(
     frozen = frozen_parameters(fold.trial, model)
     if device is None:
         return FlatModel(model, fold.trial.dtype, allocate, frozen=frozen, publish=publish)
-    for module in [*loss_modules(fold.trial, model), *[model] * fold.config.model.lightning]:
-        module.to(device)  # which a LightningModule notes as its `device`
+    for module in loss_modules(fold.trial, model):
+        module.to(device)
+    if fold.config.model.lightning:
+        model.to(device)  # which it notes as its `device`
     adapt_recurrent_layers(model, torch.device(device), autocast=fold.config.train.precision == "bfloat16")
 
     def on_device(nbytes: int) -> Tensor:
@@ -151,7 +146,13 @@ def shareable_zeros(size: int, dtype: torch.dtype, device: str) -> Tensor:
 
 
 def _query_gpus() -> VisibleGpus:
-    torch.cuda.init()  # raises if there is no GPU
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(
+            f"--gpus was given, but CUDA cannot start{_visibility()}: {error}\n"
+            "Check nvidia-smi and the driver, or leave --gpus out to use the CPU."
+        ) from None
     numbers = range(torch.cuda.device_count())
     # Random streams depend on the number of multiprocessors, in which slices of one card differ.
     models = [f"{gpu.name}, {gpu.multi_processor_count} SMs" for gpu in map(torch.cuda.get_device_properties, numbers)]

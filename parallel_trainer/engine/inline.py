@@ -1,12 +1,10 @@
-"""A round in one process: the reference, and what `--debug` and a single worker use."""
+"""A round in one process, which is the reference for every other engine; and what an engine needs of its process."""
 
-# MERGED-DOC """What an engine needs from the process that runs it."""
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
-from torch import Tensor
 
 from parallel_trainer.interface.events import Emit, Message, Notice
 from parallel_trainer.processes.signals import StopRequest
@@ -24,9 +22,6 @@ class Host(Protocol):
     gpus: Sequence[str]
     """The device of each of those workers, or nothing on the CPU. The first is the coordinator's too."""
 
-    is_supervised: bool
-    """Whether another process takes the fold up if this one dies. Then this one may compute shards beside workers."""
-
     def check(self) -> None:
         """Called often, between shards and while waiting. Raises `Stopped` to abandon the round."""
 
@@ -38,8 +33,6 @@ class Host(Protocol):
 
 class LocalHost:
     """Hosts a fold in the process that the user started."""
-
-    is_supervised = False
 
     def __init__(self, workers: int, stop: StopRequest, emit: Emit, gpus: Sequence[str] = ()) -> None:
         self.workers = workers
@@ -58,18 +51,9 @@ class LocalHost:
 
 
 class InlineEngine:
-    def __init__(
-        self,
-        fold: Fold,
-        flat_model: FlatModel,
-        host: Host,
-        clock: Clock,
-        new_vector: Callable[[], Tensor] | None = None,
-    ) -> None:
+    def __init__(self, fold: Fold, flat_model: FlatModel, host: Host, clock: Clock) -> None:
         self.clock, self.flat_model = clock, flat_model
-        self._vectors = Vectors(
-            flat_model.layout, lambda number: new_vector() if new_vector else torch.zeros_like(flat_model.weights)
-        )
+        self._vectors = Vectors(flat_model.layout, lambda number: torch.zeros_like(flat_model.weights))
         self.runner = ShardRunner(fold, flat_model, self._vectors, lambda shard: host.check(), clock)
 
     def gradients(self, round_: Round, upcoming: Round) -> list[GradientSum]:

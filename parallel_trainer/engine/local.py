@@ -1,5 +1,7 @@
-"""A fold on this machine: inline while it uses one worker, and on processes in the rounds that use more."""
-# MERGED-DOC """How many of its workers a fold uses. That moves no bit, so it follows measured time."""
+"""A fold on this machine: inline while it uses one worker, and on processes in the rounds that use more.
+
+How many of its workers a fold uses does not change the result, so that follows measured time.
+"""
 
 import time
 from collections.abc import Callable, Sequence
@@ -11,7 +13,6 @@ from parallel_trainer.engine.devices import build_flat_model
 from parallel_trainer.engine.inline import Host, InlineEngine
 from parallel_trainer.engine.workers.coordinator import ProcessEngine
 from parallel_trainer.engine.workers.shared_memory import SharedFile
-from parallel_trainer.engine.workers.shared_steps import can_share_steps
 from parallel_trainer.interface.events import Notice
 from parallel_trainer.processes.fork_server import ForkServer
 from parallel_trainer.support.environment import ALL_WORKERS, is_set
@@ -36,12 +37,10 @@ class LocalEngine:
         self._processes = fork_server and ProcessEngine(
             fold, self.flat_model, self._weights, fork_server, host, self.clock
         )
-        takes_part = host.is_supervised and not (isolate or host.gpus or is_set(ALL_WORKERS))
-        shares_steps = takes_part and can_share_steps(fold.config, self.flat_model.layout)
-        new_vector = self._processes.new_shared_vector if self._processes and shares_steps else None
-        self._inline = InlineEngine(fold, self.flat_model, host, self.clock, new_vector)
-        self._own = self._inline if takes_part else None
-        self._placement = Placement(self.clock, lambda text: host.emit(Notice(text))) if takes_part else None
+        self._inline = InlineEngine(fold, self.flat_model, host, self.clock)
+        self._own = None if isolate or host.gpus else self._inline  # which then computes beside the workers
+        is_timed = self._own is not None and not is_set(ALL_WORKERS)
+        self._placement = Placement(self.clock, lambda text: host.emit(Notice(text))) if is_timed else None
 
     def __enter__(self) -> Self:
         return self

@@ -1,11 +1,11 @@
-"""Trains one model on all the rows that it is given, by the trainer's own loop, and predicts with it."""
+"""Trains one model on all the rows that it is given, by the trainer's own driver, and predicts with it."""
 
-import collections
 import re
+import tempfile
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,33 +14,30 @@ import numpy as np
 import torch
 from torch import nn
 
-from parallel_trainer.checks.rehearsal.rehearse import needs_rehearsal, rehearse_here
-from parallel_trainer.config.loading import ConfigFile, check_config
-from parallel_trainer.config.schema import Config
+from parallel_trainer.checks.trials import check_trial
+from parallel_trainer.config.loading import CheckedConfig, ConfigFile, check_config
 from parallel_trainer.data.cuts import cut
-from parallel_trainer.data.loading import load_like, load_source
-from parallel_trainer.data.splitting.folds import ALL, NO_ROWS, FoldRows
-from parallel_trainer.data.splitting.splits import draw_splits, resolve_split
-from parallel_trainer.engine.devices import build_flat_model
-from parallel_trainer.engine.inline import InlineEngine, LocalHost
-from parallel_trainer.experiment.experiment import check_fold
+from parallel_trainer.data.loading import load_like
+from parallel_trainer.data.splitting.folds import ALL, NO_ROWS, FoldRows, Splits
+from parallel_trainer.data.splitting.splits import draw_splits
+from parallel_trainer.engine.inline import LocalHost
+from parallel_trainer.engine.local import LocalEngine
+from parallel_trainer.execution.driver import train_group
+from parallel_trainer.execution.plan import Job, Plan
+from parallel_trainer.experiment.experiment import Experiment, Resolver, check_fold
 from parallel_trainer.inference.plain_module import outputs_of
 from parallel_trainer.inference.saved_models import unscored
 from parallel_trainer.objectives.estimates import classes_first, estimates
 from parallel_trainer.parts.loader import PartLoader
 from parallel_trainer.processes.fresh_interpreter import callers_state_kept
 from parallel_trainer.processes.signals import StopRequest
+from parallel_trainer.storage.files.tensors import read_weights
+from parallel_trainer.storage.run.folder import RunFolder
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.training.fold.fold import Fold
-from parallel_trainer.training.fold.resolving import resolve
 from parallel_trainer.training.fold.trial import load_trial
-from parallel_trainer.training.loop import train as loop
-from parallel_trainer.training.loop.epochs import load_reported
-from parallel_trainer.training.loop.state import FoldState
-from parallel_trainer.training.model.flat_model import private_memory
 from parallel_trainer.training.model.saved_state import dense_state
 from parallel_trainer.training.types.outputs import join
-from parallel_trainer.training.types.shards import Clock
 
 DATA = "<data>"
 
@@ -66,9 +63,10 @@ class Fitted:
             raise ValueError(f"{unused[0]} has no effect in an estimator. Remove it, or use parallel_trainer.train.")
         self._folder, self._objects = Path.cwd(), {name: own for name, own in objects.items() if name != DATA}
         with _as_in_a_worker():
-            (config,) = check_config(ConfigFile("estimator", self._folder, "", {}, "settings"), settings).trials
-            fold = _fold(config, PartLoader(self._folder, objects, tracks=False))
-            self._train(fold)
+            checked = check_config(ConfigFile("estimator", self._folder, "", {}, "settings"), settings)
+            experiment = _experiment(checked, PartLoader(self._folder, objects, tracks=False))
+            fold = experiment.fold(1, ALL)
+            self._train(experiment)
             self.module: nn.Module | None = fold.trained_model(self._weights, self._epoch)
         self.config, self._scalings, description = fold.config, fold.scalings, fold.trial.source.description
         self._shapes, self._targets = description.input_shapes, replace(description.targets, values=None)
@@ -95,44 +93,38 @@ class Fitted:
             "_weights": self._weights if self.module is None else dense_state(self.module),
         }
 
-    def _train(self, fold: Fold) -> None:
-        flat_model = build_flat_model(fold, None, private_memory)
-        state, host = FoldState(fold, flat_model), LocalHost(1, StopRequest(), lambda message: None)
-        with closing(InlineEngine(fold, flat_model, host, Clock())) as engine:
-            collections.deque(loop.train(fold, state, engine), maxlen=0)
-            with state.reported_weights():
-                self._epoch = load_reported(fold, state, engine)
-                self._weights = {name: tensor.clone() for name, tensor in flat_model.state_dict().items()}
-        self.history = state.progress.history
+    def _train(self, experiment: Experiment) -> None:
+        host = LocalHost(1, StopRequest(), lambda message: None)
+        with tempfile.TemporaryDirectory("-estimator") as folder:
+            plan = Plan(experiment, RunFolder(Path(folder)), debug=True)
+            ((job, outcome),) = train_group(plan, (Job(1, ALL),), host, lambda fold: LocalEngine(fold, host, None))
+            if outcome.result.weights is None:
+                raise InputError(outcome.result.error or "")
+            self._weights = {name: tensor.clone() for name, tensor in read_weights(outcome.result.weights).items()}
+            self._epoch, self.history = outcome.result.reported_epoch or 0, plan.folder.fold(*job).history()
 
     def _over(self, data: Any) -> Fold:
         loader, config = PartLoader(self._folder, self._objects, tracks=False), unscored(self.config)
         source = load_like(data, config, loader, self._shapes, self._targets, key="X", labelled=False)
-        _warn(source.warnings)
+        _warn(*source.warnings)
         rows = np.arange(source.description.rows)
         return Fold(load_trial(1, config, source, None, loader), ALL, FoldRows(rows[:2], rows), self._scalings)
 
 
-def _fold(given: Config, loader: PartLoader) -> Fold:
-    source = load_source(given, loader)
-    config, rows = resolve(given, source, loader), FoldRows(np.arange(source.description.rows), NO_ROWS)
-    if config.split.inner:
-        config = config.model_copy(update={"split": resolve_split(config.split, source.description)})
-        rows = draw_splits(config, source, loader, lambda warning: None).folds[ALL]
-    trial = load_trial(1, config, source, None, loader)
-    check_fold(fold := Fold(trial, ALL, rows, source.fit(rows.train), tracing="when it pays"))
-    _warn(source.warnings)
-    if not needs_rehearsal(trial):
-        return fold
-    if (findings := rehearse_here(fold)).refusal:
-        raise InputError(*findings.refusal)
-    _warn(findings.warnings)
-    inferred = {key: getattr(config.model, key) or getattr(findings, key) for key in config.model.inferred}
-    config = config.model_copy(update={"model": config.model.model_copy(update=inferred)})
-    return replace(fold, trial=replace(trial, config=config))
+def _experiment(checked: CheckedConfig, loader: PartLoader) -> Experiment:
+    """The caller's process may have threads, and so cannot fork: its code is checked here."""
+    resolver = Resolver(loader, _warn, lambda folds: list(map(check_trial, folds)))
+    experiment = Experiment(checked, loader, {}, Splits({}, NO_ROWS))
+    draft = resolver.draft(checked, 1)
+    rows = FoldRows(np.arange(draft.source.description.rows), NO_ROWS)
+    if draft.config.split.inner:
+        rows = draw_splits(draft.config, draft.source, loader, lambda warning: None).folds[ALL]
+    experiment = resolver.add(replace(experiment, splits=Splits({ALL: rows}, NO_ROWS)), [draft], _warn)
+    check_fold(experiment.bare_fold(1, ALL))
+    return experiment
 
 
-def _warn(texts: list[str]) -> None:
+def _warn(*texts: str) -> None:
     for text in texts:
         warnings.warn(text, stacklevel=2)
 
@@ -145,5 +137,5 @@ def _as_in_a_worker() -> Iterator[None]:
         try:
             yield
         except InputError as error:
-            hint = " Such keys go in `settings`." * bool(re.search(r"\b(data|train|model)\.[a-z]", str(error)))
+            hint = " Such keys go in `settings`." if re.search(r"\b(data|train|model)\.[a-z]", str(error)) else ""
             raise ValueError(str(error).replace("--set ", "") + hint) from None

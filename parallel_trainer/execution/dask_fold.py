@@ -9,9 +9,7 @@ from parallel_trainer.data.splitting.folds import FoldId
 from parallel_trainer.execution.local import LocalExecutor, local_resources
 from parallel_trainer.execution.plan import Job, Plan
 from parallel_trainer.experiment.experiment import prepare
-from parallel_trainer.experiment.matching import Matcher
-from parallel_trainer.experiment.opening import continue_run
-from parallel_trainer.experiment.proposed import extend_run
+from parallel_trainer.experiment.opening import Matcher, continue_run, extend_run
 from parallel_trainer.interface.events import Emit
 from parallel_trainer.interface.requests import GpuChoice
 from parallel_trainer.interface.results import FoldResult
@@ -32,22 +30,18 @@ def train_fold(
     with suppress(OSError):
         os.chdir(working_folder)
     sys.path += [path for path in paths if path not in sys.path]
-    request, (path, points, _), stage, sends_models = pickle.loads(payload)
+    request, (path, points, _), rung, sends_models = pickle.loads(payload)
     folder, job, machine = RunFolder(path), Job(trial, FoldId.parse(fold)), os.uname().nodename
     if not folder.exists():
         raise InputError(f"{machine} cannot see {path}. Give --out a folder that all machines share, by one path.")
-    resources, experiment = (
-        local_resources(request.gpus),
-        prepare(request.config, request.objects, lambda warning: None),
-    )
-    if not (matcher := Matcher(experiment)).holds(folder):
-        changes = "; ".join(matcher.changes_since(folder, matcher.identity))
+    resources = local_resources(request.gpus)
+    experiment = prepare(request.config, request.objects, lambda warning: None)
+    if changes := "; ".join(Matcher(experiment.identity).changes_since(folder)):
         raise InputError(f"{machine} finds another experiment: {changes}. Leave its files alone while a sweep runs.")
-    matcher.adopt(folder)
     copy_late_imports(folder)
     continue_run(folder, experiment, resources.platform, accept_platform=request.accept_platform)
-    extend_run(folder, experiment, points, [trial], lambda warning: None)
+    experiment = extend_run(folder, experiment, points, [trial], lambda warning: None)
     # It waits, since a worker that Dask has given up for lost may still be saving the fold.
-    plan = Plan(experiment, folder, waits=True, stage=stage, sends_models=sends_models)
+    plan = Plan(experiment, folder, rung=rung, waits=True, sends_models=sends_models)
     ((_, outcome),) = LocalExecutor(resources, request.threads, emit).train(plan, [job])
     return outcome.result, outcome.bad_input, outcome.by_machine

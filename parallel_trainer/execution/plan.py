@@ -1,18 +1,18 @@
 """What every process of a run knows: the plan, its jobs, and how a job can end."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from parallel_trainer.checks.leaks import leak_warning
 from parallel_trainer.data.splitting.folds import FoldId
 from parallel_trainer.experiment.experiment import Experiment
 from parallel_trainer.interface.events import Event
-from parallel_trainer.interface.results import FoldResult
+from parallel_trainer.interface.results import FoldResult, HistoryLine
 from parallel_trainer.storage.fold.checkpoint import Checkpoints
 from parallel_trainer.storage.fold.folder import FoldFolder, damaged_files
-from parallel_trainer.storage.results.folds import blank_result, result_folder, stored_result
+from parallel_trainer.storage.results.folds import blank_result, result_folder, result_from, stored_result, up_to
 from parallel_trainer.storage.run.folder import RunFolder
 from parallel_trainer.support.environment import ALL_WORKERS, EAGER, is_set
 from parallel_trainer.support.errors import InputError
@@ -40,19 +40,18 @@ class Outcome(NamedTuple):
         return cls(replace(blank_result(*job), status="failed", error=error), bad_input, by_machine=by_machine)
 
 
-class Stage(NamedTuple):
-    """What is to be done with each job. By default it is trained to its end."""
-
-    rung: int | None = None  # pause after this epoch
-    rescores: bool = False  # only score the model that was copied from another run
-
-
 class Briefing(NamedTuple):
-    """What processes that were not forked from this one need before a stage."""
+    """What processes that were not forked from this one need before they train."""
 
     folder: Path
     points: list[dict[str, Any]]
     trials: list[int]
+
+
+def default_tracing() -> Tracing:
+    if is_set(EAGER):
+        return "never"
+    return "at once" if is_set(ALL_WORKERS) else "when it pays"
 
 
 @dataclass(frozen=True)
@@ -61,32 +60,26 @@ class Plan:
 
     experiment: Experiment
     folder: RunFolder
-    debug: bool = False
+    debug: bool = False  # errors are raised as they are, and no checkpoint is written
+    tracing: Tracing = field(default_factory=default_tracing)
+    rung: int | None = None  # the epoch after which folds pause
+    most_steps: float = math.inf  # and the step
     waits: bool = False  # for a fold that another command holds
-    stage: Stage = field(default_factory=Stage)
-    has_sequel: bool = False  # this process may fork for another stage afterwards
     sends_models: bool = False  # with events, for the callbacks that ask for one
 
     @property
-    def trials(self) -> dict[int, Trial]:
+    def trials(self) -> Mapping[int, Trial]:
         return self.experiment.trials
-
-    @property
-    def tracing(self) -> Tracing:
-        if self.debug or is_set(EAGER):
-            return "never"
-        return "at once" if is_set(ALL_WORKERS) else "when it pays"
 
     def fold(self, job: Job) -> Fold:
         return replace(self.experiment.fold(*job), tracing=self.tracing)
 
-    def pauses(self, job: Job, rung: int | None) -> bool:
-        """A trial that is no longer than a rung simply ends."""
-        return rung is not None and rung < self.trials[job.trial].config.train.epochs
+    def pauses(self, job: Job) -> bool:
+        """A trial that is no longer than the rung simply ends."""
+        return self.rung is not None and self.rung < self.trials[job.trial].config.train.epochs
 
-    def leak_warning(self, fold: Fold) -> str | None:
-        warm = self.experiment.warm_weights.get(fold.trial.number)
-        return leak_warning(fold, self.experiment.splits, warm.run, warm.file_of) if warm and warm.run else None
+    def is_at_rung(self, job: Job, history: Sequence[HistoryLine]) -> bool:
+        return self.pauses(job) and up_to(history, self.rung or 0) is not None
 
     def briefing(self, jobs: Sequence[Job]) -> Briefing:
         return Briefing(
@@ -98,6 +91,15 @@ class Plan:
 
     def result_folder(self, job: Job) -> FoldFolder:
         return result_folder(self.folder, *job, self.trials[job.trial].config.train.epochs)
+
+    def copied_result(self, job: Job) -> FoldResult | None:
+        """Return the result that a fold had in the run that it was copied from, if it has none here yet."""
+        folder, epochs = self.folder.fold(*job), self.trials[job.trial].config.train.epochs
+        reuse = folder.reuse()
+        if not reuse or not reuse["result"] or (folder.result() or {}).get("status") == "finished":
+            return None
+        known = replace(result_from(reuse["result"]), trial=job.trial, reused_from=reuse["run"])
+        return known if known.epochs == epochs or (known.stopped_early and known.epochs < epochs) else None
 
     def refuse_fewer_epochs(self, job: Job) -> None:
         folder, epochs = self.folder.fold(*job), self.trials[job.trial].config.train.epochs

@@ -6,11 +6,12 @@
 
 While folds outnumber workers, each runner computes its own shards. When a runner has no fold left to take, it
 leaves, and its slot goes to a fold that is still running, whose runner then coordinates workers of its own. On CPUs
-it is one of them, so a single fold comes here too.
+it is one of them.
 A runner that dies is replaced, and its fold goes on from its last checkpoint. On GPUs, each worker slot
 belongs to one of them, so that folds are spread over all.
 """
 
+import functools
 import select
 import signal
 import time
@@ -21,6 +22,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from parallel_trainer.engine.inline import LocalHost
+from parallel_trainer.engine.local import LocalEngine
 from parallel_trainer.execution.driver import train_group
 from parallel_trainer.execution.plan import Group, Job, Outcome, Plan
 from parallel_trainer.interface.events import Advance, Event, Message, Notice, WithModel, name_fold
@@ -106,12 +108,8 @@ class Pool:
         for runner in self._runners:
             if runner not in before:
                 # After a death, shards go to a process of their own, so that one which crashes can be named.
-                _send(
-                    runner,
-                    _Assignment(
-                        runner.jobs, self._allocation(runner), isolate=self._retries.losses(runner.jobs[0]) > 0
-                    ),
-                )
+                isolate = len(runner.jobs) == 1 and self._retries.losses(runner.jobs[0]) > 0
+                _send(runner, _Assignment(runner.jobs, self._allocation(runner), isolate))
             elif len(runner.slots) != before[runner]:
                 _send(runner, self._allocation(runner))
 
@@ -182,7 +180,7 @@ class Pool:
                 _send(runner, error if isinstance(error, Stopped) else Stopped(signal.SIGTERM))
 
     def _name(self, runner: _Runner) -> str:
-        others = f" and {len(runner.jobs) - 1} more" * (len(runner.jobs) > 1)
+        others = f" and {len(runner.jobs) - 1} more" if len(runner.jobs) > 1 else ""
         return f"The worker of {name_fold(*runner.jobs[0], self._several_trials)}{others} (pid {runner.child.pid})"
 
 
@@ -192,8 +190,6 @@ def _send(runner: _Runner, message: Any) -> None:
 
 
 class _RunnerHost:
-    is_supervised = True
-
     def __init__(self, channel: Channel, allocation: _Allocation) -> None:
         self.workers, self.gpus = allocation
         self._channel = channel
@@ -218,14 +214,14 @@ class _RunnerHost:
 
 def _serve(channel: Channel, fork_server: ForkServer) -> None:
     while True:
-        if isinstance(
-            assignment := channel.receive(), _Assignment
-        ):  # anything else was meant for a fold that has ended
-            try:
-                host = _RunnerHost(channel, assignment.allocation)
-                for job, outcome in train_group(
-                    fork_server.context, assignment.jobs, host, fork_server, isolate=assignment.isolate
-                ):
-                    channel.send(_Ended(job, outcome))
-            except TrainerError as error:
-                channel.send(error)
+        assignment = channel.receive()
+        if not isinstance(assignment, _Assignment):  # it was meant for a fold that has ended
+            continue
+        host = _RunnerHost(channel, assignment.allocation)
+        workers_from = fork_server if len(assignment.jobs) == 1 else None
+        new_engine = functools.partial(LocalEngine, host=host, fork_server=workers_from, isolate=assignment.isolate)
+        try:
+            for job, outcome in train_group(fork_server.context, assignment.jobs, host, new_engine):
+                channel.send(_Ended(job, outcome))
+        except TrainerError as error:
+            channel.send(error)

@@ -1,39 +1,38 @@
 """Decides which of a sweep's folds train together, and says so."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
-from parallel_trainer.engine.devices import build_flat_model
+from parallel_trainer.engine.inline import LocalHost
+from parallel_trainer.engine.local import LocalEngine
 from parallel_trainer.execution.plan import Group, Job, Plan
 from parallel_trainer.processes.forked_call import call_in_fork
-from parallel_trainer.support.environment import EAGER
+from parallel_trainer.processes.signals import StopRequest
+from parallel_trainer.support.errors import TrainerError
 from parallel_trainer.support.text import counted
 from parallel_trainer.training.gradients.trace.program import about_the_model
 from parallel_trainer.training.loop.state import FoldState
-from parallel_trainer.training.model.flat_model import private_memory
-from parallel_trainer.training.stacks.eligibility import stack_key, why_alone
-from parallel_trainer.training.stacks.gradients import CannotStack, Member
-from parallel_trainer.training.stacks.stack import StackBuilder
+from parallel_trainer.training.loop.train import Member
+from parallel_trainer.training.stacks.gradients import CannotStack
+from parallel_trainer.training.stacks.stack import StackBuilder, stack_key, why_alone
 
 _MOST_MEMBERS = 32
 _STACKS_TO_BALANCE = 1.5  # for each worker
 
 
 def group_jobs(
-    plan: Plan, jobs: Sequence[Job], workers: int, obstacle: str | None, stackable: set[Hashable]
+    plan: Plan, jobs: Sequence[Job], workers: int, obstacle: str | None, stackable: set[str]
 ) -> tuple[list[Group], str]:
     """Return the folds and stacks, the largest first, and a line that describes them.
 
     `stackable` remembers, from one call to the next, the models that have been found to stack.
     """
-    if plan.tracing == "never":
-        obstacle = "--debug is given" if plan.debug else f"{EAGER} is set"
     trials = {number: plan.trials[number] for number in {job.trial for job in jobs}}
     reasons = {number: obstacle or why_alone(trial) for number, trial in trials.items()}
     keys = {number: stack_key(trial) for number, trial in trials.items() if not reasons[number]}
-    alike: dict[Hashable, list[Job]] = {}
+    alike: dict[str, list[Job]] = {}
     for job in jobs:
-        alike.setdefault(keys.get(job.trial, job), []).append(job)
+        alike.setdefault(keys.get(job.trial, str(job)), []).append(job)
     groups: list[Group] = []
     first_reason = None
     for key, own in alike.items():
@@ -42,7 +41,9 @@ def group_jobs(
             reason = reason or "there are no more folds of one shape than workers"
         # Of a search's many shapes, one stands for the rest. A stack that cannot form after all says so itself.
         key = trials[own[0].trial].config.model.name if _is_one_of_many(len(own), len(jobs), workers) else key
-        if not reason and key not in stackable and not (reason := _try_models(plan, own[:2])):
+        if not reason and key not in stackable:
+            reason = _try_models(plan, own[:2])
+        if not reason:
             stackable.add(key)
         first_reason, count = first_reason or reason, len(own) if reason else count
         # Trials that share a seed and a fold share their rows and their dropout, so they belong in one stack.
@@ -69,18 +70,17 @@ def _stack_count(alike: int, folds: int, workers: int) -> int:
 def _try_models(plan: Plan, jobs: Sequence[Job]) -> str | None:
     """Return what keeps these folds' models out of stacks. The user's code runs in a process of its own."""
 
-    def member(job: Job) -> Member:
-        fold = plan.fold(job)
-        return Member(fold, FoldState(fold, build_flat_model(fold, None, private_memory)))
-
-    def attempt() -> str:
+    def attempt() -> str | None:
+        builder, host = StackBuilder(), LocalHost(1, StopRequest(), lambda message: None)
         try:
-            StackBuilder(member(jobs[0])).add(member(jobs[1]))
+            for fold in map(plan.fold, jobs):
+                engine = LocalEngine(fold, host, None)
+                builder.add(Member(fold, FoldState(fold, engine.flat_model), engine))
         except CannotStack as refusal:
             return about_the_model(str(refusal))
-        return ""
+        return None
 
-    trial = plan.trials[jobs[0].trial]
-    timeout_seconds = trial.config.workers.timeout_seconds
-    reason = call_in_fork(attempt, timeout_seconds)
-    return "a trial of the model failed" if reason is None else reason or None
+    try:
+        return call_in_fork(attempt, "tries a stack", plan.trials[jobs[0].trial].config.workers.timeout_seconds)
+    except TrainerError:  # alone, the folds have the same bits, and each gives its own error
+        return "a trial of the model failed"

@@ -11,8 +11,7 @@ from parallel_trainer.engine.distributed.engine import serve
 from parallel_trainer.engine.distributed.transport import RankLost, Ranks
 from parallel_trainer.execution.local import Resources, local_resources
 from parallel_trainer.execution.plan import Briefing
-from parallel_trainer.experiment.experiment import Experiment, add_trials, prepare
-from parallel_trainer.experiment.identity import identity_of, unhashed_identity
+from parallel_trainer.experiment.experiment import Experiment, prepare
 from parallel_trainer.interface.requests import TrainRequest
 from parallel_trainer.interface.results import RunResult
 from parallel_trainer.processes.signals import STOP_SIGNALS
@@ -47,7 +46,7 @@ def prepare_on_every_rank(
         resources = local_resources(request.gpus)
         device = _own_gpu(resources)
         experiment = prepare(request.config, request.objects, warn, device)
-        found = identity_of(experiment) | unhashed_identity(experiment) | resources.platform
+        found = experiment.identity.run_key | resources.platform
     except Exception as error:
         found = picklable_error(error)
     if ranks.rank:
@@ -72,7 +71,7 @@ def serve_rank_0(ranks: Ranks, experiment: Experiment) -> RunResult:
         while isinstance(outcome := serve(ranks, experiment.trials), Briefing):
             if (folder := RunFolder(outcome.folder)).exists():  # this machine may not see it
                 copy_late_imports(folder)
-            add_trials(experiment, outcome.points, outcome.trials, lambda warning: None)
+            experiment = experiment.with_trials(outcome.points, outcome.trials, lambda warning: None)
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler)

@@ -5,17 +5,16 @@ but define names.
 """
 
 import ast
-import json
+import functools
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 import xxhash
 
-from parallel_trainer.config.sections import Part, is_object
-from parallel_trainer.storage.run.folder import RunFolder
+from parallel_trainer.config.sections import is_object
 
 _IMPORTS_BY_VALUE = re.compile(rb"importlib|__import__|runpy|\bexec\(|sys\.modules")
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
@@ -34,43 +33,48 @@ def code_digest(content: bytes) -> str:
     return _read(content).digest
 
 
-class RecordedCode:
-    """The files that a run knew of when it began."""
+class Code:
+    """The user's files, by their names in a run's code/. `named` gives those names for the paths in a config."""
 
-    def __init__(self, run: RunFolder) -> None:
-        code = run.record["code"]
-        self._files = {name: _read((run.code / name).read_bytes()) for name in code}
-        self._named = {given: name for name, entry in code.items() for given in entry["named"]}
-        config = (run.path / "config.yaml").read_text("utf-8") + json.dumps(run.record["overrides"])
-        of_parts = self._imported_by({*self._named.values(), *self._modules(re.findall(r"(\w+):\w", config))})
-        self._always = {
+    def __init__(self, contents: Mapping[str, bytes], named: Mapping[str, str]) -> None:
+        self._files = {name: _read(content) for name, content in contents.items()}
+        self._named = named
+        self.digests = {name: file.digest for name, file in sorted(self._files.items())}
+
+    def name_of(self, part_name: str) -> str:
+        """Return a part's name, with its file's name in code/ in place of its path."""
+        location, _, attribute = part_name.rpartition(":")
+        return f"{self._named[location]}:{attribute}" if location in self._named else part_name
+
+    def digests_for(self, parts: Iterable[str], all_parts: Iterable[str]) -> dict[str, str]:
+        """Return the files that count for any of the `parts`, given the names of all that the run has."""
+        parts = list(parts)
+        if any(map(is_object, parts)):
+            return self.digests
+        of_parts = self._imported_by({*self._named.values(), *self._roots(all_parts)})
+        always = {
             name
             for name, file in self._files.items()
             if name not in of_parts
             or file.has_effects
             or (file.calls_on_import and self._imported_by({name}) != {name})
         }
+        return {name: self.digests[name] for name in sorted(self._imported_by(always | self._roots(parts)))}
 
-    def name_of(self, part: Part) -> str:
-        """Return a part's name, with its file's digest in place of its path."""
-        location, _, attribute = part.name.rpartition(":")
-        return f"{self._files[self._named[location]].digest}:{attribute}" if location in self._named else part.name
-
-    def digests(self, parts: Iterable[Part]) -> dict[str, str]:
-        """Return the files that count for any of these parts, by their names in code/."""
-        roots = set(self._always)
-        for part in parts:
-            location = part.name.rpartition(":")[0]
+    def _roots(self, parts: Iterable[str]) -> set[str]:
+        roots: set[str] = set()
+        for location in {name.rpartition(":")[0] for name in parts}:
             roots |= {self._named[location]} if location in self._named else self._modules(location.split("."))
-            roots |= self._files.keys() if is_object(part.name) else set()
-        return {name: self._files[name].digest for name in sorted(self._imported_by(roots))}
+        return roots
 
     def _imported_by(self, roots: set[str]) -> set[str]:
         found, pending = set(roots), list(roots)
         while pending:
-            if (imports := self._files[pending.pop()].imports) is None:
+            imports = self._files[pending.pop()].imports
+            if imports is None:
                 return set(self._files)
-            pending += (more := self._modules(imports) - found)
+            more = self._modules(imports) - found
+            pending += more
             found |= more
         return found
 
@@ -81,6 +85,7 @@ class RecordedCode:
         return {name for name, stem in stems.items() if stem.rstrip("_") in wanted}
 
 
+@functools.lru_cache(maxsize=1024)
 def _read(content: bytes) -> _File:
     try:
         with warnings.catch_warnings(action="ignore"):  # they were given when it was imported
@@ -94,7 +99,7 @@ def _read(content: bytes) -> _File:
         if isinstance(node, ast.Import | ast.ImportFrom):
             dotted = [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
             imports.update(word for name in dotted for word in name.split("."))
-    digest = xxhash.xxh3_128_hexdigest(ast.dump(tree).encode())
+    digest = xxhash.xxh3_128_hexdigest(ast.unparse(tree).encode())
     has_effects = not all(map(_defines, tree.body))
     return _File(digest, None if _IMPORTS_BY_VALUE.search(content) else imports, has_effects, _calls(tree))
 

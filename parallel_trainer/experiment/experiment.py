@@ -1,63 +1,68 @@
-"""From a checked config to an experiment that is ready to train. Bad input is found here, before any worker."""
+"""From a checked config to an experiment that is ready to train. Bad input is found here, before any worker.
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+An experiment is resolved once, from its config, data and code alone. Nothing changes it afterwards, a run folder least.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from parallel_trainer import sklearn_preload
-from parallel_trainer.checks.assumptions import assumptions, doubts, evaluation_limit_doubt
-from parallel_trainer.checks.data import duplicates_doubt, name_doubts
+from parallel_trainer.checks.assumptions import assumptions, evaluation_limit_warnings, value_warnings
+from parallel_trainer.checks.data import duplicate_warnings, name_warnings
 from parallel_trainer.checks.findings import Findings
-from parallel_trainer.checks.rehearsal.rehearse import Verdict, needs_rehearsal, rehearse, try_channels_last
+from parallel_trainer.checks.leaks import leak_warning
+from parallel_trainer.checks.trials import check_in_fork
+from parallel_trainer.config.data import Split
 from parallel_trainer.config.keys import interpolation_warnings
 from parallel_trainer.config.loading import CheckedConfig
 from parallel_trainer.config.schema import Config
+from parallel_trainer.config.sections import is_object
 from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.data.loading import load_like, load_source, locate, with_conventions
 from parallel_trainer.data.source import Source
 from parallel_trainer.data.splitting.folds import ALL, NO_ROWS, FoldId, Splits
 from parallel_trainer.data.splitting.splits import draw_splits, resolve_split
+from parallel_trainer.experiment.identity import Identity
 from parallel_trainer.experiment.warm_start import WarmWeights, load_warm_weights
 from parallel_trainer.parts.loader import PartLoader
+from parallel_trainer.parts.object_digest import object_digest
 from parallel_trainer.storage.fold import tensorboard
+from parallel_trainer.storage.run.code import code_entries, copy_name, module_file
+from parallel_trainer.storage.run.record import CodeFile, TrialRecord
+from parallel_trainer.support import user_code
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import counted, listing
 from parallel_trainer.training.fold.fold import Fold
 from parallel_trainer.training.fold.resolving import resolve
 from parallel_trainer.training.fold.trial import Trial, load_trial
 
+DATASETS = ("data.dataset", "data.validation")
+"""The parts that count by their items, and not as objects."""
 
-@dataclass
-class _Shared:
-    """What trials have in common, by the settings that decide it."""
-
-    sources: dict[str, tuple[Source, Source | None]] = field(default_factory=dict)
-    warm_weights: dict[str, WarmWeights] = field(default_factory=dict)
-    verdicts: dict[str, Verdict] = field(default_factory=dict)
-    findings: dict[str, Findings] = field(default_factory=dict)
-    doubts: dict[int, list[str]] = field(default_factory=dict)  # by the id of a source
+Warn = Callable[[str], None]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Experiment:
     checked: CheckedConfig
     loader: PartLoader
-    trials: dict[int, Trial]
+    trials: Mapping[int, Trial]
     splits: Splits
-    warm_weights: dict[int, WarmWeights] = field(default_factory=dict)
-    findings: dict[int, Findings] = field(default_factory=dict)  # of the trials that were rehearsed
-    meets_onednn_fault: set[int] = field(default_factory=set)  # the trials whose memory format that fault bears on
-    diverts_convolutions: bool = False  # whether the guard against it may act in training
-    gpu: str | None = None  # where code that fails on the CPU is rehearsed
-    shared: _Shared = field(default_factory=_Shared)
+    warm_weights: Mapping[int, WarmWeights] = field(default_factory=dict)
+    findings: Mapping[int, Findings] = field(default_factory=dict)
+    resolver: "Resolver | None" = None  # for the trials that TPE proposes later
 
-    @property
-    def first_trials(self) -> list[Trial]:
-        """Those that the config alone decides, and that make its identity. TPE proposes more."""
-        sweep = self.checked.sweep
-        return [trial for number, trial in self.trials.items() if not sweep.tpe or number <= sweep.grid_size]
+    def with_trials(self, points: list[dict[str, Any]], numbers: Iterable[int], warn: Warn) -> "Experiment":
+        """Return the experiment with these trials too. `points` has the settings of all trials so far."""
+        assert self.resolver is not None
+        longer = replace(self, checked=self.checked.with_points(points))
+        new = sorted(set(numbers) - self.trials.keys())
+        return self.resolver.add(longer, [self.resolver.draft(longer.checked, number) for number in new], warn)
 
     def fold(self, trial: int, fold: FoldId) -> Fold:
         """Raises the refusal of the trial's rehearsal, so that the other trials can go on."""
@@ -70,147 +75,157 @@ class Experiment:
         """Return a fold without its preprocessing: enough to count its batches and shards."""
         return Fold(self.trials[trial], fold, self.splits.folds[fold], [])
 
-    def update(self, number: int, section: str, **values: Any) -> None:
-        """Fill in settings of one section of a trial's config."""
-        config = self.trials[number].config
-        changed = getattr(config, section).model_copy(update=values)
-        self.trials[number] = replace(self.trials[number], config=config.model_copy(update={section: changed}))
-
     def notes(self, number: int) -> list[str]:
         """Say what was inferred for a trial, and what its rehearsal confirmed."""
-        trial = self.trials[number]
-        ordered = ["The given folds follow time, so the splits within them do too (split.ordered)."]
-        rehearsed = self.findings[number].notes if number in self.findings else []
-        return [*assumptions(trial), *ordered * self.splits.is_ordered, *rehearsed]
+        notes = list(assumptions(self.trials[number]))
+        if self.splits.is_ordered:
+            notes.append("The given folds follow time, so the splits within them do too (split.ordered).")
+        return notes + self.findings[number].notes
+
+    def leak_warning(self, fold: Fold) -> str | None:
+        warm = self.warm_weights.get(fold.trial.number)
+        return leak_warning(fold, self.splits, warm.run, warm.file_of) if warm and warm.run else None
+
+    @functools.cached_property
+    def code(self) -> dict[str, CodeFile]:
+        """The user's files, by their names in a run's code/."""
+        names = {path: module_file(path, module) for path, module in self.loader.user_modules.items()}
+        names |= {path: copy_name(path, module) for path, module in self.loader.lazy_modules.items()}
+        return code_entries(names, self.loader.files)
+
+    @functools.cached_property
+    def identity(self) -> Identity:
+        sweep = self.checked.sweep
+        return Identity(
+            lambda number: self.trials[number].config,
+            self.trial_record,
+            sweep,
+            range(1, 1 + (sweep.grid_size if sweep.tpe else sweep.count)),
+            self.splits,
+            {name: user_code.content(Path(entry["from"])) for name, entry in self.code.items()},
+            {given: name for name, entry in self.code.items() for given in entry["named"]},
+        )
+
+    def trial_record(self, number: int) -> TrialRecord:
+        assert self.resolver is not None
+        trial, warm = self.trials[number], self.warm_weights.get(number)
+        data, test = trial.source.description, trial.test_source.description if trial.test_source else None
+        objects = {key: part.name for key, part in trial.config.parts() if is_object(part.name)}
+        return {
+            "trial": number,
+            "settings": self.checked.points[number - 1],
+            "data": data.digest,
+            "frames": data.stored_digest,
+            "test_data": test.digest if test else None,
+            "test_frames": test.stored_digest if test else None,
+            "warm_start": warm.digest if warm else None,
+            "objects": {key: self.resolver.object_digest(name) for key, name in objects.items() if key not in DATASETS},
+        }
 
 
 def prepare(
-    checked: CheckedConfig, objects: Mapping[str, Any], warn: Callable[[str], None], gpu: str | None = None
+    checked: CheckedConfig, objects: Mapping[str, Any], warn: Warn, gpu: str | None = None, *, debug: bool = False
 ) -> Experiment:
-    """Code that fails on the CPU is rehearsed on `gpu`."""
+    """Code that fails on the CPU is rehearsed on `gpu`. With `debug`, code that crashes is rehearsed here."""
     torch.set_num_threads(1)
-    loader, numbers = PartLoader(checked.file.folder, objects), range(1, len(checked.trials) + 1)
-    experiment = Experiment(checked, loader, {}, Splits({}, NO_ROWS), gpu=gpu)
-    _load(experiment, numbers, warn)
+    loader = PartLoader(checked.file.folder, objects)
+    resolver = Resolver(loader, warn, functools.partial(check_in_fork, gpu=gpu, debug=debug))
+    empty = Experiment(checked, loader, {}, Splits({}, NO_ROWS), resolver=resolver)
+    drafts = [resolver.draft(checked, number) for number in range(1, len(checked.trials) + 1)]
     for point in checked.sweep.extreme_points():  # so that all the code that TPE may choose is part of the experiment
         for key, part in checked.config_of(point).parts():
             loader.find(part, key)
-    first = experiment.trials[1]
-    if first.config.logging.tensorboard:
+    if drafts[0].config.logging.tensorboard:
         tensorboard.check_installed()
-    experiment.splits = draw_splits(first.config, first.source, loader, warn, checked.sweep.count)
+    splits = draw_splits(drafts[0].config, drafts[0].source, loader, warn, checked.sweep.count)
     sklearn_preload.stop()
-    _try_out(experiment, numbers, warn)
+    experiment = resolver.add(replace(empty, splits=splits), drafts, warn)
     loader.note_lazy_imports()
     return experiment
 
 
-def add_trials(
-    experiment: Experiment, points: list[dict[str, Any]], numbers: Iterable[int], warn: Callable[[str], None]
-) -> list[int]:
-    """Prepare those of `numbers` that are new, and return them. `points` has the settings of all trials so far."""
-    experiment.checked = experiment.checked.with_points(points)
-    if new := sorted(set(numbers) - experiment.trials.keys()):
-        _load(experiment, new, warn)
-        _try_out(experiment, new, warn)
-    return new
+class Resolver:
+    """Makes trials of configs. It loads and checks once what several have in common."""
+
+    def __init__(self, loader: PartLoader, warn: Warn, check: Callable[[list[Fold]], list[Findings]]) -> None:
+        self.object_digest = functools.cache(lambda name: object_digest(loader.objects[name]))
+        self._loader, self._warn, self._check = loader, warn, check
+        self._split: Split | None = None
+        self._sources: dict[str, tuple[Source, Source | None]] = {}
+        self._warm_weights: dict[str, WarmWeights] = {}
+        self._findings: dict[str, Findings] = {}
+        self._of_data: dict[int, list[str]] = {}  # the warnings about a source, by its id
+
+    def draft(self, checked: CheckedConfig, number: int) -> Trial:
+        """Return a trial with all its defaults filled in, but for those that its checks find."""
+        given, loader = checked.trials[number - 1], self._loader
+        key = source_key(given)
+        source = self._sources[key][0] if key in self._sources else load_source(given, loader)
+        self._split = self._split or resolve_split(given.split, source.description)
+        config = resolve(given, source, loader, self._split)
+        if key not in self._sources:
+            self._sources[key] = source, load_test_source(config, source, loader)
+            for warning in [warning for one in self._sources[key] if one for warning in one.warnings]:
+                self._warn(warning)
+        if len({source.description.rows for source, _ in self._sources.values()}) > 1:
+            raise InputError("The trials' data differ in their number of rows, so they cannot share folds.", "grid")
+        trial = load_trial(number, config, *self._sources[key], loader)
+        if trial.new_loss and given.metrics is None:  # the classes' weights are likely in the loss
+            config = resolve(given.with_values({"metrics": []}), source, loader, self._split)
+            trial = load_trial(number, config, *self._sources[key], loader)
+        if config.warm_start and repr(config.warm_start) not in self._warm_weights:
+            self._warm_weights[repr(config.warm_start)] = load_warm_weights(config.warm_start, loader.folder)
+        return trial
+
+    def add(self, experiment: Experiment, drafts: list[Trial], warn: Warn) -> Experiment:
+        """Check the drafts, and return the experiment with the trials that they become."""
+        splits = experiment.splits
+        first = next((fold for fold in splits.folds if fold != ALL), ALL)
+        keys = {draft.number: _check_key(draft.config) for draft in drafts}
+        unchecked = {keys[draft.number]: draft for draft in drafts[::-1] if keys[draft.number] not in self._findings}
+        folds = [Fold(draft, first, splits.folds[first], []) for draft in unchecked.values()]
+        self._findings |= zip(unchecked, self._check(folds), strict=True)
+
+        findings = {number: self._findings[key] for number, key in keys.items()}
+        trials = {draft.number: findings[draft.number].applied_to(draft) for draft in drafts}
+        starts = {number: repr(trial.config.warm_start) for number, trial in trials.items() if trial.config.warm_start}
+        experiment = replace(
+            experiment,
+            trials={**experiment.trials, **trials},
+            findings={**experiment.findings, **findings},
+            warm_weights={**experiment.warm_weights, **{n: self._warm_weights[key] for n, key in starts.items()}},
+        )
+        self._give_warnings(experiment, list(trials), warn)
+        return experiment
+
+    def _give_warnings(self, experiment: Experiment, numbers: list[int], warn: Warn) -> None:
+        concerned: dict[str, list[int]] = {}
+        for number in numbers:
+            trial, given = experiment.trials[number], experiment.checked.trials[number - 1]
+            if id(trial.source) not in self._of_data:
+                names = name_warnings(trial, classes_are_listed=given.data.classes is not None)
+                self._of_data[id(trial.source)] = [*names, *duplicate_warnings(trial, experiment.splits)]
+            for warning in (
+                *(text for _, text in interpolation_warnings(given.model_dump(exclude_defaults=True))),
+                *self._of_data[id(trial.source)],
+                *value_warnings(trial),
+                *experiment.findings[number].warnings,
+                *evaluation_limit_warnings(trial, experiment.splits),
+            ):
+                concerned.setdefault(warning, []).append(number)
+        for warning, own in concerned.items():
+            whose = f"{'Trials' if len(own) > 1 else 'Trial'} {listing(own)}: "
+            warn(warning if len(own) == len(numbers) else whose + warning)
 
 
-def _load(experiment: Experiment, numbers: Sequence[int], warn: Callable[[str], None]) -> None:
-    loader, trials, sources, warm = (
-        experiment.loader,
-        experiment.trials,
-        experiment.shared.sources,
-        experiment.shared.warm_weights,
-    )
-    for number in numbers:
-        key = source_key(given := experiment.checked.trials[number - 1])
-        source = sources[key][0] if key in sources else load_source(given, loader)
-        split = trials[1].config.split if trials else resolve_split(given.split, source.description)
-        config = resolve(given, source, loader).model_copy(update={"split": split})
-        if key not in sources:
-            sources[key] = source, load_test_source(config, source, loader)
-            for warning in [warning for one in sources[key] if one for warning in one.warnings]:
-                warn(warning)
-        trials[number] = load_trial(number, config, *sources[key], loader)
-        if trials[number].new_loss and given.metrics is None:  # the classes' weights are likely in the loss
-            config = resolve(given.model_copy(update={"metrics": []}), source, loader).model_copy(
-                update={"split": split}
-            )
-            trials[number] = load_trial(number, config, *sources[key], loader)
-        if config.warm_start:
-            if repr(config.warm_start) not in warm:
-                warm[repr(config.warm_start)] = load_warm_weights(config.warm_start, loader.folder)
-            experiment.warm_weights[number] = warm[repr(config.warm_start)]
-    if len({trial.source.description.rows for trial in trials.values()}) > 1:
-        raise InputError("The trials' data differ in their number of rows, so they cannot share folds.", "grid")
-
-
-def _try_out(experiment: Experiment, numbers: Sequence[int], warn: Callable[[str], None]) -> None:
-    _choose_memory_formats(experiment, numbers)
-    _rehearse(experiment, numbers)
-    _give_warnings(experiment, numbers, warn)
-
-
-def _choose_memory_formats(experiment: Experiment, numbers: Sequence[int]) -> None:
-    verdicts = experiment.shared.verdicts
-    for number in numbers:
-        config, fold = experiment.trials[number].config, experiment.bare_fold(number, ALL)
-        train = config.train
-        layout = train.channels_last, train.precision
-        key = repr((config.model, config.data, config.sequences, config.layers, config.phases, layout))
-        if key not in verdicts:
-            if config.model.is_built_in:  # it checks its arguments as it is built. The user's own may be slow
-                fold.build_model()
-            verdicts[key] = Verdict.NOT_USABLE if train.channels_last is False else try_channels_last(fold)
-        meets_fault, is_float32 = verdicts[key] == Verdict.MEETS_FAULT, train.precision == "float32"
-        if train.channels_last is not None:
-            experiment.diverts_convolutions |= meets_fault and is_float32
-            continue
-        is_usable = verdicts[key] == Verdict.WORKS or (meets_fault and not is_float32)
-        experiment.update(number, "train", channels_last=is_usable)
-        if meets_fault:
-            experiment.meets_onednn_fault.add(number)
-
-
-def _rehearse(experiment: Experiment, numbers: Sequence[int]) -> None:
-    """Trials that differ only in how their weights are stepped share a rehearsal."""
-    alike: dict[str, list[int]] = {}
-    for trial in (experiment.trials[number] for number in numbers):
-        if needs_rehearsal(trial):
-            config, train = trial.config, trial.config.train.model_copy(update={"epochs": 1})
-            phases = [(phase.name, phase.layers, phase.loss) for phase in config.phases]
-            scoring = config.metrics, config.evaluation
-            key = repr((source_key(config), config.model, phases, train, scoring, config.sampler))
-            alike.setdefault(key, []).append(trial.number)
-    first_fold, known = next(fold for fold in experiment.splits.folds if fold != ALL), experiment.shared.findings
-    folds = {key: experiment.bare_fold(own[0], first_fold) for key, own in alike.items() if key not in known}
-    known |= zip(folds, rehearse(list(folds.values()), experiment.gpu), strict=True)
-    experiment.findings |= {number: known[key] for key, own in alike.items() for number in own}
-    for number in numbers:
-        trial = experiment.trials[number]
-        if trial.config.model.returns is None and trial.config.data.task != "regression":
-            returns = "logits" if trial.config.model.is_built_in else experiment.findings[number].returns
-            experiment.update(number, "model", returns=returns)
-        if trial.config.model.class_axis is None and number in experiment.findings:
-            experiment.update(number, "model", class_axis=experiment.findings[number].class_axis)
-
-
-def _give_warnings(experiment: Experiment, numbers: Sequence[int], warn: Callable[[str], None]) -> None:
-    concerned: dict[str, list[int]] = {}
-    of_data = experiment.shared.doubts
-    for number in numbers:
-        trial, given = experiment.trials[number], experiment.checked.trials[number - 1]
-        if id(trial.source) not in of_data:
-            names = name_doubts(trial, classes_are_listed=given.data.classes is not None)
-            of_data[id(trial.source)] = [*names, *duplicates_doubt(trial, experiment.splits)]
-        unfilled = interpolation_warnings(given.model_dump(exclude_defaults=True))
-        rehearsed = experiment.findings[number].warnings if number in experiment.findings else []
-        cut = evaluation_limit_doubt(trial, experiment.splits)
-        for warning in (*(text for _, text in unfilled), *of_data[id(trial.source)], *doubts(trial), *rehearsed, *cut):
-            concerned.setdefault(warning, []).append(number)
-    for warning, own in concerned.items():
-        warn(f"Trial{'s' * (len(own) > 1)} {listing(own)}: " * (len(own) < len(numbers)) + warning)
+def _check_key(config: Config) -> str:
+    """Trials that differ only in their seed and in their optimizers' rates share their checks."""
+    steppers = [(key, part.name) for key, part in config.parts() if "optimizer" in key]
+    phases = [(phase.name, phase.layers, phase.loss, phase.optimizer.args) for phase in config.phases]
+    train, scoring = config.train.model_dump(exclude={"epochs"}), (config.metrics, config.evaluation)
+    rules = [rule.model_dump(exclude={"lr_factor", "gradient_factor", "decay_factor"}) for rule in config.layers]
+    stepping = steppers, config.optimizer.args, phases, rules
+    return repr((source_key(config), config.model, train, scoring, config.sampler, stepping))
 
 
 def source_key(config: Config) -> str:

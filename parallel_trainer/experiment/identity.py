@@ -1,113 +1,190 @@
-"""What makes two commands the same experiment.
+"""What makes two folds the same fold, and two commands the same experiment.
 
-An identity is a flat mapping. Settings at their defaults are left out of it, so that a later version can add a
-setting without changing the hash of the folders of this one.
+A fold's key is all that can change its bits: the settings that declare so, its rows, and digests of its data and code.
+A run's key is the keys of its folds with how they are scored and searched. Its hash names the run folder.
+
+Keys are flat mappings, so that a difference can be named. They are derived, in the same way from an experiment and from
+a run folder, and are never stored.
 """
 
+import functools
 import hashlib
 import json
-from collections.abc import Mapping
-from pathlib import PurePath
+import sys
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from parallel_trainer.config.data import Data
+from parallel_trainer.config.effects import Effect, with_effect
 from parallel_trainer.config.keys import flatten
-from parallel_trainer.config.schema import Model
-from parallel_trainer.config.sections import is_object
-from parallel_trainer.config.sequences import Sequences
+from parallel_trainer.config.schema import Config
+from parallel_trainer.config.trials import Sweep
 from parallel_trainer.data.arrays import values_digest
-from parallel_trainer.experiment.experiment import Experiment
-from parallel_trainer.parts.object_digest import object_digest
-from parallel_trainer.storage.run.code import copy_name, digest_entry
-from parallel_trainer.storage.run.record import DIGEST, FRAMES, TEST_FRAMES
-from parallel_trainer.support import user_code
-from parallel_trainer.training.fold.resolving import default_arguments
-from parallel_trainer.training.fold.trial import Trial
+from parallel_trainer.data.splitting.folds import FoldId, Splits
+from parallel_trainer.experiment.code import Code
+from parallel_trainer.storage.run.code import code_files
+from parallel_trainer.storage.run.folder import RunFolder
+from parallel_trainer.storage.run.record import DIGEST, TrialRecord, differences
+from parallel_trainer.support.nested import leaves
 
-# Where things lie and what they are called, and settings that cannot move a bit.
-LEFT_OUT: dict[str, Any] = {
-    "data": Data.outside_the_experiment,
-    "split": {"path", "column", "ordered"},  # these count by the folds that they give
-    "warm_start": {"path", "trial"},
-    "strategy": True,  # it counts by the settings that it stands for
-    "sequences": Sequences.files,
-    "checkpoint": True,
-    "workers": True,
-    "logging": True,
-    "callbacks": True,
-}
+Key = dict[str, Any]
+
+CODE = f"{DIGEST}the code in "
+OBJECT = f"{DIGEST}the object given as "
+DATA = f"{DIGEST}the data's values"
+ROWS = f"{DIGEST}the folds' rows"
+
+_WHEN_UNSET = {"model.returns": "logits", "model.class_axis": 1, "train.channels_last": False}
 
 
-def identity_of(experiment: Experiment, *, lazy_imports: bool = True) -> dict[str, Any]:
-    """A key on which the trials differ holds a list, with an entry for each."""
-    trials, sweep = experiment.first_trials, experiment.checked.sweep
-    with_epochs = sweep.is_adaptive or len({trial.config.train.epochs for trial in trials}) > 1
-    digests: dict[str, str] = {}
-    each = [_trial_identity(experiment, trial, with_epochs, digests) for trial in trials]
-    identity: dict[str, Any] = {"trials": len(each)}
-    if sweep.pruning:
-        identity |= flatten(sweep.pruning.model_dump(), "pruning")
-    if sweep.tpe:  # more trials only add waves
-        identity |= flatten(sweep.tpe.model_dump(exclude={"trials"}, exclude_none=True), "search")
-    for key in {key for trial in each for key in trial}:
-        values = [trial.get(key) for trial in each]
-        identity[key] = values[0] if all(value == values[0] for value in values) else {"by trial": values}
-    for path, name in experiment.loader.user_modules.items():
-        for key, digest in digest_entry(f"{name.replace('.', '/')}.py", user_code.content(path)).items():
-            identity[key] = identity.get(key, "") + digest
-    for path, name in experiment.loader.lazy_modules.items() if lazy_imports else ():
-        identity = digest_entry(copy_name(path, name), user_code.content(path)) | identity
-    if experiment.trials[1].config.split.kind == "given":
-        sides = [side for rows in experiment.splits.folds.values() for side in (rows.train, rows.held_out)]
-        identity[f"{DIGEST}the given folds"] = values_digest(*sides)
-    return json.loads(json.dumps(identity, sort_keys=True))
+@dataclass(frozen=True)
+class Identity:
+    config: Callable[[int], Config]  # of a trial, resolved
+    trial: Callable[[int], TrialRecord]
+    sweep: Sweep
+    first_trials: range  # that the config alone decides. TPE proposes more
+    splits: Splits
+    files: Mapping[str, bytes]  # the user's code, by its names in code/
+    named: Mapping[str, str]  # those names, for the paths in the config
+
+    @classmethod
+    def of_folder(cls, run: RunFolder, *, late_code: bool = True) -> "Identity":
+        """`late_code` counts the files that were first imported during training."""
+        code, sweep = code_files(run) if late_code else run.record["code"], Sweep.model_validate(run.record["sweep"])
+        return cls(
+            functools.cache(run.config),
+            lambda number: run.record["trials"][number - 1],
+            sweep,
+            range(1, 1 + (sweep.grid_size if sweep.tpe else len(run.trial_numbers))),
+            run.splits(),
+            {name: (run.code / name).read_bytes() for name in code},
+            {given: name for name, entry in code.items() for given in entry["named"]},
+        )
+
+    def with_files(self, files: Mapping[str, bytes]) -> "Identity":
+        return replace(self, files={**self.files, **files}) if files else self
+
+    def trial_key(self, number: int) -> Key:
+        """Return what the folds of a trial have in common. With `rows`, it is a fold's key."""
+        config = self.config(number)
+        parts = [part.name for key, part in config.parts() if not key.startswith("metrics.")]
+        key = self._bits(number) | self._code_key(parts)
+        if title := config.metric_of(config.evaluation.monitor):
+            key[f"{DIGEST}the metric that evaluation.monitor names"] = self.metric_keys(number)[title]
+        return key
+
+    def rows(self, fold: FoldId) -> str | None:
+        return self._rows.get(fold)
+
+    def metric_keys(self, number: int) -> dict[str, str]:
+        """Return what decides each metric's values, by its title."""
+        keys = {}
+        for index, metric in enumerate(self.config(number).metrics or []):
+            name = self.trial(number)["objects"].get(f"metrics.{index}") or self._code.name_of(metric.name)
+            key = metric.model_dump() | {"name": name} | self._code_key([metric.name])
+            keys[metric.title] = json.dumps(key, sort_keys=True)
+        return keys
+
+    @functools.cached_property
+    def fixed_epochs(self) -> bool:
+        """Whether other `train.epochs` make another experiment. Otherwise a run can simply be trained further."""
+        configs = list(map(self.config, self.first_trials))
+        is_varied = len({config.train.epochs for config in configs}) > 1
+        return self.sweep.is_adaptive or is_varied or any(config.depends_on_length for config in configs)
+
+    @functools.cached_property
+    def run_key(self) -> Key:
+        """A value on which the trials differ is a list, with an entry for each."""
+        each = [self._bits(number) | self._scoring(number) for number in self.first_trials]
+        key: Key = {"trials": len(each)}
+        for name in {name for own in each for name in own}:
+            values = [own.get(name) for own in each]
+            key[name] = values[0] if all(value == values[0] for value in values) else {"by trial": values}
+        if self.sweep.pruning:
+            key |= flatten(self.sweep.pruning.model_dump(), "pruning")
+        if self.sweep.tpe:  # more trials only add waves
+            key |= flatten(self.sweep.tpe.model_dump(exclude={"trials"}, exclude_none=True), "search")
+        key |= {CODE + name: digest for name, digest in self._code.digests.items()}
+        key[ROWS] = _hash(
+            {str(fold): rows for fold, rows in self._rows.items()} | {"": values_digest(self.splits.test)}
+        )
+        return json.loads(json.dumps(key, sort_keys=True))
+
+    @property
+    def hash(self) -> str:
+        return _hash(self.run_key)
+
+    @property
+    def description(self) -> Key:
+        """The run's key, with the settings that gave its rows, which say more to a reader than their digest."""
+        split = self.config(1).split
+        paths = {"path", "column", "test"} if isinstance(split.test, str) else {"path", "column"}
+        return self.run_key | flatten(split.model_dump(exclude=paths, exclude_defaults=True), "split")
+
+    def changes_since(self, old: "Identity") -> list[str]:
+        """Return nothing if both are the same experiment."""
+        return differences(old.description, self.description) if differences(old.run_key, self.run_key) else []
+
+    def _bits(self, number: int) -> Key:
+        config, trial = self.config(number), self.trial(number)
+        key = self._settings(number, Effect.BITS)
+        key = {name: value for name, value in key.items() if (name, value) not in _WHEN_UNSET.items()}
+        key["data.input_types"] = list(config.data.input_types.values())  # without the names of the arrays
+        key.pop("train.epochs", None)
+        if config.depends_on_length:
+            key["train.epochs"] = config.train.epochs
+        digests = {"the data's values": trial["data"], "the frames": trial["frames"]}
+        return key | _digests(digests | {"the warm start's weights": trial["warm_start"]})
+
+    def _scoring(self, number: int) -> Key:
+        key, trial = self._settings(number, Effect.SCORING), self.trial(number)
+        if self.fixed_epochs:
+            key["train.epochs"] = self.config(number).train.epochs
+        return key | _digests({"the test data's values": trial["test_data"], "the test frames": trial["test_frames"]})
+
+    def _settings(self, number: int, effect: Effect) -> Key:
+        """A part goes by its file's name in code/, and a Python object by its digest."""
+        config, objects = self.config(number), self.trial(number)["objects"]
+        key = with_effect(config, effect)
+        for name, part in config.parts():
+            if f"{name}.name" in key:
+                key[f"{name}.name"] = self._code.name_of(part.name)
+                if name in objects:
+                    key[OBJECT + name] = objects[name]
+        return key
+
+    def _code_key(self, parts: list[str]) -> Key:
+        return {CODE + name: digest for name, digest in self._code.digests_for(parts, self._all_parts).items()}
+
+    @functools.cached_property
+    def _code(self) -> Code:
+        return Code(self.files, self.named)
+
+    @functools.cached_property
+    def _all_parts(self) -> set[str]:
+        """The names of the parts that any trial has, or that TPE may choose."""
+        names = {part.name for number in self.first_trials for _, part in self.config(number).parts()}
+        return names | {value for _, value in leaves(self.sweep.extreme_points()) if isinstance(value, str)}
+
+    @functools.cached_property
+    def _rows(self) -> dict[FoldId, str]:
+        return {fold: values_digest(rows.train, rows.held_out, rows.inner) for fold, rows in self.splits.folds.items()}
 
 
-def experiment_hash(identity: Mapping[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
-
-
-def _trial_identity(experiment: Experiment, trial: Trial, with_epochs: bool, digests: dict[str, str]) -> dict[str, Any]:
-    config, loader = trial.config, experiment.loader
-    settings = config.model_dump(exclude=LEFT_OUT, exclude_defaults=True)
-    settings["metrics"] = {str(index): metric for index, metric in enumerate(settings.get("metrics", []))}
-    found = flatten(settings)
-    # Parts go by their file's name, so those within lists get keys of their own.
-    found |= flatten({f"phases.{at}": phase for at, phase in enumerate(found.pop("phases", []))})
-    for at, rule in enumerate(found.get("layers", [])):
-        found |= flatten({f"layers.{at}.optimizer": rule.pop("optimizer")} if "optimizer" in rule else {})
-    found.pop("train.epochs", None)
-    for key in Model.inferred:  # what was inferred follows from the code
-        if getattr(experiment.checked.trials[trial.number - 1].model, key) is None:
-            found.pop(f"model.{key}", None)
-    if not config.train.channels_last:
-        found.pop("train.channels_last", None)
-    if with_epochs or config.depends_on_length:
-        found["train.epochs"] = config.train.epochs
-    for key, part in config.parts():
-        found[f"{key}.name"] = PurePath(part.name).name
-        for name, default in default_arguments(part, loader, key).items():
-            if found.get(f"{key}.args.{name}", default) == default:
-                found.pop(f"{key}.args.{name}", None)
-        if is_object(part.name) and key not in ("data.dataset", "data.validation"):  # a Dataset goes by its items
-            if part.name not in digests:
-                digests[part.name] = object_digest(loader.objects[part.name])
-            found[f"{DIGEST}the object given as {key}"] = digests[part.name]
-    found["data.input_types"] = list(config.data.input_types.values())
-    found[f"{DIGEST}the data's values"] = trial.source.description.digest
-    if trial.test_source is not None:
-        del found["split.test"]
-        found[f"{DIGEST}the test data's values"] = trial.test_source.description.digest
-    if trial.number in experiment.warm_weights:
-        found[f"{DIGEST}the warm start's weights"] = experiment.warm_weights[trial.number].digest
+def late_files(run: RunFolder, known: Collection[str]) -> dict[str, Path]:
+    """Return where a run's code that is not among the `known` names lies now, or else its copy."""
+    found = {}
+    for name, entry in code_files(run).items():
+        if name not in known:
+            places = [*(Path(root or ".", name) for root in sys.path), Path(entry["from"])]
+            found[name] = next((path.resolve() for path in places if path.is_file()), run.code / name)
     return found
 
 
-def unhashed_identity(experiment: Experiment) -> dict[str, Any]:
-    """Return the rest of an identity. A folder records it outside its hash, which the first release made without."""
-    trials = experiment.first_trials
-    found: dict[str, list[str | None]] = {
-        FRAMES: [trial.source.description.stored_digest for trial in trials],
-        TEST_FRAMES: [t.test_source.description.stored_digest if t.test_source else None for t in trials],
-    }
-    return {key: digests for key, digests in found.items() if any(digests)}
+def _digests(named: Mapping[str, str | None]) -> Key:
+    return {DIGEST + name: digest for name, digest in named.items() if digest}
+
+
+def _hash(key: Key) -> str:
+    return hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()

@@ -2,86 +2,88 @@
 
 import datetime
 import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
-from parallel_trainer.experiment.experiment import Experiment
-from parallel_trainer.experiment.identity import experiment_hash, unhashed_identity
-from parallel_trainer.experiment.matching import Identity, Matcher, late_files, note_as_imported
+from parallel_trainer.config.trials import Points
+from parallel_trainer.experiment.experiment import Experiment, Warn
+from parallel_trainer.experiment.identity import Identity, late_files
 from parallel_trainer.interface.events import Emit, Notice
 from parallel_trainer.interface.requests import TrainRequest
 from parallel_trainer.parts.object_digest import object_digest
 from parallel_trainer.storage.files.arrays import write_splits
-from parallel_trainer.storage.files.atomic import write_text
+from parallel_trainer.storage.files.atomic import write_bytes, write_text
 from parallel_trainer.storage.files.tensors import write_tensors
 from parallel_trainer.storage.fold.checkpoint import Checkpoints
 from parallel_trainer.storage.fold.folder import FoldFolder, is_of
 from parallel_trainer.storage.run import data_digests
-from parallel_trainer.storage.run import folder as kept_warnings
-from parallel_trainer.storage.run.code import copy_late_imports, copy_name, module_file, write_code
-from parallel_trainer.storage.run.folder import FORMAT, RunFolder
+from parallel_trainer.storage.run.code import copy_late_imports
+from parallel_trainer.storage.run.folder import RunFolder
 from parallel_trainer.storage.run.placement import Placement
 from parallel_trainer.storage.run.provenance import git_state, package_changes, surroundings
-from parallel_trainer.storage.run.record import REVISION, Inputs, TrialRecord, differences, latest_platform
+from parallel_trainer.storage.run.record import FORMAT, Inputs, Platform, TrialRecord, differences, latest_platform
+from parallel_trainer.support import user_code
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.version import VERSION
 
 
-def open_run(experiment: Experiment, request: TrainRequest, platform: dict[str, str], emit: Emit) -> RunFolder:
+class Matcher:
+    """Tells whether a run folder holds an experiment."""
+
+    def __init__(self, identity: Identity) -> None:
+        self.identity = identity
+        self._changes: dict[Path, list[str]] = {}
+
+    def holds(self, folder: RunFolder) -> bool:
+        return not self.changes_since(folder)
+
+    def changes_since(self, folder: RunFolder) -> list[str]:
+        if folder.path not in self._changes:
+            self._changes[folder.path] = self.with_late_files(folder).changes_since(Identity.of_folder(folder))
+        return self._changes[folder.path]
+
+    def with_late_files(self, folder: RunFolder) -> Identity:
+        """Add today's content of the files that the folder's training imported, and preparing does not."""
+        late = late_files(folder, self.identity.files)
+        return self.identity.with_files({name: user_code.content(path) for name, path in late.items()})
+
+
+def open_run(experiment: Experiment, request: TrainRequest, platform: Platform, emit: Emit) -> RunFolder:
     """Return the folder to train in. From here on, the user's files are copied into it as they are imported."""
-    matcher, name = Matcher(experiment), experiment.checked.file.name
-    placement, identity = Placement(request.out or _default_folder(name, matcher.identity)), matcher.identity
+    matcher, name = Matcher(experiment.identity), experiment.checked.file.name
+    placement = Placement(request.out or _default_folder(name, matcher.identity))
     with placement.locked():
         if request.out is None:
-            placement, identity = _place_by_hash(matcher, name, request.fresh)
+            placement, matcher = _place_by_hash(matcher, name)
         folder = placement.fresh() if request.fresh else placement.current(matcher.holds)
         if folder.exists() and matcher.holds(folder):
-            packages = package_changes(folder.record, experiment.loader.packages)
-            for warning in filter(None, [*matcher.adopt(folder), packages]):
+            if warning := package_changes(folder.record, experiment.loader.packages):
                 emit(Notice(warning, warning=True))
         else:
             if folder.exists():
-                _clear_if_untrained(folder, matcher.changes_since(folder, identity))
-            _refuse_orphans(folder, experiment_hash(identity))
-            earlier = placement.latest_named(name) if request.out is None and not placement.base.exists() else None
-            if earlier and (changes := matcher.changes_since(earlier, identity)):
-                emit(Notice(f"This is a new experiment. Since {earlier.path}: {'; '.join(changes)}."))
+                _clear_if_untrained(folder, matcher.changes_since(folder))
+            _refuse_orphans(folder, matcher.identity.hash)
+            if request.out is None and not placement.base.exists():
+                for text in _news(matcher, placement.runs_named(name), platform):
+                    emit(Notice(text))
             with folder.locked():
-                _create(folder, placement, experiment, identity, platform, fresh=request.fresh)
+                _create(folder, placement, experiment, matcher.identity, platform, fresh=request.fresh)
     copy_late_imports(folder)
     return folder
 
 
 def find_run(experiment: Experiment, out: Path | None) -> RunFolder | None:
     """Return the folder that holds this experiment: `out`, or else the default one. It makes nothing."""
-    matcher = Matcher(experiment)
-    default = _place_by_hash(matcher, experiment.checked.file.name, fresh=False)[0]
+    matcher = Matcher(experiment.identity)
+    default = _place_by_hash(matcher, experiment.checked.file.name)[0]
     folders = (placement.current(matcher.holds) for placement in [*map(Placement, filter(None, [out])), default])
     return next((folder for folder in folders if folder.exists() and matcher.holds(folder)), None)
 
 
-def _place_by_hash(matcher: Matcher, name: str, fresh: bool) -> tuple[Placement, Identity]:
-    """What a run's hash leaves out, such as a file imported late, goes into the next run's once it has changed."""
-    for released in [] if fresh else matcher.released_identities:
-        placement = Placement(_default_folder(name, released))
-        if (folder := placement.current(matcher.holds)).exists() and matcher.holds(folder):
-            return placement, matcher.identity
-    identity = matcher.identity
-    while (folder := (placement := Placement(_default_folder(name, identity))).current(matcher.holds)).exists():
-        if matcher.holds(folder) or (longer := matcher.completed(folder, identity)) == identity:
-            break
-        note_as_imported(late_files(folder, identity))
-        identity = dict(sorted(longer.items()))
-    return placement, identity
-
-
-def _default_folder(name: str, identity: Identity) -> Path:
-    return Path("runs", f"{name}-{experiment_hash(identity)[:8]}")
-
-
-def continue_run(folder: RunFolder, experiment: Experiment, platform: dict[str, str], *, accept_platform: bool) -> None:
+def continue_run(folder: RunFolder, experiment: Experiment, platform: Platform, *, accept_platform: bool) -> None:
     """Bring the record up to date before more training: the platform, the epochs, and where things lie."""
     with folder.locked():
         record = folder.record
@@ -93,27 +95,88 @@ def continue_run(folder: RunFolder, experiment: Experiment, platform: dict[str, 
                     "with --accept-platform."
                 )
             record["platform_changes"].append({"accepted": _now(), "changes": changes, "platform": platform})
+        sweep = experiment.checked.sweep.model_dump(exclude_unset=True)
         outdated = [trial for number, trial in experiment.trials.items() if trial.config != folder.config(number)]
-        is_news = record.get("sweep") != (sweep := experiment.checked.sweep.model_dump(exclude_unset=True))
-        record["sweep"] = sweep
         for trial in outdated:
             folder.write_config(trial.number, trial.config)
-        if (unhashed := unhashed_identity(experiment)) != record.get("unhashed", {}):  # to an older folder
-            record["unhashed"], is_news = unhashed, True
-        if changes or outdated or is_news or record["config_folder"] != str(experiment.checked.file.folder):
-            folder.write_record({**record, **_copy_inputs(folder, experiment)})
+        has_moved = record["config_folder"] != str(experiment.checked.file.folder)
+        files = experiment.identity.files
+        is_edited = any((folder.code / name).read_bytes() != files[name] for name in files)  # as in a comment
+        if changes or outdated or has_moved or is_edited or record["sweep"] != sweep:
+            inputs = _copy_inputs(folder, experiment)
+            folder.write_record({**record, **inputs, "code": record["code"] | inputs["code"], "sweep": sweep})
+
+
+def extend_run(
+    folder: RunFolder, experiment: Experiment, points: Points, numbers: Iterable[int], warn: Warn, after: str = ""
+) -> Experiment:
+    """Return the experiment with these trials too, and record any of `points` that the folder lacks.
+
+    `after` is a digest of the scores that TPE proposed those from.
+    """
+    longer = experiment.with_trials(points, [*numbers, *range(len(folder.trial_numbers) + 1, len(points) + 1)], warn)
+    if len(points) > len(folder.trial_numbers):
+        with folder.locked():  # another command may have recorded them meanwhile
+            added = [_write_trial(folder, longer, n) for n in range(len(folder.trial_numbers) + 1, len(points) + 1)]
+            if after:
+                added = [{**entry, "after": after} for entry in added]
+            folder.write_record({**folder.record, "trials": folder.record["trials"] + added})
+    for number in sorted(longer.trials.keys() - experiment.trials.keys()):
+        recorded, ours = folder.record["trials"][number - 1], longer.trial_record(number)
+        if changes := differences({key: recorded.get(key) for key in ours}, ours):
+            raise InputError(
+                f"Trial {number} is not the one that {folder.path} has recorded ({'; '.join(changes)}). "
+                "Restore what it reads, or search again with --fresh."
+            )
+    return longer
+
+
+def note_as_imported(files: Mapping[str, Path]) -> None:
+    """Count files among the user's code, by their names in code/, though nothing has imported them yet."""
+    for name, path in files.items():
+        user_code.imported.setdefault(path, name.removesuffix(".py").removesuffix("/__init__").replace("/", "."))
+
+
+def _default_folder(name: str, identity: Identity) -> Path:
+    return Path("runs", f"{name}-{identity.hash[:8]}")
+
+
+def _place_by_hash(matcher: Matcher, name: str) -> tuple[Placement, Matcher]:
+    """A file that is first imported in training is not in its run's hash. Once it has changed, it is in the next's."""
+    while True:
+        placement = Placement(_default_folder(name, matcher.identity))
+        folder = placement.current(matcher.holds)
+        if not folder.exists() or matcher.holds(folder) or not late_files(folder, matcher.identity.files):
+            return placement, matcher
+        note_as_imported(late_files(folder, matcher.identity.files))
+        matcher = Matcher(matcher.with_late_files(folder))
+
+
+def _news(matcher: Matcher, earlier: Sequence[RunFolder], platform: Platform) -> Iterator[str]:
+    """Say why the `earlier` runs of a config, the newest first, are not the one to go on with."""
+    with suppress(InputError, OSError):  # they may be damaged, or be deleted this moment
+        older = [run for run in earlier if run.record["platform"]["numerics"] != platform["numerics"]]
+        if same := next(filter(matcher.holds, older), None):
+            yield (
+                f"{same.path} holds this experiment, but an earlier release trained it, with other numerics. This run "
+                f"starts anew. To go on with that one instead, add --out {same.path} --accept-platform."
+            )
+        elif earlier and (changes := matcher.changes_since(earlier[0])):
+            yield f"This is a new experiment. Since {earlier[0].path}: {'; '.join(changes)}."
+            if older:
+                yield f"An earlier release trained {older[0].path}, with other numerics, so its folds are not reused."
 
 
 def _create(
     folder: RunFolder,
     placement: Placement,
     experiment: Experiment,
-    identity: dict[str, Any],
-    platform: dict[str, str],
+    identity: Identity,
+    platform: Platform,
     *,
     fresh: bool,
 ) -> None:
-    trials = [write_trial(folder, experiment, number) for number in experiment.trials]
+    trials = [_write_trial(folder, experiment, number) for number in experiment.trials]
     write_splits(folder.splits_file, experiment.splits)
     data_digests.write_data_digests(folder.path, experiment.trials)
     git, diff = git_state(experiment.checked.file.folder)
@@ -126,19 +189,17 @@ def _create(
             "number": placement.next_number(),
             "name": experiment.checked.file.name,
             "created": _now(),
-            "experiment": experiment_hash(identity),
+            "experiment": identity.hash,
+            "fresh": fresh,
             "fresh_of": placement.base.name if folder.path != placement.base else None,
-            "identity": identity,
             **_copy_inputs(folder, experiment),
+            "sweep": experiment.checked.sweep.model_dump(exclude_unset=True),
+            "fixed_epochs": identity.fixed_epochs,
             "trials": trials,
             "git": git,
             "platform": platform,
             "platform_changes": [],
             **surroundings(),
-            "revision": REVISION,
-            "unhashed": unhashed_identity(experiment),
-            "sweep": experiment.checked.sweep.model_dump(exclude_unset=True),
-            "fresh": fresh,
             "imports": sorted(experiment.loader.packages),
             "modules": {
                 name: object_digest(value, weights=False)
@@ -149,36 +210,22 @@ def _create(
     )
 
 
-def trial_record(experiment: Experiment, number: int) -> TrialRecord:
-    data, warm = experiment.trials[number].source.description, experiment.warm_weights.get(number)
-    settings = experiment.checked.points[number - 1]
-    record: TrialRecord = {
-        "trial": number,
-        "settings": settings,
-        "data": data.digest,
-        "warm_start": warm.digest if warm else None,
-    }
-    if data.stored_digest:
-        record["frames"] = data.stored_digest
-    return record
-
-
-def write_trial(folder: RunFolder, experiment: Experiment, number: int) -> TrialRecord:
+def _write_trial(folder: RunFolder, experiment: Experiment, number: int) -> TrialRecord:
     """Write a trial's own files, and return its entry in the record."""
     folder.write_config(number, experiment.trials[number].config)
-    if (warm := experiment.warm_weights.get(number)) and not folder.warm_start_file(warm.digest).exists():
+    warm = experiment.warm_weights.get(number)
+    if warm and not folder.warm_start_file(warm.digest).exists():
         write_tensors(folder.warm_start_file(warm.digest), warm.tensors)
-    return trial_record(experiment, number)
+    return experiment.trial_record(number)
 
 
 def _copy_inputs(folder: RunFolder, experiment: Experiment) -> Inputs:
     """Copy the config and the user's code as they were given, and return the record's entries for them."""
-    file, loader = experiment.checked.file, experiment.loader
-    write_text(folder.path / "config.yaml", file.text)
-    names = {path: module_file(path, module) for path, module in loader.user_modules.items()}
-    names |= {path: copy_name(path, module) for path, module in loader.lazy_modules.items()}
-    code = write_code(folder, names, loader.files)
-    return {"config_folder": str(file.folder), "overrides": dict(experiment.checked.overrides), "code": code}
+    checked = experiment.checked
+    write_text(folder.path / "config.yaml", checked.file.text)
+    for name, content in experiment.identity.files.items():
+        write_bytes(folder.code / name, content)
+    return {"config_folder": str(checked.file.folder), "overrides": dict(checked.overrides), "code": experiment.code}
 
 
 def _refuse_orphans(folder: RunFolder, experiment: str) -> None:
@@ -205,7 +252,7 @@ def _clear_if_untrained(folder: RunFolder, changes: list[str]) -> None:
             "--out, --reuse takes the folds that have not changed."
         )
     stale = [folder.code, folder.late_code, folder.path / "warm-start", *map(folder.trial_path, folder.trial_numbers)]
-    ours = folder.record_file.name, folder.decisions_file.name, data_digests.FILE, kept_warnings.FILE
+    ours = folder.record_file.name, folder.decisions_file.name, data_digests.FILE, folder.warnings_file.name
     for name in (*ours, "git.diff", "summary.json"):
         (folder.path / name).unlink(missing_ok=True)
     for path in stale:

@@ -1,7 +1,7 @@
 """Rebuilds the trials of a run folder from its record, for `test`, `predict`, `export` and `replay`."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +10,16 @@ from pydantic import ValidationError
 from torch import nn
 
 from parallel_trainer.config.data import TableFormat
+from parallel_trainer.config.effects import Effect, fields_with
 from parallel_trainer.config.error_messages import explain
-from parallel_trainer.config.keys import with_settings
 from parallel_trainer.config.loading import CheckedConfig, ConfigFile
-from parallel_trainer.config.schema import Config, Logging, Model
+from parallel_trainer.config.schema import Config
 from parallel_trainer.config.sections import Part, is_object
 from parallel_trainer.config.sequences import Sequences
 from parallel_trainer.config.trials import Sweep
 from parallel_trainer.data.loading import load_source
 from parallel_trainer.data.source import Source
-from parallel_trainer.experiment.experiment import Experiment, load_test_source, source_key
+from parallel_trainer.experiment.experiment import DATASETS, Experiment, load_test_source, source_key
 from parallel_trainer.experiment.warm_start import WarmWeights
 from parallel_trainer.interface.events import Emit, Notice
 from parallel_trainer.interface.requests import ModelRequest
@@ -29,14 +29,13 @@ from parallel_trainer.storage.files.tensors import read_tensors
 from parallel_trainer.storage.run.code import code_files
 from parallel_trainer.storage.run.folder import RunFolder
 from parallel_trainer.storage.run.provenance import package_changes
-from parallel_trainer.storage.run.record import frames_digest, object_digest_of
 from parallel_trainer.support import user_code
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import listing
 from parallel_trainer.support.user_code import user_file
 from parallel_trainer.training.fold.trial import Trial, load_trial
 
-_SEQUENCE_PATHS = [f"sequences.{key}" for key in Sequences.files]
+_SEQUENCE_PATHS = [f"sequences.{key}" for key in fields_with(Sequences, Effect.LOCATION)]
 
 
 class RecordedRun:
@@ -47,19 +46,15 @@ class RecordedRun:
         self.folder = RunFolder.open(request.run)
         self.loader = _loader(self.folder, request, emit, copies_only=copies_only)
         self._request, self._emit = request, emit
-        if warning := package_changes(self.folder.record, self.folder.record.get("imports", ())):
+        if warning := package_changes(self.folder.record, self.folder.record["imports"]):
             emit(Notice(warning, warning=True))
         self._sources: dict[str, tuple[Source, Source | None]] = {}
 
     def config(self, number: int) -> Config:
         """Return a trial's config, with the request's overrides, and with nothing that writes logs."""
-        config = _with_overrides(self.folder.config(number), self._request).model_copy(update={"logging": Logging()})
+        config = _with_overrides(self.folder.config(number), self._request).with_values({"logging": {}})
         for key, part in config.parts():
-            if (
-                key in self._request.overrides
-                and key not in ("data.dataset", "data.validation")
-                and not self._is_recorded(number, key, part)
-            ):
+            if key in self._request.overrides and key not in DATASETS and not self._is_recorded(number, key, part):
                 text = (
                     f"The {key} that was given is not the one that the run trained with, so the results may not be "
                     "its own. Give the code as it was then, or train again."
@@ -68,7 +63,7 @@ class RecordedRun:
         return config
 
     def trial(self, number: int, config: Config, if_moved: str) -> Trial:
-        """Load a trial on the data that it was trained on. `if_moved` is the cure for data that is not there."""
+        """Load a trial on the data that it was trained on. `if_moved` is the fix for data that is not there."""
         return load_trial(number, config, *self.sources(number, config, if_moved), self.loader)
 
     def sources(self, number: int, config: Config, if_moved: str) -> tuple[Source, Source | None]:
@@ -76,15 +71,18 @@ class RecordedRun:
         if (key := source_key(config)) not in self._sources:
             self._sources[key] = self._load_sources(config, if_moved)
         source, test_source = self._sources[key]
-        data, record = source.description, self.folder.record
-        frames = frames_digest(record, number)
-        if data.digest != record["trials"][number - 1]["data"] or (frames and data.stored_digest != frames):
+        data, recorded = source.description, self.folder.record["trials"][number - 1]
+        if data.digest != recorded["data"] or recorded["frames"] not in (None, data.stored_digest):
             raise InputError(f"The data's values are not those that {self.folder.path} was trained on. {if_moved}")
         return source, test_source
 
-    def experiment(self, numbers: Iterable[int], if_moved: str) -> Experiment:
-        """Return these trials, ready to be trained again on the recorded folds, from the recorded initial weights."""
-        run, trials = self.folder, {number: self.trial(number, self.config(number), if_moved) for number in numbers}
+    def experiment(self, epochs: Mapping[int, int | None], if_moved: str) -> Experiment:
+        """Return the trials of these numbers, ready to be trained again as recorded, or for another number of epochs."""
+        run, trials = self.folder, {}
+        for number, count in epochs.items():
+            config = self.config(number)
+            config = config.with_values({"train.epochs": count or config.train.epochs})
+            trials[number] = self.trial(number, config, if_moved)
         warm = {
             number: WarmWeights(read_tensors(run.warm_start_file(digest)))
             for number in trials
@@ -102,9 +100,9 @@ class RecordedRun:
             copies = {(self.folder.code / name).read_bytes() for name in code_files(self.folder)}
             same_name = dict(self.folder.config(number).parts())[key].name.endswith(f":{part.name.rpartition(':')[2]}")
             return user_code.content(path) in copies if same_name and (path := user_file(module)) else same_name
-        if isinstance(found, nn.Module) and object_digest(found, weights=False) in record.get("modules", {}).values():
+        if isinstance(found, nn.Module) and object_digest(found, weights=False) in record["modules"].values():
             return True
-        return object_digest(found) == object_digest_of(record, number, key)
+        return object_digest(found) == record["trials"][number - 1]["objects"].get(key)
 
     def _load_sources(self, config: Config, if_moved: str) -> tuple[Source, Source | None]:
         try:
@@ -133,7 +131,8 @@ def _with_overrides(config: Config, request: ModelRequest) -> Config:
         "data.images.folder",
         *(f"data.table.{key}" for key in TableFormat.model_fields),
         "split.test",
-        *(f"model.{key}" for key in Model.inferred),
+        "model.returns",
+        "model.class_axis",
         *(_SEQUENCE_PATHS if config.sequences else ()),
         *(key for key, _ in config.parts()),
     }
@@ -145,7 +144,7 @@ def _with_overrides(config: Config, request: ModelRequest) -> Config:
         if key in ("data.path", "split.test", *_SEQUENCE_PATHS) and isinstance(value, str) and Path(value).exists():
             settings[key] = str(Path(value).absolute())
     try:
-        changed = Config.model_validate(with_settings(config.model_dump(), settings))
+        changed = config.with_values(settings)
     except ValidationError as error:
         raise InputError("\n".join(message for _, message in explain(error))) from None
     if len(changed.data.input_names) != len(config.data.input_names):
@@ -153,11 +152,11 @@ def _with_overrides(config: Config, request: ModelRequest) -> Config:
     renamed, old = dict(zip(config.data.input_names, changed.data.input_names, strict=True)), config.data
     by_name: dict[str, Any] = {"input_types": old.input_types, "categorical": old.categorical}
     update = {
-        key: {renamed.get(name, name): value for name, value in values.items()}
+        f"data.{key}": {renamed.get(name, name): value for name, value in values.items()}
         for key, values in by_name.items()
         if values and isinstance(values, dict)
     }
-    return changed.model_copy(update={"data": changed.data.model_copy(update=update)})
+    return changed.with_values(update)
 
 
 def _loader(run: RunFolder, request: ModelRequest, emit: Emit, *, copies_only: bool) -> PartLoader:

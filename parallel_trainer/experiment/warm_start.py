@@ -125,8 +125,8 @@ def _check_keys(own: Mapping[str, Tensor], given: Mapping[str, Tensor], source: 
         ],
     }
     if lines := [f"  {kind}: {listing(names, limit=40)}\n" for kind, names in mismatches.items() if names]:
-        cure = "Correct the model, or list what should not be loaded in warm_start.ignore."
-        raise InputError(f"{source} does not fit the model.\n{''.join(lines)}{cure}", _KEY)
+        fix = "Correct the model, or list what should not be loaded in warm_start.ignore."
+        raise InputError(f"{source} does not fit the model.\n{''.join(lines)}{fix}", _KEY)
 
 
 def _from_file(path: Path) -> Mapping[str, Tensor]:

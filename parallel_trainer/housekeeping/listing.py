@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from parallel_trainer.config.keys import flatten
+from parallel_trainer.experiment.identity import CODE, OBJECT, ROWS, Identity
 from parallel_trainer.housekeeping.findings import ListedRun, RunList, State
 from parallel_trainer.interface.results import RunResult
 from parallel_trainer.storage.results.decisions import read_decisions, searched_trials
 from parallel_trainer.storage.results.summary import current_summary, is_in_use
-from parallel_trainer.storage.run.code import CODE_DIGEST, recorded_identity
 from parallel_trainer.storage.run.folder import RunFolder, runs_in
 from parallel_trainer.storage.run.record import DIGEST, latest_platform
 from parallel_trainer.support.errors import InputError
@@ -62,15 +62,18 @@ def _state(run: RunFolder, summary: RunResult, *, is_whole: bool) -> State:
 def _settings(run: RunFolder) -> dict[str, Any]:
     """Return what makes a run's experiment, as its config would say it."""
     settings: dict[str, Any] = {f"platform.{key}": value for key, value in latest_platform(run.record).items()}
-    for key, value in recorded_identity(run).items():
+    description = Identity.of_folder(run).description
+    if run.config(1).split.kind != "given":  # the split's settings say more
+        del description[ROWS]
+    for key, value in description.items():
         if key.startswith(DIGEST):
-            name = key.removeprefix(CODE_DIGEST).removeprefix(f"{DIGEST}the ").removesuffix("'s values")
-            settings[name.removeprefix("object given as ")] = value[:_DIGITS] if isinstance(value, str) else "several"
+            name = key.removeprefix(CODE).removeprefix(OBJECT).removeprefix(f"{DIGEST}the ").removesuffix("'s values")
+            settings[name] = value[:_DIGITS] if isinstance(value, str) else "several"
         elif not key.startswith(("trials", "metrics", "search.", "data.classes", "data.input_types")):
             settings[key] = value
     config = run.config(1)
     settings |= {"train.epochs": config.train.epochs, "metrics": [metric.title for metric in config.metrics or []]}
-    search = run.record.get("sweep", {}).get("search") or {}
+    search = run.record["sweep"].get("search") or {}
     for key in run.settings(1):
         settings = {name: value for name, value in settings.items() if not f"{name}.".startswith(f"{key}.")}
         tried = {json.dumps(trial["settings"][key]): trial["settings"][key] for trial in run.record["trials"]}
@@ -79,7 +82,7 @@ def _settings(run: RunFolder) -> dict[str, Any]:
 
 
 def _with_defaults(run: RunFolder, settings: dict[str, Any], keys: list[str]) -> dict[str, Any]:
-    """An identity leaves out the settings that are at their default."""
+    """A key leaves out the settings that are at their default."""
     resolved, varied = flatten(run.config(1).model_dump()), tuple(f"{key}." for key in run.settings(1))
     return {key: resolved.get(key) for key in keys if not key.startswith(varied)} | settings
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from parallel_trainer.config.built_in import OF_THE_LOSS
+from parallel_trainer.config.effects import Effect, fields_with
 from parallel_trainer.config.sections import Part, is_object
 from parallel_trainer.config.sequences import Sequences
 from parallel_trainer.data.loading import with_conventions
@@ -76,7 +77,9 @@ def _manifest(saved: SavedModels) -> dict[str, Any]:
         "shard_size": config.evaluation.shard_size,
         "data": config.data.model_dump(mode="json", exclude=_NOT_FOR_READING, exclude_defaults=True),
         "sequences": config.sequences
-        and config.sequences.model_dump(mode="json", exclude=Sequences.files, exclude_defaults=True),
+        and config.sequences.model_dump(
+            mode="json", exclude=fields_with(Sequences, Effect.LOCATION), exclude_defaults=True
+        ),
     }
 
 

@@ -9,7 +9,6 @@ from pydantic import ValidationError
 from parallel_trainer.config.error_messages import explain
 from parallel_trainer.config.schema import Config
 from parallel_trainer.data.splitting.folds import NO_ROWS
-from parallel_trainer.execution.driver import Scores
 from parallel_trainer.inference.new_data import NewRows
 from parallel_trainer.inference.saved_models import SavedModel, SavedModels
 from parallel_trainer.interface.events import Emit
@@ -21,7 +20,7 @@ from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import listing
 from parallel_trainer.training.fold.resolving import check_figures
 from parallel_trainer.training.fold.trial import Trial, load_trial
-from parallel_trainer.training.loop.evaluate import score, test_rows
+from parallel_trainer.training.loop.evaluate import Scores, score, test_rows
 from parallel_trainer.training.passes.metrics import outputs_warning
 from parallel_trainer.training.types.shards import Subset
 

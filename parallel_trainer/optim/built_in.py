@@ -25,8 +25,6 @@ class BuiltInMethod:
     def step(self, result: LossAndGradient, rates: Rates, closure: Closure) -> None:
         parts = self._layout.parts
         masks: dict[int, int] = {}
-        if len(self.cohorts) > 1:
-            self._layout.blocks.catch_up()
         for members, count in self.cohorts.items():
             if idle := members & ~result.mask:
                 masks[count] = masks.get(count, 0) | idle
@@ -36,7 +34,6 @@ class BuiltInMethod:
                     spans = [parts(vector, active) for vector in (self._weights, result.gradient, *self.vectors)]
                     self._apply(spans, factors.applied(rates), count + 1)
         self.cohorts = {members: count for count, members in masks.items()}
-        self._layout.blocks.catch_up()
 
     def _apply(self, spans: list[list[Tensor]], rates: Rates, count: int) -> None:
         if len(spans[0]) == 1:

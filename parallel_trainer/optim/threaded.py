@@ -1,6 +1,6 @@
 """Element-wise work on long vectors, shared among threads while the workers wait.
 
-Where a vector is cut decides which elements a kernel's scalar loop gets, and that can move bits. So blocks start at
+Where a vector is cut decides which elements a kernel's scalar loop gets, and that can change bits. So blocks start at
 fixed, aligned offsets, and are the same for any number of threads.
 """
 
@@ -14,30 +14,14 @@ _BLOCK = 2**18  # elements
 _FEWEST_BLOCKS = 4  # with fewer, waking a thread costs what it saves
 _MOST_THREADS = 8  # more would only queue for the memory
 
-Work = tuple[Callable[..., object], Sequence[Tensor]]
-
 
 class Blocks:
     def __init__(self) -> None:
         self.threads = 1
         self._helpers: ThreadPoolExecutor | None = None
-        self._put_off: list[Work] = []
-        self._do_all: Callable[[list[Work]], None] | None = None
-
-    def put_off(self, do_all: Callable[[list[Work]], None]) -> None:
-        """Collect the work, all of it on whole vectors, until `catch_up` hands it to `do_all`."""
-        self._put_off, self._do_all = [], do_all
-
-    def catch_up(self) -> None:
-        do_all, self._do_all = self._do_all, None
-        if do_all is not None:
-            do_all(self._put_off)
 
     def each(self, function: Callable[..., object], vectors: Sequence[Tensor]) -> None:
         """Call `function` with a block of each of the flat `vectors`, for every block."""
-        if self._do_all is not None:
-            self._put_off.append((function, vectors))
-            return
         if vectors[0].numel() < _FEWEST_BLOCKS * _BLOCK or not vectors[0].is_cpu:
             function(*vectors)
             return

@@ -11,6 +11,7 @@ closes, for whatever reason, the server kills that child; when the owner goes, i
 """
 
 import gc
+import multiprocessing
 import os
 import pickle
 import signal
@@ -22,14 +23,13 @@ from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-import torch.multiprocessing
-
 from parallel_trainer.processes.channel import Channel
 from parallel_trainer.processes.signals import refuse_breakpoints
+from parallel_trainer.processes.supervision import describe_exit
 from parallel_trainer.support.environment import die_with_parent
 from parallel_trainer.support.errors import TrainingError
 
-_FORK = torch.multiprocessing.get_context("fork")
+_FORK = multiprocessing.get_context("fork")
 _NUMBER = struct.Struct("q")
 _MOST_REOPENINGS = 5
 _TIMEOUT_SECONDS = 60  # with the server itself
@@ -54,9 +54,7 @@ class Child:
                 code = self._read_number()
             except OSError:
                 return "was lost"
-        if code >= 0:
-            return f"exited with status {code}"
-        return f"was killed by {next((s.name for s in signal.Signals if s == -code), f'signal {-code}')}"
+        return describe_exit(code)
 
     def _read_number(self) -> int:
         if len(data := self.status.recv(_NUMBER.size)) < _NUMBER.size:

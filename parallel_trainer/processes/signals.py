@@ -1,5 +1,8 @@
-"""SIGINT and SIGTERM: the first asks for a checkpoint and a stop, and a second Ctrl-C leaves at once."""
-# MERGED-DOC """A debugger needs the terminal, which only the process that the user started has."""
+"""What reaches a process from the terminal.
+
+The first SIGINT or SIGTERM asks for a checkpoint and a stop, and a second Ctrl-C leaves at once. A debugger needs the
+terminal, which only the process that the user started has.
+"""
 
 import os
 import signal

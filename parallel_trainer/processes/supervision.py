@@ -1,6 +1,6 @@
-"""Decides when a silent worker counts as hung."""
-# MERGED-DOC """When work whose process was lost is tried again: for workers, for a pool's runners and for Dask's tasks."""
+"""When a silent process counts as hung, and how often the work of a lost one is tried again."""
 
+import signal
 from collections import Counter
 from collections.abc import Hashable
 from typing import Literal
@@ -70,3 +70,10 @@ class Retries:
     @property
     def exhausted(self) -> str:
         return f"It was the last of {self._tries} tries."
+
+
+def describe_exit(code: int) -> str:
+    """Say how a process ended. A negative code is a signal's number."""
+    if code >= 0:
+        return f"exited with status {code}"
+    return f"was killed by {next((s.name for s in signal.Signals if s == -code), f'signal {-code}')}"

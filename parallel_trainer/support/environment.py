@@ -38,10 +38,10 @@ _TUNING = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2
 _TUNING["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 EAGER = "PARALLEL_TRAINER_EAGER"
-"""Set to 1, nothing is recorded or stacked."""
+"""Set to 1, nothing is traced or stacked."""
 
 ALL_WORKERS = "PARALLEL_TRAINER_ALL_WORKERS"
-"""Set to 1, a fold uses as many workers as it is offered, whatever that costs."""
+"""Set to 1, a fold uses as many workers as it is offered, and is traced at once, whatever that costs."""
 
 _PR_SET_PDEATHSIG = 1
 

@@ -62,8 +62,11 @@ def picklable_error(error: Exception) -> TrainerError:
     ours = [frame.filename.startswith(_PACKAGE) for frame in report.stack]
     if not all(ours):
         del report.stack[: ours.index(False)]
-    lacks_memory = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
-    return (MachineError if lacks_memory else TrainingError)("".join(report.format()).rstrip())
+    return (MachineError if lacks_memory(error) else TrainingError)("".join(report.format()).rstrip())
+
+
+def lacks_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or "can't allocate memory" in str(error)
 
 
 def missing_extra(task: str, package: str, key: str | None = None) -> InputError:

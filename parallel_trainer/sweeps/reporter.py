@@ -1,5 +1,7 @@
-"""Where a run's progress is reported: the display, the log and the callbacks."""
-# MERGED-DOC """Copies of a fold's model for callbacks. They are built anew, so a callback can do to them what it likes."""
+"""Where a run's progress is reported: the display, the log and the callbacks.
+
+A callback that asks for the model gets one that is built anew, so it can do to it what it likes.
+"""
 
 import functools
 import sys
@@ -70,9 +72,10 @@ Maker = Callable[[], nn.Module]
 
 
 class ModelCopies:
-    def __init__(self, experiment: Experiment, *, caller_wants_them: bool) -> None:
-        self._fold = functools.lru_cache(32)(experiment.fold)
-        self._named_files, self._caller_wants_them = experiment.loader.files, caller_wants_them
+    def __init__(self, experiment: Callable[[], Experiment], caller_wants_them: bool) -> None:
+        """`experiment` gives the one that has all trials so far."""
+        self._fold = functools.lru_cache(32)(lambda trial, fold: experiment().fold(trial, fold))
+        self._named_files, self._caller_wants_them = experiment().loader.files, caller_wants_them
 
     def maker(self, event: Event, weights: bytes | None) -> Maker | None:
         """Return None for a fold that has ended without a model."""
@@ -96,6 +99,6 @@ class ModelCopies:
         try:
             return WithModel(event, pickled((make(),)))
         except InputError as error:
-            cure = "Name that callback in the config's `callbacks`, which are called where the model is built."
-            emit(Notice(f"The model cannot be pickled for a callback: {error.__context__}. {cure}", True, passing=True))
+            fix = "Name that callback in the config's `callbacks`, which are called where the model is built."
+            emit(Notice(f"The model cannot be pickled for a callback: {error.__context__}. {fix}", True, passing=True))
             return event

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from parallel_trainer.data.splitting.folds import FoldId
 from parallel_trainer.experiment.code import code_digest
 from parallel_trainer.experiment.experiment import Experiment
-from parallel_trainer.experiment.fold_keys import FoldKeys, title_of
-from parallel_trainer.experiment.matching import Matcher, late_files, note_as_imported
+from parallel_trainer.experiment.identity import Identity, late_files
+from parallel_trainer.experiment.opening import note_as_imported
 from parallel_trainer.interface.requests import TrainRequest
 from parallel_trainer.storage.files.tensors import frozen_files
 from parallel_trainer.storage.fold.checkpoint import Checkpoints, epoch_reached
@@ -21,7 +21,7 @@ from parallel_trainer.storage.results.folds import result_folder, stored_result
 from parallel_trainer.storage.run.code import copy_late_imports
 from parallel_trainer.storage.run.folder import RunFolder, runs_in
 from parallel_trainer.storage.run.provenance import changed_packages
-from parallel_trainer.storage.run.record import REVISION, differences
+from parallel_trainer.storage.run.record import differences
 from parallel_trainer.support import user_code
 from parallel_trainer.support.errors import InputError
 
@@ -30,7 +30,8 @@ _UNUSABLE = (InputError, OSError, LookupError, TypeError, ValueError)
 
 
 class _Match(NamedTuple):
-    keys: FoldKeys
+    run: RunFolder
+    identity: Identity
     trial: int
 
 
@@ -47,8 +48,9 @@ class Sources:
         self._reasons: dict[Path, str] = {}
         self.rejected: set[str] = set()
         """Runs whose folds did not give their recorded results here."""
-        is_check = request.out is not None or request.fresh or request.debug or folder.record.get("fresh")
-        runs = [run for place in [*request.reuse, *[folder.path.parent] * (not is_check)] for run in runs_in(place)]
+        is_check = request.out is not None or request.fresh or request.debug or folder.record["fresh"]
+        places = request.reuse if is_check else [*request.reuse, folder.path.parent]
+        runs = [run for place in places for run in runs_in(place)]
         others = {run.path.resolve(): run for run in reversed(runs) if run.path.resolve() != folder.path.resolve()}
         for run in sorted(others.values(), key=lambda run: run.path):
             try:
@@ -57,12 +59,8 @@ class Sources:
                 self._reasons[run.path] = f"it cannot be read ({error})"
 
     @functools.cached_property
-    def _ours(self) -> FoldKeys:
-        return FoldKeys(self._folder)
-
-    @functools.cached_property
-    def _trusts_release(self) -> bool:
-        return Matcher(self._experiment).release_was_right
+    def _ours(self) -> Identity:
+        return Identity.of_folder(self._folder, late_code=False)
 
     def why_nothing_from(self, place: Path) -> str:
         reasons = [self._reasons[run.path] for run in runs_in(place) if run.path in self._reasons]
@@ -73,15 +71,15 @@ class Sources:
         if not self._by_key:
             return None
         if trial not in self._our_keys:
-            self._our_keys[trial] = json.dumps(self._ours.of_trial(trial), sort_keys=True)
+            self._our_keys[trial] = json.dumps(self._ours.trial_key(trial), sort_keys=True)
         copies = self._copies(self._by_key.get(self._our_keys[trial], []), trial, fold)
         best = None
         for copy in copies:
             best = copy if best is None or _progress(copy) > _progress(best) else best
             if copy.result and copy.checkpoint:
                 break
-        if best is not None and (late := self._late[best.run]):
-            note_as_imported(late)
+        if best is not None and self._late[best.run]:
+            note_as_imported(self._late[best.run])
             copy_late_imports(self._folder)
         return best
 
@@ -91,11 +89,9 @@ class Sources:
             return f"its platform is another ({'; '.join(changes)})"
         if record["platform_changes"]:
             return "its platform changed on the way"
-        if record.get("revision") != REVISION and ("revision" in record or not self._trusts_release):
-            return "the release that trained it had other results for this experiment, or did not record all its code"
         if changes := changed_packages(record, self._experiment.loader.packages):
             return f"packages have changed ({'; '.join(changes)})"
-        late = {name: path for name, path in late_files(run, {}).items() if name not in record["code"]}
+        late = late_files(run, record["code"])
         for name, path in late.items():
             if code_digest(user_code.content(path)) != code_digest((run.code / name).read_bytes()):
                 return f"the code in {name} changed"
@@ -107,34 +103,32 @@ class Sources:
         data = {trial.source.description.digest for trial in self._experiment.trials.values()}
         if not self._experiment.checked.sweep.tpe and data.isdisjoint(t["data"] for t in run.record["trials"]):
             return "the data's values changed"
-        theirs, ours = FoldKeys(run), self._ours.of_trial(1)
-        keys = {number: theirs.of_trial(number) for number in run.trial_numbers}
+        theirs, ours = Identity.of_folder(run, late_code=False), self._ours.trial_key(1)
+        keys = {number: theirs.trial_key(number) for number in run.trial_numbers}
         for number, key in keys.items():
-            self._by_key.setdefault(json.dumps(key, sort_keys=True), []).append(_Match(theirs, number))
+            self._by_key.setdefault(json.dumps(key, sort_keys=True), []).append(_Match(run, theirs, number))
         nearest = min((differences(key, ours) for key in keys.values()), key=len)
         return "; ".join(nearest) or "its folds have other rows or more epochs, or are not trained"
 
     def _copies(self, matches: Sequence[_Match], trial: int, fold: FoldId) -> Iterator[FoldCopy]:
         for match in matches:
-            with suppress(*_UNUSABLE):
-                is_same = str(match.keys.run.path) not in self.rejected and match.keys.rows(fold) == self._ours.rows(
-                    fold
-                )
-                if is_same and (copy := self._copy(match, trial, fold)):
-                    yield copy
+            if str(match.run.path) not in self.rejected and match.identity.rows(fold) == self._ours.rows(fold):
+                with suppress(*_UNUSABLE):
+                    if copy := self._copy(match, trial, fold):
+                        yield copy
 
     def _copy(self, match: _Match, trial: int, fold: FoldId) -> FoldCopy | None:
-        run, config = match.keys.run, self._experiment.trials[trial].config
+        run, config = match.run, self._ours.config(trial)
         folder, epochs, wanted = run.fold(match.trial, fold), config.train.epochs, config.checkpoint
-        had = match.keys.config(match.trial).checkpoint
+        had = match.identity.config(match.trial).checkpoint
         if wanted.snapshot_every and (wanted.snapshot_every, wanted.keep_last) != (had.snapshot_every, had.keep_last):
             return None
         every_steps = config.logging.every_steps
-        if every_steps not in (None, match.keys.config(match.trial).logging.every_steps):
+        if every_steps not in (None, match.identity.config(match.trial).logging.every_steps):
             return None
         if not folder.path.exists() or is_of(folder, run.record["experiment"]) is False:
             return None
-        old, new = match.keys.metrics(match.trial), self._ours.metrics(trial)
+        old, new = match.identity.metric_keys(match.trial), self._ours.metric_keys(trial)
         change = MetricChange([t for t in new if new[t] != old.get(t)], [t for t in old if old[t] != new.get(t)])
         ended, saved = result_folder(run, match.trial, fold, epochs), Checkpoints(folder.path).peek()
         is_finished = stored_result(run, match.trial, fold, epochs).status == "finished" and not damaged_files(ended)
@@ -146,13 +140,14 @@ class Sources:
         if saved and len(saved[1]["history"]) != len(history):
             saved = None
         history = list(map(change.applied_to, history))
-        ranking = title_of(config, config.evaluation.rank_by or "loss")
+        ranking = config.metric_of(config.evaluation.rank_by or "loss")
         if self._experiment.checked.sweep.pruning and any(ranking in line.get("absent", ()) for line in history):
             return None
         files = [(path, path.name) for path in (ended.weights, ended.best_weights) if is_finished and path.exists()]
         snapshots = [folder.snapshot(e) for e in folder.snapshot_epochs() if wanted.snapshot_every and e <= epochs]
         files += [(path, str(path.relative_to(folder.path))) for path in snapshots]
-        if result := ended.result() if is_finished else None:
+        result = ended.result() if is_finished else None
+        if result:
             result["metrics"] = change.unchanged(result["metrics"] or {})
         frozen = {own for path, _ in files if path != ended.best_weights for own in frozen_files(path)}
         if files and (bool(frozen) > wanted.frozen_once or had.frozen_once < wanted.frozen_once):

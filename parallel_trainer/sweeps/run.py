@@ -6,10 +6,9 @@ from parallel_trainer.engine.portable_kernels import pin_portable_kernels
 from parallel_trainer.execution import torchrun
 from parallel_trainer.execution.dask_cluster import DaskExecutor
 from parallel_trainer.execution.local import LocalExecutor, local_resources
-from parallel_trainer.execution.plan import Executor, Job, Plan
+from parallel_trainer.execution.plan import Executor, Job, Plan, default_tracing
 from parallel_trainer.experiment.experiment import Experiment, prepare
 from parallel_trainer.experiment.opening import open_run
-from parallel_trainer.experiment.proposed import requested_trial
 from parallel_trainer.interface.events import Emit, wants_model
 from parallel_trainer.interface.requests import TrainRequest
 from parallel_trainer.interface.results import FoldResult, RunResult
@@ -26,6 +25,8 @@ from parallel_trainer.sweeps import tpe
 from parallel_trainer.sweeps.reporter import ModelCopies, Reporter
 from parallel_trainer.sweeps.scheduling import Scheduler, check_trials, jobs_of
 from parallel_trainer.sweeps.search import AdaptiveSweep
+from parallel_trainer.sweeps.trials import requested_trial
+from parallel_trainer.training.fold.fold import Tracing
 
 
 def run_experiment(request: TrainRequest, emit: Emit) -> RunResult:
@@ -53,7 +54,7 @@ def run_experiment(request: TrainRequest, emit: Emit) -> RunResult:
 
 def _run_here(request: TrainRequest, reporter: Reporter) -> RunResult:
     resources = local_resources(request.gpus)  # first, so that a refusal does not wait for the data
-    experiment = prepare(request.config, request.objects, reporter.warn, resources.gpus.first)
+    experiment = prepare(request.config, request.objects, reporter.warn, resources.gpus.first, debug=request.debug)
     return _run(request, experiment, LocalExecutor(resources, request.threads, reporter.emit), reporter)
 
 
@@ -96,14 +97,16 @@ def _run(request: TrainRequest, experiment: Experiment, executor: Executor, repo
     parts = experiment.trials[1].config.callbacks
     with user_code.paused():
         reporter.callbacks = [loader.function(part, f"callbacks.{index}") for index, part in enumerate(parts)]
-    if sends_models := request.caller_wants_models or any(map(wants_model, reporter.callbacks)):
-        reporter.copies = ModelCopies(experiment, caller_wants_them=request.caller_wants_models)
+    sends_models = request.caller_wants_models or any(map(wants_model, reporter.callbacks))
 
     folder = open_run(experiment, request, platform, reporter.emit)
     if folder.is_writable:
         reporter.keep_warnings(folder)
-    plan = Plan(experiment, folder, request.debug, sends_models=sends_models)
+    tracing: Tracing = "never" if request.debug else default_tracing()
+    plan = Plan(experiment, folder, request.debug, tracing, sends_models=sends_models)
     with Scheduler(request, plan, executor, platform, reporter) as scheduler:
+        if sends_models:
+            reporter.copies = ModelCopies(lambda: scheduler.plan.experiment, request.caller_wants_models)
         if request.searches:
             reporter.say(f"Run {folder.record['number']}: {folder.path}.")
             decisions = AdaptiveSweep(scheduler).run()
@@ -122,7 +125,9 @@ def _train(scheduler: Scheduler, jobs: list[Job]) -> list[FoldResult]:
     results = {job: scheduler.plan.stored(job) for job in jobs}
     if waiting:
         scheduler.begin()
-    done = f"; {len(jobs) - len(waiting)} of {counted(jobs, 'fold')} already finished" * (len(waiting) < len(jobs))
+    done = (
+        f"; {len(jobs) - len(waiting)} of {counted(jobs, 'fold')} already finished" if len(waiting) < len(jobs) else ""
+    )
     scheduler.reporter.say(f"Run {folder.record['number']}: {folder.path}{done}.")
     outcomes = scheduler.advance(waiting) if waiting else {}
     return list((results | {job: outcome.result for job, outcome in outcomes.items()}).values())

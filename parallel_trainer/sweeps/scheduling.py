@@ -5,12 +5,11 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from parallel_trainer.config.trials import Points
 from parallel_trainer.data.splitting.folds import FoldId, pick_fold
-from parallel_trainer.execution.driver import copied_result
-from parallel_trainer.execution.plan import Executor, Job, Outcome, Plan, Stage
+from parallel_trainer.execution.plan import Executor, Job, Outcome, Plan
 from parallel_trainer.experiment.experiment import Experiment, check_fold
-from parallel_trainer.experiment.opening import continue_run
-from parallel_trainer.experiment.proposed import Points, extend_run
+from parallel_trainer.experiment.opening import continue_run, extend_run
 from parallel_trainer.interface.events import Notice, Paused, Planned
 from parallel_trainer.interface.requests import TrainRequest
 from parallel_trainer.storage.files.atomic import storing
@@ -24,7 +23,6 @@ from parallel_trainer.storage.fold.folder import (
     mark_as_of,
     refuse_foreign,
 )
-from parallel_trainer.storage.results.folds import up_to
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.locks import LEASE_SECONDS, has_flock, shared_lock
 from parallel_trainer.support.text import counted, listing
@@ -54,15 +52,16 @@ class Scheduler(ExitStack):
         self, request: TrainRequest, plan: Plan, executor: Executor, platform: dict[str, str], reporter: Reporter
     ) -> None:
         super().__init__()
-        self.plan, self.reporter = replace(plan, has_sequel=request.searches), reporter
+        self.plan, self.reporter = plan, reporter
         self._request, self._executor, self._platform = request, executor, platform
         self._sources: Sources | None = None
         self._has_reused = False
 
-    def add_trials(self, points: Points, trials: Iterable[int], after: str | None = None) -> None:
-        experiment = self.plan.experiment
-        new = extend_run(self.plan.folder, experiment, points, trials, self.reporter.warn, after)
-        for note in check_trials(self._request, experiment, new):
+    def add_trials(self, points: Points, trials: Iterable[int], after: str = "") -> None:
+        known = self.plan.experiment
+        experiment = extend_run(self.plan.folder, known, points, trials, self.reporter.warn, after)
+        self.plan = replace(self.plan, experiment=experiment)
+        for note in check_trials(self._request, experiment, sorted(experiment.trials.keys() - known.trials.keys())):
             self.reporter.say(note)
 
     def waiting(self, jobs: Sequence[Job], rung: int | None = None) -> list[Job]:
@@ -92,30 +91,30 @@ class Scheduler(ExitStack):
         """Work on jobs that are `waiting`. One that needed no more than a copy has no outcome."""
         outcomes = self._reuse(jobs, self.begin())
         left = [job for job in jobs if job not in outcomes and not self._is_at(job, rung)]
-        outcomes |= self._run(left, replace(self.plan, stage=Stage(rung)))
+        outcomes |= self._run(left, replace(self.plan, rung=rung))
         return outcomes
 
     def _is_at(self, job: Job, rung: int | None) -> bool:
-        return bool(rung and self.plan.pauses(job, rung) and up_to(self.plan.folder.fold(*job).history(), rung))
+        return rung is not None and replace(self.plan, rung=rung).is_at_rung(job, self.plan.folder.fold(*job).history())
 
     def _is_to_do(self, job: Job, rung: int | None) -> bool:
         plan = self.plan
         refuse_foreign(plan.folder.fold(*job), plan.folder.record["experiment"])
         if self._is_at(job, rung):
-            return copied_result(plan, job) is not None
+            return plan.copied_result(job) is not None
         if not (damaged := damaged_files(plan.result_folder(job))):
             return plan.stored(job).status != "finished"
-        is_mended = plan.needs_training(job)
-        cure = "Making that again." if is_mended else "Without its checkpoint, only training anew would mend that."
-        cure = KEPT_CURE if plan.result_folder(job).is_kept else cure
-        self.reporter.emit(Notice(f"Missing or damaged: {listing(damaged)}. {cure}", warning=True, passing=True))
-        return is_mended
+        is_repaired = plan.needs_training(job)
+        fix = "Making that again." if is_repaired else "Without its checkpoint, only training anew would repair that."
+        fix = KEPT_CURE if plan.result_folder(job).is_kept else fix
+        self.reporter.emit(Notice(f"Missing or damaged: {listing(damaged)}. {fix}", warning=True, passing=True))
+        return is_repaired
 
     def _reuse(self, jobs: Sequence[Job], sources: Sources) -> dict[Job, Outcome]:
         """Copy what other runs have of these jobs, and score the finished ones. Returns their outcomes."""
         self._copy(jobs, sources)
-        finished = [job for job in jobs if copied_result(self.plan, job)]
-        outcomes = self._run(finished, replace(self.plan, stage=Stage(rescores=True), has_sequel=True))
+        finished = [job for job in jobs if self.plan.copied_result(job)]
+        outcomes = self._run(finished, self.plan)
         differing = [job for job, outcome in outcomes.items() if outcome.result.status == "unfinished"]
         origins = {job: self.plan.folder.fold(*job).reused_from for job in jobs} if differing else {}
         for run in sorted({str(origins[job]) for job in differing}):
@@ -145,22 +144,23 @@ class Scheduler(ExitStack):
             finished, trials = sum(is_finished for _, is_finished in folds), sorted({trial for trial, _ in folds})
             counts = {"finished fold": finished, "checkpoint": len(folds) - finished}
             what = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
-            whose = f", for trial{'s' * (len(trials) > 1)} {listing(trials)}" * (len(self.plan.trials) > 1)
+            whose = f", for {'trials' if len(trials) > 1 else 'trial'} {listing(trials)}"
+            whose = whose if len(self.plan.trials) > 1 else ""
             self.reporter.say(f"Reusing {what} from {run}{whose}. --fresh would train them again.")
             self._has_reused = True
         if self._has_reused and self.plan.trials[1].config.data.dataset:
             self.reporter.say(
                 "A Dataset is known by its length, its targets and 32 items. If others differ, use --fresh."
             )
-        for place in () if self._has_reused else self._request.reuse:
-            self.reporter.say(f"Nothing is reused from {place}: {sources.why_nothing_from(place)}.")
+        if not self._has_reused:
+            for place in self._request.reuse:
+                self.reporter.say(f"Nothing is reused from {place}: {sources.why_nothing_from(place)}.")
 
     def _run(self, jobs: list[Job], plan: Plan) -> dict[Job, Outcome]:
         outcomes: dict[Job, Outcome] = {}
         if not jobs:
             return outcomes
-        figure = plan.trials[1].config.evaluation.rank_by or "loss"
-        self.reporter.emit(Planned(len(jobs), len(plan.trials) > 1, figure))
+        self.reporter.emit(Planned(len(jobs), len(plan.trials) > 1, plan.trials[1].config.evaluation.rank_by or "loss"))
         for job, outcome in self._outcomes(jobs, plan):
             outcomes[job] = outcome
             if outcome.bad_input and (not self._request.sweep or self._refuses_all(outcomes)):

@@ -11,12 +11,12 @@ they share the workers.
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 
 import xxhash
 
-from parallel_trainer.config.trials import MAX_TRIALS, Pruning, Search
-from parallel_trainer.execution.plan import Job
-from parallel_trainer.experiment.proposed import Points, recorded_points
+from parallel_trainer.config.trials import MAX_TRIALS, Points, Pruning, Search
+from parallel_trainer.execution.plan import Job, Plan
 from parallel_trainer.interface.events import format_figure, name_fold
 from parallel_trainer.interface.results import HistoryLine
 from parallel_trainer.storage.fold.folder import lacks_history
@@ -27,6 +27,7 @@ from parallel_trainer.support.errors import InputError, MachineError
 from parallel_trainer.support.text import counted
 from parallel_trainer.sweeps import tpe
 from parallel_trainer.sweeps.scheduling import Scheduler
+from parallel_trainer.sweeps.trials import recorded_points
 
 Live = list[tuple[SearchRecord, list[Entry]]]
 """For each search, the entries of this wave that are still training."""
@@ -34,16 +35,21 @@ Live = list[tuple[SearchRecord, list[Entry]]]
 
 class AdaptiveSweep:
     def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler, self._plan, self._folder = scheduler, scheduler.plan, scheduler.plan.folder
+        self._scheduler, self._folder = scheduler, scheduler.plan.folder
         self._sweep = self._plan.experiment.checked.sweep
         config, count = self._plan.trials[1].config, self._plan.experiment.splits.count
-        self._figure = config.evaluation.rank_by or "loss"
-        self._sign = -1 if config.higher_is_better(self._figure) else 1
+        self._metric = config.evaluation.rank_by or "loss"
+        self._sign = -1 if config.higher_is_better(self._metric) else 1
         self._searches = [SearchRecord(None, count)]
         if config.split.nested:
             self._searches += [SearchRecord(outer, config.split.nested) for outer in range(1, count + 1)]
         self._decisions = Decisions(self._searches, self._sweep.count)
         self._has_trained = False
+
+    @property
+    def _plan(self) -> Plan:
+        """Each wave adds to its trials."""
+        return self._scheduler.plan
 
     def run(self) -> Decisions:
         if (most := searched_trials(self._folder)) > self._sweep.count:
@@ -126,7 +132,7 @@ class AdaptiveSweep:
         for search, entries in live:
             for entry in entries:
                 results = (self._plan.stored(Job(*place)) for place in search.places([entry]))
-                entry.score = mean_of([(result.metrics or {}).get(self._figure) for result in results])
+                entry.score = mean_of([(result.metrics or {}).get(self._metric) for result in results])
 
     def _pass_rung(self, pruning: Pruning, live: Live, rung: int) -> Live:
         histories = self._histories_at(_jobs([(search, own) for search, own in live if len(own) > 1]), rung)
@@ -164,23 +170,23 @@ class AdaptiveSweep:
 
     def _score(self, job: Job, histories: dict[Job, Sequence[HistoryLine]]) -> float | None:
         of_best_epoch = self._plan.trials[job.trial].config.evaluation.report == "best"
-        return latest_score(histories.get(job, ()), self._figure, of_best_epoch=of_best_epoch)
+        return latest_score(histories.get(job, ()), self._metric, of_best_epoch=of_best_epoch)
 
     def _drop(self, search: SearchRecord, entry: Entry, rung: int) -> None:
         """An entry that was complete by this rung is not pruned: it has its result."""
         jobs = _jobs([(search, [entry])])
         stored = [self._plan.stored(job) for job in jobs]
         if all(r.status == "finished" and self._ends_by(job, rung) for job, r in zip(jobs, stored, strict=True)):
-            entry.score = mean_of([(result.metrics or {}).get(self._figure) for result in stored])
+            entry.score = mean_of([(result.metrics or {}).get(self._metric) for result in stored])
             return
         entry.pruned_at = rung
-        for job, own in zip(jobs, stored, strict=True) if self._has_trained else ():
-            if (result := pruned_result(self._folder, *job, rung, own)).status == "pruned":
+        for job, own in zip(jobs, stored, strict=True):
+            if self._has_trained and (result := pruned_result(self._folder, *job, rung, own)).status == "pruned":
                 self._scheduler.reporter.emit(self._plan.event(job, result.epochs, result=result))
 
     def _ends_by(self, job: Job, rung: int) -> bool:
         """A fold that stops early at the very rung does not: a crash may have come before its result."""
-        return not self._plan.pauses(job, rung) or up_to(self._folder.fold(*job).history(), rung) is None
+        return not replace(self._plan, rung=rung).is_at_rung(job, self._folder.fold(*job).history())
 
     def _ranked(self, entries: list[Entry]) -> list[Entry]:
         """Return those that have a score, the best first. Of equals, the earlier trial wins."""
@@ -198,16 +204,16 @@ class AdaptiveSweep:
             if outcome.by_machine:
                 raise MachineError(
                     f"The search needs the score of {name_fold(*job, True)}, which another machine might give. "
-                    f"Run the same command again once this is mended:\n{outcome.result.error}"
+                    f"Run the same command again once this is fixed:\n{outcome.result.error}"
                 )
         return {job for job, outcome in outcomes.items() if outcome.result.status == "failed"}
 
     def _say_rung(self, search: SearchRecord, rung: int, kept: list[Entry], count: int) -> None:
         if self._has_trained and kept:
-            inside = f" inside fold {search.outer}" * bool(search.outer)
+            inside = f" inside fold {search.outer}" if search.outer else ""
             self._scheduler.reporter.say(
                 f"After epoch {rung}{inside}, {len(kept)} of {counted(count, 'setting')} go on. "
-                f"Trial {kept[0].trials[0]} leads, with {self._figure} {format_figure(kept[0].score)}."
+                f"Trial {kept[0].trials[0]} leads, with {self._metric} {format_figure(kept[0].score)}."
             )
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from parallel_trainer.execution.driver import FoldRun
+from parallel_trainer.execution.fold_run import FoldRun
 from parallel_trainer.objectives.metrics import average_precision, interpolated_map
 from parallel_trainer.objectives.scored_rows import ScoredRows
 from tests.support.lab import part

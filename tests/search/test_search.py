@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from parallel_trainer.config.trials import Pruning, Search
-from parallel_trainer.execution.driver import FoldRun
+from parallel_trainer.execution.fold_run import FoldRun
 from parallel_trainer.storage.results.decisions import Decisions
 from parallel_trainer.support.environment import EAGER
 from parallel_trainer.sweeps import tpe

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from parallel_trainer.execution.driver import FoldRun
+from parallel_trainer.execution.fold_run import FoldRun
 from parallel_trainer.storage.files.tensors import write_tensors
 from tests.support.lab import read_h5
 

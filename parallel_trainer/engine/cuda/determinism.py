@@ -1,5 +1,4 @@
-"""Holds a process to one GPU, and to kernels that depend on neither timing nor free memory."""
-# MERGED-DOC """Fits recurrent layers to cuDNN."""
+"""Holds a process to one GPU, and to kernels that depend on neither timing nor free memory; recurrent layers too."""
 
 import functools
 import os

@@ -1,4 +1,4 @@
-"""Turns a GPU's usual failures into errors that name the cause and the cure."""
+"""Turns a GPU's usual failures into errors that name the cause and the fix."""
 
 import re
 

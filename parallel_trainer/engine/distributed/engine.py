@@ -67,7 +67,8 @@ class _RankWorker:
 
     def published(self, work: _Work) -> list[torch.Tensor]:
         own = self._flat_model
-        return [own.all_weights if work.with_frozen else own.weights, *[own.buffers.memory] * work.with_buffers]
+        weights = own.all_weights if work.with_frozen else own.weights
+        return [weights, own.buffers.memory] if work.with_buffers else [weights]
 
     def whole_nodes(self, reply: Any, peer: int) -> Transfers:
         """Return the gradients that go with a reply between two ranks. On rank 0, the nodes get vectors of its own."""
@@ -100,7 +101,7 @@ class _RankWorker:
         for vector, mask in gradients.values():
             self._highest = max(self._highest, vector.number)
             for span in layout.spans((1 << len(layout.names)) - 1 & ~mask):
-                vector.flat[span] = -0.0  # adding it changes no bit, not even those of +0.0 and -0.0
+                vector.flat[span] = -0.0  # adding it changes nothing, not even +0.0 or -0.0
         node.gradients = {}
         return _Node(batch, {group: (vector.number, mask) for group, (vector, mask) in gradients.items()}, node)
 

@@ -8,13 +8,11 @@
     adds the rest ◀──── shared memory k ◀───── (the gradients themselves)
 
 The wait is the barrier. In a round workers only read the weights, so when one dies or hangs, a new one is simply sent
-the same shards. The coordinator owns every shared block, and computes shards only if it is supervised itself. On GPUs,
+the same shards. The coordinator owns every shared block, and on CPUs it is the first of the workers. On GPUs,
 CUDA IPC takes the place of shared memory for the weights and the gradients.
 """
 
 import functools
-import itertools
-import os
 import select
 import time
 from collections.abc import Callable, Sequence
@@ -22,15 +20,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
-
 from parallel_trainer.engine import messages
 from parallel_trainer.engine.inline import Host, InlineEngine, share
 from parallel_trainer.engine.workers import worker
 from parallel_trainer.engine.workers.cuda_ipc import DeviceMemory, HandleRequest, IpcBuffers
 from parallel_trainer.engine.workers.shared_memory import SharedFile, WorkerBuffers
-from parallel_trainer.engine.workers.shared_steps import StepShare, can_share_steps, do_share, place_of
-from parallel_trainer.optim.threaded import Work
 from parallel_trainer.processes.fork_server import Child, ForkServer
 from parallel_trainer.processes.supervision import SHARD_TRIES, TICK_SECONDS, Retries, Watchdog
 from parallel_trainer.support.errors import MachineError, TrainerError
@@ -52,7 +46,6 @@ class _WorkerSlot:
     watchdog: Watchdog
     ipc: IpcBuffers | None
     child: Child | None = None
-    files_sent: int = 0  # to that child
     shards: Sequence[Shard] = ()
     message: Any = None
     results: list[Any] = field(default_factory=list)
@@ -77,9 +70,6 @@ class ProcessEngine:
         self._poller = select.poll()
         self._by_descriptor: dict[int, _WorkerSlot] = {}
         self._retries = Retries(SHARD_TRIES)
-        self._shares_steps = can_share_steps(fold.config, self._layout)
-        self._own_buffers: WorkerBuffers | None = None
-        self._own_numbers = itertools.count()
 
     def gradients(self, round_: Round, upcoming: Round, workers: int, own: InlineEngine | None) -> list[GradientSum]:
         """With `own`, this process is the first of the workers."""
@@ -95,17 +85,11 @@ class ProcessEngine:
                 nodes[batch].append(node := messages.unpack_sum(packed, (slot.ipc or slot.buffers).vectors))
                 if self._on_gpus and slot.ipc:
                     self._on_gpus.gather(node, slot.ipc.device)
-        if own and slots and self._shares_steps and _are_whole(nodes[round_[0][0].batch], self._layout.everything):
-            self._layout.blocks.put_off(functools.partial(self._step_together, slots))
         return [add_siblings(nodes[batch[0].batch], len(batch), self._add)[0] for batch in round_]
 
     def evaluate(self, shards: Sequence[Shard], workers: int, own: InlineEngine | None) -> list[Scored]:
         first, slots = self._compute(shards, [], workers, (lambda run, _: own.evaluate(run)) if own else None)
         return [*first, *(scored for slot in slots for scored in slot.results)]
-
-    def new_shared_vector(self) -> Tensor:
-        self._own_buffers = self._own_buffers or WorkerBuffers(SharedFile(), self._layout)
-        return self._own_buffers.vectors[next(self._own_numbers)].flat
 
     def pids(self) -> list[int]:
         return [slot.child.pid for slot in self._slots if slot.child]
@@ -115,29 +99,6 @@ class ProcessEngine:
             self._stop_worker(slot)
             slot.buffers.file.close()
         self._slots = []
-        if self._own_buffers is not None:
-            self._own_buffers.file.close()
-
-    def _step_together(self, slots: list[_WorkerSlot], work: list[Work]) -> None:
-        assert self._own_buffers is not None
-        files = [self._weights, self._own_buffers.file, *(slot.buffers.file for slot in self._slots)]
-        placed = [
-            (function, [place_of(own, files, self.new_shared_vector) for own in vectors]) for function, vectors in work
-        ]
-        channels = [slot.child.channel for slot in slots if slot.child]
-        try:
-            for number, (slot, channel) in enumerate(zip(slots, channels, strict=True), 1):
-                channel.send(StepShare(placed, number, len(slots) + 1, len(files) - slot.files_sent))
-                for file in files[slot.files_sent :]:
-                    channel.send_descriptors([file.descriptor])
-                slot.files_sent = len(files)
-            do_share(work, 0, len(slots) + 1)
-            for channel in channels:
-                channel.spin(worker.SPIN_SECONDS)
-                channel.receive()
-        except (OSError, ValueError):
-            self._host.warn("A worker was lost while it stepped the weights, so its fold's process ends too.")
-            os._exit(1)
 
     def _compute(
         self, shards: Sequence[Shard], upcoming: Sequence[Shard], workers: int, here: _Compute | None
@@ -177,7 +138,7 @@ class ProcessEngine:
         slot.watchdog.reset()
         init = slot.child is None
         if slot.child is None:
-            slot.child, slot.files_sent = self._fork_server.start(worker.serve), 0
+            slot.child = self._fork_server.start(worker.serve)
             slot.child.channel.socket.settimeout(self._timeout_seconds)
             for source in (slot.child.channel.socket, slot.child.status):
                 self._poller.register(source, select.POLLIN)
@@ -240,12 +201,6 @@ class ProcessEngine:
         if slot.ipc:
             slot.ipc.release_handles()
         return ending
-
-
-def _are_whole(nodes: list[GradientSum], everything: int) -> bool:
-    """Tell whether all have the same one gradient, which covers every parameter."""
-    masks = [{group: mask for group, (_, mask) in node.gradients.items()} for node in nodes]
-    return list(masks[0].values()) == [everything] and masks.count(masks[0]) == len(masks)
 
 
 def _name(slot: _WorkerSlot) -> str:

@@ -25,7 +25,6 @@ class SharedFile:
             descriptor, name = tempfile.mkstemp()
             os.unlink(name)  # noqa: PTH108
         self.descriptor = descriptor
-        self.offsets: dict[int, int] = {}  # of the tensors that were mapped, by their address
 
     def map(self, nbytes: int, offset: int = 0) -> mmap.mmap:
         try:
@@ -39,9 +38,7 @@ class SharedFile:
             ) from None
 
     def tensor(self, nbytes: int, offset: int = 0) -> Tensor:
-        tensor = torch.frombuffer(self.map(nbytes, offset), dtype=torch.uint8)
-        self.offsets[tensor.data_ptr()] = offset
-        return tensor
+        return torch.frombuffer(self.map(nbytes, offset), dtype=torch.uint8)
 
     def close(self) -> None:
         os.close(self.descriptor)

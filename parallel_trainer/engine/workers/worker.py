@@ -9,7 +9,6 @@ from parallel_trainer.engine.cuda.failures import explain_gpu_error
 from parallel_trainer.engine.devices import build_flat_model
 from parallel_trainer.engine.workers.cuda_ipc import open_handle
 from parallel_trainer.engine.workers.shared_memory import SharedFile, WorkerBuffers
-from parallel_trainer.engine.workers.shared_steps import StepShare, StepWorker
 from parallel_trainer.processes.channel import Channel
 from parallel_trainer.processes.fork_server import ForkServer
 from parallel_trainer.support.errors import picklable_error
@@ -27,13 +26,7 @@ def serve(channel: Channel, fork_server: ForkServer) -> None:
     init: messages.WorkerInit = channel.receive()
     worker: _Worker | None = None
     while True:
-        if isinstance(message := channel.receive(), StepShare):
-            assert worker is not None  # it has just computed the gradient
-            worker.steps.step(message, channel)
-            channel.send(True)
-            channel.spin(SPIN_SECONDS)
-            continue
-        shards, upcoming, spin = message
+        shards, upcoming, spin = channel.receive()
         try:
             worker = worker or _Worker(init.rebuild(fork_server.context.trials), init, weights, buffers, channel)
             reply: object = worker.compute(messages.unpack_shards(shards), messages.unpack_shards(upcoming))
@@ -56,7 +49,6 @@ class _Worker:
         self._buffers = WorkerBuffers(buffers, flat_model.layout)
         self._vectors = Vectors(flat_model.layout, opened) if init.device else self._buffers.vectors
         self._clock = Clock()
-        self.steps = StepWorker(flat_model.layout)
         self._runner = ShardRunner(fold, flat_model, self._vectors, self._advance, self._clock)
 
     def compute(self, shards: list[Shard], upcoming: list[Shard]) -> tuple[list[object], float, float]:

@@ -78,7 +78,7 @@ def stored_results(run: RunFolder, trials: Sequence[int], only: FoldId | None = 
 
 def common_epochs(run: RunFolder, trials: Sequence[int], only: FoldId | None = None) -> int | None:
     """Return the length that most folds have finished, or the longest of those. None if the experiment fixes it."""
-    if "train.epochs" in run.record["identity"]:
+    if run.record["fixed_epochs"]:
         return None
     finished = _finished_by_epochs(run, _places(run, trials, only))
     return max(finished, key=lambda epochs: (len(finished[epochs]), epochs))

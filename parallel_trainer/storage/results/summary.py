@@ -1,7 +1,7 @@
 """From folds to trials, from trials to a ranking, and from nested folds to an unbiased score."""
+
 # MERGED-DOC """Which of a run's trials `--trial` means."""
 # MERGED-DOC """What a run's unfinished folds are doing at this moment."""
-
 import json
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from parallel_trainer.config.keys import format_settings
+from parallel_trainer.config.trials import Sweep
 from parallel_trainer.data.splitting.folds import ALL, FoldId
 from parallel_trainer.interface.requests import TrialChoice, pick_trial
 from parallel_trainer.interface.results import (
@@ -194,7 +195,7 @@ def chosen_trial(run: RunFolder, trial: TrialChoice) -> int:
     if trial != "best":
         return pick_trial(trial, len(run.trial_numbers))
     decisions = read_decisions(run)
-    if decisions is None and len(run.trial_numbers) == 1 and "search.method" not in run.record["identity"]:
+    if decisions is None and len(run.trial_numbers) == 1 and not Sweep.model_validate(run.record["sweep"]).tpe:
         return 1
     summary = summarise_folder(run)
     folds = {fold.fold for fold in summary.folds if fold.fold != "all"}

@@ -11,16 +11,13 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import xxhash
 
 from parallel_trainer.storage.files.atomic import read_json, storing, write_bytes
 from parallel_trainer.storage.run.folder import RunFolder
-from parallel_trainer.storage.run.record import DIGEST, CodeFile
+from parallel_trainer.storage.run.record import CodeFile
 from parallel_trainer.support import user_code
-
-CODE_DIGEST = f"{DIGEST}the code in "
 
 
 def module_file(path: Path, module: str) -> str:
@@ -38,32 +35,18 @@ def copy_name(path: Path, module: str) -> str:
     return path.relative_to(max(roots, key=lambda root: len(root.parts))).as_posix() if roots else path.name
 
 
-def digest_entry(name: str, content: bytes) -> dict[str, str]:
-    """Return a file's entry in an experiment's identity."""
-    return {CODE_DIGEST + name.replace("/__init__.py", ".py"): xxhash.xxh3_128_hexdigest(content)}
-
-
 def code_files(run: RunFolder) -> dict[str, CodeFile]:
     """Return every file of code/ by its name there."""
     late = dict(read_json(path) for path in sorted(run.late_code.glob("*.json")))
     return {name: entry for name, entry in late.items() if (run.code / name).is_file()} | run.record["code"]
 
 
-def recorded_identity(run: RunFolder) -> dict[str, Any]:
-    """Return a run's identity, with what its hash leaves out, such as the files that it imported late."""
-    identity = run.record["identity"] | run.record.get("unhashed", {})
-    for name in code_files(run).keys() - run.record["code"].keys():
-        identity = digest_entry(name, (run.code / name).read_bytes()) | identity
-    return identity
-
-
-def write_code(run: RunFolder, names: Mapping[Path, str], named: Mapping[str, Path]) -> dict[str, CodeFile]:
-    """Copy files under these `names`, and return their entries. `named` has the config's names for some."""
+def code_entries(names: Mapping[Path, str], named: Mapping[str, Path]) -> dict[str, CodeFile]:
+    """Return the record's entries for files that go by these `names`. `named` has the config's names for some."""
     code: dict[str, CodeFile] = {}
     for path, name in names.items():
         while name in code:
             name = name.removesuffix(".py") + "_.py"
-        write_bytes(run.code / name, user_code.content(path))
         code[name] = {"from": str(path), "named": [given for given, at in named.items() if at == path]}
     return code
 

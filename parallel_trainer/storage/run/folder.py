@@ -1,5 +1,4 @@
-"""A run folder: where things lie in it, and its record."""
-# MERGED-DOC """warnings.json: the warnings about a run's results, which outlast the command that printed them."""
+"""A run folder: where things lie in it, its record, and the warnings that outlast the command that printed them."""
 
 import functools
 import os
@@ -18,13 +17,12 @@ from parallel_trainer.data.splitting.folds import FoldId, Splits
 from parallel_trainer.storage.files.arrays import read_splits
 from parallel_trainer.storage.files.atomic import read_json, storing, unreadable, write_json
 from parallel_trainer.storage.fold.folder import FoldFolder
-from parallel_trainer.storage.run.record import RunRecord
+from parallel_trainer.storage.migrate import migrated_record
+from parallel_trainer.storage.run.record import FORMAT, RunRecord
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.locks import file_lock
 from parallel_trainer.support.text import plain_text
 from parallel_trainer.version import VERSION
-
-FORMAT = 1
 
 
 class RunFolder:
@@ -35,6 +33,7 @@ class RunFolder:
         self.in_use_file = path / ".in-use"
         self.decisions_file = path / "search.json"
         self.nested_predictions = path / "nested" / "out-of-fold.h5"
+        self.warnings_file = path / "warnings.json"
         self.splits_file = path / "splits.h5"
         self.code = path / "code"
         self.late_code = path / "late-code"
@@ -65,7 +64,7 @@ class RunFolder:
                 f"{self.path} has format {record['format']}, from parallel-trainer {record.get('version')}. "
                 f"This version, {VERSION}, reads up to format {FORMAT}. Upgrade parallel-trainer."
             )
-        return cast(RunRecord, record)
+        return cast(RunRecord, migrated_record(record))
 
     def write_record(self, record: RunRecord) -> None:
         write_json(self.record_file, record)
@@ -132,11 +131,8 @@ def runs_in(place: Path) -> list[RunFolder]:
     return [RunFolder(record.parent) for record in records]
 
 
-FILE = "warnings.json"
-
-
 def read_warnings(run: RunFolder) -> list[str]:
-    return sorted({text for texts in _read(run).values() for text in texts})
+    return sorted({text for texts in _kept(run).values() for text in texts})
 
 
 def keep_warnings(
@@ -144,14 +140,14 @@ def keep_warnings(
 ) -> None:
     """Each command prepares the experiment anew, so its warnings replace the last one's. Training's are added."""
     with run.locked():
-        old = _read(run)
+        old = _kept(run)
         new = {
             "preparation": old["preparation"] if preparation is None else sorted(preparation),
             "training": sorted({*old["training"], *training}),
         }
         if new != old:
-            write_json(run.path / FILE, new)
+            write_json(run.warnings_file, new)
 
 
-def _read(run: RunFolder) -> dict[str, list[str]]:
-    return read_json(run.path / FILE) if (run.path / FILE).exists() else {"preparation": [], "training": []}
+def _kept(run: RunFolder) -> dict[str, list[str]]:
+    return read_json(run.warnings_file) if run.warnings_file.exists() else {"preparation": [], "training": []}

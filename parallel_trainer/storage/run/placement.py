@@ -61,14 +61,15 @@ class Placement:
         write_text(counter, f"{number}\n")
         return number
 
-    def latest_named(self, name: str) -> RunFolder | None:
-        """Return the neighbouring run that was last made from a config of this name."""
-        records = self.base.parent.glob(f"{glob.escape(name)}-*/run.json")
-        for path in sorted(records, key=os.path.getmtime, reverse=True):
+    def runs_named(self, name: str) -> list[RunFolder]:
+        """Return the neighbouring runs that were made from a config of this name, the newest first."""
+        found = []
+        for path in self.base.parent.glob(f"{glob.escape(name)}-*/run.json"):
             with suppress(InputError):
-                if (folder := RunFolder(path.parent)).record["name"] == name:
-                    return folder
-        return None
+                run = RunFolder(path.parent)
+                if run.record["name"] == name:
+                    found.append(run)
+        return sorted(found, key=lambda run: (run.record["created"], run.record["number"]), reverse=True)
 
     def _numbers(self) -> list[int]:
         paths = self.base.parent.glob(f"{glob.escape(self.base.name)}-*")

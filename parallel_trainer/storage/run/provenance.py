@@ -16,8 +16,11 @@ from parallel_trainer.storage.run.record import GitState, RunRecord, Surrounding
 from parallel_trainer.support import private_api
 from parallel_trainer.support.environment import is_portable
 
-_PACKAGES_THAT_MOVE_BITS = ("numpy", "scipy", "scikit-learn", "pillow")
-_VARIABLES_THAT_MOVE_BITS = (
+NUMERICS = 2
+"""The numerics revision: this package's own part of the platform. It rises with each release that changes any bits."""
+
+_PACKAGES = ("numpy", "scipy", "scikit-learn", "pillow")
+_VARIABLES = (
     "ATEN_CPU_CAPABILITY",
     "MKL_CBWR",
     "MKL_ENABLE_INSTRUCTIONS",
@@ -28,18 +31,18 @@ _VARIABLES_THAT_MOVE_BITS = (
 
 def current_platform() -> dict[str, str]:
     """Return all that the promise counts as the platform."""
-    found = {"torch": str(torch.__version__), **_versions()}
+    found = {"numerics": str(NUMERICS), "torch": str(torch.__version__), **_versions()}
     found |= {"machine": platform.machine(), "cpu": _cpu(), "kernels": torch.backends.cpu.get_cpu_capability()}
     if is_portable():
         return found | {"cpu": "any with AVX2 (portable mode)"}
-    return found | {name: os.environ[name] for name in _VARIABLES_THAT_MOVE_BITS if name in os.environ}
+    return found | {name: os.environ[name] for name in _VARIABLES if name in os.environ}
 
 
 @functools.cache
 def _versions() -> dict[str, str]:
     """A process keeps the packages that it has loaded, so their metadata is parsed once."""
     found = {}
-    for package in _PACKAGES_THAT_MOVE_BITS:
+    for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
     return found
@@ -89,7 +92,7 @@ def changed_packages(record: RunRecord, imports: Collection[str]) -> list[str]:
     """Return a phrase for each installed package behind these top-level names that is not the recorded version."""
     old, new = ({_normalised(n): v for n, v in found["packages"].items()} for found in (record, surroundings()))
     changed = {name for name in old.keys() & new.keys() if old[name] != new[name]}
-    changed -= {"torch", "parallel_trainer", *map(_normalised, _PACKAGES_THAT_MOVE_BITS)}  # these are the platform
+    changed -= {"torch", "parallel_trainer", *map(_normalised, _PACKAGES)}  # these are the platform
     owners = metadata.packages_distributions() if changed and imports else {}  # slow, and seldom needed
     used = changed & {_normalised(package) for name in imports for package in [name, *owners.get(name, ())]}
     return [f"{name}: {old[name]} → {new[name]}" for name in sorted(used)]

@@ -6,24 +6,27 @@ from typing import Any, NotRequired, TypedDict
 
 from parallel_trainer.config.keys import format_value
 
+FORMAT = 2
+
 DIGEST = "digest of "
-"""Begins the keys of an identity whose values are hashes."""
+"""Begins the names, in a key, of the values that are hashes."""
 
-REVISION = 1
-"""Rises with each release that corrects a result. A folder with none is from before the first."""
-
-FRAMES, TEST_FRAMES = f"{DIGEST}the frames", f"{DIGEST}the test frames"
 
 Platform = dict[str, str]
 
 
 class TrialRecord(TypedDict):
+    """A trial's settings from `grid` and `search`, and a digest of each thing that its config only names."""
+
     trial: int
-    settings: dict[str, Any]  # from `grid` and `search`
-    data: str  # a digest of its values
-    warm_start: str | None  # the name of its file in warm-start/
-    frames: NotRequired[str | None]  # a digest of all frames
-    after: NotRequired[str]  # a digest of the scores that TPE proposed it from
+    settings: dict[str, Any]
+    data: str
+    frames: str | None  # of sequences, whose `data` covers only a sample of them
+    test_data: str | None
+    test_frames: str | None
+    warm_start: str | None  # also the name of its file in warm-start/
+    objects: dict[str, str]  # that were given to the Python API, by their config key
+    after: NotRequired[str]  # the scores that TPE proposed it from
 
 
 CodeFile = TypedDict("CodeFile", {"from": str, "named": list[str]})
@@ -63,35 +66,21 @@ class RunRecord(Inputs, Surroundings):
     number: int
     name: str
     created: str
-    experiment: str  # the hash of `identity`
+    experiment: str  # the hash of its key when the folder was made
+    fresh: bool  # --fresh made it, so it takes no folds from the folders beside it
     fresh_of: str | None  # the folder beside which --fresh made this one
-    identity: dict[str, Any]
+    sweep: dict[str, Any]  # the config's `grid`, `search` and `pruning`
+    fixed_epochs: bool  # whether other `train.epochs` would be another experiment
     trials: list[TrialRecord]
     git: GitState | None
     platform: Platform  # that the run began on
     platform_changes: list[PlatformChange]
-    revision: NotRequired[int]  # see REVISION
-    unhashed: NotRequired[dict[str, Any]]  # more of the identity, which the hash leaves out
-    imports: NotRequired[list[str]]  # the top-level names that the user's code imports
-    sweep: NotRequired[dict[str, Any]]  # the config's `grid`, `search` and `pruning`
-    fresh: NotRequired[bool]  # --fresh made it, so it takes no folds from the folders beside it
-    modules: NotRequired[dict[str, str]]  # for each `nn.Module` given to the API, a digest that leaves its weights out
+    imports: list[str]  # the top-level names that the user's code imports
+    modules: dict[str, str]  # for each `nn.Module` given to the API, a digest that leaves its weights out
 
 
 def latest_platform(record: RunRecord) -> Platform:
     return record["platform_changes"][-1]["platform"] if record["platform_changes"] else record["platform"]
-
-
-def frames_digest(record: RunRecord, trial: int) -> str | None:
-    listed = record.get("unhashed", {}).get(FRAMES, [])
-    return listed[trial - 1] if trial <= len(listed) else record["trials"][trial - 1].get("frames")
-
-
-def object_digest_of(record: RunRecord, trial: int, key: str) -> str | None:
-    """Return the digest of the Python object that a trial was given as a part."""
-    digest = record["identity"].get(f"{DIGEST}the object given as {key}")
-    # Only a grid varies objects, and each of TPE's draws goes through the grid in the same order.
-    return digest["by trial"][(trial - 1) % len(digest["by trial"])] if isinstance(digest, dict) else digest
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:

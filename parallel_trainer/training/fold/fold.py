@@ -1,5 +1,4 @@
-"""One fold of one trial: its rows, its preprocessing, its initial model and its rounds."""
-# MERGED-DOC """What each process does to its model when it meets a new epoch."""
+"""One fold of one trial: its rows, its preprocessing, its initial model, its rounds, and what a new epoch sets."""
 
 import copy
 import functools
@@ -34,7 +33,7 @@ from parallel_trainer.training.model.size_limit import limited_size
 from parallel_trainer.training.types.shards import Round, Shard, Subset
 
 Tracing = Literal["never", "when it pays", "at once"]
-"""When training shards are recorded, to be replayed. It moves no bit."""
+"""When training shards are traced. It does not change the result."""
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ import inspect
 from typing import Any
 
 from parallel_trainer.config.built_in import LOGGED, REGRESSION_METRICS, TASK_FREE_METRICS
+from parallel_trainer.config.data import Split
+from parallel_trainer.config.keys import flatten
 from parallel_trainer.config.schema import Config, Loss, Metric
 from parallel_trainer.config.sections import Part
 from parallel_trainer.data.loading import resolve_data
@@ -15,31 +17,33 @@ from parallel_trainer.support.text import counted, listing, suggest
 from parallel_trainer.training.fold.trial import class_index
 
 
-def resolve(config: Config, source: Source, loader: PartLoader) -> Config:
-    """Fill in the defaults that depend on the data or on other settings, apart from the split's."""
+def resolve(config: Config, source: Source, loader: PartLoader, split: Split) -> Config:
+    """Fill in the defaults that depend on the data or on other settings. `split` is resolved already."""
     targets = source.description.targets
     metrics = _default_metrics(config, targets) if config.metrics is None else config.metrics
-    listed = {"lr": config.schedule.rates[0][1]} if config.schedule and config.schedule.rates else {}
     ranking = config.evaluation.rank_by or next((m.title for m in metrics if m.is_built_in or m.better), "loss")
-    loss = None if config.has_own_steps else config.loss or Loss(name=targets.default_loss)
-    resolved = config.model_copy(
-        update={
-            "data": resolve_data(config.data, source),
-            "model": _with_default_arguments(config.model, loader, "model"),
-            "loss": loss and _with_default_arguments(loss, loader, "loss"),
-            "metrics": metrics,
-            "train": config.train.model_copy(update={"shard_size": config.train.shard_size or config.train.batch_size}),
-            "evaluation": config.evaluation.model_copy(update={"rank_by": ranking}),
-            "optimizer": config.optimizer.model_copy(update=config.optimizer.settings | listed if loss else {}),
-        }
-    )
+    values = {
+        "data": resolve_data(config.data, source).model_dump(),
+        "model.args": _default_arguments(config.model, loader, "model") | config.model.args,
+        "metrics": [metric.model_dump() for metric in metrics],
+        "split": split.model_dump(),
+        "train.shard_size": config.train.shard_size or config.train.batch_size,
+        "evaluation.rank_by": ranking,
+    }
+    if not config.has_own_steps:
+        loss = config.loss or Loss(name=targets.default_loss)
+        values["loss"] = loss.model_dump() | {"args": _default_arguments(loss, loader, "loss") | loss.args}
+        values |= flatten(config.optimizer.settings, "optimizer") if config.optimizer.settings else {}
+        if config.schedule and config.schedule.rates:
+            values["optimizer.lr"] = config.schedule.rates[0][1]
+    resolved = config.with_values(values)
     _check_class_weights(resolved, targets)
     _check_positive(resolved, targets)
     check_figures(resolved, targets)
     return resolved
 
 
-def default_arguments(part: Part, loader: PartLoader, key: str) -> dict[str, Any]:
+def _default_arguments(part: Part, loader: PartLoader, key: str) -> dict[str, Any]:
     """Return the defaults of a built-in part's arguments."""
     if not part.is_built_in:
         return {}
@@ -70,10 +74,6 @@ def _default_metrics(config: Config, targets: Targets) -> list[Metric]:
     return [Metric(name="accuracy" if targets.task != "regression" else "rmse" if config.evaluation.outputs else "mae")]
 
 
-def _with_default_arguments(part: Part, loader: PartLoader, key: str) -> Part:
-    return part.model_copy(update={"args": default_arguments(part, loader, key) | part.args})
-
-
 def _check_class_weights(config: Config, targets: Targets) -> None:
     weights = config.loss.args["weight"] if config.loss and config.loss.name == "cross_entropy" else None
     if isinstance(weights, list) and config.data.classes and len(weights) < targets.outputs:
@@ -98,7 +98,7 @@ def check_figures(config: Config, targets: Targets) -> None:
         if not metric.is_built_in or metric.name in TASK_FREE_METRICS:
             continue
         if config.model.returns == "raw" and targets.task != "regression":
-            message = f"{metric.name} needs class scores, but model.returns is raw. Have the loss log such a figure."
+            message = f"{metric.name} needs class scores, but model.returns is raw. Have the loss log such a value."
             raise InputError(message, f"metrics.{index}")
         single_label = metric.name in ("top_k_error", "balanced_accuracy", "mcc")
         if targets.has_events:
@@ -115,12 +115,12 @@ def check_figures(config: Config, targets: Targets) -> None:
         message = "In training the model gives only losses, so train.metrics has no outputs. Set loss.args.field."
         raise InputError(message, "train.metrics")
     titles = ["loss", LOGGED.rstrip("/"), *(metric.title for metric in config.metrics or [])]
-    for key, figure in (("monitor", config.evaluation.monitor), ("rank_by", config.evaluation.rank_by or "loss")):
-        if not any(f"{figure}/".startswith(f"{title}/") for title in titles):
-            message = f'evaluation.{key} is "{figure}", which is not among the metrics. {suggest(figure, titles)}'
+    for key, name in (("monitor", config.evaluation.monitor), ("rank_by", config.evaluation.rank_by or "loss")):
+        if not any(f"{name}/".startswith(f"{title}/") for title in titles):
+            message = f'evaluation.{key} is "{name}", which is not among the metrics. {suggest(name, titles)}'
             raise InputError(message, f"evaluation.{key}")
-        if config.higher_is_better(figure) is None:
-            cure = "Give that metric `better: higher` or `lower`"
-            cure = f"Set evaluation.better to {{{figure}: higher}}, or to lower" if figure.startswith(LOGGED) else cure
-            message = f'It is not known which way "{figure}" improves. {cure}.'
+        if config.higher_is_better(name) is None:
+            fix = "Give that metric `better: higher` or `lower`"
+            fix = f"Set evaluation.better to {{{name}: higher}}, or to lower" if name.startswith(LOGGED) else fix
+            message = f'It is not known which way "{name}" improves. {fix}.'
             raise InputError(message, f"evaluation.{key}")

@@ -1,8 +1,8 @@
-"""A trial: one config with every default filled in, its data loaded and its parts found."""
-# MERGED-DOC """A loss with parameters, such as ArcFace's centres. They become the model's, as "loss/<name>".
-# MERGED-DOC
-# MERGED-DOC The loss itself is no layer of the model, since `nn.Sequential` would call it.
-# MERGED-DOC """
+"""A trial: one config with every default filled in, its data loaded and its parts found.
+
+A loss may have parameters, such as ArcFace's centres. They become the model's, as "loss/<name>". The loss itself is no
+layer of the model, since `nn.Sequential` would call it.
+"""
 
 import copy
 import functools
@@ -24,7 +24,7 @@ from parallel_trainer.data.source import Source
 from parallel_trainer.data.targets import Targets
 from parallel_trainer.objectives.conventions import module_of, outputs_first
 from parallel_trainer.objectives.losses import FromModel
-from parallel_trainer.optim.closures import closure_use, requires_closure
+from parallel_trainer.optim.closures import requires_closure
 from parallel_trainer.parts.loader import PartLoader, check_arguments, takes
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import listing
@@ -158,10 +158,6 @@ def load_trial(number: int, config: Config, source: Source, test_source: Source 
         {at: torch_class(own.part, f"layers.{at}.optimizer") for at, own in rules.items()},
         torch_class(config.schedule.part if config.schedule else None, "schedule"),
     )
-    for at, own in rules.items():
-        if own.part and closure_use(trial.layer_optimizers[at], own.part):
-            message = f"{own.name} computes each batch again, which concerns all layers. Make it the main optimizer."
-            raise InputError(message, f"layers.{at}.optimizer")
     return _with_loss_modules(trial, loader)
 
 

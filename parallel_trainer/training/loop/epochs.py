@@ -21,8 +21,8 @@ class EpochEnd:
     evaluation: Evaluation | None
 
 
-def begin_epoch(fold: Fold, state: FoldState) -> int:
-    """Begin the next epoch, or take it up again, and return its number."""
+def begin_epoch(fold: Fold, state: FoldState) -> None:
+    """Begin the next epoch, or take it up again."""
     flat_model, progress = state.flat_model, state.progress
     if progress.backing_off:
         state.take_next_regime()
@@ -35,7 +35,6 @@ def begin_epoch(fold: Fold, state: FoldState) -> int:
             if phase.schedule.empties_momentum(epoch):
                 phase.optimizer.forget_momentum()
         progress.announced_epoch = epoch
-    return epoch
 
 
 def validate(fold: Fold, state: FoldState, engine: Engine, epoch: int) -> Evaluation | None:
@@ -117,7 +116,7 @@ def _track_best(fold: Fold, state: FoldState, epoch: int, value: float | None) -
         if config.chooses_epoch or (steers_by_scores(fold, state) and not config.model.lightning):
             raise TrainingError(
                 f"{monitor} is undefined on this fold's validation rows, so it cannot choose an epoch. "
-                "Set evaluation.monitor to another figure, or use fewer folds."
+                "Set evaluation.monitor to another metric, or use fewer folds."
             )
         return
     if progress.best_value is None or progress.best_epoch is None:

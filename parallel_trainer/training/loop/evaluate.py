@@ -1,12 +1,13 @@
 """Scores rows: every row once, in shards of a fixed size, joined in row order."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
-from parallel_trainer.interface.results import Figures
+from parallel_trainer.interface.results import Figures, FoldResult
 from parallel_trainer.objectives.terms import Totals, add_totals, is_finite, loss_figures
 from parallel_trainer.support.nested import leaves
 from parallel_trainer.support.seeds import Purpose
@@ -16,6 +17,7 @@ from parallel_trainer.training.loop.engine import Engine
 from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.passes.lightning import merged_metrics
 from parallel_trainer.training.passes.metrics import metric_figures
+from parallel_trainer.training.types.fingerprint import fingerprint
 from parallel_trainer.training.types.shards import Scored, Shard, Subset, diverged
 from parallel_trainer.training.types.spool import MEMORY_BYTES, Spool
 
@@ -26,6 +28,21 @@ class Evaluation:
     outputs: Any
     targets: Any
     figures: Figures
+
+
+class Scores(NamedTuple):
+    """Of a fold's reported model."""
+
+    held_out: Evaluation | None
+    test: Evaluation | None
+
+    def added_to(self, result: FoldResult, weights: Mapping[str, Tensor]) -> FoldResult:
+        return replace(
+            result,
+            fingerprint=fingerprint(weights, self.held_out and self.held_out.outputs),
+            metrics=self.held_out.figures if self.held_out else None,
+            test_metrics=self.test.figures if self.test else None,
+        )
 
 
 def evaluate(

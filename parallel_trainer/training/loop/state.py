@@ -1,7 +1,5 @@
-"""All that a fold needs to go on from a round's boundary."""
-# MERGED-DOC """Where a fold's time goes, as the average worker spent it."""
+"""All that a fold needs to go on from a round's boundary, and the step that changes it."""
 
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -12,14 +10,14 @@ from torch import Tensor
 from parallel_trainer.interface.results import Figures, HistoryLine
 from parallel_trainer.objectives.terms import Totals, add_totals
 from parallel_trainer.optim.average import Average
+from parallel_trainer.optim.method import Closure, LossAndGradient
 from parallel_trainer.optim.optimizer import Optimizer
 from parallel_trainer.optim.rules import Rates
 from parallel_trainer.support.nested import group_of, prefixed
 from parallel_trainer.training.fold.fold import Fold
-from parallel_trainer.training.loop.phases import phases_of
+from parallel_trainer.training.loop.phases import Phase, phases_of
 from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.passes.bptt import RecurrentState
-from parallel_trainer.training.types.shards import Clock
 
 Tensors = dict[str, Tensor]
 
@@ -33,7 +31,7 @@ class Progress:
     epoch: int = 0  # epochs finished
     batch: int = 0  # batches finished in the epoch after that
     phase: int = 0  # phases that lie behind the batch after that
-    batch_figures: Figures = field(default_factory=dict)  # and their figures, if that batch is to be logged
+    batch_figures: Figures = field(default_factory=dict)  # and their values, if that batch is to be logged
     steps: int = 0  # as the optimizer and the schedule count them
     announced_epoch: int = 0  # the last epoch whose `set_epoch` has had its effect on the buffers
     lr: float = 0.0  # of the last step
@@ -63,14 +61,42 @@ class Progress:
         return not self.backing_off and (self.epoch >= epochs or self.stopped_early)
 
 
-class FoldState:
+class Stepper:
+    """Steps flat weights: one fold's or, in a stack, those of several folds that step alike, side by side."""
+
+    def __init__(self, phases: list[Phase], average: Average, progress: Progress) -> None:
+        self.phases = phases
+        self.average = average
+        self.progress = progress
+
+    def rates(self, phase: Phase) -> Rates:
+        """Return the rates of the next step."""
+        progress = self.progress
+        return phase.schedule.rates(progress.steps, progress.epoch + 1, progress.regime)
+
+    def step(self, phase: Phase, gradient: LossAndGradient, again: Closure) -> None:
+        """`again` computes the batch once more, for an optimizer that asks."""
+        rates = self.rates(phase)
+        self.average.before_step()
+        if gradient.mask:
+            phase.optimizer.step(gradient, rates, again)
+        if not phase.number:
+            self.progress.lr = rates.lr
+
+    def end_batch(self, totals: Totals) -> None:
+        self.average.after_step(self.progress.epoch + 1, self.progress.batch)
+        for phase in self.phases:
+            phase.schedule.after("step")
+        self.progress.count_batch(totals)
+
+
+class FoldState(Stepper):
     def __init__(self, fold: Fold, flat_model: FlatModel) -> None:
         config = fold.config
+        average = Average(config, flat_model.layout, flat_model.weights)
+        super().__init__(phases_of(fold, flat_model), average, Progress())
         self.flat_model = flat_model
-        self.phases = phases_of(fold, flat_model)
-        self.average = Average(config, flat_model.layout, flat_model.weights)
         self.carried = RecurrentState()
-        self.progress = Progress()
         self.best: Tensors = {}  # the best epoch's weights and buffers, as they were evaluated
         self._rollback: Tensors = {}  # and all that training needs to go on from there
         self._stopping = config.early_stopping
@@ -80,11 +106,6 @@ class FoldState:
         """Of a fold without phases."""
         (phase,) = self.phases
         return phase.optimizer
-
-    def rates(self, ahead: int = 0, phase: int = 0) -> Rates:
-        """Return the rates of this epoch's next step, or of one that is `ahead` steps later."""
-        progress = self.progress
-        return self.phases[phase].schedule.rates(progress.steps + ahead, progress.epoch + 1, progress.regime)
 
     def load_optimizers(self, tensors: Mapping[str, Tensor]) -> None:
         for phase in self.phases:
@@ -154,53 +175,3 @@ class FoldState:
 
 def _copied(tensors: Mapping[str, Tensor]) -> Tensors:
     return {name: tensor.clone() for name, tensor in tensors.items()}
-
-
-_WARM_UP_STEPS = 10
-
-
-class Timer:
-    def __init__(self, progress: Progress, clock: Clock, epochs: int) -> None:
-        self._progress, self._clock, self._epochs = progress, clock, epochs
-        self._steps = 0  # in this process
-
-    @contextmanager
-    def epoch(self) -> Iterator[None]:
-        """Add the time that passes to the epoch's. It is kept if the epoch is cut short, too."""
-        started = self._now()
-        self._steady, self._steady_from = started, self._steps
-        try:
-            yield
-        finally:
-            seconds = self._progress.seconds
-            for name, spent in self._since(started).items():
-                seconds[name] = seconds.get(name, 0) + spent
-            seconds["left"] = seconds["total"] * (self._epochs - self._progress.epoch - 1)
-
-    def count(self, steps: int) -> None:
-        warming_up, self._steps = self._steps < _WARM_UP_STEPS, self._steps + steps
-        if warming_up:
-            self._steady, self._steady_from = self._now(), self._steps
-
-    def end_steps(self) -> None:
-        """Note the mean time of this epoch's steps, apart from a process's first ten."""
-        if steps := self._steps - self._steady_from:
-            spent = self._since(self._steady)
-            self._progress.seconds |= {
-                f"step_{name}": spent[name] / steps for name in ("total", "reading", "computing")
-            }
-
-    def _now(self) -> tuple[float, float, float]:
-        return time.perf_counter(), self._clock.reading, self._clock.waiting
-
-    def _since(self, then: tuple[float, float, float]) -> dict[str, float]:
-        total, reading, waiting = (now - earlier for now, earlier in zip(self._now(), then, strict=True))
-        return {"total": total, "reading": reading, "computing": total - reading - waiting, "waiting": waiting}
-
-
-def add_computing_time(progress: Progress, seconds: float) -> None:
-    """Count time that was spent on the epoch's steps outside the loop, as a stack's is."""
-    for name in ("total", "computing"):
-        progress.seconds[name] = progress.seconds.get(name, 0) + seconds
-        progress.seconds[f"step_{name}"] = progress.seconds[name] / max(1, progress.batch)
-    progress.seconds.setdefault("step_reading", 0.0)

@@ -1,11 +1,13 @@
-"""The training loop. It yields at each round's boundary, where its caller may save, report or stop.
+"""The training loop, for any number of folds at once. It yields at each boundary, where its caller may save or stop.
 
-The state changes only after the engine has returned, so it is also whole if the engine raises.
+A fold's state changes only after its engine has returned, so it is also whole if the engine raises.
 """
 
 import itertools
 import math
-from collections.abc import Generator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
 from parallel_trainer.interface.results import StepLine
 from parallel_trainer.objectives.terms import add_totals, loss_figures
@@ -16,33 +18,95 @@ from parallel_trainer.training.gradients.two_pass import batch_gradients
 from parallel_trainer.training.loop.engine import Engine
 from parallel_trainer.training.loop.epochs import EpochEnd, begin_epoch, end_epoch, validate
 from parallel_trainer.training.loop.phases import Phase
-from parallel_trainer.training.loop.state import FoldState, Timer
+from parallel_trainer.training.loop.state import FoldState
+from parallel_trainer.training.loop.timing import Timer
 from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.types.reduction import GradientSum, mean_gradient
 from parallel_trainer.training.types.shards import Batch, Round, diverged
 
-Boundaries = Generator[EpochEnd | list[StepLine], None, None]
-"""After a round, the lines that it logs. After an epoch, its end."""
+Boundary = list[StepLine] | EpochEnd | Exception
+"""After a round, the lines that it logs. After an epoch, its end. Or the error that ends a fold's training."""
 
 
-def train(fold: Fold, state: FoldState, engine: Engine) -> Boundaries:
-    """Train from wherever `state` is."""
-    epochs = fold.config.train.epochs
-    timer = Timer(state.progress, engine.clock, epochs)
-    while not state.progress.is_trained(epochs):
-        yield from train_epoch(fold, state, engine, timer)
+@dataclass(eq=False)
+class Member:
+    """A fold in the loop. Its caller may clear `is_active` at a boundary, to take it out."""
+
+    fold: Fold
+    state: FoldState
+    engine: Engine
+    most_steps: float = math.inf  # after which it pauses, counting those of epochs that were rolled back
+    is_active: bool = True
+
+    def __post_init__(self) -> None:
+        self.timer = Timer(self.engine.clock)
+
+    @property
+    def is_trained(self) -> bool:
+        return self.state.progress.is_trained(self.fold.config.train.epochs)
+
+    @property
+    def steps_allowed(self) -> float:
+        progress = self.state.progress
+        taken = len(progress.history) * self.fold.batches_per_epoch + progress.batch
+        return self.most_steps - taken if self.is_active else 0
+
+    @property
+    def epochs_run(self) -> int:
+        """The number of the epoch that it is in, counting those that were rolled back. It is part of the address."""
+        return self.state.progress.epoch + 1 + self.state.progress.rejected_epochs
 
 
-def train_epoch(fold: Fold, state: FoldState, engine: Engine, timer: Timer) -> Boundaries:
-    progress, epoch = state.progress, begin_epoch(fold, state)
-    with timer.epoch():
-        rounds = fold.rounds(epoch, progress.batch, epoch + progress.rejected_epochs)
-        for bare, upcoming in itertools.pairwise(itertools.chain(rounds, [[]])):
-            lines = _train_round(fold, state, engine, state.carried.attach_to(bare), upcoming)
-            timer.count(len(bare))
-            yield lines
-        timer.end_steps()
-        evaluation = validate(fold, state, engine, epoch)
+class Stacked(Protocol):
+    def take_steps(self, members: Sequence[Member]) -> Iterator[tuple[list[Member], int]]:
+        """Take what it can of the members' epoch, many at once. Yields those that have gone on, and by how many steps."""
+
+
+def train(members: Sequence[Member], stack: Stacked | None = None) -> Iterator[tuple[Member, Boundary]]:
+    """Train each member from wherever its state is. A `stack` only saves time: their own engines do what it leaves."""
+    while members := [member for member in members if member.steps_allowed > 0 and not member.is_trained]:
+        for member in members:
+            yield from _failing_alone(member, _begin_epoch(member))
+        if stack is not None:
+            for advanced, steps in stack.take_steps(members):
+                for member in advanced:
+                    member.timer.lap(member.state.progress.seconds, steps)
+                    yield member, []
+        for member in members:
+            if member.is_active:
+                yield from _failing_alone(member, _finish_epoch(member))
+
+
+def _failing_alone(member: Member, boundaries: Iterator[Boundary]) -> Iterator[tuple[Member, Boundary]]:
+    try:
+        for boundary in boundaries:
+            yield member, boundary
+            if not member.is_active:
+                return
+    except Exception as error:
+        member.is_active = False
+        yield member, error
+
+
+def _begin_epoch(member: Member) -> Iterator[Boundary]:
+    begin_epoch(member.fold, member.state)
+    member.timer.start()
+    yield []
+
+
+def _finish_epoch(member: Member) -> Iterator[Boundary]:
+    fold, state, engine, timer = member.fold, member.state, member.engine, member.timer
+    progress, epoch = state.progress, state.progress.epoch + 1
+    timer.start()
+    rounds = fold.rounds(epoch, progress.batch, member.epochs_run)
+    for round_, upcoming in itertools.pairwise(itertools.chain(rounds, [[]])):
+        if member.steps_allowed <= 0:
+            return
+        lines = _train_round(fold, state, engine, state.carried.attach_to(round_), upcoming)
+        timer.lap(progress.seconds, len(round_))
+        yield lines
+    evaluation = validate(fold, state, engine, epoch)
+    timer.end_epoch(progress.seconds, fold.config.train.epochs - epoch)
     yield end_epoch(fold, state, epoch, evaluation)
 
 
@@ -76,38 +140,32 @@ def _train_round(fold: Fold, state: FoldState, engine: Engine, round_: Round, up
 
 def _step(fold: Fold, state: FoldState, engine: Engine, phase: Phase, shards: Batch, batch: GradientSum) -> None:
     progress, flat_model, every = state.progress, state.flat_model, fold.config.logging.every_steps
-    rates, result, figures = state.rates(phase=phase.number), _loss_and_gradient(batch, flat_model), {}
+    gradient, logged = _loss_and_gradient(batch, flat_model), {}
     if every and (progress.batches_run(fold.batches_per_epoch) + 1) % every == 0:
-        norm, figures = phase.optimizer.gradient_norm(result), loss_figures(batch.totals)
-        figures[phase.titled("loss")] = figures.pop("loss")
-        figures |= {phase.titled("lr"): rates.lr, phase.titled("gradient_norm"): norm if math.isfinite(norm) else None}
+        logged, norm = loss_figures(batch.totals), phase.optimizer.gradient_norm(gradient)
+        logged[phase.titled("loss")] = logged.pop("loss")
+        logged[phase.titled("lr")] = state.rates(phase).lr
+        logged[phase.titled("gradient_norm")] = norm if math.isfinite(norm) else None
 
     def again() -> LossAndGradient:
         return _loss_and_gradient(batch_gradients(fold, flat_model, engine.gradients, [shards], [])[0], flat_model)
 
-    state.average.before_step()
-    if result.mask:
-        if fold.trial.runs_code_on_weights:
-            fold.seed(Purpose.STEP, shards[0].epochs_run, progress.batch, *[phase.number] * bool(phase.name))
-        phase.optimizer.step(result, rates, again)
-    progress.batch_figures |= figures
-    if not phase.number:
-        progress.lr = rates.lr
+    if fold.trial.runs_code_on_weights:
+        fold.seed(Purpose.STEP, shards[0].epochs_run, progress.batch, phase.number)
+    state.step(phase, gradient, again)
+    progress.batch_figures |= logged
 
 
 def _end_batch(fold: Fold, state: FoldState, batch: GradientSum) -> list[StepLine]:
     progress = state.progress
-    state.average.after_step(progress.epoch + 1, progress.batch)
-    for phase in state.phases:
-        phase.schedule.after("step")
     state.carried.collect(batch.extras)
     for extra in batch.extras:
         add_totals(progress.scores, extra.scores)
-    progress.count_batch(batch.totals)
+    state.end_batch(batch.totals)
     if not progress.batch_figures:
         return []
-    figures, progress.batch_figures = progress.batch_figures, {}
-    return [{"step": progress.batches_run(fold.batches_per_epoch), "epoch": progress.epoch + 1, **figures}]
+    logged, progress.batch_figures = progress.batch_figures, {}
+    return [{"step": progress.batches_run(fold.batches_per_epoch), "epoch": progress.epoch + 1, **logged}]
 
 
 def _loss_and_gradient(batch: GradientSum, flat_model: FlatModel) -> LossAndGradient:

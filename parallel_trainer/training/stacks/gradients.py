@@ -1,11 +1,13 @@
-"""A recorded model's gradients for a stack. One member is recorded, and stands for all whose Python state is alike."""
+"""A stack's gradients. One member is traced, and stands for all whose Python state is alike.
 
-# MERGED-DOC """What a stack asks of whoever computes its gradients. Every tensor's and array's first axis is the member."""
+Every tensor's and array's first axis is the member.
+"""
+
 import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -32,7 +34,7 @@ from parallel_trainer.training.gradients.trace.shard_trace import (
 )
 from parallel_trainer.training.gradients.trace.traced import Checks
 from parallel_trainer.training.gradients.trace.tracer import memory_of
-from parallel_trainer.training.loop.state import FoldState
+from parallel_trainer.training.loop.train import Member
 from parallel_trainer.training.passes.forward import Given
 from parallel_trainer.training.stacks.batching import batched, lying_as, parts_of
 from parallel_trainer.training.types.reduction import Moments, Vectors
@@ -41,18 +43,6 @@ from parallel_trainer.training.types.shards import Batch, Clock
 _MOST_BYTES = 2**21  # that a member's shard makes. Past that, arithmetic outweighs dispatch
 _CHECK_EVERY = 32  # chunks
 _MOST_FAILURES = 8
-
-
-@dataclass(eq=False)
-class Member:
-    """A fold in a stack."""
-
-    fold: Fold
-    state: FoldState
-
-    @property
-    def epochs_run(self) -> int:
-        return self.state.progress.epoch + 1 + self.state.progress.rejected_epochs
 
 
 class Chunk(NamedTuple):
@@ -82,23 +72,7 @@ Leaves = Callable[[int, int, Sequence[Tensor]], Node]
 
 
 class CannotStack(Exception):
-    """The members' own loops must compute these batches. With a reason, they must compute all from now on."""
-
-
-class Provider(Protocol):
-    def tensors(self, fold: Fold, pair: tuple[Any, Any]) -> list[Tensor]:
-        """Return what a leaf needs of `(inputs, target)` for all rows, with the row as the first axis."""
-
-    def fits(self, member: Member) -> bool:
-        """Tell whether a member's model is like that of the one that this was made for."""
-
-    def still_fits(self, member: Member) -> bool:
-        """Asked before each epoch."""
-
-    def leaves(self, chunk: Chunk) -> Leaves: ...
-
-    def check(self, chunk: Chunk, first_batch: Node) -> None:
-        """Look at the chunk's first gradient, for which the members' own weights are still the stack's."""
+    """The members' own engines must compute these batches. With a reason, they must compute all from now on."""
 
 
 class _Shape:
@@ -118,7 +92,7 @@ class _Shape:
         return [span.onto(own[span.block]) for span in self.parts.spans]
 
 
-class RecordedProvider:
+class StackGradients:
     """Raises `CannotStack`, with the reason."""
 
     def __init__(self, first: Member) -> None:
@@ -134,6 +108,7 @@ class RecordedProvider:
         self._first_values = [tensor.detach().clone() for tensor in self._states[first].tensors]
 
     def tensors(self, fold: Fold, pair: tuple[Any, Any]) -> list[Tensor]:
+        """Return what a leaf needs of `(inputs, target)` for all rows, with the row as the first axis."""
         weights = fold.trial.source.description.weights
         return described(Given(*pair, None if weights is None else torch.tensor(weights, dtype=fold.trial.dtype), 0))[1]
 
@@ -177,13 +152,15 @@ class RecordedProvider:
                 outputs = self._run(shape, chunk.weights, [*tensors, *noise], fixed[shape])
             except (RuntimeError, IndexError, TypeError, ValueError):
                 self._failures += 1
-                raise CannotStack(*["too many of its shards fail"] * (self._failures > _MOST_FAILURES)) from None
+                if self._failures > _MOST_FAILURES:
+                    raise CannotStack("too many of its shards fail") from None
+                raise CannotStack from None
             return _node(position, shape.recorded, shape.recorded.form.with_tensors(outputs))
 
         return leaf
 
     def check(self, chunk: Chunk, first_batch: Node) -> None:
-        """Now and then, compute a member's batch by its own code."""
+        """Now and then, compute a member's batch by its own code. At a chunk's first, its weights are the stack's."""
         checks = self._checks.setdefault((len(chunk.members), *chunk.cuts), Checks(_CHECK_EVERY))
         at = -checks.uses % len(chunk.members) - 1
         if not checks.is_due():
@@ -273,7 +250,7 @@ def _node(position: int, recorded: ShardTrace, results: Results) -> Node:
             total.numpy().astype(np.float64),
             weight.numpy().astype(np.float64) if isinstance(weight, Tensor) else float(weight),
         )
-        totals[name] = np.where(own > 0, sums, np.nan), own  # the member's own loop knows what a weight of 0 means
+        totals[name] = np.where(own > 0, sums, np.nan), own  # the member's own engine knows what a weight of 0 means
     ((group, mask),) = recorded.masks.items()
     moments = [Moments(*call[:3], call.moments.numpy().swapaxes(0, 1).tobytes()) for call in results.norms]
     return Node(position, position + 1, list(results.gradients[group].values()), mask, totals, group[0], moments)

@@ -1,156 +1,164 @@
-"""An epoch's steps for many folds at once. It leaves each fold's state as the loop would have left it."""
+"""Which folds can share a stack, and the steps that it takes for them. What it cannot compute is left to the loop."""
 
-# MERGED-DOC """Neighbouring members that step alike are one wide model to the loop's own optimizer and average."""
-# MERGED-DOC """Makes a stack of folds whose configs allow it, as far as their models turn out to be alike."""
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from parallel_trainer.config.effects import settings_of
 from parallel_trainer.data.cuts import cuts
 from parallel_trainer.objectives.terms import add_totals
-from parallel_trainer.optim.average import Average
-from parallel_trainer.optim.built_in import BuiltInMethod
-from parallel_trainer.optim.method import LossAndGradient
-from parallel_trainer.optim.optimizer import Optimizer
-from parallel_trainer.optim.rules import SGD, Adam
+from parallel_trainer.optim.rules import RULES
 from parallel_trainer.support import private_api
 from parallel_trainer.support.nested import leaves
 from parallel_trainer.training.fold.fold import Fold
-from parallel_trainer.training.loop.epochs import begin_epoch
-from parallel_trainer.training.stacks.gradients import CannotStack, Chunk, Member, Node, Provider, RecordedProvider
+from parallel_trainer.training.fold.trial import Trial
+from parallel_trainer.training.loop.train import Member
+from parallel_trainer.training.stacks.gradients import CannotStack, Chunk, Node, StackGradients
+from parallel_trainer.training.stacks.groups import RunningStatistics, StepGroup, step_key
 from parallel_trainer.training.types.reduction import add_siblings
 
+_MOST_VALUES = 2**21  # of the data, which each member holds preprocessed
+_MOST_WEIGHTS = 100_000  # past that, arithmetic outweighs dispatch, and a stack outgrows the cache
 _BATCHES_AT_A_TIME = 64
 
 
-class StepGroup:
-    """`weights` and `gradients` are the members' rows of the stack's. Their own state changes only in `hand_back`."""
+def why_alone(trial: Trial) -> str | None:
+    """Return what keeps a trial's folds out of stacks, as far as its config and data tell."""
+    config, data = trial.config, trial.source.description
+    for setting in settings_of(config):
+        if setting.stack == "never":
+            return f"{setting.key} is set"
+    if config.joins_shards:
+        return "the loss sees the whole batch"
+    if config.optimizer.name not in RULES:
+        return f"the optimizer is {config.optimizer.name}"
+    if trial.scheduler:
+        return "the schedule is a torch scheduler"
+    if trial.source.slow or data.rows * sum(map(math.prod, data.input_shapes)) > _MOST_VALUES:
+        return f"the inputs stay on disk, or have more than {_MOST_VALUES:,} values"
+    return None
 
-    def __init__(self, members: Sequence[Member], weights: Tensor, gradients: Tensor) -> None:
-        self._members, leader = members, members[0]
-        config, self._narrow = leader.fold.config, leader.state.flat_model.layout
-        self._layout, self._gradient = self._narrow.repeated(len(members)), gradients.view(-1)
-        factors = list(leader.state.optimizer.factors) * len(members)
-        self._optimizer = Optimizer(config, None, factors, self._layout, weights.view(-1))
-        self._average = Average(config, self._layout, weights.view(-1))
-        self._method = _method_of(self._optimizer)
-        wide = weights, *(vector.view_as(weights) for vector in self._method.vectors)
-        self._held = [list(rows) for rows in zip(*wide, strict=True)]
-        self._own = [[m.state.flat_model.weights, *_method_of(m.state.optimizer).vectors] for m in members]
 
-    def take_over(self) -> None:
-        state = self._members[0].state
-        for held, own in zip(self._held, self._own, strict=True):
-            private_api.foreach_copy(held, own)
-        cohorts = _method_of(state.optimizer).cohorts
-        self._method.cohorts = {self._layout.in_every_copy(mask): count for mask, count in cohorts.items()}
-        self._average.take_over(state.average)
+def stack_key(trial: Trial) -> str:
+    """Return what trials must share to be stacked."""
+    data = trial.source.description
+    shared = [(setting.key, setting.value) for setting in settings_of(trial.config) if setting.stack == "same"]
+    return repr((shared, data.input_shapes, data.targets.outputs, data.weights is None))
 
-    def step(self, ahead: int, mask: int) -> None:
-        """Take the step that is `ahead` steps past the members' own progress."""
-        state = self._members[0].state
-        gradient = LossAndGradient(0.0, self._gradient, self._layout.in_every_copy(mask))
-        self._average.before_step()
-        self._optimizer.step(gradient, state.rates(ahead), lambda: gradient)
-        self._average.after_step(state.progress.epoch + 1, state.progress.batch + ahead)
 
-    def hand_back(self, failed: Sequence[Member]) -> None:
-        cohorts = {mask & self._narrow.everything: count for mask, count in self._method.cohorts.items()}
-        for member, held, own in zip(self._members, self._held, self._own, strict=True):
-            if member not in failed:
-                private_api.foreach_copy(own, held)
-                _method_of(member.state.optimizer).cohorts = cohorts
-                member.state.average.take_over(self._average)
+class StackBuilder:
+    """Give it each member as soon as its model is built, and before the next one is. Raises `CannotStack`."""
+
+    def __init__(self) -> None:
+        self._members: list[Member] = []
+        self._gradients: StackGradients | None = None
+
+    def add(self, member: Member) -> bool:
+        """Return False for one that differs from the first in more than its weights."""
+        if self._gradients is None:
+            if len(member.state.flat_model.all_weights) > _MOST_WEIGHTS:
+                raise CannotStack(f"it has more than {_MOST_WEIGHTS:,} weights")
+            self._gradients, self._form = StackGradients(member), _data_form(member.fold)
+        elif not self._gradients.fits(member) or _data_form(member.fold) != self._form:
+            return False
+        self._members.append(member)
+        return True
+
+    def build(self, on_leaving: Callable[[str], None]) -> "Stack | None":
+        """`on_leaving` is told why members leave the stack later."""
+        if len(self._members) == 1:
+            raise CannotStack("its folds differ in more than their weights")
+        return Stack(self._members, self._gradients, on_leaving) if self._gradients else None
 
 
 class Stack:
-    """Its members must have one `stack_key`, and fit the provider. What it cannot compute is left to their loops."""
-
-    def __init__(self, members: Sequence[Member], provider: Provider) -> None:
-        self.members = list(members)
-        self.refusal: str | None = None
-        """Why members have left it."""
-        self._provider, self._layout = provider, members[0].state.flat_model.layout
+    def __init__(self, members: Sequence[Member], gradients: StackGradients, on_leaving: Callable[[str], None]) -> None:
+        self._members, self._source, self._on_leaving = set(members), gradients, on_leaving
+        self._layout = members[0].state.flat_model.layout
         self._shard_size = members[0].fold.config.train.shard_size or 0
         folds = {_data_key(member.fold): member.fold for member in members}  # trials share a fold's data
-        each = [provider.tensors(fold, _preprocessed(fold)) for fold in folds.values()]
+        each = [gradients.tensors(fold, _preprocessed(fold)) for fold in folds.values()]
         first_rows = dict(zip(folds, itertools.accumulate((len(own[0]) for own in each), initial=0), strict=False))
         self._first_row = {member: first_rows[_data_key(member.fold)] for member in members}
         self._data = [torch.cat(pieces) for pieces in zip(*each, strict=True)]
-        self._weights, self._gradients = (
-            torch.zeros(len(members), self._layout.size, dtype=self._layout.dtype) for _ in "wg"
-        )
+        self._weights = torch.zeros(len(members), self._layout.size, dtype=self._layout.dtype)
+        self._gradients = torch.zeros_like(self._weights)
         self._group = functools.lru_cache(4 * len(members))(self._new_group)
         self._gradient_views = functools.lru_cache(8)(self._views_of_gradients)
 
-    def train_epoch(self, members: Sequence[Member], check: Callable[[], None], until_batch: int | None = None) -> None:
-        """Take the steps left in the epoch of each of `members` that it has. `check` may raise between steps."""
-        self.members = [
-            m for m in members if m in self.members and not m.state.progress.is_trained(m.fold.config.train.epochs)
-        ]
-        for member in self.members:
-            begin_epoch(member.fold, member.state)
-        if changed := [member for member in self.members if not self._provider.still_fits(member)]:
+    def take_steps(self, members: Sequence[Member]) -> Iterator[tuple[list[Member], int]]:
+        waiting = [member for member in members if member in self._members and member.is_active]
+        if changed := [member for member in waiting if not self._source.still_fits(member)]:
             self._let_go(changed, "its attributes or variables change between epochs")
-        shuffles: dict[Hashable, np.ndarray] = {}  # trials that share a seed share them
-        orders = {}
-        for m in self.members:
-            key = m.fold.config.seed, m.fold.config.train.shuffle, m.fold.id, m.epochs_run
-            if key not in shuffles:
-                shuffles[key] = m.fold.batches.shuffled(m.epochs_run)
-            orders[m] = shuffles[key] + self._first_row[m]
-        waiting = self.members
-        while waiting := [m for m in waiting if m in self.members and _next_batches(m, until_batch)[1] > 0]:
-            size = _next_batches(waiting[0], until_batch)[0]
-            alike = [member for member in waiting if _next_batches(member, until_batch)[0] == size]
-            count = min(_BATCHES_AT_A_TIME, *(_next_batches(member, until_batch)[1] for member in alike))
+        orders = self._orders(waiting)
+        while waiting := [member for member in waiting if member in self._members and _next_batches(member)[1] > 0]:
+            size = _next_batches(waiting[0])[0]
+            alike = [member for member in waiting if _next_batches(member)[0] == size]
+            count = min(_BATCHES_AT_A_TIME, *(_next_batches(member)[1] for member in alike))
             chunk = Chunk(alike, self._weights[: len(alike)], count, cuts(size, self._shard_size))
             try:
                 failed = self._advance(chunk, [orders[member] for member in alike])
             except CannotStack as refusal:
                 failed = alike
                 if refusal.args:
-                    self._let_go(self.members, str(refusal))
+                    self._let_go(list(self._members), str(refusal))
             waiting = [member for member in waiting if member not in failed]
-            check()
+            yield [member for member in alike if member not in failed], count
 
     def _let_go(self, members: list[Member], reason: str) -> None:
-        self.members, self.refusal = [member for member in self.members if member not in members], reason
+        self._members.difference_update(members)
+        self._on_leaving(reason)
+
+    def _orders(self, members: list[Member]) -> dict[Member, np.ndarray]:
+        """Return each member's rows of the stack's data, in this epoch's order."""
+        shuffles: dict[Hashable, np.ndarray] = {}  # trials that share a seed share them
+        orders = {}
+        for member in members:
+            fold = member.fold
+            key = fold.config.seed, fold.config.train.shuffle, fold.id, member.epochs_run
+            if key not in shuffles:
+                shuffles[key] = fold.batches.shuffled(member.epochs_run)
+            orders[member] = shuffles[key] + self._first_row[member]
+        return orders
 
     def _advance(self, chunk: Chunk, orders: list[np.ndarray]) -> list[Member]:
         """Take a chunk's steps. Returns the members whose loss was not finite, which are left as they were."""
         members, groups, first = chunk.members, [], 0
         for _, alike in itertools.groupby(members, step_key):
-            groups.append(self._group(neighbours := tuple(alike), first))
+            neighbours = tuple(alike)
+            groups.append(self._group(neighbours, first))
             groups[-1].take_over()
             first += len(neighbours)
-        leaf, statistics, totals = self._provider.leaves(chunk), _RunningStatistics(members), []
+        leaf, statistics, totals = self._source.leaves(chunk), RunningStatistics(members), []
+
         for step, rows in enumerate(_rows(chunk, orders)):
             pieces = (rows[:, a:b] for a, b in itertools.pairwise(chunk.cuts))
             nodes = (leaf(step, shard, self._gathered(piece)) for shard, piece in enumerate(pieces))
             (batch,) = add_siblings(nodes, len(chunk.cuts) - 1, _add)
             if not step:
-                self._provider.check(chunk, batch)
+                self._source.check(chunk, batch)
             self._take_mean(batch, len(members))
             for group in groups:
-                group.step(step, batch.mask)
+                group.take_batch(batch.mask)
             members[0].state.flat_model.batch_norms.advance(batch.moments, statistics.of)
             totals.append(batch.totals)
-        figures = np.empty((len(members), chunk.batches, len(totals[0]), 2))
+
+        losses = np.empty((len(members), chunk.batches, len(totals[0]), 2))
         for step, terms in enumerate(totals):
             for term, pair in enumerate(terms.values()):
-                figures[:, step, term, 0], figures[:, step, term, 1] = pair
-        failed = [member for member, own in zip(members, figures, strict=True) if not np.isfinite(own).all()]
+                losses[:, step, term, 0], losses[:, step, term, 1] = pair
+        failed = [member for member, own in zip(members, losses, strict=True) if not np.isfinite(own).all()]
         for group in groups:
             group.hand_back(failed)
         statistics.hand_back(failed)
-        for member, own in zip(members, figures, strict=True):
+        for member, own in zip(members, losses, strict=True):
             if member not in failed:
-                member.state.progress.lr = member.state.rates(chunk.batches - 1).lr
                 for pairs in own.tolist():
                     member.state.progress.count_batch(dict(zip(totals[0], pairs, strict=True)))
         return failed
@@ -176,53 +184,28 @@ class Stack:
         return [views[number] for number in self._layout.members(mask)]
 
 
-class _RunningStatistics:
-    """Copies of the members' BatchNorm buffers, with a row for each member."""
-
-    def __init__(self, members: Sequence[Member]) -> None:
-        self._members = members
-        self._arrays: dict[tuple[nn.Module, str], np.ndarray] = {}
-
-    def of(self, layer: nn.Module, attribute: str) -> np.ndarray:
-        """`layer` is the first member's."""
-        if (layer, attribute) not in self._arrays:
-            self._arrays[layer, attribute] = np.stack(self._own(layer, attribute))
-        return self._arrays[layer, attribute]
-
-    def hand_back(self, failed: Sequence[Member]) -> None:
-        for key, rows in self._arrays.items():
-            for member, own, row in zip(self._members, self._own(*key), rows, strict=True):
-                if member not in failed:
-                    own[...] = row
-
-    def _own(self, layer: nn.Module, attribute: str) -> list[np.ndarray]:
-        models = [member.state.flat_model for member in self._members]
-        number = models[0].batch_norms.layers.index(layer)
-        return [model.buffers.published_array(model.batch_norms.layers[number], attribute) for model in models]
-
-
 def _data_key(fold: Fold) -> Hashable:
     return id(fold.trial.source), fold.id
 
 
-def _preprocessed(fold: Fold, count: int | None = None) -> tuple[object, object]:
+def _preprocessed(fold: Fold, count: int | None = None) -> tuple[Any, Any]:
     source = fold.trial.source
     rows = np.arange(count or source.description.rows)
     return source.assemble(source.fetch(rows, True, 0), fold.scalings, fold.trial.dtype)
 
 
-def data_form(fold: Fold) -> Hashable:
+def _data_form(fold: Fold) -> Hashable:
     return tuple((path, tensor.shape, tensor.dtype) for path, tensor in leaves(_preprocessed(fold, 1)))
 
 
-def _next_batches(member: Member, until_batch: int | None) -> tuple[int, int]:
-    """Return the size of a member's next batch, and how many of that size follow in a row."""
-    edges, progress = member.fold.batches.cuts, member.state.progress
-    if progress.batch >= len(edges) - 1:
+def _next_batches(member: Member) -> tuple[int, int]:
+    """Return the size of a member's next batch, and how many of that size it may take in a row."""
+    edges, batch = member.fold.batches.cuts, member.state.progress.batch
+    if batch >= len(edges) - 1:
         return 0, 0
-    size = edges[progress.batch + 1] - edges[progress.batch]
-    count = len(edges) - 1 - progress.batch - (edges[-1] - edges[-2] != size)
-    return size, count if until_batch is None else min(count, until_batch - progress.batch)
+    size = edges[batch + 1] - edges[batch]
+    count = len(edges) - 1 - batch - (edges[-1] - edges[-2] != size)
+    return size, int(min(count, member.steps_allowed))
 
 
 def _rows(chunk: Chunk, orders: list[np.ndarray]) -> Tensor:
@@ -239,50 +222,3 @@ def _add(left: Node, right: Node) -> Node:
     add_totals(left.totals, right.totals)
     left.moments += right.moments
     return left
-
-
-def step_key(member: Member) -> Hashable:
-    """Return what members must share to be in one group."""
-    progress, method = member.state.progress, _method_of(member.state.optimizer)
-    # Only the fused kernels are known to round alike in their vector loop and their scalar one.
-    if not isinstance(method.rule, SGD | Adam) or member.state.average.is_wanted:
-        return member
-    total = member.fold.batches_per_epoch if member.fold.config.schedule else None
-    return (
-        member.fold.trial.number,
-        progress.epoch,
-        progress.steps,
-        progress.regime,
-        tuple(method.cohorts.items()),
-        total,
-    )
-
-
-def _method_of(optimizer: Optimizer) -> BuiltInMethod:
-    assert isinstance(optimizer.method, BuiltInMethod)
-    return optimizer.method
-
-
-_MOST_WEIGHTS = 100_000  # past that, arithmetic outweighs dispatch, and a stack outgrows the cache
-
-
-class StackBuilder:
-    """Give it each member as soon as its model is built, and before the next one is. Raises `CannotStack`."""
-
-    def __init__(self, first: Member) -> None:
-        if len(first.state.flat_model.all_weights) > _MOST_WEIGHTS:
-            raise CannotStack(f"it has more than {_MOST_WEIGHTS:,} weights")
-        self.members = [first]
-        self._form = data_form(first.fold)
-        self._provider: Provider = RecordedProvider(first)
-
-    def add(self, member: Member) -> bool:
-        """Return False for one that differs from the first in more than its weights."""
-        if fits := self._provider.fits(member) and data_form(member.fold) == self._form:
-            self.members.append(member)
-        return fits
-
-    def build(self) -> Stack:
-        if len(self.members) == 1:
-            raise CannotStack("its folds differ in more than their weights")
-        return Stack(self.members, self._provider)

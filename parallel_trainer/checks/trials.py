@@ -1,0 +1,82 @@
+"""Runs the checks of trials, and chooses the process for that.
+
+The user's code runs in a fork that is then thrown away. What the checks infer becomes part of the experiment, so a fork
+that crashes or takes too long is an error, and never a finding.
+"""
+
+import sys
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from parallel_trainer.checks.channels_last import suits_channels_last
+from parallel_trainer.checks.findings import Findings
+from parallel_trainer.checks.rehearsal.rehearse import needs_rehearsal, rehearse
+from parallel_trainer.optim.closures import closure_use
+from parallel_trainer.processes.forked_call import ProcessLost, call_in_fork
+from parallel_trainer.support import user_code
+from parallel_trainer.support.errors import InputError
+from parallel_trainer.training.fold.fold import Fold
+from parallel_trainer.training.fold.trial import Trial
+from parallel_trainer.training.types import hooks
+
+
+def check_trial(fold: Fold, gpu: str | None = None) -> Findings:
+    """Check the trial of a bare fold in this process. What the user's code does to its globals stays."""
+    with torch.compiler.set_stance("default") if "torch._dynamo" in sys.modules else nullcontext():
+        if fold.config.model.is_built_in:
+            fold.build_model()  # which checks its arguments
+        channels_last, findings = suits_channels_last(fold), Findings()
+        if needs_rehearsal(fold.trial):
+            config = fold.config.with_values({"train.channels_last": channels_last})
+            findings = rehearse(replace(fold, trial=replace(fold.trial, config=config)), gpu)
+    findings.channels_last = channels_last
+    _check_optimizers(fold.trial, findings)
+    return findings
+
+
+def check_in_fork(folds: Sequence[Fold], gpu: str | None, *, debug: bool) -> list[Findings]:
+    """The user's files that the checks import join `user_code`. With `debug`, a lost fork's work is done here."""
+    if not any(needs_rehearsal(fold.trial) or fold.trial.runs_code_on_weights for fold in folds):
+        return [check_trial(fold) for fold in folds]
+
+    def in_child() -> tuple[list[Findings], dict[Path, tuple[str, bytes]]]:
+        hooks.active = None
+        found = [check_trial(fold, gpu) for fold in folds]
+        return found, {path: (name, user_code.content(path)) for path, name in user_code.imported.items()}
+
+    try:
+        timeout_seconds = folds[0].config.workers.timeout_seconds * len(folds)
+        findings, imports = call_in_fork(in_child, "tries your code on a few rows", timeout_seconds)
+    except ProcessLost:
+        if not debug:
+            raise
+        return [check_trial(fold, gpu) for fold in folds]
+    for path, (name, content) in imports.items():
+        user_code.imported.setdefault(path, name)
+        user_code.contents.setdefault(path, content)
+    return findings
+
+
+def _check_optimizers(trial: Trial, findings: Findings) -> None:
+    config = trial.config
+    sections = [phase.optimizer for phase in config.phases] or [config.optimizer]
+    for section, code in zip(sections, trial.optimizers, strict=True):
+        use = section.part and closure_use(code.torch_class, section.part)
+        if use == "after the gradient":
+            findings.notes.append(
+                f"{section.name} is given a closure, which computes the whole batch again with the same dropout."
+            )
+        elif use and not section.name.startswith("torch.optim"):
+            findings.notes.append(
+                f"{section.name} requires a closure, so it is run as a line search: the weights are one parameter, and "
+                "weight_decay is added to the loss. To have it step each parameter, give `closure` a default."
+            )
+    for at, rule in enumerate(config.layers):
+        part = rule.optimizer and rule.optimizer.part
+        if part and closure_use(trial.layer_optimizers[at], part):
+            message = f"{part.name} computes each batch again, which concerns all layers. Make it the main optimizer."
+            raise InputError(message, f"layers.{at}.optimizer")
