@@ -58,20 +58,20 @@ def watch(epochs: int) -> Figures:
 
         return wrapper
 
-    def finish(fold_run: FoldRun, original: Callable[[FoldRun], Any] = FoldRun.finish) -> Any:
+    def end(fold_run: FoldRun, original: Callable[[FoldRun], Any] = FoldRun.end) -> Any:
         figures["training"] += time.perf_counter()
         family = [command, *command.children(recursive=True)]
         figures["mebibytes"] = sum(process.memory_full_info().pss for process in family) / 2**20
         Path("figures.json").write_text(json.dumps(figures))  # this is a runner's process
         return original(fold_run)
 
-    def start(fold_run: FoldRun, original: Callable[[FoldRun], None] = FoldRun.start) -> None:
-        original(fold_run)
+    def start(fold_run: FoldRun, new_engine: Any, original: Callable[..., None] = FoldRun.start) -> None:
+        original(fold_run, new_engine)
         figures["training"] -= time.perf_counter()
 
     for owner, name in ((FoldRun, "save"), (FoldRun, "_end_epoch"), (FoldRun, "_report"), (loop, "end_epoch")):
         setattr(owner, name, timed(getattr(owner, name), "bookkeeping"))
-    FoldRun.start, FoldRun.finish = start, finish
+    FoldRun.start, FoldRun.end = start, end
     config = check_config(read_config(None), {"train.epochs": epochs})
     run_experiment(TrainRequest(config, [3], 1, threads=8, fresh=True), Display())
     figures = json.loads(Path("figures.json").read_text())

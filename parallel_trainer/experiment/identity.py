@@ -35,6 +35,7 @@ OBJECT = f"{DIGEST}the object given as "
 DATA = f"{DIGEST}the data's values"
 ROWS = f"{DIGEST}the folds' rows"
 
+_FRAMES = f"{DIGEST}the frames", f"{DIGEST}the test frames"
 _WHEN_UNSET = {"model.returns": "logits", "model.class_axis": 1, "train.channels_last": False}
 
 
@@ -124,7 +125,10 @@ class Identity:
 
     def changes_since(self, old: "Identity") -> list[str]:
         """Return nothing if both are the same experiment."""
-        return differences(old.description, self.description) if differences(old.run_key, self.run_key) else []
+        unknown = {key: self.run_key[key] for key in _FRAMES if key in self.run_key}  # to the first release's folders
+        if not differences(unknown | old.run_key, self.run_key):
+            return []
+        return differences(unknown | old.description, self.description)
 
     def _bits(self, number: int) -> Key:
         config, trial = self.config(number), self.trial(number)

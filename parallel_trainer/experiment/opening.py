@@ -102,9 +102,14 @@ def continue_run(folder: RunFolder, experiment: Experiment, platform: Platform, 
         has_moved = record["config_folder"] != str(experiment.checked.file.folder)
         files = experiment.identity.files
         is_edited = any((folder.code / name).read_bytes() != files[name] for name in files)  # as in a comment
-        if changes or outdated or has_moved or is_edited or record["sweep"] != sweep:
+        trials: list[TrialRecord] = [
+            {**entry, **experiment.trial_record(entry["trial"])} if entry["trial"] in experiment.trials else entry
+            for entry in record["trials"]
+        ]
+        if changes or outdated or has_moved or is_edited or (sweep, trials) != (record["sweep"], record["trials"]):
             inputs = _copy_inputs(folder, experiment)
-            folder.write_record({**record, **inputs, "code": record["code"] | inputs["code"], "sweep": sweep})
+            inputs["code"] = record["code"] | inputs["code"]
+            folder.write_record({**record, **inputs, "sweep": sweep, "trials": trials})
 
 
 def extend_run(

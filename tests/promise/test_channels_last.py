@@ -14,14 +14,13 @@ from tests.support.lab import ROOT, blobs
 NARROW_RESNET = {"name": "resnet", "args": {"channels": [4, 8]}}
 
 STRIDED = """
-import torch
-class Net(torch.nn.Module):
-    def __init__(self, width):
-        super().__init__()
-        self.first, self.head = torch.nn.Conv2d(2, width, 3, padding=1), torch.nn.LazyLinear(3)
-        self.kernel = torch.nn.Parameter(torch.randn(8, width, 1, 1) / width)
-    def forward(self, x):
-        return self.head(torch.nn.functional.conv2d(self.first(x), self.kernel, stride=2).flatten(1))
+import os, time, torch
+def net(width):
+    time.sleep(float(os.environ.get("BUSY", 0)))
+    if os.environ.get("CRASH"):
+        os.kill(os.getpid(), 9)
+    layers = torch.nn.Conv2d(2, width, 3, padding=1), torch.nn.Conv2d(width, 8, 1, stride=2), torch.nn.Flatten()
+    return torch.nn.Sequential(*layers, torch.nn.LazyLinear(3))
 """
 
 
@@ -50,14 +49,14 @@ def test_the_choice_is_recorded_and_is_safe_for_a_model_that_calls_view(lab, fla
     [
         ({"model": NARROW_RESNET}, 6, False),
         ({"model": {"name": "resnet", "args": {"channels": [16, 8]}}}, 6, True),
-        ({"model": {"name": "net.py:Net", "args": {"width": 4}}}, 6, False),
-        ({"model": {"name": "net.py:Net", "args": {"width": 15}}}, 6, False),
-        ({"model": {"name": "net.py:Net", "args": {"width": 16}}}, 6, True),
-        ({"model": {"name": "net.py:Net", "args": {"width": 4}}}, 7, True),
+        ({"model": {"name": "net.py:net", "args": {"width": 4}}}, 6, False),
+        ({"model": {"name": "net.py:net", "args": {"width": 15}}}, 6, False),
+        ({"model": {"name": "net.py:net", "args": {"width": 16}}}, 6, True),
+        ({"model": {"name": "net.py:net", "args": {"width": 4}}}, 7, False),
         ({"model": NARROW_RESNET, "train.precision": "float64"}, 6, True),
     ],
 )
-def test_only_a_model_that_would_meet_the_fault_stays_channels_first(lab, settings, side, channels_last):
+def test_only_a_model_whose_layers_could_meet_the_fault_stays_channels_first(lab, settings, side, channels_last):
     lab.data(**blobs(96, (2, side, side)))
     lab.write("net.py", STRIDED)
     lab.config({"train.epochs": 1, **settings})
@@ -101,11 +100,18 @@ def test_the_guard_diverts_the_faulty_calls_alone_and_keeps_their_gradients(laye
     torch.testing.assert_close(found, expected, check_dtype=False, rtol=1e-4, atol=1e-6)
 
 
-def test_a_folder_that_was_begun_channels_last_goes_on_with_a_warning(lab):
+@pytest.mark.parametrize(
+    ("fault", "message"), [("BUSY", "raise workers.timeout_seconds"), ("CRASH", "The last was killed by SIGKILL")]
+)
+def test_a_probe_that_is_slow_or_lost_is_an_error_and_no_answer(lab, monkeypatch, fault, message):
     lab.data(**blobs(96, (2, 6, 6)))
-    lab.config({"model": NARROW_RESNET, "train.epochs": 1})
-    lab.train(out="run", settings={"train.channels_last": True})
-    lab.as_released("run")
-    continued = lab.train("--epochs", 2, out="run")
-    assert "oneDNN" in continued.stderr
-    assert continued.bits() == lab.train("--epochs", 2, settings={"train.channels_last": True}).bits()
+    lab.write("net.py", STRIDED)
+    lab.config(
+        {
+            "model": {"name": "net.py:net", "args": {"width": 16}},
+            "workers.timeout_seconds": 1 if fault == "BUSY" else 60,
+        }
+    )
+    monkeypatch.setenv(fault, "30")
+    assert message in lab.train(out="run", status=1).json["error"]
+    assert not (lab.path / "run").exists()

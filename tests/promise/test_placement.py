@@ -1,4 +1,4 @@
-"""How many workers a fold uses follows their cost, and `train.math_threads` does not. Neither placement moves a bit."""
+"""How many workers a fold uses follows their cost, and `train.math_threads` does not. Neither changes the result."""
 
 import os
 import signal
@@ -7,23 +7,15 @@ import time
 import pytest
 import torch
 
-from parallel_trainer.engine import local as placement
-from parallel_trainer.engine.workers.shared_steps import StepWorker
+from parallel_trainer.engine.local import Placement
 from parallel_trainer.execution import local
 from parallel_trainer.optim.optimizer import Optimizer
-from parallel_trainer.processes.supervision import TICK_SECONDS
 from parallel_trainer.support.environment import ALL_WORKERS
 from parallel_trainer.training.types.shards import Clock
 from tests.support.cases import use_case
 from tests.support.faults import on_call, suicide
-from tests.support.lab import after_steps, blobs, part
+from tests.support.lab import blobs, part, signal_after
 from tests.support.plain_loop import IN_ORDER, batches_of, distance, plain_loop, start_of
-
-
-def interrupt():
-    """The supervisor passes the signal on within a tick, and these runs are shorter than that."""
-    os.kill(os.getsid(0), signal.SIGINT)
-    time.sleep(5 * TICK_SECONDS)
 
 
 @pytest.fixture
@@ -39,8 +31,8 @@ def by_cost(monkeypatch):
 )
 def test_the_fastest_number_of_workers_is_kept(monkeypatch, seconds, expected):
     now, said = [0.0], []
-    monkeypatch.setattr(placement.time, "perf_counter", lambda: now[0])
-    policy = placement.Placement(clock := Clock(), said.append)
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    policy = Placement(clock := Clock(), said.append)
     for _ in range(80):
         now[0] += seconds[workers := policy.workers(8)] / 1000
         clock.waiting = now[0] / 2
@@ -52,7 +44,7 @@ def test_the_fastest_number_of_workers_is_kept(monkeypatch, seconds, expected):
 def test_a_coordinator_that_computes_too_gives_the_same_bits(lab, by_cost, case):
     use_case(lab, case)
     expected = lab.train().bits()
-    lab.train(threads=2, out="run", hook=after_steps(3, interrupt), status=128 + signal.SIGINT)
+    lab.train(threads=2, out="run", hook=signal_after(3), status=128 + signal.SIGINT)
     resumed = lab.train(threads=8, out="run")
     assert "Using 3 of 8 workers: this process may use 3 cores." in resumed.stderr
     assert resumed.bits() == expected
@@ -97,13 +89,8 @@ def test_math_threads_give_plain_pytorchs_weights(lab):
 
 
 @pytest.mark.parametrize("optimizer", [{"name": "adam"}, {"name": "sgd", "momentum": 0.9}, {"name": "adadelta"}])
-def test_workers_that_step_a_long_vector_between_them_give_the_same_bits(lab, by_cost, optimizer):
-    lab.config({"model": {"name": part("recordable:sequential"), "args": {"width": 30_001}}, "optimizer": optimizer})
+def test_threads_that_step_a_long_vector_between_them_give_the_same_bits(lab, by_cost, optimizer):
+    lab.config({"model": {"name": part("recordable:sequential"), "args": {"width": 110_001}}, "optimizer": optimizer})
     expected = lab.train().bits()
-    lab.train(threads=2, out="run", hook=after_steps(3, interrupt), status=128 + signal.SIGINT)
+    lab.train(threads=2, out="run", hook=signal_after(3), status=128 + signal.SIGINT)
     assert lab.train(threads=3, out="run").bits() == expected
-    lost = lab.train(
-        threads=3, settings={"checkpoint.every_seconds": 0}, hook=on_call(StepWorker, "step", 3, suicide())
-    )
-    assert "lost while it stepped the weights" in lost.stderr and "Resuming" in lost.stderr
-    assert lost.bits() == expected

@@ -1,5 +1,6 @@
 """A change in a frame that the data's hash passes over."""
 
+import json
 import shutil
 
 import pytest
@@ -53,7 +54,9 @@ def test_a_changed_frame_makes_another_experiment(lab, write):
 
 def test_an_older_folder_goes_on_and_notices_changes_from_then_on(lab, write):
     first = lab.train(out=None)
-    lab.as_released(first.run)
+    record = json.loads((first.run / "run.json").read_text())
+    record["trials"][0]["frames"] = None
+    (first.run / "run.json").write_text(json.dumps(record))
     assert lab.train("--fold", 2, out=None).run == first.run
     write(1)
     assert "the frames changed" in lab.refusal(out=first.run)

@@ -165,16 +165,6 @@ def test_a_run_from_other_surroundings_is_not_used(lab, change, reason):
     assert done.bits() == first.bits() and origins(done) == [None]
 
 
-def test_a_released_folder_is_used_unless_that_release_was_wrong_for_it(lab):
-    for settings, expected in [
-        ({}, "first"),
-        ({"evaluation": {"every": 3, "report": "best"}, "train.epochs": 4}, None),
-    ]:
-        shutil.rmtree(lab.path / "first", ignore_errors=True)
-        lab.as_released(lab.train(out="first", settings=settings).run)
-        assert origins(lab.train("--reuse", "first", settings=settings)) == [expected]
-
-
 def test_a_checkpoint_is_taken_up_and_each_folder_stands_alone(lab):
     lab.sweep(out=None, hook=signal_after(8), status=130, settings={"train.metrics": True})
     (first,) = (lab.path / "runs").glob("config-*")

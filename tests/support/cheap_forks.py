@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import torch
 
 import parallel_trainer
 
@@ -19,8 +20,10 @@ _MADV_COLLAPSE = 25
 def warm_up():
     """Train once, so that the caches which Python and the libraries fill on first use are inherited.
 
-    The built-in mlp runs no autograd, whose threads would not survive a fork.
+    Where there is a GPU, a backward pass starts threads that would not survive a fork.
     """
+    if torch.cuda.is_available():
+        return
     with tempfile.TemporaryDirectory() as folder:
         (config := Path(folder, "config.yaml")).write_text("{model: mlp, train: {epochs: 4, batch_size: 8}}")
         data = np.eye(3, dtype=np.float32).repeat(20, axis=0), np.arange(3).repeat(20)

@@ -31,6 +31,7 @@ import parallel_trainer.terminal.progress  # noqa: F401
 from parallel_trainer.commands import program
 from parallel_trainer.config import yaml_text
 from parallel_trainer.config.keys import with_settings
+from parallel_trainer.execution import pool
 from parallel_trainer.optim.optimizer import Optimizer
 from parallel_trainer.support import user_code
 from tests.support.rehearsals import remember_rehearsals
@@ -48,8 +49,6 @@ BASE = {
 }
 
 WHOLE_RUNS = (2, 3, 8) if os.environ.get("WHOLE_MATRIX") else (8,)
-
-_ADDED_SINCE_THE_RELEASE = {"revision", "imports", "modules", "unhashed", "sweep", "fresh"}
 
 
 def part(name):
@@ -103,9 +102,22 @@ def after_steps(count, action):
     return hook
 
 
+def signal_command(number=signal.SIGINT):
+    """Signal the command's first process. A runner goes no further than its next check, however late that passes it on."""
+    check = pool._RunnerHost.check
+
+    def waiting(host):
+        while True:
+            host._checked_at = 0
+            check(host)
+            time.sleep(0.002)
+
+    pool._RunnerHost.check = waiting
+    os.kill(os.getsid(0), number)
+
+
 def signal_after(count, number=signal.SIGINT):
-    """Return a hook that signals the coordinator, which leads the session."""
-    return after_steps(count, lambda: os.kill(os.getsid(0), number))
+    return after_steps(count, lambda: signal_command(number))
 
 
 @dataclass
@@ -193,6 +205,7 @@ class Running:
             signal.signal(signal.SIGINT, signal.SIG_DFL)
             user_code.imported.clear()  # what earlier tests loaded is no part of this command
             os.fsync = lambda descriptor: None  # it is slow, and only a lost machine could tell
+            pool.TICK_SECONDS = 0.02
             remember_rehearsals(self.cwd)
             if hook:
                 hook()
@@ -209,7 +222,7 @@ class Running:
         return self._err.read_text()
 
     def processes(self):
-        """Return the command's live processes, oldest first: the coordinator, the fork server, the workers."""
+        """Return the command's live processes, oldest first: the supervisor, the fork server, runners and workers."""
         found = []
         for pid in psutil.pids():
             with suppress(psutil.Error, OSError):
@@ -288,11 +301,6 @@ class Lab:
         done = self.command(*self.arguments(command, *more, **options), status=2, hook=hook)
         assert "Traceback" not in done.stderr
         return done.json["error"]
-
-    def as_released(self, run):
-        """Take from a run's record what the last release did not write."""
-        record = json.loads((path := self.path / run / "run.json").read_text())
-        path.write_text(json.dumps({key: record[key] for key in record.keys() - _ADDED_SINCE_THE_RELEASE}))
 
     def check_promise(self, threads=WHOLE_RUNS, stops=(3,)):
         """Check that config.yaml gives one worker's bits on others, and when stopped on two and resumed on three."""

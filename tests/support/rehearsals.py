@@ -5,24 +5,24 @@ import pickle
 
 import xxhash
 
-from parallel_trainer.experiment import experiment as prepare
+from parallel_trainer.experiment import experiment
 from parallel_trainer.support import user_code
 
 
 def remember_rehearsals(folder):
     """Call it in a command's process. A rehearsal that imported a file of the user's is always made again."""
-    rehearse = prepare.rehearse
+    rehearse = experiment.check_in_fork
 
-    def remembering(folds, gpu):
+    def remembering(folds, gpu, debug):
         imported = sorted(user_code.imported)
         given = [(fold.config.model_dump(), fold.trial.source.description.digest) for fold in folds]
         key = xxhash.xxh3_64_hexdigest(repr((given, gpu, list(map(user_code.content, imported)))).encode())
         if (path := folder / f".rehearsal-{key}").exists():
             return pickle.loads(path.read_bytes())
-        findings = rehearse(folds, gpu)
+        findings = rehearse(folds, gpu, debug=debug)
         if folds and sorted(user_code.imported) == imported:
             (own := path.with_suffix(f".{os.getpid()}")).write_bytes(pickle.dumps(findings))
             own.replace(path)
         return findings
 
-    prepare.rehearse = remembering
+    experiment.check_in_fork = remembering

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from parallel_trainer.engine import devices
 from parallel_trainer.engine.cuda import determinism, kernels
 from parallel_trainer.engine.workers import worker
-from parallel_trainer.execution import local as resources
+from parallel_trainer.execution import local
 from parallel_trainer.inference import saved_models
 from parallel_trainer.training.loop import train as loop
 
@@ -41,7 +41,7 @@ def strict_gpus():
     def choose(numbers):
         return devices.Gpus([f"cpu:{n}" for n in numbers], {"gpu": "stand-in"}) if numbers else devices.Gpus()
 
-    resources.choose_gpus = saved_models.choose_gpus = choose
+    local.choose_gpus = saved_models.choose_gpus = choose
     determinism.use_deterministic_gpu = _use
     open_handle = worker.open_handle
     worker.open_handle = lambda *arguments: _tagged(open_handle(*arguments), _kept[0])

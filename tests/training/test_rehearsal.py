@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 import torch
 
+from parallel_trainer.checks.findings import Findings
 from parallel_trainer.checks.rehearsal import batch
+from parallel_trainer.experiment import experiment
 from tests.support.lab import blobs, part
 
 X, Y = blobs()["x"], blobs()["y"]
@@ -111,12 +113,9 @@ def test_it_gives_no_false_alarm(lab, name):
     assert "give plain PyTorch's loss" in done.stderr
 
 
-def test_it_moves_no_bit(lab):
+def test_it_does_not_change_the_result(lab):
     def without_rehearsal():
-        from parallel_trainer.checks.findings import Findings
-        from parallel_trainer.experiment import experiment as prepare
-
-        prepare.rehearse = lambda folds, gpu: [Findings() for _ in folds]
+        experiment.check_in_fork = lambda folds, gpu, debug: [Findings() for _ in folds]
 
     lab.config(model("Variational") | {"data": {"dataset": part("traps:Augmented")}})
     rehearsed, unrehearsed = lab.train(), lab.train(hook=without_rehearsal)
