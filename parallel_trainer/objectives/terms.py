@@ -18,7 +18,7 @@ Totals = dict[str, tuple[float, float]]
 """For each term of a loss, its sum and its weight over some rows."""
 
 Weight = float | Tensor
-"""A weight that was computed on a GPU, or in a record, stays a tensor until its shard has ended."""
+"""A weight that was computed on a GPU, or in a trace, stays a tensor until its shard has ended."""
 
 
 class Term(NamedTuple):
@@ -63,7 +63,7 @@ def terms_of(value: Any, rows: int, weights: Tensor | None = None, title: str = 
 
 
 def logged_term(name: str, value: Any, rows: int, weights: Tensor | None = None) -> Term:
-    """Read a figure that is not trained on. It may also be a plain number, or hold booleans or counts."""
+    """Read a value that is not trained on. It may also be a plain number, or hold booleans or counts."""
     if isinstance(value, numbers.Real):
         value = torch.tensor(float(value), dtype=torch.float64)
     if isinstance(value, tuple | list) and len(value) == 2 and isinstance(value[0], Tensor):
@@ -76,7 +76,7 @@ def logged_term(name: str, value: Any, rows: int, weights: Tensor | None = None)
 
 
 def is_finite(totals: Totals) -> bool:
-    """A logged figure may be undefined, and harms nothing."""
+    """A logged value may be undefined, and harms nothing."""
     return all(math.isfinite(total) or name.startswith(LOGGED) for name, (total, _) in totals.items())
 
 
@@ -99,14 +99,14 @@ def totals_of(terms: Iterable[Term]) -> Totals:
     return totals
 
 
-def loss_figures(totals: Totals) -> dict[str, float | None]:
-    """Return each term's mean, their sum as "loss", and then the logged figures. A term of no weight has no mean."""
+def loss_values(totals: Totals) -> dict[str, float | None]:
+    """Return each term's mean, their sum as "loss", and then the logged values. A term of no weight has no mean."""
     means = {name: total / weight if weight else None for name, (total, weight) in sorted(totals.items())}
     logged = {name: means.pop(name) for name in list(means) if name.startswith(LOGGED)}
     defined = [mean for mean in means.values() if mean is not None]
     # From Python 3.12 on, sum() rounds in another way.
-    figures = {"loss": functools.reduce(operator.add, defined, 0.0) if defined else None, **means}
-    return figures | {name: mean if math.isfinite(mean or 0) else None for name, mean in logged.items()}
+    values = {"loss": functools.reduce(operator.add, defined, 0.0) if defined else None, **means}
+    return values | {name: mean if math.isfinite(mean or 0) else None for name, mean in logged.items()}
 
 
 def _weighted(name: str, value: Any, weights: Tensor) -> Term:
@@ -128,7 +128,7 @@ def _term(name: str, value: Any, rows: int) -> Term:
     if not isinstance(value, Tensor):
         raise InputError(
             f"{name} is a {type(value).__name__}. A loss must return a tensor with a value per row, "
-            'a pair (sum, weight), a scalar tensor, or a dict of these. Figures to log go in a dict under "log".',
+            'a pair (sum, weight), a scalar tensor, or a dict of these. Values to log go in a dict under "log".',
             "loss",
         )
     if value.ndim == 0:

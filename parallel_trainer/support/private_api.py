@@ -5,11 +5,12 @@ Torch is imported where it is used, since a Dask worker loads this module and mu
 
 import os
 import sys
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     import torch
@@ -112,6 +113,52 @@ def intercept_operators(handler: Callable[[Any, tuple[Any, ...], dict[str, Any]]
             return handler(operator, args, kwargs or {})
 
     return Intercepting()
+
+
+class ProfiledCall(NamedTuple):
+    name: str  # such as "aten::add", or a node of the backward pass
+    calls: list["ProfiledCall"]
+
+
+@contextmanager
+def profiled_calls() -> Iterator[list[ProfiledCall]]:
+    """Give a list that holds, once the context has ended, the operators that this thread called within it.
+
+    It is the legacy profiler, because `torch.profiler` is slow to start, logs to stderr and may start CUDA.
+    """
+    from torch._C import _autograd, _profiler
+
+    extras = False, False, False, False, False  # shapes, memory, stacks, flops and modules
+    config = _profiler.ProfilerConfig(_profiler.ProfilerState.CPU, *extras, _profiler._ExperimentalConfig())
+    open_calls = [ProfiledCall("", [])]
+    _autograd._enable_profiler_legacy(config)
+    try:
+        yield open_calls[0].calls
+    finally:
+        threads = _autograd._disable_profiler_legacy()
+    own = next(events for events in threads if events and events[0].name() == "__start_profile")
+    for event in own:
+        if event.kind() == "push":
+            open_calls.append(ProfiledCall(event.name(), []))
+            open_calls[-2].calls.append(open_calls[-1])
+        elif event.kind() == "pop":
+            open_calls.pop()
+
+
+def overloads_of(name: str) -> list[Any]:
+    """Return the forms of an ATen operator that the dispatcher knows, which leaves out TorchScript's own."""
+    import torch
+
+    packet = getattr(torch.ops.aten, name)
+    overloads = [getattr(packet, overload) for overload in packet.overloads()]
+    return [one for one in overloads if torch._C._dispatch_has_kernel(one.name())]
+
+
+def is_composite(operator: Any) -> bool:
+    """Tell an operator that is written as calls of others, above autograd."""
+    import torch
+
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CompositeImplicitAutograd")
 
 
 def schema_of(operator: Any) -> Any:

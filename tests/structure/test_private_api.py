@@ -86,6 +86,21 @@ def test_operators_are_seen_below_autograd_and_can_be_called_again():
         private_api.assert_true(torch.tensor(False))
 
 
+def test_a_profile_shows_calls_within_calls_and_prints_nothing(capfd):
+    x = torch.ones(2, 2)
+    with private_api.profiled_calls() as calls:
+        nn.functional.linear(x, x).sum().item()
+    assert [call.name for call in calls] == ["aten::linear", "aten::sum", "aten::item"]
+    assert [call.name for call in calls[2].calls] == ["aten::_local_scalar_dense"]
+    assert capfd.readouterr() == ("", "")
+
+
+def test_composite_operators_are_told_from_kernels():
+    assert all(map(private_api.is_composite, private_api.overloads_of("item")))
+    assert not any(map(private_api.is_composite, private_api.overloads_of("mm")))
+    assert set(map(private_api.is_composite, private_api.overloads_of("max"))) == {True, False}
+
+
 def test_hooks_are_found():
     x = torch.ones(2, requires_grad=True)
     x.register_hook(abs), x.register_post_accumulate_grad_hook(repr)

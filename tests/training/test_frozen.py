@@ -1,4 +1,4 @@
-"""Frozen weights cost once, and leaving them out moves no bit."""
+"""Frozen weights cost once, and leaving them out does not change the result."""
 
 import shutil
 
@@ -16,7 +16,7 @@ BASE_BYTES = sum(parameter.nbytes for parameter in methods.Adapted().base.parame
 ADAPTED = {"model": {"name": part("methods:Adapted")}, "optimizer.lr": 0.3, "train.epochs": 3}
 
 
-def as_released():
+def keeping_them():
     freezing._FEWEST_BYTES = 2**60
 
 
@@ -33,8 +33,8 @@ def save_base(lab, seed):
 @pytest.mark.parametrize("optimizer", ["adadelta", "torch.optim:Adagrad"])
 def test_a_checkpoint_that_holds_them_goes_on_to_the_same_bits_without_them(lab, optimizer):
     lab.config(ADAPTED | {"optimizer": {"name": optimizer, "clip_norm": 0.1}, "train.ema": 0.5})
-    fresh, whole = lab.train(), lab.train(hook=as_released)
-    lab.train(out="run", hook=lambda: [as_released(), signal_after(6)()], status=130)
+    fresh, whole = lab.train(), lab.train(hook=keeping_them)
+    lab.train(out="run", hook=lambda: [keeping_them(), signal_after(6)()], status=130)
     for done in (lab.train(out="run", threads=2), fresh):
         assert (done.fold["fingerprint"], done.history) == (whole.fold["fingerprint"], whole.history)
     assert copies_in(fresh.folder) < 1.3 < 4 < copies_in(whole.folder)
@@ -77,9 +77,62 @@ def test_frozen_weights_from_a_warm_start_reach_every_rank_and_a_resume(lab):
     assert agreed(on_ranks(lab, 2)).bits() == done.bits()
 
 
-def test_a_model_that_thaws_or_writes_them_is_followed_or_refused(lab):
-    thawing = lab.train(settings={"model": part("methods:Thawing")})
-    assert "Thawing may thaw them" in thawing.stderr
-    assert "optimizer/exp_avg/base.0.weight" in load_file(thawing.folder / "checkpoint.safetensors")
-    assert "now has a gradient" in lab.refusal(settings={"model": part("methods:ThawedFromOutside")})
+UNFREEZING = """
+from torch import nn
+
+def unfreeze(model):
+    model.base.requires_grad_()
+
+class Frozen(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.base, self.head = nn.Linear(6, width).requires_grad_(False), nn.Linear(width, 3)
+    def forward(self, x):
+        return self.head(self.base(x))
+
+class InForward(Frozen):
+    def forward(self, x):
+        unfreeze(self)
+        return super().forward(x)
+
+class InTrain(Frozen):
+    def train(self, mode=True):
+        unfreeze(self)
+        return super().train(mode)
+
+class InSetEpoch(Frozen):
+    def set_epoch(self, epoch):
+        if epoch >= 2:
+            unfreeze(self)
+"""
+WIDTHS = 8, 40_000  # the larger frozen part takes more than 1 MiB
+
+
+def unfreezing(lab, kind, width):
+    lab.write("own.py", UNFREEZING)
+    return {"model": {"name": f"own.py:{kind}", "args": {"width": width}}, "train.shard_size": 8}
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_set_epoch_and_a_layer_rule_unfreeze_them_alike(lab, width):
+    by_hook = lab.train(settings=unfreezing(lab, "InSetEpoch", width), threads=2)
+    by_rule = lab.train(
+        settings=unfreezing(lab, "Frozen", width) | {"layers": [{"name": "base", "train_from_epoch": 2}]}
+    )
+    never = lab.train(settings=unfreezing(lab, "Frozen", width))
+    assert by_hook.history == by_rule.history
+    assert by_hook.history[0] == never.history[0]
+    assert (by_hook.weights["base.weight"] != never.weights["base.weight"]).any()
+    assert ("set_epoch may unfreeze them" in by_hook.stderr) == (width == WIDTHS[1])
+
+
+@pytest.mark.parametrize("kind", ["InForward", "InTrain"])
+@pytest.mark.parametrize(("width", "threads"), [(WIDTHS[0], 2), (WIDTHS[1], 1)])
+def test_unfreezing_them_elsewhere_is_refused_at_any_size(lab, kind, width, threads):
+    error = lab.refusal(settings=unfreezing(lab, kind, width), threads=threads)
+    assert '"base.weight" was frozen when the model was built' in error
+    assert "set_epoch" in error
+
+
+def test_a_model_that_writes_them_is_refused(lab):
     assert 'train() writes to the parameter "base.2.bias"' in lab.refusal(settings={"model": part("methods:Merging")})

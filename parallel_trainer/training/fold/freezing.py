@@ -1,16 +1,20 @@
-"""Decides which of a model's weights are certain to stay frozen, and so can lie apart from the trained ones."""
+"""Which of a model's weights stay frozen, and so can lie apart from the trained ones.
 
-import itertools
-from collections.abc import Collection, Iterator
-from types import CodeType
+A weight that is frozen when the model is built can be unfrozen by `train_from_epoch`, or in a model that has
+`set_epoch`: every process runs those at the same point. Any other such weight stays frozen, whatever its size, and a
+pass after which it is not is refused.
+"""
+
+from collections.abc import Collection, Mapping
 
 from torch import nn
 
 from parallel_trainer.config.built_in import LINE_SEARCHES
+from parallel_trainer.config.schema import Config
 from parallel_trainer.optim.closures import requires_closure
-from parallel_trainer.parts.object_digest import is_installed
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.training.fold.trial import Trial
+from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.model.layer_rules import by_parameter
 
 _FEWEST_BYTES = 2**20  # less is not worth a second region, which keeps a model out of stacks
@@ -23,20 +27,37 @@ def frozen_parameters(trial: Trial, model: nn.Module) -> Collection[nn.Parameter
 
 
 def frozen_note(trial: Trial, model: nn.Module) -> str | None:
-    if not (frozen := _large_frozen_part(trial, model)):
+    frozen = _large_frozen_part(trial, model)
+    if not frozen:
         return None
     size = f"{sum(one.numel() for one in frozen) * trial.dtype.itemsize / 2**20:,.0f} MiB of frozen weights"
-    if reason := _why_kept(trial, model, frozen):
+    reason = _why_kept(trial, model, frozen)
+    if reason:
         return f"{size} are checkpointed with the trained ones, since {reason}."
     return f"{size} are left out of gradients, optimizer state and checkpoints."
 
 
-def thawed_error(name: str) -> InputError:
-    return InputError(
-        f'"{name}" was frozen when the model was built, and now has a gradient. Thaw it in set_epoch, or with '
-        "train_from_epoch in a layer rule.",
-        "model",
-    )
+def always_frozen(config: Config, flat_model: FlatModel) -> dict[str, nn.Parameter]:
+    """Return the parameters that nothing may unfreeze, by name."""
+    if _has_set_epoch(flat_model.module):
+        return {}
+    scheduled = by_parameter(config, flat_model.module, "train_from_epoch")
+    return {name: one for name, one in flat_model.built_frozen.items() if one not in scheduled}
+
+
+def refuse_unfrozen(parameters: Mapping[str, nn.Parameter]) -> None:
+    for name, parameter in parameters.items():
+        if parameter.requires_grad:
+            raise InputError(
+                f'"{name}" was frozen when the model was built, and has been unfrozen since, as by its forward or '
+                "train(). Unfreeze it in a method set_epoch(self, epoch) of the model, or with train_from_epoch in a "
+                "layer rule. To train it from the start, do not freeze it.",
+                "model",
+            )
+
+
+def _has_set_epoch(model: nn.Module) -> bool:
+    return callable(getattr(model, "set_epoch", None))
 
 
 def _large_frozen_part(trial: Trial, model: nn.Module) -> set[nn.Parameter]:
@@ -49,11 +70,8 @@ def _why_kept(trial: Trial, model: nn.Module, frozen: Collection[nn.Parameter]) 
     config = trial.config
     if any(code.constraint for code in trial.optimizers):
         return "the constraint may change them"
-    if callable(getattr(model, "set_epoch", None)):
-        return "set_epoch may thaw them"
-    for kind in dict.fromkeys(map(type, model.modules())):
-        if any(name.startswith("requires_grad") for name in _names_in_passes(kind)):
-            return f"{kind.__name__} may thaw them"
+    if _has_set_epoch(model):
+        return "set_epoch may unfreeze them"
     names = [config.optimizer.name, *(phase.optimizer.name for phase in config.phases)]
     if LINE_SEARCHES.intersection(names) or any(requires_closure(code.torch_class) for code in trial.optimizers):
         return "a line search takes all weights as one vector"
@@ -61,15 +79,3 @@ def _why_kept(trial: Trial, model: nn.Module, frozen: Collection[nn.Parameter]) 
     if is_averaged and any(((one == 0) & one.signbit()).any() for one in frozen):
         return "averaging turns their −0 into 0"
     return None
-
-
-def _names_in_passes(kind: type) -> Iterator[str]:
-    """Yield the names that the user's own `forward` and `train` mention, and the methods that those call."""
-    pending, seen = ["forward", "train", "training_step"], set()
-    while pending:
-        if (name := pending.pop()) not in seen:
-            seen.add(name)
-            methods = (vars(base).get(name) for base in kind.__mro__ if not is_installed(base))
-            codes = [code for method in methods if isinstance(code := getattr(method, "__code__", None), CodeType)]
-            pending += (found := list(itertools.chain.from_iterable(code.co_names for code in codes)))
-            yield from found

@@ -1,12 +1,13 @@
-"""The coordinator's side: the loss on the joined outputs, between the shards' two passes.
+"""The way to the gradient of a loss that sees the whole batch. Each shard is sent twice, so no engine knows of it.
 
-coordinator                                       workers
+coordinator: `batch_gradients`                    workers: `TwoPass`
 asks for the outputs ───────────────────────────▶ forward pass of each shard
 takes the loss, and its gradient by the outputs ◀──┘
 sends each shard its rows of that gradient ─────▶ backward pass, after the same forward pass if its graph is gone
 has the batch's gradient ◀──────────────────────── the tree, as for any loss
+
+Keeping a graph between the passes saves time, and does not change the result.
 """
-# MERGED-DOC """The graphs that a worker keeps from a shard's first pass for its second. Keeping one saves time, and moves no bit."""
 
 import functools
 import itertools
@@ -22,19 +23,21 @@ from torch import Tensor, nn
 from parallel_trainer.config.schema import Config
 from parallel_trainer.objectives.terms import Term, Totals, add_totals, is_finite, totals_of
 from parallel_trainer.support.seeds import Purpose
-from parallel_trainer.support.transfers import upload
+from parallel_trainer.support.transfers import synchronize, upload
 from parallel_trainer.training.fold.fold import Fold
 from parallel_trainer.training.fold.trial import loss_modules
+from parallel_trainer.training.gradients.eager import Eager, Nodes
 from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.passes.forward import explaining_errors, score
-from parallel_trainer.training.passes.pieces import Piece, is_by_row, joined, put_together
+from parallel_trainer.training.passes.pieces import Piece, is_by_row, joined, piece_of, put_together
 from parallel_trainer.training.types.reduction import Gradient, GradientSum
-from parallel_trainer.training.types.shards import Batch, Joined, Round, Shard, Subset, diverged
+from parallel_trainer.training.types.shards import Batch, Joined, Round, Shard, ShardExtras, Subset, diverged
 
 Compute = Callable[[Round, Round], list[GradientSum]]
 """As `Engine.gradients`."""
 
 _MOST_ROWS = 8192  # a matrix of all their pairs takes 256 MiB
+_MOST_BYTES = 2**28  # of kept graphs, beside that of the shard that is being computed
 
 _tickets = itertools.count()
 
@@ -55,8 +58,10 @@ def batch_gradients(
     for found, back, own in zip(sums, compute(second_pass, upcoming), of_the_loss, strict=True):
         vector, mask = back.gradients[()]
         for index, gradient in own.items():
-            view = vector.views[index]
-            view.add_(gradient) if mask >> index & 1 else view.copy_(gradient)
+            if mask >> index & 1:
+                vector.views[index].add_(gradient)
+            else:
+                vector.views[index].copy_(gradient)
         found.gradients = {(): Gradient(vector, mask | sum(1 << index for index in own))}
     return sums
 
@@ -90,7 +95,8 @@ def _differentiated(
     with explaining_errors(whole, fold.config):
         copies = [tensor.clone() for tensor in tensors]  # which the loss may overwrite
         terms = _terms(fold, flat_model, Subset.TRAINING, whole.rows, pieces[0], copies)
-        if not is_finite(totals := totals_of(terms)):
+        totals = totals_of(terms)
+        if not is_finite(totals):
             raise diverged(whole)
         means = [term.total / totals[term.name][1] for term in terms if term.total.requires_grad and term.weight]
         found: Sequence[Tensor | None] = [None] * (len(inputs) + len(own))
@@ -124,10 +130,47 @@ def _own_parameters(fold: Fold, flat_model: FlatModel) -> dict[int, nn.Parameter
     return {at: one for at, one in enumerate(flat_model.parameters) if one in own and one.requires_grad} if own else {}
 
 
-_MOST_BYTES = 2**28  # beside the graph of the shard that is being computed
+class TwoPass:
+    def __init__(self, eager: Eager) -> None:
+        self._eager, self._passes = eager, eager.passes
+        self._graphs = _KeptGraphs(eager.passes.flat_model.module)
+
+    def sums(self, shards: Sequence[Shard]) -> Nodes:
+        return self._eager.add_leaves(shards, self._leaf)
+
+    def _leaf(self, shard: Shard) -> GradientSum:
+        assert shard.joined is not None
+        gradients = shard.joined.gradients
+        return self._first_pass(shard) if gradients is None else self._second_pass(shard, gradients)
+
+    def _first_pass(self, shard: Shard) -> GradientSum:
+        """It builds a graph even if that cannot be kept, since having one may decide the kernels."""
+        with self._graphs.first_pass(shard):
+            (done,) = self._passes.forward(shard)
+        captured = self._eager.results.capture(shard, [done])
+        piece, tensors = piece_of(done.output, done.target, len(shard.rows))
+        synchronize(self._passes.device)
+        node = self._eager.results.read(captured)
+        node.extras = [(node.extras or [ShardExtras({}, None)])[0]._replace(unscored=piece)]
+        if not node.buffers:  # or the next shard would overwrite what the graph may hold
+            self._graphs.keep(shard, tensors)
+        return node
+
+    def _second_pass(self, shard: Shard, gradients: Sequence[np.ndarray | None]) -> GradientSum:
+        fold, tensors = self._passes.fold, self._graphs.take(shard)
+        if tensors is None:
+            (done,) = self._passes.forward(shard)
+            tensors = piece_of(done.output, done.target, len(shard.rows))[1]
+        else:
+            self._passes.reset(shard)
+        fold.seed(Purpose.BACKWARD, shard.epochs_run, shard.batch, shard.position)
+        with explaining_errors(f"the backward pass of {shard}", fold.config):
+            _pull_back(tensors, gradients)
+        self._passes.flat_model.batch_norms.take_calls()
+        return GradientSum.leaf(shard.position, {(): self._eager.take_gradient()})
 
 
-class KeptGraphs:
+class _KeptGraphs:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._ticket: int | None = None
@@ -157,7 +200,7 @@ class KeptGraphs:
     def keep(self, shard: Shard, outputs: list[Tensor]) -> None:
         """Keep a graph if there is room, or if it is the only one of its batch."""
         nbytes = (len(self._outputs) + 1) * len(shard.rows) * (self._bytes_per_row or 0)
-        if nbytes <= _MOST_BYTES or shard.shards_in_batch == 1 > len(self._outputs):
+        if nbytes <= _MOST_BYTES or (shard.shards_in_batch == 1 and not self._outputs):
             self._outputs[shard.batch, shard.position] = outputs
 
     def take(self, shard: Shard) -> list[Tensor] | None:
@@ -165,7 +208,7 @@ class KeptGraphs:
         return self._outputs.pop((shard.batch, shard.position), None) if shard.joined.ticket == self._ticket else None
 
 
-def pull_back(outputs: list[Tensor], gradients: Sequence[np.ndarray | None]) -> None:
+def _pull_back(outputs: list[Tensor], gradients: Sequence[np.ndarray | None]) -> None:
     """The same as handing `backward` the gradients, which would import SymPy in every worker."""
     products = [
         (output * upload(torch.tensor(gradient, dtype=output.dtype), output.device)).sum()

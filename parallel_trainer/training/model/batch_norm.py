@@ -14,7 +14,7 @@ from parallel_trainer.training.types.reduction import Moments
 
 
 class LayerCall(NamedTuple):
-    """The same, before it is read."""
+    """What one call of one layer saw of one shard: `Moments`, before they are read."""
 
     layer: int
     call: int
@@ -33,7 +33,7 @@ class BatchNorms:
         self._seen: list[LayerCall] = []
         self._calls: dict[int, int] = {}
         for number, layer in enumerate(self.layers):
-            layer.forward = self._recording(number, layer)
+            layer.forward = self._reporting(number, layer)
 
     def take_calls(self) -> list[LayerCall]:
         """Return what the layers saw since the last time."""
@@ -58,12 +58,12 @@ class BatchNorms:
             mean += momentum * (batch_mean.reshape(mean.shape) - mean)
             variance += momentum * (batch_variance.reshape(mean.shape) - variance)
 
-    def _recording(self, number: int, layer: Any) -> Callable[..., Any]:
+    def _reporting(self, number: int, layer: Any) -> Callable[..., Any]:
         forward, buffers = layer.forward, private_api.own_buffers(layer)
         assert layer.running_mean is not None
         like, channels = layer.running_mean, layer.running_mean.numel()
 
-        def recording(inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
+        def reporting(inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
             if not (layer.training and layer.track_running_stats):
                 return forward(inputs, *args, **kwargs)
             # With a momentum of 1, the kernel leaves the moments that it computed anyway in the scratch buffers.
@@ -78,11 +78,12 @@ class BatchNorms:
                 buffers.update(own)
                 layer.momentum = momentum
             call = self._calls[number] = self._calls.get(number, 0) + 1
-            if count := inputs.numel() // channels:
+            count = inputs.numel() // channels
+            if count:
                 self._seen.append(LayerCall(number, call, count, scratch))
             return outputs
 
-        return recording
+        return reporting
 
 
 def captured(calls: list[LayerCall]) -> Callable[[], list[Moments]]:

@@ -135,7 +135,7 @@ class Buffers:
             if attribute not in buffers or buffers[attribute] is not live:
                 self._take_over(*owner)
         if_changed = self._copy.capture()
-        return lambda: {} if (live_bytes := if_changed()) is None else self._differences(live_bytes)
+        return lambda: self._differences(if_changed())
 
     def publish(self, changes: Mapping[str, bytes]) -> None:
         self._revision[0] += bool(changes)
@@ -148,7 +148,9 @@ class Buffers:
             self._arrays[module, attribute] = self.published[self._attributes[module, attribute] or ""].numpy()
         return self._arrays[module, attribute]
 
-    def _differences(self, live_bytes: np.ndarray) -> dict[str, bytes]:
+    def _differences(self, live_bytes: np.ndarray | None) -> dict[str, bytes]:
+        if live_bytes is None:
+            return {}
         values = {name: live_bytes[span].tobytes() for name, span in self._spans.items()}
         return {name: new for name, new in values.items() if new != self._published_bytes[self._spans[name]].tobytes()}
 

@@ -27,11 +27,13 @@ def edit_model(model: nn.Module, config: Config, seed_initialiser: Callable[[int
             seed_initialiser(number)
             for owned in picked:
                 _initialise(owned, init)
-    for layer in convolutions(model) if config.train.channels_last else ():
-        layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if config.train.channels_last:
+        for layer in convolutions(model):
+            layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     if config.model.dropout is not None:
         _force_dropout(model, config.model.dropout)
-    if config.sequences and (steps := config.sequences.reinitialise_every) and not force_restarts(model, steps):
+    steps = config.sequences.reinitialise_every if config.sequences else None
+    if steps and not force_restarts(model, steps):
         message = "No layer of the model has an attribute reinitialise_every. Remove the setting."
         raise InputError(message, "sequences.reinitialise_every")
     layers = dict(model.named_modules(remove_duplicate=False))
@@ -41,8 +43,8 @@ def edit_model(model: nn.Module, config: Config, seed_initialiser: Callable[[int
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for name in matching(config.model.frozen, parameters, "model.frozen"):
         parameters[name].requires_grad_(False)
-    thawed = list(picks(config, model, "train_from_epoch"))
-    if not thawed and not any(parameter.requires_grad for parameter in parameters.values()):
+    unfrozen_later = list(picks(config, model, "train_from_epoch"))
+    if not unfrozen_later and not any(parameter.requires_grad for parameter in parameters.values()):
         raise InputError("The model has no parameter to train. Check model.frozen and the model.", "model")
 
 
@@ -59,7 +61,8 @@ def keep_in_eval_mode(layer: nn.Module) -> None:
 def _size_observers(model: nn.Module) -> None:
     """In quantization-aware training, a weight's observer gets its size from the first weight that it sees."""
     for layer in model.modules():
-        if isinstance(observer := getattr(layer, "weight_fake_quant", None), nn.Module):
+        observer = getattr(layer, "weight_fake_quant", None)
+        if isinstance(observer, nn.Module):
             with torch.no_grad():
                 observer(layer.weight)
 
@@ -98,7 +101,8 @@ def dropout_rates(model: nn.Module) -> list[tuple[nn.Module, str]]:
 
 
 def _force_dropout(model: nn.Module, rate: float) -> None:
-    if not (places := dropout_rates(model)):
+    places = dropout_rates(model)
+    if not places:
         message = "The model has no dropout layer. Remove model.dropout; a built-in model takes model.args.dropout."
         raise InputError(message, "model.dropout")
     for layer, name in places:

@@ -1,5 +1,7 @@
-"""A model with flat parameters: its weights and buffers live in one block of memory, which processes can share."""
-# MERGED-DOC """Weights that training never changes. They lie apart from the rest, so no gradient, state or checkpoint holds them."""
+"""A model with flat parameters: its weights and buffers live in one block of memory, which processes can share.
+
+Frozen weights can lie apart from the rest, so that no gradient, optimizer state or checkpoint holds them.
+"""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -35,6 +37,36 @@ def private_memory(nbytes: int) -> Tensor:
     return torch.zeros(nbytes, dtype=torch.uint8)
 
 
+class Frozen:
+    """The weights that lie apart."""
+
+    def __init__(self, parameters: Mapping[str, nn.Parameter], dtype: torch.dtype) -> None:
+        self.parameters = parameters
+        self.layout = Layout(parameters, dtype)
+        self.revision = 0
+        """Rises when they may have been written, as by a warm start."""
+        self._digests: dict[int, str] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self.parameters)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: parameter.detach() for name, parameter in self.parameters.items()}
+
+    @property
+    def digest(self) -> str:
+        if self.revision not in self._digests:
+            digest = xxhash.xxh3_128()
+            hash_tensors(digest, self.tensors())
+            self._digests = {self.revision: digest.hexdigest() if self else ""}
+        return self._digests[self.revision]
+
+    def among(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return the frozen entries of a state dict, under whichever names."""
+        places = {parameter.data_ptr() for parameter in self.parameters.values()}
+        return {name: tensor for name, tensor in state.items() if tensor.data_ptr() in places}
+
+
 class FlatModel:
     """`allocate(nbytes)` gives the block. With `publish`, it is filled from the model; otherwise it is kept.
 
@@ -56,6 +88,7 @@ class FlatModel:
         _check_kinds(model)
         _check_ties(named)
         self.parameters = list(named.values())
+        self.built_frozen = {name: one for name, one in named.items() if not one.requires_grad}
         self.frozen = Frozen({name: one for name, one in named.items() if one in frozen}, dtype)
         # A frozen parameter keeps its number, and takes no room.
         empty = {
@@ -77,8 +110,8 @@ class FlatModel:
             private_api.set_data(parameter, views[name])
             if type(parameter) is nn.Parameter:
                 parameter.__class__ = _FlatParameter
-        for parameter in model.parameters() if on_device else ():
-            if parameter.device != self.weights.device:  # of whole numbers, and so outside the layout
+        for parameter in model.parameters():
+            if on_device and parameter.device != self.weights.device:  # of whole numbers, and so outside the layout
                 parameter.data = parameter.data.to(self.weights.device)
         self.buffers.attach(memory[of_weights:], self.weights.device if on_device else None, publish=publish)
         self.batch_norms = BatchNorms(model)
@@ -116,7 +149,8 @@ class FlatModel:
         ]
 
     def refuse_writes(self, since: list[int], culprit: str) -> None:
-        if (versions := self.versions()) != since:
+        versions = self.versions()
+        if versions != since:
             changed = (owner[0] for owner, now, then in zip(self._owners, versions, since, strict=True) if now != then)
             raise InputError(
                 f'{culprit} writes to the parameter "{next(changed)}", as Embedding(max_norm=…) does, so shards '
@@ -171,36 +205,10 @@ def _check_kinds(model: nn.Module) -> None:
 def _check_ties(parameters: Mapping[str, Tensor]) -> None:
     seen: dict[int, str] = {}
     for name, parameter in parameters.items():
-        if parameter.numel() and (other := seen.setdefault(parameter.data_ptr(), name)) != name:
+        other = seen.setdefault(parameter.data_ptr(), name) if parameter.numel() else name
+        if other != name:
             raise InputError(
                 f'"{other}" and "{name}" are two parameters over the same memory. To tie them, '
                 "assign the parameter itself (b.weight = a.weight); otherwise clone one.",
                 "model",
             )
-
-
-class Frozen:
-    def __init__(self, parameters: Mapping[str, nn.Parameter], dtype: torch.dtype) -> None:
-        self.parameters = parameters
-        self.layout = Layout(parameters, dtype)
-        self.revision = 0
-        """Rises when they may have been written, as by a warm start."""
-        self._digests: dict[int, str] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self.parameters)
-
-    def tensors(self) -> dict[str, Tensor]:
-        return {name: parameter.detach() for name, parameter in self.parameters.items()}
-
-    @property
-    def digest(self) -> str:
-        if self.revision not in self._digests:
-            hash_tensors(digest := xxhash.xxh3_128(), self.tensors())
-            self._digests = {self.revision: digest.hexdigest() if self else ""}
-        return self._digests[self.revision]
-
-    def among(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Return the frozen entries of a state dict, under whichever names."""
-        places = {parameter.data_ptr() for parameter in self.parameters.values()}
-        return {name: tensor for name, tensor in state.items() if tensor.data_ptr() in places}

@@ -56,7 +56,8 @@ def matching(patterns: Iterable[str], names: Iterable[str], key: str) -> set[str
 def picks(config: Config, model: nn.Module, effect: str) -> Iterator[tuple[Any, list[Owned]]]:
     """For each rule that sets the key `effect`, in order, yield that value and the parameters that it picks."""
     for index, rule in enumerate(config.layers):
-        if (value := getattr(rule, effect)) is not None:
+        value = getattr(rule, effect)
+        if value is not None:
             yield value, _picked(rule, model, f"layers.{index}")
 
 

@@ -67,7 +67,8 @@ class Trainer:
 
 
 def attach_trainer(model: nn.Module, config: Config, dtype: torch.dtype, batches: int) -> None:
-    if missing := [name for name in ("training_step", "configure_optimizers") if not defines(model, name)]:
+    missing = [name for name in ("training_step", "configure_optimizers") if not defines(model, name)]
+    if missing:
         message = f"model.lightning is set, but {type(model).__name__} defines no {missing[0]}. Add it, or a loss."
         raise InputError(message, "model.lightning")
     if not getattr(model, "automatic_optimization", True):

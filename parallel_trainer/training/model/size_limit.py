@@ -20,8 +20,10 @@ def limited_size() -> Iterator[None]:
     def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
         if not nn.parameter.is_lazy(parameter) and is_dense(parameter) and parameter.is_cpu:
             sizes[parameter.data_ptr()] = parameter.nbytes  # memory that is used again counts once
-            if parameter.nbytes > _SMALL_BYTES and _COPIES * (nbytes := sum(sizes.values())) > usable_memory():
-                raise _too_large(f"weights take {gibibytes(nbytes)} or more, and are needed twice to start")
+            if parameter.nbytes > _SMALL_BYTES and _COPIES * sum(sizes.values()) > usable_memory():
+                raise _too_large(
+                    f"weights take {gibibytes(sum(sizes.values()))} or more, and are needed twice to start"
+                )
 
     hook = nn.modules.module.register_module_parameter_registration_hook(count)
     try:

@@ -1,1 +1,1 @@
-"""One shard's forward pass: reading its rows, calling the model and the loss, and scoring its outputs."""
+"""One shard's forward pass: resetting the model, reading the rows, calling the model and the loss, and scoring."""

@@ -2,8 +2,8 @@
 
 A model carries state if its `forward` has a parameter called `state`. It then returns `(output, state)`, where the
 state is a tensor, or a tuple or dict of them, with the row as the first axis. None and zeros both mean a new start.
+A stream's state belongs to the batch slot, not the worker: a shard gets it and hands it back.
 """
-# MERGED-DOC """A stream's recurrent state. It belongs to the batch slot, not the worker: a shard gets it and hands it back."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -161,7 +161,8 @@ class RecurrentState:
             return round_
         (batch,), first, shards = round_, 0, []
         for shard in batch:
-            shards.append(self._given(shard, slice(first, first := first + len(shard.rows))))
+            shards.append(self._given(shard, slice(first, first + len(shard.rows))))
+            first += len(shard.rows)
         return [shards]
 
     def collect(self, extras: list[ShardExtras]) -> None:

@@ -1,5 +1,7 @@
-"""A shard's forward pass, through the model and the loss."""
-# MERGED-DOC """Adds the setting that cures it to an error from the user's code."""
+"""A forward pass through the model and the loss, which ends in the loss's terms.
+
+An error from the user's code keeps its traceback, and gains notes: the shard, and any setting that fixes it.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -79,9 +81,10 @@ def forward(trial: Trial, model: nn.Module, given: Given, subset: int) -> Pass:
 def score(
     trial: Trial, model: nn.Module, output: Any, target: Any, rows: int, weights: Tensor | None, subset: int
 ) -> list[Term]:
-    for module in loss_modules(trial, model) if trial.new_loss else ():
-        if module.training != (subset == Subset.TRAINING):
-            module.train(not module.training)
+    if trial.new_loss:
+        for module in loss_modules(trial, model):
+            if module.training != (subset == Subset.TRAINING):
+                module.train(not module.training)
     return _terms(trial, model, 0, (output, target), rows, weights)
 
 

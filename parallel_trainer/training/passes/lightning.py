@@ -1,6 +1,8 @@
-"""Calls a LightningModule's steps on one shard."""
+"""Calls a LightningModule's steps on one shard, and reads what they gave to `self.log`.
 
-# MERGED-DOC """What `self.log` was given. A torchmetrics object starts anew in each shard, and a fold's states are merged."""
+A torchmetrics object starts anew in each shard, and a fold's states are merged.
+"""
+
 import copy
 import inspect
 import math
@@ -68,8 +70,9 @@ def _called(model: nn.Module, name: str, pair: tuple[Any, Any], shard: Shard) ->
     for metric in metrics_of(model).values():
         metric.reset()
     batch = pair[0][WHOLE] if _is_whole(pair[0]) else list(pair)
-    index = [shard.batch if is_training else shard.position] * (len(inspect.signature(step).parameters) > 1)
-    return step(batch, *index)
+    if len(inspect.signature(step).parameters) > 1:
+        return step(batch, shard.batch if is_training else shard.position)
+    return step(batch)
 
 
 def _is_whole(inputs: Any) -> bool:

@@ -48,7 +48,8 @@ def joined(pieces: Sequence[Piece]) -> list[np.ndarray]:
     found = []
     for arrays in zip(*(piece.arrays for piece in pieces), strict=True):
         if is_by_row(arrays, pieces):
-            if shapes := {array.shape[1:] for array in arrays} - {arrays[0].shape[1:]}:
+            shapes = {array.shape[1:] for array in arrays} - {arrays[0].shape[1:]}
+            if shapes:
                 raise _refusal(f"a row has the shape {arrays[0].shape[1:]} in one shard and {min(shapes)} in another")
             found.append(np.concatenate(arrays))
         elif arrays[0].size != 1:

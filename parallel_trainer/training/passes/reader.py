@@ -1,5 +1,8 @@
-"""Reads a shard's rows. For a slow source, a thread fetches the coming shards while this one is computed."""
-# MERGED-DOC """Gets a shard's tensors to a GPU: from rows that live there, or through pinned memory."""
+"""Reads a shard's rows onto its device, with the same values by every route.
+
+For a slow source, a thread fetches the coming shards while this one is computed. A GPU gets its tensors from rows that
+live there, or through pinned memory.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -19,7 +22,12 @@ from parallel_trainer.training.fold.fold import Fold
 from parallel_trainer.training.types import hooks
 from parallel_trainer.training.types.shards import Shard, Subset
 
+RESIDENT_BYTES = 2**29
+"""Inputs up to this size live on the device, once for each worker."""
+
 _MOST_AHEAD = 64  # shards
+_BLOCK_ROWS = 4096
+_OVERLAP_BYTES = 2**20  # a smaller copy takes less time than a change of streams
 
 
 class Reader:
@@ -75,15 +83,8 @@ def _shown(shard: Shard, key: str, value: Any) -> Any:
     return value
 
 
-RESIDENT_BYTES = 2**29
-"""Inputs up to this size live on the device, once for each worker."""
-
-_BLOCK_ROWS = 4096
-_OVERLAP_BYTES = 2**20  # a smaller copy takes less time than a change of streams
-
-
 class Feeder:
-    """Gives the same values by either way."""
+    """Gets tensors to a GPU."""
 
     def __init__(self, fold: Fold, device: torch.device) -> None:
         self._fold = fold

@@ -30,7 +30,7 @@ class Captured(NamedTuple):
     buffers: Callable[[], dict[str, bytes]]
 
 
-class Figures:
+class ShardResults:
     def __init__(self, fold: Fold, flat_model: FlatModel) -> None:
         self._fold, self._flat_model = fold, flat_model
         self._on_gpu = not flat_model.weights.is_cpu

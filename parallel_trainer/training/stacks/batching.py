@@ -1,9 +1,10 @@
-"""Turns a record into one for `count` members, in which each has the bits that it would have alone.
+"""Turns a shard's trace into one for all members of a stack, in which each has the bits that it would have alone.
 
-Each block holds the members' blocks one after another, so a view only gains a first axis. An operator is batched if
-that gives the members' own bits on random numbers; otherwise it is called for one member after another.
+`parts_of` splits the trace into constants, random draws, and what depends on a member's data or weights. `batched`
+widens that last part. Each block then holds the members' blocks one after another, so a view only gains a first axis.
+An operator is batched if that gives the members' own bits on random numbers with zeros and ties among them; otherwise
+it is called for one member after another.
 """
-# MERGED-DOC """Splits a shard's record for a stack: into constants, random draws, and what depends on a member's data or weights."""
 
 import functools
 import itertools
@@ -31,24 +32,79 @@ from parallel_trainer.training.gradients.trace.shard_trace import ShardTrace
 from parallel_trainer.training.stacks.rules import Way, candidates
 
 _ALIGNMENT_BYTES = 64
+_ALIGNMENT_ELEMENTS = 64
 _PROBED_VALUES = 128  # of each result: few can agree by luck
 _MOST_PROBES = 16
+_ZEROED, _TIED = 0.05, 0.9  # a probe's values become ±0 below the first size, and stop at the second
 
 _probed: dict[tuple[Way, str], int] = {}  # which candidate gave the bits, for an operator with such arguments
 
 
-def batched(record: Trace, inputs: Sequence[Tensor]) -> Trace:
-    """`inputs`, and the tensors in `record.outside`, have a row for each member. The record is run once on them."""
+class Parts(NamedTuple):
+    """The inputs of `main` are the shard's, then the outputs of `noise`, of `constants`, and then the `spans`."""
+
+    main: Trace
+    noise: Trace
+    constants: Trace
+    spans: list[View]  # of the blocks that outlive the shard, apart from the weights
+
+
+def parts_of(traced: ShardTrace) -> Parts:
+    trace = traced.trace
+    made = {view.block: view for view in views_in([step.results for step in trace.steps])}
+    varying = {view.block for view in trace.inputs} | trace.outside.keys()
+    drawn: set[int] = set()
+    passed: dict[int, View] = {}  # from the early steps to the main ones
+    early, main = [], []
+    for step in trace.steps:
+        blocks = {view.block for view in step.reads}
+        if blocks.isdisjoint(varying) and passed.keys().isdisjoint(step.writes):
+            early.append(step)
+            drawn |= step.changes if step.draws or blocks & drawn else set()
+        elif step.draws:
+            raise NotTraceable("what it draws depends on a tensor's values")
+        else:
+            passed |= {block: made[block] for block in blocks - varying}
+            main.append(step)
+            varying |= step.changes
+    passed |= {view.block: made[view.block] for view in trace.outputs if view.block not in varying}
+    noise = Trace([], {}, early, [view for block, view in passed.items() if block in drawn]).pruned()
+    constants = Trace([], {}, [step for step in early if not step.changes & drawn], [])
+    constants = replace(constants, outputs=[view for block, view in passed.items() if block not in drawn])
+
+    numbers = itertools.count(1 + max([*made, *varying]))
+    overwritten = {block for step in main for block in step.writes}
+    kept = [replace(view, block=next(numbers)) if view.block in overwritten else view for view in constants.outputs]
+    pairs = zip(kept, constants.outputs, strict=True)
+    copies = [Step(torch.ops.aten.clone.default, (own,), {}, view) for own, view in pairs if own != view]
+    spans: dict[View, View] = {}
+
+    def on_its_span(view: View) -> View:
+        if view.block not in trace.outside or view.block == traced.weights:
+            return view
+        before = view.offset % _ALIGNMENT_ELEMENTS
+        span = View(view.block, (before + view.extent,), (1,), view.offset - before, view.dtype)
+        own = spans.setdefault(span, replace(span, block=next(numbers), offset=0))
+        return replace(view, block=own.block, offset=before)
+
+    steps = [replace(s, args=with_views(s.args, on_its_span), kwargs=with_views(s.kwargs, on_its_span)) for s in main]
+    outputs = with_views(trace.outputs, on_its_span)
+    inputs = [*trace.inputs, *noise.outputs, *kept, *spans.values()]
+    return Parts(Trace(inputs, {}, [*copies, *steps], outputs), noise, constants, list(spans))
+
+
+def batched(trace: Trace, inputs: Sequence[Tensor]) -> Trace:
+    """`inputs`, and the tensors in `trace.outside`, have a row for each member. The trace is run once on them."""
     count = len(inputs[0])
-    blocks = dict(zip((view.block for view in record.inputs), inputs, strict=True)) | record.outside
-    spans = {block: tensor.stride(0) for block, tensor in record.outside.items()}
-    spans |= {view.block: view.extent for view in [*record.inputs, *views_in([step.results for step in record.steps])]}
+    blocks = dict(zip((view.block for view in trace.inputs), inputs, strict=True)) | trace.outside
+    spans = {block: tensor.stride(0) for block, tensor in trace.outside.items()}
+    spans |= {view.block: view.extent for view in [*trace.inputs, *views_in([step.results for step in trace.steps])]}
 
     def lifted(view: View) -> View:
         return replace(view, shape=(count, *view.shape), strides=(spans[view.block], *view.strides))
 
     steps = []
-    for own in record.steps:
+    for own in trace.steps:
         args, kwargs, made = with_views((own.args, own.kwargs, own.results), lifted)
         step = Step(own.function, args, kwargs, made, own.writes)
         alone = functools.partial(_one_by_one, fastest(own.function), count, step.results, not own.writes)
@@ -57,7 +113,7 @@ def batched(record: Trace, inputs: Sequence[Tensor]) -> Trace:
         results = _call(steps[-1].function, step, blocks)
         pairs = zip(made, results, strict=True) if isinstance(made, tuple) else [(made, results)]
         blocks |= {view.block: tensor for view, tensor in pairs if view}
-    return Trace(list(map(lifted, record.inputs)), record.outside, steps, list(map(lifted, record.outputs)))
+    return Trace(list(map(lifted, trace.inputs)), trace.outside, steps, list(map(lifted, trace.outputs)))
 
 
 def _call(way: Way, step: Step, blocks: dict[int, Tensor]) -> Any:
@@ -72,7 +128,8 @@ def _first_that_agrees(ways: Sequence[Way], alone: Way, step: Step, blocks: dict
         (step.args, step.kwargs, step.results),
         lambda view: replace(view, block=numbers.setdefault(view.block, len(numbers))),
     )
-    if (key := (step.function, repr(form))) not in _probed or not all(v.dtype.is_floating_point for v in step.reads):
+    key = step.function, repr(form)
+    if key not in _probed or not all(view.dtype.is_floating_point for view in step.reads):
         _probed[key] = next((at for at, way in enumerate(ways) if _agrees(way, alone, step, blocks)), len(ways))
     return [*ways, alone][_probed[key]]
 
@@ -99,7 +156,8 @@ def _sample(block: Tensor, generator: torch.Generator) -> Tensor:
     """Return all of a block's memory: random if it holds floats. Indices stay, but none marks a row as ignored."""
     whole = torch.empty(0, dtype=block.dtype).set_(block.untyped_storage())
     if block.is_floating_point():
-        return torch.empty_like(whole).uniform_(-1, 1, generator=generator)
+        values = torch.empty_like(whole).uniform_(-1, 1, generator=generator)
+        return torch.where(values.abs() < _ZEROED, values * 0, values.clamp(-_TIED, _TIED))
     return whole.clamp(min=0) if block.dtype == torch.int64 else whole
 
 
@@ -150,61 +208,6 @@ def _aligned(tensor: Tensor) -> Tensor:
 def _joined(view: View, members: Sequence[Tensor]) -> Tensor:
     if members[0].is_contiguous():
         return lying_as(view, torch.stack(list(members)))
-    private_api.foreach_copy((joined := view.empty()).unbind(), members)
+    joined = view.empty()
+    private_api.foreach_copy(joined.unbind(), members)
     return joined
-
-
-_ALIGNMENT = 64  # elements
-
-
-class Parts(NamedTuple):
-    """The inputs of `main` are the shard's, then the outputs of `noise`, of `constants`, and then the `spans`."""
-
-    main: Trace
-    noise: Trace
-    constants: Trace
-    spans: list[View]  # of the blocks that outlive the shard, apart from the weights
-
-
-def parts_of(recorded: ShardTrace) -> Parts:
-    record = recorded.record
-    made = {view.block: view for view in views_in([step.results for step in record.steps])}
-    varying = {view.block for view in record.inputs} | record.outside.keys()
-    drawn: set[int] = set()
-    passed: dict[int, View] = {}  # from the early steps to the main ones
-    early, main = [], []
-    for step in record.steps:
-        blocks = {view.block for view in step.reads}
-        if blocks.isdisjoint(varying) and passed.keys().isdisjoint(step.writes):
-            early.append(step)
-            drawn |= step.changes if step.draws or blocks & drawn else set()
-        elif step.draws:
-            raise NotTraceable("what it draws depends on a tensor's values")
-        else:
-            passed |= {block: made[block] for block in blocks - varying}
-            main.append(step)
-            varying |= step.changes
-    passed |= {view.block: made[view.block] for view in record.outputs if view.block not in varying}
-    noise = Trace([], {}, early, [view for block, view in passed.items() if block in drawn]).pruned()
-    constants = Trace([], {}, [step for step in early if not step.changes & drawn], [])
-    constants = replace(constants, outputs=[view for block, view in passed.items() if block not in drawn])
-
-    numbers = itertools.count(1 + max([*made, *varying]))
-    overwritten = {block for step in main for block in step.writes}
-    kept = [replace(view, block=next(numbers)) if view.block in overwritten else view for view in constants.outputs]
-    pairs = zip(kept, constants.outputs, strict=True)
-    copies = [Step(torch.ops.aten.clone.default, (own,), {}, view) for own, view in pairs if own != view]
-    spans: dict[View, View] = {}
-
-    def on_its_span(view: View) -> View:
-        if view.block not in record.outside or view.block == recorded.weights:
-            return view
-        before = view.offset % _ALIGNMENT
-        span = View(view.block, (before + view.extent,), (1,), view.offset - before, view.dtype)
-        own = spans.setdefault(span, replace(span, block=next(numbers), offset=0))
-        return replace(view, block=own.block, offset=before)
-
-    steps = [replace(s, args=with_views(s.args, on_its_span), kwargs=with_views(s.kwargs, on_its_span)) for s in main]
-    outputs = with_views(record.outputs, on_its_span)
-    inputs = [*record.inputs, *noise.outputs, *kept, *spans.values()]
-    return Parts(Trace(inputs, {}, [*copies, *steps], outputs), noise, constants, list(spans))

@@ -46,10 +46,13 @@ def candidates(step: Step) -> Iterator[Way]:
         return
     if _is_elementwise(step):
         yield functools.partial(_elementwise, fastest(operator))
-    elif name in _ALONG_AXES and (way := _along_axes(step)):
-        yield way
+    elif name in _ALONG_AXES:
+        way = _along_axes(step)
+        if way is not None:
+            yield way
     elif name == "nll_loss_forward" and step.args[3] != _NONE and step.args[4] < 0:
-        yield from [_nll_loss] * (math.prod(step.reads[1].shape) <= _RUN**2)
+        if math.prod(step.reads[1].shape) <= _RUN**2:
+            yield _nll_loss
     elif name in _SUMMED and (name == "mse_loss" or _has_no_remainder(step.reads[:2])):
         yield functools.partial(_summed_loss, operator, _SUMMED[name])
     yield from _WAYS.get(name, ())
@@ -85,7 +88,8 @@ def _of_rank(tensor: Tensor, rank: int) -> Tensor:
 def _along_axes(step: Step) -> Way | None:
     function, arguments = fastest(step.function), private_api.schema_of(step.function).arguments
     names = [argument.name for argument in arguments if not argument.kwarg_only]
-    if not (found := [at for at, name in enumerate(names) if name in ("dim", "dims")]):
+    found = [at for at, name in enumerate(names) if name in ("dim", "dims")]
+    if not found:
         whole = getattr(torch, name_of(step.function))
         return (lambda x, **more: whole(x.reshape(len(x), -1), 1, **more)) if len(names) == 1 else None
     (at,) = found

@@ -1,4 +1,4 @@
-"""The fixed tree in which shards are added.
+"""What a run of neighbouring shards contributes to its batch, and the fixed tree in which contributions are added.
 
 Neighbours are added (0+1, 2+3, …) level by level, and an odd last node moves up unchanged:
 
@@ -12,11 +12,12 @@ Neighbours are added (0+1, 2+3, …) level by level, and an odd last node moves 
 
 Whoever holds a run of neighbouring nodes can add those that are siblings and pass the rest on. The additions
 are the same, in the same order, wherever the run was cut.
+
+`add_siblings` chooses the pairs, `add_sums` adds one, and `mean_gradient` divides the root by the batch's weight.
 """
-# MERGED-DOC """What a run of neighbouring shards contributes to its batch, and how two contributions are added."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
@@ -100,6 +101,9 @@ class Vectors:
     def release(self, vector: Vector) -> None:
         self._free.append(vector)
 
+    def release_gradients(self, gradients: Mapping[TermGroup, "Gradient"]) -> None:
+        self._free += [gradient.vector for gradient in gradients.values()]
+
     def release_all(self) -> None:
         self._free = self._all[::-1]
 
@@ -121,6 +125,11 @@ class GradientSum:
     buffers: dict[str, bytes]  # the new value of each buffer that a shard changed
     diverged: int | None  # the first shard whose loss was NaN or infinite
     extras: list[Any]  # plain data that shards hand back, such as carried state, in shard order
+
+    @classmethod
+    def leaf(cls, position: int, gradients: dict[TermGroup, Gradient]) -> Self:
+        """Return a shard's node with nothing but its gradients."""
+        return cls(position, position + 1, {}, gradients, [], {}, None, [])
 
     def with_gradients_of(self, other: "GradientSum") -> Self:
         self.gradients = other.gradients
@@ -157,10 +166,12 @@ def mean_gradient(batch: GradientSum, layout: Layout) -> Gradient | None:
                 "Return a term that some shards lack as a pair (sum, weight).",
                 "loss",
             )
-        if weight:
-            for part in layout.parts(gradient.vector.flat, gradient.mask) if group else ():
+        if not weight:
+            continue
+        if group:
+            for part in layout.parts(gradient.vector.flat, gradient.mask):
                 layout.blocks.each(functools.partial(Tensor.div_, other=weight), [part])
-            total = gradient if total is None else _add(total, gradient, layout)
+        total = gradient if total is None else _add(total, gradient, layout)
     return total
 
 

@@ -75,5 +75,6 @@ def in_blocks(array: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
 
 def release(array: np.ndarray) -> None:
     """Drop the pages of an array on disk, and with them whatever was written to this process's copy."""
-    if (mapping := private_api.memory_map(array)) is not None:
+    mapping = private_api.memory_map(array)
+    if mapping is not None:
         mapping.madvise(mmap.MADV_DONTNEED)

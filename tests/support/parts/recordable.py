@@ -1,4 +1,4 @@
-"""Models and losses as users write them, all of which can be recorded. They take rows of 6 values and 3 classes."""
+"""Models and losses as users write them, all of which can be traced. They take rows of 6 values and 3 classes."""
 
 import dataclasses
 import math

@@ -1,4 +1,4 @@
-"""Models whose forward pass is more than operators, so that a replay would lose something."""
+"""Models whose forward pass is more than operators, so that a trace would lose something."""
 
 import itertools
 import logging
@@ -61,6 +61,10 @@ def hidden_read(model, x):
 
 def listed(model, x):
     return x * len([value for value in x[0].tolist() if value > 0])
+
+
+def product(model, x):
+    return x + x.relu().prod(dim=1, keepdim=True)
 
 
 def selection(model, x):

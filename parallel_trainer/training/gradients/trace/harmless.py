@@ -1,4 +1,4 @@
-"""What code may use and still be recorded. Whatever is not listed here keeps it eager."""
+"""What code may use and still be traced. Whatever is not listed here keeps it eager."""
 
 import functools
 import inspect
@@ -10,7 +10,9 @@ import torch
 LOOK_UP_ANY_NAME = frozenset(["getattr", "hasattr", "setattr", "__getattribute__", "__dict__", "attrgetter"])
 
 # Their code keeps no state outside the objects that it is given, and reads no value but through an operator.
-_TRUSTED_MODULES = frozenset(["torch", "torch._tensor", "torch.jit", "torch.jit._trace", "torch._functorch.utils"])
+_TRUSTED_MODULES = frozenset(
+    "torch torch._tensor torch.jit torch.jit._builtins torch.jit._trace torch._functorch.utils".split()
+)
 _TRUSTED_PACKAGES = tuple(
     f"{name}."
     for name in """
@@ -32,7 +34,7 @@ _OPERATOR_MODULES = frozenset(f"torch._C._{name}" for name in ("nn", "linalg", "
 _OTHERS = frozenset(["is_grad_enabled", "is_autocast_enabled", "get_default_dtype", "OrderedDict", "partial"])
 _TORCH_TYPES = torch.Size, torch.dtype, torch.device, torch.finfo, torch.iinfo
 
-# Autograd's own state is in no attribute, and `tensor_split` reads its indices without an operator.
+# Autograd's own state is in no attribute, and `tensor_split` can read a buffer, which a tracer cannot hide.
 _HIDING = frozenset(
     """
     grad backward requires_grad_ register_hook retain_grad _version storage untyped_storage tensor_split
@@ -65,6 +67,8 @@ def is_pure(value: Any) -> bool:
     if value.__module__ == "builtins":
         return value.__name__ in _BUILT_INS
     is_operator = value.__module__ in _OPERATOR_MODULES or value.__qualname__.startswith("_VariableFunctionsClass.")
+    if is_operator and value.__name__ in _HIDING:
+        return False
     return is_operator or value.__module__ in _PURE_MODULES or value.__name__ in _OTHERS
 
 

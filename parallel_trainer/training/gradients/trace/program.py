@@ -1,5 +1,8 @@
-"""A list of operator calls on numbered blocks of memory. Views are no steps: each use says how it sees its block."""
-# MERGED-DOC """Compiles a record into a Python function, with a line for each step. Its text holds only names made here."""
+"""A trace: a list of operator calls on numbered blocks of memory, and the Python function that it compiles to.
+
+Views are no steps: each use says how it sees its block. The function has a line for each step, and its text holds only
+names that are made here.
+"""
 
 import functools
 import re
@@ -14,7 +17,7 @@ from parallel_trainer.support import private_api
 
 
 class NotTraceable(BaseException):
-    """Says what prevents a record. It passes through the user's code, whose `except Exception` must not catch it."""
+    """Says what prevents a trace. It passes through the user's code, whose `except Exception` must not catch it."""
 
 
 def about_the_model(reason: str) -> str:
@@ -126,40 +129,42 @@ _BINDINGS = frozenset(
 _METHODS = frozenset(["add_", "bernoulli_", "div_", "fill_", "mul_", "relu_", "zero_"])
 
 
-def compile_trace(record: Trace) -> Program:
-    """The function takes tensors that lie as `record.inputs` do. It frees each block after its last use."""
+def compile_trace(trace: Trace) -> Program:
+    """The function takes tensors that lie as `trace.inputs` do. It frees each block after its last use."""
     names: dict[str, Any] = {"below_autograd": private_api.below_autograd}
-    held = {view.block: view for view in record.inputs}
+    held = {view.block: view for view in trace.inputs}
 
     def constant(value: Any) -> str:
-        names[name := f"c{len(names)}"] = value
+        name = f"c{len(names)}"
+        names[name] = value
         return name
 
     def spelt(value: Any) -> str:
         if not isinstance(value, View):
             return f"[{', '.join(map(spelt, value))}]" if any(views_in(value)) else constant(value)
-        if value.block in record.outside:
-            return constant(value.onto(record.outside[value.block]))
+        if value.block in trace.outside:
+            return constant(value.onto(trace.outside[value.block]))
         return f"b{value.block}" + _seen_as(held[value.block], value)
 
-    last_use = {view.block: at for at, step in enumerate(record.steps) for view in step.reads}
-    for block in [*record.outside, *(view.block for view in record.outputs)]:
+    last_use = {view.block: at for at, step in enumerate(trace.steps) for view in step.reads}
+    for block in [*trace.outside, *(view.block for view in trace.outputs)]:
         last_use.pop(block, None)
     lines = []
-    for at, step in enumerate(record.steps):
+    for at, step in enumerate(trace.steps):
         arguments = [*map(spelt, step.args), *(f"{key}={spelt(value)}" for key, value in step.kwargs.items())]
         lines.append(f"{_target(step.results)}{constant(fastest(step.function))}({', '.join(arguments)})")
         held |= {view.block: view for view in views_in(step.results)}
         lines += [f"del b{block}" for block in {view.block for view in step.reads} if last_use.get(block) == at]
-    lines.append(f"return [{', '.join(map(spelt, record.outputs))}]")
-    head = f"def program({', '.join(f'b{view.block}' for view in record.inputs)}):\n with below_autograd():"
-    exec(compile("\n  ".join([head, *lines]), "<record>", "exec"), names)
+    lines.append(f"return [{', '.join(map(spelt, trace.outputs))}]")
+    head = f"def program({', '.join(f'b{view.block}' for view in trace.inputs)}):\n with below_autograd():"
+    exec(compile("\n  ".join([head, *lines]), "<trace>", "exec"), names)
     return names.pop("program")
 
 
 @functools.lru_cache(maxsize=512)
 def _fastest_form(operator: Any) -> Callable[..., Any]:
-    if (name := name_of(operator)) in _BINDINGS:
+    name = name_of(operator)
+    if name in _BINDINGS:
         return getattr(torch, name)
     return getattr(Tensor, name) if name in _METHODS else private_api.kernel_of(operator)
 

@@ -74,7 +74,8 @@ class PythonState:
             if collects:
                 gc.enable()
             self._settle()
-            if changed := not self._data_is_unchanged():
+            changed = not self._data_is_unchanged()
+            if changed:
                 self._restore()
         if changed or not watched_all:
             raise NotTraceable("it changes an attribute or a variable" if changed else "it catches every error")
@@ -157,8 +158,8 @@ class PythonState:
             yield from self._of_class(value, where)
         elif isinstance(value, FunctionType):
             yield from self._of_function(value)
-        elif parts := _PARTS.get(type(value)):
-            yield from ((name, getattr(value, name)) for name in parts)
+        elif type(value) in _PARTS:
+            yield from ((name, getattr(value, name)) for name in _PARTS[type(value)])
         elif harmless.is_pure(value):
             yield getattr(value, "__qualname__", None) or repr(value), None
         else:
@@ -181,7 +182,8 @@ class PythonState:
             if not harmless.is_written_in_python(base):
                 self._refuse(base, where)
             for name in [*self._named(vars(base)), *(self.code.names - vars(base).keys())]:
-                if (held := self._attribute(base, name)) is not _ABSENT:
+                held = self._attribute(base, name)
+                if held is not _ABSENT:
                     yield name, held
 
     def _of_function(self, function: FunctionType) -> Iterator[tuple[Any, Any]]:
@@ -233,7 +235,10 @@ class PythonState:
 
     def _slot(self, namespace: MutableMapping[str, Any], name: str) -> Any:
         def put(value: Any) -> None:
-            namespace.pop(name) if value is _ABSENT else namespace.update({name: value})
+            if value is _ABSENT:
+                del namespace[name]
+            else:
+                namespace[name] = value
 
         get = functools.partial(namespace.get, name, _ABSENT)
         self._slots.setdefault((id(namespace), name), (get, put, get()))
@@ -241,7 +246,10 @@ class PythonState:
 
     def _attribute(self, owner: Any, name: str) -> Any:
         def put(value: Any) -> None:
-            delattr(owner, name) if value is _ABSENT else setattr(owner, name, value)
+            if value is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, value)
 
         look_up = vars(owner).get if isinstance(owner, type) else functools.partial(getattr, owner)
         get = functools.partial(look_up, name, _ABSENT)
@@ -271,7 +279,10 @@ class PythonState:
     def _restore(self) -> None:
         for live, copy in self._containers.values():
             live.clear()
-            live.extend(copy) if isinstance(live, list) else live.update(copy)
+            if isinstance(live, list):
+                live.extend(copy)
+            else:
+                live.update(copy)
         for get, put, value in self._slots.values():
             if get() is not value:
                 put(value)

@@ -1,4 +1,4 @@
-"""The record of a training shard: from its inputs to its loss terms, gradients and BatchNorm's moments."""
+"""The trace of a training shard: from its inputs to its loss terms, gradients and BatchNorm's moments."""
 
 import functools
 from collections.abc import Hashable, Iterator, Sequence
@@ -13,7 +13,9 @@ from parallel_trainer.objectives import reading
 from parallel_trainer.objectives.losses import FromModel
 from parallel_trainer.objectives.terms import Term
 from parallel_trainer.support import private_api
+from parallel_trainer.support.nested import map_leaves
 from parallel_trainer.training.fold.trial import Trial, losses_of
+from parallel_trainer.training.gradients.trace.eager_calls import require_same_kernels
 from parallel_trainer.training.gradients.trace.program import NotTraceable, Trace, View, compile_trace, same_bits
 from parallel_trainer.training.gradients.trace.python_state import PythonState
 from parallel_trainer.training.gradients.trace.tracer import Tracer, memory_of
@@ -34,9 +36,9 @@ class Results(NamedTuple):
 
     def tensors(self) -> list[Tensor]:
         """Return the tensors among them, in the order in which `with_tensors` takes them."""
-        figures = [value for term in self.terms for value in (term.total, term.weight)]
+        losses = [value for term in self.terms for value in (term.total, term.weight)]
         gradients = [gradient for own in self.gradients.values() for gradient in own.values()]
-        values = [*figures, *gradients, *(call.moments for call in self.norms), self.output]
+        values = [*losses, *gradients, *(call.moments for call in self.norms), self.output]
         return [value for value in values if isinstance(value, Tensor)]
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> "Results":
@@ -54,13 +56,13 @@ class Results(NamedTuple):
 
 @dataclass(frozen=True)
 class ShardTrace:
-    record: Trace
-    form: Results  # of what the record's outputs are
+    trace: Trace
+    form: Results  # of what the trace's outputs are
     weights: int | None  # the block that is the flat weights
 
     @functools.cached_property
     def draws(self) -> bool:
-        return any(step.draws for step in self.record.steps)
+        return any(step.draws for step in self.trace.steps)
 
     @functools.cached_property
     def masks(self) -> dict[TermGroup, int]:
@@ -69,7 +71,7 @@ class ShardTrace:
     @property
     def gradient_views(self) -> dict[int, View]:
         """Where the first group's gradients are."""
-        views: Any = self.record.outputs
+        views: Any = self.trace.outputs
         return cast(dict[int, View], next(iter(self.form.with_tensors(views).gradients.values()), {}))
 
 
@@ -78,49 +80,54 @@ def roots_of(trial: Trial, flat_model: FlatModel) -> list[Any]:
 
 
 def trace_shard(trial: Trial, flat_model: FlatModel, state: PythonState, given: Given) -> ShardTrace:
-    """Raises `NotTraceable`. Either way it leaves no trace: in the model, the generator or the user's variables.
+    """Raises `NotTraceable`. Either way it changes nothing: in the model, the generator or the user's variables.
 
-    Under a recorder torch may choose other kernels, so the record is compared with an eager pass. Both use weights
-    with some noise on them, since biases of 0 and scales of 1 would hide a difference in rounding.
+    The trace must call the kernels of an eager pass, and give its bits. Both use weights with some noise on them,
+    since biases of 0 and scales of 1 would hide a difference in rounding.
     """
     drawn, noisy = torch.get_rng_state(), torch.empty_like(flat_model.weights)
     noisy.uniform_(0, _JITTER, generator=torch.Generator().manual_seed(0)).add_(flat_model.weights)
+    described(given)  # which refuses what a copy would hide
+    given = Given._make([*map_leaves(_copy, given[:3]), given.rows])
     tensors = described(given)[1]
     if given.weights is not None and not isinstance(trial.loss, FromModel):
         trial.losses_take_weights  # noqa: B018  (the first look runs `inspect`, which is no part of a shard)
 
     def watched() -> list[Tensor]:
-        with state.watching(), reading.recording():
+        with state.watching(), reading.tracing():
             return _eagerly(trial, flat_model, given).tensors()
 
     try:
         with _borrowing(flat_model, noisy):
-            record = Tracer(tensors, lambda: [noisy, *state.tensors]).record(watched)
+            tracer = Tracer(tensors, lambda: [noisy, *state.tensors])
+            trace = tracer.trace(watched)
             torch.set_rng_state(drawn)
-            with reading.recording():
+            with reading.tracing(), private_api.profiled_calls() as eager_calls:
                 eager = _eagerly(trial, flat_model, given)
+        require_same_kernels(eager_calls, tracer.called)
         expected = [*eager.tensors(), torch.get_rng_state()]
         torch.set_rng_state(drawn)
-        if not same_bits([*compile_trace(record)(*tensors), torch.get_rng_state()], expected):
-            raise NotTraceable("its record does not give the eager bits")
+        if not same_bits([*compile_trace(trace)(*tensors), torch.get_rng_state()], expected):
+            raise NotTraceable("its trace does not give the eager bits")
     except Exception as error:
-        raise NotTraceable(f"recording it raises a {type(error).__name__}") from error
+        raise NotTraceable(f"tracing it raises a {type(error).__name__}") from error
     finally:
         torch.set_rng_state(drawn)
         flat_model.batch_norms.take_calls()
     state.look_again()
-    weights = next((block for block, own in record.outside.items() if memory_of(own) == memory_of(noisy)), None)
+    weights = next((block for block, own in trace.outside.items() if memory_of(own) == memory_of(noisy)), None)
     if weights is not None:
-        record.outside[weights] = flat_model.weights
-    return ShardTrace(record, eager.with_tensors([torch.empty(0)] * len(record.outputs)), weights)
+        trace.outside[weights] = flat_model.weights
+    return ShardTrace(trace, eager.with_tensors([torch.empty(0)] * len(trace.outputs)), weights)
 
 
 def described(given: Given) -> tuple[Hashable, list[Tensor]]:
-    """Return what shards must share to share a record, and the tensors in which they may differ."""
+    """Return what shards must share to share a trace, and the tensors in which they may differ."""
     tensors: list[Tensor] = []
 
     def form(value: Any) -> Hashable:
-        if (kind := type(value)) is Tensor and value.layout == torch.strided and not value.storage_offset():
+        kind = type(value)
+        if kind is Tensor and value.layout == torch.strided and not value.storage_offset():
             tensors.append(value)
             return value.shape, value.stride(), value.dtype, value.requires_grad
         if kind is tuple or kind is list:
@@ -135,6 +142,13 @@ def described(given: Given) -> tuple[Hashable, list[Tensor]]:
     if len(set(map(Tensor.data_ptr, tensors))) < len(tensors):
         raise NotTraceable("its inputs share memory")
     return signature, tensors
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """Return a tensor that lies as this one does, in memory of its own."""
+    view = View.of(0, tensor)
+    memory = tensor.detach().as_strided((view.extent,), (1,)).clone()
+    return view.onto(memory).requires_grad_(tensor.requires_grad)
 
 
 def _eagerly(trial: Trial, flat_model: FlatModel, given: Given) -> Results:

@@ -1,13 +1,18 @@
-"""Notes the operators that a function calls. It stops the function before anything that a replay would get wrong."""
+"""Notes the operators that a function calls, and stops it before anything that a trace would get wrong.
+
+No value may decide what is called. Python cannot read one, since the methods that would are taken away. Nor can C++
+between two operators read a length or an index, since tensors of whole numbers have no memory then. What C++ reads only
+when no tracer listens is for `eager_calls` to find.
+"""
 
 import itertools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from parallel_trainer.support import private_api
@@ -25,7 +30,7 @@ _READERS = """
 # Their results' shapes follow from values, or they move a tensor to other memory, though no tag says so.
 _UNTAGGED = frozenset(["_pack_padded_sequence", "resize_", "resize_as_", "set_"])
 
-# These use only their first argument's shape. Each is recorded as torch computes it: new memory, and then a fill.
+# These use only their first argument's shape. Each is traced as torch computes it: new memory, and then a fill.
 _FILLS = {
     **dict.fromkeys(["empty_like", "new_empty", "new_empty_strided"]),
     **dict.fromkeys(["zeros_like", "new_zeros"], lambda args: (_ATEN.zero_.default,)),
@@ -37,20 +42,35 @@ _FILLS = {
 
 
 class Tracer:
-    """`outside()` gives the tensors that the function may read without being given them, such as the weights."""
+    """`outside()` gives the tensors that the function may read without being given them, such as the weights.
+
+    The `inputs` must own their memory, as a clone does.
+    """
 
     def __init__(self, inputs: Sequence[Tensor], outside: Callable[[], Sequence[Tensor]]) -> None:
+        self.called: list[str] = []
+        """The name of each operator, including those that are no step."""
         self._find_outside = outside
+        self._hidden: dict[StorageWeakRef, tuple[UntypedStorage, UntypedStorage]] = {}  # each with its values
         self._blocks: dict[StorageWeakRef, int] = {}
         self._made: dict[int, View] = {}
         self._outside: dict[int, Tensor] = {}
         self._steps: list[Step] = []
         self._refusal: str | None = None
+        self._given = inputs
         self._inputs = [self._new(tensor) for tensor in inputs]
 
-    def record(self, function: Callable[[], Sequence[Tensor]]) -> Trace:
-        with self._refusing_reads(), private_api.intercept_operators(self._intercept):
-            outputs = function()
+    def trace(self, function: Callable[[], Sequence[Tensor]]) -> Trace:
+        self._hide(self._given)
+        try:
+            with self._refusing_reads(), private_api.intercept_operators(self._intercept):
+                outputs = function()
+        except RuntimeError as error:
+            if "data is not allocated" in str(error):
+                raise NotTraceable("it calls a function that reads a tensor's value in C++") from None
+            raise
+        finally:
+            self._reveal(list(self._hidden))
         if self._refusal is not None:  # the function has caught it
             raise NotTraceable(self._refusal)
         return Trace(self._inputs, self._outside, self._steps, list(map(self._view, outputs)))
@@ -59,7 +79,12 @@ class Tracer:
         profiler = sys.getprofile()  # which would look at every call below
         sys.setprofile(None)
         try:
-            return self._call(operator, args, kwargs)
+            self.called.append(name_of(operator))
+            given = _whole_numbers_in([*args, *kwargs.values()])
+            self._reveal(map(memory_of, given))
+            result = self._call(operator, args, kwargs)
+            self._hide([*given, *_whole_numbers_in([result])])
+            return result
         except Exception:
             self._refusal = f"{operator} raises an error"
             raise
@@ -73,11 +98,13 @@ class Tracer:
             self._steps.append(Step(_ATEN.clone.default, (self._constant(args[0].clone()),), {}, self._new(args[0])))
             return operator(*args)
         if name in _FILLS:
-            made = self._new(result := operator(*args, **kwargs))
+            result = operator(*args, **kwargs)
+            made = self._new(result)
             self._steps.append(
                 Step(_ATEN.empty_strided.default, (made.shape, made.strides), {"dtype": made.dtype}, made)
             )
-            if fill := _FILLS[name]:
+            fill = _FILLS[name]
+            if fill is not None:
                 function, *more = fill(args)
                 self._steps.append(Step(function, (made, *more), {}, None, (made.block,), name.startswith("rand")))
             return result
@@ -89,9 +116,8 @@ class Tracer:
         many = isinstance(result, tuple | list)
         results = tuple(map(self._if_new, result)) if many else self._if_new(result)
         if writes or result is None or any(views_in(results)):  # or else it only made views
-            draws = (
-                torch.Tag.nondeterministic_seeded in tags and "attention" not in name
-            )  # on a CPU, that has no dropout
+            # On a CPU, the attention kernel has no dropout.
+            draws = torch.Tag.nondeterministic_seeded in tags and "attention" not in name
             self._steps.append(Step(operator, given, named, results, writes, draws))
         return result
 
@@ -117,7 +143,9 @@ class Tracer:
         return self._view(value) if isinstance(value, Tensor) else value
 
     def _view(self, tensor: Tensor) -> View:
-        if (block := self._blocks.get(memory := self._memory(tensor))) is None:
+        memory = self._memory(tensor)
+        block = self._blocks.get(memory)
+        if block is None:
             if tensor.numel() and memory not in map(memory_of, self._find_outside()):
                 self._refuse("it uses a tensor that belongs to neither the model nor the loss")
             return self._constant(tensor.detach())
@@ -146,6 +174,21 @@ class Tracer:
             self._refuse("it uses a sparse, complex, nested or quantized tensor")
         return memory_of(tensor)
 
+    def _hide(self, tensors: Sequence[Tensor]) -> None:
+        """Take away the memory of the shard's own whole numbers. Torch then refuses to read them."""
+        for tensor in _whole_numbers_in(tensors):
+            memory, storage = memory_of(tensor), tensor.untyped_storage()
+            if self._blocks.get(memory) in self._made and memory not in self._hidden and storage.resizable():
+                self._hidden[memory] = storage, storage.clone()
+                storage.resize_(0)
+
+    def _reveal(self, memories: Iterable[StorageWeakRef]) -> None:
+        for memory in memories:
+            if memory in self._hidden:
+                storage, values = self._hidden.pop(memory)
+                storage.resize_(values.nbytes())
+                storage.copy_(values)
+
     @contextmanager
     def _refusing_reads(self) -> Iterator[None]:
         own = {name: vars(Tensor).get(name) for name in _READERS}
@@ -159,14 +202,17 @@ class Tracer:
             yield
         finally:
             for name, method in own.items():
-                delattr(Tensor, name) if method is None else setattr(Tensor, name, method)
+                if method is None:
+                    delattr(Tensor, name)
+                else:
+                    setattr(Tensor, name, method)
 
     def _refuse(self, reason: str) -> NoReturn:
         """Put the name of the user's function in place of "it"."""
         frame = private_api.calling_frame()
-        while frame and frame.f_code is not Tracer.record.__code__ and is_trusted(frame.f_globals.get("__name__")):
+        while frame and frame.f_code is not Tracer.trace.__code__ and is_trusted(frame.f_globals.get("__name__")):
             frame = frame.f_back
-        name = frame.f_code.co_qualname if frame and frame.f_code is not Tracer.record.__code__ else "it"
+        name = frame.f_code.co_qualname if frame and frame.f_code is not Tracer.trace.__code__ else "it"
         self._refusal = self._refusal or name + reason.removeprefix("it")
         raise NotTraceable(self._refusal)
 
@@ -174,6 +220,16 @@ class Tracer:
 def memory_of(tensor: Tensor) -> StorageWeakRef:
     """While this lives, no other memory can be mistaken for the tensor's, though that may be freed."""
     return StorageWeakRef(tensor.untyped_storage())
+
+
+def _whole_numbers_in(values: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, tuple | list):
+            found += _whole_numbers_in(value)
+        elif isinstance(value, Tensor) and value.layout == torch.strided and not value.is_floating_point():
+            found.append(value)
+    return found
 
 
 def _written(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[int]:

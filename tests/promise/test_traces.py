@@ -1,4 +1,4 @@
-"""Tracing of users' models: replayed or stacked, they give the eager bits; and what is more than operators is not."""
+"""Users' models give the eager bits whether traced or stacked, and code that is more than operators is neither."""
 
 import signal
 
@@ -7,8 +7,8 @@ import torch
 
 from parallel_trainer.execution.local import LocalExecutor
 from parallel_trainer.support.environment import EAGER
-from parallel_trainer.training.gradients.trace import traced as replayer
-from parallel_trainer.training.gradients.trace.traced import Replayer
+from parallel_trainer.training.gradients.trace import traced
+from parallel_trainer.training.gradients.trace.traced import Traced
 from parallel_trainer.training.stacks import batching
 from parallel_trainer.training.stacks.gradients import RecordedProvider
 from parallel_trainer.training.stacks.stack import Stack
@@ -26,7 +26,7 @@ def around(what, kind="Around"):
     return {"model": {"name": part(f"unrecordable:{kind}"), "args": {"what": what}}}
 
 
-RECORDED = {
+TRACED = {
     "sequential, clipped": model("sequential") | {"optimizer.clip_norm": 0.5, "train.shard_size": 16},
     "gates, an unused layer, a moving average": model("Gated") | {"train.ema": 0.9, "schedule": "cosine"},
     "odd sizes": model("Gated", width=7) | {"train.batch_size": 13, "train.shard_size": 5, "optimizer": "adadelta"},
@@ -48,6 +48,7 @@ EAGER_ONLY = {
     "listed": "reads a tensor's value",
     "through_numpy": "reads a tensor's value",
     "catching": "reads a tensor's value",
+    "product": "runs ProdBackward1, in which torch reads values",
     "selection": "shapes depend on values",
     "numpy_draw": "uses np.random",
     "python_draw": "uses random.random",
@@ -78,7 +79,8 @@ def noting(owner, method):
         original = getattr(owner, method)
 
         def noted(*args):
-            if (result := original(*args)) is not None:
+            result = original(*args)
+            if result is not None:
                 with open("noted.txt", "a") as file:  # noqa: PTH123
                     file.write("\n")
             return result
@@ -100,16 +102,16 @@ def eagerly(monkeypatch, command, *more, **options):
         return command(*more, **options)
 
 
-@pytest.mark.parametrize("case", RECORDED)
-def test_replayed_and_stacked_folds_have_the_eager_bits(lab, monkeypatch, case):
+@pytest.mark.parametrize("case", TRACED)
+def test_traced_and_stacked_folds_have_the_eager_bits(lab, monkeypatch, case):
     lab.data(**DATA)
-    lab.config({"grid": {"optimizer.lr": [0.01, 0.03]}, "train.shard_size": 8} | RECORDED[case])
+    lab.config({"grid": {"optimizer.lr": [0.01, 0.03]}, "train.shard_size": 8} | TRACED[case])
     expected = eagerly(monkeypatch, lab.sweep, threads=2).bits()
     stacked = lab.sweep(hook=noting(Stack, "_advance"))
     assert "Stacked: 6 of 6 folds, in 1 stack." in stacked.stderr and "outside" not in stacked.stderr
     assert count_of(lab.path / "noted.txt") >= 4
     assert stacked.bits() == expected
-    assert lab.train("--trial", 2, hook=noting(Replayer, "_replayed")).bits()[0] == [expected[0][3]]
+    assert lab.train("--trial", 2, hook=noting(Traced, "_run")).bits()[0] == [expected[0][3]]
     assert count_of(lab.path / "noted.txt") >= 6
 
 
@@ -141,7 +143,7 @@ def test_code_that_is_more_than_operators_keeps_its_bits_and_its_effects(lab, mo
         {"model": part("unrecordable:remembered"), "loss": part("unrecordable:penalised")},
     ],
 )
-def test_what_changes_a_model_from_outside_ends_its_replays(lab, monkeypatch, settings):
+def test_what_changes_a_model_from_outside_ends_its_traces(lab, monkeypatch, settings):
     lab.config(settings)
     done = lab.sweep()
     assert "Not stacked" in done.stderr
@@ -155,7 +157,7 @@ def test_folds_whose_models_differ_go_into_stacks_of_their_own(lab, monkeypatch)
     assert done.bits() == eagerly(monkeypatch, lab.sweep).bits()
 
 
-def test_a_stack_of_records_goes_on_after_a_stop_on_other_workers(lab):
+def test_a_stack_of_traces_goes_on_after_a_stop_on_other_workers(lab):
     lab.config(model("Tabular") | {"train.epochs": 6, "grid": {"seed": [1, 2]}})
     expected = lab.sweep().bits()
     lab.sweep(out="run", hook=signal_after(9), status=128 + signal.SIGINT)
@@ -172,21 +174,26 @@ def test_members_with_a_bad_target_or_no_finite_loss_get_their_own_loops_error(l
 
 
 def drifting(after):
-    """A hook that makes each replay's results wrong from some use on."""
+    """A hook that makes each trace's results wrong from some use on."""
 
     def hook():
-        compile_trace = replayer.compile_trace
+        compile_trace = traced.compile_trace
 
-        def wrong(record):
-            program, uses = compile_trace(record), iter(range(10**6))
-            return lambda *tensors: [t * 2 if use >= after else t for use in [next(uses)] for t in program(*tensors)]
+        def wrong(trace):
+            program, uses = compile_trace(trace), iter(range(10**6))
 
-        replayer.compile_trace = wrong
+            def run(*tensors):
+                factor = 2 if next(uses) >= after else 1
+                return [result * factor for result in program(*tensors)]
+
+            return run
+
+        traced.compile_trace = wrong
 
     return hook
 
 
-def test_a_wrong_record_is_never_used_and_one_that_goes_wrong_ends_the_fold(lab):
+def test_a_wrong_trace_is_never_used_and_one_that_goes_wrong_ends_the_fold(lab):
     lab.config(model("sequential"))
     assert lab.train(hook=drifting(0)).bits() == lab.train().bits()
     assert f"set {EAGER}=1" in lab.train(hook=drifting(2), status=1).fold["error"]
@@ -211,7 +218,7 @@ def test_a_batched_operator_with_other_bits_is_not_used(lab):
     assert lab.sweep(hook=trusting).bits() == expected
 
 
-def test_verify_compares_eager_replayed_and_stacked(lab):
+def test_verify_compares_eager_traced_and_stacked(lab):
     def wrong_stacks():
         RecordedProvider.check = lambda *args: None
         take_mean = Stack._take_mean
