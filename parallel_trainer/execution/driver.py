@@ -22,7 +22,7 @@ from parallel_trainer.experiment.experiment import check_validation_rows
 from parallel_trainer.experiment.warm_start import apply_warm_start
 from parallel_trainer.interface.events import Advance, Notice, WithModel
 from parallel_trainer.interface.results import FoldResult, HistoryLine, StepLine
-from parallel_trainer.objectives.terms import loss_figures
+from parallel_trainer.objectives.terms import loss_values
 from parallel_trainer.processes.fork_server import ForkServer
 from parallel_trainer.storage.files.arrays import write_arrays
 from parallel_trainer.storage.files.tensors import (
@@ -249,7 +249,7 @@ class FoldRun:
         self._reported_at = now
         fold, progress, epochs = self.fold, self.state.progress, self.fold.config.train.epochs
         loss, total = (
-            loss_figures(progress.totals)["loss"],
+            loss_values(progress.totals)["loss"],
             min(epochs, self._plan.stage.rung or epochs) * fold.batches_per_epoch,
         )
         self._host.emit(

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from parallel_trainer.objectives.reading import can_read, require_in_replays
+from parallel_trainer.objectives.reading import can_read, require_in_traces
 from parallel_trainer.objectives.terms import Weight, spread, weight_of
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.transfers import upload
@@ -75,7 +75,7 @@ class CrossEntropy:
         if can_read(target):
             return total, weight_of(self._weight.values[target[counts]])
         if target.is_cpu:  # zeros for ignored rows would change the order of that sum
-            require_in_replays(counts)
+            require_in_traces(counts)
             return total, weight_of(self._weight.values.gather(0, target.reshape(-1)))
         return total, weight_of(self._weight.like(output, torch.float64)[target * counts] * counts)
 
@@ -159,7 +159,7 @@ def _summed(total: Tensor, weights: Tensor | None, count: int) -> tuple[Tensor, 
 def check_unit_range(target: Tensor, loss: str, needed: str) -> None:
     """On a GPU this would wait for the device, so there the rehearsal alone checks."""
     if target.is_cpu and not can_read(target):
-        require_in_replays((target >= 0) & (target <= 1))
+        require_in_traces((target >= 0) & (target <= 1))
     elif target.is_cpu and target.numel():
         low, high = map(float, torch.aminmax(target.detach()))
         if low < -_ROUNDING or high > 1 + _ROUNDING:

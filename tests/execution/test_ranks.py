@@ -9,7 +9,7 @@ import pytest
 import torch.distributed
 
 from parallel_trainer.execution import local as resources
-from parallel_trainer.training.gradients.runner import ShardRunner
+from parallel_trainer.training.passes.shard import ShardPasses
 from tests.support.cases import CASES
 from tests.support.lab import ROOT, blobs, part, signal_after
 from tests.support.ranks import agreed, in_shard, on_ranks
@@ -60,7 +60,7 @@ def test_a_run_that_lost_a_rank_resumes_on_fewer(images, victim, number):
 
 def test_a_silent_rank_is_given_up(lab):
     def dozing():
-        ShardRunner._leaf = lambda *arguments: (time.sleep(2), os._exit(0))
+        ShardPasses._read = lambda *arguments: (time.sleep(2), os._exit(0))
 
     first, _ = on_ranks(lab, 2, hooks={1: dozing}, settings={"workers.timeout_seconds": 0.5})
     assert (first.status, "Timed out" in first.json["error"]) == (1, True)

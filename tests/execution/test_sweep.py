@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 from parallel_trainer.engine.workers.coordinator import ProcessEngine
-from parallel_trainer.training.gradients.runner import ShardRunner
+from parallel_trainer.training.gradients.eager import Eager
+from parallel_trainer.training.passes.shard import ShardPasses
 from tests.support.faults import fill_the_disk, on_call, pause, suicide
 from tests.support.lab import after_steps, blobs, part, read_h5, signal_after, wait_for
 
@@ -56,8 +57,8 @@ def test_a_sweep_killed_in_fold_2_of_5_keeps_fold_1_and_resumes_fold_2(lab):
 
 def slowly():
     """Make rounds long enough for a runner to hear from its supervisor."""
-    train = ShardRunner._leaf
-    ShardRunner._leaf = lambda *args: time.sleep(0.02) or train(*args)
+    train = ShardPasses._read
+    ShardPasses._read = lambda *args: time.sleep(0.02) or train(*args)
 
 
 def test_a_stop_saves_every_running_fold(lab):
@@ -78,7 +79,7 @@ def test_a_stop_saves_every_running_fold(lab):
 def test_a_worker_lost_with_a_whole_fold_is_replaced(lab, number, words):
     lab.config({"model": GRID["model"]})
     done = lab.sweep(
-        threads=2, hook=on_call(ShardRunner, "_train", 20, suicide(number)), settings={"workers.timeout_seconds": 2}
+        threads=2, hook=on_call(Eager, "train", 20, suicide(number)), settings={"workers.timeout_seconds": 2}
     )
     assert words in done.stderr
     assert done.bits() == lab.sweep().bits()

@@ -17,6 +17,7 @@ from parallel_trainer.engine.workers import worker
 from parallel_trainer.processes.channel import Channel
 from parallel_trainer.processes.fork_server import ForkServer
 from parallel_trainer.storage.fold.checkpoint import Checkpoints
+from parallel_trainer.training.gradients.eager import Eager
 from parallel_trainer.training.gradients.runner import ShardRunner
 from tests.support.faults import fill_the_disk, on_call, once, paused, suicide
 from tests.support.lab import ROOT, after_steps, check_no_shared_memory_left, history_of, signal_after, wait_for
@@ -65,8 +66,8 @@ def hand_in_half():
     "hook",
     [
         on_call(worker._Worker, "__init__", 1, suicide()),
-        on_call(ShardRunner, "_take_gradient", 7, suicide()),
-        on_call(ShardRunner, "_take_gradient", 7, lambda: os._exit(3)),
+        on_call(Eager, "take_gradient", 7, suicide()),
+        on_call(Eager, "take_gradient", 7, lambda: os._exit(3)),
         on_call(ShardRunner, "_evaluate", 3, suicide()),
         on_call(messages, "pack_sum", 5, hand_in_half),
     ],

@@ -5,7 +5,7 @@ import socket
 
 import torch.distributed
 
-from parallel_trainer.training.gradients.runner import ShardRunner
+from parallel_trainer.training.passes.shard import ShardPasses
 from parallel_trainer.training.types.shards import Subset
 
 _kept = []
@@ -49,7 +49,7 @@ def in_shard(count, number):
     """Return a hook that signals its own rank as it begins its `count`th training shard."""
 
     def hook():
-        read, seen = ShardRunner._read, []
+        read, seen = ShardPasses._read, []
 
         def counting(runner, shard, seed):
             seen.extend([shard] * (shard.subset == Subset.TRAINING))
@@ -57,6 +57,6 @@ def in_shard(count, number):
                 os.kill(os.getpid(), number)
             return read(runner, shard, seed)
 
-        ShardRunner._read = counting
+        ShardPasses._read = counting
 
     return hook

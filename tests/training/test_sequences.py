@@ -17,7 +17,7 @@ from parallel_trainer import CumulativeSum, InitUpdate, InputCoupler
 from parallel_trainer.config.schema import Config
 from parallel_trainer.data.sequences.source import SequenceSource
 from parallel_trainer.models.recurrent import Recurrent, Stepwise
-from parallel_trainer.training.gradients.runner import ShardRunner
+from parallel_trainer.training.passes.shard import ShardPasses
 from tests.support.faults import on_call
 from tests.support.lab import blobs, part, read_h5
 from tests.support.parts import videos as models
@@ -66,7 +66,7 @@ def test_every_sampler_keeps_the_promise_when_killed_or_stopped_within_a_video(l
         RECORDINGS | {"sampler": sampler, "sequences.truncate": 3, "train.metrics": True, "metrics": ["log_loss"]}
     )
     reference = lab.check_promise(threads=(2, 3), stops=(1, 5))
-    killed = lab.train(threads=3, hook=on_call(ShardRunner, "_begin", 2, lambda: os.kill(os.getpid(), signal.SIGKILL)))
+    killed = lab.train(threads=3, hook=on_call(ShardPasses, "_begin", 2, lambda: os.kill(os.getpid(), signal.SIGKILL)))
     assert "A new one" in killed.stderr
     assert killed.bits() == reference.bits()
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from parallel_trainer.config.schema import Config
 from parallel_trainer.interface.results import HistoryLine
-from parallel_trainer.objectives.terms import loss_figures
+from parallel_trainer.objectives.terms import loss_values
 from parallel_trainer.support.errors import TrainingError
 from parallel_trainer.training.fold.fold import Fold, set_epoch_hooks
 from parallel_trainer.training.loop.engine import Engine
@@ -87,7 +87,7 @@ def _improves(config: Config, value: float, best: float) -> bool:
 
 def end_epoch(fold: Fold, state: FoldState, epoch: int, evaluation: Evaluation | None) -> EpochEnd:
     progress, value = state.progress, evaluation.figures.get(fold.config.evaluation.monitor) if evaluation else None
-    trained = loss_figures(progress.totals) | mean_figures(progress.scores)
+    trained = loss_values(progress.totals) | mean_figures(progress.scores)
     for phase in state.phases:
         phase.schedule.after("epoch", evaluation.figures if evaluation else None, trained)
     if evaluation is not None:

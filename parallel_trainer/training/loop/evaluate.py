@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from parallel_trainer.interface.results import Figures
-from parallel_trainer.objectives.terms import Totals, add_totals, is_finite, loss_figures
+from parallel_trainer.objectives.terms import Totals, add_totals, is_finite, loss_values
 from parallel_trainer.support.nested import leaves
 from parallel_trainer.support.seeds import Purpose
 from parallel_trainer.training.fold.fold import Fold
@@ -63,7 +63,7 @@ def _join_shards(
     if not all(metric.is_built_in for metric, _ in fold.trial.metrics):
         fold.seed(Purpose.METRICS, epoch, subset)
     metrics = metric_figures(fold.trial.scoring, scores, outputs, targets, fold.trial.row_weights(subset, rows))
-    return Evaluation(rows, outputs, targets, (loss_figures(totals) if totals else {}) | metrics)
+    return Evaluation(rows, outputs, targets, (loss_values(totals) if totals else {}) | metrics)
 
 
 def _scored(fold: Fold, engine: Engine, shards: Sequence[Shard]) -> Iterator[Scored]:

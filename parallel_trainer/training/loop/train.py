@@ -8,7 +8,7 @@ import math
 from collections.abc import Generator
 
 from parallel_trainer.interface.results import StepLine
-from parallel_trainer.objectives.terms import add_totals, loss_figures
+from parallel_trainer.objectives.terms import add_totals, loss_values
 from parallel_trainer.optim.method import LossAndGradient
 from parallel_trainer.support.seeds import Purpose
 from parallel_trainer.training.fold.fold import Fold
@@ -78,7 +78,7 @@ def _step(fold: Fold, state: FoldState, engine: Engine, phase: Phase, shards: Ba
     progress, flat_model, every = state.progress, state.flat_model, fold.config.logging.every_steps
     rates, result, figures = state.rates(phase=phase.number), _loss_and_gradient(batch, flat_model), {}
     if every and (progress.batches_run(fold.batches_per_epoch) + 1) % every == 0:
-        norm, figures = phase.optimizer.gradient_norm(result), loss_figures(batch.totals)
+        norm, figures = phase.optimizer.gradient_norm(result), loss_values(batch.totals)
         figures[phase.titled("loss")] = figures.pop("loss")
         figures |= {phase.titled("lr"): rates.lr, phase.titled("gradient_norm"): norm if math.isfinite(norm) else None}
 
@@ -111,7 +111,7 @@ def _end_batch(fold: Fold, state: FoldState, batch: GradientSum) -> list[StepLin
 
 
 def _loss_and_gradient(batch: GradientSum, flat_model: FlatModel) -> LossAndGradient:
-    loss, gradient = loss_figures(batch.totals)["loss"] or 0.0, mean_gradient(batch, flat_model.layout)
+    loss, gradient = loss_values(batch.totals)["loss"] or 0.0, mean_gradient(batch, flat_model.layout)
     return (
         LossAndGradient(loss, gradient.vector.flat, gradient.mask)
         if gradient

@@ -110,11 +110,11 @@ class _Shape:
         self.noise, self.constants = compile_trace(self.parts.noise), compile_trace(self.parts.constants)()
         self.programs: dict[int, tuple[Program, list[View]]] = {}  # by the number of members, each with its inputs
         places = {memory_of(tensor): at for at, tensor in enumerate(state.tensors)}
-        self._places = {block: places.get(memory_of(tensor)) for block, tensor in recorded.record.outside.items()}
+        self._places = {block: places.get(memory_of(tensor)) for block, tensor in recorded.trace.outside.items()}
 
     def spans_of(self, state: PythonState) -> list[Tensor]:
         """Return a member's own buffers and constants."""
-        outside = self.recorded.record.outside
+        outside = self.recorded.trace.outside
         own = {block: outside[block] if at is None else state.tensors[at] for block, at in self._places.items()}
         return [span.onto(own[span.block]) for span in self.parts.spans]
 
@@ -250,7 +250,7 @@ class RecordedProvider:
 
 
 def _check_stackable(recorded: ShardTrace, member: Member) -> None:
-    record, layers = recorded.record, member.state.flat_model.batch_norms.layers
+    record, layers = recorded.trace, member.state.flat_model.batch_norms.layers
     if (
         sum(view.extent * view.dtype.itemsize for view in views_in([step.results for step in record.steps]))
         > _MOST_BYTES

@@ -144,25 +144,6 @@ class Adapted(nn.Module):
         return self.head(self.base(x) + self.up(self.down(x)))
 
 
-class Thawing(Adapted):
-    def train(self, mode=True):
-        self.thaw()
-        return super().train(mode)
-
-    def thaw(self):
-        self.base.requires_grad_()
-
-
-def thaw(model):
-    model.base.requires_grad_()
-
-
-class ThawedFromOutside(Adapted):
-    def forward(self, x):
-        thaw(self)
-        return super().forward(x)
-
-
 class Merging(Adapted):
     """Adds its adapter to the base for evaluation, as loralib does."""
 
