@@ -14,7 +14,7 @@ from parallel_trainer.experiment.experiment import check_validation_rows
 from parallel_trainer.experiment.warm_start import apply_warm_start
 from parallel_trainer.interface.events import Advance, Notice, WithModel
 from parallel_trainer.interface.results import FoldResult, HistoryLine, StepLine
-from parallel_trainer.objectives.terms import loss_figures
+from parallel_trainer.objectives.terms import loss_values
 from parallel_trainer.storage.files.arrays import write_arrays
 from parallel_trainer.storage.files.tensors import (
     Weights,
@@ -258,7 +258,7 @@ class FoldRun(ExitStack):
         self._reported_at = now
         fold, progress, epochs = self.fold, self.state.progress, self.fold.config.train.epochs
         total = min(epochs, self._plan.rung or epochs) * fold.batches_per_epoch
-        loss = loss_figures(progress.totals)["loss"]
+        loss = loss_values(progress.totals)["loss"]
         self._host.emit(
             Advance(fold.trial.number, str(fold.id), progress.epoch + 1, epochs, self._steps_done, total, loss)
         )

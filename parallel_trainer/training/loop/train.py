@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from parallel_trainer.interface.results import StepLine
-from parallel_trainer.objectives.terms import add_totals, loss_figures
+from parallel_trainer.objectives.terms import add_totals, loss_values
 from parallel_trainer.optim.method import LossAndGradient
 from parallel_trainer.support.seeds import Purpose
 from parallel_trainer.training.fold.fold import Fold
@@ -142,7 +142,7 @@ def _step(fold: Fold, state: FoldState, engine: Engine, phase: Phase, shards: Ba
     progress, flat_model, every = state.progress, state.flat_model, fold.config.logging.every_steps
     gradient, logged = _loss_and_gradient(batch, flat_model), {}
     if every and (progress.batches_run(fold.batches_per_epoch) + 1) % every == 0:
-        logged, norm = loss_figures(batch.totals), phase.optimizer.gradient_norm(gradient)
+        logged, norm = loss_values(batch.totals), phase.optimizer.gradient_norm(gradient)
         logged[phase.titled("loss")] = logged.pop("loss")
         logged[phase.titled("lr")] = state.rates(phase).lr
         logged[phase.titled("gradient_norm")] = norm if math.isfinite(norm) else None
@@ -169,7 +169,7 @@ def _end_batch(fold: Fold, state: FoldState, batch: GradientSum) -> list[StepLin
 
 
 def _loss_and_gradient(batch: GradientSum, flat_model: FlatModel) -> LossAndGradient:
-    loss, gradient = loss_figures(batch.totals)["loss"] or 0.0, mean_gradient(batch, flat_model.layout)
+    loss, gradient = loss_values(batch.totals)["loss"] or 0.0, mean_gradient(batch, flat_model.layout)
     return (
         LossAndGradient(loss, gradient.vector.flat, gradient.mask)
         if gradient
