@@ -9,8 +9,8 @@ import numpy as np
 from scipy.special import expit
 
 from benchmarks.measuring import CLI, Figures, in_turn, print_table, python
-from parallel_trainer.analysis.assessment.resampling import Resampler, values_of
-from parallel_trainer.analysis.assessment.scorers import scorer_of
+from parallel_trainer.analysis.bootstrap import Resampler, scorer_of, values_of
+from parallel_trainer.config.data import Task
 from parallel_trainer.config.schema import Config, Metric
 from parallel_trainer.data.targets import Targets
 from parallel_trainer.inference.held_out import Predicted
@@ -21,7 +21,7 @@ _STUDIES, _ROWS, _GROUP_SIZE, _FOLDS = 1000, 400, 10, 5
 _METRICS = {"classification": ["accuracy", "roc_auc", "f1", "sensitivity", "brier"], "regression": ["rmse", "r2"]}
 
 
-def study(task: str, rows: int, spread: float, draw: np.random.Generator) -> tuple[Predicted, Scoring]:
+def study(task: Task, rows: int, spread: float, draw: np.random.Generator) -> tuple[Predicted, Scoring]:
     """A fixed model's predictions. Each group shifts its rows' truth, in a way that the model does not know."""
     signal, groups = 1.5 * draw.normal(size=rows), np.arange(rows) // _GROUP_SIZE
     shifted = signal + spread * draw.normal(size=groups[-1] + 1)[groups]

@@ -1,1 +1,1 @@
-"""`compare` and `report`: the commands that read a run's results."""
+"""`assess`, `compare` and `report`: the commands that judge a run's results, and change nothing in its folds."""

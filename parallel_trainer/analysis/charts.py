@@ -1,11 +1,11 @@
-"""The report's charts, as SVG images to embed. An image cannot run a script, whatever its labels say."""
+"""The charts of `report` and `assess`. They are embedded as images, which cannot run a script, whatever labels say."""
 
 import base64
 import io
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -13,8 +13,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter
 
-from parallel_trainer.analysis.search_space import Setting
 from parallel_trainer.config.keys import format_value
+from parallel_trainer.interface.assessment import Assessment, Estimate
 from parallel_trainer.interface.results import Candidate, HistoryLine, StepLine
 from parallel_trainer.support.text import plain_text
 
@@ -34,15 +34,40 @@ _STYLE: Any = {
 _MOST_NAMED = 10
 _MOST_POINTS = 3000
 _MOST_LETTERS = 24
+_CURVES = {  # the title, the axes, and whether the diagonal is a reference
+    "roc": ("ROC curve", "1 − specificity", "sensitivity", True),
+    "precision_recall": ("Precision against recall", "recall", "precision", False),
+    "predicted": ("Predicted against true", "true", "predicted", True),
+    "residuals": ("Residuals", "predicted", "true − predicted", False),
+}
+_MOST_BARS = 15
+_GREY, _BLUE = "#8b949e", "#1f77b4"
+
+
+class Setting(NamedTuple):
+    """One that a sweep varied."""
+
+    key: str
+    values: list[Any]  # of each candidate
+    bounds: tuple[float, float] | None  # None unless all values are numbers
+    is_log: bool
+    is_listed: bool  # only these values could be tried
+
+
+class Drawn(NamedTuple):
+    name: str  # of its file
+    title: str
+    axes: Axes
 
 
 def learning_curves(
-    histories: Mapping[str, list[HistoryLine]], group: Literal["train", "validation"], figure: str
+    histories: Mapping[str, list[HistoryLine]], group: Literal["train", "validation"], name: str
 ) -> str:
-    """Draw one figure of the history against the epoch, with a line for each fold."""
-    with chart() as axes:
+    """Draw one value of the history against the epoch, with a line for each fold."""
+    with _chart() as axes:
         for fold, lines in histories.items():
-            if not (points := [(line["epoch"], figures.get(figure)) for line in lines if (figures := line[group])]):
+            points = [(line["epoch"], (line[group] or {}).get(name)) for line in lines if line[group]]
+            if not points:
                 continue
             epochs, values = np.array(points, dtype=float).reshape(-1, 2).T
             style = {"linewidth": 1.2, "marker": "." if len(points) < 3 else None, "color": _colour(fold, histories)}
@@ -59,11 +84,11 @@ def _colour(fold: str, folds: Iterable[str]) -> str:
     return "#1c2024" if fold == "all" else f"C{[other for other in folds if other != 'all'].index(fold) % 10}"
 
 
-def step_curves(logs: Mapping[str, list[StepLine]], figure: str) -> str:
-    """Draw one figure of steps.jsonl, with a line for each fold."""
-    with chart() as axes:
+def step_curves(logs: Mapping[str, list[StepLine]], name: str) -> str:
+    """Draw one value of steps.jsonl, with a line for each fold."""
+    with _chart() as axes:
         for fold, lines in logs.items():
-            points = [(line["step"], line[figure]) for line in lines if figure in line]
+            points = [(line["step"], line[name]) for line in lines if name in line]
             steps, values = np.array(points[:: 1 + len(points) // _MOST_POINTS], dtype=float).reshape(-1, 2).T
             axes.plot(steps, values, label=f"fold {fold}", linewidth=0.8, marker="." if len(points) < 3 else None)
         axes.set_xlabel("step")
@@ -80,11 +105,12 @@ def score_by_setting(setting: Setting, ranking: Sequence[Candidate]) -> str:
         if setting.bounds
         else [plain_text(format_value(value))[:_MOST_LETTERS] for value in setting.values]
     )
-    with chart() as axes:
+    with _chart() as axes:
         for rung in sorted({candidate.pruned_at for candidate in ranking if candidate.pruned_at}):
             pruned = [(x, c.pruned_score) for x, c in zip(places, ranking, strict=True) if c.pruned_at == rung]
             axes.plot(*zip(*pruned, strict=True), "o", markersize=4, fillstyle="none", label=f"pruned at epoch {rung}")
-        if ranked := [(x, c.mean) for x, c in zip(places, ranking, strict=True) if c.rank]:
+        ranked = [(x, c.mean) for x, c in zip(places, ranking, strict=True) if c.rank]
+        if ranked:
             axes.plot(*zip(*ranked, strict=True), "o", markersize=4, color="#1c2024", label="finished")
             axes.plot(*zip(*ranked[:1], strict=True), "*", markersize=12, color="#d62728", label="winner")
         if setting.is_log:
@@ -96,13 +122,78 @@ def score_by_setting(setting: Setting, ranking: Sequence[Candidate]) -> str:
         return embedded(axes)
 
 
-def short_label(text: str) -> str:
+def assessment_charts(found: Assessment) -> Iterator[Drawn]:
+    """Save each before the next is taken, while its style holds."""
+    score = found.score
+    sides = {name: own.metrics[score.metric] for name, own in found.baselines.items() if score.metric in own.metrics}
+    if sides:
+        with _chart(height=0.8 + 0.3 * len(sides)) as axes:
+            _intervals(axes, {"network": Estimate(score.value, score.low, score.high), **sides}, score.metric)
+            yield Drawn("baselines", "The network and the baselines, with 95% intervals", axes)
+    for name, lines in found.curves.items():
+        title, across, up, has_diagonal = _CURVES[name]
+        with _chart() as axes:
+            points = {"linestyle": "", "marker": ".", "markersize": 3, "alpha": 0.5}
+            style = points if name in ("predicted", "residuals") else {"linewidth": 1.2}
+            drawn = [axes.plot(line["x"], line["y"], **style)[0] for line in lines.values()]
+            if has_diagonal or name == "residuals":
+                start = min(min(line["x"]) for line in lines.values())
+                slope = 1 if has_diagonal else 0
+                axes.axline((start, start * slope), slope=slope, color=_GREY, linewidth=0.8, linestyle=":")
+            if len(lines) > 1:
+                labels = list(map(_short_label, lines))
+                axes.legend(drawn, labels, frameon=False, fontsize=7, loc="center left", bbox_to_anchor=(1, 0.5))
+            axes.set(xlabel=across, ylabel=up)
+            if name == "precision_recall":
+                axes.set_ylim(-0.02, 1.02)
+            yield Drawn(name.replace("_", "-"), title, axes)
+    if found.calibration:
+        with _chart() as axes:
+            x, y, weights = (
+                [own[key] for own in found.calibration.bins] for key in ("predicted", "observed", "weight")
+            )
+            axes.plot([0, 1], [0, 1], color=_GREY, linewidth=0.8, linestyle=":")
+            axes.plot(x, y, linewidth=1.2)
+            axes.scatter(x, y, [6 + 80 * weight / max(weights) for weight in weights], clip_on=False)
+            axes.set(xlabel="predicted probability", ylabel="observed share")
+            yield Drawn("calibration", "Calibration; a larger dot has more rows", axes)
+    for number, groups in enumerate(found.subgroups.values(), 1):
+        with _chart(height=1 + 0.22 * len(groups)) as axes:
+            _intervals(
+                axes, {name: own.get(score.metric, Estimate(None)) for name, own in groups.items()}, score.metric
+            )
+            yield Drawn(f"subgroups-{number}", f"{score.metric}, with 95% intervals", axes)
+    if found.importance:
+        bars = list(found.importance.items())[:_MOST_BARS]
+        with _chart(height=max(2, 0.8 + 0.16 * len(bars))) as axes:
+            axes.barh(
+                range(len(bars)), [own["mean"] for _, own in bars], xerr=[own["std"] for _, own in bars], ecolor=_GREY
+            )
+            _name_rows(axes, [name for name, _ in bars], f"how much worse {found.importance_metric} gets")
+            yield Drawn("importance", "Permutation importance", axes)
+
+
+def _intervals(axes: Axes, estimates: dict[str, Estimate], metric: str) -> None:
+    for at, own in enumerate(estimates.values()):
+        if own.low is not None and own.high is not None:
+            axes.plot([own.low, own.high], [at, at], color=_BLUE, linewidth=1.5)
+        if own.value is not None:
+            axes.plot(own.value, at, "o", color=_BLUE, markersize=5)
+    _name_rows(axes, list(estimates), metric)
+
+
+def _name_rows(axes: Axes, names: list[str], label: str) -> None:
+    axes.set_yticks(range(len(names)), list(map(_short_label, names)))
+    axes.set(xlabel=plain_text(label), ylim=(len(names) - 0.5, -0.5))
+
+
+def _short_label(text: str) -> str:
     text = " ".join(plain_text(text).split())
     return text if len(text) <= _MOST_LETTERS else f"{text[: _MOST_LETTERS - 1]}…"
 
 
 @contextmanager
-def chart(height: float = 3.0) -> Iterator[Axes]:
+def _chart(height: float = 3.0) -> Iterator[Axes]:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # that the font lacks; a browser takes its own
         yield Figure(figsize=(4.6, height), layout="constrained").subplots()

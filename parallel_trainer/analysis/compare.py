@@ -1,13 +1,14 @@
-"""`compare`: is the difference between two runs, or two trials, more than noise?"""
+"""`compare`: is the difference between two models, scored on the same folds, more than noise?"""
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from scipy import stats
 
-from parallel_trainer.analysis.corrected_test import LEVEL, corrected_t_test, held_out_share
 from parallel_trainer.data.splitting.folds import FoldId, Splits
 from parallel_trainer.interface.requests import ModelRequest, TrialChoice
 from parallel_trainer.interface.results import Comparison, FoldResult, Side
@@ -26,6 +27,7 @@ from parallel_trainer.storage.run.folder import RunFolder
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import counted, suggest
 
+_LEVEL = 0.05
 _FEW_FOLDS = 5
 
 
@@ -45,7 +47,7 @@ class _RunScores:
         return sorted({fold.trial for own in self.results.values() for fold in own.values()}) or list(self.results)
 
     def side(self, metric: str, folds: Sequence[int]) -> Side:
-        scores = [[_figure(by_fold[fold], metric, self.run) for fold in folds] for by_fold in self.results.values()]
+        scores = [[_value(by_fold[fold], metric, self.run) for fold in folds] for by_fold in self.results.values()]
         return self.side_of(scores)
 
     def side_of(self, scores: list[list[float]]) -> Side:
@@ -75,15 +77,36 @@ def compare_runs(
     return _comparison([first, second], sides, metric, config.higher_is_better(metric), folds, splits)
 
 
+def corrected_t_test(
+    differences: Sequence[float], test_to_train: float
+) -> tuple[float, tuple[float, float] | None, float | None, float | None]:
+    """Return the mean, its 95% interval, t and p (Nadeau and Bengio, 2003).
+
+    Folds share training rows, so their differences are correlated, and the variance of the mean is taken as
+    (1/k + held-out rows / training rows) · s², not s²/k.
+    """
+    count, mean = len(differences), statistics.fmean(differences)
+    error = math.sqrt((1 / count + test_to_train) * statistics.variance(differences)) if count > 1 else 0.0
+    if error <= 1e-12 * abs(mean):  # no spread to judge the difference by
+        return mean, None, None, None
+    margin = float(stats.t.ppf(1 - _LEVEL / 2, count - 1)) * error
+    return (mean, (mean - margin, mean + margin), mean / error, float(2 * stats.t.sf(abs(mean / error), count - 1)))
+
+
+def held_out_share(splits: Splits, folds: Sequence[int]) -> float:
+    """Return the folds' held-out rows for each training row."""
+    sizes = [splits.folds[FoldId(fold)] for fold in folds]
+    return sum(len(rows.held_out) for rows in sizes) / sum(len(rows.train) + len(rows.inner) for rows in sizes)
+
+
 def _with_a_table(run_a: Path, run_b: Path, trial: TrialChoice, metric: str | None) -> Comparison:
-    from parallel_trainer.analysis.assessment.subject import Subject
+    # These load the run's code and torch, which two run folders do not need.
     from parallel_trainer.analysis.other_predictions import other_predictions
+    from parallel_trainer.analysis.subject import Subject
 
     run, table = (run_b, run_a) if run_a.is_file() else (run_a, run_b)
-    scores, subject = (
-        _run_scores(run, trial, False),
-        Subject(ModelRequest(run, trial=trial), metric, lambda message: None),
-    )
+    scores = _run_scores(run, trial, is_one_run=False)
+    subject = Subject(ModelRequest(run, trial=trial), metric, lambda message: None)
     metric, folds = subject.metric, sorted(scores.folds)
     if not subject.scoring_of([metric], subject.scoring_of_others).metrics:
         raise InputError(f"{metric} takes this model's own outputs. Pick a built-in metric with --metric.")
@@ -131,16 +154,17 @@ def _run_scores(path: Path, trial: TrialChoice, is_one_run: bool) -> _RunScores:
             results[result.trial][result.fold] = result
     ranking = summary.ranking if summary else []
     is_winner = len(ranking) > 1 and number in ranking[0].trials and (trial == "best" or not is_one_run)
-    return _RunScores(run, results, rivals=len(ranking) * is_winner)
+    return _RunScores(run, results, rivals=len(ranking) if is_winner else 0)
 
 
-def _figure(result: FoldResult, metric: str, run: RunFolder) -> float:
-    figures = result.metrics or {}
-    if metric not in figures:
-        raise InputError(f'{run.path} has no figure "{metric}". Pick one with --metric. {suggest(metric, figures)}')
-    if (figure := figures[metric]) is None:
+def _value(result: FoldResult, metric: str, run: RunFolder) -> float:
+    values = result.metrics or {}
+    if metric not in values:
+        raise InputError(f'{run.path} has no metric "{metric}". Pick one with --metric. {suggest(metric, values)}')
+    value = values[metric]
+    if value is None:
         raise InputError(f"{metric} is undefined in fold {result.fold} of {run.path}. Pick another with --metric.")
-    return figure
+    return value
 
 
 def _check_same_folds(first: _RunScores, second: _RunScores, splits: Splits, fold: int) -> None:
@@ -169,7 +193,7 @@ def _check_same_folds(first: _RunScores, second: _RunScores, splits: Splits, fol
 def _verdict(sides: list[Side], difference: float, p: float | None, higher_is_better: bool | None) -> str:
     if p is None:
         return "No test is possible: the difference does not vary between folds."
-    if p >= LEVEL:
+    if p >= _LEVEL:
         return "The difference is within the noise."
     if higher_is_better is None:
         return f"{'B' if difference > 0 else 'A'} is higher, by more than noise."
@@ -201,9 +225,10 @@ def _cautions(
         cautions.append("The held-out folds chose the epoch, so the scores are optimistic. Set split.inner.")
     if metric.startswith("loss") and len({repr(e.run.config(e.trials[0]).loss) for e in runs}) > 1:
         cautions.append("The two sides use different losses. Compare them by a metric.")
-    for own in (own for own in runs if own.rivals):
-        cautions.append(
-            f"These folds chose the winner of {own.run.path} among {own.rivals} trials, so its score is optimistic. "
-            "split.nested gives an unbiased one, and `assess` a corrected one."
-        )
+    for own in runs:
+        if own.rivals:
+            cautions.append(
+                f"These folds chose the winner of {own.run.path} among {own.rivals} trials, so its score is "
+                "optimistic. split.nested gives an unbiased one, and `assess` a corrected one."
+            )
     return cautions

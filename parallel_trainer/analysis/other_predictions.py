@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from parallel_trainer.analysis.assessment.classes import OF_DECISIONS, class_names
-from parallel_trainer.analysis.assessment.subject import Subject
+from parallel_trainer.analysis.subject import Subject
+from parallel_trainer.config.built_in import DECISION_METRICS
 from parallel_trainer.data.formats.open import open_arrays
 from parallel_trainer.data.tables.table import Table
 from parallel_trainer.inference.held_out import Predicted, passes_of
@@ -21,8 +21,9 @@ _AT_CHANCE = {"roc_auc": 0.5, "concordance": 0.5, "r2": 0.0}
 def other_predictions(path: Path, subject: Subject, metric: str) -> tuple[list[Predicted], list[str]]:
     """Return them, and what had to be assumed or looks wrong."""
     with open_arrays(path, _KEY) as file:
-        if (table := file.table) is None:
-            raise InputError(f"{path} is neither a run folder nor a table of predictions.")
+        table = file.table
+    if table is None:
+        raise InputError(f"{path} is neither a run folder nor a table of predictions.")
     if subject.whole.scored is None and not subject.scoring.targets.has_events:
         raise InputError("A table can stand beside a classifier or a regression, and this run is neither.")
     cautions: list[str] = []
@@ -32,7 +33,7 @@ def other_predictions(path: Path, subject: Subject, metric: str) -> tuple[list[P
         cautions.append(f"{path} has no column `fold`, so nothing shows that it used the run's folds.csv.")
     returns, pieces = None if subject.scoring.targets.task == "regression" else "probabilities", []
     for number in np.unique(subject.whole.folds).tolist():
-        ours = next(own.only(own.folds == number) for own in subject.passes if number in own.folds)
+        ours = subject.first_pass_of(number)
         lines = np.flatnonzero(np.isin(rows, ours.rows) & (True if folds is None else folds == number))
         if not np.array_equal(np.sort(rows[lines]), ours.rows):
             raise InputError(
@@ -51,16 +52,19 @@ def other_predictions(path: Path, subject: Subject, metric: str) -> tuple[list[P
 def _near_chance(passes: list[Predicted], path: Path, subject: Subject) -> Iterator[str]:
     """Predictions for the other class, or for other rows, would lose to the run without any other sign."""
     noise = max(0.05, 1.2 / len(subject.rows) ** 0.5)  # two standard errors of the area under a random ranking
-    for figure, chance in _AT_CHANCE.items():
-        scoring = subject.scoring_of([figure], subject.scoring_of_others)
-        if scoring.metrics and (value := subject.value(passes, figure, scoring)) < chance + noise:
+    for metric, chance in _AT_CHANCE.items():
+        scoring = subject.scoring_of([metric], subject.scoring_of_others)
+        if not scoring.metrics:
+            continue
+        value = subject.value(passes, metric, scoring)
+        if value < chance + noise:
             is_reversed = chance and value < chance - noise
-            cure = "are not reversed, as those of another class would be" if is_reversed else "are in the rows' order"
-            yield f"{path} has {figure} {value:.2f}, where chance has {chance:g}. Check that its predictions {cure}."
+            fix = "are not reversed, as those of another class would be" if is_reversed else "are in the rows' order"
+            yield f"{path} has {metric} {value:.2f}, where chance has {chance:g}. Check that its predictions {fix}."
 
 
 def _is_of_decisions(subject: Subject, metric: str) -> bool:
-    return all(own.name in OF_DECISIONS for own, _ in subject.scoring_of([metric]).metrics)
+    return all(own.name in DECISION_METRICS for own, _ in subject.scoring_of([metric]).metrics)
 
 
 def _check_targets(table: Table, lines: np.ndarray, ours: Predicted, subject: Subject) -> None:
@@ -73,10 +77,11 @@ def _check_targets(table: Table, lines: np.ndarray, ours: Predicted, subject: Su
     if labels.dtype.kind == "U" and column.kind == "text":
         readings = [column.labels(labels.tolist())[lines] == labels]
     else:  # classes may be given by their index, and values may be rounded
-        given, slack = column.numbers(_KEY)[lines], 0.1 * np.nanstd(truth) * (truth.dtype.kind == "f")
+        given, slack = column.numbers(_KEY)[lines], 0.1 * np.nanstd(truth) if truth.dtype.kind == "f" else 0
         numbers = [own for own in (labels, truth, truth == subject.scoring.positive) if own.dtype.kind != "U"]
         readings = [np.isclose(given, own, atol=slack, equal_nan=True) for own in numbers]
-    if not (right := max(readings, key=np.count_nonzero)).all():
+    right = max(readings, key=np.count_nonzero)
+    if not right.all():
         at = int(right.argmin())
         raise InputError(
             f'{table.place(int(lines[at]))} has the {column.name} "{column.cells[lines[at]]}", but row {ours.rows[at]} '
@@ -87,57 +92,64 @@ def _check_targets(table: Table, lines: np.ndarray, ours: Predicted, subject: Su
 def _rows(table: Table, path: Path, subject: Subject, cautions: list[str]) -> np.ndarray:
     whole, name = subject.whole, subject.config.data.id
     numbered = _numbers(table, "row").astype(np.int64) if name != "row" and table.find("row") else None
-    if name and whole.ids is not None and (column := table.find(name)):
+    column = table.find(name) if name else None
+    if column and whole.ids is not None:
         row_of = dict(zip(map(str, whole.ids.tolist()), whole.rows.tolist(), strict=True))
         if len(row_of) == len(subject.rows):
             ids = column.values(_KEY, as_labels=whole.ids.dtype.kind == "U").tolist()
             rows = np.array([row_of.get(str(own), -1) for own in ids])
-            if numbered is not None and (wrong := (rows >= 0) & (rows != numbered)).any():
+            if numbered is None:
+                return rows
+            wrong = (rows >= 0) & (rows != numbered)
+            if wrong.any():
                 at = int(wrong.argmax())
                 raise InputError(
                     f"{table.place(at)} is row {numbered[at]} by its column `row`, but {name} {ids[at]} is row "
                     f"{rows[at]} of the data. Remove the column that is wrong."
                 )
-            return rows if numbered is None else numbered
     if numbered is not None:
         return numbered
     if table.rows != len(subject.rows) or len(subject.rows) != subject.rows[-1] + 1:
-        raise InputError(
-            f"{path} does not say which rows it has. Add the column `row` of folds.csv{f', or {name}' * bool(name)}."
-        )
+        or_ids = f", or {name}" if name else ""
+        raise InputError(f"{path} does not say which rows it has. Add the column `row` of folds.csv{or_ids}.")
     cautions.append(f"{path} has no column `row`, so its lines are taken to be in the order of the data.")
     return np.arange(table.rows)
 
 
 def _outputs(table: Table, path: Path, subject: Subject, metric: str, cautions: list[str]) -> np.ndarray:
     scored = subject.whole.scored
-    names = class_names(subject, scored) if scored else ["risk"]
+    names = subject.column_names(scored) if scored else ["risk"]
     stem = "prediction" if scored is None or scored.task == "regression" else "probability"
     wanted = [stem] if len(names) == 1 else [f"{stem}_{name.removeprefix('output ')}" for name in names]
     if all(map(table.find, wanted)):
         values = _checked(np.stack([_numbers(table, name) for name in wanted], axis=1), stem, path)
-        if scored and scored.task == "classification" and (off := abs(values.sum(1) - 1) > 0.01 * len(names)).any():
+        off = abs(values.sum(1) - 1) > 0.01 * len(names)
+        if scored and scored.task == "classification" and off.any():
             raise InputError(
                 f"The probabilities of {table.place(int(off.argmax()))} add up to {values[off][0].sum():.3g}. "
                 "Divide each line's by their sum."
             )
         return values
-    if scored and scored.is_binary and (name := next(filter(table.find, [wanted[scored.positive], stem]), None)):
-        cautions += [f"The column `probability` is taken to be that of {names[scored.positive]}."] * (name == stem)
+    name = next(filter(table.find, [wanted[scored.positive], stem]), None) if scored and scored.is_binary else None
+    if scored and name:
+        if name == stem:
+            cautions.append(f"The column `probability` is taken to be that of {names[scored.positive]}.")
         chances = _checked(_numbers(table, name), stem, path)
         return np.stack([1 - chances, chances][:: 1 if scored.positive else -1], axis=1)
-    is_decided = _is_of_decisions(subject, metric)
-    if scored and scored.task == "classification" and is_decided and (column := table.find("prediction")):
+    column = table.find("prediction")
+    if column and scored and scored.task == "classification" and _is_of_decisions(subject, metric):
         classes = np.array(subject.scoring.targets.classes)
         labels = column.values(_KEY, as_labels=classes.dtype.kind == "U")
-        if not (chosen := labels[:, None] == classes).any(axis=1).all():
+        chosen = labels[:, None] == classes
+        if not chosen.any(axis=1).all():
             raise InputError(f"{path} predicts {labels[~chosen.any(axis=1)][0]}, but the classes are {listing(names)}.")
         return chosen * 1.0
     raise InputError(f"For {metric}, {path} needs the columns {listing(wanted)}. It has: {listing(table.columns)}.")
 
 
 def _numbers(table: Table, name: str) -> np.ndarray:
-    if np.isnan(values := table.column(name, _KEY).numbers(_KEY)).any():
+    values = table.column(name, _KEY).numbers(_KEY)
+    if np.isnan(values).any():
         raise InputError(f'{table.place(int(np.isnan(values).argmax()))} has no "{name}". Give every line one.')
     return values
 

@@ -1,7 +1,9 @@
 """`report`: one HTML page that needs nothing else, and shows the user's labels and names as text."""
 
 import json
+import math
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,20 +11,20 @@ import jinja2
 import numpy as np
 
 from parallel_trainer.analysis import charts
-from parallel_trainer.analysis.assessment.assess import assessment_of
-from parallel_trainer.analysis.assessment.figures import figures
-from parallel_trainer.analysis.assessment.subject import Subject
-from parallel_trainer.analysis.search_space import edge_warnings, varied_settings
+from parallel_trainer.analysis.assess import assessment_of
+from parallel_trainer.analysis.charts import Setting
+from parallel_trainer.analysis.subject import Subject
+from parallel_trainer.config.keys import format_value
 from parallel_trainer.config.sections import is_object
+from parallel_trainer.config.trials import Distribution, Sweep
 from parallel_trainer.data.splitting.folds import FoldId
-from parallel_trainer.interface.assessment import Assessment
-from parallel_trainer.interface.assessment_tables import calibration_sentence, data_tables, headline
+from parallel_trainer.interface.assessment import Assessment, calibration_sentence, data_tables, headline
 from parallel_trainer.interface.events import Emit
 from parallel_trainer.interface.requests import AssessRequest
-from parallel_trainer.interface.results import FoldResult, RunResult
+from parallel_trainer.interface.results import Candidate, FoldResult, RunResult
 from parallel_trainer.interface.tables import Table, fold_table, ranking_table, remarks
+from parallel_trainer.objectives.counts import Goal
 from parallel_trainer.objectives.scored_rows import ScoredRows
-from parallel_trainer.objectives.thresholds import Goal
 from parallel_trainer.storage.files.atomic import write_text
 from parallel_trainer.storage.fold.folder import StepLog
 from parallel_trainer.storage.results.folds import common_epochs, folder_of
@@ -32,6 +34,8 @@ from parallel_trainer.storage.run.folder import RunFolder
 from parallel_trainer.support.errors import InputError
 
 _MOST_CLASSES = 40
+_EDGE = 0.1  # of a range
+_LOG_RATIO = 30  # listed values that span more are drawn on a log scale
 _GROUPS: tuple[Literal["train", "validation"], ...] = ("train", "validation")
 
 
@@ -60,8 +64,8 @@ def write_report(request: AssessRequest, output: Path | None, emit: Emit) -> Pat
         folds=folds,
         scores=fold_table(result, started[trial]),
         ranking=ranking_table(result) if len(result.trials) > 1 else None,
-        remarks=[*_remarks(result, assessed["found"]), *edge_warnings(run, result)],
-        by_setting={s.key: charts.score_by_setting(s, result.ranking) for s in varied_settings(run, result.ranking)},
+        remarks=[*_remarks(result, assessed["found"]), *_edge_warnings(run, result)],
+        by_setting={s.key: charts.score_by_setting(s, result.ranking) for s in _varied_settings(run, result.ranking)},
         curves=_curves(run, folds),
         by_step=_step_curves(run, folds),
         config=run.config_text(trial, epochs),
@@ -124,7 +128,7 @@ def _assessed(request: AssessRequest, emit: Emit) -> dict[str, Any]:
         "tables": {
             name: own._replace(rows=own.rows[:_MOST_CLASSES]).as_text() for name, own in data_tables(found).items()
         },
-        "images": {name: (title, charts.embedded(axes)) for name, title, axes in figures(found)},
+        "images": {name: (title, charts.embedded(axes)) for name, title, axes in charts.assessment_charts(found)},
     }
 
 
@@ -138,7 +142,7 @@ def _remarks(result: RunResult, found: Assessment | None) -> list[str]:
 
 def _confusion(scored: ScoredRows, classes: tuple[Any, ...]) -> dict[str, Any]:
     """Count (true, predicted) pairs. Of very many classes, keep those that are mistaken most."""
-    width, truth, decided = scored.estimates.shape[1], scored.truth, scored.decisions
+    width, truth, decided = scored.width, scored.truth, scored.decisions
     mistakes = np.bincount(np.concatenate([truth[truth != decided], decided[truth != decided]]), minlength=width)
     kept = np.sort(np.argsort(-mistakes, kind="stable")[:_MOST_CLASSES]).tolist()
     rows = []
@@ -172,3 +176,42 @@ def _command(run: RunFolder, epochs: int | None) -> str | None:
     for key, value in (run.record["overrides"] | shorter).items():
         words += ["--set", f"{key}={json.dumps(value, ensure_ascii=False)}"]
     return shlex.join(words)
+
+
+def _varied_settings(run: RunFolder, ranking: list[Candidate]) -> Iterator[Setting]:
+    search = Sweep.model_validate(run.record.get("sweep", {})).search
+    if not ranking:
+        return
+    for key in ranking[0].settings:
+        values = [candidate.settings[key] for candidate in ranking]
+        if len(set(map(format_value, values))) > 1:
+            yield _setting(key, values, search.space.get(key) if search else None)
+
+
+def _setting(key: str, values: list[Any], space: Distribution | None) -> Setting:
+    bounds = space and (space.uniform or space.log_uniform or space.integer)
+    if space and bounds:
+        return Setting(key, values, (bounds[0], bounds[1]), space.log_uniform is not None, is_listed=False)
+    possible = space.choice if space and space.choice else values
+    if not all(type(value) in (int, float) for value in possible):
+        return Setting(key, values, None, is_log=False, is_listed=True)
+    low, high = min(possible), max(possible)
+    return Setting(key, values, (low, high), low > 0 and high / low > _LOG_RATIO, is_listed=True)
+
+
+def _edge_warnings(run: RunFolder, result: RunResult) -> Iterator[str]:
+    """Of two values, each is an edge; and nothing lies below a rate or a weight of 0."""
+    if not result.ranking or result.ranking[0].rank is None:
+        return
+    for key, values, bounds, is_log, is_listed in _varied_settings(run, result.ranking):
+        if bounds is None or len(set(values)) < 3:
+            continue
+        low, high, best = map(math.log if is_log else float, (*bounds, values[0]))
+        share, margin = (best - low) / (high - low), 0 if is_listed else _EDGE
+        is_upper = share >= 1 - margin
+        if is_upper or (share <= margin and bounds[0] != 0):
+            end = "upper" if is_upper else "lower"
+            yield (
+                f"The winner's {key}, {format_value(values[0])}, is at the {end} edge of its range, "
+                f"{bounds[0]:g} to {bounds[1]:g}. A better value may lie beyond it: widen the range."
+            )

@@ -3,7 +3,7 @@
 A built-in part is an import path like any user's, so a config can be checked without importing it.
 """
 
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 MODELS = {
     "mlp": "parallel_trainer.models.mlp:mlp",
@@ -19,7 +19,7 @@ LOSSES = {
     "binary_cross_entropy": "parallel_trainer.objectives.losses:BinaryCrossEntropy",
     "mse": "parallel_trainer.objectives.losses:mse",
     "l1": "parallel_trainer.objectives.losses:l1",
-    "dice": "parallel_trainer.objectives.dice:dice_loss",
+    "dice": "parallel_trainer.objectives.spatial:dice_loss",
     "cosine_embedding": "parallel_trainer.objectives.losses:CosineEmbedding",
     "cox": "parallel_trainer.objectives.survival:Cox",
     "model": "parallel_trainer.objectives.losses:FromModel",
@@ -27,34 +27,51 @@ LOSSES = {
 
 TRANSFORMS = {"flip_and_crop": "parallel_trainer.data.augment:FlipAndCrop"}
 
-METRICS = {
-    "accuracy": "parallel_trainer.objectives.metrics:accuracy",
-    "top_k_error": "parallel_trainer.objectives.metrics:top_k_error",
-    "balanced_accuracy": "parallel_trainer.objectives.metrics:balanced_accuracy",
-    "f1": "parallel_trainer.objectives.metrics:f1",
-    "sensitivity": "parallel_trainer.objectives.metrics:sensitivity",
-    "specificity": "parallel_trainer.objectives.metrics:specificity",
-    "precision": "parallel_trainer.objectives.metrics:precision",
-    "mcc": "parallel_trainer.objectives.metrics:mcc",
-    "brier": "parallel_trainer.objectives.metrics:brier",
-    "roc_auc": "parallel_trainer.objectives.metrics:roc_auc",
-    "average_precision": "parallel_trainer.objectives.metrics:average_precision",
-    "interpolated_map": "parallel_trainer.objectives.metrics:interpolated_map",
-    "log_loss": "parallel_trainer.objectives.metrics:log_loss",
-    "rmse": "parallel_trainer.objectives.metrics:rmse",
-    "mae": "parallel_trainer.objectives.metrics:mae",
-    "r2": "parallel_trainer.objectives.metrics:r2",
-    "dice": "parallel_trainer.objectives.dice:dice",
-    "mpjpe": "parallel_trainer.objectives.pose:mpjpe",
-    "concordance": "parallel_trainer.objectives.survival:concordance",
+
+class MetricTraits(NamedTuple):
+    """All that the rest of the package knows of a built-in metric."""
+
+    reads: Literal["decisions", "ranking", "estimates", "tensors"]
+    """What it depends on. One of tensors is called as a user's metric is, with outputs and targets."""
+    tasks: tuple[str, ...]
+    better: Literal["higher", "lower"]
+    per_row: bool = False
+    """It is a mean over rows, which workers compute shard by shard. The others need all the rows at once."""
+    of_positive_class: bool = False
+    """Of two classes it scores one, so `data.positive` changes it."""
+    module: str = "metrics"
+    """In `objectives`; it holds a function of the metric's name."""
+
+
+_SINGLE_LABEL, _CLASSES, _VALUES = ("classification",), ("classification", "multilabel"), ("regression",)
+METRIC_TRAITS = {
+    "sensitivity": MetricTraits("decisions", _CLASSES, "higher", of_positive_class=True),
+    "specificity": MetricTraits("decisions", _CLASSES, "higher", of_positive_class=True),
+    "precision": MetricTraits("decisions", _CLASSES, "higher", of_positive_class=True),
+    "f1": MetricTraits("decisions", _CLASSES, "higher", of_positive_class=True),
+    "accuracy": MetricTraits("decisions", _CLASSES, "higher", per_row=True),
+    "balanced_accuracy": MetricTraits("decisions", _SINGLE_LABEL, "higher"),
+    "mcc": MetricTraits("decisions", _SINGLE_LABEL, "higher"),
+    "roc_auc": MetricTraits("ranking", _CLASSES, "higher"),
+    "average_precision": MetricTraits("ranking", _CLASSES, "higher", of_positive_class=True),
+    "interpolated_map": MetricTraits("estimates", _CLASSES, "higher"),
+    "top_k_error": MetricTraits("estimates", _SINGLE_LABEL, "lower", per_row=True),
+    "brier": MetricTraits("estimates", _CLASSES, "lower", per_row=True),
+    "log_loss": MetricTraits("estimates", _CLASSES, "lower", per_row=True),
+    "rmse": MetricTraits("estimates", _VALUES, "lower"),
+    "mae": MetricTraits("estimates", _VALUES, "lower", per_row=True),
+    "r2": MetricTraits("estimates", _VALUES, "higher"),
+    "dice": MetricTraits("tensors", _CLASSES + _VALUES, "higher", per_row=True, module="spatial"),
+    "mpjpe": MetricTraits("tensors", _CLASSES + _VALUES, "lower", module="spatial"),
+    "concordance": MetricTraits("tensors", _CLASSES + _VALUES, "higher", module="survival"),
 }
-REGRESSION_METRICS = {"rmse", "mae", "r2"}
-LOWER_IS_BETTER = {"top_k_error", "log_loss", "brier", "rmse", "mae", "mpjpe"}
-# Means over rows, which workers compute shard by shard. The others need all the rows at once.
-PER_ROW_METRICS = {"accuracy", "top_k_error", "log_loss", "brier", "mae", "dice"}
-FROM_SCIKIT_LEARN = {"f1", "roc_auc", "average_precision"}
-# Called as a user's metric is, with outputs and targets, whatever the task.
-TASK_FREE_METRICS = {"dice", "mpjpe", "concordance"}
+METRICS = {name: f"parallel_trainer.objectives.{own.module}:{name}" for name, own in METRIC_TRAITS.items()}
+LOWER_IS_BETTER = {name for name, own in METRIC_TRAITS.items() if own.better == "lower"}
+PER_ROW_METRICS = {name for name, own in METRIC_TRAITS.items() if own.per_row}
+ONE_CLASS_METRICS = {name for name, own in METRIC_TRAITS.items() if own.of_positive_class}
+DECISION_METRICS = [name for name, own in METRIC_TRAITS.items() if own.reads == "decisions"]
+RANKING_METRICS = {name for name, own in METRIC_TRAITS.items() if own.reads == "ranking"}
+TASK_FREE_METRICS = {name for name, own in METRIC_TRAITS.items() if own.reads == "tensors"}
 
 # Each optimizer's settings, with PyTorch's defaults.
 _ADAM = {"lr": 1e-3, "betas": [0.9, 0.999], "eps": 1e-8, "amsgrad": False}
@@ -70,7 +87,7 @@ OPTIMIZERS: dict[str, dict[str, Any]] = {
 }
 LINE_SEARCHES = {"lbfgs", "cg"}
 
-# How the names begin of figures that are only logged, and of a loss's own parameters among the model's.
+# How the names begin of values that are only logged, and of a loss's own parameters among the model's.
 LOGGED = "log/"
 OF_THE_LOSS = "loss/"
 

@@ -1,4 +1,7 @@
-"""The held-out predictions that a run has saved, as the statistics take them."""
+"""The held-out predictions that a run has saved, as the statistics take them, and the threshold chosen on them.
+
+`predict` and `export` carry the same threshold that `assess` reports.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,19 +10,25 @@ from typing import Any
 import numpy as np
 
 from parallel_trainer.config.schema import Config
+from parallel_trainer.inference.saved_models import SavedModels
+from parallel_trainer.interface.events import Emit, Notice
 from parallel_trainer.interface.results import FoldResult
-from parallel_trainer.objectives.scored_rows import ScoredRows, read
+from parallel_trainer.objectives.counts import Goal
+from parallel_trainer.objectives.scored_rows import ScoredRows
 from parallel_trainer.storage.files.arrays import read_arrays
 from parallel_trainer.storage.fold.preprocessing import read_preprocessing
-from parallel_trainer.storage.results.folds import folder_of
+from parallel_trainer.storage.results.folds import folder_of, stored_results
+from parallel_trainer.storage.results.summary import pooled_with
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.nested import leaves, map_leaves
 from parallel_trainer.training.fold.trial import Scoring
+from parallel_trainer.training.passes.metrics import read_scored_rows
 from parallel_trainer.training.types.outputs import join
 
 MOST_BYTES = 2**30
 
 _BY_ROW = ("rows", "outputs", "targets", "weights", "ids", "groups")
+_BY_CASE = ("estimates", "truth", "weights", "folds")
 
 
 @dataclass(frozen=True)
@@ -33,35 +42,32 @@ class Predicted:
     weights: np.ndarray
     ids: np.ndarray | None = None
     groups: np.ndarray | None = None
-    scored: ScoredRows | None = None  # None for outputs that the built-in metrics cannot read; it has no weights
+    scored: ScoredRows | None = None  # None for outputs that the built-in metrics cannot read
     case_rows: np.ndarray | None = None  # for each of its cases, the place in `rows`
 
     def only(self, chosen: np.ndarray) -> "Predicted":
         """Return the rows for which `chosen` is true."""
-        names = ("rows", "folds", "outputs", "targets", "weights", "ids", "groups")
+        names = (*_BY_ROW, "folds")
         kept = replace(self, **{name: map_leaves(lambda array: array[chosen], getattr(self, name)) for name in names})
         if self.scored is None or self.case_rows is None:
             return kept
         cases = chosen[self.case_rows]
-        scored = replace(self.scored, estimates=self.scored.estimates[cases], truth=self.scored.truth[cases])
+        scored = replace(self.scored, **{name: getattr(self.scored, name)[cases] for name in _BY_CASE})
         return replace(kept, scored=scored, case_rows=(chosen.cumsum() - 1)[self.case_rows[cases]])
-
-    @property
-    def case_weights(self) -> np.ndarray:
-        return self.weights[self.case_rows]
 
     def with_outputs(self, outputs: Any, scoring: Scoring, returns: str | None) -> "Predicted":
         """Return the same rows with other outputs, which are what `returns` says."""
-        kind, axis = scoring.targets, scoring.config.model.class_axis
         changed = replace(self, outputs=outputs, scored=None, case_rows=None)
-        if returns == "raw" or kind.has_events or not (isinstance(outputs, np.ndarray) and scoring.config.data.targets):
+        is_readable = isinstance(outputs, np.ndarray) and scoring.config.data.targets and not scoring.targets.has_events
+        if returns == "raw" or not is_readable:
             return changed
-        try:  # the weights say which row each case is of
-            given = outputs, self.targets, kind.task, kind.ignore_index, np.arange(len(self.rows))
-            scored = read(*given, returns=returns, class_axis=axis, positive=scoring.positive)
+        try:  # with row numbers for weights, each case's weight says which row it is of
+            scored = read_scored_rows(scoring, outputs, self.targets, np.arange(len(self.rows)), returns)
         except InputError:
             return changed
-        return replace(changed, scored=replace(scored, weights=None), case_rows=scored.weights)
+        rows = scored.own_weights
+        scored = replace(scored, weights=self.weights[rows], folds=self.folds[rows])
+        return replace(changed, scored=scored, case_rows=rows)
 
 
 def read_predicted(folds: Sequence[FoldResult], scorings: dict[int, Scoring]) -> list[Predicted]:
@@ -96,9 +102,9 @@ def joined(pieces: Sequence[Predicted]) -> Predicted:
     if len(each) < len(pieces):
         return whole
     starts = np.cumsum([0, *(len(piece.rows) for piece in pieces)])
-    estimates, truth = (np.concatenate([getattr(own, name) for own, _ in each]) for name in ("estimates", "truth"))
+    by_case: dict[str, Any] = {name: np.concatenate([getattr(own, name) for own, _ in each]) for name in _BY_CASE}
     case_rows = np.concatenate([places + start for (_, places), start in zip(each, starts, strict=False)])
-    return replace(whole, scored=replace(each[0][0], estimates=estimates, truth=truth), case_rows=case_rows)
+    return replace(whole, scored=replace(each[0][0], **by_case), case_rows=case_rows)
 
 
 def _read_fold(fold: FoldResult, scoring: Scoring) -> Predicted:
@@ -112,3 +118,35 @@ def _read_fold(fold: FoldResult, scoring: Scoring) -> Predicted:
     weights = np.ones(count) if piece["weights"] is None else piece["weights"]
     predicted = replace(Predicted(**piece, folds=np.full(count, fold.fold)), weights=weights)
     return predicted.with_outputs(piece["outputs"], scoring, scoring.config.model.returns)
+
+
+def check_two_classes(scoring: Scoring) -> None:
+    targets = scoring.targets
+    if len(targets.classes or ()) != 2 or targets.shape or scoring.config.model.returns == "raw":
+        raise InputError("--threshold is for a classifier of two classes, with one for each row. Leave it out.")
+
+
+def chosen_on(passes: Sequence[Predicted], goal: Goal) -> float:
+    scored = joined(passes).scored
+    if scored is None:
+        raise InputError("--threshold needs outputs that are class scores. Set model.output, or leave it out.")
+    return goal.choose(scored.estimates[:, scored.positive], scored.truth == scored.positive, scored.own_weights)
+
+
+def threshold_of(saved: SavedModels, given: str | float | None, emit: Emit) -> dict[str, Any] | None:
+    """Return it as `MeanPrediction.labelled` takes it."""
+    if given is None:
+        return None
+    goal, scoring = Goal.parse(given), scoring_of(saved.config, saved.models[0].result)
+    check_two_classes(scoring)
+    value, origin = goal.level, ""
+    if goal.metric is not None:
+        results = stored_results(saved.run, pooled_with(saved.run, saved.number))
+        folds = [fold for fold in results if fold.predictions and not fold.nested_fold]
+        if not folds:
+            raise InputError("A threshold is chosen on held-out rows, and no fold has any yet. Run sweep first.")
+        passes = read_predicted(folds, {fold.trial: scoring for fold in folds})
+        value, origin = chosen_on(passes, goal), f", which gives {goal} on the held-out rows"
+    label = (scoring.targets.classes or ())[scoring.positive]
+    emit(Notice(f"A row is {label!r} from a probability of {value:.4g}{origin}."))
+    return {"positive": scoring.positive, "value": value}

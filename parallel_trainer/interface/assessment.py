@@ -1,15 +1,20 @@
-"""What `assess` finds. The fields are those of its `--json`."""
+"""What `assess` finds, and the same as sentences and tables, for the terminal, the report, notebooks and files.
+
+The fields of these classes are those of `--json`.
+"""
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from parallel_trainer.interface.results import as_json
+from parallel_trainer.interface.tables import Block, Table, as_html
+from parallel_trainer.support.text import counted
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A figure and its 95% interval. What is undefined is None."""
+    """A value and its 95% interval. What is undefined is None."""
 
     value: float | None
     low: float | None = None
@@ -17,6 +22,9 @@ class Estimate:
 
 
 Estimates = dict[str, Estimate]
+
+Lines = dict[str, dict[str, list[float]]]
+"""The `x` and `y` of each line of a chart, by its name."""
 
 
 @dataclass(frozen=True)
@@ -87,8 +95,7 @@ class Assessment:
     """By column: the `mean` and `std` of how much worse `importance_metric` gets when it is shuffled."""
     importance_metric: str | None = None
     mistakes: list[dict[str, Any]] = field(default_factory=list)
-    curves: dict[str, dict[str, dict[str, list[float]]]] = field(default_factory=dict)
-    """The `x` and `y` of each chart's lines or points."""
+    curves: dict[str, Lines] = field(default_factory=dict)
     chosen: str | None = None
     """What the held-out rows chose themselves, which flatters `metrics`: the "settings", the "epoch", or both."""
     notes: list[str] = field(default_factory=list)
@@ -99,7 +106,114 @@ class Assessment:
         return as_json(self)
 
     def _repr_html_(self) -> str:
-        from parallel_trainer.interface.assessment_tables import assessment_blocks
-        from parallel_trainer.interface.tables import as_html
-
         return as_html(assessment_blocks(self))
+
+
+class DataTable(NamedTuple):
+    """Its cells are still numbers, estimates or text."""
+
+    title: str
+    rows: list[dict[str, Any]]
+
+    @property
+    def header(self) -> list[str]:
+        return list(dict.fromkeys(name for row in self.rows for name in row))
+
+    def as_text(self) -> Table:
+        return Table(self.title, self.header, [[_cell(row.get(n, "")) for n in self.header] for row in self.rows])
+
+
+def headline(found: Assessment) -> str:
+    score = found.score
+    text = f"{score.metric} {_number(score.value)}"
+    if score.low is not None:
+        text += f" (95% interval {_number(score.low)} to {_number(score.high)})"
+    text += f", on {counted(found.rows, 'held-out row')}."
+    if score.method == "nested":
+        return f"{text} This is the nested score of the search, which chose among {score.trials} trials in each fold."
+    if score.method == "bootstrap correction":
+        winner = f"the best of {score.trials} trials, which scored {_number(score.plain)}"
+        return f"{text} This is corrected for picking {winner}."
+    return text
+
+
+def data_tables(found: Assessment) -> dict[str, DataTable]:
+    """Return the tables that have rows, by the names of their files."""
+    sides = {"network": found.metrics} | {name: own.metrics for name, own in found.baselines.items() if own.metrics}
+    tests = [
+        {"baseline": name, "metric": own.metric, "network − baseline": own.difference}
+        | ({} if own.p is None else {"p": own.p})
+        for name, own in found.baselines.items()
+        if own.difference
+    ]
+    caveat = f"; optimistic, since these folds chose the network's {found.chosen}" if found.chosen else ""
+    title = "Metrics, with 95% intervals"
+    if found.positive is not None:
+        title += f"; the positive class is {found.positive}"
+    is_tested = any(own.p is not None for own in found.baselines.values())
+    test = "Corrected tests of the means over the folds" if is_tested else "Differences from the baselines"
+    tables = {
+        "metrics": DataTable(
+            title + caveat,
+            [{"metric": name, **{k: own.get(name, "") for k, own in sides.items()}} for name in found.metrics],
+        ),
+        "baselines": DataTable(test + caveat, tests),
+        "classes": _by("By class", "class", found.classes),
+    }
+    if found.threshold:
+        goal, value, metrics = found.threshold.goal, found.threshold.value, found.threshold.metrics
+        rows = [{"metric": name, "on folds that did not choose it": own} for name, own in metrics.items()]
+        tables["threshold"] = DataTable(f"A threshold of {value:.4g}, for {goal}", rows)
+    for number, (column, groups) in enumerate(found.subgroups.items(), 1):
+        tables[f"subgroups-{number}"] = _by(f"By {column}", f"{column} is", groups)
+    title = f"How much worse {found.importance_metric} gets when a column is shuffled"
+    tables["importance"] = DataTable(title, [{"column": name, **own} for name, own in found.importance.items()])
+    tables["mistakes"] = DataTable("The rows that the model gets most wrong", found.mistakes)
+    return {name: table for name, table in tables.items() if table.rows}
+
+
+def score_table(found: Assessment) -> DataTable:
+    """What the terminal and the report say in words, for those who get only files."""
+    score = found.score
+    row = {"metric": score.metric, "score": Estimate(score.value, score.low, score.high), "method": score.method}
+    row |= {"trials": score.trials, "rows": found.rows}
+    return DataTable(" ".join(["The score to report, with its 95% interval.", *found.warnings]), [row])
+
+
+def calibration_sentence(found: Assessment) -> str | None:
+    slope = found.calibration.slope if found.calibration else None
+    if slope is None:
+        return None
+    brier = f", and the Brier score {_number(found.metrics['brier'].value)}" if "brier" in found.metrics else ""
+    meaning = "A slope below 1 means too sure, above 1 too timid, and near 0 that the probabilities tell nothing."
+    return f"The calibration slope is {slope:.2f}{brier}. {meaning}"
+
+
+def assessment_blocks(found: Assessment, most_rows: int = 15) -> list[Block]:
+    lead = [headline(found), *(own.verdict for own in found.baselines.values())]
+    blocks: list[Block] = ["\n".join([*lead, *(f"Warning: {warning}" for warning in found.warnings)])]
+    for table in data_tables(found).values():
+        blocks.append(table._replace(rows=table.rows[:most_rows]).as_text())
+        if len(table.rows) > most_rows:
+            blocks.append(f"{len(table.rows) - most_rows} more are in --json and --output.")
+    return [*blocks, "\n".join(filter(None, [calibration_sentence(found), *found.notes]))]
+
+
+def _by(title: str, heading: str, groups: dict[str, Estimates]) -> DataTable:
+    rows = [{heading: name, **own, "rows": round(own["rows"].value or 0)} for name, own in groups.items()]
+    return DataTable(title, rows)
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, Estimate):
+        interval = f" ({_number(value.low)} to {_number(value.high)})" if value.low is not None else ""
+        return _number(value.value) + interval
+    return _number(value) if isinstance(value, float | None) else str(value)
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return "undefined"
+    if 1e3 <= abs(value) < 1e9:
+        return f"{value:,.0f}"
+    return f"{value:.3f}" if value == 0 or 0.01 <= abs(value) < 10 else f"{value:.{4 if abs(value) > 1 else 2}g}"

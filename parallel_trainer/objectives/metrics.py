@@ -1,17 +1,71 @@
-"""The built-in metrics, with scikit-learn's meanings. A figure that is undefined is NaN.
+"""The built-in metrics, with scikit-learn's meanings. Training, `test`, `assess` and `compare` all call these.
 
-Those that are means give a value for each case, and are averaged by the caller. The common ones are
-a line of NumPy, because scikit-learn's input checks cost more than a small model's epoch.
+Each is named in `METRIC_TRAITS` of config/built_in.py, and has one of two forms:
+
+- A mean over rows takes `ScoredRows`, and returns a value for each case. Its caller weighs and averages them.
+- Any other takes `Weighted`, and returns a value for each weighting. Training has one weighting. A resample of the
+  bootstrap is only other weights, so `assess` scores many in one call.
+
+A value that is undefined is NaN. scikit-learn is not called: its input checks cost more than a small model's epoch,
+and it would sort the same rows again for each resample.
 """
 
-import math
+import functools
 from collections.abc import Callable
 
 import numpy as np
 
-from parallel_trainer.objectives.counts import counts_of
+from parallel_trainer.objectives.counts import ROUNDING, Counts, mean_of_defined, share, weighted_sums
 from parallel_trainer.objectives.scored_rows import ScoredRows
 from parallel_trainer.support.errors import InputError
+
+
+class Weighted:
+    """Cases under one or more weightings, with what several metrics need of them.
+
+    `draws` is how often each case is drawn, as (weightings, cases). It multiplies the cases' own weights.
+    """
+
+    def __init__(self, scored: ScoredRows, draws: np.ndarray | None = None) -> None:
+        self.scored = scored
+        self.weights = (np.ones((1, 1)) if draws is None else draws) * scored.own_weights
+
+    def mean(self, values: np.ndarray) -> np.ndarray:
+        """From (cases, …) to (weightings, …)."""
+        return share(weighted_sums(self.weights, values).T, self._totals).T
+
+    @functools.cached_property
+    def counts(self) -> Counts:
+        """Of the decisions, for each class or label."""
+        scored = self.scored
+        if scored.task == "multilabel":
+            return Counts.by_label(*scored.sides(slice(None)), scored.decisions == 1, self.weights)
+        return Counts.by_class(scored.truth, scored.decisions, scored.width, self.weights)
+
+    def overall(self, by_class: np.ndarray) -> np.ndarray:
+        """Return the positive class's value if there are two, and otherwise the mean of those that are defined."""
+        return by_class[:, self.scored.positive] if self.scored.is_binary else mean_of_defined(by_class)
+
+    def area(self, under: Callable[[Counts], np.ndarray], column: int | None = None) -> np.ndarray:
+        """Return the area under the curve of one class against the rest.
+
+        That is the positive class if there are two, and otherwise the mean of all. Where folds are ranked apart, each
+        counts by how much of it was drawn: a group that is drawn twice counts twice.
+        """
+        if column is None:
+            columns = [self.scored.positive] if self.scored.is_binary else range(self.scored.width)
+            return np.mean([self.area(under, own) for own in columns], axis=0)
+        areas, drawn = [], []
+        for ranking, weight in self.scored.rankings(column):
+            curve = ranking.counts(self.weights)
+            positives, negatives = curve.positives[:, 0], curve.negatives[:, 0]
+            areas.append(np.where((positives > 0) & (negatives > 0), under(curve), np.nan))
+            drawn.append(share(positives + negatives, weight))
+        return mean_of_defined(np.transpose(areas), np.transpose(drawn)).clip(max=1)  # which rounding can exceed
+
+    @functools.cached_property
+    def _totals(self) -> np.ndarray:
+        return self.weights.sum(1)
 
 
 def accuracy(scored: ScoredRows) -> np.ndarray:
@@ -28,132 +82,119 @@ def top_k_error(scored: ScoredRows, k: int = 5) -> np.ndarray:
     return (likeliest != scored.truth[:, None]).all(axis=1)
 
 
-def balanced_accuracy(scored: ScoredRows) -> float:
-    """The mean recall of the classes that occur."""
-    weights = np.ones(len(scored.truth)) if scored.weights is None else scored.weights
-    counts = np.bincount(scored.truth, weights)
-    hits = np.bincount(scored.truth, weights * (scored.decisions == scored.truth))
-    return float((hits[counts > 0] / counts[counts > 0]).mean())
-
-
-def f1(scored: ScoredRows, average: str | None = None) -> float:
-    """By default, of the positive class if there are two, and otherwise the macro average."""
-    from sklearn.metrics import f1_score
-
-    if average not in (None, "macro", "micro", "weighted"):
-        raise InputError(f'f1 has the average "{average}". Choose macro, micro or weighted.', "metrics")
-    average = average or ("binary" if scored.is_binary else "macro")
-    options = {"average": average, "sample_weight": scored.weights, "zero_division": np.nan}
-    if scored.task == "multilabel":  # a missing label becomes a true negative, which F1 does not count
-        return float(f1_score(scored.true_decisions, scored.decisions * scored.known, **options))
-    return float(
-        f1_score(scored.truth, scored.decisions, pos_label=scored.positive if average == "binary" else 1, **options)
-    )
-
-
-def sensitivity(scored: ScoredRows) -> float:
-    """The recall of the positive class if there are two, and otherwise the macro average."""
-    return float((counts := counts_of(scored)).overall(counts.sensitivity)[0])
-
-
-def specificity(scored: ScoredRows) -> float:
-    return float((counts := counts_of(scored)).overall(counts.specificity)[0])
-
-
-def precision(scored: ScoredRows) -> float:
-    return float((counts := counts_of(scored)).overall(counts.precision)[0])
-
-
-def mcc(scored: ScoredRows) -> float:
-    """Matthews' correlation coefficient."""
-    return float(counts_of(scored).mcc[0])
-
-
 def brier(scored: ScoredRows) -> np.ndarray:
     """The squared error of the probabilities: of one of two classes, summed over more, or averaged over labels."""
     if scored.task == "multilabel":
-        return np.nansum(np.square(scored.estimates - scored.truth), axis=1) / scored.known.sum(axis=1).clip(min=1)
-    errors = np.square(scored.estimates - (scored.truth[:, None] == np.arange(scored.estimates.shape[1])))
+        return _mean_over_labels(np.square(scored.estimates - scored.truth), scored)
+    errors = np.square(scored.estimates - (scored.truth[:, None] == np.arange(scored.width)))
     return errors.sum(axis=1) / (2 if scored.is_binary else 1)
-
-
-def roc_auc(scored: ScoredRows) -> float:
-    """Of the positive class if there are two, and otherwise the mean of each against the rest."""
-    from sklearn.metrics import roc_auc_score
-
-    return _against_the_rest(roc_auc_score, scored)
-
-
-def average_precision(scored: ScoredRows) -> float:
-    """Averaged as `roc_auc` is; not interpolated."""
-    from sklearn.metrics import average_precision_score
-
-    return _against_the_rest(average_precision_score, scored)
-
-
-def interpolated_map(scored: ScoredRows) -> float:
-    """Each precision is first raised to the highest at or after its rank. Labels with no positive are left out."""
-    scores = []
-    for column in range(scored.estimates.shape[1]):
-        order = np.argsort(-scored.estimates[:, column], kind="stable")
-        order = order[known_in(scored, column)[order]]
-        order = order if scored.weights is None else order[scored.weights[order] > 0]
-        weights = np.ones(len(order)) if scored.weights is None else scored.weights[order]
-        if (hits := positives(scored, column)[order] * weights).any():
-            precisions = np.maximum.accumulate((hits.cumsum() / weights.cumsum())[::-1])[::-1]
-            scores.append(np.average(precisions, weights=hits))
-    return float(np.mean(scores)) if scores else math.nan
 
 
 def log_loss(scored: ScoredRows) -> np.ndarray:
     """The mean negative log-likelihood, without class weights or smoothing."""
+    truth, chances = scored.truth, scored.estimates
     if scored.task == "multilabel":
-        losses = -(scored.truth * _log(scored.estimates) + (1 - scored.truth) * _log(1 - scored.estimates))
-        return np.nansum(losses, axis=1) / scored.known.sum(axis=1).clip(min=1)
-    return -_log(np.take_along_axis(scored.estimates, scored.truth[:, None], axis=1)).mean(axis=1)
-
-
-def rmse(scored: ScoredRows) -> float:
-    """For several targets, the mean of each one's."""
-    return float(np.sqrt(_mean(np.square(scored.estimates - scored.truth), scored)).mean())
+        return _mean_over_labels(-(truth * _log(chances) + (1 - truth) * _log(1 - chances)), scored)
+    return -_log(np.take_along_axis(chances, truth[:, None], axis=1))[:, 0]
 
 
 def mae(scored: ScoredRows) -> np.ndarray:
     return np.abs(scored.estimates - scored.truth).mean(axis=1)
 
 
-def r2(scored: ScoredRows) -> float:
+def sensitivity(cases: Weighted) -> np.ndarray:
+    return cases.overall(cases.counts.sensitivity)
+
+
+def specificity(cases: Weighted) -> np.ndarray:
+    return cases.overall(cases.counts.specificity)
+
+
+def precision(cases: Weighted) -> np.ndarray:
+    return cases.overall(cases.counts.precision)
+
+
+def f1(cases: Weighted, average: str | None = None) -> np.ndarray:
+    """By default, of the positive class if there are two, and otherwise the macro average."""
+    counts = cases.counts
+    match average:
+        case None:
+            return cases.overall(counts.f1)
+        case "macro":
+            return mean_of_defined(counts.f1)
+        case "weighted":
+            return mean_of_defined(counts.f1, counts.positives)
+        case "micro":
+            return Counts(
+                *(each.sum(1) for each in (counts.hits, counts.alarms, counts.positives, counts.negatives))
+            ).f1
+    raise InputError(f'f1 has the average "{average}". Choose macro, micro or weighted.', "metrics")
+
+
+def balanced_accuracy(cases: Weighted) -> np.ndarray:
+    """The mean recall of the classes that occur."""
+    return mean_of_defined(cases.counts.sensitivity)
+
+
+def mcc(cases: Weighted) -> np.ndarray:
+    """Matthews' correlation coefficient. It is 0 if all cases are, or are taken to be, of one class."""
+    counts = cases.counts
+    true, decided, total = counts.positives, counts.hits + counts.alarms, counts.positives.sum(1)
+    covariance = counts.hits.sum(1) * total - (true * decided).sum(1)
+    spreads = [(total**2 - np.square(side).sum(1)).clip(min=0) for side in (true, decided)]
+    return np.where(np.minimum(*spreads) > ROUNDING * total**2, share(covariance, np.sqrt(np.multiply(*spreads))), 0)
+
+
+def roc_auc(cases: Weighted) -> np.ndarray:
+    return cases.area(under_roc_curve)
+
+
+def under_roc_curve(curve: Counts) -> np.ndarray:
+    """By trapezoids, so that ties count half."""
+    twice = np.einsum("wt,wt->w", np.diff(curve.alarms), curve.hits[:, 1:] + curve.hits[:, :-1])
+    return share(twice, 2 * (curve.positives * curve.negatives)[:, 0])
+
+
+def average_precision(cases: Weighted) -> np.ndarray:
+    """The mean of the precision at each positive; not interpolated."""
+    return cases.area(lambda curve: _mean_over_hits(curve.precision, curve))
+
+
+def interpolated_map(cases: Weighted) -> np.ndarray:
+    """Each precision is first raised to the highest at or after its rank. Labels with no positive are left out."""
+    each = []
+    for column in range(cases.scored.width):
+        curve = cases.scored.ranking_without_ties(column).counts(cases.weights)
+        each.append(_mean_over_hits(np.fmax.accumulate(curve.precision[:, ::-1], axis=1)[:, ::-1], curve))
+    return mean_of_defined(np.transpose(each))
+
+
+def rmse(cases: Weighted) -> np.ndarray:
+    """For several targets, the mean of each one's."""
+    return np.sqrt(_squared_error(cases)).mean(axis=1)
+
+
+def r2(cases: Weighted) -> np.ndarray:
     """For several targets, the mean of each one's. Undefined where a target is constant."""
-    truth = scored.truth.astype(np.float64)
-    if (truth == truth[0]).all(axis=0).any():
-        return math.nan
-    variance = _mean(np.square(truth - _mean(truth, scored)), scored)
-    return float((1 - _mean(np.square(scored.estimates - truth), scored) / variance).mean())
+    truth = cases.scored.truth.astype(np.float64)
+    shifted = truth - truth[cases.scored.own_weights.argmax()]  # so that a large mean does not swallow the variance
+    square = cases.mean(np.square(shifted))
+    variance = square - np.square(cases.mean(shifted))
+    return (1 - share(_squared_error(cases), np.where(variance > ROUNDING * square, variance, 0))).mean(axis=1)
 
 
-def _mean(values: np.ndarray, scored: ScoredRows) -> np.ndarray:
-    return np.average(values, axis=0, weights=scored.weights)
-
-
-def positives(scored: ScoredRows, column: int) -> np.ndarray:
-    return scored.truth[:, column] > 0.5 if scored.task == "multilabel" else scored.truth == column
-
-
-def known_in(scored: ScoredRows, column: int) -> np.ndarray:
-    return ~np.isnan(scored.truth[:, column]) if scored.task == "multilabel" else np.ones(len(scored.truth), bool)
+def _mean_over_labels(values: np.ndarray, scored: ScoredRows) -> np.ndarray:
+    return np.nansum(values, axis=1) / scored.known.sum(axis=1).clip(min=1)
 
 
 def _log(probabilities: np.ndarray) -> np.ndarray:
     return np.log(probabilities.clip(min=np.finfo(np.float64).eps))
 
 
-def _against_the_rest(score: Callable[..., float], scored: ScoredRows) -> float:
-    columns = [scored.positive] if scored.is_binary else range(scored.estimates.shape[1])
-    scores = []
-    for column in columns:
-        known = known_in(scored, column)
-        positive, weights = positives(scored, column)[known], None if scored.weights is None else scored.weights[known]
-        if positive.all() or not positive.any():
-            return math.nan
-        scores.append(score(positive, scored.estimates[known, column], sample_weight=weights))
-    return float(np.mean(scores))
+def _mean_over_hits(values: np.ndarray, curve: Counts) -> np.ndarray:
+    """Average a value at each threshold over the positives that first pass there."""
+    return share(np.nansum(np.diff(curve.hits) * values[:, 1:], axis=1), curve.positives[:, 0])
+
+
+def _squared_error(cases: Weighted) -> np.ndarray:
+    return cases.mean(np.square(cases.scored.estimates - cases.scored.truth))

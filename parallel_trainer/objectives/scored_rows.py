@@ -1,32 +1,44 @@
 """Estimates beside the truth, as the built-in metrics take them. Targets outside their domain are refused here."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from parallel_trainer.config.data import Task
+from parallel_trainer.objectives.counts import Ranking
 from parallel_trainer.objectives.estimates import classes_first, decisions, estimates
 from parallel_trainer.support.errors import InputError
 
 
 @dataclass(frozen=True)
 class ScoredRows:
-    """One case to a row, without the cases that the loss ignores."""
+    """One case to a row, without the cases that the loss ignores. What is sorted or decided is kept for reuse."""
 
     task: Task
     estimates: np.ndarray  # (cases, classes or labels or values)
     truth: np.ndarray  # (cases,) class indices for classification; otherwise as `estimates`. A missing label is NaN
     weights: np.ndarray | None = None  # (cases,)
     positive: int = 1  # of two classes, the index of the one that is scored
+    folds: np.ndarray | None = None  # (cases,), if the estimates are of several folds' models
+    thresholded: np.ndarray | None = None  # decisions that take the place of the likeliest classes
+
+    @functools.cached_property
+    def decisions(self) -> np.ndarray:
+        return decisions(self.estimates, self.task) if self.thresholded is None else self.thresholded
 
     @property
-    def decisions(self) -> np.ndarray:
-        return decisions(self.estimates, self.task)
+    def width(self) -> int:
+        return int(self.estimates.shape[1])
 
     @property
     def is_binary(self) -> bool:
-        return self.task == "classification" and self.estimates.shape[1] == 2
+        return self.task == "classification" and self.width == 2
+
+    @property
+    def own_weights(self) -> np.ndarray:
+        return np.ones(len(self.truth)) if self.weights is None else self.weights
 
     @property
     def known(self) -> np.ndarray:
@@ -37,6 +49,49 @@ class ScoredRows:
     def true_decisions(self) -> np.ndarray:
         """The truth in the form of `decisions`. A soft label counts as the nearer of 0 and 1."""
         return (self.truth > 0.5).astype(np.int64) if self.task == "multilabel" else self.truth
+
+    def sides(self, column: int | slice) -> tuple[np.ndarray, np.ndarray]:
+        """Return which cases are positives of a class or label, and which negatives. A missing label is neither."""
+        if self.task == "multilabel":
+            return self.truth[:, column] > 0.5, self.truth[:, column] <= 0.5
+        return self.truth == column, self.truth != column
+
+    def ranks_within_folds(self, column: int) -> bool:
+        """Whether every fold has both sides of a class, and so is ranked on its own.
+
+        Each fold's model has a scale of its own, which biases a ranking of all rows at once (Forman and Scholz, 2010).
+        """
+        if self.folds is None:
+            return False
+        count = len(np.unique(self.folds))
+        return all(len(np.unique(self.folds[side & (self.own_weights > 0)])) == count for side in self.sides(column))
+
+    def rankings(self, column: int) -> list[tuple[Ranking, np.ndarray]]:
+        """Return one class against the rest, with its cases' total weight: in each fold, or else in all at once."""
+        if column not in self._rankings:
+            folds = self.folds if self.folds is not None and self.ranks_within_folds(column) else np.zeros(1)
+            positive, negative = self.sides(column)
+            scores = np.ascontiguousarray(self.estimates[:, column])
+            self._rankings[column] = []
+            for fold in np.unique(folds):
+                sides = [np.flatnonzero(side & (folds == fold)) for side in (positive, negative)]
+                self._rankings[column].append((Ranking(scores, *sides), self.own_weights[np.concatenate(sides)].sum()))
+        return self._rankings[column]
+
+    def ranking_without_ties(self, column: int) -> Ranking:
+        """Rank all cases at once, and those of equal scores in their own order."""
+        if column not in self._rankings_without_ties:
+            places = np.argsort(-self.estimates[:, column], kind="stable").argsort()
+            self._rankings_without_ties[column] = Ranking(-1.0 * places, *map(np.flatnonzero, self.sides(column)))
+        return self._rankings_without_ties[column]
+
+    @functools.cached_property
+    def _rankings(self) -> dict[int, list[tuple[Ranking, np.ndarray]]]:
+        return {}
+
+    @functools.cached_property
+    def _rankings_without_ties(self) -> dict[int, Ranking]:
+        return {}
 
 
 def read(
@@ -79,7 +134,8 @@ def _are_paired(values: np.ndarray, targets: np.ndarray) -> bool:
 
 def _labels(truth: np.ndarray, ignore_index: int) -> np.ndarray:
     truth = np.where(truth == ignore_index, np.nan, truth) if ignore_index not in (0, 1) else truth
-    if (outside := (truth < 0) | (truth > 1)).any():
+    outside = (truth < 0) | (truth > 1)
+    if outside.any():
         raise InputError(
             f"The targets hold {truth[outside][0]:g}, but the built-in metrics need labels from 0 to 1. "
             "Give NaN for a missing label, or set data.task.",
@@ -101,7 +157,8 @@ def _class_indices(targets: np.ndarray, shape: tuple[int, ...], ignore_index: in
             message = "The task is classification, but some targets are not whole numbers."
             raise InputError(f"{message} Give class indices, or set data.task.", "data.task")
         truth = truth.round()  # a soft target of two classes
-    if (negative := (truth < 0) & (truth != ignore_index)).any():
+    negative = (truth < 0) & (truth != ignore_index)
+    if negative.any():
         raise InputError(
             f"The targets hold {truth[negative][0]:g}, but the built-in metrics need class indices from 0. "
             "Renumber them or, for rows that do not count, set loss.args.ignore_index.",

@@ -1,5 +1,7 @@
-"""Checks that the model, the loss and the metrics take each other's values for what they are."""
-# MERGED-DOC """Finds the axis on which outputs for tokens or pixels have their classes."""
+"""Checks that the model, the loss and the metrics take each other's values for what they are.
+
+It also finds what the outputs are, and on which axis those for tokens or pixels have their classes.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -70,7 +72,8 @@ def _fits_the_classes(trial: Trial, output: Any) -> bool:
 
 
 def _returns(flow: DataFlow, output: Any) -> str | None:
-    if (kind := flow.lineage(output).kind) in _RETURNS:
+    kind = flow.lineage(output).kind
+    if kind in _RETURNS:
         return _RETURNS[kind]
     losses = {call.name for call in flow.calls if call.arguments[0][0] is output}
     return "probabilities" if "binary_cross_entropy" in losses else None
@@ -204,7 +207,8 @@ def _check_model(flow: DataFlow, findings: Findings) -> None:
             f'The booleans of "{name}" reach the attention as floats, which are added to its scores and mask nothing. '
             f"Set data.input_types to {{{name}: bool}}."
         )
-    if stray := [tuple(tensor.shape) for tensor in flow.stray_parameters.values()]:
+    if flow.stray_parameters:
+        stray = [tuple(tensor.shape) for tensor in flow.stray_parameters.values()]
         findings.warn(
             f"The forward pass uses {counted(stray, 'parameter')} ({listing(stray)}) that model.parameters() lacks, "
             "and so no optimizer trains and no file holds. Keep layers in an nn.ModuleList, and make them in __init__."
@@ -233,12 +237,10 @@ def find_class_axis(trial: Trial, model: nn.Module, output: Any, target: Any, fi
         return
     axes = [axis for axis in (1, -1) if output.shape == target.shape or output.select(axis, 0).shape == target.shape]
     if len(axes) > 1:
-        is_built_in = config.loss is not None and config.loss.is_built_in and config.loss.name != "model"
-        axes = (
-            [1]
-            if is_built_in
-            else [axis for axis in axes if _takes_softmax_along(axis, trial, model, output, target)] or axes
-        )
+        if config.loss is not None and config.loss.is_built_in and config.loss.name != "model":
+            axes = [1]
+        else:
+            axes = [axis for axis in axes if _takes_softmax_along(axis, trial, model, output, target)] or axes
     if len(axes) == 1:
         findings.class_axis = axes[0]
     elif axes and output.shape != target.shape:

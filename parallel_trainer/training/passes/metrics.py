@@ -1,4 +1,4 @@
-"""Metrics: those that are means over rows, shard by shard, and the others on all the rows at once."""
+"""Calls the config's metrics: those that are means over rows shard by shard, and the others on all rows at once."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -10,9 +10,10 @@ import torch
 from parallel_trainer.config.built_in import TASK_FREE_METRICS
 from parallel_trainer.config.schema import Metric
 from parallel_trainer.interface.results import Figures
-from parallel_trainer.objectives.conventions import TruthFirst
+from parallel_trainer.objectives.conventions import Function, ScikitLearnMetric
 from parallel_trainer.objectives.estimates import probabilities_warning
-from parallel_trainer.objectives.scored_rows import read
+from parallel_trainer.objectives.metrics import Weighted
+from parallel_trainer.objectives.scored_rows import ScoredRows, read
 from parallel_trainer.objectives.terms import Totals
 from parallel_trainer.parts.loader import takes
 from parallel_trainer.support.errors import InputError
@@ -26,43 +27,43 @@ def shard_scores(scoring: Scoring, outputs: Any, targets: Any, rows: int, weight
     totals: Totals = {}
     for name, value, each in _values(scoring, outputs, targets, weights, per_row=True):
         values = _numbers(name, value)
-        values = (
-            np.full(rows, values)
-            if not values.ndim
-            else values
-            if values.ndim == 1
-            else values.reshape(len(values), -1).mean(1)
-        )
-        if each is not None and len(each) != len(values):
+        if values.ndim == 0:
+            values = np.full(rows, values)
+        elif values.ndim > 1:
+            values = values.reshape(len(values), -1).mean(1)
+        if each is None:
+            totals[name] = float(values.sum()), len(values)
+        elif len(each) == len(values):
+            totals[name] = float((values * each).sum()), float(each.sum())
+        else:
             raise InputError(f"The metric {name} gave {len(values)} values for {rows} rows. Give one each.", "metrics")
-        totals[name] = (
-            (float(values.sum()), len(values)) if each is None else (float((values * each).sum()), float(each.sum()))
-        )
     return totals
 
 
-def mean_figures(scores: Totals) -> Figures:
+def mean_scores(scores: Totals) -> Figures:
     return {name: _defined(total / weight) if weight else None for name, (total, weight) in scores.items()}
 
 
-def metric_figures(scoring: Scoring, scores: Totals, outputs: Any, targets: Any, weights: np.ndarray | None) -> Figures:
-    """Return every metric's figures, in the config's order. A list of numbers gives a figure for each."""
-    figures = mean_figures(scores)
+def metric_values(scoring: Scoring, scores: Totals, outputs: Any, targets: Any, weights: np.ndarray | None) -> Figures:
+    """Return every metric's values, in the config's order. Each number of a list gets a name of its own."""
+    found = mean_scores(scores)
     for name, value, _ in _values(scoring, outputs, targets, weights, per_row=False):
         values = _numbers(name, value)
         if values.size == 1:
-            figures[name] = _defined(values.item())
+            found[name] = _defined(values.item())
         else:
-            figures |= {f"{name}/{at}": _defined(one) for at, one in enumerate(values.reshape(-1).tolist())}
+            found |= {f"{name}/{at}": _defined(one) for at, one in enumerate(values.reshape(-1).tolist())}
     titles = [f"{metric.title}/" for metric, _ in scoring.metrics]
-    return {name: value for title in titles for name, value in figures.items() if f"{name}/".startswith(title)}
+    return {name: value for title in titles for name, value in found.items() if f"{name}/".startswith(title)}
 
 
 def outputs_warning(scoring: Scoring, outputs: Any) -> str | None:
     return probabilities_warning(outputs, scoring.targets.task, scoring.config.model.returns)
 
 
-def call_own_metric(scoring: Scoring, metric: Metric, function: Any, outputs: Any, targets: Any, **more: Any) -> Any:
+def call_own_metric(
+    scoring: Scoring, metric: Metric, function: Function, outputs: Any, targets: Any, **more: Any
+) -> Any:
     """Call a metric that takes the outputs and the targets as tensors."""
     kind, returns = scoring.targets, scoring.config.model.returns
     if metric.name == "dice" and scoring.config.model.class_axis == -1:
@@ -75,42 +76,44 @@ def call_own_metric(scoring: Scoring, metric: Metric, function: Any, outputs: An
     return function(outputs, targets, **more)
 
 
-def takes_scored_rows(scoring: Scoring, metric: Metric, function: Any) -> bool:
-    if isinstance(function, TruthFirst):
-        return function.is_scikit_learns and scoring.targets.task != "regression"
+def takes_scored_rows(scoring: Scoring, metric: Metric, function: Function) -> bool:
+    if isinstance(function, ScikitLearnMetric):
+        return scoring.targets.task != "regression"
     return metric.is_built_in and metric.name not in TASK_FREE_METRICS
+
+
+def read_scored_rows(
+    scoring: Scoring, outputs: Any, targets: Any, weights: np.ndarray | None, returns: str | None
+) -> ScoredRows:
+    """`returns` says what the outputs are, as `model.returns` does."""
+    kind, axis = scoring.targets, scoring.config.model.class_axis
+    given = outputs, targets, kind.task, kind.ignore_index, weights
+    return read(*given, returns=returns, class_axis=axis, positive=scoring.positive)
 
 
 def _values(
     scoring: Scoring, outputs: Any, targets: Any, weights: np.ndarray | None, *, per_row: bool
 ) -> Iterator[tuple[str, Any, np.ndarray | None]]:
-    """Yield each figure's name, what its metric gave, and the weights that go with that."""
-    kind, returns, scored = scoring.targets, scoring.config.model.returns, None
+    """Yield each value's name, what its metric gave, and the weights that go with that."""
+    scored, cases = None, None  # read once, and only if a metric needs them
     for metric, function in scoring.metrics:
         if metric.is_per_row != per_row:
             continue
-        if takes_scored_rows(scoring, metric, function):
-            scored = scored or read(
-                outputs,
-                targets,
-                kind.task,
-                kind.ignore_index,
-                weights,
-                returns=returns,
-                class_axis=scoring.config.model.class_axis,
-                positive=scoring.positive,
-            )
-            if isinstance(function, TruthFirst):
-                yield metric.title, function.on_classes(scored, kind.classes), weights
-            else:
-                counts = len(scored.truth) and (scored.weights is None or scored.weights.any())
-                yield metric.title, function(scored) if counts or per_row else math.nan, scored.weights
+        if not takes_scored_rows(scoring, metric, function):
+            more = {"weights": torch.tensor(weights)} if weights is not None and takes(function, "weights") else {}
+            value = call_own_metric(scoring, metric, function, *map_leaves(_tensor, (outputs, targets)), **more)
+            for name, item in _named(metric.title, value):
+                yield name, item, weights
+            map_leaves(release, (outputs, targets))
             continue
-        more = {"weights": torch.tensor(weights)} if weights is not None and takes(function, "weights") else {}
-        value = call_own_metric(scoring, metric, function, *map_leaves(_tensor, (outputs, targets)), **more)
-        for name, item in _named(metric.title, value):
-            yield name, item, weights
-        map_leaves(release, (outputs, targets))
+        scored = scored or read_scored_rows(scoring, outputs, targets, weights, scoring.config.model.returns)
+        if isinstance(function, ScikitLearnMetric):
+            yield metric.title, function.on_classes(scored, scoring.targets.classes), weights
+        elif per_row:
+            yield metric.title, function(scored), scored.weights
+        else:
+            cases = cases or Weighted(scored)
+            yield metric.title, function(cases) if cases.weights.any() else math.nan, None
 
 
 def _tensor(array: np.ndarray) -> torch.Tensor:
@@ -131,6 +134,6 @@ def _defined(value: float) -> float | None:
 
 
 def _named(title: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """A dict's keys name its figures, and the key "" stands for the metric's own title. A list is one value."""
+    """A dict's keys name its values, and the key "" stands for the metric's own title. A list is one value."""
     for path, item in leaves(value, title, is_leaf=lambda item: not isinstance(item, Mapping)):
         yield path.replace("//", "/").removesuffix("/"), item

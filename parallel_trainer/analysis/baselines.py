@@ -1,8 +1,12 @@
-"""Fits a simple model on each of a run's folds, with that fold's own preprocessing."""
+"""Simple models beside the network: whether it beats them by more than noise.
+
+Each is fitted on the run's own folds, with each fold's own preprocessing, and is scored as the network is.
+"""
 
 import inspect
 import math
 import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,31 +20,93 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import has_fit_parameter
 
-from parallel_trainer.analysis.assessment.subject import Subject
+from parallel_trainer.analysis.bootstrap import estimate, scorer_of
+from parallel_trainer.analysis.compare import corrected_t_test, held_out_share
+from parallel_trainer.analysis.subject import Subject
 from parallel_trainer.config.sections import REFERENCE, Part
 from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.data.inputs import Input
+from parallel_trainer.data.source import Source
 from parallel_trainer.data.splitting.folds import FoldId
 from parallel_trainer.inference.held_out import Predicted, passes_of
+from parallel_trainer.interface.assessment import Baseline, Estimate
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.seeds import Purpose, seed_globals
 from parallel_trainer.support.text import suggest
 
-BUILT_IN = ("constant", "linear", "boosting")
-
+_BUILT_IN = ("constant", "linear", "boosting")
 _MOST_VALUES = 2**28  # of the encoded inputs
 _QUICK = {"linear": 10**8, "boosting": 2 * 10**7}  # values times outputs, for a baseline that was not asked for
 
 
-class Unsuited(Exception):
+class _Unsuited(Exception):
     """Its text completes "There is no such baseline, since …"."""
 
 
-def estimator_of(given: Any, subject: Subject) -> Any:
+def baselines_of(subject: Subject, wanted: Mapping[str, Any] | None) -> dict[str, Baseline]:
+    given = {name: name for name in _BUILT_IN} if wanted is None else wanted
+    estimators, found = {name: _estimator_of(own, subject) for name, own in given.items()}, {}
+    for name, estimator in estimators.items():
+        try:
+            found[name] = _assessed(name, subject, _predictions_of(estimator, subject, only_if_quick=wanted is None))
+        except _Unsuited as reason:
+            found[name] = Baseline(f"There is no {name} baseline, since {reason}.")
+    return found
+
+
+def _assessed(name: str, subject: Subject, passes: list[Predicted]) -> Baseline:
+    scoring = subject.scoring_of_others
+    metrics = subject.resampler.estimates(passes, lambda own: scorer_of(own, scoring))
+    metric = subject.metric if subject.metric in metrics else next(iter(metrics))
+    if metric != subject.metric:
+        subject.notes.append(f"{subject.metric} takes this model's own outputs, so baselines are tested by {metric}.")
+    ours, theirs = subject.by_fold(subject.passes, metric), subject.by_fold(passes, metric, scoring)
+    differences, t, p = [ours[fold] - theirs[fold] for fold in ours], None, None
+    if len(differences) > 1 and all(map(math.isfinite, differences)):
+        mean, interval, t, p = corrected_t_test(differences, held_out_share(subject.splits, list(ours)))
+        difference = Estimate(mean, *interval or ())
+    else:
+        difference = _resampled_difference(subject, passes, metric)
+    return Baseline(_verdict(name, subject, metric, difference, p), metrics, metric, difference, t, p)
+
+
+def _resampled_difference(subject: Subject, passes: Sequence[Predicted], metric: str) -> Estimate:
+    subject.notes.append(
+        f"The corrected test needs {metric} in each of several folds. In its place, differences from the baselines "
+        "have intervals from resampling, which leave out the variance of training."
+    )
+    sides = (subject.passes, None), (passes, subject.scoring_of_others)
+    values = [subject.value(own, metric, scoring) for own, scoring in sides]
+    samples = [
+        subject.resampler.samples(own, [subject.scorer(p, metric, scoring) for p in own]) for own, scoring in sides
+    ]
+    return estimate(values[0] - values[1], samples[0][metric] - samples[1][metric], subject.resampler.units)
+
+
+def _verdict(name: str, subject: Subject, metric: str, difference: Estimate, p: float | None) -> str:
+    higher, value, low, high = subject.higher_is_better(metric), difference.value, difference.low, difference.high
+    if value is None or low is None or high is None or higher is None:
+        reason = "is undefined" if value is None else "does not vary" if low is None else "has no known direction"
+        return f"The network cannot be tested against the {name} baseline: their difference in {metric} {reason}."
+    chance = "" if p is None else ", p < 0.001" if p < 0.001 else f", p = {p:.2g}"
+    compared = metric if p is None else f"mean {metric} over the folds"
+    evidence = f"(its {compared} is {abs(value):.3g} {'higher' if value > 0 else 'lower'}{chance})"
+    if low <= 0 <= high:
+        return f"The network does not beat the {name} baseline by more than noise {evidence}."
+    if (value > 0) != higher:
+        return f"The network loses to the {name} baseline {evidence}."
+    caveat = f", but these folds chose its {subject.chosen}, which flatters it" if subject.chosen else ""
+    return f"The network beats the {name} baseline {evidence}{caveat}."
+
+
+def _estimator_of(given: Any, subject: Subject) -> Any:
     """Return a built-in's name, or the user's own estimator, unfitted."""
-    if isinstance(given, str) and given not in BUILT_IN:
-        if not (reference := REFERENCE.fullmatch(given)):
-            raise InputError(f'"{given}" is no baseline. {suggest(given, BUILT_IN)} Name your own as file.py:callable.')
+    if isinstance(given, str) and given not in _BUILT_IN:
+        reference = REFERENCE.fullmatch(given)
+        if not reference:
+            raise InputError(
+                f'"{given}" is no baseline. {suggest(given, _BUILT_IN)} Name your own as file.py:callable.'
+            )
         is_here = reference[1].endswith(".py") and Path(reference[1]).is_file()
         given = subject.recorded.loader.find(
             Part(name=str(Path(given).absolute()) if is_here else given), "--baselines"
@@ -58,24 +124,21 @@ def estimator_of(given: Any, subject: Subject) -> Any:
     return given
 
 
-def predictions_of(estimator: Any, subject: Subject, *, only_if_quick: bool) -> list[Predicted]:
-    """Raises `Unsuited`."""
+def _predictions_of(estimator: Any, subject: Subject, *, only_if_quick: bool) -> list[Predicted]:
+    """Raises `_Unsuited`."""
     scored, kind = subject.whole.scored, subject.scoring.targets
     if scored is None or len(scored.truth) > len(subject.whole.rows) or (kind.task == "classification" and kind.shape):
-        raise Unsuited("the task is not one class, or a few labels or values, for each row")
+        raise _Unsuited("the task is not one class, or a few labels or values, for each row")
     targets, weights = _targets(subject)
     inputs = [] if estimator == "constant" else _inputs(subject)
     values = len(targets) * sum(math.prod(entry.shape) for entry in inputs)
     if values > _MOST_VALUES:
-        raise Unsuited(f"the encoded inputs have {values:,} values, and the limit is {_MOST_VALUES:,}")
+        raise _Unsuited(f"the encoded inputs have {values:,} values, and the limit is {_MOST_VALUES:,}")
     if only_if_quick and values * (1 if scored.is_binary else kind.outputs) > _QUICK.get(estimator, math.inf):
-        raise Unsuited(f"it would take long on {values:,} values; --baselines {estimator} fits it all the same")
+        raise _Unsuited(f"it would take long on {values:,} values; --baselines {estimator} fits it all the same")
     folds, returns = [], None if kind.task == "regression" else "probabilities"
     for number in np.unique(subject.whole.folds).tolist():
-        own, rows = (
-            next(p.only(p.folds == number) for p in subject.passes if number in p.folds),
-            subject.splits.folds[FoldId(number)],
-        )
+        own, rows = subject.first_pass_of(number), subject.splits.folds[FoldId(number)]
         train = np.union1d(rows.train, rows.inner)
         features = _features(inputs, subject, train, own.rows)
         seed_globals(0, Purpose.BASELINE, number)
@@ -84,44 +147,45 @@ def predictions_of(estimator: Any, subject: Subject, *, only_if_quick: bool) -> 
                 estimator, subject, features, targets[train], None if weights is None else weights[train]
             )
         except (ValueError, TypeError) as error:
-            raise Unsuited(f"scikit-learn refuses fold {number}: {str(error).splitlines()[0].rstrip('.')}") from None
+            raise _Unsuited(f"scikit-learn refuses fold {number}: {str(error).splitlines()[0].rstrip('.')}") from None
         folds.append(own.with_outputs(outputs, subject.scoring, returns))
     return passes_of(folds)
 
 
 def _targets(subject: Subject) -> tuple[np.ndarray, np.ndarray | None]:
     """Return every row's target and weight: from the predictions if all training rows were held out too."""
-    whole, sides = (
-        subject.whole,
-        [subject.splits.folds[FoldId(fold.fold)] for fold in subject.folds if fold.fold != "all"],
-    )
+    whole = subject.whole
+    sides = [subject.splits.folds[FoldId(fold.fold)] for fold in subject.folds if fold.fold != "all"]
     if all(np.isin(np.r_[own.train, own.inner], subject.rows).all() for own in sides):
         places = np.zeros(subject.rows[-1] + 1, np.int64)
         places[whole.rows] = np.arange(len(whole.rows))
         return whole.targets[places], whole.weights[places] if subject.config.data.weights else None
-    if (data := _source(subject).description).targets.values is None:
-        raise Unsuited("only the Dataset's items have the training rows' targets")
+    data = _source(subject).description
+    if data.targets.values is None:
+        raise _Unsuited("only the Dataset's items have the training rows' targets")
     return data.targets.values, data.weights
 
 
-def _source(subject: Subject) -> Any:
+def _source(subject: Subject) -> Source:
     try:
         return subject.source()
     except InputError as error:
-        raise Unsuited(f"the data is not at hand: {' '.join(str(error).split()).rstrip('.')}") from None
+        raise _Unsuited(f"the data is not at hand: {' '.join(str(error).split()).rstrip('.')}") from None
 
 
 def _inputs(subject: Subject) -> list[Input]:
     if subject.config.data.dataset or subject.config.sequences:
-        raise Unsuited("it needs a table or arrays, and not a Dataset or sequences")
-    source: ArraySource = _source(subject)
-    if others := [entry for entry in source.inputs if entry.type == "integer" and entry.categories is None]:
-        raise Unsuited(f'"{others[0].names[0]}" holds integers, which may be tokens or lengths')
+        raise _Unsuited("it needs a table or arrays, and not a Dataset or sequences")
+    source = _source(subject)
+    assert isinstance(source, ArraySource)
+    for entry in source.inputs:
+        if entry.type == "integer" and entry.categories is None:
+            raise _Unsuited(f'"{entry.names[0]}" holds integers, which may be tokens or lengths')
     return [replace(entry, type="float", as_codes=False) for entry in source.inputs]
 
 
 def _features(inputs: list[Input], subject: Subject, train: np.ndarray, held_out: np.ndarray) -> list[np.ndarray]:
-    """Return both sides as matrices: gaps filled, categories one-hot and numbers standardised by the training rows."""
+    """Return both sides as matrices, with no missing value, categories one-hot, and scaled by the training rows."""
     if not inputs:
         return [np.zeros((len(rows), 1)) for rows in (train, held_out)]
     scalings = [entry.fit(train, subject.source().description.channels, normalize=True) for entry in inputs]
@@ -139,7 +203,7 @@ def _features(inputs: list[Input], subject: Subject, train: np.ndarray, held_out
 
 def _outputs(
     given: Any, subject: Subject, features: list[np.ndarray], y: np.ndarray, weights: np.ndarray | None
-) -> Any:
+) -> np.ndarray:
     """Return probabilities or values. Several labels or values each get a model of their own."""
     kind, (train, held_out) = subject.scoring.targets, features
     columns = []
@@ -153,7 +217,7 @@ def _outputs(
             columns.append(model.predict(held_out))
             continue
         if not hasattr(model, "predict_proba"):
-            raise Unsuited("it gives no probabilities; wrap it in CalibratedClassifierCV")
+            raise _Unsuited("it gives no probabilities; wrap it in CalibratedClassifierCV")
         probabilities = np.zeros((len(held_out), len(kind.classes or (0, 1))))
         probabilities[:, model.classes_] = model.predict_proba(held_out)
         if kind.task == "classification":
@@ -166,7 +230,7 @@ def _new(given: Any, *, is_regression: bool) -> Any:
     if isinstance(given, str):
         classifiers = DummyClassifier(), LogisticRegression(max_iter=1000), HistGradientBoostingClassifier()
         regressors = DummyRegressor(), Ridge(), HistGradientBoostingRegressor()
-        given = (regressors if is_regression else classifiers)[BUILT_IN.index(given)]
+        given = (regressors if is_regression else classifiers)[_BUILT_IN.index(given)]
     model = clone(given)
     unseeded = [key for key, value in model.get_params().items() if key.endswith("random_state") and value is None]
     return model.set_params(**dict.fromkeys(unseeded, 0))

@@ -6,9 +6,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from parallel_trainer.analysis.assessment.ranking import mean_over_folds
-from parallel_trainer.analysis.assessment.resampling import Resampler, size_of, values_of
-from parallel_trainer.analysis.assessment.scorers import Scorer, is_fast, scorer_of
+from parallel_trainer.analysis.bootstrap import (
+    Resampler,
+    Scorer,
+    scorer_of,
+    scorer_within_folds,
+    size_of,
+    takes_draws,
+    values_of,
+)
+from parallel_trainer.config.built_in import RANKING_METRICS
 from parallel_trainer.config.schema import Config, Metric
 from parallel_trainer.data.source import Source
 from parallel_trainer.experiment.reopen import RecordedRun
@@ -16,7 +23,8 @@ from parallel_trainer.inference.held_out import Predicted, joined, read_predicte
 from parallel_trainer.interface.events import Emit
 from parallel_trainer.interface.requests import ModelRequest
 from parallel_trainer.interface.results import Candidate, FoldResult
-from parallel_trainer.objectives.conventions import outputs_first
+from parallel_trainer.objectives.conventions import as_metric
+from parallel_trainer.objectives.scored_rows import ScoredRows
 from parallel_trainer.storage.results.folds import stored_results
 from parallel_trainer.storage.results.summary import chosen_trial, nested_choices, pooled_with, summarise_folder
 from parallel_trainer.support.errors import InputError
@@ -60,7 +68,7 @@ class Subject:
         self.trials = sorted({fold.trial for fold in self.folds})
         self.passes = self.read(self.folds)
         self.scoring = self._with_metrics(scoring_of(self.config, self.folds[0]), metric)
-        self.metric, self.ranking_figure = self._figures(metric)
+        self.metric, self.ranking_metric = self._main_metrics(metric)
 
     @property
     def config(self) -> Config:
@@ -68,7 +76,7 @@ class Subject:
 
     @property
     def chosen(self) -> str | None:
-        """What these same held-out rows chose, which flatters the figures."""
+        """What these same held-out rows chose, which flatters the scores."""
         chosen = {"settings": self.rivals, "epoch": any(fold.optimistic for fold in self.folds)}
         return " and ".join(name for name, applies in chosen.items() if applies) or None
 
@@ -85,6 +93,9 @@ class Subject:
     def read(self, folds: Sequence[FoldResult]) -> list[Predicted]:
         first = {fold.trial: fold for fold in reversed(folds)}
         return read_predicted(folds, {trial: scoring_of(self.config_of(trial), fold) for trial, fold in first.items()})
+
+    def first_pass_of(self, fold: int) -> Predicted:
+        return next(own.only(own.folds == fold) for own in self.passes if fold in own.folds)
 
     def source(self, trial: int | None = None) -> Source:
         """Load the data, which must be what the run was trained on."""
@@ -109,8 +120,8 @@ class Subject:
 
     @functools.cached_property
     def resampler(self) -> Resampler:
-        width = 1 if self.whole.scored is None or self.whole.scored.is_binary else self.whole.scored.estimates.shape[1]
-        slowness = 1 if all(is_fast(metric) for metric, _ in self.scoring.metrics) else 10
+        width = 1 if self.whole.scored is None or self.whole.scored.is_binary else self.whole.scored.width
+        slowness = 1 if all(takes_draws(metric) for metric, _ in self.scoring.metrics) else 10
         return Resampler(self.rows, self.groups, size_of(self.whole) * min(width, MANY_CLASSES) * slowness)
 
     @functools.cached_property
@@ -122,44 +133,39 @@ class Subject:
         metrics = [pair for pair in self.scoring.metrics if takes_scored_rows(self.scoring, *pair)]
         return Scoring(self.config.model_copy(update={"model": model}), self.scoring.targets, metrics)
 
-    def scoring_of(self, figures: Sequence[str], scoring: Scoring | None = None) -> Scoring:
-        """Keep only the metrics that give these figures."""
+    def scoring_of(self, names: Sequence[str], scoring: Scoring | None = None) -> Scoring:
+        """Keep only the metrics that give these values."""
         scoring = scoring or self.scoring
-        kept = [pair for pair in scoring.metrics if any(f"{name}/".startswith(f"{pair[0].title}/") for name in figures)]
+        kept = [pair for pair in scoring.metrics if any(f"{name}/".startswith(f"{pair[0].title}/") for name in names)]
         return replace(scoring, metrics=kept)
 
-    def scorer(self, predicted: Predicted, figure: str | None = None, scoring: Scoring | None = None) -> Scorer:
-        """Score every metric, or only the one that gives `figure`."""
-        scoring = self.scoring_of([figure], scoring) if figure else scoring or self.scoring
-        if not self.scoring.targets.has_events:
-            return scorer_of(predicted, scoring)
-        # Each fold's risks have a zero of their own, so only rows of one fold are compared.
-        folds = [predicted.folds == fold for fold in np.unique(predicted.folds)]
-        scorers = [scorer_of(predicted.only(chosen), scoring) for chosen in folds]
+    def scorer(self, predicted: Predicted, name: str | None = None, scoring: Scoring | None = None) -> Scorer:
+        """Score every metric, or only the one that gives the value `name`."""
+        scoring = self.scoring_of([name], scoring) if name else scoring or self.scoring
+        if self.scoring.targets.has_events:  # each fold's risks have a zero of their own
+            return scorer_within_folds(predicted, scoring)
+        return scorer_of(predicted, scoring)
 
-        def score(draws: np.ndarray) -> dict[str, np.ndarray]:
-            each = [scorer(draws[chosen]) for scorer, chosen in zip(scorers, folds, strict=True)]
-            shares, undefined = np.array([draws[chosen].mean(0) for chosen in folds]), np.full(draws.shape[1], np.nan)
-            return {
-                name: mean_over_folds(np.array([own.get(name, undefined) for own in each]), shares)
-                for name in dict.fromkeys(name for own in each for name in own)
-            }
+    def value(self, passes: Sequence[Predicted], name: str, scoring: Scoring | None = None) -> float:
+        return values_of(passes, [self.scorer(own, name, scoring) for own in passes]).get(name, np.nan)
 
-        return score
-
-    def value(self, passes: Sequence[Predicted], figure: str, scoring: Scoring | None = None) -> float:
-        return values_of(passes, [self.scorer(own, figure, scoring) for own in passes]).get(figure, np.nan)
-
-    def by_fold(self, passes: Sequence[Predicted], figure: str, scoring: Scoring | None = None) -> dict[int, float]:
-        """Return each fold's figure, as the mean over the seeds."""
+    def by_fold(self, passes: Sequence[Predicted], name: str, scoring: Scoring | None = None) -> dict[int, float]:
+        """Return each fold's value, as the mean over the seeds."""
         return {
-            fold: self.value([own.only(own.folds == fold) for own in passes if fold in own.folds], figure, scoring)
+            fold: self.value([own.only(own.folds == fold) for own in passes if fold in own.folds], name, scoring)
             for fold in np.unique(self.whole.folds).tolist()
         }
 
-    def higher_is_better(self, figure: str) -> bool | None:
+    def higher_is_better(self, name: str) -> bool | None:
         config = self.config.model_copy(update={"metrics": [metric for metric, _ in self.scoring.metrics]})
-        return config.higher_is_better(figure)
+        return config.higher_is_better(name)
+
+    def column_names(self, scored: ScoredRows) -> list[str]:
+        """Name each class, label or target."""
+        names = self.scoring.targets.classes or self.config.data.target_names
+        if scored.task != "classification" and len(names) != scored.width:
+            names = ()
+        return [str(names[at]) if at < len(names) else f"output {at}" for at in range(scored.width)]
 
     def _trial(self) -> int:
         if self.request.trial is not None:
@@ -172,29 +178,33 @@ class Subject:
         scored, standard = self.whole.scored, []
         if scored is not None:
             standard = _STANDARD["binary" if scored.is_binary else scored.task].split()
-            is_wide = scored.estimates.shape[1] > MANY_CLASSES
-            standard = [name for name in standard if not (is_wide and name in ("roc_auc", "average_precision"))]
-            standard += [wanted] if wanted and wanted in Metric.built_in and wanted not in standard else []
+            if scored.width > MANY_CLASSES:
+                standard = [name for name in standard if name not in RANKING_METRICS]
+            if wanted and wanted in Metric.built_in and wanted not in standard:
+                standard.append(wanted)
         own = list(self.config.metrics or [])
         own += [Metric(name=name) for name in standard if name not in {metric.title for metric in own}]
         check_figures(self.config.model_copy(update={"metrics": own}), scoring.targets)
-        functions = []
+        functions, left_out = [], []
         for at, metric in enumerate(own):
             try:
-                functions.append((metric, outputs_first(self.recorded.loader.function(metric, f"metrics.{at}"))))
+                function = self.recorded.loader.function(metric, f"metrics.{at}")
+                functions.append((metric, as_metric(function, metric.name, f"metrics.{at}")))
             except InputError as error:
-                self.warnings.append(f"{metric.title} is left out. {error}")
+                left_out.append(f"{metric.title} is left out. {error}")
         if not functions:
-            raise InputError("The run has no metric, and its outputs are not those of a classifier or a regression.")
+            message = "The run has no metric, and its outputs are not those of a classifier or a regression."
+            raise InputError(" ".join([message, *left_out]))
+        self.warnings += left_out
         return replace(scoring, metrics=functions)
 
-    def _figures(self, wanted: str | None) -> tuple[str, str]:
-        """Return the figure that is reported first, and the one that ranked the trials or is most like it."""
+    def _main_metrics(self, wanted: str | None) -> tuple[str, str]:
+        """Return the metric that is reported first, and the one that ranked the trials or is most like it."""
         names = list(values_of(self.passes[:1], [self.scorer(self.passes[0])]))
         if not names:
             raise InputError("No metric can be computed from the run's saved outputs.")
         if wanted is not None and wanted not in names:
-            raise InputError(f'There is no figure "{wanted}" to assess. {suggest(wanted, names)}')
+            raise InputError(f'There is no metric "{wanted}" to assess. {suggest(wanted, names)}')
         twin = _LIKE_THE_LOSS.get(self.config.loss.name if self.config.loss else "")
         likeliest = [name for name in (self.config.evaluation.rank_by or "", twin or "") if name in names]
         ranking = [*likeliest, *names][0]

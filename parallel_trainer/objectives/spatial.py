@@ -1,8 +1,11 @@
-"""The Dice coefficient of masks, row by row: as a loss on probabilities, and as a metric on decisions.
+"""Losses and metrics for outputs in space: the Dice coefficient of masks, and the position error of poses.
 
-Outputs are logits (rows, classes, …). Targets are class indices (rows, …) or, for one or several independent
-masks, 0 and 1 in the outputs' shape.
+For Dice, outputs are logits (rows, classes, …). Targets are class indices (rows, …) or, for one or several independent
+masks, 0 and 1 in the outputs' shape. The loss takes probabilities, and the metric decisions, row by row.
 """
+
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,3 +48,29 @@ def _masks(logits: Tensor, target: Tensor, background: bool, *, hard: bool) -> t
     classes = torch.arange(int(not background), logits.shape[1], device=logits.device)[:, None]
     found = logits.argmax(1, keepdim=True) == classes if hard else logits.softmax(1)[:, int(not background) :]
     return found, target.reshape(rows, 1, -1) == classes
+
+
+def mpjpe(
+    outputs: Any, targets: Any, weights: Tensor | None = None, root: int = 0, key: str = "joints", valid: str = "valid"
+) -> dict[str, Any]:
+    """Return the mean over joints of each joint's mean error, and those by joint. Both poses are moved to their root.
+
+    Poses are (rows, joints, axes), or dicts that hold them under `key`. The targets' dict may say under `valid`
+    which joints count. A joint that never counts is left out.
+    """
+    found, truth = (side.get(key) if isinstance(side, Mapping) else side for side in (outputs, targets))
+    if found is None or truth is None or truth.ndim != 3 or found.numel() != truth.numel() or root >= truth.shape[1]:
+        raise InputError(
+            f'mpjpe needs outputs and targets of the shape (rows, joints, axes), alone or under the key "{key}", '
+            f"with a joint {root}. Check the model's output, and the metric's args key and root.",
+            "metrics",
+        )
+    errors = found.reshape(truth.shape).double() - truth
+    distances = torch.linalg.vector_norm(errors - errors[:, root, None], dim=2)
+    counts = torch.ones_like(distances)
+    if isinstance(targets, Mapping) and valid in targets:
+        counts = (targets[valid].reshape(distances.shape) > 0).double()
+    if weights is not None:
+        counts = counts * weights[:, None]
+    by_joint = (distances * counts).sum(0) / counts.sum(0)
+    return {"": by_joint.nanmean(), "joint": by_joint}

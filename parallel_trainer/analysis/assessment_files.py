@@ -1,4 +1,4 @@
-"""`assess --output`: each figure as SVG and PDF, and each table as CSV and LaTeX."""
+"""`assess --output`: each chart as SVG and PDF, and each table as CSV and LaTeX."""
 
 import re
 import sys
@@ -6,11 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
-from parallel_trainer.analysis.assessment.figures import figures
-from parallel_trainer.analysis.charts import image
+from parallel_trainer.analysis.charts import assessment_charts, image
 from parallel_trainer.data.splitting.folds import Splits
-from parallel_trainer.interface.assessment import Assessment, Estimate
-from parallel_trainer.interface.assessment_tables import DataTable, assessment_blocks, data_tables, score_table
+from parallel_trainer.interface.assessment import (
+    Assessment,
+    DataTable,
+    Estimate,
+    assessment_blocks,
+    data_tables,
+    score_table,
+)
 from parallel_trainer.interface.tables import Table
 from parallel_trainer.storage.files.atomic import write_bytes, write_json, write_text
 from parallel_trainer.storage.files.spreadsheets import write_csv
@@ -36,14 +41,14 @@ def check_folder(folder: Path) -> None:
 
 
 def write_files(folder: Path, found: Assessment, splits: Splits) -> None:
-    """What an earlier assessment left there goes, so that no figure is of another run."""
+    """What an earlier assessment left there goes, so that no file is of another run."""
     write_json(folder / _MARK, found.to_dict())
     for path in [path for path in folder.iterdir() if _OURS.fullmatch(path.name)]:
         path.unlink()
     for name, table in ({"score": score_table(found)} | data_tables(found)).items():
         write_csv(folder / f"{name}.csv", _columns(table))
         write_text(folder / f"{name}.tex", latex(table.as_text()))
-    for name, _, axes in figures(found):
+    for name, _, axes in assessment_charts(found):
         for kind in ("svg", "pdf"):
             write_bytes(folder / f"{name}.{kind}", image(axes, kind))
     sentences = (block for block in assessment_blocks(found, sys.maxsize) if isinstance(block, str))

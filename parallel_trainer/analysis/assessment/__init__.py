@@ -1,1 +1,0 @@
-"""`assess`: from the held-out predictions to intervals, baselines and an honest score."""
