@@ -24,7 +24,7 @@ def table(lab):
     return table
 
 
-def test_files_hold_the_figures_and_users_text_stays_text(lab, table):
+def test_files_hold_the_values_and_users_text_stays_text(lab, table):
     sites = {"east": "=1+1", "north": "50% a_b & \\input{x}", "west": "$x^$ <b>"}
     table.assign(site=table.site.map(sites)).to_csv(lab.path / "visits.csv", index=False)
     words = ["assess", lab.sweep().run, "--output", "paper", "--baselines", "constant", "--no-importance"]
@@ -63,7 +63,7 @@ def test_what_cannot_be_done_is_refused_or_said(lab, table):
     assert "--set data.path" in without["baselines"]["linear"]["verdict"]
 
 
-def test_whatever_flatters_or_lies_beside_the_figures_is_said_with_them(lab, table):
+def test_whatever_flatters_or_lies_beside_the_scores_is_said_with_them(lab, table):
     lab.write("own.py", "def errors(outputs, targets):\n    return (outputs.argmax(1) != targets).float().mean()\n")
     settings = {"evaluation.report": "best", "split.test": 0.2, "metrics": ["roc_auc", "own.py:errors"]}
     done, words = lab.sweep(settings=settings), ["--no-importance", "--baselines", "constant", "--output", "paper"]
@@ -139,14 +139,14 @@ def test_another_tool_takes_the_folds_and_is_compared_on_them(lab, table):
         ({"probability_no": 0.5}, "add up to"),
     ]:
         assert message in compared(other.assign(**changed), status=2)["error"]
-    for given, doubts in [
+    for given, endings in [
         (chances, []),
         (1 - chances, ["not reversed, as those of another class would be."]),
         (np.random.default_rng(0).permutation(chances), ["in the rows' order."]),
         (chances.round(), ["Give probabilities."]),
     ]:
         said = [text for text in compared(other.assign(probability_yes=given))["cautions"] if "other.csv" in text]
-        assert len(said) == len(doubts) and all(map(str.endswith, said, doubts))
+        assert len(said) == len(endings) and all(map(str.endswith, said, endings))
     assert lab.command("compare", run / "trial-1/out-of-fold.csv", run, "--json").json["difference"] == 0
 
 

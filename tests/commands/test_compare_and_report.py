@@ -10,7 +10,7 @@ from scipy import stats
 from sklearn.metrics import confusion_matrix
 
 import parallel_trainer.analysis.report  # noqa: F401  # so that each command need not import matplotlib
-from parallel_trainer.analysis.corrected_test import corrected_t_test
+from parallel_trainer.analysis.compare import corrected_t_test
 from tests.support.lab import blobs, part, read_h5
 
 

@@ -1,4 +1,4 @@
-"""Each figure of `assess`, computed again with scikit-learn and SciPy from the run's own files."""
+"""Each value of `assess`, computed again with scikit-learn and SciPy from the run's own files."""
 
 import runpy
 
@@ -17,57 +17,14 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import parallel_trainer.analysis.report  # noqa: F401  # so that each command need not import it
-from parallel_trainer.analysis.assessment.scorers import scorer_of
-from parallel_trainer.config.schema import Config, Metric
-from parallel_trainer.data.targets import Targets
-from parallel_trainer.inference.held_out import Predicted
-from parallel_trainer.objectives import metrics as built_in
-from parallel_trainer.objectives.scored_rows import ScoredRows
-from parallel_trainer.objectives.thresholds import Goal
+from parallel_trainer.objectives.counts import Goal
 from parallel_trainer.support.seeds import Purpose, generator_for
-from parallel_trainer.training.fold.trial import Scoring
 from tests.support.cases import COX, SURVIVAL
-from tests.support.lab import BASE, Lab, blobs, read_h5
+from tests.support.lab import Lab, blobs, read_h5
+from tests.support.reference_metrics import references
 from tests.support.tables import VISITS, visits
 
 QUICK = "--no-importance", "--baselines", "none"
-
-
-def specificity(y, decided, sample_weight=None):
-    matrices = metrics.multilabel_confusion_matrix(y, decided, sample_weight=sample_weight)
-    each = matrices[:, 0, 0] / matrices[:, 0].sum(axis=1)
-    return each[1] if len(each) == 2 else each.mean()
-
-
-def references(task, width):
-    """Return `f(truth, estimates, sample_weight)` for each metric."""
-    if task == "regression":
-        return {"rmse": metrics.root_mean_squared_error, "mae": metrics.mean_absolute_error, "r2": metrics.r2_score}
-    average, one_hot = {"average": "binary" if width == 2 else "macro"}, np.eye(width) if width > 2 else np.arange(2)
-
-    def of_decisions(function, **options):
-        return lambda y, p, **more: function(y, p > 0.5 if y.ndim == 2 else p.argmax(1), **options, **more)
-
-    def of_scores(function):
-        return lambda y, p, **more: function(y if y.ndim == 2 else one_hot[y], p[:, 1] if width == 2 else p, **more)
-
-    shared = {
-        "accuracy": of_decisions(metrics.accuracy_score),
-        "f1": of_decisions(metrics.f1_score, **average),
-        "sensitivity": of_decisions(metrics.recall_score, **average),
-        "precision": of_decisions(metrics.precision_score, **average, zero_division=np.nan),
-        "specificity": of_decisions(specificity),
-        "roc_auc": of_scores(metrics.roc_auc_score),
-        "average_precision": of_scores(metrics.average_precision_score),
-    }
-    if task == "multilabel":
-        return shared | {"brier": metrics.mean_squared_error}
-    return shared | {
-        "balanced_accuracy": of_decisions(metrics.balanced_accuracy_score),
-        "mcc": of_decisions(metrics.matthews_corrcoef),
-        "brier": metrics.brier_score_loss,
-        "log_loss": metrics.log_loss,
-    }
 
 
 def resamples(units):
@@ -82,38 +39,13 @@ def interval(values, units):
     return np.quantile(values, [tail, 1 - tail]).tolist()
 
 
-def values_of(figures):
-    return {name: own["value"] for name, own in figures.items()}
-
-
-@pytest.mark.parametrize(
-    ("task", "width"), [("classification", 2), ("classification", 4), ("multilabel", 3), ("regression", 2)]
-)
-def test_every_metric_under_any_weights_is_scikit_learns(task, width):
-    draw = np.random.default_rng(width)
-    outputs, weights, draws = (
-        draw.normal(size=(80, width)).round(1),
-        draw.random(80),
-        draw.integers(3, size=(80, 3)) * 1.0,
-    )
-    truth = draw.integers(width, size=80) if task == "classification" else draw.normal(size=(80, width)) + outputs
-    truth, expected = (truth > 0) * 1.0 if task == "multilabel" else truth, references(task, width)
-    listed = [(Metric(name=name), getattr(built_in, name)) for name in expected]
-    scoring = Scoring(Config.model_validate(BASE), Targets(task, truth.shape[1:], width), listed)
-    predicted = Predicted(np.arange(80), np.ones(80), None, truth, weights).with_outputs(outputs, scoring, None)
-    found, estimates = scorer_of(predicted, scoring)(draws), predicted.scored.estimates
-    for name, reference in expected.items():
-        each = [reference(truth, estimates, sample_weight=weights * column) for column in draws.T]
-        assert found[name] == pytest.approx(each), name
-        in_training = getattr(built_in, name)(ScoredRows(task, estimates, truth, weights * draws[:, 0]))
-        assert np.average(
-            in_training, weights=weights * draws[:, 0] if np.ndim(in_training) else None
-        ) == pytest.approx(each[0])
+def values_of(estimates):
+    return {name: own["value"] for name, own in estimates.items()}
 
 
 @pytest.fixture(scope="module")
 def study(tmp_path_factory):
-    """A binary run on a table with groups, weights, categories and gaps: its assessment, and its rows."""
+    """A binary run on a table with groups, weights, categories and missing values: its assessment, and its rows."""
     with Lab(tmp_path_factory.mktemp("study")) as lab:
         (table := visits()).to_csv(lab.path / "visits.csv", index=False)
         lab.config(VISITS)
@@ -169,7 +101,7 @@ def test_baselines_are_fitted_within_each_fold_and_get_the_corrected_test(study,
     assert own["verdict"].startswith("The network beats" if own["p"] < 0.05 and t > 0 else "The network does not beat")
 
 
-def test_curves_calibration_and_figures_by_class(study):
+def test_curves_calibration_and_metrics_by_class(study):
     _, found, rows = study
     alarms, hits, _ = metrics.roc_curve(rows.y, rows.p, sample_weight=rows.weight)
     precision, recall, _ = metrics.precision_recall_curve(rows.y, rows.p, sample_weight=rows.weight)

@@ -1,5 +1,7 @@
 """Outputs, labels, arguments and other libraries' conventions mean here what they mean there."""
 
+import functools
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +9,8 @@ import torch
 from safetensors.torch import save_file
 from sklearn import metrics
 
+from parallel_trainer.objectives.conventions import as_metric
+from parallel_trainer.support.errors import InputError
 from tests.support.lab import blobs, part, read_h5
 from tests.support.parts import traps
 from tests.support.plain_loop import IN_ORDER, batches_of, distance, plain_loop, start_of
@@ -60,9 +64,37 @@ def test_scikit_learns_metrics_get_the_truth_first(lab):
         assert value == pytest.approx(getattr(metrics, name)(done.predictions["targets"], done.predictions["outputs"]))
 
 
-@pytest.mark.parametrize("gaps", [False, True])
-def test_a_datasets_task_follows_all_its_items_and_missing_labels_do_not_count(lab, gaps):
-    dataset = {"name": part("traps:Tagged"), "args": {"gaps": gaps}}
+def test_scikit_learns_metrics_are_known_by_their_module_also_through_partial():
+    outputs, targets = np.array([1.0, 2.0, 4.0]), np.array([2.0, 2.0, 3.0])
+    pinball = as_metric(functools.partial(metrics.mean_pinball_loss, alpha=0.9), "pinball", "metrics.0")
+    assert pinball(outputs, 2 * targets) == metrics.mean_pinball_loss(2 * targets, outputs, alpha=0.9)
+    assert as_metric(metrics.silhouette_score, "silhouette", "metrics.0") is metrics.silhouette_score
+
+
+@pytest.mark.parametrize(
+    "names", ["y, y_hat", "y, yhat", "y_true, y_pred", "target, output", "labels, logits", "gt_mask, pred_mask", "t, p"]
+)
+def test_names_that_say_the_target_is_first_are_refused(names):
+    with pytest.raises(InputError, match=rf"own takes \({names}\), but .* \(output, target\)"):
+        as_metric(eval(f"lambda {names}: 0"), "own", "metrics.0")
+
+
+@pytest.mark.parametrize(
+    "names", ["y_hat, y", "input, target", "y, t", "x, y", "a, b", "pred_labels, labels", "y, target_probs", "*pair"]
+)
+def test_any_other_function_is_called_as_it_is(names):
+    function = eval(f"lambda {names}: 0")
+    assert as_metric(function, "own", "metrics.0") is function
+
+
+def test_a_loss_that_takes_the_target_first_is_refused_before_training(lab):
+    lab.write("own.py", "import torch\nclass Loss(torch.nn.Module):\n    def forward(self, y, y_hat): ...\n")
+    assert "Change its parameters to (y_hat, y)" in lab.refusal(settings={"loss": "own.py:Loss"})
+
+
+@pytest.mark.parametrize("has_missing", [False, True])
+def test_a_datasets_task_follows_all_its_items_and_missing_labels_do_not_count(lab, has_missing):
+    dataset = {"name": part("traps:Tagged"), "args": {"gaps": has_missing}}
     lab.config({"data": {"dataset": dataset}, "loss": part("traps:masked_bce"), "metrics": ["roc_auc"]})
     done = lab.train()
     columns = zip(done.predictions["targets"].T, done.predictions["outputs"].T, strict=True)
