@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 from scipy import stats
 
+from parallel_trainer.analysis.other_predictions import other_predictions
+from parallel_trainer.analysis.subject import Subject
 from parallel_trainer.data.splitting.folds import FoldId, Splits
 from parallel_trainer.interface.requests import ModelRequest, TrialChoice
 from parallel_trainer.interface.results import Comparison, FoldResult, Side
@@ -100,10 +102,6 @@ def held_out_share(splits: Splits, folds: Sequence[int]) -> float:
 
 
 def _with_a_table(run_a: Path, run_b: Path, trial: TrialChoice, metric: str | None) -> Comparison:
-    # These load the run's code and torch, which two run folders do not need.
-    from parallel_trainer.analysis.other_predictions import other_predictions
-    from parallel_trainer.analysis.subject import Subject
-
     run, table = (run_b, run_a) if run_a.is_file() else (run_a, run_b)
     scores = _run_scores(run, trial, is_one_run=False)
     subject = Subject(ModelRequest(run, trial=trial), metric, lambda message: None)

@@ -157,10 +157,8 @@ def _confusion(scored: ScoredRows, classes: tuple[Any, ...]) -> dict[str, Any]:
 
 
 def _label_counts(scored: ScoredRows) -> Table:
-    truth, decided = scored.truth > 0.5, scored.decisions == 1
-    counts = np.stack(
-        [(a & b & scored.known).sum(axis=0) for a in (truth, ~truth) for b in (decided, ~decided)], axis=1
-    )
+    decided = scored.decisions == 1
+    counts = np.transpose([(a & b).sum(axis=0) for a in scored.sides(slice(None)) for b in (decided, ~decided)])
     header = ["label", "true positives", "false negatives", "false positives", "true negatives"]
     return Table("", header, [[str(label), *map(str, row)] for label, row in enumerate(counts[:_MOST_CLASSES])])
 
