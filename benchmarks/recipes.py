@@ -27,7 +27,7 @@ from sklearn.preprocessing import StandardScaler
 
 import parallel_trainer as pt
 from benchmarks.measuring import ROOT, print_table
-from parallel_trainer.objectives.metrics import interpolated_map
+from parallel_trainer.objectives.metrics import Weighted, interpolated_map
 from parallel_trainer.objectives.scored_rows import ScoredRows
 
 CONFIGS, EXAMPLES = ROOT / "configs", ROOT / "examples"
@@ -102,7 +102,9 @@ def chances(result: pt.RunResult) -> str:
         with h5py.File(fold.predictions) as file:
             labels = file["targets"][()]
         each.append(
-            np.mean([interpolated_map(ScoredRows("multilabel", draw(labels.shape), labels)) for _ in range(200)])
+            np.mean(
+                [interpolated_map(Weighted(ScoredRows("multilabel", draw(labels.shape), labels))) for _ in range(200)]
+            )
         )
     return f"{np.mean(each):.3f} ({', '.join(f'{value:.2f}' for value in each)})"
 
@@ -143,7 +145,10 @@ def video_without_the_trainer(source: Path) -> Rows:
     }
     for name, split in splits.items():
         scores = cross_val_predict(model, features, labels, cv=split, method="predict_proba")
-        each = [interpolated_map(ScoredRows("multilabel", scores[clips == c], labels[clips == c])) for c in set(clips)]
+        each = [
+            interpolated_map(Weighted(ScoredRows("multilabel", scores[clips == c], labels[clips == c])))
+            for c in set(clips)
+        ]
         yield [f"frozen features, CamVid, {name}", f"{np.mean(each):.3f} ± {np.std(each, ddof=1):.3f}", ""]
 
 

@@ -64,7 +64,7 @@ def export() -> Callable[..., Path]:
 
 
 def assess() -> Callable[..., Assessment]:
-    from parallel_trainer.analysis.assessment.assess import assess_run
+    from parallel_trainer.analysis.assess import assess_run
 
     return assess_run
 

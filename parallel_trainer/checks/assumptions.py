@@ -4,16 +4,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from parallel_trainer.config.built_in import ONE_CLASS_METRICS
 from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.data.arrays import is_lost_in_float32
 from parallel_trainer.data.splitting.folds import Splits
-from parallel_trainer.objectives.conventions import TruthFirst
+from parallel_trainer.objectives.conventions import ScikitLearnMetric
 from parallel_trainer.optim.closures import closure_use
 from parallel_trainer.support.text import counted, listing
 from parallel_trainer.training.fold.trial import Trial
 from parallel_trainer.training.gradients.two_pass import most_rows
-
-_SCORE_ONE_CLASS = ("f1", "average_precision", "sensitivity", "specificity", "precision")
 
 
 def summarise_data(trial: Trial) -> str:
@@ -68,9 +67,6 @@ def assumptions(trial: Trial) -> Iterator[str]:
             yield f"The model gets {listing(entry.names)} as an argument of codes, where 0 is unknown."
         elif entry.categories:
             yield f"The model gets {listing(entry.categories)} one-hot. For nn.Embedding, set data.encode_categories."
-    for title, function in [("The loss", trial.loss), *((metric.title, own) for metric, own in trial.metrics)]:
-        if isinstance(function, TruthFirst):
-            yield f"{title} takes ({', '.join(function.names)}), so it is given the targets first."
 
 
 def _of_optimizers(trial: Trial) -> Iterator[str]:
@@ -132,5 +128,5 @@ def _scoring_one_class(trial: Trial) -> list[str]:
     return [
         metric.title
         for metric, function in trial.metrics
-        if metric.name in _SCORE_ONE_CLASS or (isinstance(function, TruthFirst) and function.scores_one_class)
+        if metric.name in ONE_CLASS_METRICS or (isinstance(function, ScikitLearnMetric) and function.scores_one_class)
     ]

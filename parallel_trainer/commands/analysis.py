@@ -83,7 +83,7 @@ def assess(output: Path | None, **choices: Any) -> Answer:
     """Give intervals, baselines and an honest score, without training."""
     found = call(operations.assess, _request(**choices), output)
 
-    from parallel_trainer.interface.assessment_tables import assessment_blocks
+    from parallel_trainer.interface.assessment import assessment_blocks
     from parallel_trainer.terminal.results import blocks_text
 
     return Answer(found.to_dict(), blocks_text([*assessment_blocks(found), *[f"Wrote {output}."] * bool(output)]))

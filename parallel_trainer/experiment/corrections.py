@@ -6,7 +6,7 @@ from contextlib import suppress
 from parallel_trainer.data.dataset_source import DatasetSource
 from parallel_trainer.data.reseeding import Reseeder
 from parallel_trainer.experiment.experiment import Experiment
-from parallel_trainer.objectives.conventions import TruthFirst
+from parallel_trainer.objectives.conventions import ScikitLearnMetric
 from parallel_trainer.optim.rules import Rates
 from parallel_trainer.optim.torch_scheduler import TorchScheduler
 from parallel_trainer.support.errors import InputError
@@ -33,7 +33,7 @@ def _of_fold(fold: Fold) -> Iterator[str]:
         yield "took this model's outputs for logits"
     if config.model.class_axis == -1:
         yield "looked for this model's classes on axis 1"
-    if any(isinstance(function, TruthFirst) for function in [trial.loss, *(own for _, own in trial.metrics)]):
+    if any(isinstance(function, ScikitLearnMetric) for function in [trial.loss, *(own for _, own in trial.metrics)]):
         yield "swapped the arguments of a loss or metric that takes the targets first"
     if config.chooses_epoch and config.train.epochs % config.evaluation.every:
         yield "never took the last epoch for the best"

@@ -11,8 +11,8 @@ from parallel_trainer.inference.export_onnx import write_onnx
 from parallel_trainer.inference.export_pretrained import write_pretrained
 from parallel_trainer.inference.export_proof import prove
 from parallel_trainer.inference.export_runtime import PACKAGE, write_runtime
+from parallel_trainer.inference.held_out import threshold_of
 from parallel_trainer.inference.saved_models import SavedModels
-from parallel_trainer.inference.threshold import threshold_of
 from parallel_trainer.interface.events import Emit, Notice
 from parallel_trainer.interface.requests import ExportFormat, ModelRequest
 from parallel_trainer.models.info import stored_info

@@ -8,9 +8,9 @@ import numpy as np
 from parallel_trainer.config.schema import Config
 from parallel_trainer.data.formats.open import expand
 from parallel_trainer.data.source import Source
+from parallel_trainer.inference.held_out import threshold_of
 from parallel_trainer.inference.new_data import NewRows
 from parallel_trainer.inference.saved_models import SavedModels, unscored
-from parallel_trainer.inference.threshold import threshold_of
 from parallel_trainer.interface.events import Emit
 from parallel_trainer.interface.requests import ModelRequest
 from parallel_trainer.interface.results import Predictions

@@ -35,11 +35,12 @@ def test_models(request: ModelRequest, epoch: Epoch, data: NewRows | None, emit:
     others = {key: value for key, value in request.overrides.items() if key != "metrics"}
     saved = SavedModels(replace(request, overrides=others), emit)
     models = [_at_epoch(saved, model, epoch) for model in saved.models]
+    config = saved.config.model_copy(update={"metrics": []}) if "metrics" in request.overrides else saved.config
     if data is None:
-        trial = saved.recorded.trial(saved.number, saved.config, _IF_MOVED)
+        trial = saved.recorded.trial(saved.number, config, _IF_MOVED)
     else:
         source = saved.other_rows(data, labelled=True)
-        trial = load_trial(saved.number, saved.config, source, source, saved.loader)
+        trial = load_trial(saved.number, config, source, source, saved.loader)
     if "metrics" in request.overrides:
         trial = _with_metrics(trial, request.overrides["metrics"], saved.loader)
     results = []

@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from parallel_trainer.execution.driver import FoldRun
-from parallel_trainer.objectives.metrics import average_precision, interpolated_map
+from parallel_trainer.objectives.metrics import Weighted, average_precision, interpolated_map
 from parallel_trainer.objectives.scored_rows import ScoredRows
 from tests.support.lab import part
 from tests.support.torch7 import REFERENCE, cases
@@ -184,7 +184,7 @@ def test_the_multilabel_loss(lab, case):
 
 @cases("map")
 def test_interpolated_map(case):
-    reading = ScoredRows("multilabel", np.array(case["scores"], dtype=float), np.array(case["labels"]))
-    assert interpolated_map(reading) == pytest.approx(np.nan if case["mAP"] == -1 else case["mAP"], nan_ok=True)
+    reading = Weighted(ScoredRows("multilabel", np.array(case["scores"], dtype=float), np.array(case["labels"])))
+    assert interpolated_map(reading).item() == pytest.approx(np.nan if case["mAP"] == -1 else case["mAP"], nan_ok=True)
     if case["name"] == "one_label":
-        assert average_precision(reading) == pytest.approx(7 / 12)
+        assert average_precision(reading).item() == pytest.approx(7 / 12)

@@ -7,8 +7,7 @@ from scipy.special import softmax
 from sklearn import metrics
 from torch.nn import functional
 
-from parallel_trainer.objectives.dice import dice, dice_loss
-from parallel_trainer.objectives.pose import mpjpe
+from parallel_trainer.objectives.spatial import dice, dice_loss, mpjpe
 from parallel_trainer.training.types import spool
 from tests.support.lab import blobs, part, read_h5
 from tests.support.parts import models, objectives, pipelines

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from parallel_trainer.checks.findings import Findings
 from parallel_trainer.checks.rehearsal.passes import PlainModel, Step
-from parallel_trainer.objectives.conventions import module_of
 from parallel_trainer.parts.object_digest import is_installed, object_digest
 from parallel_trainer.support import private_api
 from parallel_trainer.support.text import listing
@@ -86,7 +85,7 @@ def attributes(trial: Trial, model: nn.Module) -> dict[str, str]:
     owners: dict[str, Any] = dict(model.named_modules(prefix="model"))
     for at, loss in enumerate(losses_of(trial, model)):
         key = f"phases.{at}.loss" if trial.config.phases else "loss"
-        owners |= module.named_modules(prefix=key) if (module := module_of(loss)) else {key: loss}
+        owners |= loss.named_modules(prefix=key) if isinstance(loss, nn.Module) else {key: loss}
     return {f"{prefix}.{name}": digest for prefix, owner in owners.items() for name, digest in _own_state(owner)}
 
 

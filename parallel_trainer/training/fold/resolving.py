@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from parallel_trainer.config.built_in import LOGGED, REGRESSION_METRICS, TASK_FREE_METRICS
+from parallel_trainer.config.built_in import LOGGED, METRIC_TRAITS, TASK_FREE_METRICS
 from parallel_trainer.config.schema import Config, Loss, Metric
 from parallel_trainer.config.sections import Part
 from parallel_trainer.data.loading import resolve_data
@@ -100,12 +100,9 @@ def check_figures(config: Config, targets: Targets) -> None:
         if config.model.returns == "raw" and targets.task != "regression":
             message = f"{metric.name} needs class scores, but model.returns is raw. Have the loss log such a figure."
             raise InputError(message, f"metrics.{index}")
-        single_label = metric.name in ("top_k_error", "balanced_accuracy", "mcc")
         if targets.has_events:
             raise InputError(f"{metric.name} does not apply to times and events. Use concordance.", f"metrics.{index}")
-        if (metric.name in REGRESSION_METRICS) != (targets.task == "regression") or (
-            single_label and targets.task == "multilabel"
-        ):
+        if targets.task not in METRIC_TRAITS[metric.name].tasks:
             message = f"{metric.name} does not apply to {targets.task}. Choose another metric, or set data.task."
             raise InputError(message, f"metrics.{index}")
     if config.train.metrics and not any(metric.is_per_row for metric in config.metrics or []):

@@ -6,7 +6,6 @@
 
 import copy
 import functools
-import importlib
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -16,14 +15,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from parallel_trainer.config.built_in import FROM_SCIKIT_LEARN, OF_THE_LOSS
+from parallel_trainer.config.built_in import OF_THE_LOSS
 from parallel_trainer.config.optimization import Optimizer
 from parallel_trainer.config.schema import Config, Metric
 from parallel_trainer.config.sections import Part
 from parallel_trainer.data.source import Source
 from parallel_trainer.data.targets import Targets
-from parallel_trainer.objectives.conventions import module_of, outputs_first
-from parallel_trainer.objectives.losses import FromModel
+from parallel_trainer.objectives.conventions import as_metric, check_argument_order
 from parallel_trainer.optim.closures import closure_use, requires_closure
 from parallel_trainer.parts.loader import PartLoader, check_arguments, takes
 from parallel_trainer.support.errors import InputError
@@ -132,14 +130,13 @@ def load_trial(number: int, config: Config, source: Source, test_source: Source 
     def optimizer_code(own: Optimizer, key: str) -> OptimizerCode:
         return OptimizerCode(torch_class(own.part, key), optional(own.constraint, f"{key}.constraint"))
 
-    if any(metric.name in FROM_SCIKIT_LEARN for metric in config.metrics or []):
-        importlib.import_module("sklearn.metrics")  # once, and not again in every process that is forked
     factory = loader.find(config.model, "model")
     if not isinstance(factory, nn.Module):
         check_arguments(factory, config.model, "model", complete=True, supplied="info")
     losses: list[Any] = [loader.function(phase.loss, f"phases.{at}.loss") for at, phase in enumerate(config.phases)]
     if config.loss is not None:
-        losses = [loss if isinstance(loss := loader.function(config.loss, "loss"), FromModel) else outputs_first(loss)]
+        losses = [loader.function(config.loss, "loss")]
+        check_argument_order(losses[0], config.loss.name, "loss")
     optimizers = {f"phases.{at}.optimizer": phase.optimizer for at, phase in enumerate(config.phases)}
     rules = {at: rule.optimizer for at, rule in enumerate(config.layers) if rule.optimizer}
     trial = Trial(
@@ -150,7 +147,7 @@ def load_trial(number: int, config: Config, source: Source, test_source: Source 
         factory,
         losses,
         [
-            (metric, outputs_first(loader.function(metric, f"metrics.{at}")))
+            (metric, as_metric(loader.function(metric, f"metrics.{at}"), metric.name, f"metrics.{at}"))
             for at, metric in enumerate(config.metrics or [])
         ],
         optional(config.data.transform, "data.transform"),
@@ -167,8 +164,8 @@ def load_trial(number: int, config: Config, source: Source, test_source: Source 
 
 def _with_loss_modules(trial: Trial, loader: PartLoader) -> Trial:
     part = trial.config.loss
-    for at, module in enumerate(map(module_of, trial.losses)):
-        if module is None:
+    for at, module in enumerate(trial.losses):
+        if not isinstance(module, nn.Module):
             continue
         module.to(trial.dtype)
         if not any(parameter.requires_grad for parameter in module.parameters()):
@@ -193,7 +190,7 @@ _ATTRIBUTE = "parallel_trainer_loss"
 
 
 def adopt_loss(model: nn.Module, loss: nn.Module) -> None:
-    vars(model)[_ATTRIBUTE] = [outputs_first(loss)]
+    vars(model)[_ATTRIBUTE] = [loss]
     for name, parameter in loss.named_parameters():
         model.register_parameter(OF_THE_LOSS + name.replace(".", "/"), parameter)
 
@@ -205,4 +202,4 @@ def losses_of(trial: Trial, model: nn.Module) -> list[Any]:
 
 
 def loss_modules(trial: Trial, model: nn.Module) -> list[nn.Module]:
-    return [module for module in map(module_of, losses_of(trial, model)) if module is not None]
+    return [loss for loss in losses_of(trial, model) if isinstance(loss, nn.Module)]

@@ -10,7 +10,7 @@ from parallel_trainer.training.fold.fold import Fold, set_epoch_hooks
 from parallel_trainer.training.loop.engine import Engine
 from parallel_trainer.training.loop.evaluate import Evaluation, evaluate
 from parallel_trainer.training.loop.state import FoldState
-from parallel_trainer.training.passes.metrics import mean_figures
+from parallel_trainer.training.passes.metrics import mean_scores
 from parallel_trainer.training.types.fingerprint import fingerprint
 from parallel_trainer.training.types.shards import Subset
 
@@ -87,7 +87,7 @@ def _improves(config: Config, value: float, best: float) -> bool:
 
 def end_epoch(fold: Fold, state: FoldState, epoch: int, evaluation: Evaluation | None) -> EpochEnd:
     progress, value = state.progress, evaluation.figures.get(fold.config.evaluation.monitor) if evaluation else None
-    trained = loss_figures(progress.totals) | mean_figures(progress.scores)
+    trained = loss_figures(progress.totals) | mean_scores(progress.scores)
     for phase in state.phases:
         phase.schedule.after("epoch", evaluation.figures if evaluation else None, trained)
     if evaluation is not None:

@@ -15,7 +15,7 @@ from parallel_trainer.training.gradients.two_pass import evaluation_totals
 from parallel_trainer.training.loop.engine import Engine
 from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.passes.lightning import merged_metrics
-from parallel_trainer.training.passes.metrics import metric_figures
+from parallel_trainer.training.passes.metrics import metric_values
 from parallel_trainer.training.types.shards import Scored, Shard, Subset, diverged
 from parallel_trainer.training.types.spool import MEMORY_BYTES, Spool
 
@@ -62,7 +62,7 @@ def _join_shards(
         totals |= merged_metrics(flat_model.module, unscored)
     if not all(metric.is_built_in for metric, _ in fold.trial.metrics):
         fold.seed(Purpose.METRICS, epoch, subset)
-    metrics = metric_figures(fold.trial.scoring, scores, outputs, targets, fold.trial.row_weights(subset, rows))
+    metrics = metric_values(fold.trial.scoring, scores, outputs, targets, fold.trial.row_weights(subset, rows))
     return Evaluation(rows, outputs, targets, (loss_figures(totals) if totals else {}) | metrics)
 
 
