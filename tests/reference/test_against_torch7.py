@@ -184,7 +184,7 @@ def test_the_multilabel_loss(lab, case):
 
 @cases("map")
 def test_interpolated_map(case):
-    reading = ScoredRows("multilabel", np.array(case["scores"], dtype=float), np.array(case["labels"]))
-    assert interpolated_map(reading) == pytest.approx(np.nan if case["mAP"] == -1 else case["mAP"], nan_ok=True)
+    reading = Weighted(ScoredRows("multilabel", np.array(case["scores"], dtype=float), np.array(case["labels"])))
+    assert interpolated_map(reading).item() == pytest.approx(np.nan if case["mAP"] == -1 else case["mAP"], nan_ok=True)
     if case["name"] == "one_label":
-        assert average_precision(reading) == pytest.approx(7 / 12)
+        assert average_precision(reading).item() == pytest.approx(7 / 12)

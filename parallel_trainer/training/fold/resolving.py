@@ -100,12 +100,9 @@ def check_figures(config: Config, targets: Targets) -> None:
         if config.model.returns == "raw" and targets.task != "regression":
             message = f"{metric.name} needs class scores, but model.returns is raw. Have the loss log such a value."
             raise InputError(message, f"metrics.{index}")
-        single_label = metric.name in ("top_k_error", "balanced_accuracy", "mcc")
         if targets.has_events:
             raise InputError(f"{metric.name} does not apply to times and events. Use concordance.", f"metrics.{index}")
-        if (metric.name in REGRESSION_METRICS) != (targets.task == "regression") or (
-            single_label and targets.task == "multilabel"
-        ):
+        if targets.task not in METRIC_TRAITS[metric.name].tasks:
             message = f"{metric.name} does not apply to {targets.task}. Choose another metric, or set data.task."
             raise InputError(message, f"metrics.{index}")
     if config.train.metrics and not any(metric.is_per_row for metric in config.metrics or []):
