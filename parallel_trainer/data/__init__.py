@@ -1,1 +1,1 @@
-"""Reading data, splitting it into folds, and cutting it into batches and shards."""
+"""From the user's files and Datasets to a `Source` of rows, and to the folds that split them."""

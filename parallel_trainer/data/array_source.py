@@ -8,15 +8,14 @@ import torch
 
 from parallel_trainer.config.schema import Config
 from parallel_trainer.data import row_metadata
-from parallel_trainer.data.arrays import is_lost_in_float32, values_digest
-from parallel_trainer.data.formats.cache import fits_in_memory
-from parallel_trainer.data.formats.file_watch import FileWatch
+from parallel_trainer.data.formats.cache import FileWatch, fits_in_memory
 from parallel_trainer.data.formats.open import ArrayFile
 from parallel_trainer.data.inputs import Inputs
-from parallel_trainer.data.preprocessing.assembly import Assembly, collated
-from parallel_trainer.data.preprocessing.scaling import Scaling, fit_scaling, infer_channels
-from parallel_trainer.data.source import Collate, Description, Scalings
+from parallel_trainer.data.source import Description, Scalings, values_digest
 from parallel_trainer.data.targets import Targets, interpret
+from parallel_trainer.runtime.arrays import is_lost_in_float32
+from parallel_trainer.runtime.batches import Assembly, Collate, collated
+from parallel_trainer.runtime.preprocessing import Scaling, fit_scaling, infer_channels
 from parallel_trainer.support.errors import InputError
 
 Fetched = tuple[list[np.ndarray], np.ndarray | dict[str, np.ndarray]]

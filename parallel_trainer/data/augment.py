@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from parallel_trainer.data.preprocessing.scaling import infer_channels
+from parallel_trainer.runtime.preprocessing import infer_channels
 from parallel_trainer.support.errors import InputError
 
 

@@ -8,14 +8,20 @@ import numpy as np
 
 from parallel_trainer.config.data import Channels, Data, Images, InputType
 from parallel_trainer.config.schema import Config
-from parallel_trainer.data.arrays import LENGTHS, check_finite
 from parallel_trainer.data.formats import images
 from parallel_trainer.data.formats.open import ArrayFile
-from parallel_trainer.data.preprocessing.scaling import Scaling, fit_padded_scaling, fit_scaling
-from parallel_trainer.data.preprocessing.table_encoding import Categories, Encoding, fit_encoding, widths
 from parallel_trainer.data.row_metadata import check_rows, spelling_variants
-from parallel_trainer.data.tables.categories import category_indices
-from parallel_trainer.data.tables.table import Column, Table
+from parallel_trainer.runtime.arrays import LENGTHS, check_finite
+from parallel_trainer.runtime.preprocessing import (
+    Categories,
+    Encoding,
+    Scaling,
+    fit_encoding,
+    fit_padded_scaling,
+    fit_scaling,
+    widths,
+)
+from parallel_trainer.runtime.table import Column, Table, category_indices
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import listing, suggest
 
@@ -82,7 +88,9 @@ class Inputs:
             raise InputError(message, "data.images")
         for entry in self.each:
             if entry.categories is not None and not entry.is_float and (np.nan_to_num(entry.values, nan=0.5) % 1).any():
-                message = f"The columns {listing(entry.names)} have gaps or fractions, so they cannot be integers."
+                message = (
+                    f"The columns {listing(entry.names)} have missing values or fractions, so they cannot be integers."
+                )
                 raise InputError(f"{message} Remove data.input_types.", "data.input_types")
             check_rows(entry.values, entry.names[0], len(inputs[0].values), _KEY)
         names = [entry.names if entry.categories is not None else entry.names[0] for entry in inputs]
@@ -99,8 +107,9 @@ class Inputs:
             if getattr(data, key) not in ([], {}, "one_hot"):
                 message = f"data.{key} names columns, but {file.label} holds arrays. Remove it, or set data.table.name."
                 raise InputError(message, f"data.{key}")
-        for name in data.row_axis if isinstance(data.row_axis, dict) and not self._other_rows else ():
-            file.find(name, "data.row_axis")
+        if isinstance(data.row_axis, dict) and not self._other_rows:
+            for name in data.row_axis:
+                file.find(name, "data.row_axis")
         if data.keywords and len(data.keywords) != len(data.input_names):
             raise InputError("Only a table's columns can be joined into a matrix. Give each keyword one array.", _KEY)
         keywords, inputs = [], []
@@ -168,9 +177,9 @@ class Inputs:
                 matrix[:, at] = column.numbers(_KEY)
                 is_typed = column.name in table.typed_as_labels and column.kind == "number"
                 if not self._other_rows and name not in data.input_types and (is_typed or looks_like_codes(column)):
-                    doubt = "has a type for text or categories" if is_typed else "looks like codes"
+                    sign = "has a type for text or categories" if is_typed else "looks like codes"
                     self.warnings.append(
-                        f'Column "{column.name}" {doubt}, but is taken as a quantity. List it in '
+                        f'Column "{column.name}" {sign}, but is taken as a quantity. List it in '
                         f"data.categorical or, if it is one, set data.input_types to {{{name}: float}}."
                     )
         return Input(names, matrix, "float", categories)
@@ -183,7 +192,8 @@ class Inputs:
                 _KEY,
             )
         labels = self._categorical.get(column.name) or sorted(set(column.labels().tolist()))
-        if len(labels) > (limit := MAX_CODES if self._data.encode_categories == "codes" else MAX_CATEGORIES):
+        limit = MAX_CODES if self._data.encode_categories == "codes" else MAX_CATEGORIES
+        if len(labels) > limit:
             message = f'Column "{column.name}" has {len(labels):,} categories, and the limit is {limit:,}.'
             raise InputError(f"{message} List the ones to keep in data.categorical, or exclude it.", "data.categorical")
         indices, warnings = category_indices(column, labels, self._file.label)
@@ -232,7 +242,10 @@ def looks_like_codes(column: Column) -> bool:
     """Tell postal codes and their like: by their name, or by digits of one length of which some begin with 0."""
     if _POSTAL.fullmatch(column.name):
         return column.kind == "number"
-    return column.holds_codes and len(lengths := set(map(len, column.cells[~column.missing]))) == 1 and min(lengths) > 2
+    if not column.holds_codes:
+        return False
+    lengths = set(map(len, column.cells[~column.missing]))
+    return len(lengths) == 1 and min(lengths) > 2
 
 
 def unfit_as_categories(column: Column) -> str | None:
@@ -261,10 +274,11 @@ def _numbers_and_codes(entry: Input, *, by_keyword: bool) -> list[Input]:
 
 
 def _check_role(name: str, ids: list[Any], targets: list[str]) -> None:
-    if name in ids or name in targets:
-        role = "the id" if name in ids else "the targets"
-        cure = "Name another." + " For an autoencoder, store the targets under a name of their own." * (name in targets)
-        raise InputError(f'"{name}" is both an input and {role}. {cure}', _KEY)
+    if name in ids:
+        raise InputError(f'"{name}" is both an input and the id. Name another.', _KEY)
+    if name in targets:
+        fix = "Name another. For an autoencoder, store the targets under a name of their own."
+        raise InputError(f'"{name}" is both an input and the targets. {fix}', _KEY)
 
 
 def _typed(inputs: list[Input], config: Config) -> list[Input]:

@@ -12,15 +12,15 @@ from parallel_trainer.config.schema import Config
 from parallel_trainer.config.sections import Part, is_object
 from parallel_trainer.config.sequences import Recordings
 from parallel_trainer.data.array_source import ArraySource
-from parallel_trainer.data.arrays import LENGTHS
 from parallel_trainer.data.dataset_source import DatasetSource
 from parallel_trainer.data.formats.open import ArrayFile, Location, open_arrays
 from parallel_trainer.data.inputs import check_positions
 from parallel_trainer.data.sequences.source import SequenceSource
-from parallel_trainer.data.source import Collate, Source
+from parallel_trainer.data.source import Source
 from parallel_trainer.data.targets import Targets
-from parallel_trainer.data.user_batches import in_any_form
 from parallel_trainer.parts.loader import PartLoader
+from parallel_trainer.runtime.arrays import LENGTHS
+from parallel_trainer.runtime.batches import Collate, in_any_form
 from parallel_trainer.support.errors import InputError
 
 

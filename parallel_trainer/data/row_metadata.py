@@ -6,10 +6,10 @@ from contextlib import suppress
 import numpy as np
 
 from parallel_trainer.config.schema import Config
-from parallel_trainer.data.arrays import check_finite
 from parallel_trainer.data.formats.open import ArrayFile
-from parallel_trainer.data.tables.table import Table
 from parallel_trainer.data.targets import task_of
+from parallel_trainer.runtime.arrays import check_finite
+from parallel_trainer.runtime.table import Table
 from parallel_trainer.support.errors import InputError
 
 
@@ -49,11 +49,12 @@ def read_groups(file: ArrayFile, name: str | None, rows: int) -> np.ndarray | No
     if name is None or not file.table:
         return None if name is None else read_labels(file, name, rows, "data.groups")
     column = file.table.column(name, "data.groups")
-    groups = column.values("data.groups", as_labels=True, known=["NA"] * column.has_na_among_codes)
+    groups = column.values("data.groups", as_labels=True, known=["NA"] if column.has_na_among_codes else [])
     check_rows(groups, name, rows, "data.groups")
     with suppress(InputError):  # "7" beside "7b" is a label like any other
         # Numbers sort in another way, which moves the folds. They stand in only if they tell the same groups apart.
-        if len(np.unique(numbers := column.values("data.groups"))) == len(np.unique(groups)):
+        numbers = column.values("data.groups")
+        if len(np.unique(numbers)) == len(np.unique(groups)):
             return numbers
     return groups
 

@@ -1,21 +1,20 @@
-"""What training needs from data, wherever it comes from."""
+"""What training needs from data, wherever it comes from, and the digest that identifies it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 import torch
+import xxhash
 
 from parallel_trainer.config.data import Channels
-from parallel_trainer.data.preprocessing.scaling import Scaling
-from parallel_trainer.data.preprocessing.table_encoding import Encoding
 from parallel_trainer.data.targets import Targets
+from parallel_trainer.runtime.arrays import row_blocks
+from parallel_trainer.runtime.preprocessing import Encoding, Scaling
 
 Scalings = Sequence[Scaling | Encoding | None]
 """A fold's preprocessing: an entry for each input and then, if they are scaled, one for the targets."""
-
-Collate = Callable[[list[Any]], Any]
 
 
 @dataclass(frozen=True)
@@ -60,3 +59,17 @@ class Source(Protocol):
 
     def restore(self, rows: np.ndarray, outputs: Any, targets: Any, scalings: Scalings) -> tuple[Any, Any]:
         """Bring a scored shard's outputs and targets, as arrays or dicts of them, back to the user's units."""
+
+
+def values_digest(*arrays: np.ndarray | None) -> str:
+    """Return a digest that is the same for equal numbers of any width, or equal text."""
+    digest = xxhash.xxh3_128()
+    for array in arrays:
+        digest.update(repr(None if array is None else array.shape).encode())
+        if array is not None:
+            for block in row_blocks(array):
+                if array.dtype.kind == "U":
+                    digest.update("".join(f"{text}\0" for text in array[block].flat).encode())
+                else:
+                    digest.update(np.ascontiguousarray(array[block], dtype="<f8").data)
+    return digest.hexdigest()

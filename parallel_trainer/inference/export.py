@@ -1,5 +1,9 @@
-"""`export`: each fold's model and preprocessing, and a loader that does without this package."""
+"""`export`: each fold's model and preprocessing, and a loader that does without this package.
 
+The folder carries a copy of `runtime`, which predicts, and of the packages that read files and hold the public layers.
+"""
+
+import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -7,22 +11,25 @@ from parallel_trainer.config.built_in import OF_THE_LOSS
 from parallel_trainer.config.sections import Part, is_object
 from parallel_trainer.config.sequences import Sequences
 from parallel_trainer.data.loading import with_conventions
-from parallel_trainer.inference.export_onnx import write_onnx
-from parallel_trainer.inference.export_pretrained import write_pretrained
-from parallel_trainer.inference.export_proof import prove
-from parallel_trainer.inference.export_runtime import PACKAGE, write_runtime
-from parallel_trainer.inference.saved_models import SavedModels
+from parallel_trainer.inference.export_formats import write_onnx, write_pretrained
+from parallel_trainer.inference.export_proof import PACKAGE, prove
+from parallel_trainer.inference.saved_models import SavedModels, targets_as
 from parallel_trainer.inference.threshold import threshold_of
 from parallel_trainer.interface.events import Emit, Notice
 from parallel_trainer.interface.requests import ExportFormat, ModelRequest
-from parallel_trainer.models.info import stored_info
-from parallel_trainer.models.source_code import source_code
+from parallel_trainer.models.built_in import source_code
+from parallel_trainer.runtime.info import stored_info
 from parallel_trainer.storage.files.atomic import read_json, write_bytes, write_json, write_text
 from parallel_trainer.storage.files.tensors import read_weights, write_tensors
 from parallel_trainer.storage.run.code import code_files
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.training.types.shards import Subset
 
+CARRIED = ("support", "runtime", "config", "data", "models")
+"""The packages that an export holds, each whole. import-linter checks that it needs no other."""
+
+_ROOT = Path(__file__).parents[1]
+_PUBLIC_NAMES = f"from {PACKAGE}.models.corrective import *\nfrom {PACKAGE}.runtime.info import ModelInfo\n"
 _NOT_FOR_READING = {"path", "dataset", "collate", "transform", "cache"}
 
 
@@ -36,7 +43,7 @@ def export_models(
     for model in saved.models:
         write_bytes(output / f"fold-{model.fold}" / "preprocessing.json", model.folder.preprocessing.read_bytes())
     write_json(output / "export.json", _manifest(saved) | _export_code(saved, output, format_) | entries)
-    write_runtime(output)
+    _write_runtime(output)
     parts = {"model": saved.config.model if format_ == "torch" else None, "collate": saved.config.data.collate}
     if objects := [name for name, part in parts.items() if part and is_object(part.name)]:
         saved.warn(
@@ -69,7 +76,7 @@ def _manifest(saved: SavedModels) -> dict[str, Any]:
         "output": config.model.output,
         "returns": config.model.returns,
         "class_axis": config.model.class_axis,
-        "targets_as": config.loss.args.get("targets_as") if config.loss else None,
+        "targets_as": targets_as(config),
         "seed": config.seed,
         "epochs": {str(model.fold): model.epoch for model in saved.models},
         "subset": Subset.UNLABELLED.value,
@@ -111,3 +118,16 @@ def _reference(saved: SavedModels, part: Part) -> dict[str, Any]:
         if location in entry["named"]:
             location = name.removesuffix(".py")
     return {"factory": f"{location}:{attribute}", "args": part.args}
+
+
+def _write_runtime(output: Path) -> None:
+    """The copy is named after its content, so it clashes with neither an installed trainer nor another export."""
+    files = sorted(path for package in CARRIED for path in (_ROOT / package).rglob("*.py"))
+    sources = {path.relative_to(_ROOT): path.read_text("utf-8") for path in files} | {
+        Path("__init__.py"): _PUBLIC_NAMES
+    }
+    name = f"{PACKAGE}_{hashlib.sha256(repr(sources).encode()).hexdigest()[:8]}"
+    places = {output / "runtime" / name / path: text for path, text in sources.items()}
+    places[output / "load.py"] = (_ROOT / "inference" / "export_load.py").read_text("utf-8")
+    for place, text in places.items():
+        write_text(place, text.replace(f"from {PACKAGE}", f"from {name}"))

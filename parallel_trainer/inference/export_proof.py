@@ -11,16 +11,16 @@ import numpy as np
 
 from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.data.loading import load_source
-from parallel_trainer.data.preprocessing.scaling import Scaling
-from parallel_trainer.data.preprocessing.table_encoding import Categories, Encoding
 from parallel_trainer.data.sequences.source import SequenceSource
 from parallel_trainer.data.source import Source
-from parallel_trainer.inference.export_runtime import PACKAGE
 from parallel_trainer.inference.predict import predict_source
 from parallel_trainer.inference.saved_models import SavedModels
 from parallel_trainer.interface.requests import ExportFormat
+from parallel_trainer.runtime.preprocessing import Categories, Encoding, Scaling
 from parallel_trainer.support.errors import InputError, TrainerError
 from parallel_trainer.support.nested import leaves
+
+PACKAGE = __name__.partition(".")[0]
 
 _ROWS = 16
 _TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "bfloat16": 5e-2}
@@ -76,14 +76,15 @@ def prove(saved: SavedModels, output: Path, format_: ExportFormat) -> str | None
 
 def _run(output: Path, fold: int | str, arguments: bytes) -> Any:
     with tempfile.TemporaryDirectory("-export") as scratch:
-        (exchange := Path(scratch, "rows")).write_bytes(pickle.dumps((fold, arguments)))
+        exchange = Path(scratch, "rows")
+        exchange.write_bytes(pickle.dumps((fold, arguments)))
         command = [sys.executable, "-B", "-P", "-c", _SCRIPT, str(output.absolute()), str(exchange)]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
         if done.returncode:
             ending = "\n".join(done.stderr.splitlines()[-6:])
             raise TrainerError(
                 f"{output} was written, but does not run on its own:\n{ending}\nCopy any file that the code reads "
-                f"into {output / 'code'}, or mend the code and train again."
+                f"into {output / 'code'}, or fix the code and train again."
             )
         return pickle.loads(exchange.read_bytes())
 
@@ -135,7 +136,7 @@ def _made_up(saved: SavedModels) -> Sample:
             fills = iter(scaling.fill)
             for column in scaling.columns:
                 labels = scaling.categories.get(column)
-                noise = generator.normal(size=_ROWS) * (kind == "float")
+                noise = generator.normal(size=_ROWS) if kind == "float" else np.zeros(_ROWS)
                 named[column] = generator.choice(labels, _ROWS) if labels else next(fills) + noise
         elif kind == "float":
             values = generator.normal(size=(_ROWS, *shape))

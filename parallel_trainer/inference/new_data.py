@@ -11,10 +11,10 @@ import numpy as np
 from parallel_trainer.config.data import Data
 from parallel_trainer.config.schema import Config
 from parallel_trainer.config.sections import REFERENCE, Part
-from parallel_trainer.data.arrays import LENGTHS
 from parallel_trainer.data.loading import load_dataset_like, load_like, locate, open_data, with_conventions
 from parallel_trainer.data.source import Source
 from parallel_trainer.parts.loader import PartLoader
+from parallel_trainer.runtime.arrays import LENGTHS
 from parallel_trainer.storage.fold.preprocessing import Preprocessing
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import listing
@@ -68,7 +68,7 @@ def _by_name(given: tuple[Any, ...], data: Data, *, from_table: bool, labelled: 
         given = (*given[0].T, *given[1:])
     if labelled and given and len(data.target_names) > 1 and len(given) == len(inputs) + 1:
         given = (*given[:-1], *np.asarray(given[-1]).T)
-    names = [*inputs, *data.target_names * labelled]
+    names = [*inputs, *data.target_names] if labelled else inputs
     if len(names) != len(given):
         raise InputError(f"The run needs the arrays {listing(names)}, but was given {len(given)}.")
     return named | dict(zip(names, map(np.asarray, given), strict=True))

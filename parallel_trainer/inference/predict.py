@@ -14,7 +14,7 @@ from parallel_trainer.inference.threshold import threshold_of
 from parallel_trainer.interface.events import Emit
 from parallel_trainer.interface.requests import ModelRequest
 from parallel_trainer.interface.results import Predictions
-from parallel_trainer.objectives.estimates import MeanPrediction
+from parallel_trainer.runtime.estimates import MeanPrediction
 from parallel_trainer.storage.files.arrays import write_arrays
 from parallel_trainer.storage.files.spreadsheets import write_csv
 from parallel_trainer.storage.results.out_of_fold import as_columns
@@ -36,7 +36,8 @@ def predict_rows(
     arrays = predict_source(saved, source, rows, threshold_of(saved, goal, emit))
     arrays["ids"] = source.description.ids
     if output is not None and output.suffix.lower() == ".csv":
-        if (columns := as_columns({"rows": rows, **arrays}, saved.config.data)) is None:
+        columns = as_columns({"rows": rows, **arrays}, saved.config.data)
+        if columns is None:
             raise InputError("These predictions have too many values per row for CSV. Write them to an .h5 file.")
         write_csv(output, columns)
     elif output is not None:
@@ -53,7 +54,8 @@ def predict_source(
     targets = saved.preprocessing.targets
     mean = MeanPrediction(targets.task, saved.config.model.returns, saved.config.model.class_axis)
     for model, fold, engine in saved.on_engines(trial, saved.models, len(rows)):
-        mean.add(outputs := evaluate(fold, engine, Subset.UNLABELLED, rows, model.epoch).outputs)
+        outputs = evaluate(fold, engine, Subset.UNLABELLED, rows, model.epoch).outputs
+        mean.add(outputs)
         if warning := outputs_warning(trial.scoring, outputs):
             saved.warn(warning)
     return mean.labelled(targets.classes, targets.shape, threshold)

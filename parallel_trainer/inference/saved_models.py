@@ -1,22 +1,22 @@
-"""Loads a run's saved models, for `test`, `predict` and `export`."""
+"""A run's saved models, for `test`, `predict` and `export`: on engines, or as ordinary modules for the runtime."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
-import torch
+from torch import nn
 
 from parallel_trainer.config.built_in import OF_THE_LOSS
 from parallel_trainer.config.optimization import Optimizer
 from parallel_trainer.config.schema import Config, Loss
 from parallel_trainer.data.array_source import ArraySource
-from parallel_trainer.data.preprocessing.ranges import far_values
+from parallel_trainer.data.folds import ALL, NO_ROWS, FoldId, FoldRows, pick_fold
 from parallel_trainer.data.source import Source
-from parallel_trainer.data.splitting.folds import ALL, NO_ROWS, FoldId, FoldRows, pick_fold
 from parallel_trainer.engine.devices import choose_gpus
 from parallel_trainer.engine.inline import LocalHost
 from parallel_trainer.engine.local import LocalEngine
@@ -27,6 +27,10 @@ from parallel_trainer.interface.requests import ModelRequest
 from parallel_trainer.interface.results import FoldResult
 from parallel_trainer.processes.fork_server import ForkServer
 from parallel_trainer.processes.signals import StopRequest
+from parallel_trainer.runtime.arrays import cut
+from parallel_trainer.runtime.predicting import Predictor
+from parallel_trainer.runtime.preprocessing import Scaling, far_values
+from parallel_trainer.runtime.weights import load_state
 from parallel_trainer.storage.files.tensors import read_weights
 from parallel_trainer.storage.fold.folder import KEPT_CURE, FoldFolder, damaged_files
 from parallel_trainer.storage.fold.preprocessing import read_preprocessing
@@ -35,10 +39,11 @@ from parallel_trainer.storage.results.summary import best_trial_note, chosen_tri
 from parallel_trainer.storage.run.provenance import current_platform
 from parallel_trainer.storage.run.record import differences
 from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.seeds import Purpose
 from parallel_trainer.support.text import listing
 from parallel_trainer.training.fold.fold import Fold
 from parallel_trainer.training.fold.trial import Trial, load_trial
-from parallel_trainer.training.model.saved_state import load_state
+from parallel_trainer.training.types.shards import Subset
 
 
 @dataclass(frozen=True)
@@ -104,11 +109,12 @@ class SavedModels:
             context = SimpleNamespace(trials={trial.number: trial})
             fork_server = stack.enter_context(closing(ForkServer(context))) if threads > 1 else None
             for model in models:
-                with LocalEngine(fold := self._fold(trial, model), host, fork_server) as engine:
+                fold = self._fold(trial, model)
+                with LocalEngine(fold, host, fork_server) as engine:
                     engine.flat_model.edit(functools.partial(_load, model.weights))
                     yield model, fold, engine
 
-    def as_modules(self, source: Source) -> Iterator[tuple[SavedModel, Fold, torch.nn.Module]]:
+    def as_modules(self, source: Source) -> Iterator[tuple[SavedModel, Fold, nn.Module]]:
         """Yield each model as an ordinary module, with its fold over the rows of `source`."""
         trial = load_trial(self.number, unscored(self.config), source, None, self.loader)
         for model in self.models:
@@ -134,18 +140,20 @@ class SavedModels:
         if chosen[0] not in finished:
             which = "no finished fold" if self._request.fold is None else f"not finished fold {chosen[0]}"
             others = f" Finished: {listing(finished)}." if finished else ""
-            of_trial = f" of trial {self.number}" * (len(self.run.trial_numbers) > 1)
-            cure = f"If it was pruned, sweep --trial {self.number} trains it on." * self.run.decisions_file.exists()
-            raise InputError(f"{self.run.path} has {which}{of_trial}. {cure or 'Train it first.'}{others}")
+            of_trial = f" of trial {self.number}" if len(self.run.trial_numbers) > 1 else ""
+            fix = "Train it first."
+            if self.run.decisions_file.exists():
+                fix = f"If it was pruned, sweep --trial {self.number} trains it on."
+            raise InputError(f"{self.run.path} has {which}{of_trial}. {fix}{others}")
         if self._request.fold is None and chosen != [ALL] and len(chosen) < self.splits.count:
             self._emit(
                 Notice(f"Only {len(chosen)} of {self.splits.count} folds are finished: {listing(chosen)}.", True)
             )
         folders = {fold: folder_of(finished[fold]) for fold in chosen}
         if damaged := [path for f in folders.values() for path in damaged_files(f, [f.weights, f.preprocessing])]:
-            cure = "Run the command that trained the run again, which mends it."
+            fix = "Run the command that trained the run again, which repairs it."
             raise InputError(
-                f"Damaged: {listing(damaged)}. {KEPT_CURE if FoldFolder(damaged[0].parent).is_kept else cure}"
+                f"Damaged: {listing(damaged)}. {KEPT_CURE if FoldFolder(damaged[0].parent).is_kept else fix}"
             )
         return [SavedModel(f, finished[f], folders[f].weights, finished[f].reported_epoch or 0) for f in chosen]
 
@@ -174,7 +182,7 @@ def unscored(config: Config) -> Config:
     return config.model_copy(update={"model": model, "layers": layers, "loss": loss, "phases": [], "metrics": []})
 
 
-def _load(path: Path, model: torch.nn.Module) -> None:
+def _load(path: Path, model: nn.Module) -> None:
     with _fitting(path):
         load_state(model, read_weights(path))
 
@@ -185,3 +193,23 @@ def _fitting(path: Path) -> Iterator[None]:
         yield
     except RuntimeError as error:
         raise InputError(f"{path} does not fit the model. Give the model that the run trained.\n{error}") from None
+
+
+def outputs_of(fold: Fold, module: nn.Module, epoch: int, rows: int, fetch: Callable[[np.ndarray], Any]) -> Any:
+    """Return an ordinary module's outputs for `rows` rows of arrays. `fetch` gives some of them, as a source does."""
+    config, source, scaling = fold.config, fold.trial.source, fold.scalings[-1]
+    predictor = Predictor(
+        module,
+        functools.partial(fold.seed, Purpose.EVALUATION, epoch, Subset.UNLABELLED),
+        config.train.precision,
+        config.model.output,
+        targets_as(config),
+        scaling if config.data.normalize_targets != "none" and isinstance(scaling, Scaling) else None,
+    )
+    shards = cut(np.arange(rows), config.evaluation.shard_size)
+    return predictor.outputs(shards, lambda shard: source.assemble(fetch(shard), fold.scalings, fold.trial.dtype)[0])
+
+
+def targets_as(config: Config) -> str | None:
+    """Return the keyword under which a model that computes its own loss takes the targets."""
+    return config.loss.args.get("targets_as") if config.loss and config.loss.name == "model" else None

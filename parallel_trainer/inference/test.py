@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from parallel_trainer.config.error_messages import explain
 from parallel_trainer.config.schema import Config
-from parallel_trainer.data.splitting.folds import NO_ROWS
+from parallel_trainer.data.folds import NO_ROWS
 from parallel_trainer.execution.driver import Scores
 from parallel_trainer.inference.new_data import NewRows
 from parallel_trainer.inference.saved_models import SavedModel, SavedModels

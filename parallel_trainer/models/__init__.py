@@ -1,1 +1,1 @@
-"""The built-in models, and what a model's factory is told about the data."""
+"""The built-in models, and the recurrent layers that users may build their own from."""

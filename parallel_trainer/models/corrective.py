@@ -76,11 +76,3 @@ class PredictiveCorrective(nn.Module):
         changes, _ = self.branches((x, x - earlier), state)
         outputs, (_, last) = self.sum(changes, state and state[::2])
         return outputs, (*coupled, last)
-
-
-def force_restarts(model: nn.Module, steps: int) -> bool:
-    """Set R in every layer that has one, the user's own too. Returns whether there is any."""
-    layers = [layer for layer in model.modules() if hasattr(layer, "reinitialise_every")]
-    for layer in layers:
-        vars(layer)["reinitialise_every"] = steps
-    return bool(layers)

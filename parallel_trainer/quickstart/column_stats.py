@@ -1,37 +1,22 @@
 """What a file's arrays or columns hold. One that cannot be read is listed with the reason."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from parallel_trainer.config.data import Images
-from parallel_trainer.data.arrays import row_blocks
 from parallel_trainer.data.formats import images
 from parallel_trainer.data.formats.cache import PRELOAD_BYTES
 from parallel_trainer.data.formats.lazy_array import LazyArray
 from parallel_trainer.data.formats.open import ArrayFile
-from parallel_trainer.data.tables.table import Column
+from parallel_trainer.quickstart.inspect import Entry
+from parallel_trainer.runtime.arrays import row_blocks
+from parallel_trainer.runtime.table import Column
 from parallel_trainer.support.errors import InputError
 
 _MOST_CLASSES = 50
 _KEY = "data.path"
-
-
-@dataclass(frozen=True)
-class Entry:
-    """An array or a column. A figure is None where it does not apply, or the array is too large to read for it."""
-
-    name: str
-    shape: tuple[int, ...] | None = None
-    type: str | None = None
-    missing: int | None = None
-    distinct: int | None = None
-    classes: dict[str, int] | None = None
-    """The rows of each label, if there are few labels."""
-    low: float | None = None
-    high: float | None = None
-    problem: str | None = None
 
 
 def survey(file: ArrayFile) -> list[Entry]:
@@ -50,7 +35,7 @@ def _array(file: ArrayFile, name: str) -> Entry:
     entry = Entry(name, found.shape, kind if file.lengths(name) is None else f"{kind}, padded")
     if isinstance(found, LazyArray) and found.nbytes > PRELOAD_BYTES:
         return entry
-    return _with_figures(entry, file.realise(found, name, _KEY, True))
+    return _with_statistics(entry, file.realise(found, name, _KEY, True))
 
 
 def _column(column: Column) -> Entry:
@@ -62,9 +47,9 @@ def _column(column: Column) -> Entry:
             entry, shape=images.lazy_images(paths, images.resolve_images(paths, options)).shape, type="image"
         )
     if column.kind != "number" or column.holds_codes or _has_long_codes(column):
-        return replace(_with_figures(entry, column.labels()[~column.missing]), missing=entry.missing)
+        return replace(_with_statistics(entry, column.labels()[~column.missing]), missing=entry.missing)
     try:
-        return _with_figures(entry, column.numbers(_KEY))
+        return _with_statistics(entry, column.numbers(_KEY))
     except InputError as error:
         return replace(entry, problem=str(error))
 
@@ -76,20 +61,20 @@ def _has_long_codes(column: Column) -> bool:
     return any(cell.isdecimal() and len(cell) > 15 for cell in column.cells)
 
 
-def _with_figures(entry: Entry, values: np.ndarray) -> Entry:
-    figures: dict[str, Any] = {"missing": 0}
+def _with_statistics(entry: Entry, values: np.ndarray) -> Entry:
+    found: dict[str, Any] = {"missing": 0}
     if values.dtype.kind in "iuf":
         blocks = (values[block] for block in row_blocks(values))
         ends = [(part.min(), part.max(), part.size) for block in blocks if (part := block[np.isfinite(block)]).size]
-        figures["missing"] = values.size - sum(size for _, _, size in ends)
+        found["missing"] = values.size - sum(size for _, _, size in ends)
         if ends:
-            figures |= {"low": min(end[0] for end in ends).item(), "high": max(end[1] for end in ends).item()}
+            found |= {"low": min(end[0] for end in ends).item(), "high": max(end[1] for end in ends).item()}
     if values.size == max(values.shape):
         present = values[np.isfinite(values)] if values.dtype.kind == "f" else values
         labels, counts = np.unique(present, return_counts=True)
-        figures["distinct"] = len(labels)
+        found["distinct"] = len(labels)
         is_real = labels.dtype.kind == "f"
         if len(labels) <= min(_MOST_CLASSES, len(present.flat) / 2) and not (is_real and (labels % 1).any()):
             names = [f"{label:.0f}" if is_real else str(label) for label in labels.tolist()]
-            figures["classes"] = dict(zip(names, counts.tolist(), strict=True))
-    return replace(entry, **figures)
+            found["classes"] = dict(zip(names, counts.tolist(), strict=True))
+    return replace(entry, **found)

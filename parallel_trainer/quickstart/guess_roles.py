@@ -13,8 +13,8 @@ from parallel_trainer.config.data import Data
 from parallel_trainer.data.formats import images
 from parallel_trainer.data.formats.open import ArrayFile
 from parallel_trainer.data.inputs import MAX_CATEGORIES, Input, default_columns, looks_like_codes, unfit_as_categories
-from parallel_trainer.data.tables.table import Column, Table
 from parallel_trainer.data.targets import Targets
+from parallel_trainer.runtime.table import Column, Table
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import listing
 
@@ -99,8 +99,8 @@ def _table_roles(table: Table, data: Data) -> Roles:
             _warn_if_groups(name, column.labels(), roles)
     taken = {*excluded, roles.settings.get("id"), roles.settings.get("groups")}
     if taken >= set(candidates):
-        cure = "Add columns of numbers or categories, or read text with data.dataset."
-        raise InputError(" ".join([f"No column of {table.files[0][0]} can be an input.", *roles.notes, cure]))
+        fix = "Add columns of numbers or categories, or read text with data.dataset."
+        raise InputError(" ".join([f"No column of {table.files[0][0]} can be an input.", *roles.notes, fix]))
     if pictures:
         roles.notes = [note for note in roles.notes if note.startswith("Rows")]
         roles.notes.append(f'The input is the image that "{pictures[0]}" names. Other columns are left out.')
@@ -169,7 +169,7 @@ def _unfit(column: Column) -> str | None:
 
 
 def _has_many_strays(column: Column) -> bool:
-    """A few bad cells, or one word among many numbers, are for the user to mend; these are the column's nature."""
+    """A few bad cells, or one word among many numbers, are for the user to correct; these are the column's nature."""
     is_common = len(column.strays) > max(2, len(column.cells) / 20)
     return is_common and (len(set(column.strays)) > 2 or len(set(column.cells)) <= 10)
 

@@ -12,13 +12,13 @@ import numpy as np
 
 from parallel_trainer.checks.assumptions import summarise_data
 from parallel_trainer.config.keys import with_settings
-from parallel_trainer.config.loading import ConfigFile, check_config
+from parallel_trainer.config.loading import CheckedConfig, ConfigFile, check_config
 from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.data.formats.open import open_arrays
 from parallel_trainer.data.inputs import Input
 from parallel_trainer.data.loading import load_source
 from parallel_trainer.data.source import Description
-from parallel_trainer.data.splitting.splitters import default_kind
+from parallel_trainer.data.splits import default_kind
 from parallel_trainer.experiment.experiment import prepare
 from parallel_trainer.interface.events import Emit, Notice
 from parallel_trainer.parts.loader import PartLoader
@@ -47,14 +47,14 @@ def write_first_config(
     with open_arrays(location_of(data), "data.path", settings) as file:
         roles = guess_roles(file, settings)
     folder = output.absolute().parent
-    start = {"data": {"path": _as_seen_from(data, folder), **roles.settings}, "model": "mlp"}
+    keys = {"path": _as_seen_from(data, folder), **roles.settings}
 
-    def checked(document: Mapping[str, Any]) -> Any:
+    def checked(document: Mapping[str, Any]) -> CheckedConfig:
         return check_config(ConfigFile(output.stem, folder, "", with_settings(document, overrides)), {})
 
-    source = load_source(checked(start).trials[0], PartLoader(folder))
+    source = load_source(checked({"data": keys, "model": "mlp"}).trials[0], PartLoader(folder))
     assert isinstance(source, ArraySource)
-    document, comments = _design(source, start["data"], roles)
+    document, comments = _design(source, keys, roles)
     experiment = prepare(checked(document), {}, roles.warnings.append)
     roles.warnings = list(dict.fromkeys([*roles.warnings, *source.warnings]))  # the config settles some of them
     for name in giveaways(source.inputs[-1], source.description.targets):
@@ -71,7 +71,7 @@ def write_first_config(
     return output
 
 
-def _design(source: ArraySource, keys: Any, roles: Roles) -> tuple[dict[str, Any], dict[str, str]]:
+def _design(source: ArraySource, keys: dict[str, Any], roles: Roles) -> tuple[dict[str, Any], dict[str, str]]:
     """Return the config, and a comment for some of its keys."""
     data, first = source.description, source.inputs[0]
     keys = {**keys, "task": data.targets.task, "normalize": "standard"}
@@ -120,9 +120,12 @@ def _metrics(data: Description) -> list[str]:
     if strata is None:
         return {"regression": ["rmse", "r2"], "multilabel": ["f1", "accuracy"]}.get(data.targets.task, ["accuracy"])
     counts = np.unique(strata, return_counts=True)[1]
-    return (
-        ["accuracy"] + ["balanced_accuracy"] * bool(counts.max() > 3 * counts.min()) + ["roc_auc"] * (len(counts) == 2)
-    )
+    metrics = ["accuracy"]
+    if counts.max() > 3 * counts.min():
+        metrics.append("balanced_accuracy")
+    if len(counts) == 2:
+        metrics.append("roc_auc")
+    return metrics
 
 
 def _split(data: Description) -> dict[str, Any]:

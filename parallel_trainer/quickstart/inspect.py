@@ -1,9 +1,12 @@
-"""`inspect`: what is in a data file, a folder of images or a run folder. It changes nothing."""
+"""`inspect`: what is in a data file, a folder of images or a run folder, and the tables that show it.
+
+It changes nothing. The readers are imported when they are needed, since the public API imports this module.
+"""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from pydantic import ValidationError
 
@@ -12,10 +15,28 @@ from parallel_trainer.config.error_messages import explain
 from parallel_trainer.config.keys import with_settings
 from parallel_trainer.config.schema import Config
 from parallel_trainer.interface.results import RunResult
+from parallel_trainer.interface.tables import Block, Table, as_html, run_blocks, state_of
 from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.text import counted, listing
 
-if TYPE_CHECKING:
-    from parallel_trainer.quickstart.column_stats import Entry
+_MOST_ENTRIES = 200
+_MOST_FOLDS = 20
+
+
+@dataclass(frozen=True)
+class Entry:
+    """An array or a column. A field is None where it does not apply, or the array is too large to read for it."""
+
+    name: str
+    shape: tuple[int, ...] | None = None
+    type: str | None = None
+    missing: int | None = None
+    distinct: int | None = None
+    classes: dict[str, int] | None = None
+    """The rows of each label, if there are few labels."""
+    low: float | None = None
+    high: float | None = None
+    problem: str | None = None
 
 
 @dataclass(frozen=True)
@@ -24,7 +45,7 @@ class Inspection:
     kind: Literal["arrays", "table", "images", "run"]
     rows: int | None = None
     """Of a table, or of a folder of images."""
-    entries: "list[Entry]" = field(default_factory=list)
+    entries: list[Entry] = field(default_factory=list)
     """For each array or column: `name`, `shape`, `type`, `missing`, `distinct`, `classes`, `low`, `high`, `problem`."""
     remarks: list[str] = field(default_factory=list)
     result: RunResult | None = None
@@ -40,9 +61,6 @@ class Inspection:
         return head | {"rows": self.rows, "entries": list(map(asdict, self.entries)), "remarks": self.remarks}
 
     def _repr_html_(self) -> str:
-        from parallel_trainer.interface.tables import as_html
-        from parallel_trainer.quickstart.inspection_tables import inspection_blocks
-
         return as_html(inspection_blocks(self))
 
 
@@ -58,9 +76,12 @@ def inspect_path(path: Path, overrides: Mapping[str, Any]) -> Inspection:
         run = RunFolder.open(path)
         return Inspection(path, "run", result=current_summary(run), record=dict(run.record))
     with open_arrays(location_of(path), "data.path", data) as file:
-        if (table := file.table) is None:
+        table = file.table
+        if table is None:
             return Inspection(path, "arrays", None, survey(file))
-        remarks = table.remarks + ["There is no header, so the columns are numbered from 1."] * (not table.has_header)
+        remarks = list(table.remarks)
+        if not table.has_header:
+            remarks.append("There is no header, so the columns are numbered from 1.")
         return Inspection(path, "images" if table.verbatim else "table", table.rows, survey(file), remarks)
 
 
@@ -74,3 +95,59 @@ def data_settings(path: Path, overrides: Mapping[str, Any]) -> Data:
 
 def location_of(path: Path) -> Path | str:
     return str(path) if str(path).startswith("builtin:") else path
+
+
+def inspection_blocks(inspection: Inspection) -> list[Block]:
+    if inspection.result is not None:
+        return _run(inspection)
+    entries, shown = inspection.entries, inspection.entries[:_MOST_ENTRIES]
+    size = {
+        "arrays": counted(entries, "array"),
+        "table": f"{counted(inspection.rows or 0, 'row')} of {counted(entries, 'column')}",
+        "images": counted(inspection.rows or 0, "image"),
+    }[inspection.kind]
+    rows = [
+        [
+            entry.name,
+            "×".join(map(str, entry.shape or ())),
+            entry.type or "",
+            "" if entry.missing is None else f"{entry.missing:,}",
+            _values(entry),
+        ]
+        for entry in shown
+    ]
+    blocks: list[Block] = [f"{inspection.path}: {size}"]
+    if rows:
+        blocks.append(Table("", ["name", "shape", "type", "missing", "values"], rows))
+    notes = [*inspection.remarks, *dict.fromkeys(entry.problem for entry in shown if entry.problem)]
+    if len(shown) < len(entries):
+        notes.append(f"These are the first {_MOST_ENTRIES}; --json lists all.")
+    return [*blocks, "\n".join(notes)] if notes else blocks
+
+
+def _values(entry: Entry) -> str:
+    if entry.problem:
+        return "see below"
+    if entry.classes and (entry.low is None or len(entry.classes) <= 12):
+        return listing((f"{label[:30]} ({count:,})" for label, count in entry.classes.items()), limit=12)
+    span = [] if entry.low is None else [f"{entry.low:.6g} to {entry.high:.6g}"]
+    return ", ".join(span + ([] if entry.distinct is None else [f"{entry.distinct:,} distinct"]))
+
+
+def _run(inspection: Inspection) -> list[Block]:
+    result, record = inspection.result, inspection.record
+    assert result is not None and record is not None
+    finished = sum(fold.status == "finished" for fold in result.folds)
+    lines = [
+        f"{inspection.path}: a run of {counted(record['trials'], 'trial')}, with {counted(finished, 'finished fold')}",
+        f"Experiment: {record['experiment']}",
+        "Platform:   " + ", ".join(f"{name} {value}" for name, value in record["platform"].items()),
+    ]
+    blocks: list[Block] = ["\n".join(lines)]
+    unfinished = [fold for fold in result.folds + result.nested_folds if fold.activity]
+    if unfinished and len(record["trials"]) > 1:  # the table below shows only the leading trial
+        unfinished.sort(key=lambda fold: (fold.activity != "running", not fold.epochs))
+        rows = [[str(fold.trial), fold.label, state_of(fold)] for fold in unfinished[:_MOST_FOLDS]]
+        first = f", of which the first {len(rows)}" if len(rows) < len(unfinished) else ""
+        blocks.append(Table(counted(unfinished, "unfinished fold") + first, ["trial", "fold", "state"], rows))
+    return blocks + (run_blocks(result) if result.folds else [])

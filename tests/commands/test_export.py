@@ -5,7 +5,9 @@ import runpy
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
+from parallel_trainer.runtime.predicting import Predictor
 from tests.support.lab import blobs, part, read_h5
 from tests.support.parts import traps
 
@@ -30,6 +32,18 @@ class Net(nn.Linear):
 
     def forward(self, x):
         return super().forward(x) * (1 + ("click" in sys.modules))
+"""
+WITH_PUBLIC_NAMES = """
+from torch import nn
+from parallel_trainer import CumulativeSum, ModelInfo
+
+class Net(nn.Module):
+    def __init__(self, info: ModelInfo):
+        super().__init__()
+        self.sum, self.head = CumulativeSum(), nn.Linear(info.input_shape[0], info.outputs)
+
+    def forward(self, x):
+        return self.head(self.sum(x)[0])
 """
 
 
@@ -88,3 +102,25 @@ def test_an_onnx_graph_takes_any_number_of_rows_and_is_proven(lab):
     assert "agrees with predict" in lab.command("export", run, "--output", "onnx", "--format", "onnx").stderr
     assert {path.name for path in (lab.path / "onnx/fold-1").iterdir()} == {"model.onnx", "preprocessing.json"}
     assert "save_pretrained" in lab.command("export", run, "--output", "hf", "--format", "huggingface", status=2).stderr
+
+
+def test_an_export_draws_the_noise_that_predict_draws_and_gives_its_bits(lab):
+    run = lab.sweep(settings={"model": part("traps:Variational"), "data.normalize": "standard"}).run
+    predict, expected = exported(lab, run), predicted(lab, run, "data.npz")
+    assert np.array_equal(predict(X)[1], expected)
+    assert not np.array_equal(predict(X[8:])[1], expected[8:])  # other shards, so other noise
+
+
+def test_an_observer_does_not_carry_one_shard_over_to_the_next():
+    model = torch.nn.Sequential(torch.ao.quantization.FakeQuantize()).eval()
+    rows = torch.tensor([[100.0, -100.0], [0.3, -0.7]])
+    predictor = Predictor(model, lambda position: None, "float32")
+    together = predictor.outputs([np.array([0]), np.array([1])], rows.__getitem__)
+    assert np.array_equal(together[1:], predictor.outputs([np.array([1])], rows.__getitem__))
+    model(rows[:1])
+    assert not np.array_equal(together[1:], model(rows[1:]).numpy())
+
+
+def test_the_copy_stands_in_for_the_trainer_where_the_models_code_imports_it(lab):
+    lab.write("net.py", WITH_PUBLIC_NAMES)
+    exported(lab, lab.train(settings={"model": "net.py:Net"}).run)

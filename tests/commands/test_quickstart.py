@@ -83,7 +83,7 @@ def test_init_then_sweep_gives_a_score_and_init_overwrites_nothing(lab):
     assert (lab.path / "shades.yaml").read_text() == "edited"
 
 
-def test_inspect_shows_shapes_types_classes_and_gaps(lab):
+def test_inspect_shows_shapes_types_classes_and_missing_values(lab):
     PASSENGERS.to_csv(lab.path / "t.csv", index=False)
     entries = {entry["name"]: entry for entry in lab.command("inspect", "t.csv", "--json").json["entries"]}
     assert entries["fate"]["classes"] == {"lost": 32, "saved": 32, "stayed": 32}

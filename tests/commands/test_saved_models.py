@@ -21,7 +21,7 @@ def files_in(folder):
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-def test_test_gives_the_figures_and_fingerprints_of_training_and_writes_nothing(lab, threads):
+def test_test_gives_the_metrics_and_fingerprints_of_training_and_writes_nothing(lab, threads):
     settings = {
         "model": part("models:Noisy"),
         "split.test": 0.2,

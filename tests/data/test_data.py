@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from parallel_trainer.data.array_source import ArraySource
-from parallel_trainer.data.preprocessing.scaling import fit_scaling, infer_channels
+from parallel_trainer.runtime.preprocessing import fit_scaling, infer_channels
 from tests.support.lab import blobs, part, read_h5
 
 X, Y = blobs().values()

@@ -157,7 +157,7 @@ def test_nothing_is_unpickled_unless_the_user_says_so(tmp_path):
 
 
 @pytest.mark.parametrize(("plugin", "name"), [(hdf5plugin.Zstd(), "zstd"), (hdf5plugin.Blosc(), "Blosc")])
-def test_a_missing_plug_in_is_named_with_its_cure(tmp_path, monkeypatch, plugin, name):
+def test_a_missing_plug_in_is_named_with_its_fix(tmp_path, monkeypatch, plugin, name):
     path = write(tmp_path / "a.h5", x={"data": X, **plugin}, y=Y)
     monkeypatch.setitem(sys.modules, "hdf5plugin", None)
     h5py.h5z.unregister_filter(plugin.filter_id)

@@ -11,8 +11,8 @@ import scipy.sparse
 import torch
 
 from parallel_trainer.config.loading import check_config, read_config
-from parallel_trainer.data.tables.cells import number
 from parallel_trainer.experiment.experiment import prepare
+from parallel_trainer.runtime.cells import number
 from tests.support.lab import blobs, read_h5
 from tests.support.sources import load, refusal
 
@@ -69,7 +69,7 @@ def test_labels_come_back_as_they_were_typed(tmp_path, cells, keys, classes):
     assert set(targets.values) - {-100} == set(range(len(classes)))
 
 
-def test_a_long_code_with_gaps_never_becomes_a_float(tmp_path):
+def test_a_long_code_with_missing_values_never_becomes_a_float(tmp_path):
     codes = pd.array([2**60 + 1, 2**60 + 2, None] * 8, "Int64")
     pd.DataFrame({"code": codes, "y": Y}).to_parquet(tmp_path / "t.parquet")
     categories = load(tmp_path / "t.parquet", categorical=["code"]).inputs[0].categories
@@ -81,7 +81,7 @@ def test_lakhs_are_a_way_of_grouping_digits():
 
 
 @pytest.mark.parametrize(
-    ("columns", "data", "words", "cure"),
+    ("columns", "data", "words", "fix"),
     [
         ({"p": ["P0", "p0", "P1", "P2"]}, {"groups": "p"}, '"P0" and "p0" count as two', None),
         ({"p": ["7", "07", "8", "9"]}, {"groups": "p"}, '"07" and "7" count as two', None),
@@ -98,10 +98,10 @@ def test_lakhs_are_a_way_of_grouping_digits():
         ),
     ],
 )
-def test_a_close_call_is_named_until_it_is_settled(lab, columns, data, words, cure):
+def test_a_close_call_is_named_until_it_is_settled(lab, columns, data, words, fix):
     table(lab.path, **columns)
     assert words in said(lab, **data)
-    assert cure is None or said(lab, **cure) == ""
+    assert fix is None or said(lab, **fix) == ""
 
 
 def test_rows_that_repeat_by_chance_are_no_leak(lab):

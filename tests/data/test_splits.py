@@ -10,7 +10,7 @@ from sklearn import model_selection
 
 from parallel_trainer.config.keys import with_settings
 from parallel_trainer.config.loading import ConfigFile, check_config
-from parallel_trainer.data.splitting.folds import ALL, FoldId
+from parallel_trainer.data.folds import ALL, FoldId
 from parallel_trainer.experiment.experiment import prepare
 from parallel_trainer.support.errors import InputError
 from tests.support.lab import blobs, read_h5

@@ -18,7 +18,7 @@ from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from parallel_trainer.data.tables.cells import number
+from parallel_trainer.runtime.cells import number
 from tests.support.lab import blobs, part, read_h5
 from tests.support.sources import load, refusal
 from tests.support.tables import VISITS, visits
@@ -155,17 +155,17 @@ def test_other_containers_give_the_same_digest(tmp_path):
         ("x,kind\n2024-01-02,a\n2024-01-03,b\n", "holds dates"),
         ("x,kind\n" + "".join(f"name {n}b,{n % 2}\n" for n in range(30)), "like names or free text"),
         ("1,2,x3\n4,5,6\n7,8,9\n", "may be a header"),
-        ("Birds,,\n4,5,6\n7,8,9\n", "may be a title or a row with gaps"),
+        ("Birds,,\n4,5,6\n7,8,9\n", "may be a title or a row with missing values"),
         ("x,kind\n", "a header and no rows"),
         ("", "no rows"),
         (CLEAN.replace("kind", "kinds"), 'Did you mean "kinds"?'),
     ],
 )
-def test_a_table_in_doubt_is_refused_with_its_place(tmp_path, content, words):
+def test_an_ambiguous_table_is_refused_with_its_place(tmp_path, content, words):
     assert words in refusal(saved(tmp_path, content), targets="kind")
 
 
-def test_the_options_that_the_messages_name_settle_the_doubt(tmp_path):
+def test_the_options_that_the_messages_name_settle_it(tmp_path):
     def values(content, **keys):
         return load(saved(tmp_path, content), **{"targets": "kind", **keys}).inputs[0].values[:, 0].tolist()
 
@@ -173,8 +173,8 @@ def test_the_options_that_the_messages_name_settle_the_doubt(tmp_path):
     assert values("1,2,x3\n4,5,6\n7,8,9\n", table={"header": True}, targets="x3") == [4, 7]
     assert values("Birds,,\n4,5,6\n7,8,9\n", table={"skip": 1}, targets=3) == [4, 7]
     assert values("x,kind\n1,a\n2,b\n3+,a\n", categorical=["x"]) == [0, 1, 2]
-    gaps = values("x,kind\n1,a\nlost,b\n-99.0,a\n", table={"missing": ["lost", -99]})
-    np.testing.assert_array_equal(gaps, [1, np.nan, np.nan])
+    missing = values("x,kind\n1,a\nlost,b\n-99.0,a\n", table={"missing": ["lost", -99]})
+    np.testing.assert_array_equal(missing, [1, np.nan, np.nan])
 
 
 def test_a_workbook_with_two_tables_or_an_uncomputed_formula_is_refused(tmp_path):
@@ -271,5 +271,5 @@ def test_categories_reach_embeddings_as_codes_in_which_0_is_unknown(lab):
     exported = runpy.run_path(str(lab.path / "exported/load.py"))
     with pytest.warns(UserWarning, match="south"):
         _, codes = exported["prepare"]([table[:4].assign(site=["west", "south", None, "east"])], exported["load"](1)[1])
-    assert codes.tolist() == [[4], [0], [1], [2]]  # a gap is a category, which sorts first
+    assert codes.tolist() == [[4], [0], [1], [2]]  # a missing value is a category, which sorts first
     assert "no embeddings" in lab.refusal(settings={"model": "mlp"})

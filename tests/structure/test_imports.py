@@ -15,3 +15,8 @@ def test_a_dask_worker_and_the_command_line_load_no_torch(lab):
         "import sys, parallel_trainer.commands; light = set(sys.modules); import parallel_trainer.execution.dask_task"
     )
     lab.python("-c", f"{script}; assert 'numpy' not in light and 'torch' not in sys.modules")
+
+
+def test_the_preload_starts_before_the_slow_imports(lab):
+    script = "import sys, parallel_trainer.data.sklearn_preload"
+    lab.python("-c", f"{script}; assert not {{'torch', 'numpy', 'pandas', 'sklearn'}} & sys.modules.keys()")

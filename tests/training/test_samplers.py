@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from parallel_trainer.config.sampling import Sampler
-from parallel_trainer.data.sequences.samplers import WindowSampler
-from parallel_trainer.data.sequences.windows import CENTRE, Cutter
+from parallel_trainer.data.samplers import WindowSampler
 from parallel_trainer.data.targets import Targets
+from parallel_trainer.runtime.windows import CENTRE, Cutter
 
 STARTS = np.array([0, 5, 13, 20])  # three videos
 LABELS = np.zeros((20, 2))

@@ -16,7 +16,7 @@ from torch.nn import functional
 from parallel_trainer import CumulativeSum, InitUpdate, InputCoupler
 from parallel_trainer.config.schema import Config
 from parallel_trainer.data.sequences.source import SequenceSource
-from parallel_trainer.models.recurrent import Recurrent, Stepwise
+from parallel_trainer.models.built_in import Recurrent, Stepwise
 from parallel_trainer.training.gradients.runner import ShardRunner
 from tests.support.faults import on_call
 from tests.support.lab import blobs, part, read_h5
@@ -116,7 +116,7 @@ def test_streaming_equals_a_plain_loop_that_carries_each_slots_state(lab):
     drawn = lab.path / "drawn.npy"
 
     def note_videos():
-        from parallel_trainer.data.sequences.samplers import WindowSampler
+        from parallel_trainer.data.samplers import WindowSampler
 
         shuffled = WindowSampler._shuffled_videos
 
@@ -260,6 +260,10 @@ def test_an_exported_model_scores_frames_alike(lab, frames, kind):
     video = videos[done.predictions["ids"][0].decode().rpartition("-")[0]]
     found = runpy.run_path(str(lab.path / "exported/load.py"))["predict"](video)[1]
     np.testing.assert_allclose(found, torch.tensor(done.predictions["outputs"][: len(video)]).sigmoid(), atol=1e-5)
+    path = "frames" if kind == "frames" else RECORDINGS["data"]["path"]
+    lab.command("predict", done.run, path, "--output", "predicted.h5")
+    found = runpy.run_path(str(lab.path / "exported/load.py"))["predict"](lab.path / path)[1]
+    np.testing.assert_allclose(found, read_h5(lab.path / "predicted.h5")["probabilities"], atol=1e-6)
 
 
 def source_of(lab, **sequences):

@@ -3,6 +3,8 @@
 An entry of the cache is `<what>-<version>.npy`. `what` digests the files' paths and what is taken from them, and
 `version` their sizes and times of change, so a stale entry is never opened. An entry is built under a lock in a
 temporary file, synced, and then renamed: a reader sees it whole or not at all, and concurrent runs build it once.
+
+A file of the user's that is mapped directly is watched instead: a write would change the values that were hashed.
 """
 
 import math
@@ -112,7 +114,8 @@ def _make_room(folder: Path, needed: int) -> None:
         with suppress(FileNotFoundError):  # another run has dropped it
             entries.append((path.stat().st_mtime, path.stat().st_size, path))
     for _, size, path in sorted(entries, reverse=True):
-        if (needed := needed + size) > limit:
+        needed += size
+        if needed > limit:
             path.unlink(missing_ok=True)
 
 
@@ -179,3 +182,24 @@ def _writing(folder: Path, stored: LazyArray) -> Iterator[None]:
             f"Cannot unpack {stored.nbytes / 2**20:,.0f} MiB of data into {folder}: {error.strerror}. "
             f"Set data.cache or {VARIABLE} to a folder with room, or data.preload to true."
         ) from None
+
+
+class FileWatch:
+    def __init__(self, paths: Iterable[str]) -> None:
+        self._before = {path: os.stat(path) for path in paths}  # noqa: PTH116
+
+    def check(self) -> None:
+        """A file that was deleted, or replaced by another, stays mapped as it was."""
+        for path, before in self._before.items():
+            with suppress(FileNotFoundError):
+                now = os.stat(path)  # noqa: PTH116
+                is_written = (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns)
+                if is_written and now.st_ino == before.st_ino:
+                    raise rewritten(path)
+
+
+def rewritten(path: object) -> StorageError:
+    return StorageError(
+        f"{path} was written while it was trained on. Nothing that came of its new values was saved. "
+        "Put the old ones back and run the same command to go on; or train on the new ones."
+    )

@@ -1,17 +1,20 @@
-"""HDF5 files, whoever wrote them. A dataset is read once, in file order: h5py is far too slow at shuffled rows."""
+"""HDF5 files, whoever wrote them. A dataset is read once, in file order: h5py is far too slow at shuffled rows.
+
+MATLAB v7.3 files are read the way MATLAB shows them: it stores every array with its axes reversed.
+"""
 
 import importlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 
-from parallel_trainer.data.arrays import PICKLE_CURE
-from parallel_trainer.data.formats import matlab
-from parallel_trainer.data.formats.lazy_array import LazyArray, by_tiles
+from parallel_trainer.data.formats.lazy_array import PICKLE_ADVICE, LazyArray, by_tiles
+from parallel_trainer.runtime.arrays import object_array
 from parallel_trainer.support.errors import InputError
 
 _FILTERS = {305: "LZO", 307: "bzip2", 32001: "Blosc", 32004: "LZ4", 32008: "bitshuffle", 32015: "zstd", 32026: "Blosc2"}
@@ -37,7 +40,7 @@ class Hdf5:
 
     def __init__(self, file: h5py.File) -> None:
         self.file = file
-        self._from_matlab = matlab.wrote(file)
+        self._from_matlab = _is_from_matlab(file)
 
     def items(self) -> Iterator[tuple[str, Any]]:
         """Yield every group and dataset, and None for a link that leads nowhere."""
@@ -48,7 +51,7 @@ class Hdf5:
                 item = _follow(group, name)
                 if not self._is_bookkeeping(name, item):
                     yield prefix + name, item
-                    if isinstance(item, h5py.Group) and item.id not in seen and not matlab.is_sparse(item):
+                    if isinstance(item, h5py.Group) and item.id not in seen and not _is_sparse(item):
                         seen.add(item.id)
                         yield from walk(item, f"{prefix}{name}/")
 
@@ -59,14 +62,14 @@ class Hdf5:
         for name, item in self.items():
             if isinstance(item, h5py.Dataset) and not self._from_matlab:
                 names += _fields(name, item.dtype)
-            elif item is None or isinstance(item, h5py.Dataset) or matlab.is_sparse(item):
+            elif item is None or isinstance(item, h5py.Dataset) or _is_sparse(item):
                 names.append(name)
         return names
 
     def load(self, name: str) -> np.ndarray | LazyArray:
         item, fields = self.find(name)
         if self._from_matlab:
-            return matlab.load(item, load_dataset)
+            return _load_matlab(item)
         if not isinstance(item, h5py.Dataset):
             raise KeyError(name)
         return load_dataset(item, fields)
@@ -175,14 +178,14 @@ def _check_filters(dataset: h5py.Dataset) -> None:
     for number in (plan.get_filter(index)[0] for index in range(plan.get_nfilters())):
         if h5py.h5z.filter_avail(number):
             continue
-        cure = "h5py has no plug-in for it. Write it again with gzip; for PyTables, `ptrepack --complib zlib` does."
+        fix = "h5py has no plug-in for it. Write it again with gzip; for PyTables, `ptrepack --complib zlib` does."
         try:
             importlib.import_module("hdf5plugin")
         except ImportError:
-            cure = cure if number == 305 else "that needs a plug-in. Install it: pip install hdf5plugin"
+            fix = fix if number == 305 else "that needs a plug-in. Install it: pip install hdf5plugin"
         if not h5py.h5z.filter_avail(number):
             method = _FILTERS.get(number, f"filter {number}")
-            raise InputError(f'"{dataset.name.lstrip("/")}" is compressed with {method}, and {cure}')
+            raise InputError(f'"{dataset.name.lstrip("/")}" is compressed with {method}, and {fix}')
 
 
 def _enum_labels(values: np.ndarray, labels: dict[str, int], name: str) -> np.ndarray:
@@ -195,7 +198,7 @@ def _enum_labels(values: np.ndarray, labels: dict[str, int], name: str) -> np.nd
 
 def _pytables_objects(dataset: h5py.Dataset, kind: str) -> np.ndarray:
     if kind == "object":
-        raise InputError(f'"{dataset.name.lstrip("/")}" holds pickled objects. {PICKLE_CURE}')
+        raise InputError(f'"{dataset.name.lstrip("/")}" holds pickled objects. {PICKLE_ADVICE}')
     _check_filters(dataset)
     encoding = "utf-32-le" if kind == "vlunicode" else "utf-8"
     return np.array([row.tobytes().decode(encoding, errors="replace") for row in dataset[()]])
@@ -219,3 +222,70 @@ def _netcdf_unpacking(dataset: h5py.Dataset) -> tuple[Callable[[np.ndarray], np.
         return values
 
     return unpack, dtype
+
+
+def _is_from_matlab(file: h5py.File) -> bool:
+    with Path(file.filename).open("rb") as raw:
+        return raw.read(6) == b"MATLAB"
+
+
+def _is_sparse(item: Any) -> bool:
+    return isinstance(item, h5py.Group) and "MATLAB_sparse" in item.attrs
+
+
+def _load_matlab(item: Any) -> np.ndarray | LazyArray:
+    name, kind = item.name.lstrip("/"), item.attrs.get("MATLAB_class", b"")
+    kind = kind.decode() if isinstance(kind, bytes) else kind
+    if _is_sparse(item):
+        return _dense(item)
+    if not isinstance(item, h5py.Dataset):
+        raise KeyError(name)
+    if "MATLAB_object_decode" in item.attrs:
+        raise InputError(
+            f'"{name}" is a MATLAB object of class {kind}, which only MATLAB can read. '
+            "Save it as numbers or with cellstr, or write a table with writetable."
+        )
+    if item.attrs.get("MATLAB_empty"):
+        return np.array([""]) if kind == "char" else np.empty(0)
+    if item.dtype.names:
+        raise InputError(f'"{name}" holds complex numbers. Save its real and imaginary parts as arrays of their own.')
+    if h5py.check_ref_dtype(item.dtype):
+        return _cell_array(item)
+    if kind == "char":
+        rows = np.ascontiguousarray(item[()].T, "<u2")
+        return np.array([row.tobytes().decode("utf-16-le", errors="replace").rstrip() for row in rows])
+    values = load_dataset(item).transpose(list(reversed(range(item.ndim))))
+    return replace(values, dtype=np.dtype(bool)) if kind == "logical" and isinstance(values, LazyArray) else values
+
+
+def _cell_array(item: h5py.Dataset) -> np.ndarray:
+    """Read a cell array of texts, or one with the array of a row in each cell."""
+    references = item[()].T
+    refusal = InputError(
+        f'"{item.name.lstrip("/")}" is a cell array that is neither texts nor a list of like arrays. '
+        "Save one text, or one array of numbers, for each row."
+    )
+    stored = [item.file[reference] for reference in references.flat]
+    if not all(isinstance(cell, h5py.Dataset) and not cell.dtype.hasobject for cell in stored):
+        raise refusal
+    loaded = map(_load_matlab, stored)
+    cells = [cell.read() if isinstance(cell, LazyArray) else cell for cell in loaded]
+    is_list = max(references.shape) == references.size
+    if all(cell.dtype.kind == "U" and cell.size == 1 for cell in cells):
+        return np.concatenate(cells).reshape(-1 if is_list else references.shape)
+    if not is_list or any(cell.dtype.kind == "U" for cell in cells):
+        raise refusal
+    if all(max(cell.shape) == cell.size for cell in cells):
+        cells = [cell.reshape(-1) for cell in cells]
+    elif len({cell.shape[1:] for cell in cells}) > 1:
+        cells = [cell.T for cell in cells]  # MATLAB keeps sequences as features × steps
+    return np.stack(cells) if len({cell.shape for cell in cells}) == 1 else object_array(cells)
+
+
+def _dense(group: h5py.Group) -> np.ndarray:
+    from scipy.sparse import csc_array
+
+    shape = int(group.attrs["MATLAB_sparse"]), len(group["jc"]) - 1
+    if "data" not in group:
+        return np.zeros(shape)
+    return csc_array((group["data"][()], group["ir"][()], group["jc"][()]), shape=shape).toarray()

@@ -12,11 +12,9 @@ import h5py
 import numpy as np
 
 from parallel_trainer.config.data import Data
-from parallel_trainer.data.arrays import PICKLE_CURE
 from parallel_trainer.data.formats.hdf5 import Hdf5, load_dataset, text_attribute
-from parallel_trainer.data.formats.lazy_array import LazyArray
-from parallel_trainer.data.tables.dataframes import column_name, frame_table, named_table
-from parallel_trainer.data.tables.table import Table
+from parallel_trainer.data.formats.lazy_array import PICKLE_ADVICE, LazyArray
+from parallel_trainer.runtime.table import Table, column_name, frame_table, named_table
 from parallel_trainer.support.errors import InputError, missing_extra
 from parallel_trainer.support.text import listing
 
@@ -81,7 +79,7 @@ def _frame(group: h5py.Group) -> dict[str, np.ndarray]:
     else:
         order, columns = [], {}
     if not order or sorted(order) != sorted(columns):
-        raise InputError(f'"{group.name.lstrip("/")}" is laid out in a way that only unpickling tells. {PICKLE_CURE}')
+        raise InputError(f'"{group.name.lstrip("/")}" is laid out in a way that only unpickling tells. {PICKLE_ADVICE}')
     return {name: columns[name] for name in order}
 
 
@@ -91,7 +89,7 @@ def _fixed_format(group: h5py.Group) -> tuple[list[str], dict[str, np.ndarray]]:
         names, values = _names(group[f"block{block}_items"]), group[f"block{block}_values"]
         if text_attribute(values, "PSEUDOATOM") == "object":
             raise InputError(
-                f"pandas pickled the columns {listing(names)} of {group.file.filename}. {PICKLE_CURE} "
+                f"pandas pickled the columns {listing(names)} of {group.file.filename}. {PICKLE_ADVICE} "
                 'to_hdf with format="table" pickles no values.'
             )
         matrix = _typed(_values(values), text_attribute(values, "value_type"))

@@ -14,7 +14,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from parallel_trainer.config.data import Images, TableFormat
 from parallel_trainer.data.formats.lazy_array import LazyArray
-from parallel_trainer.data.tables.table import Column, Table
+from parallel_trainer.runtime.table import Column, Table
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.machine import usable_cpus
 from parallel_trainer.support.text import counted, listing
@@ -162,4 +162,4 @@ def _composed(name: str) -> str:
 
 
 def _refuse_folder(error: OSError) -> None:
-    raise InputError(f"Cannot list {error.filename}: {error.strerror}. Mend its permissions, or move it away.")
+    raise InputError(f"Cannot list {error.filename}: {error.strerror}. Correct its permissions, or move it away.")

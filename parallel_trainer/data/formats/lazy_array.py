@@ -8,6 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+PICKLE_ADVICE = (
+    "Unpickling can run any code. Save it as plain numbers or text or, if you trust the file, set "
+    "data.allow_pickle to true."
+)
+
 _TILE_BYTES = 32 * 2**20
 
 Fill = Callable[[np.ndarray], Iterator[int]]

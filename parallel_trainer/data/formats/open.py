@@ -12,21 +12,16 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from parallel_trainer import sklearn_preload
 from parallel_trainer.config.built_in import DIGITS
 from parallel_trainer.config.data import Data
-from parallel_trainer.data.arrays import LENGTHS, is_ragged, padded, plain
 from parallel_trainer.data.formats import hdf5
+from parallel_trainer.data.formats.array_files import Npys, Npz, read_old_matlab, read_torch
 from parallel_trainer.data.formats.cache import realise
 from parallel_trainer.data.formats.hdf5_tables import find_table
 from parallel_trainer.data.formats.lazy_array import LazyArray, joined
-from parallel_trainer.data.formats.numpy_files import Npys, Npz
-from parallel_trainer.data.formats.whole_files import read_old_matlab, read_torch
-from parallel_trainer.data.tables import readers
-from parallel_trainer.data.tables.dataframes import frame_table, joined_table, named_table
-from parallel_trainer.data.tables.table import Table
-from parallel_trainer.data.tables.typed_files import read_typed_table
-from parallel_trainer.data.tables.workbook import read_workbook
+from parallel_trainer.data.formats.tables import read_text_table, read_typed_table, read_workbook
+from parallel_trainer.runtime.arrays import LENGTHS, is_ragged, padded, plain
+from parallel_trainer.runtime.table import Table, frame_table, joined_table, named_table
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import listing, suggest
 
@@ -151,10 +146,14 @@ def open_arrays(location: Location, key: str, data: Data | None = None) -> Itera
     with ExitStack() as stack:
         try:
             if hasattr(location, "columns"):
-                parts: Any = [("the data", frame_table(location, Path("the data"), data.table))]
+                parts: list[tuple[str, Container | Table]] = [
+                    ("the data", frame_table(location, Path("the data"), data.table))
+                ]
             elif isinstance(location, Mapping):
                 parts = [("the data", _InMemory(location))]
             elif location == DIGITS:
+                from parallel_trainer.data import sklearn_preload  # it forks, which an export cannot
+
                 parts = [(DIGITS, _InMemory(sklearn_preload.call(sklearn_preload.digits)))]
             else:
                 parts = [(str(path), _open(path, key, data, stack)) for path in expand(location)]
@@ -194,7 +193,8 @@ def _open(path: Path, key: str, data: Data, stack: ExitStack) -> Container | Tab
         ) from None
     if head.startswith(b"\x93NUMPY"):
         with suppress(ValueError, EOFError):  # any fault is explained when the array is read
-            if (records := np.load(path, mmap_mode="r")).dtype.names and records.ndim == 1:
+            records = np.load(path, mmap_mode="r")
+            if records.dtype.names and records.ndim == 1:
                 return named_table({name: np.array(records[name]) for name in records.dtype.names}, path, data.table)
         return Npys([path], allow_pickle=data.allow_pickle, name=data.input_names[0])
     if head.startswith(b"PK") and zipfile.is_zipfile(path):
@@ -203,7 +203,8 @@ def _open(path: Path, key: str, data: Data, stack: ExitStack) -> Container | Tab
             return read_workbook(path, data.table)
         if any(name.endswith("/data.pkl") for name in archive.namelist()):
             return _InMemory(read_torch(path, data.input_names[0]))
-        if not (npz := Npz(archive, path, allow_pickle=data.allow_pickle)).names():
+        npz = Npz(archive, path, allow_pickle=data.allow_pickle)
+        if not npz.names():
             raise InputError(f"{path} is an archive, but neither NPZ nor xlsx. Unpack it, or save it as one of these.")
         return npz
     if hdf5.is_hdf5(path):
@@ -218,7 +219,7 @@ def _open(path: Path, key: str, data: Data, stack: ExitStack) -> Container | Tab
     for start, explanation in _FOREIGN.items():
         if head.startswith(start) and (start != b"CDF" or head[3:4] < b"\t"):
             raise InputError(f"{path} {explanation}")
-    return readers.read_text_table(path, data.table)
+    return read_text_table(path, data.table)
 
 
 class _InMemory:

@@ -1,20 +1,36 @@
-"""All the frames of some videos, end to end: a frame is a row, and its video is its group."""
+"""All the frames of some videos, end to end: a frame is a row, and its video is its group.
 
-from collections.abc import Sequence
+A checksum of every frame's stored bytes shows a change in any of them, without decoding them all.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 from pydantic import TypeAdapter, ValidationError
 
 from parallel_trainer.config import yaml_text
 from parallel_trainer.config.built_in import CLIPS
 from parallel_trainer.config.sequences import Recordings, Sequences
-from parallel_trainer.data.sequences.generated import generated_clips
-from parallel_trainer.data.sequences.lmdb_store import LmdbFrames
-from parallel_trainer.data.sequences.stores import FrameFolders, InMemory, Store, check_labels, read_by_video
+from parallel_trainer.data.formats.cache import FileWatch, realise, rewritten
+from parallel_trainer.data.formats.lazy_array import LazyArray
+from parallel_trainer.data.sequences.stores import (
+    FrameFolders,
+    InMemory,
+    LmdbFrames,
+    Store,
+    check_labels,
+    read_by_video,
+)
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import listing
+
+_BLOCK = 1000  # frames
+_MANY = 10_000  # the checksums of more frames are cached, until a file changes
+_CLIPS, _FRAMES, _SIDE = 12, 40, 16  # of the built-in clips
 
 
 class Video(NamedTuple):
@@ -81,7 +97,7 @@ def _opened(
     recordings: Recordings, folder: Path, config: Sequences, label_count: int | None, labelled: bool
 ) -> tuple[Store, dict[str, np.ndarray] | None]:
     if recordings.path == CLIPS:
-        frames, made = generated_clips()
+        frames, made = _generated_clips()
         return InMemory(frames), made
     recordings, folder = _looked_up(recordings, folder, config)
     path, index, labels_path = (
@@ -117,9 +133,8 @@ def _looked_up(recordings: Recordings, folder: Path, config: Sequences) -> tuple
     if recordings.path not in named:
         return recordings, folder
     found = named[recordings.path]
-    return found.model_copy(
-        update={"labels": found.labels or (recordings.labels and str(folder / recordings.labels))}
-    ), path.parent
+    labels = found.labels or (recordings.labels and str(folder / recordings.labels))
+    return found.model_copy(update={"labels": labels}), path.parent
 
 
 def _store(path: Path, index: Path | None) -> Store:
@@ -145,3 +160,66 @@ def _with_positives(videos: list[Video], config: Sequences) -> list[Video]:
     if not kept:
         raise InputError(f"No video has one of the labels {listing(columns)}. Correct sequences.only_labels.")
     return kept
+
+
+class CheckedStore:
+    """Gives a frame only as it was when the run began."""
+
+    slow = True
+
+    def __init__(self, store: FrameFolders | LmdbFrames, cache: bool | str) -> None:
+        self.lengths = store.lengths
+        self._store = store
+        self._watch = FileWatch(map(str, store.files) if isinstance(store, LmdbFrames) else ())  # it is mapped
+        ends = list(itertools.accumulate(store.lengths.values()))
+        lazy = LazyArray((ends[-1],), np.dtype(np.uint64), self._fill, "checksums", store.files)
+        joined = np.asarray(realise(lazy, f"the checksums of {store.path}", ends[-1] <= _MANY, cache))
+        self.checksums = dict(zip(store.lengths, np.split(joined, ends[:-1]), strict=True))
+
+    def read(self, video: str, frame: int) -> np.ndarray:
+        self._watch.check()
+        stored = self._store.stored(video, frame)
+        if xxhash.xxh3_64_intdigest(stored) != int(self.checksums[video][frame]):
+            raise rewritten(f'Frame {frame + 1} of "{video}" in {self._store.path}')
+        return self._store.decode(video, frame, stored)
+
+    def _fill(self, out: np.ndarray) -> Iterator[int]:
+        each = (self._store.stored(video, frame) for video, length in self.lengths.items() for frame in range(length))
+        for start in range(0, len(out), _BLOCK):
+            block = list(map(xxhash.xxh3_64_intdigest, itertools.islice(each, _BLOCK)))
+            out[start : start + _BLOCK] = block
+            yield len(block)
+
+
+def checked(videos: Sequence[Video], cache: bool | str) -> list[Video]:
+    """Have the videos that lie on disk read through a `CheckedStore`."""
+    stores = {
+        store: CheckedStore(store, cache) if isinstance(store, FrameFolders | LmdbFrames) else store
+        for store in dict.fromkeys(video.store for video in videos)
+    }
+    return [video._replace(store=stores[video.store]) for video in videos]
+
+
+def stored_digest(videos: Sequence[Video]) -> str:
+    digest = xxhash.xxh3_128()
+    for name, store, frames, _ in videos:
+        if isinstance(store, CheckedStore):
+            digest.update(store.checksums[name][:: frames.step].tobytes())
+        else:
+            for frame in frames:
+                digest.update(store.read(name, frame).tobytes())
+    return digest.hexdigest()
+
+
+def _generated_clips() -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """Return frames (time, 3, height, width) of squares that drift over noise, and labels for the colours in view."""
+    rng = np.random.RandomState(0)  # the one generator whose stream NumPy promises to keep
+    frames, labels = {}, {}
+    for name in (f"clip-{number:02d}" for number in range(1, _CLIPS + 1)):
+        frames[name] = rng.randint(128, size=(_FRAMES, 3, _SIDE, _SIDE)).astype(np.uint8)
+        labels[name] = (rng.random_sample((_FRAMES // 5, 3)) < 0.3).repeat(5, axis=0).astype(np.uint8)
+        corners = (rng.randint(-1, 2, size=(_FRAMES, 3, 2)).cumsum(axis=0) + _SIDE // 2).clip(2, _SIDE - 6)
+        for time, colour in np.argwhere(labels[name]):
+            top, left = corners[time, colour]
+            frames[name][time, colour, top : top + 4, left : left + 4] += 100
+    return frames, labels

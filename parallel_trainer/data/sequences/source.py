@@ -9,13 +9,12 @@ import torch
 
 from parallel_trainer.config.schema import Config
 from parallel_trainer.config.sequences import Recordings, Sequences
-from parallel_trainer.data.arrays import blocks, values_digest
-from parallel_trainer.data.preprocessing.scaling import Scaling, fit_scaling
-from parallel_trainer.data.sequences.checksums import checked, stored_digest
-from parallel_trainer.data.sequences.frames import Frames, Video, open_videos
-from parallel_trainer.data.sequences.windows import Cutter, Windows, cropped
-from parallel_trainer.data.source import Description, Scalings
+from parallel_trainer.data.sequences.frames import Frames, Video, checked, open_videos, stored_digest
+from parallel_trainer.data.source import Description, Scalings, values_digest
 from parallel_trainer.data.targets import Targets, interpret
+from parallel_trainer.runtime.arrays import blocks
+from parallel_trainer.runtime.preprocessing import Scaling, fit_scaling
+from parallel_trainer.runtime.windows import Cutter, Windows, cropped
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import listing
 

@@ -1,1 +1,0 @@
-"""What each fold fits on its own training rows."""

@@ -1,1 +1,0 @@
-"""Test sets, folds, and the inner and nested splits within them."""

@@ -1,1 +1,0 @@
-"""Readers of tables, and what their cells mean."""

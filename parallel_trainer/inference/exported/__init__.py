@@ -1,1 +1,0 @@
-"""What runs in an exported folder. It is copied there, with the modules that it imports."""

@@ -1,0 +1,205 @@
+"""A fold's preprocessing: fitted on its training rows alone, in float64, and stored as entries of preprocessing.json.
+
+An array is scaled. In a table's columns missing values are filled, categories spread out and numbers scaled.
+"""
+
+import functools
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from parallel_trainer.runtime.arrays import blocks, row_blocks
+from parallel_trainer.runtime.info import Channels
+
+Json = dict[str, Any]
+"""A JSON object of preprocessing.json or export.json."""
+
+Categories = dict[str, list[str]]
+"""The labels of each categorical column, in the order of their places in the input."""
+
+
+_FAR = 3  # times the training range, beyond either end
+_SAMPLE_VALUES = 2**20  # of an array. A table's columns are read whole
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """`(x - mean) / std`, where both are shaped to broadcast against one row."""
+
+    mean: np.ndarray
+    std: np.ndarray
+    lengths: str | None = None  # the input that says where each row's padding starts; padding stays 0
+
+    def apply(self, rows: np.ndarray) -> np.ndarray:
+        centred = rows - self.mean
+        centred /= self.std
+        return centred
+
+    def undo(self, rows: np.ndarray) -> np.ndarray:
+        """Reverse a scaling of flat rows, for rows of any shape."""
+        return (rows.reshape(len(rows), -1) * self.std + self.mean).reshape(rows.shape)
+
+
+def infer_channels(row_shape: tuple[int, ...]) -> Channels:
+    """Guess the channel axis: none for (28, 28), last for (200, 6) and (32, 32, 3), otherwise first."""
+    if len(row_shape) == 2 and row_shape[0] == row_shape[1]:
+        return "none"
+    if len(row_shape) >= 2 and row_shape[-1] < row_shape[0] and (len(row_shape) == 2 or row_shape[-1] <= 4):
+        return "last"
+    return "first"
+
+
+def fit_scaling(array: np.ndarray, rows: np.ndarray, channels: Channels) -> Scaling:
+    """Fit per column or, for more axes, per channel. A constant column is centred and not scaled."""
+    kept = 1 if array.ndim == 2 else {"first": 1, "last": array.ndim - 1, "none": None}[channels]
+    axes = tuple(axis for axis in range(array.ndim) if axis == 0 or axis != kept)
+    cuts = list(blocks(len(rows), math.prod(array.shape[1:])))
+    count = len(rows) * math.prod(array.shape[axis] for axis in axes[1:])
+
+    def block(cut: slice) -> np.ndarray:
+        return array.take(rows[cut], axis=0).astype(np.float64)
+
+    mean = np.sum([block(cut).sum(axes, keepdims=True) for cut in cuts], axis=0) / count
+    squares = np.sum([np.square(block(cut) - mean).sum(axes, keepdims=True) for cut in cuts], axis=0)
+    std = np.sqrt(squares / count)
+    std[std <= np.abs(mean) * count * np.finfo(np.float64).eps] = 1.0
+    return Scaling(mean[0], std[0])
+
+
+def fit_padded_scaling(array: np.ndarray, lengths: np.ndarray, lengths_name: str) -> Scaling:
+    """Fit per channel, on the steps that are not padding."""
+    steps = array[np.arange(array.shape[1]) < lengths[:, None]] if lengths.any() else array[:, 0]
+    flat = fit_scaling(steps.reshape(len(steps), -1), np.arange(len(steps)), "first")
+    return Scaling(flat.mean.reshape(array.shape[2:]), flat.std.reshape(array.shape[2:]), lengths_name)
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """Applies to a matrix with NaN for a missing number, and for a category its index, or -1 if it is unknown."""
+
+    columns: list[str]
+    categories: Categories
+    fill: np.ndarray  # for each column of numbers
+    scaling: Scaling | None  # of the columns of numbers
+    seen: np.ndarray  # for each category of each column: whether a training row has it
+    as_codes: bool = False  # all its columns are categories, and each becomes its index plus 1, or 0 if it is unknown
+
+    def apply(self, rows: np.ndarray) -> np.ndarray:
+        numbers, labels, places, first = self._layout
+        if self.as_codes:
+            codes = rows.astype(np.int64)
+            return np.where((codes >= 0) & self.seen[first + codes], codes + 1, 0)
+        values = rows[:, numbers] if self.categories else rows
+        values = np.where(np.isnan(values), self.fill, values)
+        values = self.scaling.apply(values) if self.scaling else values
+        if not self.categories:
+            return values
+        encoded = np.zeros((len(rows), len(numbers) + len(self.seen)))
+        encoded[:, places[numbers]] = values
+        codes = rows[:, labels].astype(np.int64)
+        # The weights of a category that training never saw are still random, so it counts as unknown.
+        row, column = np.nonzero((codes >= 0) & self.seen[first + codes])
+        encoded[row, places[labels][column] + codes[row, column]] = 1
+        return encoded
+
+    @functools.cached_property
+    def _layout(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Which columns are numbers and which labels, where each starts in the input, and each label in `seen`."""
+        is_label = np.array([name in self.categories for name in self.columns])
+        sizes = np.array(widths(self.columns, self.categories))
+        first = sizes[is_label].cumsum() - sizes[is_label]
+        return np.flatnonzero(~is_label), np.flatnonzero(is_label), sizes.cumsum() - sizes, first
+
+
+def widths(columns: list[str], categories: Categories) -> list[int]:
+    return [len(categories[name]) if name in categories else 1 for name in columns]
+
+
+def fit_encoding(
+    training: np.ndarray, columns: list[str], categories: Categories, *, normalize: bool, as_codes: bool = False
+) -> Encoding:
+    """Fit on a fold's training rows. A missing value takes the column's median, or 0 if the column is empty."""
+    numbers = training[:, [name not in categories for name in columns]].copy(order="C")
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        fill = np.nan_to_num(np.nanmedian(numbers, axis=0)).reshape(-1) if numbers.size else np.zeros(0)
+    filled = np.where(np.isnan(numbers), fill, numbers)
+    scaling = fit_scaling(filled, np.arange(len(filled)), "first") if normalize and numbers.size else None
+    seen = [
+        np.isin(np.arange(len(categories[name])), training[:, at])
+        for at, name in enumerate(columns)
+        if name in categories
+    ]
+    return Encoding(columns, categories, fill, scaling, np.concatenate([np.zeros(0, bool), *seen]), as_codes)
+
+
+def as_entry(scaling: Scaling | Encoding | None) -> Json:
+    if isinstance(scaling, Encoding):
+        return {
+            "columns": _columns(scaling),
+            **as_entry(scaling.scaling),
+            **({"codes": True} if scaling.as_codes else {}),
+        }
+    entry: Json = {"mean": scaling and scaling.mean.tolist(), "std": scaling and scaling.std.tolist()}
+    return entry | ({"lengths": scaling.lengths} if scaling and scaling.lengths else {})
+
+
+def from_entry(entry: Json) -> Scaling | Encoding | None:
+    mean, columns = entry["mean"], entry.get("columns")
+    scaling = None if mean is None else Scaling(np.array(mean), np.array(entry["std"]), entry.get("lengths"))
+    if columns is None:
+        return scaling
+    unseen = [set(column.get("unseen", ())) for column in columns]
+    seen = [
+        label not in own for column, own in zip(columns, unseen, strict=True) for label in column.get("categories", ())
+    ]
+    return Encoding(
+        [column["name"] for column in columns],
+        {column["name"]: column["categories"] for column in columns if "categories" in column},
+        np.array([column["fill"] for column in columns if "fill" in column]),
+        scaling,
+        np.array(seen, bool),
+        entry.get("codes", False),
+    )
+
+
+def _columns(encoding: Encoding) -> list[Json]:
+    fills, seen = iter(encoding.fill.tolist()), iter(encoding.seen.tolist())
+    return [
+        {"name": name, "categories": labels, "unseen": [label for label in labels if not next(seen)]}
+        if (labels := encoding.categories.get(name))
+        else {"name": name, "fill": next(fills)}
+        for name in encoding.columns
+    ]
+
+
+def training_range(values: np.ndarray, rows: np.ndarray, *, by_column: bool) -> list[list[float]]:
+    """Return the least and the greatest value: of each column of a table, or of an array as a whole."""
+    step = 1 if by_column else max(1, len(rows) * values[0].size // _SAMPLE_VALUES)
+    return np.nan_to_num(_ends(values[rows[::step]], by_column)).T.tolist()
+
+
+def far_values(arrays: Sequence[np.ndarray], entries: Sequence[Json]) -> Iterator[str]:
+    """`entries` are the inputs of preprocessing.json. Integers may be tokens or lengths, and are passed over."""
+    for values, entry in zip(arrays, entries, strict=False):
+        if entry["type"] != "float" or "range" not in entry:
+            continue
+        found = _ends(np.concatenate([_ends(values[b], "columns" in entry) for b in row_blocks(values)]), True).T
+        for column, (low, high), (least, most) in zip(
+            entry.get("columns", [entry]), entry["range"], found, strict=True
+        ):
+            reach = _FAR * (high - low)
+            if "categories" not in column and reach and (least < low - reach or most > high + reach):
+                yield (
+                    f'"{column["name"]}" has values from {least:g} to {most:g}, far outside the {low:g} to {high:g} of '
+                    "the training rows. Check its unit, its decimal mark, and any code for a missing value."
+                )
+
+
+def _ends(values: np.ndarray, by_column: bool) -> np.ndarray:
+    matrix = values if by_column else values.reshape(-1, 1)
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of a column without a value
+        return np.array([np.nanmin(matrix, axis=0), np.nanmax(matrix, axis=0)], np.float64)
