@@ -45,6 +45,23 @@ class Net(nn.Module):
     def forward(self, x):
         return self.head(self.sum(x)[0])
 """
+PRETRAINED = """
+import torch
+
+class Net(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(6, 3)
+
+    def save_pretrained(self, folder):
+        folder.mkdir(parents=True)
+        torch.save(self.state_dict(), folder / "model.pt")
+
+    @classmethod
+    def from_pretrained(cls, folder):
+        model = cls()
+        model.load_state_dict(torch.load(f"{folder}/model.pt"), assign=True)
+        return model
+"""
 
 
 def exported(lab, run):
@@ -124,3 +141,10 @@ def test_an_observer_does_not_carry_one_shard_over_to_the_next():
 def test_the_copy_stands_in_for_the_trainer_where_the_models_code_imports_it(lab):
     lab.write("net.py", WITH_PUBLIC_NAMES)
     exported(lab, lab.train(settings={"model": "net.py:Net"}).run)
+
+
+def test_a_model_that_saves_itself_is_loaded_by_from_pretrained(lab):
+    lab.write("net.py", PRETRAINED)
+    run = lab.train(settings={"model": "net.py:Net", "train.precision": "float64"}).run
+    assert "agrees with predict" in lab.command("export", run, "--output", "hf", "--format", "huggingface").stderr
+    assert {path.name for path in (lab.path / "hf/fold-1").iterdir()} == {"model.pt", "preprocessing.json"}
