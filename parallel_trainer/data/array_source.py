@@ -76,7 +76,8 @@ class ArraySource:
     def fit(self, rows: np.ndarray) -> Scalings:
         self._watch.check()
         scalings = [entry.fit(rows, self.description.channels, normalize=self._normalize) for entry in self.inputs]
-        if self._scale_targets and (values := self.description.targets.values) is not None:
+        values = self.description.targets.values
+        if self._scale_targets and values is not None:
             scalings.append(fit_scaling(values.reshape(len(values), -1), rows, "first"))
         return scalings
 

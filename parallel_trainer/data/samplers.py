@@ -62,7 +62,8 @@ def balanced(
     rows: np.ndarray, size: int, rng: np.random.Generator, targets: Targets, background_weight: float
 ) -> Iterator[np.ndarray]:
     """Draw a class, and then the next row of that class's shuffled list."""
-    if (strata := targets.strata) is not None:
+    strata = targets.strata
+    if strata is not None:
         members = [strata[rows] == index for index in range(len(targets.classes or ()))]
     elif targets.task == "multilabel" and targets.values is not None:
         members = list(targets.values[rows].reshape(len(rows), -1).T > 0.5)

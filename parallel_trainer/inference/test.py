@@ -47,7 +47,8 @@ def test_models(request: ModelRequest, epoch: Epoch, data: NewRows | None, emit:
         rows = saved.splits.folds[model.fold].held_out if data is None else NO_ROWS
         held_out = score(fold, engine, Subset.HELD_OUT, rows, model.epoch)
         test = score(fold, engine, Subset.TEST, test_rows(fold, saved.splits.test), model.epoch)
-        if (scored := held_out or test) and (warning := outputs_warning(trial.scoring, scored.outputs)):
+        scored = held_out or test
+        if scored and (warning := outputs_warning(trial.scoring, scored.outputs)):
             saved.warn(warning)
         results.append(
             replace(

@@ -208,7 +208,8 @@ def _array_roles(file: ArrayFile, data: Data) -> Roles:
             else InputError(f'{file.label} has no other array with the {rows:,} rows of "{targets[0]}".')
         )
     roles.settings = {"inputs": fitting[0], **roles.settings}
-    if (axis := shapes[fitting[0]][0].index(rows)) and "row_axis" not in given:
+    axis = shapes[fitting[0]][0].index(rows)
+    if axis and "row_axis" not in given:
         roles.settings["row_axis"] = {fitting[0]: axis}
     others = [name for name, (shape, _) in shapes.items() if shape[0] == rows and name not in (fitting[0], *targets)]
     for name in list(others):

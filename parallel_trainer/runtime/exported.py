@@ -119,7 +119,8 @@ class ExportedModels:
         return model
 
     def _collate(self, given: Collate | None) -> Collate | None:
-        if given is not None or (part := self._manifest["collate"]) is None:
+        part = self._manifest["collate"]
+        if given is not None or part is None:
             return given
         if part["factory"] is None:
             raise ValueError("The code of data.collate was not exported. Pass the function to predict as `collate`.")

@@ -71,7 +71,8 @@ def _cached(stored: LazyArray, label: str, folder: Path) -> np.ndarray:
     what = _digest([_FORMAT, stored.recipe, *(file.absolute() for file in stored.files)])
     version = _version(stored)
     entry = folder / f"{what}-{version}.npy"
-    if (found := _open(entry, stored)) is not None:
+    found = _open(entry, stored)
+    if found is not None:
         return found
     temporary = folder / f".{what}.partial"
     with _writing(folder, stored):
@@ -83,7 +84,8 @@ def _cached(stored: LazyArray, label: str, folder: Path) -> np.ndarray:
             _say(f"Waiting for another run, which is caching {label}.")
             held = lock.acquire()
     with held:
-        if (found := _open(entry, stored)) is not None:
+        found = _open(entry, stored)
+        if found is not None:
             return found
         try:
             with _writing(folder, stored):

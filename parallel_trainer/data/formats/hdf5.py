@@ -79,9 +79,11 @@ class Hdf5:
         item, steps = self.file, [step for step in name.split("/") if step]
         while steps and isinstance(item, h5py.Group):
             step = steps.pop(0)
-            if (link := item.get(step, getlink=True)) is None:
+            link = item.get(step, getlink=True)
+            if link is None:
                 raise KeyError(name)
-            if (item := _follow(item, step)) is None:
+            item = _follow(item, step)
+            if item is None:
                 where = f"{link.path} in {link.filename}" if isinstance(link, h5py.ExternalLink) else link.path
                 raise InputError(f'"{name}" is a link to {where}, which is not there. Restore it, beside this file.')
         if steps and not (isinstance(item, h5py.Dataset) and item.dtype.names):
