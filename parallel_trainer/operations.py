@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def train() -> Callable[..., RunResult]:
-    from parallel_trainer import sklearn_preload
+    from parallel_trainer.data import sklearn_preload
 
     sklearn_preload.start()
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from parallel_trainer.analysis.corrected_test import LEVEL, corrected_t_test, held_out_share
-from parallel_trainer.data.splitting.folds import FoldId, Splits
+from parallel_trainer.data.folds import FoldId, Splits
 from parallel_trainer.interface.requests import ModelRequest, TrialChoice
 from parallel_trainer.interface.results import Comparison, FoldResult, Side
 from parallel_trainer.storage.files.arrays import read_arrays

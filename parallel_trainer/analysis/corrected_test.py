@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from scipy import stats
 
-from parallel_trainer.data.splitting.folds import FoldId, Splits
+from parallel_trainer.data.folds import FoldId, Splits
 
 LEVEL = 0.05
 

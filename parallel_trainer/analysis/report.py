@@ -14,7 +14,7 @@ from parallel_trainer.analysis.assessment.figures import figures
 from parallel_trainer.analysis.assessment.subject import Subject
 from parallel_trainer.analysis.search_space import edge_warnings, varied_settings
 from parallel_trainer.config.sections import is_object
-from parallel_trainer.data.splitting.folds import FoldId
+from parallel_trainer.data.folds import FoldId
 from parallel_trainer.interface.assessment import Assessment
 from parallel_trainer.interface.assessment_tables import calibration_sentence, data_tables, headline
 from parallel_trainer.interface.events import Emit

@@ -16,5 +16,5 @@ from parallel_trainer.housekeeping.findings import Cleaning, RunList
 from parallel_trainer.interface.assessment import Assessment
 from parallel_trainer.interface.events import Event
 from parallel_trainer.interface.results import Comparison, FoldResult, Predictions, RunResult, TrialResult
-from parallel_trainer.models.info import ModelInfo
 from parallel_trainer.quickstart.inspect import Inspection
+from parallel_trainer.runtime.info import ModelInfo

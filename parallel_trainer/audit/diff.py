@@ -12,7 +12,7 @@ from torch import Tensor
 from parallel_trainer.audit.findings import Difference, FoldDifference, TensorChange
 from parallel_trainer.audit.histories import parting
 from parallel_trainer.config.keys import flatten
-from parallel_trainer.data.splitting.folds import FoldId, pick_fold
+from parallel_trainer.data.folds import FoldId, pick_fold
 from parallel_trainer.interface.events import Emit
 from parallel_trainer.interface.requests import FoldLabel, TrialChoice
 from parallel_trainer.storage.files.arrays import read_arrays

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from parallel_trainer.audit.findings import Replay, ReplayedFold
 from parallel_trainer.audit.histories import differing_keys, parting
-from parallel_trainer.data.splitting.folds import FoldId, pick_fold
+from parallel_trainer.data.folds import FoldId, pick_fold
 from parallel_trainer.execution.local import LocalExecutor, local_resources
 from parallel_trainer.execution.plan import Executor, Job, Plan, Stage
 from parallel_trainer.experiment.reopen import RecordedRun

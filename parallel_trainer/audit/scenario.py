@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from parallel_trainer.audit.probe import Probe
 from parallel_trainer.audit.trace import Address, Paused, Trace, TracingEngine, digest
-from parallel_trainer.data.splitting.folds import pick_fold
+from parallel_trainer.data.folds import pick_fold
 from parallel_trainer.engine.cuda.failures import explain_gpu_error
 from parallel_trainer.engine.devices import Gpus
 from parallel_trainer.engine.inline import LocalHost

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from parallel_trainer.data.array_source import ArraySource
-from parallel_trainer.data.arrays import is_lost_in_float32
-from parallel_trainer.data.splitting.folds import Splits
+from parallel_trainer.data.folds import Splits
 from parallel_trainer.objectives.conventions import TruthFirst
 from parallel_trainer.optim.closures import closure_use
+from parallel_trainer.runtime.arrays import is_lost_in_float32
 from parallel_trainer.support.text import counted, listing
 from parallel_trainer.training.fold.trial import Trial
 from parallel_trainer.training.gradients.two_pass import most_rows

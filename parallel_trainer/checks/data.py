@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from parallel_trainer.data.array_source import ArraySource
-from parallel_trainer.data.arrays import row_blocks
+from parallel_trainer.data.folds import Splits
 from parallel_trainer.data.row_metadata import spelling_variants
-from parallel_trainer.data.splitting.folds import Splits
+from parallel_trainer.runtime.arrays import row_blocks
 from parallel_trainer.support.text import counted, listing
 from parallel_trainer.training.fold.trial import Trial
 

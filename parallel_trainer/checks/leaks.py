@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from parallel_trainer.data.splitting.folds import NO_ROWS, FoldId, Splits
+from parallel_trainer.data.folds import NO_ROWS, FoldId, Splits
 from parallel_trainer.storage.run.data_digests import input_hashes
 from parallel_trainer.storage.run.folder import RunFolder
 from parallel_trainer.training.fold.fold import Fold

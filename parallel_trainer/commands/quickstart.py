@@ -16,8 +16,7 @@ from parallel_trainer.commands.output import Answer, answering
 @answering
 def inspect(path: Path, overrides: dict[str, Any]) -> Answer:
     """What is in this data file, folder of images or run folder?"""
-    from parallel_trainer.quickstart.inspect import inspect_path
-    from parallel_trainer.quickstart.inspection_tables import inspection_blocks
+    from parallel_trainer.quickstart.inspect import inspect_path, inspection_blocks
     from parallel_trainer.terminal.results import blocks_text
 
     inspection = inspect_path(path, overrides)

@@ -6,12 +6,12 @@ A built-in part is an import path like any user's, so a config can be checked wi
 from typing import Any
 
 MODELS = {
-    "mlp": "parallel_trainer.models.mlp:mlp",
-    "cnn": "parallel_trainer.models.cnn:cnn",
-    "resnet": "parallel_trainer.models.resnet:resnet",
-    "lstm": "parallel_trainer.models.recurrent:lstm",
-    "gru": "parallel_trainer.models.recurrent:gru",
-    "towers": "parallel_trainer.models.towers:towers",
+    "mlp": "parallel_trainer.models.built_in:mlp",
+    "cnn": "parallel_trainer.models.built_in:cnn",
+    "resnet": "parallel_trainer.models.built_in:resnet",
+    "lstm": "parallel_trainer.models.built_in:lstm",
+    "gru": "parallel_trainer.models.built_in:gru",
+    "towers": "parallel_trainer.models.built_in:towers",
 }
 
 LOSSES = {

@@ -12,16 +12,16 @@ from torch.utils.data import ConcatDataset, DataLoader, IterableDataset
 from parallel_trainer.config.schema import Config
 from parallel_trainer.config.sections import Part
 from parallel_trainer.data import row_metadata
-from parallel_trainer.data.arrays import plain, values_digest
-from parallel_trainer.data.dataset_targets import Found, find_targets
 from parallel_trainer.data.formats.open import ArrayFile
-from parallel_trainer.data.preprocessing.scaling import infer_channels
 from parallel_trainer.data.reseeding import Reseeder
-from parallel_trainer.data.source import Collate, Description, Scalings
-from parallel_trainer.data.targets import Targets
-from parallel_trainer.data.user_batches import stacked, with_target
-from parallel_trainer.parts.loader import PartLoader, check_arguments, takes
+from parallel_trainer.data.source import Description, Scalings, values_digest
+from parallel_trainer.data.targets import Found, Targets, find_targets
+from parallel_trainer.parts.loader import PartLoader, check_arguments
 from parallel_trainer.parts.object_digest import object_digest
+from parallel_trainer.runtime.arrays import plain
+from parallel_trainer.runtime.batches import Collate, stacked, with_target
+from parallel_trainer.runtime.calls import takes
+from parallel_trainer.runtime.preprocessing import infer_channels
 from parallel_trainer.support.errors import InputError, loader_refusal
 from parallel_trainer.support.seeds import Purpose, seed_globals
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from parallel_trainer.data.folds import NO_ROWS, FoldId, FoldRows
 from parallel_trainer.data.source import Scalings
-from parallel_trainer.data.splitting.folds import NO_ROWS, FoldId, FoldRows
 from parallel_trainer.support.errors import TrainingError
 from parallel_trainer.training.fold.fold import Fold, Tracing
 from parallel_trainer.training.fold.trial import Trial

@@ -15,10 +15,10 @@ from torch import nn
 
 from parallel_trainer.api.objects import Objects, is_frame
 from parallel_trainer.config.keys import are_related
-from parallel_trainer.data.tables.cells import as_text
-from parallel_trainer.data.tables.dataframes import column_name
 from parallel_trainer.estimators.fitted import DATA, Fitted
 from parallel_trainer.interface.results import HistoryLine
+from parallel_trainer.runtime.cells import as_text
+from parallel_trainer.runtime.table import column_name
 from parallel_trainer.support.errors import InputError
 
 _TARGET, _WEIGHT = "<target {}>", "<weight>"  # names that no column of the user's has

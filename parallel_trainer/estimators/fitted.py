@@ -17,19 +17,18 @@ from torch import nn
 from parallel_trainer.checks.rehearsal.rehearse import needs_rehearsal, rehearse_here
 from parallel_trainer.config.loading import ConfigFile, check_config
 from parallel_trainer.config.schema import Config
-from parallel_trainer.data.cuts import cut
+from parallel_trainer.data.folds import ALL, NO_ROWS, FoldRows
 from parallel_trainer.data.loading import load_like, load_source
-from parallel_trainer.data.splitting.folds import ALL, NO_ROWS, FoldRows
-from parallel_trainer.data.splitting.splits import draw_splits, resolve_split
+from parallel_trainer.data.splits import draw_splits, resolve_split
 from parallel_trainer.engine.devices import build_flat_model
 from parallel_trainer.engine.inline import InlineEngine, LocalHost
 from parallel_trainer.experiment.experiment import check_fold
-from parallel_trainer.inference.plain_module import outputs_of
-from parallel_trainer.inference.saved_models import unscored
-from parallel_trainer.objectives.estimates import classes_first, estimates
+from parallel_trainer.inference.saved_models import outputs_of, unscored
 from parallel_trainer.parts.loader import PartLoader
 from parallel_trainer.processes.fresh_interpreter import callers_state_kept
 from parallel_trainer.processes.signals import StopRequest
+from parallel_trainer.runtime.estimates import classes_first, estimates
+from parallel_trainer.runtime.weights import dense_state
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.training.fold.fold import Fold
 from parallel_trainer.training.fold.resolving import resolve
@@ -38,8 +37,6 @@ from parallel_trainer.training.loop import train as loop
 from parallel_trainer.training.loop.epochs import load_reported
 from parallel_trainer.training.loop.state import FoldState
 from parallel_trainer.training.model.flat_model import private_memory
-from parallel_trainer.training.model.saved_state import dense_state
-from parallel_trainer.training.types.outputs import join
 from parallel_trainer.training.types.shards import Clock
 
 DATA = "<data>"
@@ -78,13 +75,9 @@ class Fitted:
         with _as_in_a_worker():
             fold = self._over(data)
             self.module = self.module if self.module is not None else fold.trained_model(self._weights, self._epoch)
-            shards = enumerate(cut(fold.rows.held_out, self.config.evaluation.shard_size))
             source, model = fold.trial.source, self.config.model
-            outputs = join(
-                [
-                    outputs_of(fold, self.module, self._epoch, at, rows, source.fetch(rows, False, 0))
-                    for at, rows in shards
-                ]
+            outputs = outputs_of(
+                fold, self.module, self._epoch, source.description.rows, lambda rows: source.fetch(rows, False, 0)
             )
             return estimates(classes_first(outputs, model.class_axis), self._targets.task, model.returns)
 

@@ -5,7 +5,7 @@ import pickle
 import sys
 from contextlib import suppress
 
-from parallel_trainer.data.splitting.folds import FoldId
+from parallel_trainer.data.folds import FoldId
 from parallel_trainer.execution.local import LocalExecutor, local_resources
 from parallel_trainer.execution.plan import Job, Plan
 from parallel_trainer.experiment.experiment import prepare

@@ -24,6 +24,7 @@ from parallel_trainer.interface.events import Advance, Notice, WithModel
 from parallel_trainer.interface.results import FoldResult, HistoryLine, StepLine
 from parallel_trainer.objectives.terms import loss_figures
 from parallel_trainer.processes.fork_server import ForkServer
+from parallel_trainer.runtime.weights import load_state
 from parallel_trainer.storage.files.arrays import write_arrays
 from parallel_trainer.storage.files.tensors import (
     Weights,
@@ -48,7 +49,6 @@ from parallel_trainer.training.loop.epochs import EpochEnd, load_reported, steer
 from parallel_trainer.training.loop.evaluate import Evaluation, score, test_rows
 from parallel_trainer.training.loop.state import FoldState, Timer, add_computing_time
 from parallel_trainer.training.model.flat_model import FlatModel
-from parallel_trainer.training.model.saved_state import load_state
 from parallel_trainer.training.passes.metrics import outputs_warning
 from parallel_trainer.training.stacks.gradients import CannotStack, Member
 from parallel_trainer.training.stacks.stack import Stack, StackBuilder

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from parallel_trainer.checks.leaks import leak_warning
-from parallel_trainer.data.splitting.folds import FoldId
+from parallel_trainer.data.folds import FoldId
 from parallel_trainer.experiment.experiment import Experiment
 from parallel_trainer.interface.events import Event
 from parallel_trainer.interface.results import FoldResult

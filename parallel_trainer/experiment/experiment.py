@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from parallel_trainer import sklearn_preload
 from parallel_trainer.checks.assumptions import assumptions, doubts, evaluation_limit_doubt
 from parallel_trainer.checks.data import duplicates_doubt, name_doubts
 from parallel_trainer.checks.findings import Findings
@@ -14,11 +13,12 @@ from parallel_trainer.checks.rehearsal.rehearse import Verdict, needs_rehearsal,
 from parallel_trainer.config.keys import interpolation_warnings
 from parallel_trainer.config.loading import CheckedConfig
 from parallel_trainer.config.schema import Config
+from parallel_trainer.data import sklearn_preload
 from parallel_trainer.data.array_source import ArraySource
+from parallel_trainer.data.folds import ALL, NO_ROWS, FoldId, Splits
 from parallel_trainer.data.loading import load_like, load_source, locate, with_conventions
 from parallel_trainer.data.source import Source
-from parallel_trainer.data.splitting.folds import ALL, NO_ROWS, FoldId, Splits
-from parallel_trainer.data.splitting.splits import draw_splits, resolve_split
+from parallel_trainer.data.splits import draw_splits, resolve_split
 from parallel_trainer.experiment.warm_start import WarmWeights, load_warm_weights
 from parallel_trainer.parts.loader import PartLoader
 from parallel_trainer.storage.fold import tensorboard

@@ -10,8 +10,8 @@ from typing import Any
 from parallel_trainer.config.keys import flatten
 from parallel_trainer.config.schema import Config
 from parallel_trainer.config.sections import Part, is_object
-from parallel_trainer.data.arrays import values_digest
-from parallel_trainer.data.splitting.folds import FoldId
+from parallel_trainer.data.folds import FoldId
+from parallel_trainer.data.source import values_digest
 from parallel_trainer.experiment.code import RecordedCode
 from parallel_trainer.experiment.identity import LEFT_OUT
 from parallel_trainer.storage.run.code import CODE_DIGEST

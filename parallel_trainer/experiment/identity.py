@@ -15,7 +15,7 @@ from parallel_trainer.config.keys import flatten
 from parallel_trainer.config.schema import Model
 from parallel_trainer.config.sections import is_object
 from parallel_trainer.config.sequences import Sequences
-from parallel_trainer.data.arrays import values_digest
+from parallel_trainer.data.source import values_digest
 from parallel_trainer.experiment.experiment import Experiment
 from parallel_trainer.parts.object_digest import object_digest
 from parallel_trainer.storage.run.code import copy_name, digest_entry

@@ -14,7 +14,8 @@ import xxhash
 from torch import Tensor
 
 from parallel_trainer.config.schema import WarmStart
-from parallel_trainer.data.splitting.folds import FoldId
+from parallel_trainer.data.folds import FoldId
+from parallel_trainer.runtime.weights import is_dense
 from parallel_trainer.storage.files.tensors import read_weights
 from parallel_trainer.storage.fold.checkpoint import Checkpoints, read_checkpoint
 from parallel_trainer.storage.fold.folder import FoldFolder
@@ -26,7 +27,6 @@ from parallel_trainer.training.fold.fold import Fold
 from parallel_trainer.training.loop.state import FoldState
 from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.model.layer_rules import matching, uncompiled
-from parallel_trainer.training.model.saved_state import is_dense
 from parallel_trainer.training.types.fingerprint import hash_tensors
 
 _KEY = "warm_start.path"

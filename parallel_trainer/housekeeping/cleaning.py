@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from parallel_trainer.data.splitting.folds import FoldId
+from parallel_trainer.data.folds import FoldId
 from parallel_trainer.housekeeping.findings import Cleaning, format_bytes
 from parallel_trainer.interface.events import Emit, Notice
 from parallel_trainer.storage.files.atomic import storing

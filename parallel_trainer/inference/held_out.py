@@ -9,13 +9,13 @@ import numpy as np
 from parallel_trainer.config.schema import Config
 from parallel_trainer.interface.results import FoldResult
 from parallel_trainer.objectives.scored_rows import ScoredRows, read
+from parallel_trainer.runtime.predicting import join
 from parallel_trainer.storage.files.arrays import read_arrays
 from parallel_trainer.storage.fold.preprocessing import read_preprocessing
 from parallel_trainer.storage.results.folds import folder_of
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.nested import leaves, map_leaves
 from parallel_trainer.training.fold.trial import Scoring
-from parallel_trainer.training.types.outputs import join
 
 MOST_BYTES = 2**30
 

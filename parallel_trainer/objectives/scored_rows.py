@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from parallel_trainer.config.data import Task
-from parallel_trainer.objectives.estimates import classes_first, decisions, estimates
+from parallel_trainer.runtime.estimates import classes_first, decisions, estimates
 from parallel_trainer.support.errors import InputError
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from parallel_trainer.config.sections import Part, is_object
-from parallel_trainer.parts.binding import bound
+from parallel_trainer.runtime.calls import bound
 from parallel_trainer.support import user_code
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.seeds import Purpose, seed_globals
@@ -129,13 +129,6 @@ class PartLoader:
             assert spec.loader is not None
             spec.loader.exec_module(module)
         return sys.modules[name]
-
-
-def takes(function: Callable[..., Any], parameter: str) -> bool:
-    try:
-        return parameter in inspect.signature(function).parameters
-    except (TypeError, ValueError):
-        return False
 
 
 def check_arguments(function: Any, part: Part, key: str, *, complete: bool, supplied: str = "") -> None:

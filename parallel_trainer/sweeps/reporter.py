@@ -8,7 +8,7 @@ from collections.abc import Callable
 import cloudpickle
 from torch import nn
 
-from parallel_trainer.data.splitting.folds import FoldId
+from parallel_trainer.data.folds import FoldId
 from parallel_trainer.experiment.experiment import Experiment
 from parallel_trainer.interface.events import Callback, Emit, Event, Message, Notice, WithModel, call_back, describe
 from parallel_trainer.processes.fresh_interpreter import pickled

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from parallel_trainer.data.splitting.folds import FoldId
+from parallel_trainer.data.folds import FoldId
 from parallel_trainer.experiment.code import code_digest
 from parallel_trainer.experiment.experiment import Experiment
 from parallel_trainer.experiment.fold_keys import FoldKeys, title_of

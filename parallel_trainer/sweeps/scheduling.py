@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from parallel_trainer.data.splitting.folds import FoldId, pick_fold
+from parallel_trainer.data.folds import FoldId, pick_fold
 from parallel_trainer.execution.driver import copied_result
 from parallel_trainer.execution.plan import Executor, Job, Outcome, Plan, Stage
 from parallel_trainer.experiment.experiment import Experiment, check_fold

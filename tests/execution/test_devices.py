@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from parallel_trainer.config.loading import check_config, read_config
-from parallel_trainer.data.splitting.folds import FoldId
+from parallel_trainer.data.folds import FoldId
 from parallel_trainer.engine import devices
 from parallel_trainer.engine.cuda import determinism, kernels
 from parallel_trainer.execution import local as resources

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from hypothesis import given
 from hypothesis import strategies as st
 
-from parallel_trainer.data.cuts import cuts
+from parallel_trainer.runtime.arrays import cuts
 from parallel_trainer.support.seeds import Purpose, entropy, generator_for
 from parallel_trainer.training.types.reduction import add_siblings
 

@@ -4,7 +4,8 @@ import shutil
 
 import pytest
 
-from parallel_trainer.data.sequences import checksums, source
+from parallel_trainer.data.sequences import frames as frames_module
+from parallel_trainer.data.sequences import source
 from tests.support.lab import after_steps, part
 from tests.support.videos import made, write_frames, write_h5, write_lmdb
 
@@ -26,7 +27,7 @@ def write(request, lab, monkeypatch):
         shutil.copytree(lab.path / "new", lab.path / "frames", dirs_exist_ok=True)
 
     monkeypatch.setattr(source, "_MOST_DECODED", 4)
-    monkeypatch.setattr(checksums, "_MANY", 4)
+    monkeypatch.setattr(frames_module, "_MANY", 4)
     lab.config(
         {
             "data": {"path": "frames", "cache": str(lab.path / "cache")},

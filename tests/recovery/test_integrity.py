@@ -10,7 +10,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from parallel_trainer.data import arrays
+from parallel_trainer.runtime import arrays
 from parallel_trainer.storage.files.arrays import read_arrays
 from parallel_trainer.storage.files.tensors import write_tensors
 from parallel_trainer.storage.results import out_of_fold

@@ -19,8 +19,8 @@ from sklearn.utils.validation import has_fit_parameter
 from parallel_trainer.analysis.assessment.subject import Subject
 from parallel_trainer.config.sections import REFERENCE, Part
 from parallel_trainer.data.array_source import ArraySource
+from parallel_trainer.data.folds import FoldId
 from parallel_trainer.data.inputs import Input
-from parallel_trainer.data.splitting.folds import FoldId
 from parallel_trainer.inference.held_out import Predicted, passes_of
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.seeds import Purpose, seed_globals

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from parallel_trainer.analysis.assessment.ranking import has_pooled_ranking, ranked_titles
 from parallel_trainer.analysis.assessment.subject import Subject
 from parallel_trainer.interface.assessment import Assessment
-from parallel_trainer.parts.loader import takes
+from parallel_trainer.runtime.calls import takes
 from parallel_trainer.support.text import counted, listing
 from parallel_trainer.training.passes.metrics import takes_scored_rows
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from parallel_trainer.analysis.assessment.figures import figures
 from parallel_trainer.analysis.charts import image
-from parallel_trainer.data.splitting.folds import Splits
+from parallel_trainer.data.folds import Splits
 from parallel_trainer.interface.assessment import Assessment, Estimate
 from parallel_trainer.interface.assessment_tables import DataTable, assessment_blocks, data_tables, score_table
 from parallel_trainer.interface.tables import Table

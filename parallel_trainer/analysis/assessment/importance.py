@@ -10,15 +10,12 @@ from torch import nn
 
 from parallel_trainer.analysis.assessment.subject import Subject
 from parallel_trainer.data.array_source import ArraySource
-from parallel_trainer.data.cuts import cut
 from parallel_trainer.inference.held_out import Predicted, joined
-from parallel_trainer.inference.plain_module import outputs_of
-from parallel_trainer.inference.saved_models import SavedModels
+from parallel_trainer.inference.saved_models import SavedModels, outputs_of
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.nested import map_leaves
 from parallel_trainer.support.seeds import Purpose, generator_for
 from parallel_trainer.training.fold.fold import Fold
-from parallel_trainer.training.types.outputs import join
 
 _REPEATS = 5
 _MOST_ROWS = 5000
@@ -88,7 +85,7 @@ def _predicted(subject: Subject, model: _Model, column: _Column | None, repeat: 
         order = generator_for(0, Purpose.IMPORTANCE, fold.id.number, repeat).permutation(len(rows))
         values = arrays[column.array] if column.place is None else arrays[column.array][:, column.place]
         values[...] = values[order]
-    shards = cut(np.arange(len(rows)), fold.config.evaluation.shard_size)
-    pieces = ((at, rows[own], map_leaves(operator.itemgetter(own), (arrays, targets))) for at, own in enumerate(shards))
-    outputs = join([outputs_of(fold, model.module, model.epoch, *piece) for piece in pieces])
+    outputs = outputs_of(
+        fold, model.module, model.epoch, len(rows), lambda own: map_leaves(operator.itemgetter(own), (arrays, targets))
+    )
     return model.held_out.with_outputs(outputs, subject.scoring, fold.config.model.returns)

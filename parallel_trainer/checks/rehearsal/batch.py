@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from parallel_trainer.checks.findings import Findings
-from parallel_trainer.data.cuts import cuts
 from parallel_trainer.data.dataset_source import DatasetSource
 from parallel_trainer.data.source import Source
 from parallel_trainer.parts.object_digest import object_digest
+from parallel_trainer.runtime.arrays import cuts
 from parallel_trainer.support.nested import leaves
 from parallel_trainer.support.seeds import Purpose, seed_globals
 from parallel_trainer.training.fold.fold import Fold

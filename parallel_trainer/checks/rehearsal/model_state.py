@@ -11,13 +11,13 @@ from parallel_trainer.checks.findings import Findings
 from parallel_trainer.checks.rehearsal.passes import PlainModel, Step
 from parallel_trainer.objectives.conventions import module_of
 from parallel_trainer.parts.object_digest import is_installed, object_digest
+from parallel_trainer.runtime.weights import is_dense
 from parallel_trainer.support import private_api
 from parallel_trainer.support.text import listing
 from parallel_trainer.training.fold.freezing import frozen_note
 from parallel_trainer.training.fold.trial import Trial, loss_modules, losses_of
 from parallel_trainer.training.model.layer_rules import by_parameter, phase_parameters
 from parallel_trainer.training.model.lightning_trainer import trainer_of, uncalled_hooks
-from parallel_trainer.training.model.saved_state import is_dense
 from parallel_trainer.training.passes.lightning import is_validation_loss
 
 _HARMLESS_ROUNDING = 1e-4

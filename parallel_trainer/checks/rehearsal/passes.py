@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from parallel_trainer.config.built_in import LOGGED
 from parallel_trainer.engine.devices import flatten
 from parallel_trainer.objectives.terms import Totals, is_finite, totals_of
+from parallel_trainer.runtime.weights import cast, is_dense
 from parallel_trainer.support import private_api
 from parallel_trainer.support.seeds import Purpose
 from parallel_trainer.training.fold.fold import Fold, set_epoch_hooks
@@ -20,7 +21,6 @@ from parallel_trainer.training.gradients.runner import ShardRunner
 from parallel_trainer.training.gradients.two_pass import batch_gradients
 from parallel_trainer.training.model.flat_model import private_memory
 from parallel_trainer.training.model.layer_rules import by_parameter, phase_parameters
-from parallel_trainer.training.model.saved_state import cast, is_dense
 from parallel_trainer.training.passes.bptt import reader_for, unroll
 from parallel_trainer.training.passes.forward import Given, Pass, score, shard_pass
 from parallel_trainer.training.types.reduction import GradientSum, Vectors, mean_gradient

@@ -29,8 +29,8 @@ from parallel_trainer.checks.rehearsal.sharding import (
     silence_layers,
 )
 from parallel_trainer.engine.cuda import determinism
-from parallel_trainer.parts.loader import takes
 from parallel_trainer.processes.forked_call import call_in_fork
+from parallel_trainer.runtime.calls import pick, step_through, takes
 from parallel_trainer.support import private_api, user_code
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.seeds import Purpose
@@ -38,7 +38,6 @@ from parallel_trainer.support.text import counted
 from parallel_trainer.training.fold.fold import Fold
 from parallel_trainer.training.fold.trial import Trial
 from parallel_trainer.training.model import onednn_guard
-from parallel_trainer.training.model.calls import pick, step_through
 from parallel_trainer.training.model.edits import convolutions
 from parallel_trainer.training.passes.forward import Given
 from parallel_trainer.training.types import hooks
@@ -216,7 +215,7 @@ def _try_two_rows(fold: Fold) -> Verdict:
         pair = trial.source.assemble(fetched, fold.scalings, trial.dtype)
         if config.sequences:
             frames = pair[0][:, : config.sequences.truncate]
-            output = step_through(config, model, frames, None, carries=takes(model.forward, "state"))[0]
+            output = step_through(config.sequences, model, frames, None, carries=takes(model.forward, "state"))[0]
             results = [pick(output, config.model.output, "model.output").sum()]
         else:
             given, shard = Given(*pair, None, len(rows)), Shard(subset, 1, 0, 0, 1, rows)

@@ -9,8 +9,8 @@ from typing import Any
 import h5py
 import numpy as np
 
-from parallel_trainer.data.arrays import text_array
-from parallel_trainer.data.splitting.folds import FoldId, FoldRows, Splits
+from parallel_trainer.data.folds import FoldId, FoldRows, Splits
+from parallel_trainer.runtime.arrays import text_array
 from parallel_trainer.storage.files.atomic import unreadable, writing
 from parallel_trainer.support.nested import leaves
 from parallel_trainer.training.types import spool

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from parallel_trainer.data.arrays import blocks
+from parallel_trainer.runtime.arrays import blocks
 from parallel_trainer.storage.files.atomic import writing
 
 _CELL_COST = 4  # a Python number against one in an array

@@ -13,11 +13,11 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from parallel_trainer.runtime.weights import from_stored, to_storable
 from parallel_trainer.storage.files.atomic import storing, unreadable, writing
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.locks import file_lock
 from parallel_trainer.training.model.flat_model import FlatModel
-from parallel_trainer.training.model.saved_state import from_stored, to_storable
 from parallel_trainer.training.types.fingerprint import bytes_of, hash_tensors
 
 

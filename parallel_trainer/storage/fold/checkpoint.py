@@ -15,9 +15,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from parallel_trainer.interface.results import HistoryLine
+from parallel_trainer.runtime.weights import from_stored
 from parallel_trainer.storage.files.atomic import as_lines, storing, unreadable
 from parallel_trainer.storage.files.tensors import write_tensors
-from parallel_trainer.training.model.saved_state import from_stored
 from parallel_trainer.training.types.fingerprint import hash_tensors
 
 Saved = tuple[dict[str, Tensor], dict[str, Any]]

@@ -5,11 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from parallel_trainer.data.array_source import ArraySource
-from parallel_trainer.data.preprocessing.entries import as_entry, from_entry
-from parallel_trainer.data.preprocessing.ranges import training_range
-from parallel_trainer.data.preprocessing.table_encoding import Encoding
 from parallel_trainer.data.source import Scalings
 from parallel_trainer.data.targets import Targets
+from parallel_trainer.runtime.preprocessing import Encoding, as_entry, from_entry, training_range
 from parallel_trainer.storage.files.atomic import read_json, write_json
 from parallel_trainer.training.fold.fold import Fold
 

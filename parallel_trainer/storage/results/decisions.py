@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 
-from parallel_trainer.data.splitting.folds import FoldId
+from parallel_trainer.data.folds import FoldId
 from parallel_trainer.interface.results import FoldResult
 from parallel_trainer.storage.files.atomic import read_json, unreadable, write_json
 from parallel_trainer.storage.results.folds import pruned_result, stored_result

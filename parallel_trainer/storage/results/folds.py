@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
-from parallel_trainer.data.splitting.folds import ALL, FoldId
+from parallel_trainer.data.folds import ALL, FoldId
 from parallel_trainer.interface.results import FoldResult, HistoryLine, as_json
 from parallel_trainer.storage.files.atomic import storing, write_json, writing
 from parallel_trainer.storage.fold.folder import FoldFolder, checksums, refuse_foreign

@@ -13,11 +13,12 @@ import xxhash
 
 from parallel_trainer.config.data import Data
 from parallel_trainer.config.schema import Config, Model
-from parallel_trainer.data.arrays import row_blocks
-from parallel_trainer.data.splitting.folds import FoldId, Splits
+from parallel_trainer.data.folds import FoldId, Splits
 from parallel_trainer.data.targets import Targets
 from parallel_trainer.interface.results import FoldResult
-from parallel_trainer.objectives.estimates import classes_first, estimates, labelled, read_as
+from parallel_trainer.runtime.arrays import row_blocks
+from parallel_trainer.runtime.estimates import classes_first, estimates, labelled, read_as
+from parallel_trainer.runtime.predicting import join
 from parallel_trainer.storage.files.arrays import read_arrays, write_arrays
 from parallel_trainer.storage.files.atomic import storing
 from parallel_trainer.storage.files.spreadsheets import write_csv
@@ -26,7 +27,6 @@ from parallel_trainer.storage.results.folds import folder_of, stored_results
 from parallel_trainer.storage.results.summary import summarise_folder
 from parallel_trainer.storage.run.folder import RunFolder
 from parallel_trainer.support.nested import leaves, map_leaves
-from parallel_trainer.training.types.outputs import join
 from parallel_trainer.training.types.spool import Spool, release
 
 _MOST_BYTES = 64 * 2**20

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from parallel_trainer.config.keys import format_settings
-from parallel_trainer.data.splitting.folds import ALL, FoldId
+from parallel_trainer.data.folds import ALL, FoldId
 from parallel_trainer.interface.requests import TrialChoice, pick_trial
 from parallel_trainer.interface.results import (
     Candidate,

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from parallel_trainer.config import yaml_text
 from parallel_trainer.config.schema import Config
-from parallel_trainer.data.splitting.folds import FoldId, Splits
+from parallel_trainer.data.folds import FoldId, Splits
 from parallel_trainer.storage.files.arrays import read_splits
 from parallel_trainer.storage.files.atomic import read_json, storing, unreadable, write_json
 from parallel_trainer.storage.fold.folder import FoldFolder

@@ -9,11 +9,11 @@ import numpy as np
 
 from parallel_trainer.config.sampling import Sampler
 from parallel_trainer.data import samplers
-from parallel_trainer.data.cuts import batch_cuts, cut, cuts
-from parallel_trainer.data.sequences.samplers import WindowSampler
+from parallel_trainer.data.folds import FoldId
+from parallel_trainer.data.samplers import WindowSampler, batch_cuts
 from parallel_trainer.data.sequences.source import SequenceSource
-from parallel_trainer.data.sequences.windows import Windows
-from parallel_trainer.data.splitting.folds import FoldId
+from parallel_trainer.runtime.arrays import cut, cuts
+from parallel_trainer.runtime.windows import Windows
 from parallel_trainer.support.seeds import Purpose, generator_for
 from parallel_trainer.training.fold.trial import Trial
 from parallel_trainer.training.types.shards import Batch, Round, Shard, Subset

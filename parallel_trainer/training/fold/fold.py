@@ -1,6 +1,6 @@
 """One fold of one trial: its rows, its preprocessing, its initial model and its rounds."""
-# MERGED-DOC """What each process does to its model when it meets a new epoch."""
 
+# MERGED-DOC """What each process does to its model when it meets a new epoch."""
 import copy
 import functools
 import itertools
@@ -14,22 +14,21 @@ import torch
 from torch import Tensor, nn
 
 from parallel_trainer.config.schema import Config
+from parallel_trainer.data.folds import FoldId, FoldRows
 from parallel_trainer.data.source import Scalings
-from parallel_trainer.data.splitting.folds import FoldId, FoldRows
-from parallel_trainer.models.info import ModelInfo
-from parallel_trainer.parts.loader import takes
+from parallel_trainer.runtime.calls import call, step_through, takes
+from parallel_trainer.runtime.info import ModelInfo
+from parallel_trainer.runtime.weights import restored
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.seeds import Purpose, seed_globals
 from parallel_trainer.support.text import listing
 from parallel_trainer.training.fold.batches import Batches, evaluation_shards
 from parallel_trainer.training.fold.trial import Trial, adopt_loss
 from parallel_trainer.training.model import onednn_guard
-from parallel_trainer.training.model.calls import call, step_through
 from parallel_trainer.training.model.edits import edit_model
 from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.model.layer_rules import by_parameter
 from parallel_trainer.training.model.lightning_trainer import attach_trainer
-from parallel_trainer.training.model.saved_state import cast, load_state
 from parallel_trainer.training.model.size_limit import limited_size
 from parallel_trainer.training.types.shards import Round, Shard, Subset
 
@@ -97,14 +96,7 @@ class Fold:
 
     def trained_model(self, weights: Mapping[str, Tensor], epoch: int) -> nn.Module:
         """Return an ordinary module with these weights, on the CPU and in evaluation mode."""
-        cast(model := self.build_model().cpu(), self.trial.dtype)
-        load_state(model, weights)
-        if callable(set_epoch := getattr(model, "set_epoch", None)):
-            self.seed(Purpose.EPOCH, epoch)
-            with torch.no_grad():
-                set_epoch(epoch)
-            load_state(model, weights)
-        return model.eval()
+        return restored(self.build_model().cpu(), weights, self.trial.dtype, epoch, self.seed)
 
     @property
     def info(self) -> ModelInfo:
@@ -131,7 +123,7 @@ class Fold:
         self.seed(Purpose.INITIAL_WEIGHTS, 1)
         with torch.no_grad():
             if sequences := self.config.sequences:
-                step_through(self.config, model.eval(), inputs[:, : sequences.truncate], None, carries=False)
+                step_through(sequences, model.eval(), inputs[:, : sequences.truncate], None, carries=False)
             else:
                 call(model.eval(), inputs)
         if lazy := [name for name, parameter in model.named_parameters() if nn.parameter.is_lazy(parameter)]:

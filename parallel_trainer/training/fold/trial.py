@@ -25,7 +25,8 @@ from parallel_trainer.data.targets import Targets
 from parallel_trainer.objectives.conventions import module_of, outputs_first
 from parallel_trainer.objectives.losses import FromModel
 from parallel_trainer.optim.closures import closure_use, requires_closure
-from parallel_trainer.parts.loader import PartLoader, check_arguments, takes
+from parallel_trainer.parts.loader import PartLoader, check_arguments
+from parallel_trainer.runtime.calls import takes
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import listing
 from parallel_trainer.training.types.shards import Subset

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from parallel_trainer.runtime.weights import is_dense
 from parallel_trainer.support import private_api
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.transfers import download, synchronize, upload
-from parallel_trainer.training.model.saved_state import is_dense
 
 _ALIGNMENT_BYTES = 64
 _SMALL_BYTES = 2**18  # which cost less to copy from a GPU than to compare there

@@ -8,7 +8,7 @@ from torch import nn
 
 from parallel_trainer.config.optimization import Init
 from parallel_trainer.config.schema import Config
-from parallel_trainer.models.corrective import force_restarts
+from parallel_trainer.runtime.weights import force_restarts
 from parallel_trainer.support import private_api
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import listing

@@ -9,11 +9,11 @@ import xxhash
 from torch import Tensor, nn
 
 from parallel_trainer.optim.layout import Layout
+from parallel_trainer.runtime.weights import dense_state, is_dense
 from parallel_trainer.support import private_api
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.training.model.batch_norm import BatchNorms
 from parallel_trainer.training.model.buffers import Buffers
-from parallel_trainer.training.model.saved_state import dense_state, is_dense
 from parallel_trainer.training.types import hooks
 from parallel_trainer.training.types.fingerprint import hash_tensors
 

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from parallel_trainer.config.schema import Config
+from parallel_trainer.runtime.weights import cast
 from parallel_trainer.support.errors import InputError
-from parallel_trainer.training.model.saved_state import cast
 
 _CALLED = {"training_step", "validation_step", "configure_optimizers"}
 _HOOK = re.compile(

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 from torch import nn
 
+from parallel_trainer.runtime.weights import is_dense
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.machine import gibibytes, usable_memory
-from parallel_trainer.training.model.saved_state import is_dense
 
 _COPIES = 2  # the factory's weights, and the flat ones
 _SMALL_BYTES = 2**20  # of a parameter that is not worth a look at the limits

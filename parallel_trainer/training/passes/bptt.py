@@ -15,18 +15,17 @@ import torch
 from torch import Tensor, nn
 
 from parallel_trainer.config.schema import Config
-from parallel_trainer.data.sequences.windows import Windows
 from parallel_trainer.objectives.terms import scaled
-from parallel_trainer.parts.loader import takes
+from parallel_trainer.runtime.calls import pick, step_through, takes
+from parallel_trainer.runtime.predicting import join
+from parallel_trainer.runtime.windows import Windows
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.nested import from_dicts, leaves, map_leaves
 from parallel_trainer.support.transfers import upload
 from parallel_trainer.training.fold.fold import Fold
 from parallel_trainer.training.fold.trial import Trial
-from parallel_trainer.training.model.calls import pick, step_through
 from parallel_trainer.training.passes.forward import Pass, score
 from parallel_trainer.training.passes.reader import Reader
-from parallel_trainer.training.types.outputs import join
 from parallel_trainer.training.types.shards import Round, Shard, ShardExtras, Subset
 
 
@@ -65,7 +64,7 @@ def unroll(
         for first in range(0, sequences.length, chunk):
             steps = slice(first, first + chunk)
             with precision():
-                output, state = step_through(config, model, inputs[:, steps], state, carries=carries)
+                output, state = step_through(sequences, model, inputs[:, steps], state, carries=carries)
                 done = _apply_loss(
                     trial, model, pick(output, config.model.output, "model.output"), target, counts, steps, shard.subset
                 )

@@ -1,6 +1,6 @@
 """A shard's forward pass, through the model and the loss."""
-# MERGED-DOC """Adds the setting that cures it to an error from the user's code."""
 
+# MERGED-DOC """Adds the setting that cures it to an error from the user's code."""
 import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from parallel_trainer.config.schema import Config
 from parallel_trainer.objectives.losses import FromModel
 from parallel_trainer.objectives.terms import Term, terms_of
+from parallel_trainer.runtime.calls import call, model_output, pick
 from parallel_trainer.support.seeds import Purpose
 from parallel_trainer.training.fold.fold import Fold
 from parallel_trainer.training.fold.trial import Trial, loss_modules, losses_of
-from parallel_trainer.training.model.calls import call, pick
 from parallel_trainer.training.passes import lightning
 from parallel_trainer.training.types.reduction import TermGroup
 from parallel_trainer.training.types.shards import Shard, Subset
@@ -43,6 +43,9 @@ class Pass(NamedTuple):
 def shard_pass(fold: Fold, model: nn.Module, given: Given, shard: Shard) -> Pass:
     """Take a shard through the model and its loss, its phase's loss, or a LightningModule's step."""
     trial, config = fold.trial, fold.config
+    if shard.subset == Subset.UNLABELLED:
+        targets_as = trial.loss.targets_as if isinstance(trial.loss, FromModel) else None
+        return Pass(model_output(model, given.inputs, config.model.output, targets_as), given.target, [])
     if not config.has_own_steps:
         return forward(trial, model, given, shard.subset)
     if shard.subset == Subset.TRAINING:
@@ -51,28 +54,27 @@ def shard_pass(fold: Fold, model: nn.Module, given: Given, shard: Shard) -> Pass
             return Pass(None, given.target, _phase_terms(trial, model, given, shard.phase))
         return Pass(None, given.target, lightning.training_terms(model, given[:2], given.rows, shard))
     output, terms, unscored = None, [], None
-    if shard.subset == Subset.UNLABELLED or trial.metrics:
-        output = pick(lightning.predicted(model, given.inputs), config.model.output, "model.output")
-    if shard.subset != Subset.UNLABELLED and config.phases:
+    if trial.metrics:
+        output = model_output(model, given.inputs, config.model.output)
+    if config.phases:
         with torch.enable_grad():  # for a gradient penalty
             found = (term for at in range(len(config.phases)) for term in _phase_terms(trial, model, given, at))
             terms = [term._replace(total=term.total.detach()) for term in found]
-    elif shard.subset != Subset.UNLABELLED:
+    else:
         terms, unscored = lightning.validation_terms(model, given[:2], given.rows, shard)
     return Pass(output, given.target, terms, unscored=unscored)
 
 
 def forward(trial: Trial, model: nn.Module, given: Given, subset: int) -> Pass:
     (inputs, target, weights, rows), loss, field = given, trial.loss, trial.config.model.output
-    labelled = subset != Subset.UNLABELLED
     if not isinstance(loss, FromModel):
         output = pick(call(model, inputs), field, "model.output")
-        is_scored = labelled and not trial.config.joins_shards
+        is_scored = not trial.config.joins_shards
         return Pass(output, target, score(trial, model, output, target, rows, weights, subset) if is_scored else [])
-    whole = call(model, inputs, **({loss.targets_as: target if labelled else None} if loss.targets_as else {}))
+    whole = call(model, inputs, **({loss.targets_as: target} if loss.targets_as else {}))
     if loss.field is None and subset == Subset.TRAINING:
         return Pass(None, target, terms_of(whole, rows, weights))
-    value = pick(whole, loss.field, "loss.args.field") if labelled and loss.field is not None else {}
+    value = pick(whole, loss.field, "loss.args.field") if loss.field is not None else {}
     return Pass(pick(whole, field, "model.output"), target, terms_of(value, rows, weights))
 
 

@@ -12,11 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from parallel_trainer.config.built_in import LOGGED
-from parallel_trainer.data.user_batches import WHOLE
 from parallel_trainer.objectives.terms import Term, Totals, logged_term, terms_of
+from parallel_trainer.runtime.batches import WHOLE
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.nested import map_leaves
-from parallel_trainer.training.model.calls import call
 from parallel_trainer.training.model.lightning_trainer import defines, trainer_of
 from parallel_trainer.training.types.shards import Shard, Subset
 
@@ -52,13 +51,6 @@ def validation_terms(
     if not loss and not is_validation_loss(states) and isinstance(value, Tensor) and value.ndim == 0:
         loss = terms_of(value, rows)
     return loss + terms, states or None
-
-
-def predicted(model: nn.Module, inputs: Any) -> Any:
-    """Call the model's `forward`, which a model with steps of its own need not have."""
-    if type(model).forward is nn.Module.forward or (hasattr(model, "log_dict") and not defines(model, "forward")):
-        raise InputError(f"{type(model).__name__} has no forward, so it cannot predict or be scored. Add one.", "model")
-    return model(inputs[WHOLE]) if _is_whole(inputs) else call(model, inputs)
 
 
 def _called(model: nn.Module, name: str, pair: tuple[Any, Any], shard: Shard) -> Any:

@@ -11,10 +11,10 @@ from parallel_trainer.config.built_in import TASK_FREE_METRICS
 from parallel_trainer.config.schema import Metric
 from parallel_trainer.interface.results import Figures
 from parallel_trainer.objectives.conventions import TruthFirst
-from parallel_trainer.objectives.estimates import probabilities_warning
 from parallel_trainer.objectives.scored_rows import read
 from parallel_trainer.objectives.terms import Totals
-from parallel_trainer.parts.loader import takes
+from parallel_trainer.runtime.calls import takes
+from parallel_trainer.runtime.estimates import probabilities_warning
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.nested import leaves, map_leaves
 from parallel_trainer.training.fold.trial import Scoring

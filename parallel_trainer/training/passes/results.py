@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from parallel_trainer.objectives.terms import Term, is_finite, totals_of
+from parallel_trainer.runtime.predicting import join, to_arrays
 from parallel_trainer.support.nested import as_dicts
 from parallel_trainer.support.seeds import Purpose
 from parallel_trainer.support.transfers import download
@@ -18,7 +19,6 @@ from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.passes.forward import Pass
 from parallel_trainer.training.passes.metrics import shard_scores
 from parallel_trainer.training.passes.pieces import piece_of
-from parallel_trainer.training.types.outputs import join, to_arrays
 from parallel_trainer.training.types.reduction import GradientSum, Moments
 from parallel_trainer.training.types.shards import Scored, Shard, ShardExtras, Subset
 

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from parallel_trainer.data.cuts import cuts
 from parallel_trainer.objectives.terms import add_totals
 from parallel_trainer.optim.average import Average
 from parallel_trainer.optim.built_in import BuiltInMethod
 from parallel_trainer.optim.method import LossAndGradient
 from parallel_trainer.optim.optimizer import Optimizer
 from parallel_trainer.optim.rules import SGD, Adam
+from parallel_trainer.runtime.arrays import cuts
 from parallel_trainer.support import private_api
 from parallel_trainer.support.nested import leaves
 from parallel_trainer.training.fold.fold import Fold

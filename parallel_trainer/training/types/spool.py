@@ -8,10 +8,10 @@ from typing import IO, Any
 
 import numpy as np
 
+from parallel_trainer.runtime.predicting import join, ragged
 from parallel_trainer.support import private_api
 from parallel_trainer.support.environment import return_free_memory
 from parallel_trainer.support.errors import InputError, StorageError
-from parallel_trainer.training.types.outputs import join, ragged
 
 MEMORY_BYTES = 32 * 2**20
 
