@@ -20,7 +20,7 @@ from parallel_trainer.interface.assessment import Assessment, Estimate, HonestSc
 from parallel_trainer.interface.events import Emit
 from parallel_trainer.interface.requests import AssessRequest
 from parallel_trainer.objectives.counts import Goal, mean_of_defined
-from parallel_trainer.parts.loader import takes
+from parallel_trainer.runtime.calls import takes
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import counted, listing
 from parallel_trainer.training.passes.metrics import takes_scored_rows

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from parallel_trainer.analysis.charts import assessment_charts, image
-from parallel_trainer.data.splitting.folds import Splits
+from parallel_trainer.data.folds import Splits
 from parallel_trainer.interface.assessment import (
     Assessment,
     DataTable,

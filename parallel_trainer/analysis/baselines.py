@@ -25,9 +25,9 @@ from parallel_trainer.analysis.compare import corrected_t_test, held_out_share
 from parallel_trainer.analysis.subject import Subject
 from parallel_trainer.config.sections import REFERENCE, Part
 from parallel_trainer.data.array_source import ArraySource
+from parallel_trainer.data.folds import FoldId
 from parallel_trainer.data.inputs import Input
 from parallel_trainer.data.source import Source
-from parallel_trainer.data.splitting.folds import FoldId
 from parallel_trainer.inference.held_out import Predicted, passes_of
 from parallel_trainer.interface.assessment import Baseline, Estimate
 from parallel_trainer.support.errors import InputError

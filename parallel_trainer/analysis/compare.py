@@ -11,7 +11,7 @@ from scipy import stats
 
 from parallel_trainer.analysis.other_predictions import other_predictions
 from parallel_trainer.analysis.subject import Subject
-from parallel_trainer.data.splitting.folds import FoldId, Splits
+from parallel_trainer.data.folds import FoldId, Splits
 from parallel_trainer.interface.requests import ModelRequest, TrialChoice
 from parallel_trainer.interface.results import Comparison, FoldResult, Side
 from parallel_trainer.storage.files.arrays import read_arrays

@@ -17,7 +17,7 @@ from parallel_trainer.analysis.subject import Subject
 from parallel_trainer.config.keys import format_value
 from parallel_trainer.config.sections import is_object
 from parallel_trainer.config.trials import Distribution, Sweep
-from parallel_trainer.data.splitting.folds import FoldId
+from parallel_trainer.data.folds import FoldId
 from parallel_trainer.interface.assessment import Assessment, calibration_sentence, data_tables, headline
 from parallel_trainer.interface.events import Emit
 from parallel_trainer.interface.requests import AssessRequest

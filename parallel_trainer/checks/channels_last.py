@@ -9,12 +9,11 @@ import torch
 from torch import nn
 
 from parallel_trainer.checks.rehearsal.passes import whole_pass
-from parallel_trainer.parts.loader import takes
+from parallel_trainer.runtime.calls import pick, step_through, takes
 from parallel_trainer.support.errors import lacks_memory
 from parallel_trainer.support.seeds import Purpose
 from parallel_trainer.training.fold.fold import Fold
 from parallel_trainer.training.model import onednn_guard
-from parallel_trainer.training.model.calls import pick, step_through
 from parallel_trainer.training.model.edits import convolutions
 from parallel_trainer.training.passes.forward import Given
 from parallel_trainer.training.types.shards import Shard, Subset
@@ -63,7 +62,7 @@ def _runs_channels_last(fold: Fold) -> bool:
         pair = trial.source.assemble(fetched, fold.scalings, trial.dtype)
         if config.sequences:
             frames = pair[0][:, : config.sequences.truncate]
-            output = step_through(config, model, frames, None, carries=takes(model.forward, "state"))[0]
+            output = step_through(config.sequences, model, frames, None, carries=takes(model.forward, "state"))[0]
             results = [pick(output, config.model.output, "model.output").sum()]
         else:
             given, shard = Given(*pair, None, len(rows)), Shard(subset, 1, 0, 0, 1, rows)

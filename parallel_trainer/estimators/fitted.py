@@ -16,28 +16,25 @@ from torch import nn
 
 from parallel_trainer.checks.trials import check_trial
 from parallel_trainer.config.loading import CheckedConfig, ConfigFile, check_config
-from parallel_trainer.data.cuts import cut
+from parallel_trainer.data.folds import ALL, NO_ROWS, FoldRows, Splits
 from parallel_trainer.data.loading import load_like
-from parallel_trainer.data.splitting.folds import ALL, NO_ROWS, FoldRows, Splits
-from parallel_trainer.data.splitting.splits import draw_splits
+from parallel_trainer.data.splits import draw_splits
 from parallel_trainer.engine.inline import LocalHost
 from parallel_trainer.engine.local import LocalEngine
 from parallel_trainer.execution.driver import train_group
 from parallel_trainer.execution.plan import Job, Plan
 from parallel_trainer.experiment.experiment import Experiment, Resolver, check_fold
-from parallel_trainer.inference.plain_module import outputs_of
-from parallel_trainer.inference.saved_models import unscored
-from parallel_trainer.objectives.estimates import classes_first, estimates
+from parallel_trainer.inference.saved_models import outputs_of, unscored
 from parallel_trainer.parts.loader import PartLoader
 from parallel_trainer.processes.fresh_interpreter import callers_state_kept
 from parallel_trainer.processes.signals import StopRequest
+from parallel_trainer.runtime.estimates import classes_first, estimates
+from parallel_trainer.runtime.weights import dense_state
 from parallel_trainer.storage.files.tensors import read_weights
 from parallel_trainer.storage.run.folder import RunFolder
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.training.fold.fold import Fold
 from parallel_trainer.training.fold.trial import load_trial
-from parallel_trainer.training.model.saved_state import dense_state
-from parallel_trainer.training.types.outputs import join
 
 DATA = "<data>"
 
@@ -76,13 +73,9 @@ class Fitted:
         with _as_in_a_worker():
             fold = self._over(data)
             self.module = self.module if self.module is not None else fold.trained_model(self._weights, self._epoch)
-            shards = enumerate(cut(fold.rows.held_out, self.config.evaluation.shard_size))
             source, model = fold.trial.source, self.config.model
-            outputs = join(
-                [
-                    outputs_of(fold, self.module, self._epoch, at, rows, source.fetch(rows, False, 0))
-                    for at, rows in shards
-                ]
+            outputs = outputs_of(
+                fold, self.module, self._epoch, source.description.rows, lambda rows: source.fetch(rows, False, 0)
             )
             return estimates(classes_first(outputs, model.class_axis), self._targets.task, model.returns)
 

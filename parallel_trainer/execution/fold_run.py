@@ -15,6 +15,7 @@ from parallel_trainer.experiment.warm_start import apply_warm_start
 from parallel_trainer.interface.events import Advance, Notice, WithModel
 from parallel_trainer.interface.results import FoldResult, HistoryLine, StepLine
 from parallel_trainer.objectives.terms import loss_values
+from parallel_trainer.runtime.weights import load_state
 from parallel_trainer.storage.files.arrays import write_arrays
 from parallel_trainer.storage.files.tensors import (
     Weights,
@@ -37,7 +38,6 @@ from parallel_trainer.training.loop.epochs import EpochEnd, load_reported, steer
 from parallel_trainer.training.loop.evaluate import Evaluation, Scores, score, test_rows
 from parallel_trainer.training.loop.state import FoldState
 from parallel_trainer.training.loop.train import Boundary, Member
-from parallel_trainer.training.model.saved_state import load_state
 from parallel_trainer.training.passes.metrics import outputs_warning
 from parallel_trainer.training.types.fingerprint import fingerprint
 from parallel_trainer.training.types.shards import Subset

@@ -20,8 +20,8 @@ from parallel_trainer.config.effects import Effect, with_effect
 from parallel_trainer.config.keys import flatten
 from parallel_trainer.config.schema import Config
 from parallel_trainer.config.trials import Sweep
-from parallel_trainer.data.arrays import values_digest
-from parallel_trainer.data.splitting.folds import FoldId, Splits
+from parallel_trainer.data.folds import FoldId, Splits
+from parallel_trainer.data.source import values_digest
 from parallel_trainer.experiment.code import Code
 from parallel_trainer.storage.run.code import code_files
 from parallel_trainer.storage.run.folder import RunFolder

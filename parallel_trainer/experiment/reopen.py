@@ -77,7 +77,7 @@ class RecordedRun:
         return source, test_source
 
     def experiment(self, epochs: Mapping[int, int | None], if_moved: str) -> Experiment:
-        """Return the trials of these numbers, ready to be trained again as recorded, or for another number of epochs."""
+        """Return these trials, ready to be trained again: each for its number of `epochs`, or else as recorded."""
         run, trials = self.folder, {}
         for number, count in epochs.items():
             config = self.config(number)

@@ -15,6 +15,7 @@ from parallel_trainer.interface.events import Emit, Notice
 from parallel_trainer.interface.results import FoldResult
 from parallel_trainer.objectives.counts import Goal
 from parallel_trainer.objectives.scored_rows import ScoredRows
+from parallel_trainer.runtime.predicting import join
 from parallel_trainer.storage.files.arrays import read_arrays
 from parallel_trainer.storage.fold.preprocessing import read_preprocessing
 from parallel_trainer.storage.results.folds import folder_of, stored_results
@@ -23,7 +24,6 @@ from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.nested import leaves, map_leaves
 from parallel_trainer.training.fold.trial import Scoring
 from parallel_trainer.training.passes.metrics import read_scored_rows
-from parallel_trainer.training.types.outputs import join
 
 MOST_BYTES = 2**30
 

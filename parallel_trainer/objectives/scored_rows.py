@@ -8,7 +8,7 @@ import numpy as np
 
 from parallel_trainer.config.data import Task
 from parallel_trainer.objectives.counts import Ranking
-from parallel_trainer.objectives.estimates import classes_first, decisions, estimates
+from parallel_trainer.runtime.estimates import classes_first, decisions, estimates
 from parallel_trainer.support.errors import InputError
 
 

@@ -138,10 +138,11 @@ def profiled_calls() -> Iterator[list[ProfiledCall]]:
         threads = _autograd._disable_profiler_legacy()
     own = next(events for events in threads if events and events[0].name() == "__start_profile")
     for event in own:
-        if event.kind() == "push":
+        kind = str(event.kind())  # which torch's stubs call an int
+        if kind == "push":
             open_calls.append(ProfiledCall(event.name(), []))
             open_calls[-2].calls.append(open_calls[-1])
-        elif event.kind() == "pop":
+        elif kind == "pop":
             open_calls.pop()
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from parallel_trainer.config.trials import Points
-from parallel_trainer.data.splitting.folds import FoldId, pick_fold
+from parallel_trainer.data.folds import FoldId, pick_fold
 from parallel_trainer.execution.plan import Executor, Job, Outcome, Plan
 from parallel_trainer.experiment.experiment import Experiment, check_fold
 from parallel_trainer.experiment.opening import continue_run, extend_run

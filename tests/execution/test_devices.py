@@ -8,14 +8,13 @@ import pytest
 import torch
 
 from parallel_trainer.config.loading import check_config, read_config
-from parallel_trainer.data.splitting.folds import FoldId
+from parallel_trainer.data.folds import FoldId
 from parallel_trainer.engine import devices
 from parallel_trainer.engine.cuda import determinism, kernels
 from parallel_trainer.execution import local as resources
 from parallel_trainer.experiment.experiment import prepare
 from parallel_trainer.interface.requests import checked_gpus
 from parallel_trainer.support.errors import InputError
-from parallel_trainer.training.gradients import runner
 from parallel_trainer.training.model import buffers
 from parallel_trainer.training.passes import reader as device_feed
 from parallel_trainer.training.passes.reader import Reader

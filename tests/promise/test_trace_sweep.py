@@ -18,7 +18,7 @@ from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from parallel_trainer.config.schema import Config
 from parallel_trainer.data.loading import load_source
-from parallel_trainer.models.layers import activation_layer
+from parallel_trainer.models.built_in import _activation_layer
 from parallel_trainer.objectives import losses
 from parallel_trainer.parts.loader import PartLoader
 from parallel_trainer.training.fold.trial import load_trial
@@ -293,7 +293,7 @@ def function_cases():
 
 def mlp_cases():
     def mlp(activation):
-        hidden = nn.Linear(WIDTH, 8), nn.BatchNorm1d(8), activation_layer(activation), nn.Dropout(0.2)
+        hidden = nn.Linear(WIDTH, 8), nn.BatchNorm1d(8), _activation_layer(activation), nn.Dropout(0.2)
         return nn.Sequential(*hidden, nn.Linear(8, WIDTH))
 
     for activation in ("relu", "gelu", "tanh"):

@@ -103,7 +103,7 @@ def after_steps(count, action):
 
 
 def signal_command(number=signal.SIGINT):
-    """Signal the command's first process. A runner goes no further than its next check, however late that passes it on."""
+    """Signal the supervisor. A runner goes no further than its next check, however late the stop reaches it."""
     check = pool._RunnerHost.check
 
     def waiting(host):

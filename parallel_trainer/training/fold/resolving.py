@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from parallel_trainer.config.built_in import LOGGED, REGRESSION_METRICS, TASK_FREE_METRICS
+from parallel_trainer.config.built_in import LOGGED, METRIC_TRAITS, TASK_FREE_METRICS
 from parallel_trainer.config.data import Split
 from parallel_trainer.config.keys import flatten
 from parallel_trainer.config.schema import Config, Loss, Metric

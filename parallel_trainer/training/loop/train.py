@@ -59,7 +59,7 @@ class Member:
 
 class Stacked(Protocol):
     def take_steps(self, members: Sequence[Member]) -> Iterator[tuple[list[Member], int]]:
-        """Take what it can of the members' epoch, many at once. Yields those that have gone on, and by how many steps."""
+        """Take what it can of the members' epoch. Yields those that have gone on together, and by how many steps."""
 
 
 def train(members: Sequence[Member], stack: Stacked | None = None) -> Iterator[tuple[Member, Boundary]]:

@@ -20,7 +20,7 @@ from parallel_trainer.training.loop.train import Member
 
 
 class StepGroup(Stepper):
-    """Neighbouring members that step alike, as one wide model. `weights` and `gradients` are their rows of the stack's."""
+    """Neighbours that step alike, as one wide model. `weights` and `gradients` are their rows of the stack's."""
 
     def __init__(self, members: Sequence[Member], weights: Tensor, gradients: Tensor) -> None:
         self._members, leader = members, members[0].state

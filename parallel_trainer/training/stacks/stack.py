@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from parallel_trainer.config.effects import settings_of
-from parallel_trainer.data.cuts import cuts
 from parallel_trainer.objectives.terms import add_totals
 from parallel_trainer.optim.rules import RULES
+from parallel_trainer.runtime.arrays import cuts
 from parallel_trainer.support import private_api
 from parallel_trainer.support.nested import leaves
 from parallel_trainer.training.fold.fold import Fold

@@ -219,7 +219,8 @@ class Traced:
 
 def _writing_into_vector(traced: ShardTrace, parameters: Sequence[Tensor]) -> tuple[Trace, list[int]]:
     """Have each matrix product that is just a gradient written to its place, which becomes an input."""
-    trace, direct = traced.trace, []
+    trace = traced.trace
+    direct: list[int] = []
     if len(traced.masks) != 1:
         return trace, direct
     steps, inputs = list(trace.steps), list(trace.inputs)
