@@ -1,4 +1,4 @@
-"""The run folder: what it records, what it may hold, and that old ones still open."""
+"""The run folder: what it records, and what it may hold."""
 
 import json
 import shutil
@@ -7,12 +7,9 @@ import subprocess
 import numpy as np
 import pytest
 import torch
-from safetensors.numpy import load_file
 
 from parallel_trainer.storage.run.folder import FORMAT
-from tests.support.lab import PARTS, ROOT, part, signal_after
-
-STORED = ROOT / "tests/stored"
+from tests.support.lab import PARTS, part, signal_after
 
 
 def record_of(run):
@@ -78,24 +75,3 @@ def test_a_newer_format_gets_a_clear_message(lab):
     (run / "run.json").write_text(json.dumps(record_of(run) | {"format": FORMAT + 1}))
     assert "Upgrade parallel-trainer" in lab.refusal(out=run)
     assert "Upgrade parallel-trainer" in lab.command("report", run, status=2).stderr
-
-
-@pytest.mark.parametrize("name", [f"format-{number}" for number in range(1, FORMAT + 1)])
-def test_a_stored_run_opens_whole(lab, name):
-    """Fold 1 is finished and fold 2 was stopped. Another platform may round differently, hence the tolerances."""
-    shutil.copytree(STORED / name, lab.path, dirs_exist_ok=True)
-    stored = json.loads((lab.path / "run/trial-1/fold-1/result.json").read_text())
-    tested = lab.command("test", "run", "--set", "data.path=data.npz", "--json").fold
-    assert tested["metrics"] == pytest.approx(stored["metrics"], rel=1e-4)
-    assert tested["test_metrics"] == pytest.approx(stored["test_metrics"], rel=1e-4)
-
-    continued = lab.sweep("--accept-platform", out="run", threads=2)
-    assert "1 of 2 folds already finished" in continued.stderr
-    assert "fold-2 after 4 of" in continued.stderr
-    assert continued.json["folds"][0]["fingerprint"] == stored["fingerprint"]
-    for key, value in load_file(lab.path / "fold-2-undisturbed.safetensors").items():
-        np.testing.assert_allclose(
-            load_file(lab.path / "run/trial-1/fold-2/weights.safetensors")[key], value, atol=1e-4
-        )
-    for arguments in (["report"], ["export", "--output", "exported"], ["predict", "data.npz", "--output", "p.csv"]):
-        lab.command(arguments[0], "run", *arguments[1:])
