@@ -51,16 +51,16 @@ class DatasetSource:
         self._datasets = _build(loader, config.data.dataset, _KEY, for_training=known is None)
         validation, listed = None, [self._datasets[False]]
         if config.data.validation is not None and known is None:
-            listed.append(
-                held_out := _build(loader, config.data.validation, "data.validation", for_training=False)[False]
-            )
+            held_out = _build(loader, config.data.validation, "data.validation", for_training=False)[False]
+            listed.append(held_out)
             validation = len(listed[0]) + np.arange(len(held_out))
             self._datasets = {mode: ConcatDataset([own, held_out]) for mode, own in self._datasets.items()}
         self._listed_targets: list[Any] = [getattr(dataset, "targets", None) for dataset in listed]
         self._has_targets = bool(config.data.target_names)
         self._collate, self._labelled = collate, labelled and self._has_targets
-        self._reseeders = {mode: Reseeder(dataset, within=collate) for mode, dataset in self._datasets.items()}
-        self.reseeds_inside = self._reseeders[True].reaches_inside
+        self._reseeders = dict.fromkeys((False, True), Reseeder(self._datasets[False], within=collate))
+        if self._datasets[True] is not self._datasets[False]:
+            self._reseeders[True] = Reseeder(self._datasets[True], within=collate)
         rows = len(self._datasets[False])
         picked = np.unique(np.linspace(0, rows - 1, _SAMPLE_ITEMS).astype(np.int64))
         sample = [self._item(row) for row in picked]
@@ -75,11 +75,10 @@ class DatasetSource:
                 ids = row_metadata.read_ids(table, config.data.id, rows)
         if known is None and not self._labelled:
             known = Targets(config.data.task or "regression", (), 1)
-        found = (
-            Found(known, None)
-            if known
-            else self._find_targets(config, rows, dict(zip(picked.tolist(), sample, strict=True)), values)
-        )
+        if known:
+            found = Found(known, None)
+        else:
+            found = self._find_targets(config, rows, dict(zip(picked.tolist(), sample, strict=True)), values)
         targets, values = found.targets, found.values
         self.warnings = [found.warning] if found.warning else []
         shapes = _row_shapes(inputs)

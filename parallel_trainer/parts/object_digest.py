@@ -19,7 +19,7 @@ _PLAIN = (type(None), bool, int, float, complex, str, bytes, type(Ellipsis))
 _CLASS_NOISE = {"__dict__", "__weakref__", "__module__", "__firstlineno__", "__slotnames__", "_abc_impl"}
 
 
-def object_digest(value: Any, *, weights: bool = True) -> str:
+def object_digest(value: object, *, weights: bool = True) -> str:
     """Without `weights`, tensors count by their shapes alone, and a module's mode does not count."""
     digest = xxhash.xxh3_128()
     seen: dict[int, tuple[int, Any]] = {}  # holds each object, so that its id is not used again
@@ -64,7 +64,8 @@ def _contents(item: Any) -> Iterator[Any]:
     elif isinstance(item, types.MappingProxyType) or type(item) is dict:
         yield from item.items()
     elif isinstance(item, types.ModuleType):
-        yield from (item.__name__, content(path) if (path := user_file(item)) else None)
+        path = user_file(item)
+        yield from (item.__name__, content(path) if path else None)
     elif isinstance(item, type | types.FunctionType) and is_installed(item):
         yield from (item.__module__, item.__qualname__)
     else:
@@ -76,7 +77,7 @@ def _code_contents(item: Any) -> Iterator[Any]:
         yield from (item.co_code, item.co_names, item.co_varnames, item.co_consts)
     elif isinstance(item, types.FunctionType):
         yield from (item.__code__, item.__defaults__, item.__kwdefaults__, *(item.__closure__ or ()))
-        names = sorted(_names(item.__code__) - {"__name__", "__file__", "__doc__"})
+        names = sorted(names_in(item.__code__) - {"__name__", "__file__", "__doc__"})
         yield from ((name, item.__globals__[name]) for name in names if name in item.__globals__)
     elif isinstance(item, types.CellType):
         yield item.cell_contents if item != types.CellType() else None
@@ -95,11 +96,13 @@ def _code_contents(item: Any) -> Iterator[Any]:
         yield from (list(part) if isinstance(part, Iterator) else part for part in recipe)
 
 
-def is_installed(item: Any) -> bool:
+def is_installed(item: type | types.FunctionType) -> bool:
+    """Tell whether a class or function belongs to Python, to this package or to an installed one."""
     module = sys.modules.get(item.__module__)
     return item.__module__ != "__main__" and module is not None and user_file(module) is None
 
 
-def _names(code: types.CodeType) -> set[str]:
-    inner = (_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
+def names_in(code: types.CodeType) -> set[str]:
+    """Return the globals and attributes that code names, with those of the functions inside it."""
+    inner = (names_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
     return set(code.co_names).union(*inner)
