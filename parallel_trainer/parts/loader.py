@@ -170,5 +170,5 @@ def _add_to_path(folder: Path) -> None:
 def _import_failure(location: str, error: BaseException) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
     place = f" at {frames[0].filename}:{frames[0].lineno}" if frames else ""
-    cure = "Install what is missing, or correct the name." if isinstance(error, ImportError) else "Mend it there."
-    return f"Importing {location} failed{place} with {type(error).__name__}: {error}. {cure}"
+    fix = "Install what is missing, or correct the name." if isinstance(error, ImportError) else "Fix it there."
+    return f"Importing {location} failed{place} with {type(error).__name__}: {error}. {fix}"

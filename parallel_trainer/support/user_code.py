@@ -3,27 +3,32 @@
 A file is read once. Those bytes are compiled, hashed and copied, here and in every process that is forked from here,
 whatever happens to the file afterwards. The hook is on Python's source loader, so it sees `import` statements
 wherever they stand, `importlib.import_module` and `spec_from_file_location` alike.
+
+No file's time is ever read. A temporary module counts as an installed package's if that package was seen to write it
+and to load it, and cached bytecode is used if it holds the hash of the source.
 """
 
+import functools
 import inspect
+import marshal
+import os
 import sys
 import sysconfig
 import tempfile
-import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.machinery import SourceFileLoader
-from importlib.util import cache_from_source
+from importlib.util import MAGIC_NUMBER, cache_from_source, source_hash
 from pathlib import Path
 from types import CodeType
 from typing import Any
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-_NOT_THE_USERS = (_PACKAGE, Path(sysconfig.get_path("stdlib")).resolve())
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 _INSTALLED = ("site-packages", "dist-packages")
-_GENERATED = ("torchinductor_", ".triton", "_remote_module")  # folders and files that torch writes as it runs
-_BYTECODE_MARGIN_SECONDS = 2  # cached bytecode misses an edit of equal length made within the same second
+_TORCH_CACHES = ("torchinductor_", ".triton", "_remote_module")  # which an earlier process may have written
+_CHECKED_BY_HASH = (0b11).to_bytes(4, "little")  # the flags of a .pyc file, from PEP 552
 
 _plain_get_code = SourceFileLoader.get_code
 
@@ -36,13 +41,12 @@ on_import: Callable[[Path], None] | None = None
 """Told of each file before it is compiled. It may put other bytes into `contents`."""
 
 _is_paused = False
-_tracked_since = 0.0
+_written_by_packages: set[Path] = set()
 _generated: set[Path] = set()
 
 
 def track() -> None:
-    global _tracked_since
-    _tracked_since = time.time()
+    _watch_writes()
     SourceFileLoader.get_code = _get_code  # type: ignore[method-assign, assignment]
 
 
@@ -85,47 +89,89 @@ def user_file(module: object) -> Path | None:
     return _user_path(getattr(module, "__dict__", {}).get("__file__"))
 
 
-def _user_path(name: Any) -> Path | None:
+def _user_path(name: object) -> Path | None:
     if not isinstance(name, str) or not name.endswith(".py") or _is_installed(name):
         return None
     path = Path(name).resolve()
-    if any(map(path.is_relative_to, _NOT_THE_USERS)) or any(part.startswith(_GENERATED) for part in path.parts):
+    if path.is_relative_to(_PACKAGE) or path.is_relative_to(_STANDARD_LIBRARY):
         return None
-    return path if path.is_file() and path not in _generated else None
+    is_generated = path in _generated or any(part.startswith(_TORCH_CACHES) for part in path.parts)
+    return path if path.is_file() and not is_generated else None
 
 
 def _is_installed(file: str) -> bool:
     return any(f"/{word}/" in file for word in _INSTALLED)
 
 
-def _is_generated(path: Path) -> bool:
-    """Tell whether the file that is being loaded is a temporary one, which an installed package has just written.
-
-    torch_geometric makes such a module for each class of layer, under another name in every process.
-    """
-    if not path.is_relative_to(Path(tempfile.gettempdir()).resolve()) or path.stat().st_mtime < _tracked_since:
-        return False
-    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    caller = next(file for file in files if file != __file__ and not file.startswith("<frozen "))
-    return _is_installed(caller) and not Path(caller).resolve().is_relative_to(_PACKAGE)
-
-
 def _get_code(self: SourceFileLoader, fullname: str) -> CodeType | None:
-    if (path := _user_path(self.path)) is None:
+    path = _user_path(self.path)
+    if path is None:
         return _plain_get_code(self, fullname)
-    if _is_generated(path):
+    if _is_being_generated(path):
         _generated.add(path)
         return _plain_get_code(self, fullname)
     if not _is_paused:
         imported.setdefault(path, fullname)
         if on_import is not None:
             on_import(path)
-    if content(path) == path.read_bytes() and _has_current_bytecode(path):  # a large editable package compiles slowly
-        return _plain_get_code(self, fullname)
-    return self.source_to_code(content(path), self.path)
+    return _compiled(self, content(path))
 
 
-def _has_current_bytecode(path: Path) -> bool:
-    with suppress(OSError):
-        return Path(cache_from_source(path)).stat().st_mtime > path.stat().st_mtime + _BYTECODE_MARGIN_SECONDS
+def _compiled(loader: SourceFileLoader, source: bytes) -> CodeType:
+    """Compile exactly these bytes.
+
+    A large editable package compiles slowly. So where Python has cached a file's bytecode by its time, that cache is
+    replaced with one that goes by its hash, which Python reads too.
+    """
+    cache, header = Path(cache_from_source(loader.path)), MAGIC_NUMBER + _CHECKED_BY_HASH + source_hash(source)
+    cached = b""
+    with suppress(OSError, EOFError, ValueError):
+        cached = cache.read_bytes()
+        if cached.startswith(header):
+            code: CodeType = marshal.loads(cached[len(header) :])
+            if code.co_filename == loader.path:  # the folder may have moved
+                return code
+    code = loader.source_to_code(source, loader.path)
+    if cached and not sys.dont_write_bytecode:
+        loader.set_data(str(cache), header + marshal.dumps(code))
+    return code
+
+
+def _is_being_generated(path: Path) -> bool:
+    """Tell whether an installed package is loading a temporary file that it wrote.
+
+    torch_geometric makes such a module for each class of layer, under another name in every process.
+    """
+    if path not in _written_by_packages or not path.is_relative_to(Path(tempfile.gettempdir()).resolve()):
+        return False
+    return _caller_is_a_package()
+
+
+@functools.cache
+def _watch_writes() -> None:
+    """Once, since an audit hook cannot be removed."""
+    sys.addaudithook(_note_write)
+
+
+def _note_write(event: str, arguments: tuple[Any, ...]) -> None:
+    if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
+        file = arguments[0]
+    elif event == "os.rename":
+        file = arguments[1]
+    else:
+        return
+    if not isinstance(file, int) and os.fsdecode(file).endswith(".py") and _caller_is_a_package():
+        _written_by_packages.add(Path(os.fsdecode(file)).resolve())
+
+
+def _caller_is_a_package() -> bool:
+    """Tell whether the nearest caller outside this module and Python's own library is another installed package."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        file = frame.f_code.co_filename
+        if file == __file__ or file.startswith("<frozen "):
+            continue
+        if _is_installed(file):
+            return not Path(file).resolve().is_relative_to(_PACKAGE)
+        if not Path(file).resolve().is_relative_to(_STANDARD_LIBRARY):
+            break
     return False

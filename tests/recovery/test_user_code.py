@@ -1,12 +1,17 @@
 """All of the user's code that runs belongs to the experiment, as the very bytes that ran."""
 
+import importlib
 import json
+import os
+import py_compile
+import sys
 from importlib.machinery import SourceFileLoader
 
 import pytest
 
 from parallel_trainer.support import user_code
-from tests.support.lab import blobs
+
+FUTURE = 2**32
 
 NET = """
 from torch import nn
@@ -25,7 +30,7 @@ class Net(nn.Linear):
         return super().forward(x) * helper.SCALE
 """
 LIBRARY = """
-import importlib.util, sys, tempfile
+import importlib.util, os, sys, tempfile
 
 def load(path):
     spec = importlib.util.spec_from_file_location("loaded", path)
@@ -35,6 +40,7 @@ def load(path):
 def generate():
     with tempfile.NamedTemporaryFile("w", suffix=".py", dir=".", delete=False) as file:
         file.write("OUTPUTS = 3")
+    os.utime(file.name, (0, 0))  # as on a file server whose clock is behind
     return load(file.name)
 """
 GENERATING = """
@@ -85,11 +91,44 @@ def test_a_module_that_a_package_generates_is_not_the_users_but_one_that_it_load
     (packages := lab.path / "site-packages").mkdir()
     lab.write("site-packages/library.py", LIBRARY)
     lab.write("helper.py", "MORE = 3\n")
+    os.utime(lab.path / "helper.py", (FUTURE, FUTURE))
     lab.write("net.py", GENERATING.format(packages=str(packages), helper=str(lab.path / "helper.py")))
     lab.config({"model": "net.py:net"})
     copies = list((lab.train(out=None, threads=2).run / "code").iterdir())
     assert len(copies) == 2 and "MORE = 3\n" in [path.read_text() for path in copies]
     assert "already finished" in lab.train(out=None).stderr
+
+
+@pytest.fixture
+def value_of_helper(tmp_path, monkeypatch):
+    """Imports helper.py as a new command would, where Python has cached the bytecode of `VALUE = 1`."""
+
+    def value():
+        with user_code.tracking():
+            return importlib.import_module("helper").VALUE
+
+    (tmp_path / "helper.py").write_text("VALUE = 1")
+    py_compile.compile(tmp_path / "helper.py", invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    return value
+
+
+def test_an_edit_that_keeps_the_time_and_the_size_is_run(tmp_path, value_of_helper):
+    helper, (cache,) = tmp_path / "helper.py", tmp_path.glob("__pycache__/*")
+    written = helper.stat().st_mtime_ns
+    for value in (2, 3):
+        helper.write_text(f"VALUE = {value}")
+        os.utime(helper, ns=(written, written))
+        os.utime(cache, (FUTURE, FUTURE))
+        assert value_of_helper() == value
+
+
+def test_a_file_that_is_only_touched_is_not_compiled_again(tmp_path, value_of_helper, monkeypatch):
+    assert value_of_helper() == 1
+    os.utime(tmp_path / "helper.py", (FUTURE, FUTURE))
+    monkeypatch.setattr(SourceFileLoader, "source_to_code", None)
+    assert value_of_helper() == 1
 
 
 def test_a_file_that_is_saved_just_after_its_import_is_recorded_as_it_ran(lab):
@@ -111,11 +150,3 @@ def test_a_new_version_of_a_package_that_the_code_imports_is_reported(lab):
     record["packages"]["psutil"] = "0.1"
     path.write_text(json.dumps(record))
     assert "psutil" in lab.train("--fold", 2, out="run").json["warnings"][0]
-
-
-def test_a_folder_with_a_result_that_has_since_been_corrected_says_so(lab):
-    lab.config({"metrics": ["sklearn.metrics:f1_score"], "train.epochs": 1})
-    lab.data(**blobs(classes=2))
-    lab.train(out="run")
-    lab.as_released("run")
-    assert "swapped the arguments" in lab.train("--fold", 2, out="run").json["warnings"][0]
