@@ -76,7 +76,7 @@ def test_a_finished_folder_that_cannot_be_written_is_reported(lab):
     assert not list(lab.path.rglob("*.lock"))
 
 
-def test_a_failure_to_write_names_its_own_cure(lab):
+def test_a_failure_to_write_names_its_own_fix(lab):
     def out_of_descriptors():
         def fsync(descriptor):
             raise OSError(24, os.strerror(24))
@@ -151,3 +151,11 @@ def test_a_cut_off_result_or_out_of_fold_file_is_made_again(lab):
     os.truncate(run / "trial-1/out-of-fold.csv", 300)
     assert "result.json. Making that again." in lab.sweep(out="run").stderr
     assert files_of(run) == whole
+
+
+def test_a_tensor_file_has_the_same_bytes_every_time(tmp_path):
+    metadata, contents = {"format": "pt", "history": "[]", "frozen": "weights.safetensors"}, set()
+    for _ in range(10):
+        write_tensors(tmp_path / "file", {"weight": torch.ones(2)}, metadata)
+        contents.add((tmp_path / "file").read_bytes())
+    assert len(contents) == 1

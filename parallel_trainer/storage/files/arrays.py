@@ -27,7 +27,7 @@ def write_arrays(path: Path, arrays: Mapping[str, Any], attributes: Mapping[str,
         buffer = io.BytesIO() if nbytes < spool.MEMORY_BYTES else None
         if buffer is None and hasattr(os, "posix_fallocate"):
             os.posix_fallocate(target.fileno(), 0, nbytes + 2**20)
-        with h5py.File(buffer or target.name, "w", **({} if buffer else {"locking": False})) as file:
+        with h5py.File(buffer, "w") if buffer else h5py.File(target.name, "w", locking=False) as file:
             _store(file, arrays)
             file.attrs.update(attributes or {})
         if buffer:

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 from parallel_trainer.support.errors import InputError, StorageError
 
-_CURES: dict[int | None, str] = {
+_FIXES: dict[int | None, str] = {
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Free some space"),
     **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "Make the folder writable, or copy it to one that is"),
     **dict.fromkeys((errno.EMFILE, errno.ENFILE), "Lower --threads, or raise the limit on open files with `ulimit -n`"),
@@ -27,7 +27,7 @@ def storing(path: Path) -> Iterator[None]:
     except OSError as error:
         raise StorageError(
             f"Cannot write {path}: {error.strerror or error}. What was saved before is whole. "
-            f"{_CURES.get(error.errno, 'Check the folder and its disk')}, then run the same command again."
+            f"{_FIXES.get(error.errno, 'Check the folder and its disk')}, then run the same command again."
         ) from None
 
 
@@ -79,7 +79,7 @@ def read_json(path: Path) -> Any:
 def unreadable(path: Path, error: Exception) -> InputError:
     cause = error.strerror if isinstance(error, OSError) and error.strerror else error
     if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
-        return InputError(f"Cannot read {path}: {cause}. {_CURES[error.errno]}.")
+        return InputError(f"Cannot read {path}: {cause}. {_FIXES[error.errno]}.")
     return InputError(f"Cannot read {path}: {cause}. Restore it from a copy, or train again with --fresh.")
 
 

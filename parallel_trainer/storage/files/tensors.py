@@ -1,5 +1,8 @@
-"""Named tensors as safetensors files."""
-# MERGED-DOC """A model's weights in a file, which may leave out the frozen ones and name other files that hold them."""
+"""Tensors and a model's weights as safetensors files. Equal tensors give equal bytes.
+
+A file of weights may leave out the frozen ones. Its metadata then names the files that hold them, and reading puts
+the parts together.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -20,6 +23,10 @@ from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.model.saved_state import from_stored, to_storable
 from parallel_trainer.training.types.fingerprint import bytes_of, hash_tensors
 
+_KEY = "frozen"  # in the metadata; its value is paths, with spaces between, from the file's folder or one above it
+_FOLDER = "frozen"
+_LEVELS = 4  # from a snapshot up to its run
+
 
 def write_tensors(
     path: Path,
@@ -28,12 +35,17 @@ def write_tensors(
     *,
     keep_old_as: Path | None = None,
 ) -> None:
-    """Write one tensor after another. safetensors' own writer would need a copy of all that share memory."""
+    """Write one tensor after another, so that at most one is copied at a time.
+
+    safetensors' own `serialize_file` will not do: it orders the metadata differently in each call, makes a file that
+    only its owner can read, and gives no errno for a full disk.
+    """
     stored = to_storable(tensors)
     empty = {name: torch.empty(0, dtype=tensor.dtype) for name, tensor in stored.items()}
     entries, offset = json.loads(safetensors.torch.save(empty)[8:]), 0  # their order, and the names of their types
     for name, entry in entries.items():
-        entry.update(shape=stored[name].shape, data_offsets=[offset, offset := offset + stored[name].nbytes])
+        entry.update(shape=stored[name].shape, data_offsets=[offset, offset + stored[name].nbytes])
+        offset += stored[name].nbytes
     header = json.dumps(
         {"__metadata__": metadata or {"format": "pt"}, **entries}, separators=(",", ":"), ensure_ascii=False
     ).encode()
@@ -60,11 +72,6 @@ def from_bytes(content: bytes) -> dict[str, Tensor]:
     return from_stored(safetensors.torch.load(content))
 
 
-_KEY = "frozen"  # in the metadata; its value is paths, with spaces between, from the file's folder or one above it
-_FOLDER = "frozen"
-_LEVELS = 4  # from a snapshot up to its run
-
-
 class Weights(NamedTuple):
     tensors: Mapping[str, Tensor]
     rest: Sequence[str] = ()  # the files that hold the others
@@ -85,7 +92,8 @@ def store_frozen(run: Path, flat_model: FlatModel) -> list[str]:
     for name, tensor in flat_model.frozen.among(flat_model.state_dict()).items():
         layers.setdefault(name.rpartition(".")[0], {})[name] = tensor
     files = {f"{_FOLDER}/{_digest(layer)}.safetensors": layer for layer in layers.values()}
-    with storing(folder := run / _FOLDER):
+    folder = run / _FOLDER
+    with storing(folder):
         folder.mkdir(exist_ok=True)
         with file_lock(folder / ".lock"):
             for name, layer in files.items():
@@ -101,10 +109,11 @@ def write_weights(path: Path, weights: Weights, metadata: dict[str, str] | None 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
     """Return all the weights, from whichever files hold them."""
-    if damaged := damaged_frozen_files(path):
+    damaged = damaged_frozen_files(path)
+    if damaged:
         raise InputError(
             f"{path} leaves frozen weights to {damaged[0]}, which is missing or damaged. Keep both in their run "
-            "folder, and run the command that trained it again, which mends it."
+            "folder, and run the command that trained it again, which repairs it."
         )
     return {name: tensor for file in [*frozen_files(path), path] for name, tensor in read_tensors(file).items()}
 
@@ -130,5 +139,6 @@ def _is_whole(path: Path) -> bool:
 
 
 def _digest(tensors: Mapping[str, Tensor]) -> str:
-    hash_tensors(digest := xxhash.xxh3_128(), tensors)
+    digest = xxhash.xxh3_128()
+    hash_tensors(digest, tensors)
     return digest.hexdigest()

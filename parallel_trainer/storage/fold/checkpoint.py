@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from parallel_trainer.interface.results import HistoryLine
+from parallel_trainer.storage import migrate
 from parallel_trainer.storage.files.atomic import as_lines, storing, unreadable
 from parallel_trainer.storage.files.tensors import write_tensors
 from parallel_trainer.training.model.saved_state import from_stored
@@ -43,7 +44,8 @@ class Checkpoints:
 
     def save(self, tensors: Mapping[str, Tensor], progress: Mapping[str, Any]) -> None:
         history = progress["history"]
-        if older := len(history) // _HISTORY_BLOCK * _HISTORY_BLOCK:
+        older = len(history) // _HISTORY_BLOCK * _HISTORY_BLOCK
+        if older:
             mark = self._older.append(history[self._older.count : older])
             progress = {**progress, "history": history[older:], _OLDER: mark}
         note = json.dumps({"checksum": _checksum(tensors, progress), "progress": progress})
@@ -52,7 +54,8 @@ class Checkpoints:
     def load(self, warn: Callable[[str], None]) -> Saved | None:
         """Return the newest whole checkpoint. A damaged one is set aside, so that it never displaces a good one."""
         for path in filter(Path.exists, (self.newest, self.previous)):
-            if (saved := read_checkpoint(path)) and self._complete(saved):
+            saved = read_checkpoint(path)
+            if saved and self._complete(saved):
                 return saved
             with storing(path):
                 path.replace(path.with_suffix(".damaged"))
@@ -75,12 +78,8 @@ class Checkpoints:
 
 def epoch_reached(progress: Mapping[str, Any]) -> int:
     """Return the latest epoch that a saved fold has begun."""
-    return max(
-        [
-            progress["epoch"] + bool(progress["batch"] or progress.get("phase")),
-            *(line["epoch"] for line in progress["history"]),
-        ]
-    )
+    current = progress["epoch"] + 1 if progress["batch"] or progress["phase"] else progress["epoch"]
+    return max([current, *(line["epoch"] for line in progress["history"])])
 
 
 class _OlderHistory:
@@ -91,7 +90,8 @@ class _OlderHistory:
         self.count, self._size, self._digest = 0, 0, xxhash.xxh3_128()
 
     def append(self, lines: list[HistoryLine]) -> tuple[int, str]:
-        if content := as_lines(lines).encode():
+        content = as_lines(lines).encode()
+        if content:
             with storing(self.path), self.path.open("ab") as file:
                 file.truncate(self._size)  # of lines whose checkpoint was never written, or is damaged
                 file.write(content)
@@ -112,7 +112,8 @@ class _OlderHistory:
             return None
         except OSError as error:
             raise unreadable(self.path, error) from None
-        if (digest := xxhash.xxh3_128(content)).hexdigest() != mark[1]:
+        digest = xxhash.xxh3_128(content)
+        if digest.hexdigest() != mark[1]:
             return None
         self.count, self._size, self._digest = mark[0], len(content), digest
         return list(map(json.loads, content.splitlines()))
@@ -125,7 +126,8 @@ def read_checkpoint(path: Path) -> Saved | None:
         with safe_open(path, "pt") as file:
             note = json.loads(file.metadata()[_KEY])
             tensors = from_stored({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
-        return (tensors, note["progress"]) if note["checksum"] == _checksum(tensors, note["progress"]) else None
+        is_whole = note["checksum"] == _checksum(tensors, note["progress"])
+        return (tensors, migrate.progress(note["progress"])) if is_whole else None
     except OSError as error:
         raise unreadable(path, error) from None
     except (SafetensorError, ValueError, LookupError, TypeError):

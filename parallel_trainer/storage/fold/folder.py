@@ -1,7 +1,10 @@
-"""One fold's folder. Only the holder of its lock writes to it, and result.json is written last."""
-# MERGED-DOC """Tells whose a fold's folder is, and whether its files are as they were written."""
-# MERGED-DOC """steps.jsonl: a line for every few optimizer steps. No checkpoint holds these, so a resume cuts the file back."""
+"""One fold's folder: where its files lie, whose it is, and whether they are as they were written.
 
+Only the holder of its lock writes to it. result.json is written last, with the checksums of the files that it speaks
+for, so a fold is either finished and whole or known not to be.
+"""
+
+import hashlib
 import json
 import os
 import socket
@@ -14,6 +17,7 @@ import xxhash
 from filelock import Timeout
 
 from parallel_trainer.interface.results import HistoryLine, StepLine
+from parallel_trainer.storage import migrate
 from parallel_trainer.storage.files.atomic import (
     as_lines,
     read_json,
@@ -27,6 +31,8 @@ from parallel_trainer.storage.files.tensors import Weights, damaged_frozen_files
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.locks import file_lock, is_locked
 
+KEPT_FIX = "The fold has been trained further since. Restore the file, or sweep all folds to that many epochs."
+
 # A process that was just killed may hold the lock for a moment longer.
 _LOCK_TIMEOUT_SECONDS = 1.0
 
@@ -35,7 +41,7 @@ class Reuse(TypedDict):
     """Where a fold was taken from."""
 
     run: str
-    result: dict[str, Any] | None  # that it had there, if it was finished, with the figures that must come out again
+    result: dict[str, Any] | None  # that it had there, if it was finished, with the metrics that must come out again
 
 
 class FoldHeld(InputError):
@@ -100,7 +106,8 @@ class FoldFolder:
 
     @property
     def reused_from(self) -> str | None:
-        return reuse["run"] if (reuse := self.reuse()) else None
+        reuse = self.reuse()
+        return reuse["run"] if reuse else None
 
     @property
     def is_held(self) -> bool:
@@ -141,7 +148,8 @@ class FoldFolder:
     def prune_snapshots(self, epoch: int, keep_last: int | None) -> None:
         """Delete the oldest, and those past `epoch`, which a regime has rolled back."""
         epochs = self.snapshot_epochs()
-        for number in set(epochs) - set([number for number in epochs if number <= epoch][-(keep_last or 0) :]):
+        reached = [number for number in epochs if number <= epoch]
+        for number in set(epochs) - set(reached[-keep_last:] if keep_last else reached):
             self.snapshot(number).unlink()
 
     def snapshot_epochs(self) -> list[int]:
@@ -149,80 +157,9 @@ class FoldFolder:
         return sorted(int(name) for name in names if name.isdecimal())
 
 
-def _named_in(holder: Path) -> str:
-    with suppress(FileNotFoundError):
-        return holder.read_text()
-    return "another process"
-
-
-def _refuse(held: str) -> None:
-    raise FoldHeld(f"{held} Wait for it, or pick another fold.")
-
-
-KEPT_CURE = "The fold has been trained further since. Restore the file, or sweep all folds to that many epochs."
-
-_BLOCK_BYTES = 2**22
-
-
-def mark_as_of(folder: FoldFolder, experiment: str) -> None:
-    if not folder.identity_file.exists():
-        write_json(folder.identity_file, _identity(folder, experiment))
-
-
-def is_of(folder: FoldFolder, experiment: str) -> bool | None:
-    """None if the folder does not say, as those of the first release do not."""
-    return read_json(folder.identity_file) == _identity(folder, experiment) if folder.identity_file.exists() else None
-
-
-def refuse_foreign(folder: FoldFolder, experiment: str) -> None:
-    if is_of(folder, experiment) is False:
-        raise InputError(f"{folder.path} was trained for another experiment, trial or fold. Move it out of this run.")
-
-
-def checksums(folder: FoldFolder) -> dict[str, str]:
-    """Return what result.json notes of the files that hold a fold's result."""
-    return {path.name: _checksum(path) for path in folder.result_parts}
-
-
-def damaged_files(folder: FoldFolder, among: list[Path] | None = None) -> list[Path]:
-    """Return the files of a finished fold that are missing or have changed. The first release noted no checksums."""
-    if (result := folder.result()) is None or result.get("status") != "finished":
-        return [folder.result_file] * (result is None and folder.result_file.exists())
-    scored = [(folder.predictions, result.get("metrics")), (folder.test_predictions, result.get("test_metrics"))]
-    unchecked = [folder.weights, folder.preprocessing, *(path for path, figures in scored if figures is not None)]
-    expected = {folder.path / name: checksum for name, checksum in result.get("files", {}).items()}
-    damaged = [
-        path
-        for path in expected or unchecked
-        if path in (among or [path])
-        and not (path.exists() and (_checksum(path) == expected[path] if expected else path.stat().st_size))
-    ]
-    if folder.weights in (among or [folder.weights]) and not damaged:
-        damaged = damaged_frozen_files(folder.weights)[:1]
-    return damaged + [folder.history_file] * (among is None and lacks_history(folder, result["epochs"]))
-
-
-def lacks_history(folder: FoldFolder, epochs: int) -> bool:
-    """It goes by the last line, since a warm start may begin at any epoch."""
-    return [line["epoch"] for line in folder.history()[-1:]] != [epochs]
-
-
-def _identity(folder: FoldFolder, experiment: str) -> dict[str, str]:
-    return {"experiment": experiment, "place": f"{folder.path.parent.name}/{folder.path.name}"}
-
-
-def _checksum(path: Path) -> str:
-    digest = xxhash.xxh3_64()
-    try:
-        with path.open("rb") as file:
-            while block := file.read(_BLOCK_BYTES):
-                digest.update(block)
-    except OSError as error:
-        raise unreadable(path, error) from None
-    return digest.hexdigest()
-
-
 class StepLog:
+    """steps.jsonl: a line for every few optimizer steps. No checkpoint holds these, so a resume cuts the file back."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
 
@@ -241,3 +178,73 @@ class StepLog:
         """Call it before a checkpoint is written, which then speaks for these lines."""
         with storing(self._path), suppress(FileNotFoundError), self._path.open("rb") as file:
             os.fsync(file.fileno())
+
+
+def mark_as_of(folder: FoldFolder, experiment: str) -> None:
+    if not folder.identity_file.exists():
+        write_json(folder.identity_file, _identity(folder, experiment))
+
+
+def is_of(folder: FoldFolder, experiment: str) -> bool | None:
+    """None if the folder does not say."""
+    return read_json(folder.identity_file) == _identity(folder, experiment) if folder.identity_file.exists() else None
+
+
+def refuse_foreign(folder: FoldFolder, experiment: str) -> None:
+    if is_of(folder, experiment) is False:
+        raise InputError(f"{folder.path} was trained for another experiment, trial or fold. Move it out of this run.")
+
+
+def checksums(folder: FoldFolder) -> dict[str, str]:
+    """Return what result.json notes of the files that hold a fold's result."""
+    return {path.name: _checksum(path) for path in folder.result_parts}
+
+
+def damaged_files(folder: FoldFolder, among: list[Path] | None = None) -> list[Path]:
+    """Return the files of a finished fold that are missing or have changed, of all or `among` these."""
+    result = folder.result()
+    if result is None:
+        return [folder.result_file] if folder.result_file.exists() else []
+    if result.get("status") != "finished":
+        return []
+    expected = {folder.path / name: checksum for name, checksum in migrate.result_files(result).items()}
+    asked = among or list(expected)
+    damaged = [path for path, checksum in expected.items() if path in asked and not _is_intact(path, checksum)]
+    if folder.weights in asked and not damaged:
+        damaged = damaged_frozen_files(folder.weights)[:1]
+    if among is None and lacks_history(folder, result["epochs"]):
+        damaged.append(folder.history_file)
+    return damaged
+
+
+def lacks_history(folder: FoldFolder, epochs: int) -> bool:
+    """It goes by the last line, since a warm start may begin at any epoch."""
+    return [line["epoch"] for line in folder.history()[-1:]] != [epochs]
+
+
+def _named_in(holder: Path) -> str:
+    with suppress(FileNotFoundError):
+        return holder.read_text()
+    return "another process"
+
+
+def _refuse(held: str) -> None:
+    raise FoldHeld(f"{held} Wait for it, or pick another fold.")
+
+
+def _identity(folder: FoldFolder, experiment: str) -> dict[str, str]:
+    return {"experiment": experiment, "place": f"{folder.path.parent.name}/{folder.path.name}"}
+
+
+def _is_intact(path: Path, checksum: str | None) -> bool:
+    if not path.exists():
+        return False
+    return _checksum(path) == checksum if checksum else path.stat().st_size > 0
+
+
+def _checksum(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+    except OSError as error:
+        raise unreadable(path, error) from None

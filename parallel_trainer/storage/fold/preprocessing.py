@@ -10,6 +10,7 @@ from parallel_trainer.data.preprocessing.ranges import training_range
 from parallel_trainer.data.preprocessing.table_encoding import Encoding
 from parallel_trainer.data.source import Scalings
 from parallel_trainer.data.targets import Targets
+from parallel_trainer.storage import migrate
 from parallel_trainer.storage.files.atomic import read_json, write_json
 from parallel_trainer.training.fold.fold import Fold
 
@@ -46,8 +47,9 @@ def write_preprocessing(path: Path, fold: Fold) -> None:
         {"name": name, "type": kind, **as_entry(scaling)}
         for (name, kind), scaling in zip(data.input_types.items(), fold.scalings, strict=False)  # a Dataset has none
     ]
-    for entry, own in zip(inputs, source.inputs if isinstance(source, ArraySource) else (), strict=False):
-        entry["range"] = training_range(own.values, fold.rows.train, by_column=own.categories is not None)
+    if isinstance(source, ArraySource):
+        for entry, own in zip(inputs, source.inputs, strict=False):
+            entry["range"] = training_range(own.values, fold.rows.train, by_column=own.categories is not None)
     sequences = fold.config.sequences and fold.config.sequences.model_dump(include=_OF_SEQUENCES)
     if sequences:
         inputs = [{"name": "frames", "type": "float", **as_entry(fold.scalings[0])}]
@@ -75,12 +77,12 @@ def write_preprocessing(path: Path, fold: Fold) -> None:
 
 
 def read_preprocessing(path: Path) -> Preprocessing:
-    content = read_json(path)
+    content = migrate.preprocessing(read_json(path))
     classes = content["classes"] and tuple(content["classes"])
     return Preprocessing(
         tuple(map(tuple, content["input_shapes"])),
-        [from_entry(entry) for entry in [*content["inputs"], content.get("target_scaling")] if entry],
+        [from_entry(entry) for entry in [*content["inputs"], content["target_scaling"]] if entry],
         Targets(content["task"], tuple(content["target_shape"]), content["outputs"], classes, content["ignore_index"]),
         content["inputs"],
-        content.get("table", {}),
+        content["table"],
     )

@@ -70,7 +70,8 @@ class Decisions:
 def searched_trials(run: RunFolder) -> int:
     """Return the size of the longest search that the folder has seen; 0 if the next sweep must write its file anew."""
     with suppress(InputError):
-        return decisions.trials if (decisions := read_decisions(run)) else 0
+        decisions = read_decisions(run)
+        return decisions.trials if decisions else 0
     return 0
 
 

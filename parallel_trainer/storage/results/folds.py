@@ -1,10 +1,10 @@
-"""A fold's result in its folder. Paths are not stored, so the folder can move."""
-# MERGED-DOC """Results of several lengths in one folder, as when `train.epochs` is raised for some folds only.
-# MERGED-DOC
-# MERGED-DOC A fold keeps its shorter result until the folds beside it have the longer one too, and whatever is summed up over
-# MERGED-DOC folds is of one length.
-# MERGED-DOC """
-# MERGED-DOC """A fold at a rung of a search. All is read from its history, so it holds however far the fold has gone since."""
+"""The results that a run's folds have stored. Paths are not stored, so the folder can move.
+
+Folds may have had unequally many epochs, as when `train.epochs` is raised for some only. A fold keeps its shorter
+result until the folds beside it have the longer one too, and whatever is summed up over folds is of one length.
+
+A pruned fold's result is read from its history, so it holds however far the fold has been trained since.
+"""
 
 import itertools
 import shutil
@@ -17,6 +17,9 @@ from parallel_trainer.interface.results import FoldResult, HistoryLine, as_json
 from parallel_trainer.storage.files.atomic import storing, write_json, writing
 from parallel_trainer.storage.fold.folder import FoldFolder, checksums, refuse_foreign
 from parallel_trainer.storage.run.folder import RunFolder
+
+Place = tuple[int, FoldId]
+"""A trial's number, and one of its folds."""
 
 _STORED = [field.name for field in fields(FoldResult) if field.name not in ("weights", "predictions", "activity")]
 
@@ -38,7 +41,8 @@ def store_result(folder: FoldFolder, result: FoldResult) -> None:
 def result_folder(run: RunFolder, trial: int, fold: FoldId, epochs: int) -> FoldFolder:
     """Return where the fold's result for `epochs` epochs lies, or will."""
     folder = run.fold(trial, fold)
-    return kept if (kept := folder.kept(epochs)).result_file.exists() else folder
+    kept = folder.kept(epochs)
+    return kept if kept.result_file.exists() else folder
 
 
 def folder_of(result: FoldResult) -> FoldFolder:
@@ -61,9 +65,6 @@ def stored_result(run: RunFolder, trial: int, fold: FoldId, epochs: int) -> Fold
     if not whole or not (result.epochs == epochs or (result.stopped_early and result.epochs < epochs)):
         return replace(blank, epochs=result.epochs)
     return replace(result, weights=folder.weights, predictions=predictions)
-
-
-Place = tuple[int, FoldId]
 
 
 def stored_results(run: RunFolder, trials: Sequence[int], only: FoldId | None = None) -> list[FoldResult]:
@@ -101,7 +102,8 @@ def keep_shorter_result(folder: FoldFolder, epochs: int) -> None:
     result = folder.result() or {}
     if result.get("status") != "finished" or result.get("stopped_early") or result["epochs"] >= epochs:
         return
-    if not (kept := folder.kept(result["epochs"])).result_file.exists():
+    kept = folder.kept(result["epochs"])
+    if not kept.result_file.exists():
         kept.write_history(itertools.takewhile(lambda line: line["epoch"] <= result["epochs"], folder.history()))
         for path in (*folder.result_parts, folder.result_file):
             with writing(kept.path / path.name) as copy, path.open("rb") as original:
@@ -116,7 +118,8 @@ def drop_replaced_results(run: RunFolder) -> None:
     for place, epochs in kept:
         longer = (finished[other] for other in finished if other > epochs)
         if any(finished[epochs] <= folds for folds in longer) and _has_passed(run.fold(*place), epochs):
-            with storing((folder := run.fold(*place).kept(epochs)).path):
+            folder = run.fold(*place).kept(epochs)
+            with storing(folder.path):
                 folder.result_file.unlink(missing_ok=True)
                 shutil.rmtree(folder.path)
 
@@ -147,20 +150,23 @@ def _finished_by_epochs(run: RunFolder, places: Sequence[Place]) -> dict[int, se
 
 def up_to(history: Sequence[HistoryLine], rung: int) -> Sequence[HistoryLine] | None:
     """Return the lines until the rung was first reached, since a regime may repeat epochs; None if it has not been."""
-    reached = (at for at, line in enumerate(history, 1) if line["epoch"] >= rung and line["validation"] is not None)
-    return history[:count] if (count := next(reached, 0)) else None
+    for count, line in enumerate(history, 1):
+        if line["epoch"] >= rung and line["validation"] is not None:
+            return history[:count]
+    return None
 
 
-def latest_score(lines: Sequence[HistoryLine], figure: str, *, of_best_epoch: bool) -> float | None:
+def latest_score(lines: Sequence[HistoryLine], metric: str, *, of_best_epoch: bool) -> float | None:
     scored = [line["validation"] for line in lines if line["validation"] and (line["best"] or not of_best_epoch)]
-    return scored[-1].get(figure) if scored else None
+    return scored[-1].get(metric) if scored else None
 
 
 def pruned_result(run: RunFolder, trial: int, fold: FoldId, rung: int, stored: FoldResult) -> FoldResult:
     """Return the result of a fold whose trial did not pass a rung; `stored` if it failed on the way there."""
     folder = run.fold(trial, fold)
     history = folder.history()
-    if not (lines := up_to(history, rung) or (history if stored.status == "finished" else None)):
+    lines = up_to(history, rung) or (history if stored.status == "finished" else None)
+    if not lines:
         return stored
     return replace(
         blank_result(trial, fold),

@@ -1,6 +1,8 @@
-"""Each row's prediction from the fold that held it out, in row order."""
-# MERGED-DOC """A model's estimates in the user's own labels, as the columns of a CSV."""
-# MERGED-DOC """folds.csv: a run's folds, for another tool to be scored on."""
+"""A run's tables with a line for each row: its prediction from the fold that held it out, and which fold that is.
+
+They are in row order and in the user's own labels. They follow from the folds' files, so one that is missing, damaged
+or out of date is written again. Outputs that are too large for memory are handled in blocks, with the same result.
+"""
 
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -31,6 +33,16 @@ from parallel_trainer.training.types.spool import Spool, release
 
 _MOST_BYTES = 64 * 2**20
 _COPIED = ("rows", "outputs", "targets", "ids", "weights")
+_HEADINGS = {
+    "rows": "row",
+    "folds": "fold",
+    "trials": "trial",
+    "weights": "weight",
+    "targets": "target",
+    "predictions": "prediction",
+    "probabilities": "probability",
+}
+_NEVER_HELD_OUT = -1  # as in scikit-learn's PredefinedSplit
 
 
 def write_out_of_fold(run: RunFolder, trial: int, fold_count: int) -> None:
@@ -39,8 +51,8 @@ def write_out_of_fold(run: RunFolder, trial: int, fold_count: int) -> None:
     folds = [result for result in stored_results(run, [trial]) if result.predictions and not result.nested_fold]
     if len(folds) < fold_count:
         return
-    epochs, were_extended = max(f.epochs for f in folds), any(folder_of(f).kept_epochs() for f in folds)
-    if not _is_current(path, "epochs", epochs, unless_noted=not were_extended):
+    epochs = max(fold.epochs for fold in folds)
+    if not _is_current(path, "epochs", epochs):
         _write(path, folds, run.config(trial), {"epochs": epochs})
 
 
@@ -56,7 +68,7 @@ def write_nested_out_of_fold(run: RunFolder, fold_count: int) -> None:
     configs = [run.config(trial) for trial in sorted({fold.trial for fold in folds})]
     meanings = {repr((c.model.returns, c.model.class_axis, c.data.task, c.data.classes)) for c in configs}
     chosen = xxhash.xxh3_128_hexdigest(repr([(fold.trial, fold.fingerprint) for fold in folds]).encode())
-    if not _is_current(path, "chosen", chosen, unless_noted=False):
+    if not _is_current(path, "chosen", chosen):
         with storing(path):
             path.unlink(missing_ok=True)
             path.with_suffix(".csv").unlink(missing_ok=True)
@@ -68,7 +80,8 @@ def write_nested_out_of_fold(run: RunFolder, fold_count: int) -> None:
 def _write(
     path: Path, folds: list[FoldResult], config: Config, attributes: dict[str, Any], *, with_trials: bool = False
 ) -> None:
-    if (arrays := gather(folds) or _gather_row_by_row(folds, path.parent)) is None:
+    arrays = gather(folds) or _gather_row_by_row(folds, path.parent)
+    if arrays is None:
         return
     if not with_trials:
         del arrays["trials"]
@@ -77,7 +90,8 @@ def _write(
         targets = read_preprocessing(folder_of(folds[0]).preprocessing).targets
         arrays |= _labelled(arrays["outputs"], targets, config.model, path.parent)
         truth = target_labels(arrays["targets"], targets) if isinstance(arrays["targets"], np.ndarray) else None
-        if columns := as_columns(arrays | {"targets": truth}, config.data):
+        columns = as_columns(arrays | {"targets": truth}, config.data)
+        if columns:
             write_csv(path.with_suffix(".csv"), columns)
     size = {"csv_bytes": path.with_suffix(".csv").stat().st_size} if columns else {}
     write_arrays(path, arrays, {"has_csv": bool(columns), **attributes, **size})
@@ -99,12 +113,12 @@ def _labelled(outputs: np.ndarray, targets: Targets, model: Model, scratch: Path
     return piece | (spool.joined() or {}) | ({"predictions": np.concatenate(texts)} if texts else {})
 
 
-def _is_current(path: Path, attribute: str, value: object, *, unless_noted: bool) -> bool:
-    """The CSV is written first. The HDF5 file notes that there is one and, after the first release, its size."""
+def _is_current(path: Path, attribute: str, value: object) -> bool:
+    """The CSV is written first, and the HDF5 file notes its size."""
     with suppress(OSError), h5py.File(path, locking=False) as file:
-        size = path.with_suffix(".csv").stat().st_size if file.attrs.get("has_csv") else None
-        is_whole = size != 0 and size == file.attrs.get("csv_bytes", size)
-        return is_whole and bool(file.attrs.get(attribute, value if unless_noted else None) == value)
+        if file.attrs.get("has_csv") and file.attrs.get("csv_bytes") != path.with_suffix(".csv").stat().st_size:
+            return False
+        return bool(file.attrs.get(attribute) == value)
     return False
 
 
@@ -152,7 +166,7 @@ def _whole(stored: h5py.Dataset) -> np.ndarray:
     return np.asarray((stored.asstr() if stored.dtype.hasobject else stored)[()])
 
 
-def _row(stored: Any, place: int, rows: int) -> Any:
+def _row(stored: h5py.Group | h5py.Dataset | None, place: int, rows: int) -> Any:
     if isinstance(stored, h5py.Group) and stored.keys() != {"values", "offsets", "shapes"}:
         return {name: _row(item, place, rows) for name, item in stored.items()}
     if stored is None:
@@ -162,17 +176,6 @@ def _row(stored: Any, place: int, rows: int) -> Any:
     if isinstance(stored, h5py.Dataset):
         return stored[place : place + 1]
     return stored["values"][slice(*stored["offsets"][place : place + 2])].reshape(1, *stored["shapes"][place])
-
-
-_HEADINGS = {
-    "rows": "row",
-    "folds": "fold",
-    "trials": "trial",
-    "weights": "weight",
-    "targets": "target",
-    "predictions": "prediction",
-    "probabilities": "probability",
-}
 
 
 def target_labels(values: np.ndarray, targets: Targets) -> np.ndarray:
@@ -203,13 +206,11 @@ def as_columns(arrays: dict[str, Any], data: Data) -> dict[str, np.ndarray] | No
     return {name: arrays["ids"]} | {f"{t}_" if t == name else t: column for t, column in columns.items()}
 
 
-_NEVER_HELD_OUT = -1  # as in scikit-learn's PredefinedSplit
-
-
 def write_folds(path: Path, splits: Splits, ids: np.ndarray | None, id_name: str | None) -> None:
-    """A row has a line for each fold that holds it out, and that fold trains on all other rows that are listed.
+    """Write folds.csv, for another tool to be scored on the same folds.
 
-    Where it does not, as in a time series, a column `train_K` says on which.
+    A row has a line for each fold that holds it out, and that fold trains on all other rows that are listed. Where it
+    does not, as in a time series, a column `train_K` says on which.
     """
     folds = {number: splits.folds[FoldId(number)] for number in range(1, splits.count + 1)}
     held_out = np.concatenate([own.held_out for own in folds.values()])
@@ -224,5 +225,6 @@ def write_folds(path: Path, splits: Splits, ids: np.ndarray | None, id_name: str
     if ids is not None:
         columns[f"{id_name}_" if id_name in columns else id_name or "id"] = ids[rows[order]]
     if any(sum(map(len, vars(own).values())) < is_used.sum() for own in folds.values()):
-        columns |= {f"train_{n}": np.isin(rows[order], np.r_[own.train, own.inner]) * 1 for n, own in folds.items()}
+        for number, own in folds.items():
+            columns[f"train_{number}"] = np.isin(rows[order], np.r_[own.train, own.inner]).astype(int)
     write_csv(path, columns)

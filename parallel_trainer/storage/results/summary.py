@@ -1,6 +1,8 @@
-"""From folds to trials, from trials to a ranking, and from nested folds to an unbiased score."""
-# MERGED-DOC """Which of a run's trials `--trial` means."""
-# MERGED-DOC """What a run's unfinished folds are doing at this moment."""
+"""Sums a run up: from folds to trials, from trials to a ranking, and from nested folds to an unbiased score.
+
+A mean is None unless every fold gave a value, and only held-out rows choose the best trial. All of it is read from the
+folder, so any command can sum up a run, also while another is training it.
+"""
 
 import json
 import statistics
@@ -31,29 +33,6 @@ from parallel_trainer.support.locks import is_locked
 _WORST_FIRST: tuple[Status, ...] = ("failed", "unfinished", "pruned", "finished")
 
 
-def mean_of(values: Sequence[float | None]) -> float | None:
-    """None if any value is: a failed fold or an undefined figure is never averaged away."""
-    known = [value for value in values if value is not None]
-    return statistics.fmean(known) if known and len(known) == len(values) else None
-
-
-def std_of(values: Sequence[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return statistics.stdev(known) if len(values) == len(known) > 1 else None
-
-
-def seed_groups(run: RunFolder, trials: Iterable[int]) -> list[list[int]]:
-    """Group the trials that differ in nothing but their seed."""
-    groups: dict[str, list[int]] = {}
-    for trial in trials:
-        groups.setdefault(json.dumps(settings_without_seed(run, trial), sort_keys=True), []).append(trial)
-    return list(groups.values())
-
-
-def settings_without_seed(run: RunFolder, trial: int) -> dict[str, Any]:
-    return {key: value for key, value in run.settings(trial).items() if key != "seed"}
-
-
 def summarise(run: RunFolder, results: Sequence[FoldResult]) -> RunResult:
     outer = [result for result in results if result.nested_fold is None]
     return _summary(run, outer, [result for result in results if result.nested_fold is not None], None)
@@ -65,39 +44,37 @@ def summarise_search(run: RunFolder, decisions: Decisions) -> RunResult:
 
 def summarise_folder(run: RunFolder) -> RunResult:
     """Sum up every fold that has been started, by whichever command."""
-    if decisions := read_decisions(run):
+    decisions = read_decisions(run)
+    if decisions:
         outer, nested = decisions.results(run)
         finals = stored_results(run, run.trial_numbers, ALL)
         return _summary(run, sorted([*finals, *outer], key=lambda fold: fold.trial), nested, decisions)
     summary = summarise(run, stored_results(run, run.trial_numbers))
-    return replace(summary, warnings=[*summary.warnings, *filter(None, [mixed_lengths_note(run)])])
+    note = mixed_lengths_note(run)
+    return replace(summary, warnings=[*summary.warnings, note]) if note else summary
 
 
-def _summary(
-    run: RunFolder, outer: list[FoldResult], nested: list[FoldResult], decisions: Decisions | None
-) -> RunResult:
-    by_trial: dict[int, list[FoldResult]] = {}
-    for result in outer:
-        by_trial.setdefault(result.trial, []).append(result)
-    trials = [_trial(number, run.settings(number), folds) for number, folds in by_trial.items()]
-    summary = RunResult(run.path, outer, trials, nested_folds=nested, warnings=read_warnings(run))
-    if len(trials) < 2 and not nested:
-        return summary
-    entries = decisions.searches[0].entries if decisions else list(map(Entry, seed_groups(run, by_trial)))
-    inner = {search.outer: search.entries for search in decisions.searches} if decisions else {}
-    is_scored = nested and (decisions is None or decisions.complete)
-    score = _Ranking(run, [*outer, *nested]).nested_score(lambda fold: inner.get(fold, entries)) if is_scored else None
-    return replace(summary, ranking=_Ranking(run, outer).ranking(entries), nested=score)
+def current_summary(run: RunFolder) -> RunResult:
+    """Sum up a run, with each unfinished fold's `activity` and the last epoch that it has ended."""
+    summary, is_waiting = summarise_folder(run), is_in_use(run)
+
+    def current(fold: FoldResult) -> FoldResult:
+        if fold.status != "unfinished":
+            return fold
+        folder = run.fold(fold.trial, FoldId.parse(fold.label))
+        history = folder.history()
+        epochs = history[-1]["epoch"] if history else 0
+        return replace(
+            fold, epochs=epochs, activity="running" if folder.is_held else "waiting" if is_waiting else "stopped"
+        )
+
+    return replace(
+        summary, folds=list(map(current, summary.folds)), nested_folds=list(map(current, summary.nested_folds))
+    )
 
 
-def nested_choices(summary: RunResult) -> list[tuple[int, FoldResult]]:
-    """Return the finished folds of the trials that the nested folds chose, each with the number of its seed."""
-    finished = {
-        (r.trial, r.fold): r for r in summary.folds + summary.nested_folds if r.predictions and not r.nested_fold
-    }
-    choices = summary.nested.folds if summary.nested else []
-    places = sorted((seed, own["fold"], trial) for own in choices for seed, trial in enumerate(own["trials"]))
-    return [(seed, finished[trial, fold]) for seed, fold, trial in places if (trial, fold) in finished]
+def is_in_use(run: RunFolder) -> bool:
+    return is_locked(run.in_use_file)
 
 
 def write_summary(run: RunFolder) -> None:
@@ -115,78 +92,20 @@ def write_summary(run: RunFolder) -> None:
 
     summary = summarise_folder(run)
     summary = replace(summary, run=Path(), folds=relative(summary.folds), nested_folds=relative(summary.nested_folds))
-    if summary.nested and (path := summary.nested.predictions):
-        summary = replace(summary, nested=replace(summary.nested, predictions=path.relative_to(run.path)))
+    if summary.nested and summary.nested.predictions:
+        predictions = summary.nested.predictions.relative_to(run.path)
+        summary = replace(summary, nested=replace(summary.nested, predictions=predictions))
     write_json(run.path / "summary.json", summary.to_dict())
 
 
-def _trial(number: int, settings: dict[str, Any], folds: list[FoldResult]) -> TrialResult:
-    def over_folds(each: list[Figures | None]) -> tuple[Figures, Figures]:
-        names = dict.fromkeys(name for figures in each for name in figures or {})
-        columns = {name: [(figures or {}).get(name) for figures in each] for name in names}
-        return {n: mean_of(values) for n, values in columns.items()}, {
-            n: std_of(values) for n, values in columns.items()
-        }
-
-    folds = [fold for fold in folds if fold.fold != "all"] or folds
-    test_mean, test_std = over_folds([fold.test_metrics for fold in folds])
-    status = next(status for status in _WORST_FIRST if any(fold.status == status for fold in folds))
-    mean, std = over_folds([fold.metrics for fold in folds])
-    return TrialResult(number, settings, mean, std, test_mean or None, test_std or None, status)
-
-
-class _Ranking:
-    """Compares candidates by held-out figures alone: the test set never chooses."""
-
-    def __init__(self, run: RunFolder, results: Sequence[FoldResult]) -> None:
-        config = run.config(1)
-        self._run = run
-        self._metric = config.evaluation.rank_by or "loss"
-        self._sign = -1 if config.higher_is_better(self._metric) else 1
-        self._nested_folds = range(1, (config.split.nested or 0) + 1)
-        self._figures = {(r.trial, r.fold, r.nested_fold): r.metrics or {} for r in results}
-        self._folds = sorted({result.fold for result in results if result.fold != "all"})
-
-    def ranking(self, entries: Sequence[Entry]) -> list[Candidate]:
-        """Those that have no rank come last: the pruned ones in the order in which they would have gone on."""
-        candidates = []
-        for entry in entries:
-            by_fold = [self._mean(entry.trials, [fold]) for fold in self._folds]
-            by_seed = [self._mean([trial], self._folds) for trial in entry.trials]
-            settings = settings_without_seed(self._run, entry.trials[0])
-            figures = mean_of(by_fold), std_of(by_fold), std_of(by_seed)
-            pruned = (entry.pruned_at, entry.score) if entry.pruned_at and entry.score is not None else (None, None)
-            candidates.append(Candidate(None, entry.trials, settings, self._metric, *figures, *pruned))
-        candidates.sort(
-            key=lambda c: (c.mean is None, -(c.pruned_at or 0), self._sign * (c.mean or c.pruned_score or 0))
-        )
-        return [replace(c, rank=None if c.mean is None else rank) for rank, c in enumerate(candidates, 1)]
-
-    def nested_score(self, entries_in: Callable[[int], Sequence[Entry]]) -> NestedScore:
-        choices: list[dict[str, Any]] = []
-        for fold in self._folds:
-            inner = [(self._mean(e.trials, [fold], self._nested_folds), e.trials) for e in entries_in(fold)]
-            scored = [(self._sign * score, trials) for score, trials in inner if score is not None]
-            trials = min(scored)[1] if scored else []
-            settings = settings_without_seed(self._run, trials[0]) if trials else None
-            metrics = _means([self._figures.get((trial, fold, None), {}) for trial in trials])
-            score = metrics.get(self._metric)
-            choices.append({"fold": fold, "trials": trials, "settings": settings, "score": score, "metrics": metrics})
-        scores, file = [choice["score"] for choice in choices], self._run.nested_predictions
-        metrics = _means([choice["metrics"] for choice in choices])
-        predictions = file if None not in scores and file.exists() else None
-        return NestedScore(self._metric, mean_of(scores), std_of(scores), choices, metrics, predictions)
-
-    def _mean(
-        self, trials: Sequence[int], folds: Sequence[int], nested: Sequence[int | None] = (None,)
-    ) -> float | None:
-        places = ((trial, fold, inner) for trial in trials for fold in folds for inner in nested)
-        return mean_of([self._figures.get(place, {}).get(self._metric) for place in places])
-
-
-def _means(each: Sequence[Figures]) -> Figures:
-    names = dict.fromkeys(name for figures in each for name in figures)
-    return {name: mean_of([figures.get(name) for figures in each]) for name in names}
+def nested_choices(summary: RunResult) -> list[tuple[int, FoldResult]]:
+    """Return the finished folds of the trials that the nested folds chose, each with the number of its seed."""
+    finished = {
+        (r.trial, r.fold): r for r in summary.folds + summary.nested_folds if r.predictions and not r.nested_fold
+    }
+    choices = summary.nested.folds if summary.nested else []
+    places = sorted((seed, own["fold"], trial) for own in choices for seed, trial in enumerate(own["trials"]))
+    return [(seed, finished[trial, fold]) for seed, fold, trial in places if (trial, fold) in finished]
 
 
 def chosen_trial(run: RunFolder, trial: TrialChoice) -> int:
@@ -218,26 +137,107 @@ def pooled_with(run: RunFolder, trial: int) -> list[int]:
 
 
 def best_trial_note(trial: int, settings: Mapping[str, Any]) -> str:
-    return f"The best trial is {trial}{f': {format_settings(settings)}' if settings else '.'}"
+    return f"The best trial is {trial}: {format_settings(settings)}" if settings else f"The best trial is {trial}."
 
 
-def is_in_use(run: RunFolder) -> bool:
-    return is_locked(run.in_use_file)
+def mean_of(values: Sequence[float | None]) -> float | None:
+    """None if any value is: a failed fold or an undefined metric is never averaged away."""
+    known = [value for value in values if value is not None]
+    return statistics.fmean(known) if known and len(known) == len(values) else None
 
 
-def current_summary(run: RunFolder) -> RunResult:
-    """Sum up a run, with each unfinished fold's `activity` and the last epoch that it has ended."""
-    summary, is_waiting = summarise_folder(run), is_in_use(run)
+def std_of(values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.stdev(known) if len(values) == len(known) > 1 else None
 
-    def current(fold: FoldResult) -> FoldResult:
-        if fold.status != "unfinished":
-            return fold
-        folder = run.fold(fold.trial, FoldId.parse(fold.label))
-        epochs = history[-1]["epoch"] if (history := folder.history()) else 0
-        return replace(
-            fold, epochs=epochs, activity="running" if folder.is_held else "waiting" if is_waiting else "stopped"
+
+def seed_groups(run: RunFolder, trials: Iterable[int]) -> list[list[int]]:
+    """Group the trials that differ in nothing but their seed."""
+    groups: dict[str, list[int]] = {}
+    for trial in trials:
+        groups.setdefault(json.dumps(settings_without_seed(run, trial), sort_keys=True), []).append(trial)
+    return list(groups.values())
+
+
+def settings_without_seed(run: RunFolder, trial: int) -> dict[str, Any]:
+    return {key: value for key, value in run.settings(trial).items() if key != "seed"}
+
+
+def _summary(
+    run: RunFolder, outer: list[FoldResult], nested: list[FoldResult], decisions: Decisions | None
+) -> RunResult:
+    by_trial: dict[int, list[FoldResult]] = {}
+    for result in outer:
+        by_trial.setdefault(result.trial, []).append(result)
+    trials = [_trial(number, run.settings(number), folds) for number, folds in by_trial.items()]
+    summary = RunResult(run.path, outer, trials, nested_folds=nested, warnings=read_warnings(run))
+    if len(trials) < 2 and not nested:
+        return summary
+    entries = decisions.searches[0].entries if decisions else list(map(Entry, seed_groups(run, by_trial)))
+    inner = {search.outer: search.entries for search in decisions.searches} if decisions else {}
+    is_scored = nested and (decisions is None or decisions.complete)
+    score = _Ranking(run, [*outer, *nested]).nested_score(lambda fold: inner.get(fold, entries)) if is_scored else None
+    return replace(summary, ranking=_Ranking(run, outer).ranking(entries), nested=score)
+
+
+def _trial(number: int, settings: dict[str, Any], folds: list[FoldResult]) -> TrialResult:
+    folds = [fold for fold in folds if fold.fold != "all"] or folds
+    held_out, test = [fold.metrics or {} for fold in folds], [fold.test_metrics or {} for fold in folds]
+    status = next(status for status in _WORST_FIRST if any(fold.status == status for fold in folds))
+    mean, std = _per_metric(mean_of, held_out), _per_metric(std_of, held_out)
+    test_mean, test_std = _per_metric(mean_of, test), _per_metric(std_of, test)
+    return TrialResult(number, settings, mean, std, test_mean or None, test_std or None, status)
+
+
+class _Ranking:
+    """Compares candidates by held-out metrics alone: the test set never chooses."""
+
+    def __init__(self, run: RunFolder, results: Sequence[FoldResult]) -> None:
+        config = run.config(1)
+        self._run = run
+        self._metric = config.evaluation.rank_by or "loss"
+        self._sign = -1 if config.higher_is_better(self._metric) else 1
+        self._nested_folds = range(1, (config.split.nested or 0) + 1)
+        self._metrics = {(r.trial, r.fold, r.nested_fold): r.metrics or {} for r in results}
+        self._folds = sorted({result.fold for result in results if result.fold != "all"})
+
+    def ranking(self, entries: Sequence[Entry]) -> list[Candidate]:
+        """Those that have no rank come last: the pruned ones in the order in which they would have gone on."""
+        candidates = []
+        for entry in entries:
+            by_fold = [self._mean(entry.trials, [fold]) for fold in self._folds]
+            by_seed = [self._mean([trial], self._folds) for trial in entry.trials]
+            settings = settings_without_seed(self._run, entry.trials[0])
+            scores = mean_of(by_fold), std_of(by_fold), std_of(by_seed)
+            pruned = (entry.pruned_at, entry.score) if entry.pruned_at and entry.score is not None else (None, None)
+            candidates.append(Candidate(None, entry.trials, settings, self._metric, *scores, *pruned))
+        candidates.sort(
+            key=lambda c: (c.mean is None, -(c.pruned_at or 0), self._sign * (c.mean or c.pruned_score or 0))
         )
+        return [replace(c, rank=None if c.mean is None else rank) for rank, c in enumerate(candidates, 1)]
 
-    return replace(
-        summary, folds=list(map(current, summary.folds)), nested_folds=list(map(current, summary.nested_folds))
-    )
+    def nested_score(self, entries_in: Callable[[int], Sequence[Entry]]) -> NestedScore:
+        choices: list[dict[str, Any]] = []
+        for fold in self._folds:
+            inner = [(self._mean(e.trials, [fold], self._nested_folds), e.trials) for e in entries_in(fold)]
+            scored = [(self._sign * score, trials) for score, trials in inner if score is not None]
+            trials = min(scored)[1] if scored else []
+            settings = settings_without_seed(self._run, trials[0]) if trials else None
+            metrics = _per_metric(mean_of, [self._metrics.get((trial, fold, None), {}) for trial in trials])
+            score = metrics.get(self._metric)
+            choices.append({"fold": fold, "trials": trials, "settings": settings, "score": score, "metrics": metrics})
+        scores, file = [choice["score"] for choice in choices], self._run.nested_predictions
+        metrics = _per_metric(mean_of, [choice["metrics"] for choice in choices])
+        predictions = file if None not in scores and file.exists() else None
+        return NestedScore(self._metric, mean_of(scores), std_of(scores), choices, metrics, predictions)
+
+    def _mean(
+        self, trials: Sequence[int], folds: Sequence[int], nested: Sequence[int | None] = (None,)
+    ) -> float | None:
+        places = ((trial, fold, inner) for trial in trials for fold in folds for inner in nested)
+        return mean_of([self._metrics.get(place, {}).get(self._metric) for place in places])
+
+
+def _per_metric(statistic: Callable[[Sequence[float | None]], float | None], each: Sequence[Figures]) -> Figures:
+    names = dict.fromkeys(name for metrics in each for name in metrics)
+    return {name: statistic([metrics.get(name) for metrics in each]) for name in names}
