@@ -5,12 +5,9 @@ It imports no torch, since the work is done in a fresh interpreter. The package'
 
 # ruff: noqa: F401
 
-from parallel_trainer.api.analysis import assess, compare, report
-from parallel_trainer.api.checks import diff, replay, verify
-from parallel_trainer.api.housekeeping import clean, runs
+from parallel_trainer.api.analysis import assess, clean, compare, diff, inspect, replay, report, runs
 from parallel_trainer.api.inference import export, predict, test
-from parallel_trainer.api.quickstart import init, inspect
-from parallel_trainer.api.training import sweep, train
+from parallel_trainer.api.training import init, sweep, train, verify
 from parallel_trainer.audit.findings import Difference, Replay, Verification
 from parallel_trainer.housekeeping.findings import Cleaning, RunList
 from parallel_trainer.interface.assessment import Assessment

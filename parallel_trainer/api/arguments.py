@@ -22,11 +22,7 @@ from parallel_trainer.interface.results import RunResult
 from parallel_trainer.terminal.progress import Display
 
 ConfigLike = PathLike | Mapping[str, Any] | None
-
-
 Run = PathLike | RunResult
-
-
 Gpus = Iterable[int] | int | str | None
 
 

@@ -1,4 +1,4 @@
-"""`test`, `predict` and `export`, as functions."""
+"""The public functions that use a run's saved models: to score them, to predict, and to export them."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -26,7 +26,13 @@ def test(
     set: Mapping[str, Any] | None = None,
     gpus: Gpus = None,
 ) -> RunResult:
-    """Score saved models on their held-out rows and the test set, or on `data`: a file, `(x, y)` or a mapping."""
+    """Score saved models on their held-out rows and the test set, or on `data`: a file, `(x, y)` or a mapping.
+
+    >>> import parallel_trainer as pt
+    >>> run = pt.train(model="mlp", set={"train.epochs": 1})
+    >>> pt.test(run).folds[0].metrics == run.folds[0].metrics
+    True
+    """
     request = model_request(run, fold, trial, threads, set, gpus)
     if isinstance(data, tuple):
         data = (*inputs_by_name(data[0]).values(), *data[1:])
@@ -45,7 +51,16 @@ def predict(
     gpus: Gpus = None,
     threshold: str | float | None = None,
 ) -> Predictions:
-    """Predict `data` (a file, arrays, a DataFrame or a Dataset) with one fold's model or the mean of all."""
+    """Predict `data` (a file, arrays, a DataFrame or a Dataset) with one fold's model or the mean of all.
+
+    >>> import parallel_trainer as pt
+    >>> from sklearn.datasets import load_iris
+    >>> x, y = load_iris(return_X_y=True)
+    >>> run = pt.sweep({"split": {"folds": 2}, "train": {"epochs": 1}}, model="mlp", data=(x, y))
+    >>> predicted = pt.predict(run, x[:5])
+    >>> predicted.predictions.shape, predicted.probabilities.shape
+    ((5,), (5, 3))
+    """
     arguments = model_request(run, fold, trial, threads, set, gpus), new_rows(data), output and Path(output), threshold
     return call_in_subprocess(operations.predict, arguments, Display(), portable=arguments[0].portable)
 
@@ -59,7 +74,14 @@ def export(
     format: ExportFormat = "torch",
     threshold: str | float | None = None,
 ) -> Path:
-    """Write the models, their preprocessing and a loader that does not need this package. Returns the folder."""
+    """Write the models, their preprocessing and a loader that does not need this package. Returns the folder.
+
+    >>> import parallel_trainer as pt
+    >>> run = pt.train(model="mlp", set={"train.epochs": 1})
+    >>> folder = pt.export(run, "exported")
+    >>> (folder / "load.py").exists(), (folder / "fold-1/weights.safetensors").exists()
+    (True, True)
+    """
     if format not in get_args(ExportFormat):
         raise InputError(f"format is {format!r}. Choose one of: {listing(get_args(ExportFormat))}.")
     arguments = model_request(run, fold, trial, 1, None), Path(output), format, threshold

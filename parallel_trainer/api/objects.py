@@ -34,14 +34,15 @@ class Objects:
     def __init__(self) -> None:
         self.named: dict[str, Any] = {}
 
-    def add(self, value: Any, label: str) -> str:
+    def add(self, value: object, label: str) -> str:
         """Return the name, such as `<model>`, that stands for `value` in a config."""
         for name, known in self.named.items():
             if known is value:
                 return name
         name, count = f"<{label}>", 1
         while name in self.named:
-            name = f"<{label} {(count := count + 1)}>"
+            count += 1
+            name = f"<{label} {count}>"
         self.named[name] = value
         return name
 
@@ -132,7 +133,7 @@ def inputs_by_name(inputs: Any) -> dict[str, Any]:
     return {f"x{at}": array for at, array in enumerate(inputs, 1)} if isinstance(inputs, tuple) else {"x": inputs}
 
 
-def is_frame(value: Any) -> bool:
+def is_frame(value: object) -> bool:
     return "pandas" in sys.modules and isinstance(value, sys.modules["pandas"].DataFrame)
 
 
@@ -160,11 +161,11 @@ def as_array(values: Any) -> np.ndarray:
         raise InputError(f"The data cannot be made an array: {error}. Pad its rows, or use a Dataset.") from None
 
 
-def _is_torchs(value: Any, kind: str) -> bool:
+def _is_torchs(value: object, kind: str) -> bool:
     return "torch" in sys.modules and isinstance(value, getattr(sys.modules["torch"].utils.data, kind))
 
 
-def _refuse_loaders(data: Any) -> None:
+def _refuse_loaders(data: object) -> None:
     if any(_is_torchs(one, "DataLoader") for one in (data if isinstance(data, tuple) else [data])):
         raise loader_refusal()
 
@@ -178,7 +179,7 @@ def _target_columns(targets: Any) -> dict[str, Any]:
     return {f"y{at}": column for at, column in enumerate(array.reshape(len(array), -1).T, 1)}
 
 
-def _import_path(value: Any) -> str | None:
+def _import_path(value: object) -> str | None:
     """Name what can be imported by name, so that the run folder can find it again."""
     module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", "")
     loaded = sys.modules.get(module or "")

@@ -1,12 +1,56 @@
-"""The docs are true: the tutorial runs, the reference is current, and links lead somewhere."""
+"""The docs are true: the tutorial and the examples run, the reference is current, and links lead somewhere."""
 
+import doctest
+import inspect
+import multiprocessing
+import pickle
 import re
 import runpy
 import shlex
+from concurrent.futures import ProcessPoolExecutor
 
+import pytest
+
+import parallel_trainer as pt
+from parallel_trainer.api import analysis, inference, training
+from parallel_trainer.processes.fresh_interpreter import pickled
 from tests.support.lab import ROOT
 
 DOCS = ROOT / "docs"
+WITH_EXAMPLES = [
+    *(name for name in pt.__all__ if inspect.isfunction(getattr(pt, name))),
+    "TrainerClassifier",
+    "TrainerRegressor",
+]
+
+
+def in_a_fork(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def operate(operation, arguments):
+    return operation()(*pickle.loads(arguments), lambda message: None)
+
+
+def run_example(name):
+    """A fork stands in for each call's fresh interpreter, which takes seconds to start. test_api.py uses real ones."""
+    for module in (analysis, inference, training):
+        module.call_in_subprocess = lambda operation, arguments, *_, **__: in_a_fork(
+            operate, operation, pickled(arguments)
+        )
+    example, report = doctest.DocTestParser().get_doctest(getattr(pt, name).__doc__, {}, name, None, 0), []
+    doctest.DocTestRunner(verbose=False).run(example, out=report.append)
+    return [step.want for step in example.examples], "".join(report)
+
+
+@pytest.mark.parametrize("name", WITH_EXAMPLES)
+def test_the_example_in_a_docstring_runs(lab, monkeypatch, name):
+    (lab.path / "empty").mkdir()
+    monkeypatch.chdir(lab.path / "empty")
+    outputs, failures = in_a_fork(run_example, name)
+    assert any(outputs), "it needs an example that shows a result"
+    assert not failures, failures
 
 
 def test_the_tutorial_runs(lab):
