@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from types import FrameType, FunctionType, MethodType, ModuleType
+from typing import cast
 
 import numpy as np
 import torch
@@ -79,7 +80,7 @@ class _Search:
                 continue
             self._seen.add(id(item))
             if type(item) in _CONTAINERS:
-                pending += _elements(item)
+                pending += _elements(cast("Iterable[object]", item))
             elif self._is_generator(item):
                 yield item
             elif type(item) not in _VALUES and not isinstance(item, _NOT_SEARCHED):

@@ -245,6 +245,6 @@ def _is_intact(path: Path, checksum: str | None) -> bool:
 def _checksum(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+            return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
     except OSError as error:
         raise unreadable(path, error) from None
