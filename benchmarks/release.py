@@ -1,14 +1,16 @@
 """Whole commands at the release and in the working tree, in turn."""
 
 import functools
+import io
 import subprocess
 import sys
+import tarfile
 import time
 from pathlib import Path
 
 from benchmarks.measuring import ROOT, Figures, in_turn, print_table
-from tools.release_check import RELEASE
-from tools.release_check.versions import check_out
+
+RELEASE = "915b10c"
 
 COMMANDS = {
     "`make train`": ("train --fold 3 --threads 8 --fresh", 0),
@@ -28,6 +30,13 @@ _MODEL = """
 from torch import nn
 def build(): return nn.Sequential(nn.Flatten(), nn.Linear(64, 64), nn.ReLU(), nn.Dropout(0.1), nn.Linear(64, 10))
 """
+
+
+def check_out(folder: Path) -> Path:
+    archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASE], stdout=subprocess.PIPE, check=True).stdout
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder, filter="data")
+    return folder
 
 
 def run(scratch: Path, repeats: int) -> None:

@@ -157,7 +157,13 @@ class _Trainer(BaseEstimator):
 
 
 class TrainerClassifier(ClassifierMixin, _Trainer):
-    __doc__ = _Trainer.__doc__
+    __doc__ = f"""{_Trainer.__doc__}
+    >>> import parallel_trainer as pt
+    >>> from sklearn.datasets import load_iris
+    >>> x, y = load_iris(return_X_y=True)
+    >>> pt.TrainerClassifier(epochs=10, lr=0.01).fit(x, y).score(x, y) > 0.9
+    True
+    """
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         X, y = self._checked(X, reset=True), column_or_1d(_targets(self, y, dtype=None), warn=True)
@@ -179,7 +185,13 @@ class TrainerClassifier(ClassifierMixin, _Trainer):
 
 
 class TrainerRegressor(RegressorMixin, _Trainer):
-    __doc__ = _Trainer.__doc__
+    __doc__ = f"""{_Trainer.__doc__}
+    >>> import parallel_trainer as pt
+    >>> from sklearn.datasets import load_diabetes
+    >>> x, y = load_diabetes(return_X_y=True)
+    >>> pt.TrainerRegressor(epochs=5).fit(x, y).predict(x[:3]).shape
+    (3,)
+    """
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         X, y = self._checked(X, reset=True), _targets(self, y, dtype=np.float64)

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from parallel_trainer.data.dataset_source import DatasetSource
-from parallel_trainer.data.reseeding import Reseeder
 from parallel_trainer.experiment.experiment import Experiment
 from parallel_trainer.objectives.conventions import TruthFirst
 from parallel_trainer.optim.rules import Rates
@@ -40,8 +39,6 @@ def _of_fold(fold: Fold) -> Iterator[str]:
     dataset = trial.source if isinstance(trial.source, DatasetSource) else None
     if dataset and (dataset.warnings or dataset.description.listed_strata is not None):
         yield "took the classes from a list that the Dataset's items contradict"
-    if Reseeder(trial.transform).reaches_inside or (dataset and dataset.reseeds_inside):
-        yield "left a generator inside the Dataset or the transform unseeded"
     if trial.scheduler is not None:
         with suppress(InputError):
             steps = config.train.epochs * fold.batches_per_epoch

@@ -28,7 +28,7 @@ from parallel_trainer.interface.results import FoldResult
 from parallel_trainer.processes.fork_server import ForkServer
 from parallel_trainer.processes.signals import StopRequest
 from parallel_trainer.storage.files.tensors import read_weights
-from parallel_trainer.storage.fold.folder import KEPT_CURE, FoldFolder, damaged_files
+from parallel_trainer.storage.fold.folder import KEPT_FIX, FoldFolder, damaged_files
 from parallel_trainer.storage.fold.preprocessing import read_preprocessing
 from parallel_trainer.storage.results.folds import folder_of, stored_results
 from parallel_trainer.storage.results.summary import best_trial_note, chosen_trial
@@ -145,7 +145,7 @@ class SavedModels:
         if damaged := [path for f in folders.values() for path in damaged_files(f, [f.weights, f.preprocessing])]:
             cure = "Run the command that trained the run again, which mends it."
             raise InputError(
-                f"Damaged: {listing(damaged)}. {KEPT_CURE if FoldFolder(damaged[0].parent).is_kept else cure}"
+                f"Damaged: {listing(damaged)}. {KEPT_FIX if FoldFolder(damaged[0].parent).is_kept else cure}"
             )
         return [SavedModel(f, finished[f], folders[f].weights, finished[f].reported_epoch or 0) for f in chosen]
 

@@ -17,7 +17,7 @@ from parallel_trainer.storage.files.atomic import storing
 from parallel_trainer.storage.fold.checkpoint import Checkpoints
 from parallel_trainer.storage.fold.copies import discard_copy
 from parallel_trainer.storage.fold.folder import (
-    KEPT_CURE,
+    KEPT_FIX,
     FoldFolder,
     FoldHeld,
     damaged_files,
@@ -107,7 +107,7 @@ class Scheduler(ExitStack):
             return plan.stored(job).status != "finished"
         is_mended = plan.needs_training(job)
         cure = "Making that again." if is_mended else "Without its checkpoint, only training anew would mend that."
-        cure = KEPT_CURE if plan.result_folder(job).is_kept else cure
+        cure = KEPT_FIX if plan.result_folder(job).is_kept else cure
         self.reporter.emit(Notice(f"Missing or damaged: {listing(damaged)}. {cure}", warning=True, passing=True))
         return is_mended
 

@@ -30,6 +30,7 @@ REFUSED = {
     "a column against a row": (VALUES, loss("log_cosh"), "(4, 1) against (4,)"),
     "the same in torch's loss": (VALUES, {"loss": "torch.nn:HuberLoss"}, "in huber_loss"),
     "a buffer that grows": (None, model("Growing"), "seen changed its shape"),
+    "items that are changed in place": (None, {"data": {"dataset": part("traps:InPlace")}}, "clone it first"),
 }
 WARNED = {
     "a coupled loss in the model": (None, model("Contrastive") | OWN_LOSS, 'Sharding changes "loss"'),
@@ -39,7 +40,6 @@ WARNED = {
     "a buffer in rounds": (None, model("Usage") | UNSPLIT | {"train.batches_per_round": 2}, "updates usage"),
     "a scripted BatchNorm": (None, model("scripted", norm=True), "1.running_mean"),
     "a clamped count": (VALUES, loss("clamped_count"), "let it be 0"),
-    "items that are changed in place": (None, {"data": {"dataset": part("traps:InPlace")}}, "clone it first"),
     "soft labels as a regression": (
         {"x": X, "y": np.eye(3)[Y] * 0.7 + 0.1},
         {"loss": "torch.nn:CrossEntropyLoss"},

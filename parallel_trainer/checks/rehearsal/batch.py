@@ -3,10 +3,12 @@
 import copy
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -18,9 +20,15 @@ from parallel_trainer.parts.object_digest import object_digest
 from parallel_trainer.support.nested import leaves
 from parallel_trainer.support.seeds import Purpose, seed_globals
 from parallel_trainer.training.fold.fold import Fold
+from parallel_trainer.training.passes.reader import Reader
 from parallel_trainer.training.types.shards import Shard, Subset
 
 _FITTED_ROWS = 256
+_REPEATED_ROWS = 16
+_UNREPEATABLE = (
+    "with the same seed, so the result would depend on the workers. If it changes its data in place, as x *= 2 does, "
+    "clone it first. If it makes a generator as it runs, make that in __init__, or draw from the global generators."
+)
 
 
 @dataclass(frozen=True)
@@ -110,16 +118,31 @@ class _FixedItems:
 
 
 def check_items_repeat(fold: Fold, findings: Findings) -> None:
-    def read() -> list[str]:
-        item = _read_item(source, int(fold.rows.train[0]), training=True)
-        return [object_digest(leaf) for _, leaf in leaves(item) if isinstance(leaf, Tensor | np.ndarray)]
+    """Refuse data that differs when it is read twice at one address."""
+    source, data = fold.trial.source, fold.config.data
+    if isinstance(source, DatasetSource):
+        for row, training in itertools.product(_spread(fold.rows.train, _REPEATED_ROWS).tolist(), (True, False)):
+            if _digests(_read_item(source, row, training)) != _digests(_read_item(source, row, training)):
+                findings.refuse(f"The Dataset gave two different items for row {row} {_UNREPEATABLE}", "data.dataset")
+                return
+    keys = [f"data.{name}" for name in ("collate", "transform") if getattr(data, name)]
+    if keys and not _shards_repeat(fold):
+        findings.refuse(f"{' or '.join(keys)} gave two different results for the same rows {_UNREPEATABLE}", keys[-1])
 
-    if isinstance(source := fold.trial.source, DatasetSource) and read() != read():
-        findings.warn(
-            "The Dataset gave two different items for the same row and seed, so this run cannot be repeated. If "
-            "__getitem__ changes its data in place, as x *= 2 does, clone it first. Or look for a generator that it "
-            "makes without a seed."
-        )
+
+def _shards_repeat(fold: Fold) -> bool:
+    fold = replace(fold, scalings=fold.trial.source.fit(_spread(fold.rows.train, _FITTED_ROWS)))
+    # Code that fails is reported by the passes that follow.
+    with suppress(Exception), closing(Reader(fold, torch.device("cpu"))) as reader:
+        for shard in sample_batch(fold, (_REPEATED_ROWS // 2, 2)).shards:
+            reads = [_digests(reader.read(shard, seed_globals(0, Purpose.REHEARSAL, shard.position))) for _ in range(2)]
+            if reads[0] != reads[1]:
+                return False
+    return True
+
+
+def _digests(value: Any) -> list[str]:
+    return [object_digest(leaf) for _, leaf in leaves(value) if isinstance(leaf, Tensor | np.ndarray)]
 
 
 def _read_item(source: Source, row: int, training: bool) -> Any:

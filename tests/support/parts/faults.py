@@ -79,7 +79,7 @@ class Unseeded(torch.utils.data.Dataset):
         return 96
 
     def __getitem__(self, row):
-        return np.random.default_rng().normal(size=6) + row % 3, row % 3
+        return np.random.default_rng([os.getpid(), row]).normal(size=6) + row % 3, row % 3
 
 
 def noisy_loss(output, target):
