@@ -177,7 +177,7 @@ def _command(run: RunFolder, epochs: int | None) -> str | None:
 
 
 def _varied_settings(run: RunFolder, ranking: list[Candidate]) -> Iterator[Setting]:
-    search = Sweep.model_validate(run.record.get("sweep", {})).search
+    search = Sweep.model_validate(run.record["sweep"]).search
     if not ranking:
         return
     for key in ranking[0].settings:

@@ -32,7 +32,7 @@ from parallel_trainer.runtime.predicting import Predictor
 from parallel_trainer.runtime.preprocessing import Scaling, far_values
 from parallel_trainer.runtime.weights import load_state
 from parallel_trainer.storage.files.tensors import read_weights
-from parallel_trainer.storage.fold.folder import KEPT_CURE, FoldFolder, damaged_files
+from parallel_trainer.storage.fold.folder import KEPT_FIX, FoldFolder, damaged_files
 from parallel_trainer.storage.fold.preprocessing import read_preprocessing
 from parallel_trainer.storage.results.folds import folder_of, stored_results
 from parallel_trainer.storage.results.summary import best_trial_note, chosen_trial
@@ -153,7 +153,7 @@ class SavedModels:
         if damaged := [path for f in folders.values() for path in damaged_files(f, [f.weights, f.preprocessing])]:
             fix = "Run the command that trained the run again, which repairs it."
             raise InputError(
-                f"Damaged: {listing(damaged)}. {KEPT_CURE if FoldFolder(damaged[0].parent).is_kept else fix}"
+                f"Damaged: {listing(damaged)}. {KEPT_FIX if FoldFolder(damaged[0].parent).is_kept else fix}"
             )
         return [SavedModel(f, finished[f], folders[f].weights, finished[f].reported_epoch or 0) for f in chosen]
 

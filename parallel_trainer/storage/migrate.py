@@ -1,18 +1,46 @@
-"""Reads what earlier releases wrote as if this one had."""
+"""Brings what an older run folder holds up to today's format, in memory. Nothing else in storage knows of older ones.
 
+Each function takes a file's content as it was read, and fills in what the release that wrote it left out.
+"""
+
+from collections.abc import Mapping
 from typing import Any
 
+Content = Mapping[str, Any]
 
-def migrated_record(record: dict[str, Any]) -> dict[str, Any]:
+
+def preprocessing(content: Content) -> dict[str, Any]:
+    """preprocessing.json, from before targets were scaled and a table's conventions were kept."""
+    return {"target_scaling": None, "table": {}, **content}
+
+
+def progress(content: Content) -> dict[str, Any]:
+    """A checkpoint's plain data, from before a batch had phases."""
+    return {"phase": 0, **content}
+
+
+def result_files(content: Content) -> dict[str, str | None]:
+    """Return the checksums of the files that a finished fold's result.json speaks for; None where it noted none."""
+    if "files" in content:
+        return dict(content["files"])
+    names = ["weights.safetensors", "preprocessing.json"]
+    if content.get("metrics") is not None:
+        names.append("predictions.h5")
+    if content.get("test_metrics") is not None:
+        names.append("test-predictions.h5")
+    return dict.fromkeys(names)
+
+
+def record(content: dict[str, Any]) -> dict[str, Any]:
     """Return the content of a run.json in today's format. The file changes only if the run is trained further."""
-    return _record_from_format_1(record) if record["format"] == 1 else record
+    return _record_from_format_1(content) if content["format"] == 1 else content
 
 
 def _record_from_format_1(old: dict[str, Any]) -> dict[str, Any]:
     """Format 1 held the digests in an `identity` of all trials, and the numerics revision beside the platform."""
-    record = {"fresh": False, "sweep": {}, "imports": [], "modules": {}, **old, "format": 2}
-    identity, unhashed = record.pop("identity"), record.pop("unhashed", {})
-    numerics = {"numerics": str(record.pop("revision", 0))}
+    new = {"fresh": False, "fresh_of": None, "sweep": {}, "imports": [], "modules": {}, **old, "format": 2}
+    identity, unhashed = new.pop("identity"), new.pop("unhashed", {})
+    numerics = {"numerics": str(new.pop("revision", 0))}
 
     def of_trial(value: Any, index: int) -> Any:
         """Only a grid varies these, and each of TPE's draws goes through the grid in the same order."""
@@ -21,7 +49,7 @@ def _record_from_format_1(old: dict[str, Any]) -> dict[str, Any]:
 
     given_as = "digest of the object given as "
     objects = {key.removeprefix(given_as): value for key, value in identity.items() if key.startswith(given_as)}
-    record["trials"] = [
+    new["trials"] = [
         {
             "frames": of_trial(unhashed.get("digest of the frames"), index),
             "test_data": of_trial(identity.get("digest of the test data's values"), index),
@@ -31,7 +59,7 @@ def _record_from_format_1(old: dict[str, Any]) -> dict[str, Any]:
         }
         for index, trial in enumerate(old["trials"])
     ]
-    record["fixed_epochs"] = "train.epochs" in identity
-    record["platform"] = old["platform"] | numerics
-    record["platform_changes"] = [own | {"platform": own["platform"] | numerics} for own in old["platform_changes"]]
-    return record
+    new["fixed_epochs"] = "train.epochs" in identity
+    new["platform"] = old["platform"] | numerics
+    new["platform_changes"] = [own | {"platform": own["platform"] | numerics} for own in old["platform_changes"]]
+    return new

@@ -16,7 +16,7 @@ from parallel_trainer.storage.files.atomic import storing
 from parallel_trainer.storage.fold.checkpoint import Checkpoints
 from parallel_trainer.storage.fold.copies import discard_copy
 from parallel_trainer.storage.fold.folder import (
-    KEPT_CURE,
+    KEPT_FIX,
     FoldFolder,
     FoldHeld,
     damaged_files,
@@ -106,7 +106,7 @@ class Scheduler(ExitStack):
             return plan.stored(job).status != "finished"
         is_repaired = plan.needs_training(job)
         fix = "Making that again." if is_repaired else "Without its checkpoint, only training anew would repair that."
-        fix = KEPT_CURE if plan.result_folder(job).is_kept else fix
+        fix = KEPT_FIX if plan.result_folder(job).is_kept else fix
         self.reporter.emit(Notice(f"Missing or damaged: {listing(damaged)}. {fix}", warning=True, passing=True))
         return is_repaired
 

@@ -14,10 +14,10 @@ from pydantic import ValidationError
 from parallel_trainer.config import yaml_text
 from parallel_trainer.config.schema import Config
 from parallel_trainer.data.folds import FoldId, Splits
+from parallel_trainer.storage import migrate
 from parallel_trainer.storage.files.arrays import read_splits
 from parallel_trainer.storage.files.atomic import read_json, storing, unreadable, write_json
 from parallel_trainer.storage.fold.folder import FoldFolder
-from parallel_trainer.storage.migrate import migrated_record
 from parallel_trainer.storage.run.record import FORMAT, RunRecord
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.locks import file_lock
@@ -64,7 +64,7 @@ class RunFolder:
                 f"{self.path} has format {record['format']}, from parallel-trainer {record.get('version')}. "
                 f"This version, {VERSION}, reads up to format {FORMAT}. Upgrade parallel-trainer."
             )
-        return cast(RunRecord, migrated_record(record))
+        return cast(RunRecord, migrate.record(record))
 
     def write_record(self, record: RunRecord) -> None:
         write_json(self.record_file, record)

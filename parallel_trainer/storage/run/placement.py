@@ -44,7 +44,7 @@ class Placement:
         for number in sorted(self._numbers(), reverse=True):
             folder = self._numbered(number)
             with suppress(InputError):
-                if folder.record.get("fresh_of") == self.base.name and holds_experiment(folder):
+                if folder.record["fresh_of"] == self.base.name and holds_experiment(folder):
                     return folder
         return _usable(RunFolder(self.base))
 
