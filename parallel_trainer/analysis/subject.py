@@ -29,7 +29,7 @@ from parallel_trainer.storage.results.folds import stored_results
 from parallel_trainer.storage.results.summary import chosen_trial, nested_choices, pooled_with, summarise_folder
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import suggest
-from parallel_trainer.training.fold.resolving import check_figures
+from parallel_trainer.training.fold.resolving import check_metrics
 from parallel_trainer.training.fold.trial import Scoring
 from parallel_trainer.training.passes.metrics import takes_scored_rows
 
@@ -184,7 +184,7 @@ class Subject:
                 standard.append(wanted)
         own = list(self.config.metrics or [])
         own += [Metric(name=name) for name in standard if name not in {metric.title for metric in own}]
-        check_figures(self.config.model_copy(update={"metrics": own}), scoring.targets)
+        check_metrics(self.config.model_copy(update={"metrics": own}), scoring.targets)
         functions, left_out = [], []
         for at, metric in enumerate(own):
             try:

@@ -156,7 +156,7 @@ def _note_ending(run: FoldRun, ended: FoldResult, plan: Plan, result: ScenarioRe
         epoch = run.state.progress.epoch + bool(run.state.progress.batch)
         scored = score(fold, run.engine, Subset.HELD_OUT, fold.rows.held_out[:_EVALUATED_ROWS], epoch)
         trace.fingerprint = fingerprint(run.engine.flat_model.state_dict(), scored and scored.outputs)
-        metrics = [scored.figures if scored else None]
+        metrics = [scored.metrics if scored else None]
     saved = read_checkpoint(Checkpoints(files.path).newest)
     trace.ending = {
         "data": plan.experiment.identity.hash,

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from parallel_trainer.config.keys import format_settings
-from parallel_trainer.interface.events import format_figure
+from parallel_trainer.interface.events import format_metric
 from parallel_trainer.interface.results import as_json
 from parallel_trainer.interface.tables import Block, Table, as_html
 from parallel_trainer.support.text import counted
@@ -67,7 +67,7 @@ def run_list_blocks(listed: RunList) -> list[Block]:
             f"{datetime.fromisoformat(run.created).astimezone():%Y-%m-%d %H:%M}" if run.created else "",
             run.state,
             f"{run.folds_ended}/{run.folds}" if run.folds else "",
-            "" if run.best_score is None else f"{run.metric} {format_figure(run.best_score)}",
+            "" if run.best_score is None else f"{run.metric} {format_metric(run.best_score)}",
             format_bytes(run.bytes),
             run.error or format_settings(run.settings),
         ]

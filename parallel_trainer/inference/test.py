@@ -18,7 +18,7 @@ from parallel_trainer.parts.loader import PartLoader
 from parallel_trainer.storage.results.summary import summarise
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import listing
-from parallel_trainer.training.fold.resolving import check_figures
+from parallel_trainer.training.fold.resolving import check_metrics
 from parallel_trainer.training.fold.trial import Trial, load_trial
 from parallel_trainer.training.loop.evaluate import Scores, score, test_rows
 from parallel_trainer.training.passes.metrics import outputs_warning
@@ -72,7 +72,7 @@ def _with_metrics(trial: Trial, given: Any, loader: PartLoader) -> Trial:
         config = Config.model_validate(settings)
     except ValidationError as error:
         raise InputError("\n".join(f"--set metrics: {message}" for _, message in explain(error))) from None
-    check_figures(config, trial.source.description.targets)
+    check_metrics(config, trial.source.description.targets)
     metrics = []
     for metric in config.metrics or []:
         file, _, name = metric.name.rpartition(":")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from parallel_trainer.interface.results import Figures, FoldResult, HistoryLine, StepLine
+from parallel_trainer.interface.results import FoldResult, HistoryLine, MetricValues, StepLine
 from parallel_trainer.support import user_code
 
 
@@ -116,8 +116,8 @@ def describe(message: Notice | Event) -> str:
         return f"Warning: {message.text}" if message.warning else message.text
     name = name_fold(message.trial, message.label, bool(message.settings))
     if line := message.history:
-        words = [f"{name} epoch {message.epoch}:", format_figures(line["train"], "train ")]
-        words += [format_figures(line["validation"] or {}), f"lr {line['lr']:.3g}"]
+        words = [f"{name} epoch {message.epoch}:", format_metrics(line["train"], "train ")]
+        words += [format_metrics(line["validation"] or {}), f"lr {line['lr']:.3g}"]
         words += [f"regime {line['regime']}" * (line["regime"] > 1), _format_seconds(line["seconds"])]
         return "  ".join(filter(None, [*words, "*" * line["best"]]))
     result = message.result
@@ -126,7 +126,7 @@ def describe(message: Notice | Event) -> str:
         return f"{name} failed: {result.error}"
     if result.status == "pruned":
         return f"{name} was pruned after epoch {result.epochs}"
-    figures = filter(None, [format_figures(result.metrics or {}), format_figures(result.test_metrics or {}, "test ")])
+    figures = filter(None, [format_metrics(result.metrics or {}), format_metrics(result.test_metrics or {}, "test ")])
     return "  ".join([f"{name} finished after epoch {result.epochs}:", *figures, f"fingerprint {result.fingerprint}"])
 
 
@@ -138,11 +138,11 @@ def _format_seconds(seconds: Mapping[str, float]) -> str:
     return f"{text}, {seconds['left']:.0f} s left"
 
 
-def format_figures(figures: Figures, prefix: str = "") -> str:
-    return "  ".join(f"{prefix}{name} {format_figure(value)}" for name, value in figures.items())
+def format_metrics(figures: MetricValues, prefix: str = "") -> str:
+    return "  ".join(f"{prefix}{name} {format_metric(value)}" for name, value in figures.items())
 
 
-def format_figure(value: float | None, spread: float | None = None) -> str:
+def format_metric(value: float | None, spread: float | None = None) -> str:
     if value is None:
         return "undefined"
     form = ".4f" if value == 0 or 1e-3 <= abs(value) < 1e5 else ".3e"

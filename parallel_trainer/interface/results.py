@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     import numpy as np
     import pandas
 
-Figures = dict[str, float | None]
+MetricValues = dict[str, float | None]
 """Losses and metrics by name. An undefined figure is None."""
 
 
@@ -23,8 +23,8 @@ class HistoryLine(TypedDict):
     regime: int
     steps: int
     lr: float
-    train: Figures
-    validation: Figures | None
+    train: MetricValues
+    validation: MetricValues | None
     best: bool
     fingerprint: str
     seconds: dict[str, float]
@@ -44,9 +44,9 @@ class FoldResult:
     """The last epoch that was trained."""
     fingerprint: str | None = None
     """Of a pruned fold, that of its last epoch."""
-    metrics: Figures | None = None
+    metrics: MetricValues | None = None
     """On the held-out rows."""
-    test_metrics: Figures | None = None
+    test_metrics: MetricValues | None = None
     weights: Path | None = None
     predictions: Path | None = None
     reported_epoch: int | None = None
@@ -74,10 +74,10 @@ class TrialResult:
 
     trial: int
     settings: dict[str, Any]
-    mean: Figures
-    std: Figures
-    test_mean: Figures | None = None
-    test_std: Figures | None = None
+    mean: MetricValues
+    std: MetricValues
+    test_mean: MetricValues | None = None
+    test_std: MetricValues | None = None
     status: Status = "finished"
 
 
@@ -108,7 +108,7 @@ class NestedScore:
     mean: float | None
     std: float | None
     folds: list[dict[str, Any]]
-    metrics: Figures = field(default_factory=dict)
+    metrics: MetricValues = field(default_factory=dict)
     """The mean of every figure."""
     predictions: Path | None = None
     """Each row's prediction from the trial that its fold chose."""

@@ -5,8 +5,8 @@ from html import escape
 from typing import NamedTuple
 
 from parallel_trainer.config.keys import format_settings
-from parallel_trainer.interface.events import format_figure, format_figures
-from parallel_trainer.interface.results import Comparison, Figures, FoldResult, RunResult, TrialResult
+from parallel_trainer.interface.events import format_metric, format_metrics
+from parallel_trainer.interface.results import Comparison, FoldResult, MetricValues, RunResult, TrialResult
 from parallel_trainer.support.text import counted
 
 _MOST_PRUNED = 10
@@ -85,9 +85,9 @@ def comparison_blocks(comparison: Comparison) -> list[Block]:
         [
             letter,
             f"{side.run} {format_settings(side.settings)}".strip(),
-            format_figure(side.mean) + " (nested)" * side.nested + " (optimistic)" * side.optimistic,
+            format_metric(side.mean) + " (nested)" * side.nested + " (optimistic)" * side.optimistic,
             "" if side.nested or not side.trials else str(len(side.trials)),
-            "" if side.seed_std is None else format_figure(side.seed_std),
+            "" if side.seed_std is None else format_metric(side.seed_std),
         ]
         for letter, side in (("A", comparison.a), ("B", comparison.b))
     ]
@@ -111,10 +111,10 @@ def ranking_table(result: RunResult, most_pruned: int | None = None) -> Table:
             "pruned" if candidate.pruned_at else str(candidate.rank or "none"),
             ", ".join(map(str, candidate.trials)),
             format_settings(candidate.settings),
-            f"{format_figure(candidate.pruned_score)} after epoch {candidate.pruned_at}"
+            f"{format_metric(candidate.pruned_score)} after epoch {candidate.pruned_at}"
             if candidate.pruned_at
-            else format_figure(candidate.mean, candidate.std),
-            *["" if candidate.pruned_at else format_figure(candidate.seed_std)] * seeds,
+            else format_metric(candidate.mean, candidate.std),
+            *["" if candidate.pruned_at else format_metric(candidate.seed_std)] * seeds,
         ]
         for candidate in result.ranking
         if candidate.trials not in unlisted
@@ -132,13 +132,13 @@ def remarks(result: RunResult) -> Iterator[str]:
     if any(fold.optimistic and fold.metrics for fold in result.folds):
         yield "These scores are optimistic: the held-out fold chose the epoch. Set split.inner to cure that."
     if result.nested:
-        score = format_figure(result.nested.mean, result.nested.std)
+        score = format_metric(result.nested.mean, result.nested.std)
         yield f"Nested cross-validation gives the search an unbiased {result.nested.metric} of {score}."
         if others := {name: mean for name, mean in result.nested.metrics.items() if name != result.nested.metric}:
-            yield f"Its other figures: {format_figures(others)}"
+            yield f"Its other figures: {format_metrics(others)}"
     elif len(result.ranking) > 1:
         yield "The winner's score is optimistic, since these folds chose it. split.nested gives an unbiased one."
 
 
-def _cells(names: list[str], figures: Figures | None, spreads: Figures | None = None) -> list[str]:
-    return [format_figure(figures.get(name), (spreads or {}).get(name)) if figures else "" for name in names]
+def _cells(names: list[str], figures: MetricValues | None, spreads: MetricValues | None = None) -> list[str]:
+    return [format_metric(figures.get(name), (spreads or {}).get(name)) if figures else "" for name in names]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from parallel_trainer.config.schedule import Schedule
 from parallel_trainer.config.schema import Config
-from parallel_trainer.interface.results import Figures
+from parallel_trainer.interface.results import MetricValues
 from parallel_trainer.optim.rules import Rates
 from parallel_trainer.optim.torch_scheduler import TorchScheduler
 
@@ -73,7 +73,7 @@ class RateSchedule:
         same = self._schedule and self._schedule.name == "starts"
         return any(first == epoch and (same or lr != old) for (_, old), (first, lr) in itertools.pairwise(rates))
 
-    def after(self, unit: str, validation: Figures | None = None, training: Figures | None = None) -> None:
+    def after(self, unit: str, validation: MetricValues | None = None, training: MetricValues | None = None) -> None:
         """Note the end of a "step", or of an "epoch" with its figures."""
         if self.scheduler:
             self.scheduler.after(unit, (validation or {}).get(self._config.evaluation.monitor))

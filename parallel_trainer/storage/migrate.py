@@ -15,8 +15,8 @@ def preprocessing(content: Content) -> dict[str, Any]:
 
 
 def progress(content: Content) -> dict[str, Any]:
-    """A checkpoint's plain data, from before a batch had phases."""
-    return {"phase": 0, **content}
+    """A checkpoint's plain data, from before a batch had phases, and with one entry under its earlier name."""
+    return {"phase": 0} | {name.replace("batch_figures", "batch_values"): value for name, value in content.items()}
 
 
 def result_files(content: Content) -> dict[str, str | None]:

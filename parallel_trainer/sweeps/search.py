@@ -17,7 +17,7 @@ import xxhash
 
 from parallel_trainer.config.trials import MAX_TRIALS, Points, Pruning, Search
 from parallel_trainer.execution.plan import Job, Plan
-from parallel_trainer.interface.events import format_figure, name_fold
+from parallel_trainer.interface.events import format_metric, name_fold
 from parallel_trainer.interface.results import HistoryLine
 from parallel_trainer.storage.fold.folder import lacks_history
 from parallel_trainer.storage.results.decisions import Decisions, Entry, SearchRecord, searched_trials
@@ -213,7 +213,7 @@ class AdaptiveSweep:
             inside = f" inside fold {search.outer}" if search.outer else ""
             self._scheduler.reporter.say(
                 f"After epoch {rung}{inside}, {len(kept)} of {counted(count, 'setting')} go on. "
-                f"Trial {kept[0].trials[0]} leads, with {self._metric} {format_figure(kept[0].score)}."
+                f"Trial {kept[0].trials[0]} leads, with {self._metric} {format_metric(kept[0].score)}."
             )
 
 

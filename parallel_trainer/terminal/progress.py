@@ -19,7 +19,7 @@ from parallel_trainer.interface.events import (
     Planned,
     WithModel,
     describe,
-    format_figure,
+    format_metric,
     name_fold,
 )
 from parallel_trainer.support.text import plain_text
@@ -105,7 +105,7 @@ class Display:
         since, first_steps = self._first_seen.setdefault(key, (now, step.steps))
         rate = (step.steps - first_steps) / (now - since) if now > since else 0.0
         title = f"{name_fold(*key, self._plan.several_trials)} epoch {step.epoch}/{step.epochs}"
-        detail = f"{rate:.1f} batches/s  loss {format_figure(step.loss)}{self._scores.get(key, '')}"
+        detail = f"{rate:.1f} batches/s  loss {format_metric(step.loss)}{self._scores.get(key, '')}"
         self._shares[key] = step.steps / step.total_steps
         if self._bars is None:
             if rate > 0 and self._waited(_QUIET_SECONDS):
@@ -127,7 +127,7 @@ class Display:
             return
         if figures := event.history["validation"]:
             name = self._plan.figure if self._plan.figure in figures else next(iter(figures))
-            self._scores[event.trial, event.label] = f"  validation {name} {format_figure(figures[name])}"
+            self._scores[event.trial, event.label] = f"  validation {name} {format_metric(figures[name])}"
         if self._bars is None and (self._plan.folds == 1 or self._waited(_QUIET_SECONDS)):
             self._print(describe(event))
 

@@ -75,7 +75,7 @@ def test_it_trains_each_time_and_leaves_runs_alone(lab):
     before = {path: path.stat().st_mtime_ns for path in (lab.path / "runs").rglob("*")}
     found = verified(lab, hook=note_losses)
     assert (found["ok"], found["complete"], found["steps"], found["cause"]) == (True, True, 8, None)
-    assert [scenario["fingerprint"] for scenario in found["scenarios"]] == [trained.fold["fingerprint"]] * 6
+    assert [scenario["fingerprint"] for scenario in found["scenarios"]] == [trained.fold["fingerprint"]] * 7
     assert (lab.path / "lost").exists()
     assert {path: path.stat().st_mtime_ns for path in (lab.path / "runs").rglob("*")} == before
 

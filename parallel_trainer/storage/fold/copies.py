@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from parallel_trainer.interface.results import Figures, HistoryLine, StepLine
+from parallel_trainer.interface.results import HistoryLine, MetricValues, StepLine
 from parallel_trainer.storage.files.atomic import as_lines, storing, write_json, write_text, writing
 from parallel_trainer.storage.fold.checkpoint import Checkpoints, Saved
 from parallel_trainer.storage.fold.folder import FoldFolder, Reuse
@@ -19,7 +19,7 @@ class MetricChange:
     new: Sequence[str]  # or changed
     gone: Collection[str]  # or changed
 
-    def unchanged(self, figures: Figures) -> Figures:
+    def unchanged(self, figures: MetricValues) -> MetricValues:
         return {n: v for n, v in figures.items() if not any(f"{n}/".startswith(f"{title}/") for title in self.gone)}
 
     def applied_to(self, line: HistoryLine) -> HistoryLine:

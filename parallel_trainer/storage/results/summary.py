@@ -17,8 +17,8 @@ from parallel_trainer.data.folds import ALL, FoldId
 from parallel_trainer.interface.requests import TrialChoice, pick_trial
 from parallel_trainer.interface.results import (
     Candidate,
-    Figures,
     FoldResult,
+    MetricValues,
     NestedScore,
     RunResult,
     Status,
@@ -239,6 +239,8 @@ class _Ranking:
         return mean_of([self._metrics.get(place, {}).get(self._metric) for place in places])
 
 
-def _per_metric(statistic: Callable[[Sequence[float | None]], float | None], each: Sequence[Figures]) -> Figures:
+def _per_metric(
+    statistic: Callable[[Sequence[float | None]], float | None], each: Sequence[MetricValues]
+) -> MetricValues:
     names = dict.fromkeys(name for metrics in each for name in metrics)
     return {name: statistic([metrics.get(name) for metrics in each]) for name in names}

@@ -39,7 +39,7 @@ def resolve(config: Config, source: Source, loader: PartLoader, split: Split) ->
     resolved = config.with_values(values)
     _check_class_weights(resolved, targets)
     _check_positive(resolved, targets)
-    check_figures(resolved, targets)
+    check_metrics(resolved, targets)
     return resolved
 
 
@@ -93,7 +93,7 @@ def _check_positive(config: Config, targets: Targets) -> None:
         raise InputError("model.returns is for classifiers, but the task is regression. Remove it.", "model.returns")
 
 
-def check_figures(config: Config, targets: Targets) -> None:
+def check_metrics(config: Config, targets: Targets) -> None:
     for index, metric in enumerate(config.metrics or []):
         if not metric.is_built_in or metric.name in TASK_FREE_METRICS:
             continue

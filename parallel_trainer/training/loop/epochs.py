@@ -63,7 +63,7 @@ def _consider_last_epoch(fold: Fold, state: FoldState, engine: Engine) -> None:
     if progress.best_value is None or not progress.epoch % config.evaluation.every:
         return
     evaluation = _score_validation_rows(fold, engine, progress.epoch)
-    value = evaluation.figures.get(config.evaluation.monitor) if evaluation else None
+    value = evaluation.metrics.get(config.evaluation.monitor) if evaluation else None
     if value is not None and _improves(config, value, progress.best_value):
         progress.best_epoch, progress.best_value = progress.epoch, value
 
@@ -85,10 +85,10 @@ def _improves(config: Config, value: float, best: float) -> bool:
 
 
 def end_epoch(fold: Fold, state: FoldState, epoch: int, evaluation: Evaluation | None) -> EpochEnd:
-    progress, value = state.progress, evaluation.figures.get(fold.config.evaluation.monitor) if evaluation else None
+    progress, value = state.progress, evaluation.metrics.get(fold.config.evaluation.monitor) if evaluation else None
     trained = loss_values(progress.totals) | mean_scores(progress.scores)
     for phase in state.phases:
-        phase.schedule.after("epoch", evaluation.figures if evaluation else None, trained)
+        phase.schedule.after("epoch", evaluation.metrics if evaluation else None, trained)
     if evaluation is not None:
         _track_best(fold, state, epoch, value)
     with state.reported_weights():
@@ -99,7 +99,7 @@ def end_epoch(fold: Fold, state: FoldState, epoch: int, evaluation: Evaluation |
         "steps": progress.steps,
         "lr": progress.lr,
         "train": trained,
-        "validation": evaluation.figures if evaluation else None,
+        "validation": evaluation.metrics if evaluation else None,
         "best": progress.best_epoch == epoch,
         "fingerprint": digest,
         "seconds": {name: round(seconds, 6) for name, seconds in progress.seconds.items()},

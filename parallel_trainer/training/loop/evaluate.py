@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from parallel_trainer.interface.results import Figures, FoldResult
+from parallel_trainer.interface.results import FoldResult, MetricValues
 from parallel_trainer.objectives.terms import Totals, add_totals, is_finite, loss_values
 from parallel_trainer.support.nested import leaves
 from parallel_trainer.support.seeds import Purpose
@@ -27,7 +27,7 @@ class Evaluation:
     rows: np.ndarray
     outputs: Any
     targets: Any
-    figures: Figures
+    metrics: MetricValues
 
 
 class Scores(NamedTuple):
@@ -40,8 +40,8 @@ class Scores(NamedTuple):
         return replace(
             result,
             fingerprint=fingerprint(weights, self.held_out and self.held_out.outputs),
-            metrics=self.held_out.figures if self.held_out else None,
-            test_metrics=self.test.figures if self.test else None,
+            metrics=self.held_out.metrics if self.held_out else None,
+            test_metrics=self.test.metrics if self.test else None,
         )
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from parallel_trainer.config.built_in import LOGGED
-from parallel_trainer.interface.results import Figures
+from parallel_trainer.interface.results import MetricValues
 from parallel_trainer.optim.closures import requires_closure
 from parallel_trainer.optim.optimizer import Optimizer
 from parallel_trainer.optim.rules import Rates
@@ -50,7 +50,7 @@ class ModuleSchedule(RateSchedule):
     def follows_scores(self) -> bool:
         return any(own.monitor and not own.monitor.startswith("train") for own in self._schedulers)
 
-    def after(self, unit: str, validation: Figures | None = None, training: Figures | None = None) -> None:
+    def after(self, unit: str, validation: MetricValues | None = None, training: MetricValues | None = None) -> None:
         self._counts = {"step": 0, "epoch": self._counts["epoch"], unit: self._counts[unit] + 1}
         logged = {**(training or {}), **(validation or {})}
         for scheduler, interval, frequency, monitor in self._schedulers:

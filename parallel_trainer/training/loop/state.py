@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from parallel_trainer.interface.results import Figures, HistoryLine
+from parallel_trainer.interface.results import HistoryLine, MetricValues
 from parallel_trainer.objectives.terms import Totals, add_totals
 from parallel_trainer.optim.average import Average
 from parallel_trainer.optim.method import Closure, LossAndGradient
@@ -31,7 +31,7 @@ class Progress:
     epoch: int = 0  # epochs finished
     batch: int = 0  # batches finished in the epoch after that
     phase: int = 0  # phases that lie behind the batch after that
-    batch_figures: Figures = field(default_factory=dict)  # and their values, if that batch is to be logged
+    batch_values: MetricValues = field(default_factory=dict)  # and their values, if that batch is to be logged
     steps: int = 0  # as the optimizer and the schedule count them
     announced_epoch: int = 0  # the last epoch whose `set_epoch` has had its effect on the buffers
     lr: float = 0.0  # of the last step

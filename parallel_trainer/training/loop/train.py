@@ -153,7 +153,7 @@ def _step(fold: Fold, state: FoldState, engine: Engine, phase: Phase, shards: Ba
     if fold.trial.runs_code_on_weights:
         fold.seed(Purpose.STEP, shards[0].epochs_run, progress.batch, phase.number)
     state.step(phase, gradient, again)
-    progress.batch_figures |= logged
+    progress.batch_values |= logged
 
 
 def _end_batch(fold: Fold, state: FoldState, batch: GradientSum) -> list[StepLine]:
@@ -162,9 +162,9 @@ def _end_batch(fold: Fold, state: FoldState, batch: GradientSum) -> list[StepLin
     for extra in batch.extras:
         add_totals(progress.scores, extra.scores)
     state.end_batch(batch.totals)
-    if not progress.batch_figures:
+    if not progress.batch_values:
         return []
-    logged, progress.batch_figures = progress.batch_figures, {}
+    logged, progress.batch_values = progress.batch_values, {}
     return [{"step": progress.batches_run(fold.batches_per_epoch), "epoch": progress.epoch + 1, **logged}]
 
 

@@ -9,7 +9,7 @@ import torch
 
 from parallel_trainer.config.built_in import TASK_FREE_METRICS
 from parallel_trainer.config.schema import Metric
-from parallel_trainer.interface.results import Figures
+from parallel_trainer.interface.results import MetricValues
 from parallel_trainer.objectives.conventions import Function, ScikitLearnMetric
 from parallel_trainer.objectives.metrics import Weighted
 from parallel_trainer.objectives.scored_rows import ScoredRows, read
@@ -40,11 +40,13 @@ def shard_scores(scoring: Scoring, outputs: Any, targets: Any, rows: int, weight
     return totals
 
 
-def mean_scores(scores: Totals) -> Figures:
+def mean_scores(scores: Totals) -> MetricValues:
     return {name: _defined(total / weight) if weight else None for name, (total, weight) in scores.items()}
 
 
-def metric_values(scoring: Scoring, scores: Totals, outputs: Any, targets: Any, weights: np.ndarray | None) -> Figures:
+def metric_values(
+    scoring: Scoring, scores: Totals, outputs: Any, targets: Any, weights: np.ndarray | None
+) -> MetricValues:
     """Return every metric's values, in the config's order. Each number of a list gets a name of its own."""
     found = mean_scores(scores)
     for name, value, _ in _values(scoring, outputs, targets, weights, per_row=False):
