@@ -1,7 +1,8 @@
-"""Runs the real command line in real processes, without paying for the slow imports each time.
+"""Runs the real command line, without paying for the slow imports each time.
 
-A command is forked from the test's process into a session of its own. A `hook` runs in that fork first, so what it
-patches reaches the coordinator and all its workers. Every command is checked to leave no process behind.
+A command on one worker runs in the test's process, unless it has a `hook`. Any other is forked into a session of its
+own, and has the process tree that users get. A `hook` runs in that fork first, so what it patches reaches all of them.
+Every forked command is checked to leave no process behind.
 """
 
 import gc
@@ -12,6 +13,7 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 import traceback
 from contextlib import suppress
@@ -21,9 +23,11 @@ from pathlib import Path
 import h5py
 import numpy as np
 import psutil
+import pytest
 import sklearn.datasets
 import sklearn.model_selection  # noqa: F401
-import torch._dynamo  # noqa: F401
+import torch
+import torch._dynamo
 from safetensors.numpy import load_file
 
 import parallel_trainer.sweeps.run
@@ -34,6 +38,7 @@ from parallel_trainer.config.keys import with_settings
 from parallel_trainer.execution import pool
 from parallel_trainer.optim.optimizer import Optimizer
 from parallel_trainer.support import user_code
+from tests.support.in_process import as_a_command
 from tests.support.rehearsals import remember_rehearsals
 
 ROOT = Path(__file__).parents[2]
@@ -41,14 +46,14 @@ PARTS = Path(__file__).with_name("parts")
 
 BASE = {
     "data": {"path": "data.npz"},
-    "model": {"name": "mlp", "args": {"hidden": [8], "dropout": 0.2}},
+    "model": {"name": f"{PARTS / 'default.py'}:mlp", "args": {"hidden": [8], "dropout": 0.2}},
     "split": {"folds": 3},
     "train": {"epochs": 2, "batch_size": 16, "shard_size": 4},
     "evaluation": {"shard_size": 8},
     "optimizer": {"name": "adam", "lr": 0.01},
 }
 
-WHOLE_RUNS = (2, 3, 8) if os.environ.get("WHOLE_MATRIX") else (8,)
+WHOLE_RUNS = (2, 3, 8) if os.environ.get("WHOLE_MATRIX") else ()
 
 
 def part(name):
@@ -246,6 +251,17 @@ class Running:
             self.wait()
 
 
+def forked():
+    """A hook that does nothing, for a command on one worker whose processes are the point."""
+
+
+def needs_processes(words):
+    threads = [after for word, after in itertools.pairwise(words) if word == "--threads"]
+    is_parallel = threads[-1] != "1" if threads else not {"train", "sweep", "replay"}.isdisjoint(words[:1])
+    # Where there is a GPU, a backward pass starts threads that would not survive the test's later forks.
+    return is_parallel or not {"verify", "--gpus", "--scheduler"}.isdisjoint(words) or torch.cuda.is_available()
+
+
 class Lab:
     """A folder with data.npz and config.yaml, and the commands that run in it."""
 
@@ -278,9 +294,17 @@ class Lab:
         return running
 
     def command(self, *arguments, status=0, hook=None):
-        done = self.start(*arguments, hook=hook).wait()
+        words = list(map(str, arguments))
+        done = self.start(*words, hook=hook).wait() if hook or needs_processes(words) else self._run_here(words)
         assert done.status == status, done.stderr
         return done
+
+    def _run_here(self, words):
+        with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+            with as_a_command(self.path, out, err), pytest.raises(SystemExit) as end:
+                program(words, prog_name="parallel-trainer")
+            out.seek(0), err.seek(0)
+            return Done(end.value.code or 0, out.read(), err.read(), self.path)
 
     def arguments(self, command="train", *more, threads=1, out="", settings=None):
         """Without `out`, a new folder is used; with None, the default."""

@@ -19,8 +19,8 @@ class MetricChange:
     new: Sequence[str]  # or changed
     gone: Collection[str]  # or changed
 
-    def unchanged(self, figures: MetricValues) -> MetricValues:
-        return {n: v for n, v in figures.items() if not any(f"{n}/".startswith(f"{title}/") for title in self.gone)}
+    def unchanged(self, values: MetricValues) -> MetricValues:
+        return {n: v for n, v in values.items() if not any(f"{n}/".startswith(f"{title}/") for title in self.gone)}
 
     def applied_to(self, line: HistoryLine) -> HistoryLine:
         changed: HistoryLine = {**line, "train": self.unchanged(line["train"])}

@@ -1,6 +1,5 @@
 """One fold of one trial: its rows, its preprocessing, its initial model, its rounds, and what a new epoch sets."""
 
-# MERGED-DOC """What each process does to its model when it meets a new epoch."""
 import copy
 import functools
 import itertools

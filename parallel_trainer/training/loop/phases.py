@@ -23,7 +23,7 @@ class Phase:
     constraint: Function | None
 
     def titled(self, name: str) -> str:
-        """Return what this phase's figure or state of that name is called."""
+        """Return what this phase's logged value or state of that name is called."""
         return f"{name}/{self.name}" if self.name else name
 
 

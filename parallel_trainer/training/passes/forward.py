@@ -3,7 +3,6 @@
 An error from the user's code keeps its traceback, and gains notes: the shard, and any setting that fixes it.
 """
 
-# MERGED-DOC """Adds the setting that cures it to an error from the user's code."""
 import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
