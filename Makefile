@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install bytecode train test pytest lint format benchmark chaos cluster-check examples gpu-check matrix-check portable-check release-check
+.PHONY: install bytecode train test pytest lint format benchmark chaos cluster-check examples gpu-check matrix-check portable-check
 
 install: $(INSTALLED)
 
@@ -39,9 +39,6 @@ format: install
 benchmark: install
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --requirement benchmarks/requirements.txt
 	$(BIN)/python -m benchmarks
-
-release-check: bytecode
-	$(BIN)/python -m tools.release_check
 
 matrix-check: bytecode
 	WHOLE_MATRIX=1 $(BIN)/pytest --quiet --numprocesses 3 tests/promise

@@ -1,4 +1,5 @@
 import os
+from types import SimpleNamespace
 
 from parallel_trainer.support.environment import ALL_WORKERS, PINNED
 
@@ -9,6 +10,7 @@ os.environ[ALL_WORKERS] = "1"  # or models as small as the tests' would stay in 
 import pytest
 from hypothesis import settings
 
+from parallel_trainer.processes import fresh_interpreter
 from tests.support import cheap_forks
 from tests.support.lab import Lab
 
@@ -22,3 +24,11 @@ def lab(tmp_path):
     cheap_forks.use_huge_pages()
     with Lab(tmp_path) as lab:
         yield lab
+
+
+@pytest.fixture
+def forked_api(lab, monkeypatch):
+    """The Python API works in the lab, and in a fork of this process where it would start an interpreter."""
+    monkeypatch.chdir(lab.path)
+    stand_in = SimpleNamespace(Popen=cheap_forks.ForkedInterpreter, DEVNULL=None)
+    monkeypatch.setattr(fresh_interpreter, "subprocess", stand_in)

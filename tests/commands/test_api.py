@@ -42,12 +42,6 @@ print(json.dumps(result.to_dict()))
 """
 
 
-@pytest.fixture
-def lab(lab, monkeypatch):
-    monkeypatch.chdir(lab.path)
-    return lab
-
-
 def test_a_class_from_a_script_without_a_guard_or_from_dash_c(lab):
     expected = lab.train(settings={"model": "tests.support.parts.models:plain"}).fold["fingerprint"]
     lab.write("script.py", SCRIPT)
@@ -62,7 +56,7 @@ def test_a_class_from_a_script_without_a_guard_or_from_dash_c(lab):
     assert "the object given as model changed" in edited.stderr
 
 
-def test_from_arrays_and_a_splitter_to_predictions_and_a_report(lab):
+def test_from_arrays_and_a_splitter_to_predictions_and_a_report(lab, forked_api):
     events, groups, splitter = [], np.arange(96) // 8, GroupShuffleSplit(2, random_state=0)
     config = {
         **SETTINGS,
@@ -96,7 +90,7 @@ def test_from_arrays_and_a_splitter_to_predictions_and_a_report(lab):
     assert (pt.export(result, "exported", trial=1) / "code/tests/support/parts/models.py").exists()
 
 
-def test_a_dataset_and_a_model_instance_are_left_unchanged_even_under_debug(lab):
+def test_a_dataset_and_a_model_instance_are_left_unchanged_even_under_debug(lab, forked_api):
     dataset, model = torch.utils.data.TensorDataset(torch.tensor(X), torch.tensor(Y)), models.normed()
     weights = {name: value.clone() for name, value in model.state_dict().items()}
     state = torch.get_rng_state().tolist(), random.getstate()
@@ -111,7 +105,7 @@ def test_a_dataset_and_a_model_instance_are_left_unchanged_even_under_debug(lab)
     assert pt.test(results[0], set={"model": model, "data": dataset}).fingerprint == results[0].fingerprint
 
 
-def test_errors_are_raised_with_their_cause(lab):
+def test_errors_are_raised_with_their_cause(lab, forked_api):
     with pytest.raises(pt.InputError, match='Did you mean "epochs"'):
         pt.train("config.yaml", set={"train.epoch": 1})
     with pytest.raises(TypeError, match="epochs"):
@@ -127,7 +121,7 @@ def test_ctrl_c_in_the_caller_saves_the_run(lab):
     # A shell's background job inherits a SIGINT that is ignored.
     script = f"import signal; signal.signal(signal.SIGINT, signal.default_int_handler); {script}"
     with subprocess.Popen(
-        [sys.executable, "-c", script], env={"PYTHONPATH": str(ROOT)}, stderr=subprocess.PIPE
+        [sys.executable, "-c", script], cwd=lab.path, env={"PYTHONPATH": str(ROOT)}, stderr=subprocess.PIPE
     ) as caller:
         wait_for((lab.path / "run/trial-1/fold-1/history.jsonl").exists)
         caller.send_signal(signal.SIGINT)
@@ -135,7 +129,7 @@ def test_ctrl_c_in_the_caller_saves_the_run(lab):
     assert (lab.path / "run/trial-1/fold-1/checkpoint.safetensors").exists()
 
 
-def test_an_optimizer_class_is_needed_for_training_only(lab):
+def test_an_optimizer_class_is_needed_for_training_only(lab, forked_api):
     class Own(torch.optim.RMSprop):
         pass
 

@@ -3,7 +3,6 @@
 import doctest
 import inspect
 import multiprocessing
-import pickle
 import re
 import runpy
 import shlex
@@ -12,8 +11,6 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 import parallel_trainer as pt
-from parallel_trainer.api import analysis, inference, training
-from parallel_trainer.processes.fresh_interpreter import pickled
 from tests.support.lab import ROOT
 
 DOCS = ROOT / "docs"
@@ -29,23 +26,14 @@ def in_a_fork(function, *arguments):
         return pool.submit(function, *arguments).result()
 
 
-def operate(operation, arguments):
-    return operation()(*pickle.loads(arguments), lambda message: None)
-
-
 def run_example(name):
-    """A fork stands in for each call's fresh interpreter, which takes seconds to start. test_api.py uses real ones."""
-    for module in (analysis, inference, training):
-        module.call_in_subprocess = lambda operation, arguments, *_, **__: in_a_fork(
-            operate, operation, pickled(arguments)
-        )
     example, report = doctest.DocTestParser().get_doctest(getattr(pt, name).__doc__, {}, name, None, 0), []
     doctest.DocTestRunner(verbose=False).run(example, out=report.append)
     return [step.want for step in example.examples], "".join(report)
 
 
 @pytest.mark.parametrize("name", WITH_EXAMPLES)
-def test_the_example_in_a_docstring_runs(lab, monkeypatch, name):
+def test_the_example_in_a_docstring_runs(lab, forked_api, monkeypatch, name):
     (lab.path / "empty").mkdir()
     monkeypatch.chdir(lab.path / "empty")
     outputs, failures = in_a_fork(run_example, name)

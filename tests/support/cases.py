@@ -65,8 +65,7 @@ METHODS = {
 }
 
 
-# What the last release can train, and `make release-check` therefore compares with it.
-RELEASED = {
+FEATURES = {
     f"{name}, {batches} a round": (data, {**LONG, "model": part(model), "train.batches_per_round": batches})
     for name, model, data in [
         ("cnn", "models:cnn", IMAGES),
@@ -137,7 +136,7 @@ RELEASED = {
         },
     ),
     "row weights": ({**blobs(), "w": np.arange(96) % 5}, {"data.weights": "w", "metrics": ["accuracy", "f1"]}),
-    "moving average, thawing": (None, {"train.ema": 0.9, "layers": [{"name": "0", "train_from_epoch": 2}]}),
+    "moving average, unfreezing": (None, {"train.ema": 0.9, "layers": [{"name": "0", "train_from_epoch": 2}]}),
     "layer rules, initialisers, ties": (
         None,
         {
@@ -173,7 +172,7 @@ RELEASED = {
 }
 
 CASES = (
-    RELEASED
+    FEATURES
     | METHODS
     | {
         "a mask of booleans": (

@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import os
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -10,6 +12,8 @@ import numpy as np
 import torch
 
 import parallel_trainer
+from parallel_trainer.processes import fresh_interpreter
+from parallel_trainer.support import user_code
 
 _HUGE_PAGE = 2**21
 _LARGEST_HEAP = 2**29  # larger maps are reserved, not used
@@ -41,3 +45,28 @@ def use_huge_pages():
         if (permissions, inode) == ("rw-p", "0") and stop - start < _LARGEST_HEAP:
             for page in range(-(-start // _HUGE_PAGE), stop // _HUGE_PAGE):
                 advise(ctypes.c_void_p(page * _HUGE_PAGE), ctypes.c_size_t(_HUGE_PAGE), _MADV_COLLAPSE)
+
+
+class ForkedInterpreter:
+    """Stands in for the `subprocess.Popen` of a Python API call, whose fresh interpreter takes seconds to start."""
+
+    def __init__(self, command, **options):
+        self._status, self.pid = None, os.fork()
+        if self.pid == 0:
+            try:
+                os.setsid()
+                sys.argv, sys.stdout = ["-c", command[3]], open(os.devnull, "w")  # noqa: PTH123, SIM115
+                user_code.imported.clear()
+                os.fsync = lambda descriptor: None
+                fresh_interpreter.serve()
+            finally:
+                os._exit(0)
+
+    def wait(self):
+        if self._status is None:
+            self._status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        return self._status
+
+    def kill(self):
+        if self._status is None:
+            os.kill(self.pid, signal.SIGKILL)
