@@ -63,7 +63,8 @@ def drive(
                 training[member].handle(boundary)
                 if training[member].outcome is not None:
                     yield training.pop(member)
-                host.check()
+                else:  # after its last fold, a runner's next message is its next assignment
+                    host.check()
         except Stopped:
             for run in training.values():
                 if not run.is_ending:

@@ -156,6 +156,9 @@ class Identity:
                 key[f"{name}.name"] = self._code.name_of(part.name)
                 if name in objects:
                     key[OBJECT + name] = objects[name]
+                for argument, value in part.args.items():
+                    if part.is_built_in and isinstance(value, float) and value.is_integer():  # 0.0 is 0 to them
+                        key[f"{name}.args.{argument}"] = int(value)
         return key
 
     def _code_key(self, parts: list[str]) -> Key:

@@ -139,7 +139,7 @@ def test_exported_models_predict_alike_without_this_package(lab):
 
     for name, (data, settings) in EXPORTS.items():
         np.savez(lab.path / f"{name}.npz", **data)
-        run = lab.sweep("--folds", "1-2", settings={"data.path": f"{name}.npz", **settings}).run
+        run = lab.sweep("--folds", "1-2", settings={"data.path": f"{name}.npz", "model.name": "mlp", **settings}).run
         lab.command("export", run, "--output", name, hook=without_proof)
         lab.command("predict", run, f"{name}.npz", "--output", f"{name}.h5")
         shutil.rmtree(run)

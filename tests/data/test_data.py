@@ -10,6 +10,7 @@ import pytest
 from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.runtime.preprocessing import fit_scaling, infer_channels
 from tests.support.lab import blobs, part, read_h5
+from tests.support.rehearsals import rehearsing
 
 X, Y = blobs().values()
 
@@ -38,7 +39,7 @@ def test_a_slow_source_is_read_on_the_prefetch_thread(lab):
 
         def recording(source, rows, training, seed):
             with (lab.path / "threads.txt").open("a") as file:
-                file.write(f"{threading.current_thread().name}\n" * training)
+                file.write(f"{threading.current_thread().name}\n" * (training and not rehearsing.is_set()))
             return fetch(source, rows, training, seed)
 
         ArraySource.fetch = recording

@@ -28,7 +28,7 @@ def table(folder, **columns):
 
 def said(lab, **data):
     """Return the warnings and notes that training would begin with."""
-    lab.config({"data": {"path": "t.csv", **data}})
+    lab.config({"data": {"path": "t.csv", **data}, "model": "mlp"})
     warnings = []
     experiment = prepare(check_config(read_config(lab.path / "config.yaml"), {}), {}, warnings.append)
     return " ".join([*warnings, *experiment.notes(1)])

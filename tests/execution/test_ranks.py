@@ -62,7 +62,7 @@ def test_a_silent_rank_is_given_up(lab):
     def dozing():
         ShardPasses._read = lambda *arguments: (time.sleep(2), os._exit(0))
 
-    first, _ = on_ranks(lab, 2, hooks={1: dozing}, settings={"workers.timeout_seconds": 0.5})
+    first, _ = on_ranks(lab, 2, hooks={1: dozing}, settings={"model": "mlp", "workers.timeout_seconds": 0.5})
     assert (first.status, "Timed out" in first.json["error"]) == (1, True)
 
 

@@ -256,7 +256,7 @@ def forked():
 
 
 def needs_processes(words):
-    threads = [after for word, after in itertools.pairwise(words) if word == "--threads"]
+    threads = [after for word, after in itertools.pairwise(words) if word in ("--threads", "--workers")]
     is_parallel = threads[-1] != "1" if threads else not {"train", "sweep", "replay"}.isdisjoint(words[:1])
     # Where there is a GPU, a backward pass starts threads that would not survive the test's later forks.
     return is_parallel or not {"verify", "--gpus", "--scheduler"}.isdisjoint(words) or torch.cuda.is_available()

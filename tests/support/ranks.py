@@ -7,6 +7,7 @@ import torch.distributed
 
 from parallel_trainer.training.passes.shard import ShardPasses
 from parallel_trainer.training.types.shards import Subset
+from tests.support.rehearsals import rehearsing
 
 _kept = []
 
@@ -52,7 +53,7 @@ def in_shard(count, number):
         read, seen = ShardPasses._read, []
 
         def counting(runner, shard, seed):
-            seen.extend([shard] * (shard.subset == Subset.TRAINING))
+            seen.extend([shard] * (shard.subset == Subset.TRAINING and not rehearsing.is_set()))
             if len(seen) == count:
                 os.kill(os.getpid(), number)
             return read(runner, shard, seed)

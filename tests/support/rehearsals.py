@@ -2,11 +2,15 @@
 
 import os
 import pickle
+import threading
 
 import xxhash
 
 from parallel_trainer.experiment import experiment
 from parallel_trainer.support import user_code
+
+rehearsing = threading.Event()
+"""Set in the process that rehearses, for hooks that are meant for training."""
 
 
 def remember_rehearsals(folder):
@@ -19,7 +23,9 @@ def remember_rehearsals(folder):
         key = xxhash.xxh3_64_hexdigest(repr((given, gpu, list(map(user_code.content, imported)))).encode())
         if (path := folder / f".rehearsal-{key}").exists():
             return pickle.loads(path.read_bytes())
+        rehearsing.set()
         findings = rehearse(folds, gpu, debug=debug)
+        rehearsing.clear()
         if folds and sorted(user_code.imported) == imported:
             (own := path.with_suffix(f".{os.getpid()}")).write_bytes(pickle.dumps(findings))
             own.replace(path)
