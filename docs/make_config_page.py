@@ -7,8 +7,9 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from parallel_trainer.config import built_in, yaml_text
-from parallel_trainer.config.error_messages import section_in
+from parallel_trainer.config.effects import Declaration, Effect
 from parallel_trainer.config.keys import format_value
+from parallel_trainer.config.loading import section_in
 from parallel_trainer.config.optimization import Optimizer
 from parallel_trainer.config.schema import Config
 from parallel_trainer.config.sections import Part
@@ -27,12 +28,25 @@ overrides any key. An unknown key, or one that would have no effect, is refused,
 A *part* is written as its name alone or as `{{name, args}}`. Its name is a [built-in one](parts.md#built-in-parts),
 `file.py:callable` or `package.module:callable`.
 
+A key's value can change the trained models, unless it or its section is marked: *(scoring)* changes only what is
+reported, *(location)* counts only through the values or rows that it picks, and *(operation)* changes no result.
+
 Limits: {yaml_text.MAX_BYTES // 1024} KiB of text, {yaml_text.MAX_DEPTH} levels of nesting,
 {yaml_text.MAX_VALUES:,} values once aliases are expanded, {MAX_TRIALS:,} trials, and {MAX_THREADS:,} for `--threads`.
 """
 
 
-def rows(fields: dict[str, FieldInfo], prefix: str) -> Iterator[str]:
+def effect_of(name: str, field: FieldInfo, outer: Effect) -> Effect:
+    """The keys of a sweep declare nothing: they act through the keys that they vary."""
+    return Declaration(outer).inside(name, field).effect if field.json_schema_extra else outer
+
+
+def mark(name: str, field: FieldInfo, outer: Effect) -> str:
+    effect = effect_of(name, field, outer)
+    return "" if effect == outer else f" *({effect})*"
+
+
+def rows(fields: dict[str, FieldInfo], prefix: str, outer: Effect = Effect.BITS) -> Iterator[str]:
     for name, field in fields.items():
         inner, default = section_in(field.annotation), field.default
         shown = "required" if field.is_required() else f"`{format_value(default)}`"
@@ -42,10 +56,11 @@ def rows(fields: dict[str, FieldInfo], prefix: str) -> Iterator[str]:
         text = field.description or ""
         if not all(choice in text for choice in choices):
             text += f" One of {', '.join(choices)}."
-        text += " With the keys of [optimizer](#optimizer)." * (inner is Optimizer)
-        yield f"| `{prefix}{name}` | {shown} | {text.strip()} |"
+        if inner is Optimizer:
+            text += " With the keys of [optimizer](#optimizer)."
+        yield f"| `{prefix}{name}`{mark(name, field, outer)} | {shown} | {text.strip()} |"
         if inner and inner is not Optimizer and (not issubclass(inner, Part) or len(inner.model_fields) > 2):
-            yield from rows(inner.model_fields, f"{prefix}{name}.")
+            yield from rows(inner.model_fields, f"{prefix}{name}.", effect_of(name, field, outer))
 
 
 def words_in(annotation: object) -> Iterator[str]:
@@ -61,8 +76,11 @@ def page() -> str:
     header = "| Key | Default | Meaning |\n| --- | --- | --- |"
     blocks = [HEAD, "## Top level\n", header, *rows({n: f for n, f in fields.items() if n not in sections}, "")]
     for name, inner in sections.items():
-        about = [f"{fields[name].description}\n"] if fields[name].description else []
-        blocks += [f"\n## {name}\n", *about, header, *rows(inner.model_fields, "")]
+        field = fields[name]
+        blocks.append(f"\n## {name}\n")
+        if about := f"{mark(name, field, Effect.BITS)} {field.description or ''}".strip():
+            blocks.append(f"{about}\n")
+        blocks += [header, *rows(inner.model_fields, "", effect_of(name, field, Effect.BITS))]
         if name == "optimizer":
             blocks.append("\n| Optimizer | Its settings, and their defaults |\n| --- | --- |")
             blocks += [

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from pathlib import Path
 
-    from parallel_trainer.audit.findings import Difference, Replay, Verification
     from parallel_trainer.interface.assessment import Assessment
+    from parallel_trainer.interface.audit import Difference, Replay, Verification
     from parallel_trainer.interface.results import Predictions, RunResult
 
 

@@ -1,13 +1,11 @@
-"""From two traces that differ to the first thing that differed, and its likely cure."""
+"""From two logs of digests that differ to the first thing that differed, and its likely fix."""
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
-from parallel_trainer.audit.findings import Cause, Stage
-from parallel_trainer.audit.probe import Observation, ProbeLog
-from parallel_trainer.audit.trace import Call, Trace
+from parallel_trainer.audit.digests import Call, DigestLog, Observation, ProbeLog
 from parallel_trainer.config.schema import Config
+from parallel_trainer.interface.audit import Cause, Stage
 from parallel_trainer.support.text import listing
 from parallel_trainer.training.types.shards import Subset
 
@@ -20,7 +18,7 @@ _BUFFER = "Keep state in a buffer (register_buffer), or follow the epoch with se
 _OWN_GENERATOR = "A generator of its own needs a method set_random_seed(seed), which is called for each shard."
 
 # What to say when no probe can say more.
-_GENERAL: dict[str, tuple[str, str]] = {
+_GENERAL: dict[Stage, tuple[str, str]] = {
     "data": ("The data differs each time that it is loaded", f"{_RANDOM} Sort any list of files."),
     "initial weights": ("The initial weights differ", f"Look at the model's factory. {_RANDOM}"),
     "module": ("The model's outputs differ", f"{_RANDOM} {_BUFFER}"),
@@ -36,50 +34,50 @@ _GENERAL: dict[str, tuple[str, str]] = {
 }
 
 
-def agree(a: Trace, b: Trace) -> bool:
+def agree(a: DigestLog, b: DigestLog) -> bool:
     return (a.calls, a.ending, a.fingerprint) == (b.calls, b.ending, b.fingerprint)
 
 
-def first_call(a: Trace, b: Trace) -> int:
+def first_call(a: DigestLog, b: DigestLog) -> int:
     """Return the index of the first call that differs, or the number of calls if none does."""
     pairs = enumerate(zip(a.calls, b.calls, strict=False))
     return next((index for index, (ours, theirs) in pairs if ours != theirs), min(len(a.calls), len(b.calls)))
 
 
 def find_cause(
-    scenario: str, config: Config, a: Trace, b: Trace, logs: tuple[ProbeLog, ProbeLog] | None = None
+    scenario: str, config: Config, a: DigestLog, b: DigestLog, probes: tuple[ProbeLog, ProbeLog] | None = None
 ) -> Cause | None:
     """Return the first difference in the order of computing."""
     for index, (ours, theirs) in enumerate(zip(a.calls, b.calls, strict=False)):
-        for cause in _within(scenario, config, ours, theirs, logs, is_first=index == 0):
+        for cause in _within(scenario, config, ours, theirs, probes, is_first=index == 0):
             return replace(cause, epoch=ours.epoch, round=ours.round or None)
     ending = [stage for stage in a.ending if a.ending[stage] != b.ending.get(stage)]
     return None if agree(a, b) else _general(scenario, (ending or ["update"])[0])
 
 
 def _within(
-    scenario: str, config: Config, a: Call, b: Call, logs: tuple[ProbeLog, ProbeLog] | None, *, is_first: bool
+    scenario: str, config: Config, a: Call, b: Call, probes: tuple[ProbeLog, ProbeLog] | None, *, is_first: bool
 ) -> Iterator[Cause]:
     for name in a.weights:
         if a.weights[name] != b.weights.get(name):
             yield _general(scenario, "initial weights" if is_first else "update", name or None)
-    if a.shards != b.shards:  # only figures can steer one run to another round than the other's
+    if a.shards != b.shards:  # only metrics can steer one run to another round than the other's
         yield _general(scenario, "data" if is_first else "metrics")
-    for where in a.shards if logs else ():
-        assert logs is not None
-        ours, theirs = (side.take(where) for side in logs)
-        for at, (observation, other) in enumerate(zip(ours, theirs, strict=False)):
-            if observation[:3] != other[:3]:
-                batch = where[2] + 1 if where[0] == Subset.TRAINING else None
-                cause = Cause(scenario, *_blame(config, observation, ours[:at], logs[0]))
-                yield replace(cause, batch=batch, shard=where[3] + 1, rows=ours[0].detail)
+    if probes is not None:
+        for where in a.shards:
+            ours, theirs = (side.take(where) for side in probes)
+            for at, (observation, other) in enumerate(zip(ours, theirs, strict=False)):
+                if observation[:3] != other[:3]:
+                    batch = where[2] + 1 if where[0] == Subset.TRAINING else None
+                    cause = Cause(scenario, *_blame(config, observation, ours[:at], probes[0]))
+                    yield replace(cause, batch=batch, shard=where[3] + 1, rows=ours[0].detail)
     for stage in a.results:
         if a.results[stage] != b.results.get(stage):
             yield _general(scenario, stage)
 
 
 def _blame(
-    config: Config, observation: Observation, before: list[Observation], logs: ProbeLog
+    config: Config, observation: Observation, before: list[Observation], probes: ProbeLog
 ) -> tuple[Stage, str | None, str, str]:
     if observation.kind == "data":
         parts = dict(config.parts())
@@ -93,20 +91,12 @@ def _blame(
         return "data", key, finding, f"{_RANDOM} {_OWN_GENERATOR} {_STATE}"
     if observation.kind in ("input", "output"):
         finding = f"{_module(observation)} computes other values from the same inputs"
-        if changed := logs.changed.get(observation.name):
-            return (
-                "module",
-                observation.name,
-                finding,
-                f"Its calls change the plain attribute {listing(changed)}. {_BUFFER}",
-            )
-        own = logs.generators.get(observation.name)
-        return (
-            "module",
-            observation.name,
-            finding,
-            f"It has a generator in {listing(own)}. {_RANDOM}" if own else _RANDOM,
-        )
+        fix = _RANDOM
+        if changed := probes.changed.get(observation.name):
+            fix = f"Its calls change the plain attribute {listing(changed)}. {_BUFFER}"
+        elif generators := probes.generators.get(observation.name):
+            fix = f"It has a generator in {listing(generators)}. {_RANDOM}"
+        return "module", observation.name, finding, fix
     if observation.kind == "parameter":
         finding = f'The gradient of "{observation.name}" differs, though all before it agrees'
         return "gradient", observation.name, finding, _GENERAL["gradient"][1]
@@ -118,13 +108,10 @@ def _blame(
 
 
 def _module(observation: Observation, article: str = "The") -> str:
-    return (
-        f'{article} module "{observation.name}" ({observation.detail})'
-        if observation.name
-        else f"{article} model ({observation.detail})"
-    )
+    name = f'module "{observation.name}"' if observation.name else "model"
+    return f"{article} {name} ({observation.detail})"
 
 
-def _general(scenario: str, stage: Any, name: str | None = None) -> Cause:
-    finding, cure = _GENERAL[stage]
-    return Cause(scenario, stage, name, f'{finding}, first in "{name}"' if name else finding, cure)
+def _general(scenario: str, stage: Stage, name: str | None = None) -> Cause:
+    finding, fix = _GENERAL[stage]
+    return Cause(scenario, stage, name, f'{finding}, first in "{name}"' if name else finding, fix)

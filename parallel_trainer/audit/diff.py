@@ -1,18 +1,20 @@
 """`diff`: what differs between two runs, from their folders alone. It runs none of their code."""
 
 import difflib
+import itertools
+import json
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from parallel_trainer.audit.findings import Difference, FoldDifference, TensorChange
-from parallel_trainer.audit.histories import parting
 from parallel_trainer.config.keys import flatten
 from parallel_trainer.data.folds import FoldId, pick_fold
 from parallel_trainer.experiment.identity import CODE, DATA, OBJECT, ROWS, Identity
+from parallel_trainer.interface.audit import Difference, FoldDifference, TensorChange
 from parallel_trainer.interface.events import Emit
 from parallel_trainer.interface.requests import FoldLabel, TrialChoice
 from parallel_trainer.storage.files.arrays import read_arrays
@@ -142,3 +144,32 @@ def _differing(a: Tensor, b: Tensor) -> int:
         return a.numel()
     ours, theirs = (tensor.reshape(-1, 1).contiguous().view(torch.uint8) for tensor in (a, b))
     return int((ours != theirs).any(dim=1).sum())
+
+
+def parting(a: FoldFolder, b: FoldFolder, *, to_the_end: bool) -> tuple[int, list[str]] | None:
+    """Return the first epoch that differs, 0 for the initial weights, and the entries that differ there.
+
+    With `to_the_end`, an epoch that only one of them has counts as a difference.
+    """
+    initial = [(folder.result() or {}).get("initial_fingerprint") for folder in (a, b)]
+    if all(initial) and initial[0] != initial[1]:
+        return 0, ["initial_fingerprint"]
+    for ours, theirs in itertools.zip_longest(a.history(), b.history()):
+        if ours is None or theirs is None:
+            return ((ours or theirs)["epoch"], ["the whole line"]) if to_the_end else None
+        if keys := differing_keys(ours, theirs):
+            return ours["epoch"], keys
+    return None
+
+
+def differing_keys(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[str]:
+    """Times and origins never count, nor absent metrics, nor an entry that only a later version writes."""
+    keys = (a.keys() & b.keys() | {"fingerprint"}) - {"seconds", "reused_from", "absent"}
+    ours, theirs = (flatten({key: side.get(key) for key in keys}) for side in (a, b))
+    titles = [*a.get("absent", ()), *b.get("absent", ())]
+    absent = tuple(f"{group}.{title}/" for group in ("train", "validation") for title in titles)
+    return [
+        key
+        for key in sorted(ours | theirs)
+        if json.dumps(ours.get(key)) != json.dumps(theirs.get(key)) and not f"{key}/".startswith(absent)
+    ]

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from parallel_trainer.audit.findings import Replay, ReplayedFold
-from parallel_trainer.audit.histories import differing_keys, parting
+from parallel_trainer.audit.diff import differing_keys, parting
 from parallel_trainer.data.folds import FoldId, pick_fold
 from parallel_trainer.execution.local import LocalExecutor, local_resources
 from parallel_trainer.execution.plan import Executor, Job, Plan
 from parallel_trainer.experiment.reopen import RecordedRun
+from parallel_trainer.interface.audit import Replay, ReplayedFold
 from parallel_trainer.interface.events import Emit, Event, Message, Notice, Paused, Planned, name_fold
 from parallel_trainer.interface.requests import GpuChoice, ModelRequest
 from parallel_trainer.interface.results import FoldResult, RunResult
@@ -106,7 +106,8 @@ def _replay_pruned(
 
 def _misstated(run: RunFolder, results: Mapping[Job, FoldResult], together: str | None) -> list[Job]:
     """Return the folds that summary.json gives another fingerprint. It may be older than a fold's last epochs."""
-    summary = read_json(path) if (path := run.path / "summary.json").exists() else {}
+    path = run.path / "summary.json"
+    summary = read_json(path) if path.exists() else {}
     entries = [*summary.get("folds", ()), *summary.get("nested_folds", ())]
     stated = {(e["trial"], e["fold"], e["nested_fold"], e["status"], e["epochs"]): e["fingerprint"] for e in entries}
     keys = {job: (r.trial, r.fold, r.nested_fold, r.status, r.epochs) for job, r in results.items()}

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from parallel_trainer.audit.probe import Probe
-from parallel_trainer.audit.trace import Address, LoggingEngine, Trace, digest
+from parallel_trainer.audit.digests import Address, DigestLog, LoggingEngine, Probe, digest
 from parallel_trainer.data.folds import pick_fold
 from parallel_trainer.engine.cuda.failures import explain_gpu_error
 from parallel_trainer.engine.devices import Gpus
@@ -60,7 +59,7 @@ class Segment(NamedTuple):
 
 @dataclass
 class ScenarioResult:
-    trace: Trace = field(default_factory=Trace)
+    log: DigestLog = field(default_factory=DigestLog)
     complete: bool = False
     max_useful_workers: int = 1
     warnings: list[str] = field(default_factory=list)
@@ -101,7 +100,7 @@ def _serve(channel: Channel, fork_server: ForkServer) -> None:
 
 
 def _train(context: Context, segment: Segment, folder: Path, detailed: bool, result: ScenarioResult) -> None:
-    request, trace = context.request, result.trace
+    request, log = context.request, result.log
 
     def emit(message: Message) -> None:
         if isinstance(message, Notice) and message.warning:
@@ -126,7 +125,7 @@ def _train(context: Context, segment: Segment, folder: Path, detailed: bool, res
         if fold.id != job.fold:
             return LocalEngine(fold, host, None)
         engine = LocalEngine(fold, host, fork_server, isolate=segment.kill_after is not None)
-        return LoggingEngine(engine, trace, segment.kill_after, detailed)
+        return LoggingEngine(engine, log, segment.kill_after, detailed)
 
     def leave(reason: str) -> None:
         raise CannotStack(reason)
@@ -138,8 +137,9 @@ def _train(context: Context, segment: Segment, folder: Path, detailed: bool, res
         except CannotStack as refusal:
             result.obstacle = about_the_model(str(refusal))
             return
-        assert run.outcome is not None
-        if (outcome := run.outcome).result.error is not None:
+        outcome = run.outcome
+        assert outcome is not None
+        if outcome.result.error is not None:
             result.error = (InputError if outcome.bad_input else TrainingError)(outcome.result.error)
         elif outcome.result.status == "finished" or segment.stop_after is None:
             _note_ending(run, outcome.result, plan, result)
@@ -149,16 +149,16 @@ def _train(context: Context, segment: Segment, folder: Path, detailed: bool, res
 
 def _note_ending(run: FoldRun, ended: FoldResult, plan: Plan, result: ScenarioResult) -> None:
     """A fold that has paused is scored as it is."""
-    trace, fold, files = result.trace, run.fold, plan.folder.fold(*run.job)
-    trace.fingerprint, result.complete = ended.fingerprint, ended.status == "finished"
+    log, fold, files = result.log, run.fold, plan.folder.fold(*run.job)
+    log.fingerprint, result.complete = ended.fingerprint, ended.status == "finished"
     metrics = [ended.metrics, ended.test_metrics]
     if not result.complete:
         epoch = run.state.progress.epoch + bool(run.state.progress.batch)
         scored = score(fold, run.engine, Subset.HELD_OUT, fold.rows.held_out[:_EVALUATED_ROWS], epoch)
-        trace.fingerprint = fingerprint(run.engine.flat_model.state_dict(), scored and scored.outputs)
+        log.fingerprint = fingerprint(run.engine.flat_model.state_dict(), scored and scored.outputs)
         metrics = [scored.metrics if scored else None]
     saved = read_checkpoint(Checkpoints(files.path).newest)
-    trace.ending = {
+    log.ending = {
         "data": plan.experiment.identity.hash,
         "update": digest(saved and saved[0]),
         "metrics": digest([metrics, [line | {"seconds": None} for line in files.history()]]),

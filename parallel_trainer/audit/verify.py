@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Literal
 
 from parallel_trainer.audit.diagnosis import agree, find_cause, first_call
-from parallel_trainer.audit.findings import Cause, Scenario, Verification
-from parallel_trainer.audit.probe import ProbeLog
+from parallel_trainer.audit.digests import Address, ProbeLog
 from parallel_trainer.audit.scenario import Context, ScenarioResult, Segment, run_scenario
-from parallel_trainer.audit.trace import Address
 from parallel_trainer.config.schema import Config
 from parallel_trainer.config.trials import Points
 from parallel_trainer.execution.local import local_resources
 from parallel_trainer.experiment.experiment import prepare
+from parallel_trainer.interface.audit import Cause, Scenario, Verification
 from parallel_trainer.interface.events import Emit, Notice
 from parallel_trainer.interface.requests import TrainRequest
 from parallel_trainer.processes.fork_server import ForkServer
@@ -56,20 +55,20 @@ def verify_experiment(request: TrainRequest, counts: Sequence[int], full: bool, 
         for warning in warnings:
             emit(Notice(warning, warning=True))
         failed = []
-        for name, segments in _scenarios(counts, reference.trace.steps // 2):
+        for name, segments in _scenarios(counts, reference.log.steps // 2):
             result = scenarios.add(name, segments, reference)
             if not scenarios.scenarios[-1].agrees:
                 failed.append((name, segments, result))
         cause = None
         if failed:
-            name, segments, result = min(failed, key=lambda entry: first_call(reference.trace, entry[2].trace))
+            name, segments, result = min(failed, key=lambda entry: first_call(reference.log, entry[2].log))
             emit(Notice(f'Training "{name}" and the first scenario again, to look inside their shards.'))
             cause = scenarios.investigate(
                 request.config.trials[trial - 1], name, (first, segments), (reference, result)
             )
         else:
             cause = scenarios.add_faster("traced", reference) or scenarios.add_faster("stacked", reference)
-    fold, steps = (request.folds or [1])[0], reference.trace.steps
+    fold, steps = (request.folds or [1])[0], reference.log.steps
     return Verification(trial, fold, steps, reference.complete, scenarios.scenarios, cause, warnings)
 
 
@@ -117,9 +116,9 @@ class _Scenarios:
     def add(self, name: str, segments: list[Segment], reference: ScenarioResult | None = None) -> ScenarioResult:
         self._emit(Notice(f"Training on {name}."))
         started, result = time.monotonic(), self._run(segments)[0]
-        agrees = result.error is None and agree((reference or result).trace, result.trace)
+        agrees = result.error is None and agree((reference or result).log, result.log)
         seconds, error = round(time.monotonic() - started, 2), str(result.error) if result.error else None
-        self.scenarios.append(Scenario(name, agrees, result.trace.fingerprint, seconds, error))
+        self.scenarios.append(Scenario(name, agrees, result.log.fingerprint, seconds, error))
         return result
 
     def add_faster(self, way: Literal["traced", "stacked"], reference: ScenarioResult) -> Cause | None:
@@ -130,14 +129,14 @@ class _Scenarios:
             self._emit(Notice(f"Not {way}: {result.obstacle}."))
             return None
         # A stack's rounds pass no engine, so it is judged by all that it leaves.
-        trace = replace(result.trace, calls=reference.trace.calls) if way == "stacked" else result.trace
-        agrees = result.error is None and agree(reference.trace, trace)
+        log = replace(result.log, calls=reference.log.calls) if way == "stacked" else result.log
+        agrees = result.error is None and agree(reference.log, log)
         seconds, error = round(time.monotonic() - started, 2), str(result.error) if result.error else None
-        self.scenarios.append(Scenario(name, agrees, trace.fingerprint, seconds, error))
-        cure = f"Set {EAGER}=1, which trains with the model's own code alone, and report this model as a bug."
+        self.scenarios.append(Scenario(name, agrees, log.fingerprint, seconds, error))
+        fix = f"Set {EAGER}=1, which trains with the model's own code alone, and report this model as a bug."
         if error is not None:
-            return Cause(name, "failure", None, f"Training failed: {error}", cure)
-        return None if agrees else Cause(name, "gradient", None, f"The model has other bits when it is {way}", cure)
+            return Cause(name, "failure", None, f"Training failed: {error}", fix)
+        return None if agrees else Cause(name, "gradient", None, f"The model has other bits when it is {way}", fix)
 
     def investigate(
         self,
@@ -147,21 +146,21 @@ class _Scenarios:
         runs: tuple[ScenarioResult, ScenarioResult],
     ) -> Cause | None:
         """Train two scenarios that differ again, under a probe."""
-        reference, other = (run.trace for run in runs)
+        reference, other = (run.log for run in runs)
         index = first_call(reference, other)
         if runs[1].error is not None and index == len(other.calls):
-            cure = "Run train in that way, and fix what it reports."
-            return Cause(name, "failure", None, f"Training failed: {runs[1].error}", cure, round=other.rounds or None)
+            fix = "Run train in that way, and fix what it reports."
+            return Cause(name, "failure", None, f"Training failed: {runs[1].error}", fix, round=other.rounds or None)
         middle = reference.calls[min(index, len(reference.calls) - 1)].round
         addresses = {at for call in reference.calls if abs(call.round - middle) <= _PROBED_ROUNDS for at in call.shards}
         (a, seen_a), (b, seen_b) = (self._run(each, addresses) for each in segments)
-        if cause := find_cause(name, config, a.trace, b.trace, (seen_a, seen_b)):
+        if cause := find_cause(name, config, a.log, b.log, (seen_a, seen_b)):
             return cause
         cause = find_cause(name, config, reference, other)
         return cause and replace(cause, finding=f"{cause.finding}, but not when both were trained again")
 
     def _run(self, segments: list[Segment], probed: Collection[Address] = ()) -> tuple[ScenarioResult, ProbeLog]:
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
-        result, logs = run_scenario(self._fork_server, segments, folder, probed), ProbeLog(folder)
+        result, probes = run_scenario(self._fork_server, segments, folder, probed), ProbeLog(folder)
         shutil.rmtree(folder, ignore_errors=True)
-        return result, logs
+        return result, probes

@@ -7,6 +7,7 @@ import numpy as np
 from parallel_trainer.config.built_in import ONE_CLASS_METRICS
 from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.data.folds import Splits
+from parallel_trainer.data.row_metadata import spelling_variants
 from parallel_trainer.objectives.conventions import ScikitLearnMetric
 from parallel_trainer.runtime.arrays import is_lost_in_float32
 from parallel_trainer.support.text import counted, listing
@@ -24,14 +25,16 @@ def summarise_data(trial: Trial) -> str:
         shapes += f", channels {data.channels}"
     if config.data.categorical:
         shapes += f" (categories: {listing(config.data.categorical)})"
-    task = (
-        f"{data.targets.task} ({listing(data.targets.classes, limit=12)})"
-        if data.targets.classes
-        else data.targets.task
-    )
-    task = "times and events" if data.targets.has_events else task if config.data.target_names else "no targets"
     if config.model.lightning and data.targets.values is None and not (data.targets.shape or config.data.classes):
         task = "batches as they are"
+    elif data.targets.has_events:
+        task = "times and events"
+    elif not config.data.target_names:
+        task = "no targets"
+    elif data.targets.classes:
+        task = f"{data.targets.task} ({listing(data.targets.classes, limit=12)})"
+    else:
+        task = data.targets.task
     rows = counted(data.rows, "row") + (f" of {shapes}" if shapes else "")
     return f"Data: {rows}; {task}; {loss}; {config.split.kind} split."
 
@@ -58,7 +61,9 @@ def assumptions(trial: Trial) -> Iterator[str]:
     if config.model.class_axis:
         axis = "their last axis" if config.model.class_axis == -1 else "axis 1"
         yield f"The outputs' classes are read from {axis} (model.class_axis)."
-    for entry in trial.source.inputs if isinstance(trial.source, ArraySource) and not config.model.is_built_in else ():
+    if config.model.is_built_in or not isinstance(trial.source, ArraySource):
+        return
+    for entry in trial.source.inputs:
         if entry.is_float and entry.values.dtype == bool:
             yield f'The model gets the booleans of "{entry.names[0]}" as floats (data.input_types).'
         if entry.as_codes:
@@ -68,7 +73,8 @@ def assumptions(trial: Trial) -> Iterator[str]:
 
 
 def evaluation_limit_warnings(trial: Trial, splits: Splits) -> Iterator[str]:
-    if not trial.config.joins_shards or not (limit := most_rows(trial.config)):
+    limit = most_rows(trial.config) if trial.config.joins_shards else None
+    if not limit:
         return
     tested = trial.test_source.description.rows if trial.test_source else len(splits.test)
     rows = max(tested, *(len(side) for own in splits.folds.values() for side in (own.held_out, own.inner)))
@@ -79,12 +85,29 @@ def evaluation_limit_warnings(trial: Trial, splits: Splits) -> Iterator[str]:
         )
 
 
+def name_warnings(trial: Trial, *, classes_are_listed: bool) -> Iterator[str]:
+    data = trial.source.description
+    groups = np.zeros(0) if data.groups is None else np.unique(data.groups)
+    if groups.dtype.kind == "U" and (variants := spelling_variants(map(str, groups))):
+        yield (
+            f"The groups {variants} count as two, so their rows can fall on both sides of a split. If they are one, "
+            "spell them alike."
+        )
+    if groups.dtype.kind == "f" and np.abs(groups).max(initial=0) >= 2 ** (np.finfo(groups.dtype).nmant + 1):
+        yield "The groups are floats too large to hold every digit, so some may have become one. Store them as text."
+    texts = [label for label in data.targets.classes or () if isinstance(label, str)]
+    if not classes_are_listed and (variants := spelling_variants(texts)):
+        yield f"The labels {variants} count as two classes. Spell them alike, or list every class in data.classes."
+
+
 def value_warnings(trial: Trial) -> Iterator[str]:
     config, source, targets = trial.config, trial.source, trial.source.description.targets
-    if (titles := _scoring_one_class(trial)) and config.data.positive is None and targets.strata is not None:
+    titles = _scoring_one_class(trial)
+    if titles and config.data.positive is None and targets.strata is not None:
         assert targets.classes is not None
         rare, common = targets.classes
-        if isinstance(common, str) and (share := np.mean(targets.strata == 1)) > 0.55:
+        share = np.mean(targets.strata == 1)
+        if isinstance(common, str) and share > 0.55:
             yield (
                 f"The positive class of {listing(titles)} is {common!r}, only because it sorts last, and it has "
                 f"{share:.0%} of the rows. Set data.positive to {rare!r} if that is the event of interest, or else to "
@@ -97,8 +120,8 @@ def value_warnings(trial: Trial) -> Iterator[str]:
             "The targets are so large beside their spread that float32 loses their differences. Set "
             "data.normalize_targets to standard, or train.precision to float64."
         )
-    for entry in source.inputs if config.data.normalize == "none" else ():
-        if entry.is_float and is_lost_in_float32(entry.values):
+    for entry in source.inputs:
+        if config.data.normalize == "none" and entry.is_float and is_lost_in_float32(entry.values):
             yield (
                 f"Values of {listing(entry.names)} are so large beside their spread that float32 loses their "
                 "differences. Set data.normalize to standard, or train.precision to float64."

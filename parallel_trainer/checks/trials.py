@@ -15,7 +15,7 @@ import torch
 from parallel_trainer.checks.channels_last import suits_channels_last
 from parallel_trainer.checks.findings import Findings
 from parallel_trainer.checks.rehearsal.rehearse import needs_rehearsal, rehearse
-from parallel_trainer.optim.closures import closure_use
+from parallel_trainer.optim.torch_adapter import closure_use
 from parallel_trainer.processes.forked_call import ProcessLost, call_in_fork
 from parallel_trainer.support import user_code
 from parallel_trainer.support.errors import InputError

@@ -2,8 +2,8 @@
 
 import click
 
-from parallel_trainer.commands import analysis, checks, housekeeping, inference, quickstart, training
-from parallel_trainer.commands.output import Program
+from parallel_trainer.commands import results, training
+from parallel_trainer.commands.invoke import Program
 from parallel_trainer.version import VERSION
 
 
@@ -14,20 +14,20 @@ def program() -> None:
 
 
 for command in (
-    quickstart.inspect,
-    quickstart.init,
+    training.inspect,
+    training.init,
     training.train,
     training.sweep,
-    checks.verify,
-    checks.diff,
-    checks.replay,
-    inference.test,
-    inference.predict,
-    inference.export,
-    analysis.assess,
-    analysis.compare,
-    analysis.report,
-    housekeeping.runs,
-    housekeeping.clean,
+    training.verify,
+    training.diff,
+    training.replay,
+    results.test,
+    results.predict,
+    results.export,
+    results.assess,
+    results.compare,
+    results.report,
+    results.runs,
+    results.clean,
 ):
     program.add_command(command)

@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -30,6 +31,11 @@ def number_or(word: str) -> Callable[[str], Any]:
 
 def fold(default: FoldLabel | None, text: str) -> Callable[[Command], Command]:
     return click.option("--fold", type=number_or("all"), default=default, metavar="K", help=text)
+
+
+def together(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Return one decorator for several options, which `--help` lists in this order."""
+    return lambda command: functools.reduce(lambda own, decorator: decorator(own), reversed(decorators), command)
 
 
 def _overrides(context: click.Context, parameter: click.Parameter, words: tuple[str, ...]) -> dict[str, Any]:

@@ -4,17 +4,16 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from parallel_trainer.config import built_in
-from parallel_trainer.config.step_conflicts import step_conflicts
 
 if TYPE_CHECKING:
     from parallel_trainer.config.schema import Config
 
 
 def conflicts(config: "Config") -> Iterator[str]:
-    """Yield a sentence for each, with its cure."""
+    """Yield a sentence for each, with its fix."""
     titles = ["loss", *(metric.title for metric in config.metrics or [])]
     if repeated := [title for title in titles if titles.count(title) > 1]:
-        yield f'two figures are called "{repeated[0]}". Give the metric a label of its own.'
+        yield f'two metrics are called "{repeated[0]}". Give the metric a label of its own.'
     if config.warm_start and config.warm_start.first_epoch > config.train.epochs:
         yield "warm_start.first_epoch lies past train.epochs. Raise train.epochs."
     if config.train.ema and config.optimizer.first_averaged_epoch:
@@ -26,8 +25,8 @@ def conflicts(config: "Config") -> Iterator[str]:
         yield "the built-in losses take class indices. Remove data.encode_labels, or name a loss of your own."
     if not config.data.target_names and config.has_built_in_loss:
         yield "data.targets is empty, but the built-in losses need targets. Name them, or a loss of your own."
-    if others := [figure for figure in config.evaluation.better if not figure.startswith(built_in.LOGGED)]:
-        yield f"evaluation.better is for logged figures. Write log/{others[0]}, or set that metric's own `better`."
+    if others := [name for name in config.evaluation.better if not name.startswith(built_in.LOGGED)]:
+        yield f"evaluation.better is for logged values. Write log/{others[0]}, or set that metric's own `better`."
     if config.data.validation and (key := _chosen_split_key(config)):
         yield f"data.validation is the only fold, so split.{key} has no effect. Remove it."
     if config.data.encode_categories == "codes" and config.model.is_built_in:
@@ -36,11 +35,12 @@ def conflicts(config: "Config") -> Iterator[str]:
         yield "train.drop_last has no effect on an endless stream, whose batches are all full. Remove it."
     if config.sampler and not config.train.shuffle:
         yield "train.shuffle has no effect beside a sampler, which decides the order. Remove it."
-    if not config.evaluation.outputs and (joined := [m.title for m in config.metrics or [] if not m.is_per_row]):
+    joined = [metric.title for metric in config.metrics or [] if not metric.is_per_row]
+    if joined and not config.evaluation.outputs:
         yield f"{joined[0]} needs all the outputs, but evaluation.outputs is false. Use a metric with per_row: true."
     yield from _optimizer_conflicts(config)
     yield from _sequence_conflicts(config)
-    yield from step_conflicts(config)
+    yield from _step_conflicts(config)
 
 
 def _chosen_split_key(config: "Config") -> str | None:
@@ -73,8 +73,7 @@ def _sequence_conflicts(config: "Config") -> Iterator[str]:
 
 
 def _optimizer_conflicts(config: "Config") -> Iterator[str]:
-    optimizer, schedule = config.optimizer, config.schedule
-    regimes = config.early_stopping.regimes if config.early_stopping else []
+    optimizer, schedule, regimes = config.optimizer, config.schedule, config.regimes
     if optimizer.name in built_in.LINE_SEARCHES:
         yield from closure_conflicts(config, is_line_search=True)
     if optimizer.name == "cg" and (schedule or regimes):
@@ -96,3 +95,58 @@ def closure_conflicts(config: "Config", *, is_line_search: bool) -> Iterator[str
         yield f"{name} takes one step for all layers, so lr_factor cannot apply. Remove it from layers."
     if any(rule.optimizer for rule in config.layers):
         yield f"{name} takes one step for all layers, so none can have its own optimizer. Remove it from layers."
+
+
+def _step_conflicts(config: "Config") -> Iterator[str]:
+    """What cannot go with a whole-batch loss, with phases, or with a LightningModule's own steps."""
+    loss = config.loss
+    if loss and loss.max_rows and not config.joins_shards:
+        yield "loss.max_rows is for a whole-batch loss. Remove it, or set loss.whole_batch."
+    if loss and loss.whole_batch and loss.name == "model":
+        yield "a model's own losses see one shard. For loss.whole_batch, give its outputs to a loss of your own."
+    if loss and loss.name == "cox" and (config.data.normalize_targets != "none" or config.data.classes):
+        yield "cox takes times and events as they are. Remove data.normalize_targets and data.classes."
+    if config.sequences and (config.joins_shards or config.has_own_steps):
+        yield "sequences apply a loss to each shard's steps in time. For other losses, give the windows as a Dataset."
+    if config.has_own_steps:
+        yield from _own_step_conflicts(config, "phases" if config.phases else "model.lightning")
+    if config.phases:
+        yield from _phase_conflicts(config)
+    elif config.model.lightning:
+        yield from _lightning_conflicts(config)
+
+
+def _own_step_conflicts(config: "Config", key: str) -> Iterator[str]:
+    if config.loss:
+        yield f"loss has no effect beside {key}. Remove it."
+    if config.regimes:
+        yield f"a regime sets the rate of `optimizer`, which is not used beside {key}. Remove the regimes."
+    if config.train.metrics:
+        yield f"beside {key}, train.metrics has no outputs to score. Have the loss log its values instead."
+    if config.train.batches_per_round > 1 and config.phases:
+        yield "each phase needs the weights that the one before leaves. Set train.batches_per_round to 1."
+
+
+def _phase_conflicts(config: "Config") -> Iterator[str]:
+    names = [phase.name for phase in config.phases]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        yield f'two phases are called "{repeated[0]}". Rename one.'
+    if all(phase.every > 1 for phase in config.phases):
+        yield "some batches would train nothing. Let one of the phases run on every batch."
+    if given := list(config.optimizer.model_dump(exclude_defaults=True)):
+        yield f"optimizer.{given[0]} has no effect beside phases. Move it into the optimizer of a phase."
+    if config.schedule and config.schedule.rates:
+        yield f"{config.schedule.name} lists one rate for all phases. Choose a schedule that scales each one's own."
+    if config.model.lightning:
+        yield "phases take the place of a LightningModule's steps. Remove them, or model.lightning."
+
+
+def _lightning_conflicts(config: "Config") -> Iterator[str]:
+    unused = [f"optimizer.{key}" for key in config.optimizer.keys_of_the_rule]
+    if config.schedule:
+        unused.append("schedule")
+    for index, rule in enumerate(config.layers):
+        own = rule.model_dump(include={"lr_factor", "decay_factor", "optimizer"}, exclude_none=True)
+        unused += [f"layers.{index}.{key}" for key in own]
+    if unused:
+        yield f"{unused[0]} has no effect, since configure_optimizers decides. Remove it, or model.lightning."

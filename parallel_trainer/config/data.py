@@ -24,7 +24,7 @@ class Transform(Part):
 
 
 class TableFormat(Section):
-    """How a table is written, for the rare file that leaves it in doubt."""
+    """How a table is written, for the rare file that is ambiguous."""
 
     name: str | None = location(None, description="The sheet of a workbook, or the table or group in an HDF5 file.")
     delimiter: str | None = location(None, min_length=1, max_length=1, description="Default: found in the file.")
@@ -187,7 +187,8 @@ def _as_names(value: Any) -> Any:
 def _names(value: Any) -> list[str]:
     if isinstance(value, str):
         return [value]
-    return [name for item in (value.values() if isinstance(value, dict) else value) for name in _names(item)]
+    items = value.values() if isinstance(value, dict) else value
+    return [name for item in items for name in _names(item)]
 
 
 class Split(Section):

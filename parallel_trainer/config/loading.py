@@ -1,20 +1,44 @@
-"""A config is read and checked here, all its mistakes at once, and is trusted afterwards."""
+"""A config is read and checked here, all its mistakes at once, and is trusted afterwards.
 
-from collections.abc import Iterable, Mapping
+Each message names the file and line, the key, the cause and the fix.
+"""
+
+import typing
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
 
 from parallel_trainer.config import yaml_text
-from parallel_trainer.config.error_messages import explain
-from parallel_trainer.config.keys import are_related, format_settings, interpolation_warnings, with_settings
+from parallel_trainer.config.keys import (
+    are_related,
+    format_settings,
+    format_value,
+    interpolation_warnings,
+    with_settings,
+)
 from parallel_trainer.config.schema import Config
 from parallel_trainer.config.trials import Sweep
 from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.text import suggest
 
 BUILT_IN_CONFIG = Path(__file__).with_name("digits.yaml")
+
+_EXPECTED = {
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "bool_type": "true or false",
+    "string_type": "text",
+    "list_type": "a list, such as [a, b]",
+    "dict_type": "a mapping of keys to values",
+    "model_type": "a mapping of keys to values",
+    "too_short": "a list or mapping of at least {min_length}",
+    "too_long": "a list of at most {max_length}",
+}
+_TOP_LEVEL = Config.model_fields | Sweep.model_fields
 
 
 @dataclass(frozen=True)
@@ -95,13 +119,16 @@ def check_config(file: ConfigFile, overrides: Mapping[str, Any]) -> CheckedConfi
     """Check every trial of a config, and raise one `InputError` that lists all that is wrong."""
     mistakes = dict.fromkeys((line, f"{file.source}:{line}: {message}") for line, message in file.mistakes)
 
+    def add(key: str, message: str) -> None:
+        line, place = _origin(file, overrides, key)
+        mistakes[line, f"{place}: {message}"] = None
+
     def note(error: ValidationError, point: Iterable[str] = ()) -> None:
         for key, message in explain(error):
             for varied in point:
                 if are_related(key, varied):
                     key = f"grid.{varied}" if varied in sweep.grid else f"search.space.{varied}"
-            line, place = _origin(file, overrides, key)
-            mistakes[line, f"{place}: {message}"] = None
+            add(key, message)
 
     document = with_settings(file.document, overrides)
     varying = {key: document.pop(key) for key in Sweep.model_fields if key in document}
@@ -123,13 +150,11 @@ def check_config(file: ConfigFile, overrides: Mapping[str, Any]) -> CheckedConfi
     if sweep.pruning and trials and not mistakes:
         epochs = max(trial.train.epochs for trial in trials)
         if not sweep.pruning.rungs(epochs, trials[0].evaluation.every):
-            line, place = _origin(file, overrides, "pruning.min_epochs")
             message = f"pruning has no rung before the last epoch, {epochs}. Lower min_epochs or evaluation.every."
-            mistakes[line, f"{place}: {message}"] = None
+            add("pruning.min_epochs", message)
     if mistakes:
         for key, message in interpolation_warnings({**document, **varying}):
-            line, place = _origin(file, overrides, key)
-            mistakes[line, f"{place}: {message}"] = None
+            add(key, message)
         raise InputError("\n".join(message for _, message in sorted(mistakes)))
     return CheckedConfig(file, overrides, sweep, points, trials[: len(points)])
 
@@ -142,3 +167,59 @@ def _origin(file: ConfigFile, overrides: Mapping[str, Any], key: str) -> tuple[i
     while key and key not in file.lines:
         key = key.rpartition(".")[0]
     return (file.lines[key], f"{file.source}:{file.lines[key]}") if key else (0, file.source)
+
+
+def explain(error: ValidationError) -> Iterator[tuple[str, str]]:
+    """Yield (dotted key, message) for each mistake."""
+    by_key: dict[str, list[ErrorDetails]] = {}
+    for details in error.errors():
+        # Pydantic ends the path with each member of a union that it tried.
+        steps = [str(step) for step in details["loc"]]
+        if details["type"] != "extra_forbidden":
+            steps = [s for s in steps if "[" not in s and not s.startswith("constrained-")]
+            steps = [s for s in steps if s not in ("str", "int", "float", "bool")]
+        by_key.setdefault(".".join(steps), []).append(details)
+    for key, findings in by_key.items():
+        yield key, _sentence(key, findings)
+
+
+def section_in(annotation: Any) -> type[BaseModel] | None:
+    """Return the section that a field's type holds, looking inside lists, mappings and unions."""
+    if typing.get_origin(annotation) is None and isinstance(annotation, type):
+        return annotation if issubclass(annotation, BaseModel) else None
+    return next(filter(None, map(section_in, typing.get_args(annotation))), None)
+
+
+def _sentence(key: str, findings: list[ErrorDetails]) -> str:
+    first = findings[0]
+    if first["type"] == "extra_forbidden":
+        return _unknown_key(key, first["loc"])
+    if first["type"] == "missing":
+        return f"{key} is missing. Add it."
+    if first["type"] == "value_error":
+        return f"{key}: {first['ctx']['error']}" if key else str(first["ctx"]["error"])
+    expected = dict.fromkeys(
+        _EXPECTED[finding["type"]].format(**finding.get("ctx", {}))
+        if finding["type"] in _EXPECTED
+        else finding["msg"].removeprefix("Input should be ")
+        for finding in findings
+    )
+    value = first["input"]
+    found = "empty" if value is None else f'"{value[:60]}"' if isinstance(value, str) else format_value(value)[:60]
+    return f"{key} is {found}, but must be {' or '.join(expected)}."
+
+
+def _unknown_key(key: str, path: Sequence[str | int]) -> str:
+    fields = _TOP_LEVEL
+    for step in path[:-1]:
+        if step in fields and (section := section_in(fields[str(step)].annotation)):
+            fields = section.model_fields
+    word = str(path[-1])
+    sections = {name: section_in(field.annotation) for name, field in _TOP_LEVEL.items()}
+    homes = [f"{name}.{word}" for name, section in sections.items() if section and word in section.model_fields]
+    advice = suggest(word, fields)
+    if "args" in fields and not advice.startswith("Did"):
+        advice = f"Arguments go under {key.removesuffix(word)}args."
+    elif homes:
+        advice = f"Did you mean {' or '.join(homes)}?"
+    return f"{key} is not a setting. {advice}"

@@ -10,12 +10,18 @@ from parallel_trainer.config.conflicts import conflicts
 from parallel_trainer.config.data import Data, OutputKind, Split
 from parallel_trainer.config.effects import bits, location, operation, scoring
 from parallel_trainer.config.keys import with_settings
-from parallel_trainer.config.optimization import EarlyStopping, Init, LayerRule, Optimizer, Phase
-from parallel_trainer.config.sampling import Sampler
-from parallel_trainer.config.schedule import Schedule
+from parallel_trainer.config.optimization import (
+    EarlyStopping,
+    Init,
+    LayerRule,
+    Optimizer,
+    Phase,
+    Regime,
+    Schedule,
+    with_strategy,
+)
 from parallel_trainer.config.sections import Part, Section
-from parallel_trainer.config.sequences import Sequences
-from parallel_trainer.config.strategies import with_strategy
+from parallel_trainer.config.sequences import Sampler, Sequences
 
 
 class Model(Part):
@@ -221,8 +227,8 @@ class Config(Section):
         return self
 
     def with_values(self, values: Mapping[str, Any]) -> "Config":
-        """Return a checked copy, in which these dotted keys have these values."""
-        return Config.model_validate(with_settings(self.model_dump(), values))
+        """Return a checked copy, in which these dotted keys have these values. Keys that were not given stay so."""
+        return Config.model_validate(with_settings(self.model_dump(exclude_unset=True), values))
 
     @property
     def is_endless(self) -> bool:
@@ -257,6 +263,10 @@ class Config(Section):
     def chooses_epoch(self) -> bool:
         """Whether scores on rows outside the training set pick the epoch that is reported."""
         return self.evaluation.report == "best" or self.early_stopping is not None
+
+    @property
+    def regimes(self) -> list[Regime]:
+        return self.early_stopping.regimes if self.early_stopping else []
 
     def parts(self) -> Iterator[tuple[str, Part]]:
         """Yield the parts that shape the result, each with its key."""

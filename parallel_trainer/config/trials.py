@@ -84,7 +84,8 @@ class Pruning(Named):
     def rungs(self, epochs: int, every: int) -> list[int]:
         """Return the epochs before the last at which trials are ranked, each put off to one that is evaluated."""
         due = (self.min_epochs * self.factor**power for power in range(epochs.bit_length()))
-        return sorted({rung for epoch in due if (rung := -(-epoch // every) * every) < epochs})
+        evaluated = {-(-epoch // every) * every for epoch in due}
+        return sorted(rung for rung in evaluated if rung < epochs)
 
     def survivors(self, count: int) -> int:
         return -(-count // self.factor)
@@ -142,20 +143,20 @@ class Sweep(Section):
         """The number of trials that are ranked."""
         return self.grid_size * (self.search.trials if self.search else 1)
 
-    def points(self) -> list[dict[str, Any]]:
+    def points(self) -> Points:
         """Return each trial's settings; with TPE, only those of the first draw, since the run proposes the rest."""
         return self.random_points()[: self.grid_size if self.tpe else None]
 
-    def random_points(self) -> list[dict[str, Any]]:
+    def random_points(self) -> Points:
         return self.crossed([self.search.draw(index) for index in range(self.search.trials)] if self.search else [{}])
 
-    def crossed(self, draws: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def crossed(self, draws: list[dict[str, Any]]) -> Points:
         """Cross draws with the grid. Keys are sorted, so their order in the file does not number trials."""
         keys = sorted(self.grid, key=lambda key: (key == "seed", key))
         grid = [dict(zip(keys, values, strict=True)) for values in itertools.product(*(self.grid[k] for k in keys))]
         return [{**draw, **point} for draw in draws for point in grid]
 
-    def extreme_points(self) -> list[dict[str, Any]]:
+    def extreme_points(self) -> Points:
         """Return the first trial with each choice and each bound that TPE could propose."""
         if not self.tpe:
             return []

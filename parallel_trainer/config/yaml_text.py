@@ -57,7 +57,7 @@ def parse(text: str, source: str) -> Document:
         indent = line[: len(line) - len(line.lstrip())]
         if not indent.strip(" "):
             continue
-        # Mend the line and read on, so that the other mistakes are reported with this one.
+        # Repair the line and read on, so that the other mistakes are reported with this one.
         lines[number - 1] = indent.replace("\t", "  ").replace("\xa0", " ") + line.lstrip()
         if line.strip() and not line.lstrip().startswith("#") and "\t" in indent:
             document.mistakes.append((number, "the line is indented with a tab. Indent with spaces."))
@@ -65,7 +65,8 @@ def parse(text: str, source: str) -> Document:
     try:
         _check_depth(text, source)
         yaml = YAML(typ="safe", pure=True)
-        if (root := yaml.compose(text)) is not None:
+        root = yaml.compose(text)
+        if root is not None:
             document.value = _Builder(yaml, document, source).build(root, ())
     except YAMLError as error:
         earlier = "".join(f"{source}:{line}: {message}\n" for line, message in document.mistakes)
@@ -140,7 +141,9 @@ class _Builder:
         for key_node, value_node in node.value:
             if str(key_node.tag) == _TAG + "merge":
                 bases = self.build(value_node, path, depth)
-                for base in bases if isinstance(bases, list) else [bases]:
+                if not isinstance(bases, list):
+                    bases = [bases]
+                for base in bases:
                     if not isinstance(base, dict):
                         raise self._error(value_node, "<< merges mappings only.")
                     merged = base | merged

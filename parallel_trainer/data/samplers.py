@@ -12,8 +12,8 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from parallel_trainer.config.sampling import Sampler
 from parallel_trainer.config.schema import Train
+from parallel_trainer.config.sequences import Sampler
 from parallel_trainer.data.targets import Targets
 from parallel_trainer.runtime.arrays import cuts
 from parallel_trainer.runtime.windows import Cutter, Windows

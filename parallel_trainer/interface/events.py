@@ -24,7 +24,7 @@ class Planned(NamedTuple):
 
     folds: int
     several_trials: bool
-    figure: str = "loss"  # that ranks the trials
+    metric: str = "loss"  # that ranks the trials
 
 
 class Paused(NamedTuple):
@@ -118,16 +118,20 @@ def describe(message: Notice | Event) -> str:
     if line := message.history:
         words = [f"{name} epoch {message.epoch}:", format_metrics(line["train"], "train ")]
         words += [format_metrics(line["validation"] or {}), f"lr {line['lr']:.3g}"]
-        words += [f"regime {line['regime']}" * (line["regime"] > 1), _format_seconds(line["seconds"])]
-        return "  ".join(filter(None, [*words, "*" * line["best"]]))
+        if line["regime"] > 1:
+            words.append(f"regime {line['regime']}")
+        words.append(_format_seconds(line["seconds"]))
+        if line["best"]:
+            words.append("*")
+        return "  ".join(filter(None, words))
     result = message.result
     assert result is not None
     if result.error:
         return f"{name} failed: {result.error}"
     if result.status == "pruned":
         return f"{name} was pruned after epoch {result.epochs}"
-    figures = filter(None, [format_metrics(result.metrics or {}), format_metrics(result.test_metrics or {}, "test ")])
-    return "  ".join([f"{name} finished after epoch {result.epochs}:", *figures, f"fingerprint {result.fingerprint}"])
+    values = filter(None, [format_metrics(result.metrics or {}), format_metrics(result.test_metrics or {}, "test ")])
+    return "  ".join([f"{name} finished after epoch {result.epochs}:", *values, f"fingerprint {result.fingerprint}"])
 
 
 def _format_seconds(seconds: Mapping[str, float]) -> str:
@@ -138,8 +142,8 @@ def _format_seconds(seconds: Mapping[str, float]) -> str:
     return f"{text}, {seconds['left']:.0f} s left"
 
 
-def format_metrics(figures: MetricValues, prefix: str = "") -> str:
-    return "  ".join(f"{prefix}{name} {format_metric(value)}" for name, value in figures.items())
+def format_metrics(values: MetricValues, prefix: str = "") -> str:
+    return "  ".join(f"{prefix}{name} {format_metric(value)}" for name, value in values.items())
 
 
 def format_metric(value: float | None, spread: float | None = None) -> str:

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     import pandas
 
 MetricValues = dict[str, float | None]
-"""Losses and metrics by name. An undefined figure is None."""
+"""Losses and metrics by name. An undefined value is None."""
 
 
 Status = Literal["finished", "failed", "unfinished", "pruned"]
@@ -32,7 +32,7 @@ class HistoryLine(TypedDict):
 
 
 StepLine = dict[str, Any]
-"""A line of steps.jsonl: `step` and `epoch`, and that batch's figures."""
+"""A line of steps.jsonl: `step` and `epoch`, and that batch's values."""
 
 
 @dataclass(frozen=True)
@@ -50,11 +50,11 @@ class FoldResult:
     weights: Path | None = None
     predictions: Path | None = None
     reported_epoch: int | None = None
-    """The epoch whose model the figures and files are of."""
+    """The epoch whose model the metrics and files are of."""
     best_epoch: int | None = None
     stopped_early: bool = False
     optimistic: bool = False
-    """The held-out rows chose the epoch, so `metrics` flatter the model. `split.inner` cures that."""
+    """The held-out rows chose the epoch, so `metrics` flatter the model. `split.inner` avoids that."""
     initial_fingerprint: str | None = None
     nested_fold: int | None = None
     error: str | None = None
@@ -70,7 +70,7 @@ class FoldResult:
 
 @dataclass(frozen=True)
 class TrialResult:
-    """Means and standard deviations (ddof 1) over folds. They are None unless every fold gave a figure."""
+    """Means and standard deviations (ddof 1) over folds. They are None unless every fold gave a value."""
 
     trial: int
     settings: dict[str, Any]
@@ -83,7 +83,7 @@ class TrialResult:
 
 @dataclass(frozen=True)
 class Candidate:
-    """Trials that differ only in their seed, pooled: each fold's figure is first averaged over the seeds."""
+    """Trials that differ only in their seed, pooled: each fold's score is first averaged over the seeds."""
 
     rank: int | None
     trials: list[int]
@@ -102,14 +102,14 @@ class Candidate:
 
 @dataclass(frozen=True)
 class NestedScore:
-    """Each fold's figure for the candidate that its nested folds chose: an unbiased score for the search."""
+    """Each fold's score for the candidate that its nested folds chose: an unbiased score for the search."""
 
     metric: str
     mean: float | None
     std: float | None
     folds: list[dict[str, Any]]
     metrics: MetricValues = field(default_factory=dict)
-    """The mean of every figure."""
+    """The mean of every metric."""
     predictions: Path | None = None
     """Each row's prediction from the trial that its fold chose."""
 
@@ -139,7 +139,7 @@ class RunResult:
         return hashlib.sha256("".join(f"{p}\n" for p in prints).encode()).hexdigest() if all(prints) else None
 
     def table(self) -> "pandas.DataFrame":
-        """Return a row for each fold, with its trial's settings and its figures."""
+        """Return a row for each fold, with its trial's settings and its metrics."""
         import pandas
 
         settings = {trial.trial: trial.settings for trial in self.trials}

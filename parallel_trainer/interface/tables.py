@@ -6,7 +6,15 @@ from typing import NamedTuple
 
 from parallel_trainer.config.keys import format_settings
 from parallel_trainer.interface.events import format_metric, format_metrics
-from parallel_trainer.interface.results import Comparison, FoldResult, MetricValues, RunResult, TrialResult
+from parallel_trainer.interface.results import (
+    Candidate,
+    Comparison,
+    FoldResult,
+    MetricValues,
+    RunResult,
+    Side,
+    TrialResult,
+)
 from parallel_trainer.support.text import counted
 
 _MOST_PRUNED = 10
@@ -31,7 +39,7 @@ def as_html(blocks: Iterable[Block]) -> str:
         if isinstance(block, str):
             return "<p>" + "<br>".join(map(escape, block.splitlines())) + "</p>"
         body = "".join(row(cells, "td") for cells in block.rows)
-        caption = f"<caption>{escape(block.title)}</caption>" * bool(block.title)
+        caption = f"<caption>{escape(block.title)}</caption>" if block.title else ""
         return f"<table>{caption}<thead>{row(block.header, 'th')}</thead><tbody>{body}</tbody></table>"
 
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(map(piece, blocks))}</div>'
@@ -46,8 +54,8 @@ def fold_table(result: RunResult, trial: TrialResult) -> Table:
         if fold.status != "finished":
             return [fold.label, state_of(fold), *[""] * len(names + test_names), ""]
         epoch = f"{fold.reported_epoch} of {fold.epochs}" if fold.reported_epoch != fold.epochs else str(fold.epochs)
-        figures = [*_cells(names, fold.metrics), *_cells(test_names, fold.test_metrics)]
-        return [fold.label, epoch, *figures, (fold.fingerprint or "")[:12]]
+        values = [*_cells(names, fold.metrics), *_cells(test_names, fold.test_metrics)]
+        return [fold.label, epoch, *values, (fold.fingerprint or "")[:12]]
 
     rows = list(map(row, folds))
     if len(folds) > 1:
@@ -70,7 +78,8 @@ def state_of(fold: FoldResult) -> str:
 def run_blocks(result: RunResult) -> list[Block]:
     """Return the ranking, if there is one, and the folds of the leading trial."""
     blocks: list[Block] = [ranking_table(result, _MOST_PRUNED)] if len(result.trials) > 1 else []
-    if (unlisted := sum(bool(candidate.pruned_at) for candidate in result.ranking) - _MOST_PRUNED) > 0:
+    unlisted = sum(bool(candidate.pruned_at) for candidate in result.ranking) - _MOST_PRUNED
+    if unlisted > 0:
         blocks.append(f"{unlisted} more were pruned. `report` lists them all.")
     leader = result.ranking[0].trials[0] if result.ranking else result.trials[0].trial
     blocks.append(fold_table(result, next(trial for trial in result.trials if trial.trial == leader)))
@@ -85,7 +94,7 @@ def comparison_blocks(comparison: Comparison) -> list[Block]:
         [
             letter,
             f"{side.run} {format_settings(side.settings)}".strip(),
-            format_metric(side.mean) + " (nested)" * side.nested + " (optimistic)" * side.optimistic,
+            _side_score(side),
             "" if side.nested or not side.trials else str(len(side.trials)),
             "" if side.seed_std is None else format_metric(side.seed_std),
         ]
@@ -101,26 +110,29 @@ def comparison_blocks(comparison: Comparison) -> list[Block]:
     return [table, "\n".join([*lines, comparison.verdict, *comparison.cautions])]
 
 
+def _side_score(side: Side) -> str:
+    text = format_metric(side.mean)
+    if side.nested:
+        text += " (nested)"
+    if side.optimistic:
+        text += " (optimistic)"
+    return text
+
+
 def ranking_table(result: RunResult, most_pruned: int | None = None) -> Table:
-    unlisted = [candidate.trials for candidate in result.ranking if candidate.pruned_at][
-        most_pruned or len(result.ranking) :
-    ]
-    seeds = any(len(candidate.trials) > 1 for candidate in result.ranking)
-    rows = [
-        [
-            "pruned" if candidate.pruned_at else str(candidate.rank or "none"),
-            ", ".join(map(str, candidate.trials)),
-            format_settings(candidate.settings),
-            f"{format_metric(candidate.pruned_score)} after epoch {candidate.pruned_at}"
-            if candidate.pruned_at
-            else format_metric(candidate.mean, candidate.std),
-            *["" if candidate.pruned_at else format_metric(candidate.seed_std)] * seeds,
-        ]
-        for candidate in result.ranking
-        if candidate.trials not in unlisted
-    ]
-    metric = f"{result.ranking[0].metric} ± over folds"
-    return Table("Ranking", ["rank", "trials", "settings", metric, *["± over seeds"] * seeds], rows)
+    pruned = [candidate.trials for candidate in result.ranking if candidate.pruned_at]
+    unlisted = pruned[most_pruned:] if most_pruned else []
+    header = ["rank", "trials", "settings", f"{result.ranking[0].metric} ± over folds"]
+    if any(len(candidate.trials) > 1 for candidate in result.ranking):
+        header.append("± over seeds")
+
+    def row(own: Candidate) -> list[str]:
+        trials = [", ".join(map(str, own.trials)), format_settings(own.settings)]
+        if own.pruned_at:
+            return ["pruned", *trials, f"{format_metric(own.pruned_score)} after epoch {own.pruned_at}", ""]
+        return [str(own.rank or "none"), *trials, format_metric(own.mean, own.std), format_metric(own.seed_std)]
+
+    return Table("Ranking", header, [row(own)[: len(header)] for own in result.ranking if own.trials not in unlisted])
 
 
 def remarks(result: RunResult) -> Iterator[str]:
@@ -130,15 +142,15 @@ def remarks(result: RunResult) -> Iterator[str]:
     if failed := [f"trial {fold.trial} fold {fold.label}" for fold in folds if fold.status == "failed"]:
         yield f"Failed: {', '.join(failed)}. A trial with a failed fold has no mean and no rank."
     if any(fold.optimistic and fold.metrics for fold in result.folds):
-        yield "These scores are optimistic: the held-out fold chose the epoch. Set split.inner to cure that."
+        yield "These scores are optimistic: the held-out fold chose the epoch. Set split.inner to avoid that."
     if result.nested:
         score = format_metric(result.nested.mean, result.nested.std)
         yield f"Nested cross-validation gives the search an unbiased {result.nested.metric} of {score}."
         if others := {name: mean for name, mean in result.nested.metrics.items() if name != result.nested.metric}:
-            yield f"Its other figures: {format_metrics(others)}"
+            yield f"Its other metrics: {format_metrics(others)}"
     elif len(result.ranking) > 1:
         yield "The winner's score is optimistic, since these folds chose it. split.nested gives an unbiased one."
 
 
-def _cells(names: list[str], figures: MetricValues | None, spreads: MetricValues | None = None) -> list[str]:
-    return [format_metric(figures.get(name), (spreads or {}).get(name)) if figures else "" for name in names]
+def _cells(names: list[str], values: MetricValues | None, spreads: MetricValues | None = None) -> list[str]:
+    return [format_metric(values.get(name), (spreads or {}).get(name)) if values else "" for name in names]

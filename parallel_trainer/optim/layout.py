@@ -5,15 +5,18 @@ A *mask* is an integer whose bit i says that parameter i has a gradient.
 
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
 
-from parallel_trainer.optim.threaded import Blocks
-
 # In elements. Every parameter starts on a cache line, so kernels take the same path in every process.
 _ALIGNMENT = 16
+
+_BLOCK = 2**18  # elements
+_FEWEST_BLOCKS = 4  # with fewer, waking a thread costs what it saves
+_MOST_THREADS = 8  # more would only queue for the memory
 
 
 class Layout:
@@ -68,3 +71,37 @@ class Layout:
         if mask == self.everything:
             return [flat]
         return [flat[span] for span in self.spans(mask)]
+
+
+class Blocks:
+    """Element-wise work on long vectors, shared among threads while the workers wait.
+
+    Where a vector is cut decides which elements a kernel's scalar loop gets, and that can change bits. So blocks start
+    at fixed, aligned offsets, and are the same for any number of threads.
+    """
+
+    def __init__(self) -> None:
+        self.threads = 1
+        self._helpers: ThreadPoolExecutor | None = None
+
+    def each(self, function: Callable[..., object], vectors: Sequence[Tensor]) -> None:
+        """Call `function` with a block of each of the flat `vectors`, for every block."""
+        if vectors[0].numel() < _FEWEST_BLOCKS * _BLOCK or not vectors[0].is_cpu:
+            function(*vectors)
+            return
+        blocks = list(zip(*(vector.split(_BLOCK) for vector in vectors), strict=True))
+        count = min(self.threads, _MOST_THREADS, vectors[0].numel() // _BLOCK)
+
+        def work(share: int) -> None:
+            for block in blocks[share::count]:
+                function(*block)
+
+        self._helpers = self._helpers or ThreadPoolExecutor(_MOST_THREADS - 1, "update", torch.set_num_threads, (1,))
+        others = [self._helpers.submit(work, share) for share in range(1, count)]
+        work(0)
+        for other in others:
+            other.result()
+
+    def close(self) -> None:
+        if self._helpers is not None:
+            self._helpers.shutdown()

@@ -6,11 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from parallel_trainer.optim.closures import Factory, undone_on_failure
 from parallel_trainer.optim.layout import Layout
-from parallel_trainer.optim.method import Closure, Groups, LossAndGradient
-from parallel_trainer.optim.rules import Rates
-from parallel_trainer.optim.torch_adapter import built, rates_of, set_rates, take_back
+from parallel_trainer.optim.method import Closure, Groups, LossAndGradient, Rates, undone_on_failure
+from parallel_trainer.optim.torch_adapter import Factory, built, rates_of, set_rates, take_back
 from parallel_trainer.optim.torch_state import load_exactly, packed_state
 
 

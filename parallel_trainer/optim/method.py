@@ -1,11 +1,18 @@
 """What every way of stepping the weights has in common."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from parallel_trainer.optim.rules import Rates
+
+class Rates(NamedTuple):
+    """The settings that may change from one step, or one layer, to the next."""
+
+    lr: float
+    momentum: float  # Adam's first beta
+    weight_decay: float
 
 
 class Factors(NamedTuple):
@@ -58,3 +65,18 @@ def grouped(factors: Sequence[Factors]) -> Groups:
 
 def within(groups: Groups, mask: int) -> Groups:
     return {factors: members & mask for factors, members in groups.items() if members & mask}
+
+
+@contextmanager
+def undone_on_failure(method: Method, weights: Tensor) -> Iterator[Tensor]:
+    """A stop may come in the middle of a step, and its checkpoint must be of the round's boundary.
+
+    Yields a copy of the weights as they were.
+    """
+    before, state = weights.clone(), {name: tensor.clone() for name, tensor in method.state_dict().items()}
+    try:
+        yield before
+    except BaseException:
+        weights.copy_(before)
+        method.load_state_dict(state)
+        raise

@@ -10,13 +10,11 @@ from torch import Tensor
 
 from parallel_trainer.config.conflicts import closure_conflicts
 from parallel_trainer.config.schema import Config
-from parallel_trainer.optim.built_in import BuiltInMethod
-from parallel_trainer.optim.closures import closure_use, factory_of
+from parallel_trainer.optim.built_in import RULES, BuiltInMethod, Rule
 from parallel_trainer.optim.layout import Layout
 from parallel_trainer.optim.line_search import ClosureMethod, ConjugateGradients
-from parallel_trainer.optim.method import Closure, Factors, Groups, LossAndGradient, Method, grouped, within
-from parallel_trainer.optim.rules import RULES, Rates, Rule
-from parallel_trainer.optim.torch_adapter import TorchOptimizerAdapter
+from parallel_trainer.optim.method import Closure, Factors, Groups, LossAndGradient, Method, Rates, grouped, within
+from parallel_trainer.optim.torch_adapter import TorchOptimizerAdapter, closure_use, factory_of
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.nested import group_of, prefixed
 
@@ -127,8 +125,10 @@ def _clip_norm(parts: Sequence[Tensor], limit: float) -> None:
     factor: Tensor | float
     if norms and not norms[0].is_cpu:  # reading the norm would wait for the GPU
         factor = (limit / (torch.linalg.vector_norm(torch.stack(norms)) + 1e-6)).nan_to_num(1).clamp(max=1)
-    elif not (factor := limit / (math.hypot(*map(float, norms)) + 1e-6)) < 1:
-        return
+    else:
+        factor = limit / (math.hypot(*map(float, norms)) + 1e-6)
+        if factor >= 1 or math.isnan(factor):
+            return
     for part in parts:
         part.mul_(factor)
 
@@ -149,7 +149,8 @@ def _method(config: Config, torch_class: Any, groups: Groups, layout: Layout, we
     if name == "cg":
         return ConjugateGradients(settings["max_iter"], settings["weight_decay"], groups, layout, weights)
     use = closure_use(torch_class, part) if part else "line search"
-    for conflict in closure_conflicts(config, is_line_search=use == "line search") if use else ():
+    conflict = next(closure_conflicts(config, is_line_search=use == "line search"), None)
+    if use and conflict:
         raise InputError(conflict, "optimizer")
     if use != "line search":
         factory = factory_of(torch_class, settings)

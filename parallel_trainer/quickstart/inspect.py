@@ -11,8 +11,8 @@ from typing import Any, Literal
 from pydantic import ValidationError
 
 from parallel_trainer.config.data import Data
-from parallel_trainer.config.error_messages import explain
 from parallel_trainer.config.keys import with_settings
+from parallel_trainer.config.loading import explain
 from parallel_trainer.config.schema import Config
 from parallel_trainer.interface.results import RunResult
 from parallel_trainer.interface.tables import Block, Table, as_html, run_blocks, state_of

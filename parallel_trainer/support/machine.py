@@ -20,7 +20,8 @@ def usable_memory() -> int:
     """Return bytes, whether they are free or not."""
     limits = [limit for (limit,) in (*_limits("", "memory.max"), *_limits("memory", "memory.limit_in_bytes"))]
     address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
-    limits += [address_space] * (address_space != resource.RLIM_INFINITY)
+    if address_space != resource.RLIM_INFINITY:
+        limits.append(address_space)
     return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits])
 
 
@@ -33,9 +34,12 @@ def _limits(controller: str, *names: str) -> Iterator[list[int]]:
     with suppress(OSError):
         for line in _OWN_GROUPS.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
+            if controller not in controllers.split(","):
+                continue
             group = Path(path.lstrip("/"))
-            for level in (group, *group.parents) if controller in controllers.split(",") else ():
+            for level in (group, *group.parents):
                 with suppress(OSError, ValueError):  # "max" is no limit, and neither is -1
                     texts = [(_GROUPS / controller / level / name).read_text() for name in names]
-                    if min(numbers := list(map(int, " ".join(texts).split())), default=0) > 0:
+                    numbers = list(map(int, " ".join(texts).split()))
+                    if min(numbers, default=0) > 0:
                         yield numbers

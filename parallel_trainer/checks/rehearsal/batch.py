@@ -86,7 +86,7 @@ def _part(shard: Shard, rows: slice) -> Shard:
 
 def _with_rarest_class(fold: Fold, rows: np.ndarray) -> np.ndarray:
     """A mean that is weighted by class shows only where the shards' classes differ."""
-    strata = fold.trial.source.description.strata
+    strata = fold.trial.source.description.targets.strata
     if strata is None:
         return rows
     classes, first, counts = np.unique(strata[fold.rows.train], return_index=True, return_counts=True)

@@ -1,28 +1,147 @@
 """Checks that the model, the loss and the metrics take each other's values for what they are.
 
-It also finds what the outputs are, and on which axis those for tokens or pixels have their classes.
+`DataFlow` follows the outputs and the targets through the torch functions that the user's code calls. That also shows
+what the outputs are, and on which axis those for tokens or pixels have their classes.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from parallel_trainer.checks.findings import Findings
-from parallel_trainer.checks.rehearsal.data_flow import Call, DataFlow, Kind, Lineage
 from parallel_trainer.checks.rehearsal.passes import PlainModel, Step, differing_terms
 from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.objectives.terms import totals_of
-from parallel_trainer.support.nested import map_leaves
+from parallel_trainer.support.nested import leaves, map_leaves
 from parallel_trainer.support.text import counted, listing
 from parallel_trainer.training.fold.trial import Trial
 from parallel_trainer.training.passes.forward import score
 from parallel_trainer.training.passes.metrics import call_own_metric, takes_scored_rows
 from parallel_trainer.training.types.shards import Shard, Subset
+
+
+class Kind(Enum):
+    """The last operation that gave a tensor its meaning."""
+
+    LINEAR = auto()
+    SIGMOID = auto()
+    SOFTMAX = auto()
+    LOG_SIGMOID = auto()
+    LOG_SOFTMAX = auto()
+    TARGET = auto()  # the target itself
+
+
+@dataclass(frozen=True)
+class Lineage:
+    kind: Kind | None = None
+    from_inputs: bool = False
+    from_target: bool = False
+    gained_axis: bool = False  # in the operation that made it
+    raw_input: str | None = None  # the name of the input of integers or booleans that it still is
+
+
+class Call(NamedTuple):
+    """A call that took something derived from the target."""
+
+    name: str
+    arguments: list[tuple[Tensor, Lineage]]
+    shape: tuple[int, ...] | None  # of the result
+
+
+_MADE_BY = {
+    **dict.fromkeys(("linear", "bilinear", "conv1d", "conv2d", "conv3d", "conv_transpose2d"), Kind.LINEAR),
+    **dict.fromkeys(("sigmoid", "sigmoid_", "special_expit"), Kind.SIGMOID),
+    **dict.fromkeys(("softmax", "special_softmax"), Kind.SOFTMAX),
+    **dict.fromkeys(("log_softmax", "special_log_softmax"), Kind.LOG_SOFTMAX),
+    "log_sigmoid": Kind.LOG_SIGMOID,
+}
+_CONVERTED_BY = {
+    ("log", Kind.SIGMOID): Kind.LOG_SIGMOID,
+    ("log", Kind.SOFTMAX): Kind.LOG_SOFTMAX,
+    ("exp", Kind.LOG_SIGMOID): Kind.SIGMOID,
+    ("exp", Kind.LOG_SOFTMAX): Kind.SOFTMAX,
+}
+_KEPT_BY = {
+    *("expand", "view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "ravel", "squeeze", "unsqueeze"),
+    *("permute", "transpose", "movedim", "t", "contiguous", "clone", "detach", "__getitem__", "cat", "stack"),
+    *("to", "type", "type_as", "float", "double", "long", "cpu", "mean", "interpolate"),
+}
+_ATTENTION = {"multi_head_attention_forward", "scaled_dot_product_attention"}
+_CLIPS = {"clamp", "clip", "clamp_min", "clamp_max"}
+_TAKE_AS_NUMBERS = {"to", "type", "type_as", "float", "double", "cat", "stack", "add", "sub", "mul", "div"}
+
+
+class DataFlow(TorchFunctionMode):
+    def __init__(self, model: nn.Module) -> None:
+        self.calls: list[Call] = []
+        self.floated_inputs: set[str] = set()  # inputs of whole numbers that were turned into floats
+        self.float_masks: set[str] = set()  # inputs of booleans that reached attention as floats
+        self.stray_parameters: dict[int, Tensor] = {}  # trainable, but not the model's
+        self._parameters = {id(parameter) for parameter in model.parameters()}
+        self._known: dict[int, tuple[Tensor, Lineage]] = {}  # holds each tensor, so that its id stays its own
+
+    def mark(self, value: Any, lineage: Lineage) -> None:
+        for tensor in _tensors(value):
+            self._known[id(tensor)] = tensor, lineage
+
+    def lineage(self, tensor: Any) -> Lineage:
+        return self._known.get(id(tensor), (None, Lineage()))[1]
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result, name = function(*args, **kwargs or {}), getattr(function, "__name__", "")
+        arguments = [(tensor, self.lineage(tensor)) for tensor in _tensors((args, kwargs))]
+        if not arguments or name in ("__get__", "__set__"):
+            return result
+        for tensor, _ in arguments:
+            if isinstance(tensor, nn.Parameter) and tensor.requires_grad and id(tensor) not in self._parameters:
+                self.stray_parameters[id(tensor)] = tensor
+        if any(lineage.from_target for _, lineage in arguments):
+            self.calls.append(Call(name, arguments, tuple(result.shape) if isinstance(result, Tensor) else None))
+        for tensor in _tensors(result):
+            self.mark(tensor, self._derived(name, arguments, tensor))
+        return result
+
+    def _derived(self, name: str, arguments: list[tuple[Tensor, Lineage]], result: Tensor) -> Lineage:
+        if name in ("to", "type_as", "view_as", "reshape_as"):  # a second tensor gives only its type or its shape
+            arguments = arguments[:1]
+        first, lineages = arguments[0], [lineage for _, lineage in arguments]
+        integers = {own.raw_input for tensor, own in arguments if own.raw_input and not tensor.is_floating_point()}
+        if name in _ATTENTION:
+            self.float_masks |= {own.raw_input for _, own in arguments[3:] if own.raw_input}
+        if result.is_floating_point() and name.strip("_") in _TAKE_AS_NUMBERS:
+            self.floated_inputs |= integers
+        lineage = Lineage(
+            _kind(name, lineages),
+            any(lineage.from_inputs for lineage in lineages),
+            any(lineage.from_target for lineage in lineages),
+            name in _KEPT_BY and result.ndim > first[0].ndim,
+        )
+        is_same = name in _KEPT_BY and result.dtype == first[0].dtype
+        return replace(lineage, raw_input=first[1].raw_input) if is_same else lineage
+
+
+def _kind(name: str, arguments: list[Lineage]) -> Kind | None:
+    first = arguments[0].kind
+    if name in ("cat", "stack") and any(other.kind != first for other in arguments):
+        return None
+    if name in _KEPT_BY or (name in _CLIPS and first in (Kind.SIGMOID, Kind.SOFTMAX)):
+        return first
+    return _MADE_BY.get(name) or (first and _CONVERTED_BY.get((name, first)))
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    return [leaf for _, leaf in leaves(value) if isinstance(leaf, Tensor) and not leaf.is_nested]
+
 
 _TAKE_LOGITS = {"cross_entropy", "binary_cross_entropy_with_logits"}
 _TAKE_CLASSES = _TAKE_LOGITS | {"nll_loss", "binary_cross_entropy", "multi_margin_loss", "ctc_loss"}
@@ -61,7 +180,7 @@ def watched_step(plain: PlainModel, shard: Shard, findings: Findings) -> Step:
     if shard.subset != Subset.TRAINING:
         is_raw = trial.may_give_embeddings and not trial.metrics and not _fits_the_classes(trial, step.output)
         findings.returns = "raw" if is_raw else _returns(flow, step.output)
-        find_class_axis(trial, plain.module, step.output, targets[-1], findings)
+        _find_class_axis(trial, plain.module, step.output, targets[-1], findings)
         _check_metrics(plain, step.output, targets[-1], len(shard.rows), findings)
     return step
 
@@ -229,7 +348,7 @@ def _check_metrics(plain: PlainModel, output: Any, target: Any, rows: int, findi
             _check_broadcast(call, rows, f"The metric {metric.title}", findings)
 
 
-def find_class_axis(trial: Trial, model: nn.Module, output: Any, target: Any, findings: Findings) -> None:
+def _find_class_axis(trial: Trial, model: nn.Module, output: Any, target: Any, findings: Findings) -> None:
     config = trial.config
     if config.data.task != "classification" or config.sequences or config.model.class_axis:
         return

@@ -1,5 +1,7 @@
-"""Checks what a model and its loss hold: their types, and state that a shard changes behind the engine's back."""
-# MERGED-DOC """Checks phases and a LightningModule's steps for what they leave untrained, uncalled or unlogged."""
+"""Checks what a model and its loss hold: their types, and state that a shard changes behind the engine's back.
+
+With phases or a LightningModule's steps, it also finds what they leave untrained, uncalled or unlogged.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -55,10 +57,11 @@ def _loses_much(values: Tensor) -> bool:
 def check_buffers(plain: PlainModel, step: Step, findings: Findings) -> None:
     """`step` is one training step of `plain`."""
     layers, frozen = dict(plain.module.named_modules()), []
-    thawed = by_parameter(plain.fold.config, plain.module, "train_from_epoch")
+    trained_later = by_parameter(plain.fold.config, plain.module, "train_from_epoch")
     for name, initial in plain.initial_buffers.items():
         owner, _, attribute = name.rpartition(".")
-        if (now := step.buffers.get(name, initial)).shape != initial.shape:
+        now = step.buffers.get(name, initial)
+        if now.shape != initial.shape:
             if private_api.is_persistent(layers[owner], attribute):
                 findings.refuse(
                     f"The buffer {name} changed its shape in the forward pass. Give it its final shape in __init__ "
@@ -67,7 +70,9 @@ def check_buffers(plain: PlainModel, step: Step, findings: Findings) -> None:
                 )
         elif attribute == "running_mean" and not torch.equal(now, initial):
             parameters = list(layers[owner].parameters()) or list(layers[owner.rpartition(".")[0]].parameters())
-            if parameters and not any(parameter.requires_grad or parameter in thawed for parameter in parameters):
+            if parameters and not any(
+                parameter.requires_grad or parameter in trained_later for parameter in parameters
+            ):
                 frozen.append(owner)
     if frozen and not plain.fold.config.phases:  # whose losses often freeze each other's layers for a while
         findings.warn(

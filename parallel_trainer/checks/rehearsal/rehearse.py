@@ -11,12 +11,11 @@ from parallel_trainer.checks.findings import Findings
 from parallel_trainer.checks.rehearsal import model_state
 from parallel_trainer.checks.rehearsal.batch import SampleBatch, check_items_repeat, rehearsal_fold, sample_batch
 from parallel_trainer.checks.rehearsal.meanings import watched_step
-from parallel_trainer.checks.rehearsal.model_state import check_own_steps
-from parallel_trainer.checks.rehearsal.one_shard import check_one_shard
 from parallel_trainer.checks.rehearsal.passes import EngineModel, PlainModel
 from parallel_trainer.checks.rehearsal.sharding import (
     check_evaluation_shards,
     check_joinable,
+    check_one_shard,
     check_training_shards,
     silence_layers,
 )
@@ -73,7 +72,10 @@ def _compare(fold: Fold, findings: Findings, device: str | None, *, is_cut_down:
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     is_compiled = _run_uncompiled(model)
     model_state.check_as_built(fold.trial, model, findings)
-    plain, batch = PlainModel(fold, model, device), sample_batch(fold, _size(fold, model) if is_cut_down else None)
+    plain, batch = (
+        PlainModel(fold, model, device),
+        sample_batch(fold, _sample_size(fold, model) if is_cut_down else None),
+    )
     batches = [batch.in_phase(phase) for phase in range(len(fold.config.phases) or 1)]
     shards = [own.shards[0]._replace(shards_in_batch=1) for own in batches]
     if fold.config.joins_shards:
@@ -85,7 +87,7 @@ def _compare(fold: Fold, findings: Findings, device: str | None, *, is_cut_down:
     model_state.check_buffers(plain, expected[0], findings)
     scored = batch.for_evaluation()
     evaluated = watched_step(plain, scored.whole._replace(rows=scored.whole.rows[: _SMALL_MODEL[1]]), findings)
-    check_own_steps(plain, expected, evaluated, findings)
+    model_state.check_own_steps(plain, expected, evaluated, findings)
     if findings.refusal:
         return
     if not all(step.is_finite for step in expected):
@@ -127,7 +129,7 @@ def _run_uncompiled(model: nn.Module) -> bool:
     return any(map(private_api.is_compiled, model.modules()))
 
 
-def _size(fold: Fold, model: nn.Module) -> tuple[int, int]:
+def _sample_size(fold: Fold, model: nn.Module) -> tuple[int, int]:
     values = sum(map(math.prod, fold.trial.source.description.input_shapes))
     is_large = values > _LARGE_INPUT or sum(parameter.numel() for parameter in model.parameters()) > _LARGE_PARAMETERS
     return _LARGE_MODEL if is_large else _SMALL_MODEL

@@ -1,5 +1,8 @@
-"""Finds out whether cutting a batch into shards changes its loss, its gradients or the buffers, and why."""
-# MERGED-DOC """Takes out of a forward pass what the docs say will differ between a batch and its shards."""
+"""Compares the engine with plain PyTorch, and says why they differ.
+
+On a single shard they must agree, and do so every time. Cutting a batch into shards must then change neither its loss,
+its gradients nor the buffers, once the differences that the docs promise are taken out of the forward pass.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from parallel_trainer.checks.findings import Findings
+from parallel_trainer.checks.rehearsal import model_state
 from parallel_trainer.checks.rehearsal.batch import SampleBatch
 from parallel_trainer.checks.rehearsal.passes import (
     EngineModel,
@@ -22,6 +26,7 @@ from parallel_trainer.checks.rehearsal.passes import (
     differing_terms,
     mean_of,
 )
+from parallel_trainer.config.built_in import LOGGED
 from parallel_trainer.objectives.terms import Totals, add_totals
 from parallel_trainer.support import private_api
 from parallel_trainer.support.nested import leaves
@@ -29,6 +34,7 @@ from parallel_trainer.support.text import listing
 from parallel_trainer.training.model.edits import dropout_rates, keep_in_eval_mode
 from parallel_trainer.training.types.shards import Shard
 
+_PURE = "Keep it in a buffer of the model, or derive it from the epoch in the model's set_epoch."
 _SUMMED = (
     "It is a sum over the rows, and a scalar is taken as their mean, so its scale follows the shard's size. Return "
     "the mean, or a value for each row."
@@ -49,6 +55,81 @@ _ONE_SHARD = (
 )
 _ONE_EVALUATION_SHARD = "Set evaluation.shard_size to the number of held-out rows to avoid that."
 _RANDOM = "it draws random numbers in a way that cannot be switched off"
+
+
+def check_one_shard(plain: PlainModel, expected: Step, engine: EngineModel, shard: Shard, findings: Findings) -> bool:
+    """`expected` is the step of `plain` on the shard. Returns whether it makes sense to compare more."""
+    first = _repeatable_step(engine, shard, findings)
+    if first is None:
+        return False
+    differences = [
+        *(f'"{name}"' for name in differing_terms(expected.totals, first.totals)),
+        *(f"the gradient of {name}" for name in differing_gradients(expected, first)),
+        *differing_buffers(expected.buffers, first.buffers),
+    ]
+    if differences and plain.inner_backward:
+        findings.refuse(
+            "The forward pass calls backward() itself, and that gradient would be divided by the shard's rows. Return "
+            "all losses instead, as their sum or as a dict. For a gradient of the inputs, use torch.autograd.grad.",
+            "model",
+        )
+    elif differences:
+        findings.warn(
+            f"The trainer and plain PyTorch differ in {listing(differences)}, on the same rows and from the same "
+            "seed. Look for a generator without a seed, a hook on a gradient, or state that two models share."
+        )
+    else:
+        _check_skipped_updates(plain, engine, expected, findings)
+    return not differences
+
+
+def _repeatable_step(engine: EngineModel, shard: Shard, findings: Findings) -> Step | None:
+    trial = engine.fold.trial
+    steps, buffers, attributes = [], [], []
+    for _ in range(2):
+        steps.append(engine.step([shard]))
+        buffers.append(model_state.loss_buffers(trial, engine.module))
+        attributes.append(model_state.attributes(trial, engine.module))
+    first, second = steps
+    repeats = _trained(first.totals) == _trained(second.totals) and all(
+        torch.equal(gradient, second.gradients.get(name, gradient)) for name, gradient in first.gradients.items()
+    )
+    own_buffers, state = model_state.changed(*buffers), model_state.changed(*attributes)
+    if own_buffers and not repeats:
+        message = f"The loss updates its buffer {listing(own_buffers)}, of which each worker would have its own."
+        findings.refuse(f"{message} Move the loss into the model, and set loss to model.", "loss")
+    elif state := [*(f"loss.{name}" for name in own_buffers), *state]:
+        effect = "If the result depends on it, it" if repeats else "The result"
+        findings.warn(
+            f"Each forward pass changes {listing(state)}, which is neither shared between workers nor saved. "
+            f"{effect} will change with the number of workers, and after a resume. {_PURE}"
+        )
+    elif not repeats:
+        findings.warn(
+            "The same rows and the same seed gave two results, so this run cannot be repeated. Look for a generator "
+            "without a seed, or for state that outlives a call. verify finds the part that has it."
+        )
+    return first if repeats else None
+
+
+def _trained(totals: Totals) -> Totals:
+    return {name: total for name, total in totals.items() if not name.startswith(LOGGED)}
+
+
+def _check_skipped_updates(plain: PlainModel, engine: EngineModel, step: Step, findings: Findings) -> None:
+    """Warn of the buffers that a comparison of one batch's shards will not find."""
+    train, layers = plain.fold.config.train, dict(engine.module.named_modules())
+    pooled = set(engine.flat_model.batch_norms.layers)
+    updated = {
+        name: layer
+        for name in differing_buffers(plain.initial_buffers, step.buffers)
+        if (layer := layers[name.rpartition(".")[0]]) not in pooled
+    }
+    if train.batches_per_round == 1:
+        is_cut = (train.shard_size or 0) < train.batch_size
+        updated = {name: one for name, one in updated.items() if is_cut and isinstance(one, torch.jit.ScriptModule)}
+    if updated:
+        _warn_of_first_shard(list(updated), findings)
 
 
 def check_training_shards(plain: PlainModel, engine: EngineModel, batch: SampleBatch, findings: Findings) -> None:
@@ -73,7 +154,7 @@ def check_training_shards(plain: PlainModel, engine: EngineModel, batch: SampleB
             f"Sharding changes the gradient of {listing(gradients)}. {_cause(plain, whole, parts, None, _ONE_SHARD)}"
         )
     if buffers:
-        warn_of_first_shard(buffers, findings)
+        _warn_of_first_shard(buffers, findings)
 
 
 def check_joinable(plain: PlainModel, shard: Shard, findings: Findings) -> None:
@@ -92,7 +173,7 @@ def check_joinable(plain: PlainModel, shard: Shard, findings: Findings) -> None:
                 )
 
 
-def warn_of_first_shard(buffers: Sequence[str], findings: Findings) -> None:
+def _warn_of_first_shard(buffers: Sequence[str], findings: Findings) -> None:
     findings.warn(
         f"The forward pass updates {listing(buffers)}, but a buffer keeps only the update of a round's first shard, "
         "and misses the other rows. Set train.shard_size to train.batch_size and train.batches_per_round to 1, or "
@@ -128,18 +209,19 @@ def _mixes_rows(whole: Step, parts: Sequence[Step]) -> bool:
     return len({one.shape[1:] for one in outputs}) == 1 and not are_close(whole.output, torch.cat(outputs))
 
 
-def _cause(plain: PlainModel, whole: Step, parts: Sequence[Step], term: str | None, cure: str) -> str:
+def _cause(plain: PlainModel, whole: Step, parts: Sequence[Step], term: str | None, fix: str) -> str:
     config = plain.fold.config
     if _mixes_rows(whole, parts) or config.joins_shards:
-        return f"{_MIXED} {cure}"
+        return f"{_MIXED} {fix}"
     if config.loss and config.loss.name != "model" and not config.sequences:
-        cure = _WHOLE_BATCH
-    causes = [_WEIGHTED_MEAN, f"{_COUPLED} {cure}"]
-    if term is None or not (means := [mean_of(part.totals, term) for part in parts if term in part.totals]):
+        fix = _WHOLE_BATCH
+    causes = [_WEIGHTED_MEAN, f"{_COUPLED} {fix}"]
+    totals = [part.totals for part in parts if term in part.totals]
+    if term is None or not totals:
         return " ".join(causes)
-    weights = [part.totals[term][1] for part in parts if term in part.totals]
+    means, weights = [mean_of(own, term) for own in totals], [own[term][1] for own in totals]
     if not math.isclose(sum(weights), whole.totals[term][1], rel_tol=1e-3):
-        return f"{_UNEVEN_WEIGHT} {cure}"
+        return f"{_UNEVEN_WEIGHT} {fix}"
     mean = mean_of(whole.totals, term)
     if math.isclose(mean, sum(means), rel_tol=1e-3):
         return _SUMMED
@@ -170,7 +252,10 @@ class WithoutNoise(TorchFunctionMode):
             mean, variance = args[0].new_zeros(args[0].shape[1]), args[0].new_ones(args[0].shape[1])
             return function(args[0], mean, variance, **kwargs | {"training": False})
         if name == "scaled_dot_product_attention":
-            return function(*args[:4], *[0.0] * (len(args) > 4), *args[5:], **kwargs | _no_dropout(kwargs))
+            if len(args) > 4:
+                args = (*args[:4], 0.0, *args[5:])
+            elif "dropout_p" in kwargs:
+                kwargs = kwargs | {"dropout_p": 0.0}
         result = function(*args, **kwargs)
         if isinstance(result, Tensor):
             if name in _UNIFORM_OR_NORMAL:
@@ -178,10 +263,6 @@ class WithoutNoise(TorchFunctionMode):
             elif name in ("bernoulli", "bernoulli_"):
                 result.detach().fill_(1)
         return result
-
-
-def _no_dropout(kwargs: dict[str, Any]) -> dict[str, float]:
-    return {"dropout_p": 0.0} if "dropout_p" in kwargs else {}
 
 
 def silence_layers(model: nn.Module) -> None:

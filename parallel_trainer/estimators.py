@@ -1,12 +1,23 @@
-"""`TrainerClassifier` and `TrainerRegressor`."""
+"""`TrainerClassifier` and `TrainerRegressor`: scikit-learn estimators, which train in the caller's process.
+
+They use the trainer's own driver, and leave no files behind.
+"""
 
 import itertools
 import numbers
-from collections.abc import Mapping
+import re
+import tempfile
+import threading
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import torch
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags, check_array, check_consistent_length, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
@@ -14,12 +25,31 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import nn
 
 from parallel_trainer.api.objects import Objects, is_frame
+from parallel_trainer.checks.trials import check_trial
 from parallel_trainer.config.keys import are_related
-from parallel_trainer.estimators.fitted import DATA, Fitted
+from parallel_trainer.config.loading import CheckedConfig, ConfigFile, check_config
+from parallel_trainer.data.folds import ALL, NO_ROWS, FoldRows, Splits
+from parallel_trainer.data.loading import load_like
+from parallel_trainer.data.splits import draw_splits
+from parallel_trainer.engine.inline import LocalHost
+from parallel_trainer.engine.local import LocalEngine
+from parallel_trainer.execution.driver import train_group
+from parallel_trainer.execution.plan import Job, Plan
+from parallel_trainer.experiment.experiment import Experiment, Resolver, check_fold
+from parallel_trainer.inference.saved_models import outputs_of, unscored
 from parallel_trainer.interface.results import HistoryLine
+from parallel_trainer.parts.loader import PartLoader
+from parallel_trainer.processes.fresh_interpreter import callers_state_kept
+from parallel_trainer.processes.signals import StopRequest
 from parallel_trainer.runtime.cells import as_text
+from parallel_trainer.runtime.estimates import classes_first, estimates
 from parallel_trainer.runtime.table import column_name
+from parallel_trainer.runtime.weights import dense_state
+from parallel_trainer.storage.files.tensors import read_weights
+from parallel_trainer.storage.run.folder import RunFolder
 from parallel_trainer.support.errors import InputError
+from parallel_trainer.training.fold.fold import Fold
+from parallel_trainer.training.fold.trial import load_trial
 
 _TARGET, _WEIGHT = "<target {}>", "<weight>"  # names that no column of the user's has
 _GIVEN_BY = {
@@ -40,6 +70,19 @@ _GIVEN_BY = {
     "data.targets": "y",
     "data.weights": "sample_weight",
 }
+_DATA = "<data>"
+_NEED_A_FOLDER = (
+    "warm_start",
+    "checkpoint",
+    "logging",
+    "callbacks",
+    "workers",
+    "grid",
+    "search",
+    "pruning",
+    "sequences",
+)
+_one_at_a_time = threading.RLock()  # threads share the generators that are seeded for each shard
 
 
 class _Trainer(BaseEstimator):
@@ -48,7 +91,7 @@ class _Trainer(BaseEstimator):
     `model` is a built-in name, a class or factory, or a module to start from, and `model_args` its keyword arguments;
     `set_params` also takes one of them as `model_args__<name>`. `normalize` standardises the inputs, and a regression's
     targets. With `patience`, a share `validation_fraction` of the rows picks the epoch. `settings` holds any other
-    config keys, such as `{"schedule": "cosine"}`. A DataFrame may have text columns and gaps.
+    config keys, such as `{"schedule": "cosine"}`. A DataFrame may have text columns and missing values.
     """
 
     def __init__(
@@ -107,7 +150,7 @@ class _Trainer(BaseEstimator):
     def _fit(self, X: Any, y: np.ndarray, sample_weight: Any, of_the_task: dict[str, Any]) -> Self:
         """`X` has been checked, and `y` has a column for each target."""
         added = {_TARGET.format(at): column for at, column in enumerate(y.T)}
-        settings: dict[str, Any] = {"data.path": DATA, "data.targets": list(added)}
+        settings: dict[str, Any] = {"data.path": _DATA, "data.targets": list(added)}
         if sample_weight is not None:
             added[_WEIGHT] = column_or_1d(check_array(sample_weight, ensure_2d=False, input_name="sample_weight"))
             settings["data.weights"] = _WEIGHT
@@ -122,7 +165,7 @@ class _Trainer(BaseEstimator):
             raise ValueError(str(error)) from None
         if is_frame(data):
             settings["data.categorical"] = _categories(data, settings.get("data.categorical", []))
-        self.fitted_ = Fitted(settings, objects.named | {DATA: data})
+        self.fitted_ = Fitted(settings, objects.named | {_DATA: data})
         return self
 
     def _settings(self, objects: Objects) -> dict[str, Any]:
@@ -142,14 +185,14 @@ class _Trainer(BaseEstimator):
         return dict(objects.plain({key: value for key, value in given.items() if value is not None}))
 
     def _checked(self, X: Any, *, reset: bool) -> Any:
-        """A DataFrame stays one, for the trainer's own handling of text and gaps."""
+        """A DataFrame stays one, for the trainer's own handling of text and missing values."""
         X = validate_data(self, X, reset=reset, skip_check_array=is_frame(X), allow_nd=True)
         if reset:
             self._columns = list(X.columns) if is_frame(X) else None
             return X
-        return (
-            check_array(X, allow_nd=True) if self._columns is None else pd.DataFrame(X).set_axis(self._columns, axis=1)
-        )
+        if self._columns is None:
+            return check_array(X, allow_nd=True)
+        return pd.DataFrame(X).set_axis(self._columns, axis=1)
 
     def _estimates(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
@@ -224,11 +267,14 @@ def _categories(frame: pd.DataFrame, named: Any) -> dict[str, list[str]]:
     """A column of pandas' type `category` has just its labels, whatever they look like and whichever come here."""
     found = {}
     for name, column in frame.select_dtypes("category").items():
-        labels = [*map(as_text, column.cat.categories.tolist()), *[""] * bool(column.hasnans)]
-        found[column_name(name)] = sorted(set(labels))
+        labels = set(map(as_text, column.cat.categories.tolist()))
+        if column.hasnans:
+            labels.add("")
+        found[column_name(name)] = sorted(labels)
     if isinstance(named, Mapping):
         return found | dict(named)
-    return {name: [] for name in ([named] if isinstance(named, str) else named)} | found
+    names = [named] if isinstance(named, str) else named
+    return {name: [] for name in names} | found
 
 
 def _targets(estimator: _Trainer, y: Any, dtype: Any) -> np.ndarray:
@@ -239,3 +285,85 @@ def _targets(estimator: _Trainer, y: Any, dtype: Any) -> np.ndarray:
 
 def _as_data(X: Any) -> Any:
     return X.rename(columns=str) if is_frame(X) else {"x": X}
+
+
+class Fitted:
+    """A model trained on all the rows, none of which it keeps. `objects` holds what the settings name, as `_DATA`."""
+
+    def __init__(self, settings: Mapping[str, Any], objects: Mapping[str, Any]) -> None:
+        if unused := [key for key in settings if key.partition(".")[0] in _NEED_A_FOLDER]:
+            raise ValueError(f"{unused[0]} has no effect in an estimator. Remove it, or use parallel_trainer.train.")
+        self._folder, self._objects = Path.cwd(), {name: own for name, own in objects.items() if name != _DATA}
+        with _as_in_a_worker():
+            checked = check_config(ConfigFile("estimator", self._folder, "", {}, "settings"), settings)
+            experiment = _experiment(checked, PartLoader(self._folder, objects, tracks=False))
+            fold = experiment.fold(1, ALL)
+            self._train(experiment)
+            self.module: nn.Module | None = fold.trained_model(self._weights, self._epoch)
+        self.config, self._scalings, description = fold.config, fold.scalings, fold.trial.source.description
+        self._shapes, self._targets = description.input_shapes, replace(description.targets, values=None)
+
+    def estimates(self, data: Any) -> np.ndarray:
+        """Return probabilities or values, for rows in the form of `_DATA`."""
+        with _as_in_a_worker():
+            fold = self._over(data)
+            self.module = self.module if self.module is not None else fold.trained_model(self._weights, self._epoch)
+            source, model = fold.trial.source, self.config.model
+            outputs = outputs_of(
+                fold, self.module, self._epoch, source.description.rows, lambda rows: source.fetch(rows, False, 0)
+            )
+            return estimates(classes_first(outputs, model.class_axis), self._targets.task, model.returns)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Not every module can be pickled, so it is built again when it is next needed."""
+        return vars(self) | {
+            "module": None,
+            "_weights": self._weights if self.module is None else dense_state(self.module),
+        }
+
+    def _train(self, experiment: Experiment) -> None:
+        host = LocalHost(1, StopRequest(), lambda message: None)
+        with tempfile.TemporaryDirectory("-estimator") as folder:
+            plan = Plan(experiment, RunFolder(Path(folder)), debug=True)
+            ((job, outcome),) = train_group(plan, (Job(1, ALL),), host, lambda fold: LocalEngine(fold, host, None))
+            if outcome.result.weights is None:
+                raise InputError(outcome.result.error or "")
+            self._weights = {name: tensor.clone() for name, tensor in read_weights(outcome.result.weights).items()}
+            self._epoch, self.history = outcome.result.reported_epoch or 0, plan.folder.fold(*job).history()
+
+    def _over(self, data: Any) -> Fold:
+        loader, config = PartLoader(self._folder, self._objects, tracks=False), unscored(self.config)
+        source = load_like(data, config, loader, self._shapes, self._targets, key="X", labelled=False)
+        _warn(*source.warnings)
+        rows = np.arange(source.description.rows)
+        return Fold(load_trial(1, config, source, None, loader), ALL, FoldRows(rows[:2], rows), self._scalings)
+
+
+def _experiment(checked: CheckedConfig, loader: PartLoader) -> Experiment:
+    """The caller's process may have threads, and so cannot fork: its code is checked here."""
+    resolver = Resolver(loader, _warn, lambda folds: list(map(check_trial, folds)))
+    experiment = Experiment(checked, loader, {}, Splits({}, NO_ROWS))
+    draft = resolver.draft(checked, 1)
+    rows = FoldRows(np.arange(draft.source.description.rows), NO_ROWS)
+    if draft.config.split.inner:
+        rows = draw_splits(draft.config, draft.source, loader, lambda warning: None).folds[ALL]
+    experiment = resolver.add(replace(experiment, splits=Splits({ALL: rows}, NO_ROWS)), [draft], _warn)
+    check_fold(experiment.bare_fold(1, ALL))
+    return experiment
+
+
+def _warn(*texts: str) -> None:
+    for text in texts:
+        warnings.warn(text, stacklevel=2)
+
+
+@contextmanager
+def _as_in_a_worker() -> Iterator[None]:
+    """Compute on one thread, and leave the caller's generators as they were. Bad input is a ValueError here."""
+    with _one_at_a_time, callers_state_kept():
+        torch.set_num_threads(1)
+        try:
+            yield
+        except InputError as error:
+            hint = " Such keys go in `settings`." if re.search(r"\b(data|train|model)\.[a-z]", str(error)) else ""
+            raise ValueError(str(error).replace("--set ", "") + hint) from None

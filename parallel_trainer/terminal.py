@@ -1,4 +1,7 @@
-"""A run's progress on stderr: a live display on a terminal or in a notebook, and plain lines elsewhere."""
+"""What people see: results in aligned columns that survive a pipe, and a run's progress on stderr.
+
+Progress is live on a terminal or in a notebook, and plain lines elsewhere. Users' text is never taken as markup.
+"""
 
 import re
 import sys
@@ -6,6 +9,7 @@ import time
 from collections.abc import Iterable
 from typing import Self
 
+from rich.cells import cell_len
 from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.text import Text
@@ -22,12 +26,32 @@ from parallel_trainer.interface.events import (
     format_metric,
     name_fold,
 )
+from parallel_trainer.interface.results import RunResult
+from parallel_trainer.interface.tables import Block, Table, run_blocks
 from parallel_trainer.support.text import plain_text
 
 _REFRESH_SECONDS = 0.1
 _QUIET_SECONDS = 10.0  # between the plain lines of a sweep's epochs, or of one long epoch
 _MOST_BARS = 16
 _FRAMES = re.compile(r"Traceback \(most recent call last\):\n(?:  .*\n)+")
+
+
+def run_text(result: RunResult) -> str:
+    return blocks_text(run_blocks(result))
+
+
+def blocks_text(blocks: Iterable[Block]) -> str:
+    return "\n\n".join(block if isinstance(block, str) else _table_text(block) for block in blocks)
+
+
+def _table_text(table: Table) -> str:
+    rows = [[" ".join(plain_text(cell).split()) for cell in row] for row in (table.header, *table.rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join(c + " " * (width - cell_len(c)) for c, width in zip(row, widths, strict=True)).rstrip()
+        for row in rows
+    ]
+    return "\n".join([table.title, *lines] if table.title else lines)
 
 
 class _Bars(Progress):
@@ -125,9 +149,9 @@ class Display:
     def _end_epoch(self, event: Event) -> None:
         if event.history is None:  # of a step
             return
-        if figures := event.history["validation"]:
-            name = self._plan.figure if self._plan.figure in figures else next(iter(figures))
-            self._scores[event.trial, event.label] = f"  validation {name} {format_metric(figures[name])}"
+        if values := event.history["validation"]:
+            name = self._plan.metric if self._plan.metric in values else next(iter(values))
+            self._scores[event.trial, event.label] = f"  validation {name} {format_metric(values[name])}"
         if self._bars is None and (self._plan.folds == 1 or self._waited(_QUIET_SECONDS)):
             self._print(describe(event))
 
@@ -140,7 +164,8 @@ class Display:
 
     def _without_repeated_traceback(self, text: str) -> str:
         """A broken model fails every fold of a search in the same place."""
-        if not (found := _FRAMES.search(text)):
+        found = _FRAMES.search(text)
+        if found is None:
             return text
         is_new = found[0] not in self._tracebacks
         self._tracebacks.add(found[0])

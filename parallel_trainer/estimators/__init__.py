@@ -1,1 +1,0 @@
-"""scikit-learn estimators, which train in the caller's process and write nothing."""

@@ -1,1 +1,0 @@
-"""`runs` and `clean`: living with many run folders."""
