@@ -93,7 +93,6 @@ class DatasetSource:
             weights,
             ids,
             validation,
-            listed_strata=found.listed_strata,
         )
 
     def check_unchanged(self) -> None:

@@ -28,13 +28,7 @@ class Description:
     weights: np.ndarray | None = None  # float64, finite and at least 0; part of the digest
     ids: np.ndarray | None = None  # numbers or text; part of no digest
     validation: np.ndarray | None = None  # rows that came from a source of their own, to be the only fold
-    listed_strata: np.ndarray | None = None  # classes that are listed beside a Dataset, and are not those of its items
     stored_digest: str | None = None  # of the bytes of all frames, where `digest` covers only some
-
-    @property
-    def strata(self) -> np.ndarray | None:
-        """What stratified splits go by."""
-        return self.targets.strata if self.listed_strata is None else self.listed_strata
 
 
 class Source(Protocol):

@@ -121,7 +121,7 @@ def resolve_split(split: Split, data: Description) -> Split:
     """Fill in the kind and the number of folds, and check that they suit the data."""
     if data.validation is not None:
         return split.model_copy(update={"kind": "holdout"})
-    strata = data.strata
+    strata = data.targets.strata
     kind = split.kind or split.implied_kind or default_kind(strata, data.groups)
     if data.groups is not None and kind in ("kfold", "stratified", "time_series"):
         raise InputError(
@@ -147,7 +147,7 @@ def draw_splits(
     split, data = config.split, source.description
     splitter = Splitter(
         split,
-        data.strata,
+        data.targets.strata,
         data.groups,
         "data.path" if config.sequences else config.data.groups,
         split.gap if split.kind == "time_series" else None,

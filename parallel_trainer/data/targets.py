@@ -214,7 +214,6 @@ ReadTargets = Callable[[Sequence[int]], list[np.ndarray]]
 class Found(NamedTuple):
     targets: Targets
     values: np.ndarray | None  # that the data's digest covers
-    listed_strata: np.ndarray | None = None
     warning: str | None = None
 
 
@@ -288,12 +287,12 @@ def _reconciled(
     own = interpret(values.astype(np.int64) if whole else values, config, encode=False)
     pairs = sorted(set(zip(values.tolist(), labels.tolist(), strict=True)))
     if own.classes and len(pairs) == len(own.classes) == len(set(labels.tolist())) == len({at for at, _ in pairs}):
-        return Found(replace(own, classes=tuple(label for _, label in pairs)), listed, as_listed.strata)
+        return Found(replace(own, classes=tuple(label for _, label in pairs)), listed)
     warning = (
-        "The targets that are listed beside the Dataset are not those of its items. They only stratify the folds: "
-        "the task and the classes are the items'. Name the classes in data.classes."
+        "The targets that are listed beside the Dataset are not those of its items, so the task, the classes and "
+        "the folds follow the items. Name the classes in data.classes."
     )
-    return Found(own, listed, as_listed.strata, None if config.data.classes else warning)
+    return Found(own, listed, None if config.data.classes else warning)
 
 
 def _named(targets: Targets, names: list[Any]) -> Targets:
