@@ -43,7 +43,7 @@ def watch(epochs: int) -> Figures:
     from parallel_trainer.execution.fold_run import FoldRun
     from parallel_trainer.interface.requests import TrainRequest
     from parallel_trainer.sweeps.run import run_experiment
-    from parallel_trainer.terminal.progress import Display
+    from parallel_trainer.terminal import Display
     from parallel_trainer.training.loop import train as loop
 
     command = psutil.Process()

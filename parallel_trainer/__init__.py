@@ -14,7 +14,7 @@ from parallel_trainer.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from parallel_trainer.api import *  # noqa: F403
-    from parallel_trainer.estimators.estimators import TrainerClassifier, TrainerRegressor
+    from parallel_trainer.estimators import TrainerClassifier, TrainerRegressor
     from parallel_trainer.models.corrective import *  # noqa: F403
 
 # Only these import torch.
@@ -70,7 +70,7 @@ def __getattr__(name: str) -> Any:
     if name not in _LAYERS and (refusal := why_not_here()):
         raise TrainerError(refusal)
     state = random.getstate()  # importing rich draws from the caller's generator
-    module = "models.corrective" if name in _LAYERS else "estimators.estimators" if name in _ESTIMATORS else "api"
+    module = "models.corrective" if name in _LAYERS else "estimators" if name in _ESTIMATORS else "api"
     home = importlib.import_module(f"{__name__}.{module}")
     random.setstate(state)
     return getattr(home, name)

@@ -13,9 +13,9 @@ from parallel_trainer.api.arguments import (
     showing,
 )
 from parallel_trainer.api.objects import PathLike
-from parallel_trainer.audit.findings import Difference, Replay
-from parallel_trainer.housekeeping.findings import Cleaning, RunList
 from parallel_trainer.interface.assessment import Assessment
+from parallel_trainer.interface.audit import Difference, Replay
+from parallel_trainer.interface.housekeeping import Cleaning, RunList
 from parallel_trainer.interface.requests import (
     AssessRequest,
     FoldLabel,
@@ -26,7 +26,7 @@ from parallel_trainer.interface.requests import (
 from parallel_trainer.interface.results import Comparison, RunResult
 from parallel_trainer.processes.fresh_interpreter import call_in_subprocess
 from parallel_trainer.quickstart.inspect import Inspection, inspect_path
-from parallel_trainer.terminal.progress import Display
+from parallel_trainer.terminal import Display
 
 
 class AssessOptions(TypedDict, total=False):
@@ -64,7 +64,7 @@ def runs(folder: PathLike = "runs") -> RunList:
     >>> [(listed.state, listed.folds) for listed in pt.runs().runs]
     [('finished', 2)]
     """
-    from parallel_trainer.housekeeping.listing import list_runs
+    from parallel_trainer.housekeeping import list_runs
 
     return list_runs(Path(folder))
 
@@ -77,7 +77,7 @@ def clean(run: Run, *, dry_run: bool = False) -> Cleaning:
     >>> pt.clean(run).files
     ['trial-1/fold-1/checkpoint.safetensors']
     """
-    from parallel_trainer.housekeeping.cleaning import clean_run
+    from parallel_trainer.housekeeping import clean_run
 
     return clean_run(run_path(run), dry_run, Display())
 

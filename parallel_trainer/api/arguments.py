@@ -19,7 +19,7 @@ from parallel_trainer.interface.requests import (
     train_request,
 )
 from parallel_trainer.interface.results import RunResult
-from parallel_trainer.terminal.progress import Display
+from parallel_trainer.terminal import Display
 
 ConfigLike = PathLike | Mapping[str, Any] | None
 Run = PathLike | RunResult

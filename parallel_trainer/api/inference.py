@@ -12,7 +12,7 @@ from parallel_trainer.interface.results import Predictions, RunResult
 from parallel_trainer.processes.fresh_interpreter import call_in_subprocess
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import listing
-from parallel_trainer.terminal.progress import Display
+from parallel_trainer.terminal import Display
 
 
 def test(

@@ -16,7 +16,7 @@ from parallel_trainer.api.arguments import (
     showing,
 )
 from parallel_trainer.api.objects import PathLike
-from parallel_trainer.audit.findings import Verification
+from parallel_trainer.interface.audit import Verification
 from parallel_trainer.interface.events import Callback, wants_model
 from parallel_trainer.interface.requests import (
     FoldLabel,
@@ -26,7 +26,7 @@ from parallel_trainer.interface.requests import (
 from parallel_trainer.interface.results import RunResult, unexpected
 from parallel_trainer.processes.fresh_interpreter import call_in_process, call_in_subprocess
 from parallel_trainer.support.errors import TrainingError
-from parallel_trainer.terminal.progress import Display
+from parallel_trainer.terminal import Display
 
 
 class TrainOptions(ExperimentOptions, total=False):

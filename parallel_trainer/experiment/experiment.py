@@ -11,10 +11,9 @@ from typing import Any
 
 import torch
 
-from parallel_trainer.checks.assumptions import assumptions, evaluation_limit_warnings, value_warnings
-from parallel_trainer.checks.data import duplicate_warnings, name_warnings
+from parallel_trainer.checks.assumptions import assumptions, evaluation_limit_warnings, name_warnings, value_warnings
 from parallel_trainer.checks.findings import Findings
-from parallel_trainer.checks.leaks import leak_warning
+from parallel_trainer.checks.leaks import duplicate_warnings, leak_warning
 from parallel_trainer.checks.trials import check_in_fork
 from parallel_trainer.config.data import Split
 from parallel_trainer.config.keys import interpolation_warnings

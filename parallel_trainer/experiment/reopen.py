@@ -11,8 +11,7 @@ from torch import nn
 
 from parallel_trainer.config.data import TableFormat
 from parallel_trainer.config.effects import Effect, fields_with
-from parallel_trainer.config.error_messages import explain
-from parallel_trainer.config.loading import CheckedConfig, ConfigFile
+from parallel_trainer.config.loading import CheckedConfig, ConfigFile, explain
 from parallel_trainer.config.schema import Config
 from parallel_trainer.config.sections import Part, is_object
 from parallel_trainer.config.sequences import Sequences

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
-from parallel_trainer.config.error_messages import explain
+from parallel_trainer.config.loading import explain
 from parallel_trainer.config.schema import Config
 from parallel_trainer.data.folds import NO_ROWS
 from parallel_trainer.inference.new_data import NewRows

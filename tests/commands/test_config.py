@@ -6,7 +6,7 @@ import pytest
 
 from parallel_trainer.config import built_in, yaml_text
 from parallel_trainer.config.loading import check_config, parse_overrides, read_config
-from parallel_trainer.optim.rules import RULES
+from parallel_trainer.optim.built_in import RULES
 from parallel_trainer.support.errors import InputError
 from tests.support.lab import ROOT
 

@@ -8,8 +8,8 @@ from html.parser import HTMLParser
 from rich.console import Console
 
 import parallel_trainer as pt
+from parallel_trainer import terminal as progress
 from parallel_trainer.interface.events import Advance, Event, Planned
-from parallel_trainer.terminal import progress
 from tests.support.faults import paused
 from tests.support.lab import signal_after
 

@@ -18,7 +18,7 @@ from pydantic import BaseModel
 import parallel_trainer
 from parallel_trainer.commands import program
 from parallel_trainer.config.built_in import OPTIMIZERS
-from parallel_trainer.config.schedule import SCHEDULES
+from parallel_trainer.config.optimization import SCHEDULES
 from parallel_trainer.config.schema import Config
 from parallel_trainer.config.trials import Sweep
 

@@ -4,14 +4,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import model_selection
 
 from parallel_trainer.config.keys import with_settings
 from parallel_trainer.config.loading import ConfigFile, check_config
+from parallel_trainer.config.schema import Config
 from parallel_trainer.data.folds import ALL, FoldId
+from parallel_trainer.data.loading import load_source
+from parallel_trainer.data.splits import draw_splits, resolve_split
 from parallel_trainer.experiment.experiment import prepare
+from parallel_trainer.parts.loader import PartLoader
 from parallel_trainer.support.errors import InputError
 from tests.support.lab import blobs, read_h5
 
@@ -161,3 +166,16 @@ def test_splits_within_given_folds_in_time_keep_their_order():
     for fold, rows in splits.folds.items():
         assert rows.train.max() < rows.inner.min() <= rows.inner.max() < rows.held_out.min(initial=200), fold
         assert rows.inner.max() < splits.test.min()
+
+
+@pytest.mark.parametrize("listed", [["b", "b", "b", "a"], ["a", "b", "a", "b"]], ids=["renamed", "stale"])
+def test_a_datasets_folds_are_stratified_by_its_items_whatever_is_listed_beside_it(tmp_path, listed):
+    classes = torch.tensor([0, 0, 0, 1] * 10)
+    dataset = torch.utils.data.TensorDataset(torch.zeros(40, 2), classes)
+    dataset.targets = listed * 10
+    config = Config.model_validate({"data": {"dataset": "<data>"}, "model": "mlp"})
+    loader = PartLoader(tmp_path, {"<data>": dataset}, tracks=False)
+    source = load_source(config, loader)
+    config = config.model_copy(update={"split": resolve_split(config.split, source.description)})
+    folds = draw_splits(config, source, loader, print).folds.values()
+    assert [int(classes[fold.held_out].sum()) for fold in folds if len(fold.held_out)] == [2] * 5

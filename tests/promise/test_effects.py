@@ -10,8 +10,8 @@ from PIL import Image
 from pydantic import BaseModel, Field
 
 from parallel_trainer.config.effects import Declaration, Effect, settings_of
-from parallel_trainer.config.error_messages import section_in
 from parallel_trainer.config.keys import with_settings
+from parallel_trainer.config.loading import section_in
 from parallel_trainer.config.schema import Config, Metric, Train
 from parallel_trainer.config.sections import Part
 from parallel_trainer.experiment.identity import Identity

@@ -27,7 +27,7 @@ import torch._dynamo  # noqa: F401
 from safetensors.numpy import load_file
 
 import parallel_trainer.sweeps.run
-import parallel_trainer.terminal.progress  # noqa: F401
+import parallel_trainer.terminal  # noqa: F401
 from parallel_trainer.commands import program
 from parallel_trainer.config import yaml_text
 from parallel_trainer.config.keys import with_settings

@@ -16,7 +16,7 @@ from parallel_trainer.data import samplers
 from parallel_trainer.data.augment import FlipAndCrop
 from parallel_trainer.data.targets import Targets
 from parallel_trainer.engine.inline import InlineEngine
-from parallel_trainer.optim.rules import Rates
+from parallel_trainer.optim.method import Rates
 from parallel_trainer.optim.schedules import RateSchedule
 from tests.support.lab import blobs, part, signal_after
 from tests.support.parts import models

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from parallel_trainer.config.sampling import Sampler
+from parallel_trainer.config.sequences import Sampler
 from parallel_trainer.data.samplers import WindowSampler
 from parallel_trainer.data.targets import Targets
 from parallel_trainer.runtime.windows import CENTRE, Cutter

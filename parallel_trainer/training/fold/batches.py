@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from parallel_trainer.config.sampling import Sampler
+from parallel_trainer.config.sequences import Sampler
 from parallel_trainer.data import samplers
 from parallel_trainer.data.folds import FoldId
 from parallel_trainer.data.samplers import WindowSampler, batch_cuts

@@ -11,7 +11,7 @@ from torch import nn
 
 from parallel_trainer.config.built_in import LINE_SEARCHES
 from parallel_trainer.config.schema import Config
-from parallel_trainer.optim.closures import requires_closure
+from parallel_trainer.optim.torch_adapter import requires_closure
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.training.fold.trial import Trial
 from parallel_trainer.training.model.flat_model import FlatModel

@@ -23,7 +23,7 @@ def resolve(config: Config, source: Source, loader: PartLoader, split: Split) ->
     metrics = _default_metrics(config, targets) if config.metrics is None else config.metrics
     ranking = config.evaluation.rank_by or next((m.title for m in metrics if m.is_built_in or m.better), "loss")
     values = {
-        "data": resolve_data(config.data, source).model_dump(),
+        "data": resolve_data(config.data, source).model_dump(exclude_unset=True),
         "model.args": _default_arguments(config.model, loader, "model") | config.model.args,
         "metrics": [metric.model_dump() for metric in metrics],
         "split": split.model_dump(),

@@ -22,7 +22,7 @@ from parallel_trainer.config.sections import Part
 from parallel_trainer.data.source import Source
 from parallel_trainer.data.targets import Targets
 from parallel_trainer.objectives.conventions import as_metric, check_argument_order
-from parallel_trainer.optim.closures import requires_closure
+from parallel_trainer.optim.torch_adapter import requires_closure
 from parallel_trainer.parts.loader import PartLoader, check_arguments
 from parallel_trainer.runtime.calls import takes
 from parallel_trainer.support.errors import InputError

@@ -10,12 +10,11 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from parallel_trainer.config.built_in import LOGGED
 from parallel_trainer.interface.results import MetricValues
-from parallel_trainer.optim.closures import requires_closure
+from parallel_trainer.optim.method import Rates
 from parallel_trainer.optim.optimizer import Optimizer
-from parallel_trainer.optim.rules import Rates
 from parallel_trainer.optim.schedules import RateSchedule
-from parallel_trainer.optim.state_packing import pack, unpack
-from parallel_trainer.optim.torch_adapter import TorchOptimizerAdapter, rates_of
+from parallel_trainer.optim.torch_adapter import TorchOptimizerAdapter, rates_of, requires_closure
+from parallel_trainer.optim.torch_state import pack, unpack
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.seeds import Purpose
 from parallel_trainer.support.text import listing

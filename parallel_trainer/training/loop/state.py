@@ -10,9 +10,8 @@ from torch import Tensor
 from parallel_trainer.interface.results import HistoryLine, MetricValues
 from parallel_trainer.objectives.terms import Totals, add_totals
 from parallel_trainer.optim.average import Average
-from parallel_trainer.optim.method import Closure, LossAndGradient
+from parallel_trainer.optim.method import Closure, LossAndGradient, Rates
 from parallel_trainer.optim.optimizer import Optimizer
-from parallel_trainer.optim.rules import Rates
 from parallel_trainer.support.nested import group_of, prefixed
 from parallel_trainer.training.fold.fold import Fold
 from parallel_trainer.training.loop.phases import Phase, phases_of

@@ -10,10 +10,9 @@ import numpy as np
 from torch import Tensor, nn
 
 from parallel_trainer.optim.average import Average
-from parallel_trainer.optim.built_in import BuiltInMethod
+from parallel_trainer.optim.built_in import SGD, Adam, BuiltInMethod
 from parallel_trainer.optim.method import LossAndGradient
 from parallel_trainer.optim.optimizer import Optimizer
-from parallel_trainer.optim.rules import SGD, Adam
 from parallel_trainer.support import private_api
 from parallel_trainer.training.loop.state import Stepper
 from parallel_trainer.training.loop.train import Member

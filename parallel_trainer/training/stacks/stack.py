@@ -12,7 +12,7 @@ from torch import Tensor
 
 from parallel_trainer.config.effects import settings_of
 from parallel_trainer.objectives.terms import add_totals
-from parallel_trainer.optim.rules import RULES
+from parallel_trainer.optim.built_in import RULES
 from parallel_trainer.runtime.arrays import cuts
 from parallel_trainer.support import private_api
 from parallel_trainer.support.nested import leaves
