@@ -48,10 +48,12 @@ def check_in_fork(folds: Sequence[Fold], gpu: str | None, *, debug: bool) -> lis
         found = [check_trial(fold, gpu) for fold in folds]
         return found, {path: (name, user_code.content(path)) for path, name in user_code.imported.items()}
 
+    task = f"tries the code of trial {folds[0].trial.number} on the first rows of fold {folds[0].id}"
     try:
-        timeout_seconds = folds[0].config.workers.timeout_seconds * len(folds)
-        findings, imports = call_in_fork(in_child, "tries your code on a few rows", timeout_seconds)
+        findings, imports = call_in_fork(in_child, task, folds[0].config.workers.timeout_seconds * len(folds))
     except ProcessLost:
+        if len(folds) > 1:  # to name the one at fault
+            return [found for fold in folds for found in check_in_fork([fold], gpu, debug=debug)]
         if not debug:
             raise
         return [check_trial(fold, gpu) for fold in folds]

@@ -68,7 +68,7 @@ class FoldRun(ExitStack):
         """Make `member` ready for the loop, unless there is nothing to train."""
         plan = self._plan
         with self._catching_failure():
-            self.enter_context(self._folder.locked(self._wait if plan.waits else None))
+            self.enter_context(self._folder.locked(self._wait if plan.waits else None, plan.pid))
             self._is_locked = True
             if not plan.needs_training(self.job):  # another command has done that while this one queued
                 self.outcome = Outcome(plan.stored(self.job))

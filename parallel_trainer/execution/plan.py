@@ -1,6 +1,7 @@
 """What every process of a run knows: the plan, its jobs, and how a job can end."""
 
 import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -65,6 +66,7 @@ class Plan:
     rung: int | None = None  # the epoch after which folds pause
     most_steps: float = math.inf  # and the step
     waits: bool = False  # for a fold that another command holds
+    pid: int = field(default_factory=os.getpid)  # of the command, which is the process to stop
     sends_models: bool = False  # with events, for the callbacks that ask for one
 
     @property

@@ -32,10 +32,10 @@ def test_without_flock_a_fold_is_held_while_its_holder_runs_and_no_longer(lab):
     first = lab.start(*lab.arguments(out="run"), hook=without_flock("first", after_steps(3, pause)))
     wait_for((lab.path / "paused").exists)
     assert f"process {first.pid} on first" in lab.refusal(out="run", hook=without_flock("second"))
-    os.kill(first.pid, signal.SIGSTOP)  # to another machine, that is as good as dead
+    os.killpg(first.pid, signal.SIGSTOP)  # to another machine, that is as good as dead
     requeued = lab.train(out="run", hook=without_flock("second"))
     assert "has no flock" in requeued.stderr
-    os.kill(first.pid, signal.SIGCONT)
+    os.killpg(first.pid, signal.SIGCONT)
     assert "was taken over" in first.wait().stderr
     assert requeued.bits() == lab.train().bits()
 

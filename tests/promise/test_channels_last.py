@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from parallel_trainer.training.model import onednn_guard
-from tests.support.lab import ROOT, blobs
+from tests.support.lab import ROOT, blobs, forked
 
 NARROW_RESNET = {"name": "resnet", "args": {"channels": [4, 8]}}
 
@@ -113,5 +113,5 @@ def test_a_probe_that_is_slow_or_lost_is_an_error_and_no_answer(lab, monkeypatch
         }
     )
     monkeypatch.setenv(fault, "30")
-    assert message in lab.train(out="run", status=1).json["error"]
+    assert message in lab.train(out="run", status=1, hook=forked).json["error"]
     assert not (lab.path / "run").exists()

@@ -9,6 +9,7 @@ from parallel_trainer.training.gradients import two_pass
 from parallel_trainer.training.gradients.runner import ShardRunner
 from tests.support.cases import METHODS, use_case
 from tests.support.faults import on_call, suicide
+from tests.support.lab import signal_command
 from tests.support.ranks import agreed, on_ranks
 
 
@@ -24,7 +25,11 @@ def test_ranks_a_lost_worker_a_crash_and_a_stop_within_a_batch_change_nothing(la
     # The fourth round is the second pass of a batch, its second phase, or a closure.
     for call, number, status in ((4, signal.SIGINT, 130), (1 if case == "cox" else 3, signal.SIGKILL, -9)):
         (lab.path / "struck").unlink()
-        lab.train(out="run", hook=on_call(LocalEngine, "gradients", call, suicide(number)), status=status)
+        lab.train(
+            out="run",
+            hook=on_call(LocalEngine, "gradients", call, lambda number=number: signal_command(number)),
+            status=status,
+        )
     resumed = lab.train(out="run", threads=2)
     assert "Resuming" in resumed.stderr
     assert resumed.bits() == expected

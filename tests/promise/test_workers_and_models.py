@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from tests.support.lab import ROOT, blobs, part, read_h5
+from tests.support.lab import ROOT, blobs, forked, part, read_h5
 
 RUDE_MODEL = """
 import torch
@@ -143,9 +143,10 @@ def test_more_workers_than_shards_are_not_started(lab):
     assert "train.shard_size" in message
 
 
-def poison_row_5(lab, how):
+def poison_row(lab, how, row=21):
+    """The rehearsal meets only the first batch."""
     data = blobs()
-    data["x"][5, 0] = 1000
+    data["x"][row, 0] = 1000
     lab.data(**data, fold=np.repeat([-1, 0, 1], 32))
     lab.config(
         {
@@ -163,25 +164,31 @@ def poison_row_5(lab, how):
         ("nan", 3, ["NaN"]),
         ("raise", 1, ["Traceback", "models.py", "ZeroDivisionError: the user's own mistake"]),
         ("raise", 3, ["Traceback", "models.py", "ZeroDivisionError: the user's own mistake"]),
-        (int(signal.SIGKILL), 3, ["3 workers in a row", "SIGKILL"]),
+        (int(signal.SIGKILL), 2, ["3 workers in a row", "SIGKILL"]),
     ],
 )
 def test_a_shard_that_always_fails_ends_the_fold_and_is_named(lab, how, threads, words):
-    poison_row_5(lab, how)
+    poison_row(lab, how)
     done = lab.train(threads=threads, status=1)
     assert (done.fold["status"], done.fold["metrics"]) == ("failed", None)
-    for word in [*words, "epoch 1, batch 1, rows 4, 5, 6, 7"]:
+    for word in [*words, "epoch 1, batch 2, rows 20, 21, 22, 23"]:
         assert word in done.fold["error"]
         assert word in done.stderr
     assert ("again" in done.stderr) == isinstance(how, int)  # an exception is not retried
 
 
 def test_in_a_sweep_a_shard_that_always_crashes_is_named_too(lab):
-    poison_row_5(lab, int(signal.SIGKILL))
+    poison_row(lab, int(signal.SIGKILL))
     for fold in lab.sweep(threads=2, status=1).json["folds"]:
-        assert "rows 4, 5, 6, 7" in fold["error"]
+        assert "rows 20, 21, 22, 23" in fold["error"]
+
+
+def test_code_that_crashes_in_the_rehearsal_is_an_error_that_names_its_trial(lab):
+    poison_row(lab, "nan", row=5)
+    done = lab.sweep(threads=2, settings={"grid.model.args.how": ["nan", int(signal.SIGKILL)]}, status=1)
+    assert "trial 2 on the first rows of fold 1 was lost 3 times. The last was killed by SIGKILL" in done.json["error"]
 
 
 def test_debug_leaves_the_exception_to_a_debugger(lab):
-    poison_row_5(lab, "raise")
-    assert "shard/runner.py" in lab.train("--debug", status=1).stderr
+    poison_row(lab, "raise")
+    assert "gradients/runner.py" in lab.train("--debug", status=1, hook=forked).stderr

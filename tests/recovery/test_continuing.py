@@ -7,8 +7,8 @@ from safetensors.numpy import load_file
 
 from parallel_trainer.execution import local as resources
 from tests.support.cases import NOISY
-from tests.support.faults import paused, suicide
-from tests.support.lab import after_steps, blobs, signal_after
+from tests.support.faults import paused
+from tests.support.lab import after_steps, blobs, crash, signal_after
 
 
 @pytest.mark.parametrize("change", ["setting", "data", "code", "imported code"])
@@ -25,7 +25,7 @@ def test_a_changed_experiment_is_refused_by_out_and_gets_a_new_default_folder(la
         lab.config({"model": "net.py:build", "optimizer.lr": 0.02})
     else:
         file = lab.path / ("net.py" if change == "code" else "sizes.py")
-        file.write_text(file.read_text() + "# edited\n")
+        file.write_text(file.read_text() + "EDITED = True\n")
     shown = {
         "setting": "optimizer.lr: 0.01 → 0.02",
         "data": "the data's values changed",
@@ -81,7 +81,7 @@ def test_epochs_are_part_of_the_experiment_when_a_schedule_uses_them(lab):
 def test_a_finished_fold_is_reported_not_trained_even_after_a_move(lab, expected):
     lab.train(out="run")
     (lab.path / "run").rename(lab.path / "moved")
-    again = lab.train(out="moved", hook=after_steps(1, suicide()))
+    again = lab.train(out="moved", hook=after_steps(1, crash))
     assert "already finished" in again.stderr
     assert again.bits() == expected
 

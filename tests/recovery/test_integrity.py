@@ -15,8 +15,7 @@ from parallel_trainer.storage.files.arrays import read_arrays
 from parallel_trainer.storage.files.tensors import write_tensors
 from parallel_trainer.storage.results import out_of_fold
 from parallel_trainer.training.types import spool
-from tests.support.faults import suicide
-from tests.support.lab import after_steps, blobs, signal_after
+from tests.support.lab import after_steps, blobs, crash, signal_after
 from tests.support.sources import load
 
 
@@ -46,7 +45,7 @@ def test_folds_without_their_record_serve_only_their_own_experiment(lab):
     first = lab.train(out="run")
     (first.run / "run.json").unlink()
     assert "has lost its run.json" in lab.refusal(out="run", settings={"optimizer.lr": 0.5})
-    assert lab.train(out="run", hook=after_steps(1, suicide())).bits() == first.bits()
+    assert lab.train(out="run", hook=after_steps(1, crash)).bits() == first.bits()
     shutil.copytree(first.folder, first.folder.with_name("fold-2"))
     assert "another experiment, trial or fold" in lab.refusal("--fold", 2, out="run")
 
@@ -60,14 +59,14 @@ def test_damaged_files_are_made_again_without_training_and_never_exported(lab):
     for name in ("fold-2/history.jsonl", "fold-3/test-predictions.h5", "out-of-fold.csv"):
         (run / "trial-1" / name).unlink()
     assert "Damaged: " in lab.command("export", run, "--output", "exported", status=2).stderr
-    assert lab.sweep(out="run", hook=after_steps(1, suicide())).stderr.count("Missing or damaged") == 3
+    assert lab.sweep(out="run", hook=after_steps(1, crash)).stderr.count("Missing or damaged") == 3
     assert files_of(run) == whole
 
 
 def test_a_finished_folder_that_cannot_be_written_is_reported(lab):
     def read_only():
         os.access = lambda path, mode: not mode & os.W_OK
-        os.fsync = lambda descriptor: suicide()()
+        os.fsync = lambda descriptor: crash()
 
     first = lab.train(out="run")
     for lock in lab.path.rglob("*.lock"):
@@ -123,7 +122,7 @@ def test_a_checkpoint_does_not_grow_with_the_history_which_it_can_still_restore(
     assert "after 60 of" in resumed.stderr
     assert resumed.bits() == whole.bits()
     (short.folder / "history.jsonl").unlink()
-    assert lab.train(out="run", hook=after_steps(1, suicide())).bits() == whole.bits()
+    assert lab.train(out="run", hook=after_steps(1, crash)).bits() == whole.bits()
 
 
 def test_tensor_files_have_the_bytes_that_safetensors_gives(tmp_path):

@@ -7,8 +7,8 @@ import h5py
 import pytest
 
 from parallel_trainer.storage.results import folds as fold_result
-from tests.support.faults import on_call, suicide
-from tests.support.lab import after_steps, signal_after
+from tests.support.faults import on_call
+from tests.support.lab import after_steps, crash, signal_after
 
 LONGER = {"train.epochs": 3}
 
@@ -40,7 +40,7 @@ def test_the_shorter_results_serve_until_every_fold_has_the_longer(lab, short):
     assert one.fold["fingerprint"] == long.json["folds"][0]["fingerprint"]
     assert "summary and ranking are those of 2" in one.stderr
     assert summaries(short.run) == before
-    assert scores(lab.sweep(out="run", hook=after_steps(1, suicide())).json) == scores(short.json)
+    assert scores(lab.sweep(out="run", hook=after_steps(1, crash)).json) == scores(short.json)
     assert predicted(lab, "run") == of_all_folds
     assert predicted(lab, "run", "--fold", 1) == predicted(lab, "long", "--fold", 1)
     assert lab.command("replay", "run", "--json", "--threads", 1).json["fingerprint"] == short.json["fingerprint"]
@@ -56,11 +56,11 @@ def test_the_shorter_results_serve_until_every_fold_has_the_longer(lab, short):
 
 
 @pytest.mark.parametrize(
-    "hook", [signal_after(2, signal.SIGKILL), on_call(fold_result, "checksums", 1, suicide())], ids=["early", "late"]
+    "hook", [signal_after(2, signal.SIGKILL), on_call(fold_result, "checksums", 1, crash)], ids=["early", "late"]
 )
 def test_a_crash_on_the_way_to_more_epochs_loses_no_result(lab, short, hook):
     lab.train("--trial", 1, out="run", settings=LONGER | {"checkpoint.every_seconds": 0}, hook=hook, status=-9)
-    assert scores(lab.sweep(out="run", hook=after_steps(1, suicide())).json) == scores(short.json)
+    assert scores(lab.sweep(out="run", hook=after_steps(1, crash)).json) == scores(short.json)
 
 
 def test_out_of_fold_files_that_do_not_state_their_epochs_are_replaced_too(lab, short):

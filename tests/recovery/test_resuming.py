@@ -20,7 +20,7 @@ from parallel_trainer.storage.fold.checkpoint import Checkpoints
 from parallel_trainer.training.gradients.eager import Eager
 from parallel_trainer.training.gradients.runner import ShardRunner
 from tests.support.faults import fill_the_disk, on_call, once, paused, suicide
-from tests.support.lab import ROOT, after_steps, check_no_shared_memory_left, history_of, signal_after, wait_for
+from tests.support.lab import ROOT, after_steps, check_no_shared_memory_left, crash, history_of, signal_after, wait_for
 from tools import chaos
 
 ROUNDS = 12
@@ -154,7 +154,7 @@ def test_a_kill_at_each_stage_of_each_save(lab, expected):
             counter = itertools.count(1)
 
             def guard(original):
-                return lambda *args: suicide()() if next(counter) == count else original(*args)
+                return lambda *args: crash() if next(counter) == count else original(*args)
 
             os.fsync, os.replace = guard(os.fsync), guard(os.replace)
 
@@ -235,7 +235,7 @@ def test_checkpoints_follow_the_clock(lab):
 
     def hook():
         after_steps(3, slow_round)()
-        after_steps(4, suicide())()
+        after_steps(4, crash)()
 
     lab.train(out="run", settings={"checkpoint.every_seconds": 0.5}, hook=hook, status=-9)
     assert "after 3 of" in lab.train(out="run").stderr

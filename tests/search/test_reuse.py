@@ -10,8 +10,8 @@ from sklearn.metrics import f1_score
 
 from parallel_trainer.storage.fold import copies as fold_copy
 from parallel_trainer.storage.fold.checkpoint import Checkpoints
-from tests.support.faults import on_call, suicide
-from tests.support.lab import blobs, history_of, part, read_h5, signal_after
+from tests.support.faults import on_call
+from tests.support.lab import blobs, crash, history_of, part, read_h5, signal_after
 
 NET = '''
 from torch import nn
@@ -72,7 +72,9 @@ def test_comments_and_layout_do_not_count_but_a_line_of_code_and_a_data_value_do
     edit(lab, "net.py", "A small network.", "A network.")
     edit(lab, "net.py", "nn.Dropout(0.2), ", "\n        nn.Dropout(.20),  # a fifth\n")
     again = like_a_fresh_run(lab)
-    assert again.run != first.run and not again.trained
+    assert again.run == first.run and "2 of 2 folds already finished" in again.stderr
+    scored = like_a_fresh_run(lab, {"evaluation.rank_by": "loss"})
+    assert scored.run != first.run and not scored.trained
 
     edit(lab, "sizes.py", "5", "6")
     assert origins(lab.sweep(out=None)) == [None, None]
@@ -150,7 +152,7 @@ def test_a_file_that_is_first_imported_in_training_counts_and_is_copied(lab):
     [
         ({"platform": {"cpu": "another"}}, "its platform is another"),
         ({"platform_changes": [{}]}, "its platform changed on the way"),
-        ({"revision": 99}, "the release that trained it"),
+        ({"platform": {"numerics": "1"}}, "its platform is another"),
         ({"packages": {"scikit_learn": "1", "h5py": "0.1"}}, "packages have changed (h5py: 0.1"),
         ({"format": 99}, "it cannot be read"),
     ],
@@ -168,7 +170,7 @@ def test_a_run_from_other_surroundings_is_not_used(lab, change, reason):
 def test_a_checkpoint_is_taken_up_and_each_folder_stands_alone(lab):
     lab.sweep(out=None, hook=signal_after(8), status=130, settings={"train.metrics": True})
     (first,) = (lab.path / "runs").glob("config-*")
-    edit(lab, "net.py", "def build", "# A comment.\ndef build")
+    edit(lab, "config.yaml", "evaluation:", "evaluation:\n  rank_by: loss")
     done = like_a_fresh_run(lab, {"train.metrics": True})
     assert "Reusing 1 finished fold and 1 checkpoint" in done.stderr and "fold-2 after 2 of 6 steps" in done.stderr
     for file in first.rglob("*.safetensors"):
@@ -229,7 +231,7 @@ def test_damaged_files_are_not_taken(lab):
 @pytest.mark.parametrize("call", [(fold_copy, "write_json", 1), (Checkpoints, "save", 2)], ids=lambda call: call[1])
 def test_a_kill_while_folds_are_copied_changes_nothing(lab, call):
     first = lab.sweep(out="first")
-    lab.sweep("--reuse", "first", out="second", hook=on_call(*call, suicide()), status=-signal.SIGKILL)
+    lab.sweep("--reuse", "first", out="second", hook=on_call(*call, crash), status=-signal.SIGKILL)
     done = lab.sweep("--reuse", "first", out="second", threads=2)
     assert done.bits() == first.bits() and not done.trained
 

@@ -15,7 +15,7 @@ from parallel_trainer.storage.results.decisions import Decisions
 from parallel_trainer.support.environment import EAGER
 from parallel_trainer.sweeps import tpe
 from tests.support.faults import on_call, suicide
-from tests.support.lab import blobs, history_of, part, read_h5
+from tests.support.lab import blobs, crash, history_of, part, read_h5
 from tests.support.ranks import agreed, on_ranks
 from tests.support.strict_gpu import strict_gpus
 
@@ -52,9 +52,9 @@ def test_a_search_is_the_same_on_any_number_of_workers_stacked_or_not_and_after_
     assert lab.sweep(threads=2).bits() == reference.bits()
     assert lab.sweep(threads=3, hook=lambda: os.environ.update({EAGER: "1"})).bits() == reference.bits()
     # Within a rung's epochs, as a fold reaches it, and once it is decided.
-    for moment in [(FoldRun, "_end_epoch", 3), (FoldRun, "finish", 2), (Decisions, "write", 2), (FoldRun, "save", 5)]:
+    for moment in [(FoldRun, "_end_epoch", 3), (FoldRun, "end", 2), (Decisions, "write", 2), (FoldRun, "save", 5)]:
         (lab.path / "struck").unlink(missing_ok=True)
-        lab.sweep(out="killed", hook=on_call(*moment, suicide()), status=-signal.SIGKILL)
+        lab.sweep(out="killed", hook=on_call(*moment, crash), status=-signal.SIGKILL)
     (lab.path / "struck").unlink()
     resumed = lab.sweep(out="killed", threads=2, hook=on_call(FoldRun, "start", 1, kill_a_runner))
     assert resumed.bits() == reference.bits()
@@ -197,7 +197,7 @@ def test_a_nested_search_never_sees_the_rows_that_it_is_scored_on(lab, name):
 def test_the_best_trial_can_be_named_wherever_a_trial_can(lab):
     lab.config(SMALL | SEARCHES["both"])
     assert "Run sweep first" in lab.refusal("--trial", "best", out=None)
-    lab.sweep(out=None, hook=on_call(Decisions, "write", 3, suicide()), status=-signal.SIGKILL)
+    lab.sweep(out=None, hook=on_call(Decisions, "write", 3, crash), status=-signal.SIGKILL)
     assert "is not finished" in lab.refusal("--trial", "best", out=None)
     done = lab.sweep(out=None)
     best, runner_up = (candidate["trials"][0] for candidate in done.json["ranking"][:2])
@@ -258,5 +258,5 @@ def test_a_trial_that_ends_at_a_rung_is_not_pruned_even_after_a_crash_there(lab)
     lab.config(SMALL | {"grid": {"train.epochs": [1, 3], "optimizer.lr": [1e-4, 0.1]}, "pruning": "halving"})
     reference = lab.sweep()
     assert statuses(reference) == {1: "finished", 2: "pruned", 3: "finished", 4: "finished"}
-    lab.sweep(out="run", hook=on_call(FoldRun, "finish", 1, suicide()), status=-signal.SIGKILL)
+    lab.sweep(out="run", hook=on_call(FoldRun, "end", 1, crash), status=-signal.SIGKILL)
     assert lab.sweep(out="run").bits() == reference.bits()

@@ -56,6 +56,7 @@ def as_a_command(cwd, out, err):
             stack.callback(os.dup2, kept, number)
             os.dup2(file.fileno(), number)
             patch.setattr(sys, name, stack.enter_context(os.fdopen(number, "w", 1, closefd=False)))
+        stack.callback(torch._C._set_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
         for number in STOP_SIGNALS:
             stack.callback(signal.signal, number, signal.getsignal(number))
         for context in (chdir(cwd), callers_state_kept(), _own_imports(), torch.compiler.set_stance("default")):

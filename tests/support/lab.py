@@ -119,6 +119,13 @@ def signal_command(number=signal.SIGINT):
 
     pool._RunnerHost.check = waiting
     os.kill(os.getsid(0), number)
+    if number == signal.SIGKILL:
+        signal.pause()  # until this process dies with its parent
+
+
+def crash():
+    """Kill the whole command. A runner that died alone would be replaced."""
+    signal_command(signal.SIGKILL)
 
 
 def signal_after(count, number=signal.SIGINT):
@@ -255,13 +262,6 @@ def forked():
     """A hook that does nothing, for a command on one worker whose processes are the point."""
 
 
-def needs_processes(words):
-    threads = [after for word, after in itertools.pairwise(words) if word in ("--threads", "--workers")]
-    is_parallel = threads[-1] != "1" if threads else not {"train", "sweep", "replay"}.isdisjoint(words[:1])
-    # Where there is a GPU, a backward pass starts threads that would not survive the test's later forks.
-    return is_parallel or not {"verify", "--gpus", "--scheduler"}.isdisjoint(words) or torch.cuda.is_available()
-
-
 class Lab:
     """A folder with data.npz and config.yaml, and the commands that run in it."""
 
@@ -295,9 +295,17 @@ class Lab:
 
     def command(self, *arguments, status=0, hook=None):
         words = list(map(str, arguments))
-        done = self.start(*words, hook=hook).wait() if hook or needs_processes(words) else self._run_here(words)
+        done = self.start(*words, hook=hook).wait() if hook or self._needs_processes(words) else self._run_here(words)
         assert done.status == status, done.stderr
         return done
+
+    def _needs_processes(self, words):
+        threads = [after for word, after in itertools.pairwise(words) if word in ("--threads", "--workers")]
+        if threads[-1] != "1" if threads else words[0] in ("train", "sweep", "replay"):
+            return True
+        # Threads of this process would not survive its later forks. Where there is a GPU, a backward pass starts some.
+        has_threads = "math_threads" in " ".join(words) or b"math_threads" in (self.path / "config.yaml").read_bytes()
+        return has_threads or torch.cuda.is_available() or not {"verify", "--gpus", "--scheduler"}.isdisjoint(words)
 
     def _run_here(self, words):
         with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:

@@ -12,8 +12,8 @@ from parallel_trainer.config.keys import with_settings
 from parallel_trainer.config.schema import Config
 from parallel_trainer.storage.fold.checkpoint import Checkpoints
 from tests.support.cases import CONTRASTIVE, COX, GAN, LIGHTNING
-from tests.support.faults import on_call, suicide
-from tests.support.lab import BASE, part, read_h5, signal_after
+from tests.support.faults import on_call
+from tests.support.lab import BASE, crash, part, read_h5, signal_after
 from tests.support.parts import methods
 
 WATCHING = """
@@ -124,7 +124,7 @@ def test_steps_reach_a_file_tensorboard_callbacks_and_the_report_once(lab):
     assert [kind for kind, *_ in seen[-3:]] == ["step", "epoch", "fold"]
     assert [rest for _, _, *rest in seen[-3:]] == [[pytest.approx(done.weights["0.weight"].sum(), abs=1e-5), False]] * 3
     assert done.fold["fingerprint"] == lab.train(settings={"logging": {}}).fold["fingerprint"]
-    lab.train(out="run", hook=on_call(Checkpoints, "save", 4, suicide()), status=-signal.SIGKILL)
+    lab.train(out="run", hook=on_call(Checkpoints, "save", 4, crash), status=-signal.SIGKILL)
     assert len(lines_of(lab.path / "run/trial-1/fold-1/steps.jsonl")) == 2  # one more than the checkpoint has
     resumed = lab.train(out="run")
     assert resumed.bits() == done.bits()

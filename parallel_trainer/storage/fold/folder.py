@@ -69,10 +69,11 @@ class FoldFolder:
         return [path for path in files if path.exists()]
 
     @contextmanager
-    def locked(self, while_held: Callable[[str], None] | None = None) -> Iterator[None]:
+    def locked(self, while_held: Callable[[str], None] | None = None, pid: int | None = None) -> Iterator[None]:
         """Hold the fold. The lock ends with its holder, so none is ever stale.
 
-        If another holds it, refuse; or else wait, and tell `while_held` again and again who that is.
+        If another holds it, refuse; or else wait, and tell `while_held` again and again who that is. Others are told
+        `pid`, by default this process's.
         """
         with storing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
@@ -83,7 +84,7 @@ class FoldFolder:
             while not lock.is_locked:
                 with storing(self.path), suppress(Timeout):
                     lock.acquire(timeout=patience)
-                    holder.write_text(f"process {os.getpid()} on {socket.gethostname()}")
+                    holder.write_text(f"process {pid or os.getpid()} on {socket.gethostname()}")
                 if not lock.is_locked:
                     (while_held or _refuse)(f"{self.path} is being trained by {_named_in(holder)}.")
             yield

@@ -18,7 +18,7 @@ from parallel_trainer.training.gradients.trace.program import Step, View, fastes
 Way = Callable[..., Any]
 
 _ATEN = torch.ops.aten
-_NONE, _MEAN, _SUM = range(3)  # a loss's reductions
+_NONE, _MEAN = 0, 1  # a loss's reductions
 _RUN = 16
 _TURN_BYTES = 128  # the most that a vectorised loop takes in one turn
 

@@ -35,6 +35,8 @@ def require_same_kernels(eager: Sequence[ProfiledCall], traced: Iterable[str]) -
 def _match(call: ProfiledCall, pending: deque[str], outermost: str) -> None:
     """Take the kernels of `call` from the front of `pending`."""
     namespace, _, name = call.name.partition("::")
+    if name == "empty":  # which fills its memory if deterministic algorithms are asked for
+        return
     computes = namespace == "aten" and not _computes_nothing(name)
     if computes:
         # Before a write in place, autograd may copy what the backward pass needs. A profile shows that within the call.
