@@ -9,6 +9,8 @@ import time
 from pathlib import Path
 
 from benchmarks.measuring import ROOT, Figures, in_turn, print_table
+from benchmarks.peers import WORKS
+from benchmarks.sweeps import config_of
 
 RELEASE = "915b10c"
 
@@ -16,20 +18,7 @@ COMMANDS = {
     "`make train`": ("train --fold 3 --threads 8 --fresh", 0),
     "`--help`": ("--help", 0),
     "A misspelt key": ("train --set train.epocs=1", 2),
-    "A sweep of 50 small fits of a user's model": ("sweep small.yaml --fresh", 0),
 }
-
-_SMALL = """
-data: {path: builtin:digits, normalize: standard}
-model: small.py:build
-split: {folds: 10}
-train: {epochs: 10, batch_size: 32, shard_size: 16}
-grid: {optimizer.lr: [1e-4, 3e-4, 1e-3, 3e-3, 1e-2]}
-"""
-_MODEL = """
-from torch import nn
-def build(): return nn.Sequential(nn.Flatten(), nn.Linear(64, 64), nn.ReLU(), nn.Dropout(0.1), nn.Linear(64, 10))
-"""
 
 
 def check_out(folder: Path) -> Path:
@@ -41,8 +30,11 @@ def check_out(folder: Path) -> Path:
 
 def run(scratch: Path, repeats: int) -> None:
     trees = {RELEASE: check_out(scratch / "source"), "Working tree": ROOT}
-    (scratch / "small.yaml").write_text(_SMALL)
-    (scratch / "small.py").write_text(_MODEL)
+    (scratch / "benchmarks").symlink_to(ROOT / "benchmarks")  # for the sweeps' models
+    commands = dict(COMMANDS)
+    for name in (name for name in WORKS if name != "mnist"):
+        config = config_of(name, scratch, None).rename(scratch / f"{name.replace(' ', '-')}.yaml")
+        commands[f'The sweep "{name}"'] = f"sweep {config.name} --threads 2 --fresh", 0
     subprocess.run(
         [sys.executable, "-m", "compileall", "-q", *(t / "parallel_trainer" for t in trees.values())], check=True
     )
@@ -54,7 +46,7 @@ def run(scratch: Path, repeats: int) -> None:
         return {"seconds": time.perf_counter() - started}
 
     rows = []
-    for title, command in COMMANDS.items():
+    for title, command in commands.items():
         is_short = "--fresh" not in command[0]  # and so needs more repeats to rise above the noise
         contenders = {name: functools.partial(timed, tree, *command) for name, tree in trees.items()}
         old, new = (figures["seconds"] for figures in in_turn(contenders, repeats * (5 if is_short else 1)).values())

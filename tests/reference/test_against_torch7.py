@@ -94,8 +94,8 @@ def test_regimes(lab, case):
     def start_late():
         original = FoldRun.start
 
-        def start(self):
-            original(self)
+        def start(self, new_engine):
+            original(self, new_engine)
             self.state.progress.steps = given["start_evalCounter"]
 
         FoldRun.start = start

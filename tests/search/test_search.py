@@ -33,12 +33,6 @@ TPE = {"search": {"method": "tpe", "trials": 7, "wave": 4, "space": SPACE}}
 SEARCHES = {"halving": HALVING, "tpe": TPE, "both": HALVING | TPE}
 
 
-def kill_a_runner():
-    """A fold that is alone at its rung is trained by the command's own process."""
-    if os.getpid() != os.getsid(0):
-        suicide()()
-
-
 def statuses(done):
     return {trial["trial"]: trial["status"] for trial in done.json["trials"]}
 
@@ -56,7 +50,7 @@ def test_a_search_is_the_same_on_any_number_of_workers_stacked_or_not_and_after_
         (lab.path / "struck").unlink(missing_ok=True)
         lab.sweep(out="killed", hook=on_call(*moment, crash), status=-signal.SIGKILL)
     (lab.path / "struck").unlink()
-    resumed = lab.sweep(out="killed", threads=2, hook=on_call(FoldRun, "start", 1, kill_a_runner))
+    resumed = lab.sweep(out="killed", threads=2, hook=on_call(FoldRun, "start", 1, suicide()))
     assert resumed.bits() == reference.bits()
     assert (resumed.run / "search.json").read_text() == (reference.run / "search.json").read_text()
 

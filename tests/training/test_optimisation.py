@@ -18,7 +18,7 @@ from parallel_trainer.data.targets import Targets
 from parallel_trainer.engine.inline import InlineEngine
 from parallel_trainer.optim.method import Rates
 from parallel_trainer.optim.schedules import RateSchedule
-from tests.support.lab import blobs, part, signal_after
+from tests.support.lab import blobs, part, signal_after, signal_command
 from tests.support.parts import models
 from tests.support.plain_loop import IN_ORDER, batches_of, distance, plain_loop, start_of
 
@@ -93,7 +93,7 @@ def test_a_line_search_keeps_the_promise_even_if_stopped_in_the_middle(lab, name
         def stopping(engine, round_, upcoming):
             earlier.append(round_[0][0].batch)
             if earlier[-3:] == [2, 2, 2]:
-                signal.raise_signal(signal.SIGINT)
+                signal_command()
             return gradients(engine, round_, upcoming)
 
         InlineEngine.gradients = stopping

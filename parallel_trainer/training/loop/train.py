@@ -41,6 +41,10 @@ class Member:
     def __post_init__(self) -> None:
         self.timer = Timer(self.engine.clock)
 
+    def failed(self, error: Exception) -> tuple["Member", Boundary]:
+        self.is_active = False
+        return self, error
+
     @property
     def is_trained(self) -> bool:
         return self.state.progress.is_trained(self.fold.config.train.epochs)
@@ -66,32 +70,22 @@ def train(members: Sequence[Member], stack: Stacked | None = None) -> Iterator[t
     """Train each member from wherever its state is. A `stack` only saves time: their own engines do what it leaves."""
     while members := [member for member in members if member.steps_allowed > 0 and not member.is_trained]:
         for member in members:
-            yield from _failing_alone(member, _begin_epoch(member))
+            try:
+                begin_epoch(member.fold, member.state)
+            except Exception as error:
+                yield member.failed(error)
+            member.timer.start()
         if stack is not None:
             for advanced, steps in stack.take_steps(members):
                 for member in advanced:
                     member.timer.lap(member.state.progress.seconds, steps)
                     yield member, []
         for member in members:
-            if member.is_active:
-                yield from _failing_alone(member, _finish_epoch(member))
-
-
-def _failing_alone(member: Member, boundaries: Iterator[Boundary]) -> Iterator[tuple[Member, Boundary]]:
-    try:
-        for boundary in boundaries:
-            yield member, boundary
-            if not member.is_active:
-                return
-    except Exception as error:
-        member.is_active = False
-        yield member, error
-
-
-def _begin_epoch(member: Member) -> Iterator[Boundary]:
-    begin_epoch(member.fold, member.state)
-    member.timer.start()
-    yield []
+            try:
+                for boundary in _finish_epoch(member):
+                    yield member, boundary
+            except Exception as error:
+                yield member.failed(error)
 
 
 def _finish_epoch(member: Member) -> Iterator[Boundary]:
@@ -105,6 +99,8 @@ def _finish_epoch(member: Member) -> Iterator[Boundary]:
         lines = _train_round(fold, state, engine, state.carried.attach_to(round_), upcoming)
         timer.lap(progress.seconds, len(round_))
         yield lines
+    if not member.is_active:
+        return
     evaluation = validate(fold, state, engine, epoch)
     timer.end_epoch(progress.seconds, fold.config.train.epochs - epoch)
     yield end_epoch(fold, state, epoch, evaluation)
