@@ -24,7 +24,7 @@ bytecode: install
 	$(BIN)/python -m compileall -qq parallel_trainer tests/support
 
 pytest: bytecode
-	$(BIN)/pytest --quiet --numprocesses 3
+	$(BIN)/pytest --quiet --numprocesses 3 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .
@@ -41,7 +41,7 @@ benchmark: install
 	$(BIN)/python -m benchmarks
 
 matrix-check: bytecode
-	WHOLE_MATRIX=1 $(BIN)/pytest --quiet --numprocesses 3 tests/promise
+	WHOLE_MATRIX=1 $(BIN)/pytest --quiet --numprocesses 3 tests/promise tests/execution/test_devices.py
 
 chaos: install
 	$(BIN)/python -m tools.chaos

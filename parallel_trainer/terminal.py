@@ -1,6 +1,6 @@
-"""What people see: results in aligned columns that survive a pipe, and a run's progress on stderr.
+"""A run's progress on stderr: live on a terminal or in a notebook, and plain lines elsewhere.
 
-Progress is live on a terminal or in a notebook, and plain lines elsewhere. Users' text is never taken as markup.
+Users' text is never taken as markup.
 """
 
 import re
@@ -9,7 +9,6 @@ import time
 from collections.abc import Iterable
 from typing import Self
 
-from rich.cells import cell_len
 from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.text import Text
@@ -26,32 +25,12 @@ from parallel_trainer.interface.events import (
     format_metric,
     name_fold,
 )
-from parallel_trainer.interface.results import RunResult
-from parallel_trainer.interface.tables import Block, Table, run_blocks
 from parallel_trainer.support.text import plain_text
 
 _REFRESH_SECONDS = 0.1
 _QUIET_SECONDS = 10.0  # between the plain lines of a sweep's epochs, or of one long epoch
 _MOST_BARS = 16
 _FRAMES = re.compile(r"Traceback \(most recent call last\):\n(?:  .*\n)+")
-
-
-def run_text(result: RunResult) -> str:
-    return blocks_text(run_blocks(result))
-
-
-def blocks_text(blocks: Iterable[Block]) -> str:
-    return "\n\n".join(block if isinstance(block, str) else _table_text(block) for block in blocks)
-
-
-def _table_text(table: Table) -> str:
-    rows = [[" ".join(plain_text(cell).split()) for cell in row] for row in (table.header, *table.rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join(c + " " * (width - cell_len(c)) for c, width in zip(row, widths, strict=True)).rstrip()
-        for row in rows
-    ]
-    return "\n".join([table.title, *lines] if table.title else lines)
 
 
 class _Bars(Progress):

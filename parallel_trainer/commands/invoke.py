@@ -9,7 +9,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
 import click
 
@@ -17,7 +17,9 @@ from parallel_trainer.processes.signals import STOP_SIGNALS, exit_immediately
 from parallel_trainer.support.environment import PORTABLE, is_portable, launched_ranks
 from parallel_trainer.support.errors import Stopped, TrainerError, picklable_error
 from parallel_trainer.support.text import plain_text
-from parallel_trainer.terminal import Display
+
+if TYPE_CHECKING:
+    from parallel_trainer.terminal import Display
 
 Result = TypeVar("Result")
 
@@ -97,7 +99,14 @@ def call(operation: Callable[[], Callable[..., Result]], *arguments: Any, portab
 
     from parallel_trainer.processes.fresh_interpreter import call_in_subprocess, load
 
-    with Display() as display:
+    with new_display() as display:
         if in_this_process:
             return load(operation)(*arguments, display)
         return call_in_subprocess(operation, arguments, display, portable=True)
+
+
+def new_display() -> "Display":
+    """Its imports would add a fifth to the time of `--help`."""
+    from parallel_trainer.terminal import Display
+
+    return Display()

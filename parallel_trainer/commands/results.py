@@ -8,7 +8,7 @@ import click
 
 from parallel_trainer import operations
 from parallel_trainer.commands import options
-from parallel_trainer.commands.invoke import Answer, answering, call
+from parallel_trainer.commands.invoke import Answer, answering, call, new_display
 from parallel_trainer.interface.assessment import assessment_blocks
 from parallel_trainer.interface.housekeeping import format_bytes, run_list_blocks
 from parallel_trainer.interface.requests import (
@@ -21,10 +21,9 @@ from parallel_trainer.interface.requests import (
     named_baselines,
 )
 from parallel_trainer.interface.results import as_json
-from parallel_trainer.interface.tables import comparison_blocks
+from parallel_trainer.interface.tables import blocks_text, comparison_blocks, run_text
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import counted, listing
-from parallel_trainer.terminal import Display, blocks_text, run_text
 
 _fold = options.fold(None, "One fold's model, or `all` for the final model. Default: every finished fold.")
 
@@ -201,6 +200,6 @@ def clean(run: Path, dry_run: bool) -> Answer:
     """Delete the checkpoints that a run's finished folds no longer need."""
     from parallel_trainer.housekeeping import clean_run
 
-    done = clean_run(run, dry_run, Display())
+    done = clean_run(run, dry_run, new_display())
     text = f"{'Would free' if dry_run else 'Freed'} {format_bytes(done.bytes)}, in {counted(done.files, 'file')}."
     return Answer(done.to_dict(), text if done.files else "There is nothing to free.")

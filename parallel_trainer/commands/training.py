@@ -9,7 +9,7 @@ import click
 
 from parallel_trainer import operations
 from parallel_trainer.commands import options
-from parallel_trainer.commands.invoke import Answer, answering, call
+from parallel_trainer.commands.invoke import Answer, answering, call, new_display
 from parallel_trainer.config.loading import check_config, read_config
 from parallel_trainer.interface.audit import difference_blocks, replay_blocks, verification_blocks
 from parallel_trainer.interface.events import Message, Notice
@@ -24,8 +24,8 @@ from parallel_trainer.interface.requests import (
     train_request,
 )
 from parallel_trainer.interface.results import unexpected
+from parallel_trainer.interface.tables import blocks_text, run_text
 from parallel_trainer.support.errors import InputError
-from parallel_trainer.terminal import Display, blocks_text, run_text
 
 
 @click.command()
@@ -50,7 +50,7 @@ def init(data: Path, targets: tuple[str, ...], output: Path | None, overrides: d
     """Write a working config for this data."""
     from parallel_trainer.quickstart.init import write_first_config
 
-    display = Display()
+    display = new_display()
     said: dict[str, list[str]] = {"notes": [], "warnings": []}
 
     def emit(message: Message) -> None:

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator
 from html import escape
 from typing import NamedTuple
 
+from rich.cells import cell_len
+
 from parallel_trainer.config.keys import format_settings
 from parallel_trainer.interface.events import format_metric, format_metrics
 from parallel_trainer.interface.results import (
@@ -15,7 +17,7 @@ from parallel_trainer.interface.results import (
     Side,
     TrialResult,
 )
-from parallel_trainer.support.text import counted
+from parallel_trainer.support.text import counted, plain_text
 
 _MOST_PRUNED = 10
 
@@ -154,3 +156,22 @@ def remarks(result: RunResult) -> Iterator[str]:
 
 def _cells(names: list[str], values: MetricValues | None, spreads: MetricValues | None = None) -> list[str]:
     return [format_metric(values.get(name), (spreads or {}).get(name)) if values else "" for name in names]
+
+
+def run_text(result: RunResult) -> str:
+    return blocks_text(run_blocks(result))
+
+
+def blocks_text(blocks: Iterable[Block]) -> str:
+    return "\n\n".join(block if isinstance(block, str) else _table_text(block) for block in blocks)
+
+
+def _table_text(table: Table) -> str:
+    """Aligned columns that survive a pipe."""
+    rows = [[" ".join(plain_text(cell).split()) for cell in row] for row in (table.header, *table.rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join(c + " " * (width - cell_len(c)) for c, width in zip(row, widths, strict=True)).rstrip()
+        for row in rows
+    ]
+    return "\n".join([table.title, *lines] if table.title else lines)

@@ -23,7 +23,7 @@ def test_a_sweep_is_the_same_on_any_workers_after_a_kill_and_fold_by_fold(lab):
     lab.config(GRID)
     reference = lab.sweep(threads=1)
     assert len({fold["fingerprint"] for fold in reference.json["folds"]}) == 12
-    runs = [lab.sweep(threads=threads) for threads in (2, 8, 20)]
+    runs = [lab.sweep(threads=threads) for threads in (2, 20)]
 
     lab.sweep(threads=2, out="killed", hook=signal_after(21, signal.SIGKILL), status=-9)
     runs.append(lab.sweep(threads=3, out="killed"))

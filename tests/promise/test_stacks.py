@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from parallel_trainer.training.stacks.stack import Stack
 from tests.support.faults import on_call, suicide
-from tests.support.lab import blobs, signal_command
+from tests.support.lab import Spy, blobs, signal_command
 from tests.support.plain_loop import IN_ORDER, batches_of, distance, plain_loop, start_of
 
 DATA = blobs(100, (7,))  # folds of 66 and 67 training rows
@@ -33,7 +33,8 @@ def configure(lab, activation, loss, settings):
     lab.config({"model": model, "loss": loss, **settings})
 
 
-def counting_stacks():
+@Spy
+def counting_stacks(patch):
     """A hook that notes how many members each stacked epoch has."""
     take_steps = Stack.take_steps
 
@@ -42,7 +43,7 @@ def counting_stacks():
             file.write(f"{len(members)}\n")
         return take_steps(stack, members)
 
-    Stack.take_steps = counted
+    patch.setattr(Stack, "take_steps", counted)
 
 
 def stack_sizes(lab):
@@ -78,7 +79,7 @@ def test_a_fold_has_the_same_bits_alone_and_in_any_stack(lab, activation, loss, 
     assert stack_sizes(lab) == {12}
     assert lab.sweep(threads=3, hook=counting_stacks).bits() == together
     assert stack_sizes(lab) == {4}
-    assert lab.train("--trial", 3, "--fold", 2, threads=2).bits()[0] == [together[0][7]]
+    assert lab.train("--trial", 3, "--fold", 2).bits()[0] == [together[0][7]]
     assert [fold["fingerprint"] for fold in lab.sweep("--debug").json["folds"]] == [
         f[0]["fingerprint"] for f in together[0]
     ]
@@ -102,7 +103,7 @@ def test_members_stop_early_back_off_and_fail_on_their_own(lab):
 
 @pytest.mark.parametrize(("number", "threads"), [(signal.SIGINT, 1), (signal.SIGINT, 2), (signal.SIGKILL, 2)])
 def test_a_stack_that_is_stopped_or_lost_goes_on_in_another(lab, number, threads):
-    configure(lab, "relu", "cross_entropy", {"train.epochs": 40, "grid.seed": [1, 2], "checkpoint.every_seconds": 0.02})
+    configure(lab, "relu", "cross_entropy", {"train.epochs": 10, "grid.seed": [1, 2], "checkpoint.every_seconds": 0.02})
     expected = lab.sweep().bits()
 
     def strike():

@@ -13,7 +13,7 @@ from parallel_trainer.training.stacks import batching
 from parallel_trainer.training.stacks.gradients import StackGradients
 from parallel_trainer.training.stacks.stack import Stack
 from tests.support.faults import on_call
-from tests.support.lab import blobs, part, signal_after
+from tests.support.lab import Spy, blobs, part, signal_after
 
 DATA = blobs(100) | {"w": 1 + blobs(100)["y"] % 2}  # folds of 66 and 67 training rows
 
@@ -75,7 +75,7 @@ EAGER_ONLY = {
 def noting(owner, method):
     """A hook that leaves a line in a file for each call of a method that returns something."""
 
-    def hook():
+    def hook(patch):
         original = getattr(owner, method)
 
         def noted(*args):
@@ -85,9 +85,9 @@ def noting(owner, method):
                     file.write("\n")
             return result
 
-        setattr(owner, method, noted)
+        patch.setattr(owner, method, noted)
 
-    return hook
+    return Spy(hook)
 
 
 def count_of(path):
@@ -106,7 +106,7 @@ def eagerly(monkeypatch, command, *more, **options):
 def test_traced_and_stacked_folds_have_the_eager_bits(lab, monkeypatch, case):
     lab.data(**DATA)
     lab.config({"grid": {"optimizer.lr": [0.01, 0.03]}, "train.shard_size": 8} | TRACED[case])
-    expected = eagerly(monkeypatch, lab.sweep, threads=2).bits()
+    expected = eagerly(monkeypatch, lab.sweep).bits()
     stacked = lab.sweep(hook=noting(Stack, "_advance"))
     assert "Stacked: 6 of 6 folds, in 1 stack." in stacked.stderr and "outside" not in stacked.stderr
     assert count_of(lab.path / "noted.txt") >= 4

@@ -6,7 +6,9 @@ import os
 import signal
 import sys
 import tempfile
+import traceback
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -18,6 +20,7 @@ from parallel_trainer.support import user_code
 _HUGE_PAGE = 2**21
 _LARGEST_HEAP = 2**29  # larger maps are reserved, not used
 _MADV_COLLAPSE = 25
+_PATH = list(sys.path)  # before any of the user's folders join it
 
 
 @functools.cache
@@ -70,3 +73,24 @@ class ForkedInterpreter:
     def kill(self):
         if self._status is None:
             os.kill(self.pid, signal.SIGKILL)
+
+
+def run_forked(command, **options):
+    """Stands in for the `subprocess.run` that proves an export. The fork forgets this package and the user's files."""
+    with tempfile.TemporaryFile("w+") as errors:
+        if (pid := os.fork()) == 0:
+            try:
+                for name, module in list(sys.modules.items()):
+                    if name.startswith("parallel_trainer") or user_code.user_file(module):
+                        del sys.modules[name]
+                script, *arguments = command[command.index("-c") + 1 :]
+                sys.argv, sys.path[:] = ["-c", *arguments], _PATH
+                exec(script, {})
+                os._exit(0)
+            except BaseException:
+                print(traceback.format_exc(), file=errors, flush=True)
+            finally:
+                os._exit(1)
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        errors.seek(0)
+        return SimpleNamespace(returncode=status, stderr=errors.read())

@@ -1,6 +1,7 @@
 """Runs a command in the test's own process, for tests in which no process is the point. A fork costs more than they do.
 
-The pool's runner is this process, and the user's code is checked in it too. All else is the command as users run it.
+The pool's runner is this process, and the user's code is checked in it too. An export is proven in a fork. All else is
+the command as users run it.
 """
 
 import gc
@@ -17,10 +18,14 @@ from parallel_trainer.checks import trials
 from parallel_trainer.engine.local import LocalEngine
 from parallel_trainer.execution import local, stacking
 from parallel_trainer.execution.driver import train_group
+from parallel_trainer.experiment import experiment
+from parallel_trainer.inference import export_proof
 from parallel_trainer.processes.fresh_interpreter import callers_state_kept
 from parallel_trainer.processes.signals import STOP_SIGNALS
 from parallel_trainer.support import user_code
 from parallel_trainer.support.errors import picklable_error
+from tests.support.cheap_forks import run_forked
+from tests.support.rehearsals import remembering_rehearsals
 
 
 class InlinePool:
@@ -41,7 +46,7 @@ def call_here(function, *details):
 
 
 @contextmanager
-def as_a_command(cwd, out, err):
+def as_a_command(cwd, out, err, spy):
     """Give the process a command's folder and output, and afterwards undo what the command did to it."""
     with ExitStack() as stack:
         patch = stack.enter_context(pytest.MonkeyPatch.context())
@@ -49,6 +54,8 @@ def as_a_command(cwd, out, err):
         patch.setattr(local, "ForkServer", lambda plan: SimpleNamespace(close=lambda: None))
         patch.setattr(stacking, "call_in_fork", call_here)
         patch.setattr(trials, "call_in_fork", call_here)
+        patch.setattr(experiment, "check_in_fork", remembering_rehearsals(cwd))
+        patch.setattr(export_proof, "subprocess", SimpleNamespace(run=run_forked, DEVNULL=None))
         patch.setattr(os, "fsync", lambda descriptor: None)
         patch.setattr(gc, "freeze", lambda: None)
         for number, name, file in ((1, "stdout", out), (2, "stderr", err)):
@@ -61,6 +68,8 @@ def as_a_command(cwd, out, err):
             stack.callback(signal.signal, number, signal.getsignal(number))
         for context in (chdir(cwd), callers_state_kept(), _own_imports(), torch.compiler.set_stance("default")):
             stack.enter_context(context)
+        if spy:
+            spy(patch)
         yield
 
 

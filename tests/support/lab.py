@@ -1,8 +1,8 @@
 """Runs the real command line, without paying for the slow imports each time.
 
-A command on one worker runs in the test's process, unless it has a `hook`. Any other is forked into a session of its
-own, and has the process tree that users get. A `hook` runs in that fork first, so what it patches reaches all of them.
-Every forked command is checked to leave no process behind.
+A command on one worker runs in the test's process, unless it has a `hook` that is no `Spy`. Any other is forked into a
+session of its own, and has the process tree that users get. A `hook` runs in that fork first, so what it patches
+reaches all its processes. Every forked command is checked to leave no process behind.
 """
 
 import gc
@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,10 +37,11 @@ from parallel_trainer.commands import program
 from parallel_trainer.config import yaml_text
 from parallel_trainer.config.keys import with_settings
 from parallel_trainer.execution import pool
+from parallel_trainer.experiment import experiment
 from parallel_trainer.optim.optimizer import Optimizer
 from parallel_trainer.support import user_code
 from tests.support.in_process import as_a_command
-from tests.support.rehearsals import remember_rehearsals
+from tests.support.rehearsals import remembering_rehearsals
 
 ROOT = Path(__file__).parents[2]
 PARTS = Path(__file__).with_name("parts")
@@ -53,7 +55,8 @@ BASE = {
     "optimizer": {"name": "adam", "lr": 0.01},
 }
 
-WHOLE_RUNS = (2, 3, 8) if os.environ.get("WHOLE_MATRIX") else ()
+WHOLE_MATRIX = bool(os.environ.get("WHOLE_MATRIX"))
+WHOLE_RUNS = (2, 3, 8) if WHOLE_MATRIX else ()
 
 
 def part(name):
@@ -218,7 +221,7 @@ class Running:
             user_code.imported.clear()  # what earlier tests loaded is no part of this command
             os.fsync = lambda descriptor: None  # it is slow, and only a lost machine could tell
             pool.TICK_SECONDS = 0.02
-            remember_rehearsals(self.cwd)
+            experiment.check_in_fork = remembering_rehearsals(self.cwd)
             if hook:
                 hook()
             program(arguments, prog_name="parallel-trainer")
@@ -258,6 +261,16 @@ class Running:
             self.wait()
 
 
+@dataclass
+class Spy:
+    """A hook that only patches, through the `MonkeyPatch` that it is given, and so needs no process of its own."""
+
+    patch: Callable[[pytest.MonkeyPatch], None]
+
+    def __call__(self):
+        self.patch(pytest.MonkeyPatch())
+
+
 def forked():
     """A hook that does nothing, for a command on one worker whose processes are the point."""
 
@@ -295,7 +308,10 @@ class Lab:
 
     def command(self, *arguments, status=0, hook=None):
         words = list(map(str, arguments))
-        done = self.start(*words, hook=hook).wait() if hook or self._needs_processes(words) else self._run_here(words)
+        if isinstance(hook, Spy | None) and not self._needs_processes(words):
+            done = self._run_here(words, hook and hook.patch)
+        else:
+            done = self.start(*words, hook=hook).wait()
         assert done.status == status, done.stderr
         return done
 
@@ -307,9 +323,9 @@ class Lab:
         has_threads = "math_threads" in " ".join(words) or b"math_threads" in (self.path / "config.yaml").read_bytes()
         return has_threads or torch.cuda.is_available() or not {"verify", "--gpus", "--scheduler"}.isdisjoint(words)
 
-    def _run_here(self, words):
+    def _run_here(self, words, spy):
         with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
-            with as_a_command(self.path, out, err), pytest.raises(SystemExit) as end:
+            with as_a_command(self.path, out, err, spy), pytest.raises(SystemExit) as end:
                 program(words, prog_name="parallel-trainer")
             out.seek(0), err.seek(0)
             return Done(end.value.code or 0, out.read(), err.read(), self.path)

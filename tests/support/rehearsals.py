@@ -13,8 +13,8 @@ rehearsing = threading.Event()
 """Set in the process that rehearses, for hooks that are meant for training."""
 
 
-def remember_rehearsals(folder):
-    """Call it in a command's process. A rehearsal that imported a file of the user's is always made again."""
+def remembering_rehearsals(folder):
+    """Return a stand-in for `check_in_fork`. A rehearsal that imported a file of the user's is always made again."""
     rehearse = experiment.check_in_fork
 
     def remembering(folds, gpu, debug):
@@ -24,11 +24,13 @@ def remember_rehearsals(folder):
         if (path := folder / f".rehearsal-{key}").exists():
             return pickle.loads(path.read_bytes())
         rehearsing.set()
-        findings = rehearse(folds, gpu, debug=debug)
-        rehearsing.clear()
+        try:
+            findings = rehearse(folds, gpu, debug=debug)
+        finally:
+            rehearsing.clear()
         if folds and sorted(user_code.imported) == imported:
             (own := path.with_suffix(f".{os.getpid()}")).write_bytes(pickle.dumps(findings))
             own.replace(path)
         return findings
 
-    experiment.check_in_fork = remembering
+    return remembering
