@@ -117,7 +117,8 @@ def _train(context: Context, segment: Segment, folder: Path, detailed: bool, res
     jobs = [job]
     if segment.way == "stacked":
         result.obstacle = "stacks are for CPUs" if host.gpus else why_alone(experiment.trials[job.trial])
-        jobs += [Job(job.trial, other) for other in experiment.splits.folds if other != job.fold][:_COMPANIONS]
+        # It goes last, since the first member is the one that is traced.
+        jobs[:0] = [Job(job.trial, other) for other in experiment.splits.folds if other != job.fold][:_COMPANIONS]
     if result.obstacle is not None:
         return
 
@@ -137,9 +138,9 @@ def _train(context: Context, segment: Segment, folder: Path, detailed: bool, res
         except CannotStack as refusal:
             result.obstacle = about_the_model(str(refusal))
             return
-        outcome = run.outcome
-        assert outcome is not None
-        if outcome.result.error is not None:
+        if (outcome := run.outcome) is None:
+            result.obstacle = "the model's folds differ in more than their weights"
+        elif outcome.result.error is not None:
             result.error = (InputError if outcome.bad_input else TrainingError)(outcome.result.error)
         elif outcome.result.status == "finished" or segment.stop_after is None:
             _note_ending(run, outcome.result, plan, result)

@@ -23,7 +23,7 @@ from parallel_trainer.config.trials import Sweep
 from parallel_trainer.data.folds import FoldId, Splits
 from parallel_trainer.data.source import values_digest
 from parallel_trainer.experiment.code import Code
-from parallel_trainer.storage.run.code import code_files
+from parallel_trainer.storage.run.code import code_files, read_copy
 from parallel_trainer.storage.run.folder import RunFolder
 from parallel_trainer.storage.run.record import DIGEST, TrialRecord, differences
 from parallel_trainer.support.nested import leaves
@@ -59,7 +59,7 @@ class Identity:
             sweep,
             range(1, 1 + (sweep.grid_size if sweep.tpe else len(run.trial_numbers))),
             run.splits(),
-            {name: (run.code / name).read_bytes() for name in code},
+            {name: read_copy(run, name) for name in code},
             {given: name for name, entry in code.items() for given in entry["named"]},
         )
 
@@ -112,7 +112,7 @@ class Identity:
         )
         return json.loads(json.dumps(key, sort_keys=True))
 
-    @property
+    @functools.cached_property
     def hash(self) -> str:
         return _hash(self.run_key)
 

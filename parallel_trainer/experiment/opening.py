@@ -42,7 +42,9 @@ class Matcher:
 
     def changes_since(self, folder: RunFolder) -> list[str]:
         if folder.path not in self._changes:
-            self._changes[folder.path] = self.with_late_files(folder).changes_since(Identity.of_folder(folder))
+            ours = self.with_late_files(folder)
+            is_same = ours is self.identity and folder.record["experiment"] == ours.hash  # without reading it all
+            self._changes[folder.path] = [] if is_same else ours.changes_since(Identity.of_folder(folder))
         return self._changes[folder.path]
 
     def with_late_files(self, folder: RunFolder) -> Identity:
@@ -60,6 +62,7 @@ def open_run(experiment: Experiment, request: TrainRequest, platform: Platform, 
             placement, matcher = _place_by_hash(matcher, name)
         folder = placement.fresh() if request.fresh else placement.current(matcher.holds)
         if folder.exists() and matcher.holds(folder):
+            folder.splits()  # so that a damaged file is named before training, and not after it
             if warning := package_changes(folder.record, experiment.loader.packages):
                 emit(Notice(warning, warning=True))
         else:
@@ -100,8 +103,8 @@ def continue_run(folder: RunFolder, experiment: Experiment, platform: Platform, 
         for trial in outdated:
             folder.write_config(trial.number, trial.config)
         has_moved = record["config_folder"] != str(experiment.checked.file.folder)
-        files = experiment.identity.files
-        is_edited = any((folder.code / name).read_bytes() != files[name] for name in files)  # as in a comment
+        copies = {folder.code / name: content for name, content in experiment.identity.files.items()}
+        is_edited = any(not path.is_file() or path.read_bytes() != content for path, content in copies.items())
         trials: list[TrialRecord] = [
             {**entry, **experiment.trial_record(entry["trial"])} if entry["trial"] in experiment.trials else entry
             for entry in record["trials"]

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from parallel_trainer.runtime.predicting import Predictor
-from tests.support.lab import blobs, part, read_h5
+from tests.support.lab import blobs, forked, part, read_h5
 from tests.support.parts import traps
 
 X, Y = blobs()["x"], blobs()["y"]
@@ -110,7 +110,7 @@ def test_without_the_training_data_the_proof_is_on_random_rows(lab):
 def test_an_export_that_disagrees_fails(lab):
     lab.write("net.py", IN_THE_TRAINER)
     run = lab.train(settings={"model": "net.py:Net"}).run
-    assert "differs from predict" in lab.command("export", run, "--output", "exported", status=1).stderr
+    assert "differs from predict" in lab.command("export", run, "--output", "exported", status=1, hook=forked).stderr
 
 
 def test_an_onnx_graph_takes_any_number_of_rows_and_is_proven(lab):

@@ -107,3 +107,22 @@ def test_snapshots_are_numbered_and_only_the_last_are_kept(lab):
     assert {name: value.tobytes() for name, value in snapshot.items()} == {
         name: value.tobytes() for name, value in at_4.weights.items()
     }
+
+
+@pytest.mark.parametrize("file", ["splits.h5", "trial-1/config.json"])
+def test_a_damaged_folder_is_named_and_does_not_keep_a_fresh_one_from_starting(lab, file):
+    first = lab.train(out=None)
+    (first.run / file).write_bytes(b"")
+    assert file in lab.refusal("--fold", 2, out=None)
+    assert lab.train("--fresh", out=None).fold["fingerprint"] == first.fold["fingerprint"]
+
+
+def test_the_copies_of_the_code_follow_an_edited_comment_and_are_restored(lab):
+    lab.write("net.py", "import torch\ndef build(): return torch.nn.Linear(6, 3)\n")
+    lab.config({"model": "net.py:build"})
+    first = lab.train(out=None)
+    (copy := first.run / "code/net.py").unlink()
+    assert "net.py" in lab.command("diff", first.run, first.run, status=2).stderr
+    lab.write("net.py", "import torch\ndef build(): return torch.nn.Linear(6, 3)  # a comment\n")
+    assert lab.train("--fold", 2, out=None).run == first.run
+    assert copy.read_text() == (lab.path / "net.py").read_text()

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 from parallel_trainer.execution.fold_run import FoldRun
 from parallel_trainer.objectives.metrics import Weighted, average_precision, interpolated_map
 from parallel_trainer.objectives.scored_rows import ScoredRows
-from tests.support.lab import Spy, part
+from tests.support.lab import part
 from tests.support.torch7 import REFERENCE, cases
 
 A, B, START = (np.array(REFERENCE["problem"][name], dtype=float) for name in ("A", "b", "x0"))
@@ -91,15 +91,14 @@ def test_regimes(lab, case):
         "evaluation": {"monitor": "Scripted", "report": "best"},
     }
 
-    @Spy
-    def start_late(patch):
+    def start_late():
         original = FoldRun.start
 
         def start(self, new_engine):
             original(self, new_engine)
             self.state.progress.steps = given["start_evalCounter"]
 
-        patch.setattr(FoldRun, "start", start)
+        FoldRun.start = start
 
     done = follow(lab, settings, case["x"], hook=start_late)
     assert [line["epoch"] for line in done.history] == case["epochs"]

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import xxhash
 
-from parallel_trainer.storage.files.atomic import read_json, storing, write_bytes
+from parallel_trainer.storage.files.atomic import read_json, storing, unreadable, write_bytes
 from parallel_trainer.storage.run.folder import RunFolder
 from parallel_trainer.storage.run.record import CodeFile
 from parallel_trainer.support import user_code
@@ -39,6 +39,13 @@ def code_files(run: RunFolder) -> dict[str, CodeFile]:
     """Return every file of code/ by its name there."""
     late = dict(read_json(path) for path in sorted(run.late_code.glob("*.json")))
     return {name: entry for name, entry in late.items() if (run.code / name).is_file()} | run.record["code"]
+
+
+def read_copy(run: RunFolder, name: str) -> bytes:
+    try:
+        return (run.code / name).read_bytes()
+    except OSError as error:
+        raise unreadable(run.code / name, error) from None
 
 
 def code_entries(names: Mapping[Path, str], named: Mapping[str, Path]) -> dict[str, CodeFile]:
