@@ -44,7 +44,7 @@ _REGIMES = {"patience": 2, "regimes": [{"lr": 0.03}, {"lr": 0.01}, {"lr": 0.003}
 SCENARIOS = {
     "one fold": Scenario("train", _CNN),
     "a stacked sweep": Scenario("sweep", _MLP),
-    "a stack of records": Scenario("sweep", _MLP | {"model": part("recordable:Tabular"), "data.path": "rows.npz"}),
+    "a stack of traces": Scenario("sweep", _MLP | {"model": part("traceable:Tabular"), "data.path": "rows.npz"}),
     "a sweep": Scenario("sweep", _CNN),
     "nested folds": Scenario("sweep", _CNN | {"train.epochs": 2, "split.nested": 2, "grid": _MLP["grid"]}),
     "regimes": Scenario("sweep", _CNN | {"optimizer.lr": 0.1, "early_stopping": _REGIMES, "split.inner": 0.2}),
@@ -100,13 +100,13 @@ def finish(lab, command, out, rng, tally, kills):
             number = rng.choice(SIGNALS)
             with suppress(ProcessLookupError):
                 os.kill(running.pid if struck else rng.choice(others), number)
-                tally.kills["the coordinator" if struck else "a worker", number.name] += 1
+                tally.kills["the supervisor" if struck else "another process", number.name] += 1
         done = running.wait()
         if done.status == 0:
             return done
         if marker.exists():
             marker.unlink()
-            tally.kills["the coordinator as it wrote the summaries", "SIGKILL"] += 1
+            tally.kills["the supervisor as it wrote the summaries", "SIGKILL"] += 1
         else:
             assert struck, done.stderr
             assert done.status in (-number, 128 + number), done.stderr

@@ -20,7 +20,7 @@ from parallel_trainer.support.environment import EAGER
 from tests.support.lab import blobs, part
 from tests.support.videos import made, write_h5, write_lmdb
 
-MODEL = {"name": part("recordable:sequential")}
+MODEL = {"name": part("traceable:sequential")}
 DATA = blobs(48) | {"fold": np.arange(48) // 3 % 2 + 1}
 REQUIRED = dict.fromkeys(["path", "epoch", "lr", "layers"], "x") | {"name": "module:x", "loss": Part(name="module:x")}
 

@@ -77,7 +77,7 @@ def test_math_threads_give_plain_pytorchs_weights(lab):
     lab.config(
         {
             **IN_ORDER,
-            "model": {"name": part("recordable:sequential"), "args": {"dropout": 0}},
+            "model": {"name": part("traceable:sequential"), "args": {"dropout": 0}},
             "train.math_threads": 3,
             "optimizer": {"name": "sgd", "lr": 0.1},
         }
@@ -90,7 +90,7 @@ def test_math_threads_give_plain_pytorchs_weights(lab):
 
 @pytest.mark.parametrize("optimizer", [{"name": "adam"}, {"name": "sgd", "momentum": 0.9}, {"name": "adadelta"}])
 def test_threads_that_step_a_long_vector_between_them_give_the_same_bits(lab, by_cost, optimizer):
-    lab.config({"model": {"name": part("recordable:sequential"), "args": {"width": 110_001}}, "optimizer": optimizer})
+    lab.config({"model": {"name": part("traceable:sequential"), "args": {"width": 110_001}}, "optimizer": optimizer})
     expected = lab.train().bits()
     lab.train(threads=2, out="run", hook=signal_after(3), status=128 + signal.SIGINT)
     assert lab.train(threads=3, out="run").bits() == expected

@@ -19,11 +19,11 @@ DATA = blobs(100) | {"w": 1 + blobs(100)["y"] % 2}  # folds of 66 and 67 trainin
 
 
 def model(name, **args):
-    return {"model": {"name": part(f"recordable:{name}"), "args": args}}
+    return {"model": {"name": part(f"traceable:{name}"), "args": args}}
 
 
 def around(what, kind="Around"):
-    return {"model": {"name": part(f"unrecordable:{kind}"), "args": {"what": what}}}
+    return {"model": {"name": part(f"untraceable:{kind}"), "args": {"what": what}}}
 
 
 TRACED = {
@@ -33,11 +33,11 @@ TRACED = {
     "embeddings, BatchNorm, class weights": model("Tabular")
     | {"loss": {"name": "cross_entropy", "args": {"weight": [1, 2, 0.3]}}},
     "a plain mean in BatchNorm, row weights": model("Tabular", momentum=None) | {"data.weights": "w"},
-    "convolutions, a loss of its own": model("convolutions") | {"loss": part("recordable:focal")},
+    "convolutions, a loss of its own": model("convolutions") | {"loss": part("traceable:focal")},
     "lstm, float64": model("Recurrent") | {"train.precision": "float64", "loss": "torch.nn:CrossEntropyLoss"},
     "gru, frozen": model("Recurrent", kind="GRU") | {"model.frozen": ["head"], "optimizer.name": "sgd"},
     "attention": model("Attending"),
-    "noise and constants, two terms": model("Variational") | {"loss": part("recordable:two_terms")},
+    "noise and constants, two terms": model("Variational") | {"loss": part("traceable:two_terms")},
     "bfloat16, layer rules": model("sequential")
     | {"train.precision": "bfloat16", "layers": [{"name": "0", "lr_factor": 2}]},
 }
@@ -136,11 +136,11 @@ def test_code_that_is_more_than_operators_keeps_its_bits_and_its_effects(lab, mo
     "settings",
     [
         around("scaled", "Annealed"),
-        around("scaled") | {"data.transform": part("unrecordable:changing_a_global")},
+        around("scaled") | {"data.transform": part("untraceable:changing_a_global")},
         {"model": part("traps:scripted")},
-        {"model": {"name": part("unrecordable:drawing_a_global"), "args": {"in_place": False}}},
-        {"model": {"name": part("unrecordable:drawing_a_global"), "args": {"in_place": True}}},
-        {"model": part("unrecordable:remembered"), "loss": part("unrecordable:penalised")},
+        {"model": {"name": part("untraceable:drawing_a_global"), "args": {"in_place": False}}},
+        {"model": {"name": part("untraceable:drawing_a_global"), "args": {"in_place": True}}},
+        {"model": part("untraceable:remembered"), "loss": part("untraceable:penalised")},
     ],
 )
 def test_what_changes_a_model_from_outside_ends_its_traces(lab, monkeypatch, settings):
@@ -151,7 +151,7 @@ def test_what_changes_a_model_from_outside_ends_its_traces(lab, monkeypatch, set
 
 
 def test_folds_whose_models_differ_go_into_stacks_of_their_own(lab, monkeypatch):
-    lab.config({"model": part("unrecordable:of_two_kinds"), "grid": {"seed": [1, 2]}})
+    lab.config({"model": part("untraceable:of_two_kinds"), "grid": {"seed": [1, 2]}})
     done = lab.sweep()
     assert "Stacked: 6 of 6" in done.stderr and "outside" not in done.stderr
     assert done.bits() == eagerly(monkeypatch, lab.sweep).bits()

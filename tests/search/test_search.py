@@ -23,7 +23,7 @@ pytest.importorskip("optuna")
 
 SPACE = {"optimizer.lr": {"log_uniform": [1e-4, 0.3]}, "optimizer.weight_decay": {"choice": [0, 0.01]}}
 SMALL = {
-    "model": part("recordable:sequential"),
+    "model": part("traceable:sequential"),
     "split.folds": 2,
     "train": {"epochs": 5, "batch_size": 16, "shard_size": 8},
     "evaluation.rank_by": "loss",
