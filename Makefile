@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install bytecode train test pytest lint format benchmark chaos cluster-check examples gpu-check matrix-check portable-check
+.PHONY: install bytecode train test test-all pytest lint format benchmark chaos cluster-check examples gpu-check portable-check
 
 install: $(INSTALLED)
 
@@ -40,8 +40,8 @@ benchmark: install
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --requirement benchmarks/requirements.txt
 	$(BIN)/python -m benchmarks
 
-matrix-check: bytecode
-	WHOLE_MATRIX=1 $(BIN)/pytest --quiet --numprocesses 3 tests/promise tests/execution/test_devices.py
+test-all:
+	ALL_TESTS=1 $(MAKE) --no-print-directory test
 
 chaos: install
 	$(BIN)/python -m tools.chaos

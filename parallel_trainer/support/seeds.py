@@ -45,9 +45,11 @@ def generator_for(seed: int, purpose: Purpose, *indices: int) -> np.random.Gener
     return np.random.default_rng(entropy(seed, purpose, *indices))
 
 
-def seed_torch(seed: int, purpose: Purpose, *indices: int) -> None:
-    """As `seed_globals`, for code that is known to draw from torch's generator on the CPU alone."""
-    torch.default_generator.manual_seed(entropy(seed, purpose, *indices) & 0xFFFFFFFF)
+def seed_torch(seed: int, purpose: Purpose, *indices: int) -> int:
+    """As `seed_globals`, for code that is known to draw from no global generator but torch's on the CPU."""
+    bits = entropy(seed, purpose, *indices)
+    torch.default_generator.manual_seed(bits & 0xFFFFFFFF)
+    return bits >> 96
 
 
 def seed_globals(seed: int, purpose: Purpose, *indices: int) -> int:

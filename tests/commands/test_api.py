@@ -14,6 +14,7 @@ from sklearn.model_selection import GroupShuffleSplit
 import parallel_trainer as pt
 from tests.support.lab import BASE, ROOT, blobs, read_h5, wait_for
 from tests.support.parts import models
+from tests.support.slow import slow
 
 X, Y = blobs().values()
 SETTINGS = {key: value for key, value in BASE.items() if key not in ("data", "model")}
@@ -42,6 +43,7 @@ print(json.dumps(result.to_dict()))
 """
 
 
+@slow
 def test_a_class_from_a_script_without_a_guard_or_from_dash_c(lab):
     expected = lab.train(settings={"model": "tests.support.parts.models:plain"}).fold["fingerprint"]
     lab.write("script.py", SCRIPT)

@@ -5,6 +5,7 @@ import pytest
 from parallel_trainer.audit import verify
 from parallel_trainer.engine.workers.coordinator import ProcessEngine
 from tests.support.lab import ROOT, part
+from tests.support.slow import one_in, slow
 
 WITHOUT_DATA = ("sonar", "reviews")  # their data is not shipped
 SHIPPED = [None, *(path for path in sorted(ROOT.glob("configs/**/*.yaml")) if path.parent.name not in WITHOUT_DATA)]
@@ -45,7 +46,7 @@ def verified(lab, *more, **options):
     return lab.command("verify", "config.yaml", "--json", "--threads", "1,2", *more, **options).json
 
 
-@pytest.mark.parametrize("config", SHIPPED, ids=lambda path: path.stem if path else "built in")
+@pytest.mark.parametrize("config", one_in(3, SHIPPED), ids=lambda path: path.stem if path else "built in")
 def test_every_shipped_config_passes(lab, config):
     def briefly():
         verify.STEPS = 6
@@ -80,6 +81,7 @@ def test_it_trains_each_time_and_leaves_runs_alone(lab):
     assert {path: path.stat().st_mtime_ns for path in (lab.path / "runs").rglob("*")} == before
 
 
+@slow
 def test_it_stops_after_100_steps_unless_asked_for_all(lab):
     lab.config({"train": {"epochs": 4, "batch_size": 2}})
     bounded, full = verified(lab, "--threads", 1), verified(lab, "--threads", 1, "--full")

@@ -70,8 +70,7 @@ class Commands:
         self._lab, self.answers = lab, {}
 
     def __call__(self, line, statuses=(0,)):
-        done = self._lab.start(*line.split(), "--json").wait()
-        assert done.status in statuses, done.stderr
+        done = self._lab.command(*line.split(), "--json", status=statuses)
         self.answers[line.split()[0]] = done.json
         return done.json
 

@@ -11,6 +11,7 @@ import pytest
 from tests.support.dask_cluster import local_cluster
 from tests.support.faults import DAWDLING_NET
 from tests.support.lab import ROOT, Lab, wait_for
+from tests.support.slow import slow
 
 pytest.importorskip("distributed")
 
@@ -52,6 +53,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_bits_of_one_machine(lab, schedu
     assert done.bits() == lab.sweep("--folds", "1,2").bits()
 
 
+@slow
 def test_stopping_the_command_stops_its_folds(lab, scheduler):
     running, trainer = held(lab, "--folds", "1", "--scheduler", scheduler)
     os.kill(running.pid, signal.SIGINT)
@@ -70,11 +72,13 @@ def test_a_scheduler_that_cannot_be_used_is_refused(lab):
     assert "pip install distributed" in missing
 
 
+@slow
 def test_a_cluster_object_keeps_its_tls_settings(lab):
     lab.write("script.py", TLS)
     assert lab.python("script.py").stdout.split() == ["tls", lab.sweep("--folds", 1).json["fingerprint"]]
 
 
+@slow
 def test_a_search_on_a_cluster_is_that_of_one_machine(lab, scheduler):
     pytest.importorskip("optuna")
     search = {"method": "tpe", "trials": 3, "wave": 2, "space": {"optimizer.lr": {"log_uniform": [1e-3, 0.1]}}}

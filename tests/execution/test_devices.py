@@ -20,8 +20,9 @@ from parallel_trainer.training.passes import reader as device_feed
 from parallel_trainer.training.passes.reader import Reader
 from tests.support.gpu_cases import GPU_CASES
 from tests.support.kernels import kernel_results
-from tests.support.lab import WHOLE_MATRIX, blobs, part, signal_after
+from tests.support.lab import blobs, part, signal_after
 from tests.support.ranks import agreed, in_shard, on_ranks
+from tests.support.slow import one_in
 from tests.support.strict_gpu import counting_waits, strict_gpus
 
 OTHER_KERNELS = [
@@ -51,7 +52,7 @@ def placed(lab):
     return numbers
 
 
-@pytest.mark.parametrize("case", GPU_CASES)
+@pytest.mark.parametrize("case", one_in(4, GPU_CASES))
 def test_every_case_gives_the_cpus_result_on_any_number_of_devices_and_waits_once_a_round(lab, case):
     GPU_CASES[case](lab)
     on_cpu, on_one = lab.train(), lab.train("--gpus", "3", hook=counting_waits)
@@ -63,9 +64,8 @@ def test_every_case_gives_the_cpus_result_on_any_number_of_devices_and_waits_onc
         assert on_one.bits() == on_cpu.bits()
     second_round = (lab.path / "waits.txt").read_text().splitlines()[1].split()
     assert len(second_round) == 1 or case in MUST_WAIT, second_round
-    if WHOLE_MATRIX or list(GPU_CASES).index(case) % 3 == 0:
-        assert lab.train("--gpus", "0,1", threads=2, hook=strict_gpus).bits() == on_one.bits()
-        assert placed(lab) == [0, 0, 1]  # the coordinator, and its workers
+    assert lab.train("--gpus", "0,1", threads=2, hook=strict_gpus).bits() == on_one.bits()
+    assert placed(lab) == [0, 0, 1]  # the coordinator, and its workers
 
 
 def test_an_evaluation_waits_no_more_often_for_more_shards(lab):

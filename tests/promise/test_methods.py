@@ -11,9 +11,10 @@ from tests.support.cases import METHODS, use_case
 from tests.support.faults import on_call, suicide
 from tests.support.lab import signal_command
 from tests.support.ranks import agreed, on_ranks
+from tests.support.slow import one_in
 
 
-@pytest.mark.parametrize("case", METHODS)
+@pytest.mark.parametrize("case", one_in(3, METHODS))
 def test_ranks_a_lost_worker_a_crash_and_a_stop_within_a_batch_change_nothing(lab, case):
     use_case(lab, case)
     expected = lab.train().bits()

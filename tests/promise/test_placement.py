@@ -16,6 +16,7 @@ from tests.support.cases import use_case
 from tests.support.faults import on_call, suicide
 from tests.support.lab import blobs, part, signal_after
 from tests.support.plain_loop import IN_ORDER, batches_of, distance, plain_loop, start_of
+from tests.support.slow import one_in
 
 
 @pytest.fixture
@@ -88,7 +89,9 @@ def test_math_threads_give_plain_pytorchs_weights(lab):
     assert distance(done, plain_loop(model, optimizer, torch.nn.functional.cross_entropy, batches_of(done, 16))) < 1e-10
 
 
-@pytest.mark.parametrize("optimizer", [{"name": "adam"}, {"name": "sgd", "momentum": 0.9}, {"name": "adadelta"}])
+@pytest.mark.parametrize(
+    "optimizer", one_in(3, [{"name": "adam"}, {"name": "sgd", "momentum": 0.9}, {"name": "adadelta"}])
+)
 def test_threads_that_step_a_long_vector_between_them_give_the_same_bits(lab, by_cost, optimizer):
     lab.config({"model": {"name": part("traceable:sequential"), "args": {"width": 110_001}}, "optimizer": optimizer})
     expected = lab.train().bits()

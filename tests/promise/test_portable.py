@@ -9,6 +9,7 @@ import torch
 import parallel_trainer
 from parallel_trainer.support.environment import why_not_portable
 from tests.support.lab import blobs
+from tests.support.slow import ALL_TESTS
 
 needs_avx2 = pytest.mark.skipif(why_not_portable() is not None, reason="needs x86-64 with AVX2")
 
@@ -39,11 +40,12 @@ def test_the_api_trains_and_verifies_portably_though_torch_is_loaded(tmp_path):
     given = {"model": Net, "data": tuple(blobs().values()), "progress": False}
     trained = parallel_trainer.train(config, out=tmp_path / "run", threads=1, **given)
     assert "portable" in json.loads((trained.run / "run.json").read_text())["platform"]["cpu"]
-    verified = parallel_trainer.verify(config, threads=[1, 2], **given)
-    assert verified.ok
-    assert verified.scenarios[0].fingerprint == trained.fingerprint
-    replayed = parallel_trainer.replay(trained, data=given["data"], set={"model": Net}, expect=trained.fingerprint)
-    assert (replayed.ok, replayed.platform) == (True, [])
+    if ALL_TESTS:
+        verified = parallel_trainer.verify(config, threads=[1, 2], **given)
+        assert verified.ok
+        assert verified.scenarios[0].fingerprint == trained.fingerprint
+        replayed = parallel_trainer.replay(trained, data=given["data"], set={"model": Net}, expect=trained.fingerprint)
+        assert (replayed.ok, replayed.platform) == (True, [])
     assert torch.backends.mkldnn.enabled
     with pytest.raises(parallel_trainer.InputError, match="debug=True"):
         parallel_trainer.train(config, debug=True, **given)

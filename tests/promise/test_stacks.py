@@ -11,6 +11,7 @@ from parallel_trainer.training.stacks.stack import Stack
 from tests.support.faults import on_call, suicide
 from tests.support.lab import Spy, blobs, signal_command
 from tests.support.plain_loop import IN_ORDER, batches_of, distance, plain_loop, start_of
+from tests.support.slow import slow
 
 DATA = blobs(100, (7,))  # folds of 66 and 67 training rows
 TARGETS = {
@@ -66,7 +67,7 @@ def test_the_built_in_mlp_equals_plain_pytorch(lab, activation, loss):
 @pytest.mark.parametrize(
     ("activation", "loss", "settings"),
     [
-        *((activation, loss, {"train.shard_size": 16}) for activation, loss in PAIRS),
+        *(pytest.param(*pair, {"train.shard_size": 16}, marks=[slow] if pair[0] != "gelu" else []) for pair in PAIRS),
         ("relu", "cross_entropy", {"train": {"epochs": 2, "batch_size": 11, "shard_size": 4}, "schedule": "cosine"}),
         ("relu", "mse", {"train": {"epochs": 2, "batch_size": 5, "precision": "float64"}, "model.args.hidden": []}),
         ("tanh", "cross_entropy", {"optimizer": {"name": "sgd", "momentum": 0.9, "clip_value": 0.1}}),
@@ -101,7 +102,9 @@ def test_members_stop_early_back_off_and_fail_on_their_own(lab):
     assert "NaN or infinite in epoch 1, batch" in stacked[6]["error"]
 
 
-@pytest.mark.parametrize(("number", "threads"), [(signal.SIGINT, 1), (signal.SIGINT, 2), (signal.SIGKILL, 2)])
+@pytest.mark.parametrize(
+    ("number", "threads"), [pytest.param(signal.SIGINT, 1, marks=slow), (signal.SIGINT, 2), (signal.SIGKILL, 2)]
+)
 def test_a_stack_that_is_stopped_or_lost_goes_on_in_another(lab, number, threads):
     configure(lab, "relu", "cross_entropy", {"train.epochs": 10, "grid.seed": [1, 2], "checkpoint.every_seconds": 0.02})
     expected = lab.sweep().bits()

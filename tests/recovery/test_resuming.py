@@ -21,6 +21,7 @@ from parallel_trainer.training.gradients.eager import Eager
 from parallel_trainer.training.gradients.runner import ShardRunner
 from tests.support.faults import fill_the_disk, on_call, once, paused, suicide
 from tests.support.lab import ROOT, after_steps, check_no_shared_memory_left, crash, history_of, signal_after, wait_for
+from tests.support.slow import slow
 from tools import chaos
 
 ROUNDS = 12
@@ -207,6 +208,7 @@ def test_a_full_disk_gets_a_plain_message_and_spares_the_older_checkpoint(lab, e
     assert resumed.bits() == expected
 
 
+@slow
 def test_a_model_of_100_mb_needs_nothing_from_dev_shm(lab):
     lab.config(
         {
@@ -249,5 +251,6 @@ def test_a_history_line_cut_short_is_not_repeated(lab, expected):
     assert [line["epoch"] for line in history_of(lab.path / "run/trial-1/fold-1")] == [1, 2, 3]
 
 
+@slow
 def test_random_kills(tmp_path):
     assert chaos.run(tmp_path, kills=20, seed=0).kills.total() >= 20

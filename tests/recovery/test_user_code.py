@@ -10,6 +10,7 @@ from importlib.machinery import SourceFileLoader
 import pytest
 
 from parallel_trainer.support import user_code
+from tests.support.slow import slow
 
 FUTURE = 2**32
 
@@ -138,6 +139,7 @@ def test_a_file_that_is_saved_just_after_its_import_is_recorded_as_it_ran(lab):
     assert (lab.train().run / "code/net.py").read_text() == source
 
 
+@slow
 def test_a_class_that_was_edited_is_noticed_when_it_is_passed_again(lab):
     lab.write("notebook.py", NOTEBOOK)
     assert lab.python("notebook.py").stdout.split() == ["0", "1"]

@@ -10,6 +10,7 @@ from parallel_trainer.execution.fold_run import FoldRun
 from parallel_trainer.objectives.metrics import Weighted, average_precision, interpolated_map
 from parallel_trainer.objectives.scored_rows import ScoredRows
 from tests.support.lab import part
+from tests.support.slow import ALL_TESTS
 from tests.support.torch7 import REFERENCE, cases
 
 A, B, START = (np.array(REFERENCE["problem"][name], dtype=float) for name in ("A", "b", "x0"))
@@ -28,10 +29,10 @@ def vector(path):
 
 
 def follow(lab, settings, expected, tolerance=1e-9, hook=None):
-    """Check the weights after each epoch, on one worker and on three."""
+    """Check the weights after each epoch."""
     lab.data(x=np.vstack([A, A[:2]]), y=np.append(B, B[:2]), fold=np.repeat([-1, 1], [18, 2]))
     lab.config(PROBLEM | settings | {"optimizer.constraint": part("least_squares:record")})
-    for threads in (1, 3):
+    for threads in (1, 3) if ALL_TESTS else (1,):
         done, log = lab.train(threads=threads, hook=hook), lab.path / "steps.jsonl"
         steps = [json.loads(line) for line in log.read_text().splitlines()]
         log.unlink()

@@ -17,6 +17,7 @@ from parallel_trainer.sweeps import tpe
 from tests.support.faults import on_call, suicide
 from tests.support.lab import blobs, crash, history_of, part, read_h5
 from tests.support.ranks import agreed, on_ranks
+from tests.support.slow import one_in
 from tests.support.strict_gpu import strict_gpus
 
 pytest.importorskip("optuna")
@@ -30,14 +31,14 @@ SMALL = {
 }
 HALVING = {"search": {"trials": 5, "space": SPACE}, "pruning": {"name": "halving", "factor": 2}}
 TPE = {"search": {"method": "tpe", "trials": 7, "wave": 4, "space": SPACE}}
-SEARCHES = {"halving": HALVING, "tpe": TPE, "both": HALVING | TPE}
+SEARCHES = {"both": HALVING | TPE, "halving": HALVING, "tpe": TPE}
 
 
 def statuses(done):
     return {trial["trial"]: trial["status"] for trial in done.json["trials"]}
 
 
-@pytest.mark.parametrize("name", SEARCHES)
+@pytest.mark.parametrize("name", one_in(3, SEARCHES))
 def test_a_search_is_the_same_on_any_number_of_workers_stacked_or_not_and_after_kills(lab, name):
     lab.config(SMALL | SEARCHES[name] | {"checkpoint.every_seconds": 0})
     reference = lab.sweep()

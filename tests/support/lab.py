@@ -42,6 +42,7 @@ from parallel_trainer.optim.optimizer import Optimizer
 from parallel_trainer.support import user_code
 from tests.support.in_process import as_a_command
 from tests.support.rehearsals import remembering_rehearsals
+from tests.support.slow import ALL_TESTS
 
 ROOT = Path(__file__).parents[2]
 PARTS = Path(__file__).with_name("parts")
@@ -54,9 +55,6 @@ BASE = {
     "evaluation": {"shard_size": 8},
     "optimizer": {"name": "adam", "lr": 0.01},
 }
-
-WHOLE_MATRIX = bool(os.environ.get("WHOLE_MATRIX"))
-WHOLE_RUNS = (2, 3, 8) if WHOLE_MATRIX else ()
 
 
 def part(name):
@@ -312,7 +310,7 @@ class Lab:
             done = self._run_here(words, hook and hook.patch)
         else:
             done = self.start(*words, hook=hook).wait()
-        assert done.status == status, done.stderr
+        assert done.status in np.ravel(status), done.stderr
         return done
 
     def _needs_processes(self, words):
@@ -350,7 +348,7 @@ class Lab:
         assert "Traceback" not in done.stderr
         return done.json["error"]
 
-    def check_promise(self, threads=WHOLE_RUNS, stops=(3,)):
+    def check_promise(self, threads=(2, 3, 8) if ALL_TESTS else (), stops=(3,)):
         """Check that config.yaml gives one worker's bits on others, and when stopped on two and resumed on three."""
         reference = self.train(threads=1)
         assert reference.fold["fingerprint"] != reference.fold["initial_fingerprint"]

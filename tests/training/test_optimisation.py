@@ -21,6 +21,7 @@ from parallel_trainer.optim.schedules import RateSchedule
 from tests.support.lab import blobs, part, signal_after, signal_command
 from tests.support.parts import models
 from tests.support.plain_loop import IN_ORDER, batches_of, distance, plain_loop, start_of
+from tests.support.slow import one_in
 
 SGD = {"name": "sgd", "lr": 0.1, "momentum": 0.9}
 SCHEDULER = "torch.optim.lr_scheduler:"
@@ -51,7 +52,7 @@ PAIRS = {
 }
 
 
-@pytest.mark.parametrize("pair", PAIRS)
+@pytest.mark.parametrize("pair", one_in(4, PAIRS))
 def test_a_stop_just_before_and_just_after_a_regime_change_changes_nothing(lab, pair):
     optimizer, schedule = PAIRS[pair]
     # No later epoch can be better by 100, so the regimes begin after epochs 3 and 3 again.

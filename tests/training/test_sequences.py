@@ -22,6 +22,7 @@ from tests.support.faults import on_call
 from tests.support.lab import blobs, part, read_h5
 from tests.support.parts import videos as models
 from tests.support.plain_loop import distance, start_of
+from tests.support.slow import one_in
 from tests.support.torch7 import cases
 from tests.support.videos import LENGTHS, made, write_frames, write_h5, write_lmdb, write_recordings
 
@@ -59,7 +60,7 @@ def frames(lab):
     return images, labels
 
 
-@pytest.mark.parametrize("sampler", SAMPLERS, ids=lambda sampler: sampler["name"])
+@pytest.mark.parametrize("sampler", one_in(3, SAMPLERS), ids=lambda sampler: sampler["name"])
 def test_every_sampler_keeps_the_promise_when_killed_or_stopped_within_a_video(lab, sampler):
     write_recordings(lab)
     lab.config(

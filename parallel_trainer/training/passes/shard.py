@@ -61,10 +61,8 @@ class ShardPasses:
     def given_after_trace(self, shard: Shard) -> Given:
         """As `given`, for a training shard of the same epoch, if none of the user's code has run since the last."""
         self._before_shard(shard)
-        seed_torch(
-            self.fold.config.seed, Purpose.TRAINING, *self.fold.id, shard.epochs_run, shard.batch, shard.position
-        )
-        return self._given(shard, 0)
+        address = *self.fold.id, shard.epochs_run, shard.batch, shard.position
+        return self._given(shard, seed_torch(self.fold.config.seed, Purpose.TRAINING, *address))
 
     def reset(self, shard: Shard) -> None:
         """Leave nothing of earlier shards in the model."""
