@@ -10,11 +10,11 @@ from torch import nn
 
 from parallel_trainer.checks.rehearsal.passes import whole_pass
 from parallel_trainer.runtime.calls import pick, step_through, takes
+from parallel_trainer.runtime.weights import convolutions
 from parallel_trainer.support.errors import lacks_memory
 from parallel_trainer.support.seeds import Purpose
 from parallel_trainer.training.fold.fold import Fold
 from parallel_trainer.training.model import onednn_guard
-from parallel_trainer.training.model.edits import convolutions
 from parallel_trainer.training.passes.forward import Given
 from parallel_trainer.training.types.shards import Shard, Subset
 

@@ -56,7 +56,7 @@ class RecordedRun:
             if key in self._request.overrides and key not in DATASETS and not self._is_recorded(number, key, part):
                 text = (
                     f"The {key} that was given is not the one that the run trained with, so the results may not be "
-                    "its own. Give the code as it was then, or train again."
+                    "its own. Unless it computes the same, give the code as it was then, or train again."
                 )
                 self._emit(Notice(text, warning=True))
         return config

@@ -77,6 +77,7 @@ def _manifest(saved: SavedModels) -> dict[str, Any]:
         "output": config.model.output,
         "returns": config.model.returns,
         "class_axis": config.model.class_axis,
+        "channels_last": bool(config.train.channels_last),
         "targets_as": targets_as(config),
         "seed": config.seed,
         "epochs": {str(model.fold): model.epoch for model in saved.models},

@@ -222,6 +222,8 @@ def _parting(fold: FoldDifference) -> str:
         return "same" if all(fold.fingerprints) else "same in the epochs that both have"
     if fold.first_epoch is None:
         return "the results differ, though the epochs that both have agree"
+    if all(fold.fingerprints) and fold.fingerprints[0] == fold.fingerprints[1] and fold.first_epoch:
+        return f"the same weights and outputs, but other logged values in epoch {fold.first_epoch}"
     return f"they part at epoch {fold.first_epoch}" if fold.first_epoch else "the initial weights differ"
 
 

@@ -58,7 +58,7 @@ class PartLoader:
             argument = "data" if key in ("data.path", "data.dataset", "data.validation") else key
             raise InputError(
                 f"{key} was a Python object, which a run folder does not store. "
-                f'Use the Python API, and pass it again with set={{"{argument}": ...}}.'
+                f'Pass it again, from Python, with set={{"{argument}": ...}}.'
             )
         return self.objects[name]
 

@@ -26,7 +26,7 @@ from parallel_trainer.runtime.info import stored_info
 from parallel_trainer.runtime.predicting import Predictor
 from parallel_trainer.runtime.preprocessing import Json, Scaling, from_entry
 from parallel_trainer.runtime.rows import ReadFile, rows_of
-from parallel_trainer.runtime.weights import cast, force_restarts, from_stored, restored
+from parallel_trainer.runtime.weights import cast, force_restarts, from_stored, restored, to_channels_last
 from parallel_trainer.runtime.windows import Windowing
 from parallel_trainer.support.nested import leaves
 from parallel_trainer.support.seeds import Purpose, seed_globals
@@ -60,6 +60,8 @@ class ExportedModels:
                 return model.eval()
             weights = from_stored(load_file(folder / "weights.safetensors"))
             model = self._build(fold, preprocessing) if model is None else model
+            if self._manifest["channels_last"]:
+                to_channels_last(model)
             if steps := (preprocessing["sequences"] or {}).get("reinitialise_every"):
                 force_restarts(model, steps)
             return restored(model, weights, dtype, epoch, functools.partial(self._seed, fold))

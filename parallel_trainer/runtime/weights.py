@@ -43,6 +43,15 @@ def cast(model: nn.Module, dtype: torch.dtype) -> None:
             parameter.data = parameter.data.to(dtype.to_complex())
 
 
+def convolutions(model: nn.Module) -> list[nn.Conv2d | nn.ConvTranspose2d]:
+    return [layer for layer in model.modules() if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d)]
+
+
+def to_channels_last(model: nn.Module) -> None:
+    for layer in convolutions(model):
+        layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
 def restored(
     model: nn.Module, weights: Mapping[str, Tensor], dtype: torch.dtype, epoch: int, seed: Callable[..., object]
 ) -> nn.Module:

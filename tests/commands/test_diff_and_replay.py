@@ -44,6 +44,12 @@ def test_equal_runs_have_no_difference(own):
     assert "both runs" in own.command("diff", "a", "b", "--fold", 1, status=2).stderr
 
 
+def test_runs_that_differ_only_in_a_logged_value_are_not_said_to_part(own):
+    own.train(out="a")
+    own.train(out="b", settings={"metrics": ["f1"]})
+    assert "the same weights and outputs, but other logged" in own.command("diff", "a", "b", status=1).stdout
+
+
 @pytest.mark.parametrize("kind", ["config", "data", "code"])
 def test_the_one_changed_thing_is_named(own, kind):
     first, data = own.train(out="a"), blobs()

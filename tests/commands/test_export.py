@@ -82,6 +82,12 @@ def test_each_kind_of_model_is_scored_and_exported_as_it_was_trained(lab, kind):
     assert "agrees with predict on 16 training rows" in lab.command("export", done.run, "--output", "exported").stderr
 
 
+def test_a_model_that_trained_channels_last_is_exported_so(lab):
+    lab.data(**(data := blobs(96, (3, 8, 8))))
+    run = lab.train(settings={"model": "cnn", "train.channels_last": True}).run
+    np.testing.assert_array_equal(exported(lab, run)(data["x"])[1], predicted(lab, run, "data.npz"))
+
+
 def test_a_table_as_pandas_reads_it_gives_what_its_file_gives(lab):
     pain, site = np.array(["None", "mild", "bad"])[Y], np.array(["01", "02"])[np.arange(96) % 2]
     pd.DataFrame({"body  mass": X[:, 0], "pain": pain, "site": site, "y": Y}).to_csv(lab.path / "t.csv", index=False)

@@ -8,7 +8,7 @@ from torch import nn
 
 from parallel_trainer.config.optimization import Init
 from parallel_trainer.config.schema import Config
-from parallel_trainer.runtime.weights import force_restarts
+from parallel_trainer.runtime.weights import force_restarts, to_channels_last
 from parallel_trainer.support import private_api
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import listing
@@ -28,8 +28,7 @@ def edit_model(model: nn.Module, config: Config, seed_initialiser: Callable[[int
             for owned in picked:
                 _initialise(owned, init)
     if config.train.channels_last:
-        for layer in convolutions(model):
-            layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        to_channels_last(model)
     if config.model.dropout is not None:
         _force_dropout(model, config.model.dropout)
     steps = config.sequences.reinitialise_every if config.sequences else None
@@ -46,10 +45,6 @@ def edit_model(model: nn.Module, config: Config, seed_initialiser: Callable[[int
     unfrozen_later = list(picks(config, model, "train_from_epoch"))
     if not unfrozen_later and not any(parameter.requires_grad for parameter in parameters.values()):
         raise InputError("The model has no parameter to train. Check model.frozen and the model.", "model")
-
-
-def convolutions(model: nn.Module) -> list[nn.Conv2d | nn.ConvTranspose2d]:
-    return [layer for layer in model.modules() if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d)]
 
 
 def keep_in_eval_mode(layer: nn.Module) -> None:
