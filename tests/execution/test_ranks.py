@@ -13,6 +13,7 @@ from parallel_trainer.training.passes.shard import ShardPasses
 from tests.support.cases import CASES
 from tests.support.lab import ROOT, blobs, part, signal_after
 from tests.support.ranks import agreed, in_shard, on_ranks
+from tests.support.slow import one_in
 
 # BatchNorm, dropout, and 5 shards a batch, which neither 2 nor 3 ranks divide.
 UNEVEN = {"model": part("models:cnn"), "train": {"epochs": 3, "batch_size": 20, "shard_size": 4}}
@@ -34,7 +35,8 @@ def test_any_number_of_ranks_gives_the_bits_of_one_machine(images):
 
 
 @pytest.mark.parametrize(
-    "case", ["uneven shards", "missing gradients", "named losses", "buffers and set_epoch", "adadelta, constrained"]
+    "case",
+    one_in(2, ["uneven shards", "missing gradients", "named losses", "adadelta, constrained", "buffers and set_epoch"]),
 )
 def test_ranks_carry_all_that_a_round_holds(lab, case):
     data, settings = CASES[case]

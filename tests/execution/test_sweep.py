@@ -15,6 +15,7 @@ from parallel_trainer.training.gradients.eager import Eager
 from parallel_trainer.training.passes.shard import ShardPasses
 from tests.support.faults import fill_the_disk, on_call, pause, suicide
 from tests.support.lab import after_steps, blobs, part, read_h5, signal_after, wait_for
+from tests.support.slow import ALL_TESTS
 
 GRID = {"model": part("models:Noisy"), "grid": {"optimizer.lr": [0.01, 0.03], "seed": [1, 2]}}
 
@@ -23,7 +24,7 @@ def test_a_sweep_is_the_same_on_any_workers_after_a_kill_and_fold_by_fold(lab):
     lab.config(GRID)
     reference = lab.sweep(threads=1)
     assert len({fold["fingerprint"] for fold in reference.json["folds"]}) == 12
-    runs = [lab.sweep(threads=threads) for threads in (2, 20)]
+    runs = [lab.sweep(threads=threads) for threads in ((2, 20) if ALL_TESTS else (5,))]
 
     lab.sweep(threads=2, out="killed", hook=signal_after(21, signal.SIGKILL), status=-9)
     runs.append(lab.sweep(threads=3, out="killed"))

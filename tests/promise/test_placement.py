@@ -41,7 +41,9 @@ def test_the_fastest_number_of_workers_is_kept(monkeypatch, seconds, expected):
     assert [f"{expected} of 8 workers" in text for text in said] == [True] * (expected < 8)
 
 
-@pytest.mark.parametrize("case", ["cnn, 1 a round", "buffers and set_epoch", "read ahead from disk", "named losses"])
+@pytest.mark.parametrize(
+    "case", one_in(2, ["buffers and set_epoch", "cnn, 1 a round", "read ahead from disk", "named losses"])
+)
 def test_a_coordinator_that_computes_too_gives_the_same_bits(lab, by_cost, case):
     use_case(lab, case)
     expected = lab.train().bits()
@@ -67,7 +69,7 @@ def test_math_threads_are_part_of_the_experiment_and_not_of_the_machine(lab):
     lab.config(
         {"model": part("models:cnn"), "train": {"epochs": 2, "batch_size": 64, "shard_size": 32, "math_threads": 2}}
     )
-    reference = lab.check_promise(threads=(2,))
+    reference = lab.check_promise()
     assert lab.train(hook=on_one_core).bits() == reference.bits() != single.bits()
     own = lab.train(out=None)
     assert own.run != single.run

@@ -103,7 +103,8 @@ def test_members_stop_early_back_off_and_fail_on_their_own(lab):
 
 
 @pytest.mark.parametrize(
-    ("number", "threads"), [pytest.param(signal.SIGINT, 1, marks=slow), (signal.SIGINT, 2), (signal.SIGKILL, 2)]
+    ("number", "threads"),
+    [pytest.param(signal.SIGINT, 1, marks=slow), (signal.SIGINT, 2), pytest.param(signal.SIGKILL, 2, marks=slow)],
 )
 def test_a_stack_that_is_stopped_or_lost_goes_on_in_another(lab, number, threads):
     configure(lab, "relu", "cross_entropy", {"train.epochs": 10, "grid.seed": [1, 2], "checkpoint.every_seconds": 0.02})

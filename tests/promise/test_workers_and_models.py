@@ -36,10 +36,10 @@ def test_thread_counts_and_hash_seeds_of_the_environment_change_nothing(lab):
             *lab.arguments(threads=threads),
             environment={"OMP_NUM_THREADS": omp, "MKL_NUM_THREADS": omp, "PYTHONHASHSEED": seed},
         )
-        for threads, omp, seed in [(1, "1", "1"), (1, "6", "2"), (2, None, None)]
+        for threads, omp, seed in [(1, "6", "2"), (2, None, None)]
     ]
-    assert runs[0].bits() == runs[1].bits() == runs[2].bits()
-    assert "noise on stdout" in runs[2].stderr
+    assert runs[0].bits() == runs[1].bits() == lab.train().bits()
+    assert "noise on stdout" in runs[1].stderr
     assert len({fold["initial_fingerprint"] for fold in lab.sweep(threads=2).json["folds"]}) == 3
 
 

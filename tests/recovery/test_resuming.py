@@ -21,7 +21,7 @@ from parallel_trainer.training.gradients.eager import Eager
 from parallel_trainer.training.gradients.runner import ShardRunner
 from tests.support.faults import fill_the_disk, on_call, once, paused, suicide
 from tests.support.lab import ROOT, after_steps, check_no_shared_memory_left, crash, history_of, signal_after, wait_for
-from tests.support.slow import slow
+from tests.support.slow import ALL_TESTS, slow
 from tools import chaos
 
 ROUNDS = 12
@@ -164,7 +164,7 @@ def test_a_kill_at_each_stage_of_each_save(lab, expected):
     lab.train(out="run", hook=signal_after(2), status=130)
     shutil.copytree(lab.path / "run", lab.path / "stopped")
     for resuming in (False, True):
-        for count in itertools.count(1):
+        for count in itertools.count(1) if ALL_TESTS else itertools.count(1 + resuming, 2):
             shutil.rmtree(lab.path / "run")
             if resuming:
                 shutil.copytree(lab.path / "stopped", lab.path / "run")

@@ -160,7 +160,7 @@ def test_tpe_closes_in_on_the_best_settings():
     assert [draw["kind"] for draw in wave].count([1]) > 4
 
 
-@pytest.mark.parametrize("name", ["both", "plain"])
+@pytest.mark.parametrize("name", one_in(2, ["both", "plain"]))
 def test_a_nested_search_never_sees_the_rows_that_it_is_scored_on(lab, name):
     search = SEARCHES["both"] | {"search.trials": 6} if name == "both" else {"grid": {"optimizer.lr": [0.001, 0.1]}}
     lab.config(SMALL | search | {"split.nested": 2, "train.epochs": 2, "metrics": ["accuracy", "f1"]})

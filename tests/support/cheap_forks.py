@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import os
 import signal
 import sys
@@ -35,6 +36,7 @@ def warm_up():
         (config := Path(folder, "config.yaml")).write_text("{model: mlp, train: {epochs: 4, batch_size: 8}}")
         data = np.eye(3, dtype=np.float32).repeat(20, axis=0), np.arange(3).repeat(20)
         parallel_trainer.train(config, data=data, out=Path(folder, "run"), debug=True, progress=False)
+    gc.freeze()  # or each full collection would walk through all of torch and scikit-learn
 
 
 def use_huge_pages():

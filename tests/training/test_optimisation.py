@@ -82,7 +82,7 @@ def test_a_repeated_epoch_gets_a_new_shuffle(lab):
         assert (rejected != repeated) == shuffle
 
 
-@pytest.mark.parametrize("name", ["cg", "lbfgs"])
+@pytest.mark.parametrize("name", one_in(2, ["lbfgs", "cg"]))
 def test_a_line_search_keeps_the_promise_even_if_stopped_in_the_middle(lab, name):
     lab.config({"model": part("models:Noisy"), "optimizer": {"name": name, "max_iter": 3, "weight_decay": 0.1}})
     done = lab.check_promise(threads=(3,))
