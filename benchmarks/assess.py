@@ -9,12 +9,12 @@ import numpy as np
 from scipy.special import expit
 
 from benchmarks.measuring import CLI, Figures, in_turn, print_table, python
-from parallel_trainer.analysis.bootstrap import Resampler, scorer_of, values_of
 from parallel_trainer.config.data import Task
 from parallel_trainer.config.schema import Config, Metric
 from parallel_trainer.data.targets import Targets
-from parallel_trainer.inference.held_out import Predicted
 from parallel_trainer.objectives import metrics
+from parallel_trainer.storage.results.bootstrap import Resampler, scorer_of, values_of
+from parallel_trainer.storage.results.held_out import Predicted
 from parallel_trainer.training.fold.trial import Scoring
 
 _STUDIES, _ROWS, _GROUP_SIZE, _FOLDS = 1000, 400, 10, 5

@@ -35,12 +35,13 @@ from parallel_trainer.engine.inline import LocalHost
 from parallel_trainer.engine.local import LocalEngine
 from parallel_trainer.execution.driver import train_group
 from parallel_trainer.execution.plan import Job, Plan
-from parallel_trainer.experiment.experiment import Experiment, Resolver, check_fold
+from parallel_trainer.experiment.experiment import Experiment, Resolver, Warn, check_fold
 from parallel_trainer.inference.saved_models import outputs_of, unscored
 from parallel_trainer.interface.results import HistoryLine
 from parallel_trainer.parts.loader import PartLoader
 from parallel_trainer.processes.fresh_interpreter import callers_state_kept
 from parallel_trainer.processes.signals import StopRequest
+from parallel_trainer.runtime.arrays import dense
 from parallel_trainer.runtime.cells import as_text
 from parallel_trainer.runtime.estimates import classes_first, estimates
 from parallel_trainer.runtime.table import column_name
@@ -49,7 +50,7 @@ from parallel_trainer.storage.files.tensors import read_weights
 from parallel_trainer.storage.run.folder import RunFolder
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.training.fold.fold import Fold
-from parallel_trainer.training.fold.trial import load_trial
+from parallel_trainer.training.fold.trial import Trial, load_trial
 
 _TARGET, _WEIGHT = "<target {}>", "<weight>"  # names that no column of the user's has
 _GIVEN_BY = {
@@ -144,7 +145,7 @@ class _Trainer(BaseEstimator):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.three_d_array = True
+        tags.input_tags.three_d_array = tags.input_tags.sparse = True
         return tags
 
     def _fit(self, X: Any, y: np.ndarray, sample_weight: Any, of_the_task: dict[str, Any]) -> Self:
@@ -186,7 +187,7 @@ class _Trainer(BaseEstimator):
 
     def _checked(self, X: Any, *, reset: bool) -> Any:
         """A DataFrame stays one, for the trainer's own handling of text and missing values."""
-        X = validate_data(self, X, reset=reset, skip_check_array=is_frame(X), allow_nd=True)
+        X = validate_data(self, dense(X), reset=reset, skip_check_array=is_frame(X), allow_nd=True)
         if reset:
             self._columns = list(X.columns) if is_frame(X) else None
             return X
@@ -341,13 +342,16 @@ class Fitted:
 
 def _experiment(checked: CheckedConfig, loader: PartLoader) -> Experiment:
     """The caller's process may have threads, and so cannot fork: its code is checked here."""
-    resolver = Resolver(loader, _warn, lambda folds: list(map(check_trial, folds)))
-    experiment = Experiment(checked, loader, {}, Splits({}, NO_ROWS))
-    draft = resolver.draft(checked, 1)
-    rows = FoldRows(np.arange(draft.source.description.rows), NO_ROWS)
-    if draft.config.split.inner:
-        rows = draw_splits(draft.config, draft.source, loader, lambda warning: None).folds[ALL]
-    experiment = resolver.add(replace(experiment, splits=Splits({ALL: rows}, NO_ROWS)), [draft], _warn)
+
+    def draw(drafts: list[Trial], warn: Warn) -> Splits:
+        (draft,) = drafts
+        rows = FoldRows(draft.source.description.labelled, NO_ROWS)
+        if draft.config.split.inner:
+            rows = draw_splits(draft.config, draft.source, loader, warn).folds[ALL]
+        return Splits({ALL: rows}, NO_ROWS)
+
+    resolver = Resolver(loader, lambda folds: list(map(check_trial, folds)))
+    experiment = resolver.add(Experiment(checked, loader, {}, Splits({}, NO_ROWS)), [1], _warn, draw)
     check_fold(experiment.bare_fold(1, ALL))
     return experiment
 

@@ -19,6 +19,7 @@ from parallel_trainer.storage.files.atomic import storing
 from parallel_trainer.storage.fold.checkpoint import Checkpoints
 from parallel_trainer.storage.fold.folder import FoldFolder, damaged_files
 from parallel_trainer.storage.results.decisions import read_decisions, searched_trials
+from parallel_trainer.storage.results.search_score import with_search_score
 from parallel_trainer.storage.results.summary import current_summary, is_in_use
 from parallel_trainer.storage.run.folder import RunFolder, runs_in
 from parallel_trainer.storage.run.record import DIGEST, latest_platform
@@ -55,13 +56,17 @@ def list_runs(folder: Path) -> RunList:
 
 
 def _listed(run: RunFolder) -> ListedRun:
-    summary, metric = current_summary(run), run.config(1).evaluation.rank_by or "loss"
+    summary, metric = with_search_score(run, current_summary(run)), run.config(1).evaluation.rank_by or "loss"
     folds = (searched_trials(run) or len(run.trial_numbers)) * run.splits().count
     ended = sum(fold.status in ("finished", "pruned") and fold.fold != "all" for fold in summary.folds)
     scores = [(c.mean, c.trials[0]) for c in summary.ranking] or [(t.mean.get(metric), t.trial) for t in summary.trials]
     score, trial = scores[0] if scores and scores[0][0] is not None else (None, None)
+    method = summary.score.method if summary.score else "cross-validation"
+    score = summary.score.value if summary.score else score
     state = _state(run, summary, is_whole=ended >= folds)
-    return ListedRun(run.path, state, _size(run.path), run.record["created"], ended, folds, metric, score, trial)
+    return ListedRun(
+        run.path, state, _size(run.path), run.record["created"], ended, folds, metric, score, trial, method=method
+    )
 
 
 def _state(run: RunFolder, summary: RunResult, *, is_whole: bool) -> State:

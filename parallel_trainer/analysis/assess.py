@@ -9,21 +9,25 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from parallel_trainer.analysis import classifier, diagnostics
 from parallel_trainer.analysis.assessment_files import check_folder, write_files
 from parallel_trainer.analysis.baselines import baselines_of
-from parallel_trainer.analysis.bootstrap import Resampler, estimate, has_pooled_ranking, ranked_titles, size_of
+from parallel_trainer.analysis.intervals import estimate, estimates, widest
 from parallel_trainer.analysis.subject import Subject
 from parallel_trainer.interface.assessment import Assessment, Estimate, HonestScore
 from parallel_trainer.interface.events import Emit
 from parallel_trainer.interface.requests import AssessRequest
-from parallel_trainer.objectives.counts import Goal, mean_of_defined
-from parallel_trainer.runtime.calls import takes
+from parallel_trainer.objectives.counts import Goal
+from parallel_trainer.storage.results.bootstrap import (
+    has_pooled_ranking,
+    ranked_titles,
+    takes_draws,
+)
+from parallel_trainer.storage.results.pooling import mean_over_folds
+from parallel_trainer.storage.results.search_score import Corrected, by_folds, by_rows
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import counted, listing
-from parallel_trainer.training.passes.metrics import takes_scored_rows
+from parallel_trainer.training.passes.metrics import takes_weights
 
 _FEW_UNITS = 20
 
@@ -45,8 +49,8 @@ def assessment_of(subject: Subject, request: AssessRequest, goal: Goal | None) -
     threshold = classifier.threshold(subject, goal) if goal else None
     subgroups = {column: diagnostics.subgroups(subject, column) for column in request.by}
     baselines, resampler = baselines_of(subject, request.baselines), subject.resampler
-    estimates = resampler.estimates(subject.passes, subject.scorer)
-    metrics = {subject.metric: estimates[subject.metric]} | estimates
+    metrics = estimates(resampler, subject.passes, subject.scorer)
+    metrics = {subject.metric: metrics[subject.metric]} | metrics
     found = Assessment(
         subject.run.path,
         subject.trials,
@@ -74,7 +78,9 @@ def _for_the_task(found: Assessment, subject: Subject) -> Assessment:
         return replace(found, curves=diagnostics.regression_points(subject, scored))
     return replace(
         found,
-        positive=(subject.scoring.targets.classes or (0, 1))[scored.positive] if scored.is_binary else None,
+        positive=(subject.scoring.targets.classes or (0, 1))[scored.positive]
+        if scored.is_binary and subject.scoring.knows_positive
+        else None,
         classes=classifier.by_class(subject, scored),
         calibration=classifier.calibration(scored),
         curves=classifier.curves(subject, scored),
@@ -106,35 +112,33 @@ def _honest_score(subject: Subject, plain: Estimate) -> HonestScore:
             )
         return HonestScore(metric, "cross-validation", plain.value, plain.low, plain.high)
     found = _corrected(subject)
+    if found is None or plain.value is None:
+        subject.warnings.append("The score is optimistic: these folds chose the winner, and are too few to correct it.")
+        return HonestScore(metric, "cross-validation", plain.value, plain.low, plain.high)
     subject.notes.append(
-        "The correction picks the best trial on each resample, and scores it on the rows that this left out "
-        "(Tsamardinos et al., 2018). It does not cover the choice of epoch, nor trials that were proposed or pruned by "
-        "their scores. split.nested covers these."
+        f"The correction picks the best trial on each resample of the {'folds' if found.samples is None else 'rows'}, "
+        "and scores it on those that this left out (Tsamardinos et al., 2018)."
     )
-    if subject.run.decisions_file.exists():
+    if subject.run.decisions_file.exists() and not subject.config.split.inner:
         subject.warnings.append(
-            "This search proposed or pruned trials by their scores, so even the corrected score is somewhat optimistic."
+            "The held-out rows proposed or pruned trials, so even the corrected score is somewhat optimistic."
         )
+    ends = [None if end is None else end + found.value - found.plain for end in (plain.low, plain.high)]
+    own = estimate(found.value, found.samples, subject.resampler.units)
+    interval = widest([own, Estimate(own.value, *ends)])
     return HonestScore(
-        metric, "bootstrap correction", found.value, found.low, found.high, len(subject.rivals), plain.value
+        metric, "bootstrap correction", own.value, interval.low, interval.high, len(subject.rivals), found.plain
     )
 
 
-def _corrected(subject: Subject) -> Estimate:
-    """Pick the best trial on each resample, and score it on the rows that this left out."""
-    metric, ranking, rivals = subject.metric, subject.ranking_metric, subject.rivals
-    sign = 1 if subject.higher_is_better(ranking) else -1
-    resampler = Resampler(subject.rows, subject.groups, size_of(subject.whole) * len(rivals))
-    picking, scoring, undefined = [], [], np.full(resampler.count, np.nan)
-    for candidate in rivals:
-        passes = subject.read(subject.folds_of(candidate.trials))
-        drawn = resampler.samples(passes, [subject.scorer(own, ranking) for own in passes])
-        left_out = resampler.samples(passes, [subject.scorer(own, metric) for own in passes], left_out=True)
-        picking.append(sign * drawn.get(ranking, undefined))
-        scoring.append(left_out.get(metric, undefined))
-    picks = np.nan_to_num(np.array(picking), nan=-np.inf).argmax(axis=0)
-    scores = np.array(scoring)[picks, np.arange(len(picks))]
-    return estimate(mean_of_defined(scores).item(), scores, resampler.units)
+def _corrected(subject: Subject) -> Corrected | None:
+    """As `sweep` corrects it, if this is the metric that ranked the trials."""
+    metric, rivals = subject.metric, subject.rivals
+    is_built_in = all(takes_draws(own) for own, _ in subject.scoring_of([metric]).metrics)
+    if metric == rivals[0].metric and not is_built_in:
+        return by_folds(subject.summary, rivals, subject.higher_is_better(metric))
+    passes = [subject.read(subject.folds_of(candidate.trials)) for candidate in rivals]
+    return by_rows(passes, subject.groups, subject.scorer, metric, subject.ranking_metric, subject.higher_is_better)
 
 
 def _notes(subject: Subject, found: Assessment) -> Iterator[str]:
@@ -156,10 +160,10 @@ def _notes(subject: Subject, found: Assessment) -> Iterator[str]:
         f"{counted(resampler.units, units)}. They cover how these fitted models would score on other {units}s like "
         "these. They leave out the variance of training, from other training rows or seeds, and any change in the data."
     )
-    value = found.metrics[subject.metric].value
-    mean = _mean_over_folds([fold.metrics or {} for fold in subject.folds], subject.metric)
-    if value is not None and mean not in (None, f"{value:.3g}"):
-        yield f"The mean of {subject.metric} over the folds, as sweep prints it, is {mean}."
+    for name in subject.folds[0].metrics or {}:
+        mean, own = mean_over_folds(subject.run, subject.folds, name), found.metrics.get(name)
+        if mean is not None and (f"{mean:.3g}" != f"{own.value or 0:.3g}" if own else subject.config.metric_of(name)):
+            yield f"The mean of {name} over the folds, as sweep prints it, is {mean:.3g}."
 
 
 def _mean_over_folds(folds: Sequence[Mapping[str, float | None]], name: str) -> str | None:
@@ -173,7 +177,7 @@ def _warnings(subject: Subject, found: Assessment) -> Iterator[str]:
     if done < subject.splits.count:
         yield f"Only {done} of {subject.splits.count} folds are finished."
     if any(fold.optimistic for fold in subject.folds):
-        yield "The held-out folds chose the epoch, so every score is optimistic. Set split.inner."
+        yield "The held-out folds chose the epoch, so every score is optimistic. Remove split.inner: 0."
     if subject.resampler.units < _FEW_UNITS:
         yield f"With only {subject.resampler.units} {found.resampled}, the intervals are rough."
     if subject.config.split.kind == "time_series" and subject.groups is None:
@@ -188,10 +192,6 @@ def _warnings(subject: Subject, found: Assessment) -> Iterator[str]:
             f"Some folds lack a class, so its {' and '.join(ranked)} rank the rows of all folds together. That "
             "is biased, mostly downwards: even a constant baseline can get less than chance."
         )
-    unweighted = [
-        metric.title
-        for metric, function in scoring.metrics
-        if not (metric.is_per_row or takes_scored_rows(scoring, metric, function) or takes(function, "weights"))
-    ]
+    unweighted = [own.title for own, function in scoring.metrics if not (own.weighted and takes_weights(own, function))]
     if unweighted and subject.config.data.weights:
-        yield f"data.weights does not reach {listing(unweighted)}. Give such a metric a parameter `weights`."
+        yield f"data.weights does not reach {listing(unweighted)}."

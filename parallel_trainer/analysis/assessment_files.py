@@ -1,10 +1,11 @@
 """`assess --output`: each chart as SVG and PDF, and each table as CSV and LaTeX."""
 
-import re
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
+import xxhash
 
 from parallel_trainer.analysis.charts import assessment_charts, image
 from parallel_trainer.data.folds import Splits
@@ -17,17 +18,14 @@ from parallel_trainer.interface.assessment import (
     score_table,
 )
 from parallel_trainer.interface.tables import Table
-from parallel_trainer.storage.files.atomic import write_bytes, write_json, write_text
+from parallel_trainer.storage.files.atomic import read_json, storing, write_bytes, write_json, write_text
 from parallel_trainer.storage.files.spreadsheets import write_csv
 from parallel_trainer.storage.results.out_of_fold import write_folds
+from parallel_trainer.storage.run.placement import check_output
 from parallel_trainer.support.errors import InputError
-from parallel_trainer.support.text import plain_text
+from parallel_trainer.support.text import listing, plain_text
 
-_MARK = "assessment.json"
-_OURS = re.compile(
-    r"(score|metrics|baselines|classes|threshold|subgroups-\d+|importance|mistakes|roc|precision-recall|predicted|residuals"
-    r"|calibration)\.(csv|tex|svg|pdf)"
-)
+_RECORD = ".written-by-assess.json"  # for each file, the digests that it may have
 _LATEX = str.maketrans(
     {mark: f"\\{mark}" for mark in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "−": "$-$"}
@@ -36,15 +34,49 @@ _LATEX = str.maketrans(
 
 
 def check_folder(folder: Path) -> None:
-    if folder.exists() and not (folder.is_dir() and ((folder / _MARK).exists() or not any(folder.iterdir()))):
-        raise InputError(f"{folder} holds other files. Give --output a new folder, or one that assess wrote.")
+    check_output(folder / "folds.csv", lambda path: True)  # which a run has too
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file. Give --output a folder.")
 
 
 def write_files(folder: Path, found: Assessment, splits: Splits) -> None:
-    """What an earlier assessment left there goes, so that no file is of another run."""
-    write_json(folder / _MARK, found.to_dict())
-    for path in [path for path in folder.iterdir() if _OURS.fullmatch(path.name)]:
-        path.unlink()
+    """What an earlier assessment wrote goes, so that no file is of another run. Any other file stays as it is."""
+    with tempfile.TemporaryDirectory("-assessment") as scratch:
+        _write(Path(scratch), found, splits)
+        new = {path.name: path.read_bytes() for path in sorted(Path(scratch).iterdir())}
+    recorded: dict[str, list[str]] = read_json(folder / _RECORD) if (folder / _RECORD).exists() else {}
+    present = {
+        path.name: _digest(path.read_bytes())
+        for path in folder.glob("*")
+        if path.is_file() and path.name in {*new, *recorded}
+    }
+    ours = {
+        name
+        for name, digest in present.items()
+        if digest in recorded.get(name, ()) or not (folder / name).stat().st_size
+    }
+    if lost := [
+        name
+        for name in new
+        if (folder / name).exists() and name not in ours and present.get(name) != _digest(new[name])
+    ]:
+        raise InputError(
+            f"{folder} holds {listing(lost)}, which assess did not write so, and which would be lost. Move them, or "
+            "choose another --output."
+        )
+    digests = {name: [_digest(content)] for name, content in new.items()}
+    # Both versions count until all is written, so that the same command completes what a crash has left.
+    write_json(folder / _RECORD, digests | {name: [*digests.get(name, ()), present[name]] for name in sorted(ours)})
+    for name in ours:
+        with storing(folder / name):
+            (folder / name).unlink()
+    for name, content in new.items():
+        write_bytes(folder / name, content)
+    write_json(folder / _RECORD, digests)
+
+
+def _write(folder: Path, found: Assessment, splits: Splits) -> None:
+    write_json(folder / "assessment.json", found.to_dict())
     for name, table in ({"score": score_table(found)} | data_tables(found)).items():
         write_csv(folder / f"{name}.csv", _columns(table))
         write_text(folder / f"{name}.tex", latex(table.as_text()))
@@ -54,6 +86,10 @@ def write_files(folder: Path, found: Assessment, splits: Splits) -> None:
     sentences = (block for block in assessment_blocks(found, sys.maxsize) if isinstance(block, str))
     write_text(folder / "summary.txt", "\n\n".join(sentences) + "\n")
     write_folds(folder / "folds.csv", splits, None, None)
+
+
+def _digest(content: bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(content)
 
 
 def latex(table: Table) -> str:

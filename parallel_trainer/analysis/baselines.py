@@ -20,16 +20,18 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import has_fit_parameter
 
-from parallel_trainer.analysis.bootstrap import estimate, scorer_of
 from parallel_trainer.analysis.compare import corrected_t_test, held_out_share
+from parallel_trainer.analysis.intervals import estimate, estimates
 from parallel_trainer.analysis.subject import Subject
 from parallel_trainer.config.sections import REFERENCE, Part
 from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.data.folds import FoldId
 from parallel_trainer.data.inputs import Input
 from parallel_trainer.data.source import Source
-from parallel_trainer.inference.held_out import Predicted, passes_of
 from parallel_trainer.interface.assessment import Baseline, Estimate
+from parallel_trainer.parts.loader import BASELINES
+from parallel_trainer.storage.results.bootstrap import scorer_of
+from parallel_trainer.storage.results.held_out import Predicted, passes_of
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.seeds import Purpose, seed_globals
 from parallel_trainer.support.text import suggest
@@ -56,7 +58,7 @@ def baselines_of(subject: Subject, wanted: Mapping[str, Any] | None) -> dict[str
 
 def _assessed(name: str, subject: Subject, passes: list[Predicted]) -> Baseline:
     scoring = subject.scoring_of_others
-    metrics = subject.resampler.estimates(passes, lambda own: scorer_of(own, scoring))
+    metrics = estimates(subject.resampler, passes, lambda own: scorer_of(own, scoring))
     metric = subject.metric if subject.metric in metrics else next(iter(metrics))
     if metric != subject.metric:
         subject.notes.append(f"{subject.metric} takes this model's own outputs, so baselines are tested by {metric}.")
@@ -108,9 +110,7 @@ def _estimator_of(given: Any, subject: Subject) -> Any:
                 f'"{given}" is no baseline. {suggest(given, _BUILT_IN)} Name your own as file.py:callable.'
             )
         is_here = reference[1].endswith(".py") and Path(reference[1]).is_file()
-        given = subject.recorded.loader.find(
-            Part(name=str(Path(given).absolute()) if is_here else given), "--baselines"
-        )
+        given = subject.recorded.loader.find(Part(name=str(Path(given).absolute()) if is_here else given), BASELINES)
     if not isinstance(given, str) and (inspect.isclass(given) or (callable(given) and not hasattr(given, "fit"))):
         try:
             inspect.signature(given).bind()
@@ -138,8 +138,7 @@ def _predictions_of(estimator: Any, subject: Subject, *, only_if_quick: bool) ->
         raise _Unsuited(f"it would take long on {values:,} values; --baselines {estimator} fits it all the same")
     folds, returns = [], None if kind.task == "regression" else "probabilities"
     for number in np.unique(subject.whole.folds).tolist():
-        own, rows = subject.first_pass_of(number), subject.splits.folds[FoldId(number)]
-        train = np.union1d(rows.train, rows.inner)
+        own, train = subject.first_pass_of(number), subject.splits.rows(FoldId(number), with_inner=False).train
         features = _features(inputs, subject, train, own.rows)
         seed_globals(0, Purpose.BASELINE, number)
         try:
@@ -155,8 +154,8 @@ def _predictions_of(estimator: Any, subject: Subject, *, only_if_quick: bool) ->
 def _targets(subject: Subject) -> tuple[np.ndarray, np.ndarray | None]:
     """Return every row's target and weight: from the predictions if all training rows were held out too."""
     whole = subject.whole
-    sides = [subject.splits.folds[FoldId(fold.fold)] for fold in subject.folds if fold.fold != "all"]
-    if all(np.isin(np.r_[own.train, own.inner], subject.rows).all() for own in sides):
+    sides = [subject.splits.rows(FoldId(fold.fold), with_inner=False) for fold in subject.folds if fold.fold != "all"]
+    if all(np.isin(own.train, subject.rows).all() for own in sides):
         places = np.zeros(subject.rows[-1] + 1, np.int64)
         places[whole.rows] = np.arange(len(whole.rows))
         return whole.targets[places], whole.weights[places] if subject.config.data.weights else None
@@ -188,7 +187,8 @@ def _features(inputs: list[Input], subject: Subject, train: np.ndarray, held_out
     """Return both sides as matrices, with no missing value, categories one-hot, and scaled by the training rows."""
     if not inputs:
         return [np.zeros((len(rows), 1)) for rows in (train, held_out)]
-    scalings = [entry.fit(train, subject.source().description.channels, normalize=True) for entry in inputs]
+    data = subject.source().description
+    scalings = [entry.fit(train, data.channels, data.weights, normalize=True) for entry in inputs]
     return [
         np.hstack(
             [

@@ -7,14 +7,16 @@ from scipy.special import logit
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import precision_recall_curve, roc_curve
 
-from parallel_trainer.analysis.bootstrap import Samples, cases_of, estimate, scorer_of
+from parallel_trainer.analysis.intervals import estimate, estimates
 from parallel_trainer.analysis.subject import MANY_CLASSES, Subject
 from parallel_trainer.config.built_in import DECISION_METRICS
-from parallel_trainer.inference.held_out import Predicted, check_two_classes, chosen_on
+from parallel_trainer.inference.threshold import check_two_classes, chosen_on
 from parallel_trainer.interface.assessment import Calibration, Estimate, Estimates, Lines, Threshold
 from parallel_trainer.objectives.counts import Goal
 from parallel_trainer.objectives.metrics import Weighted, under_roc_curve
 from parallel_trainer.objectives.scored_rows import ScoredRows
+from parallel_trainer.storage.results.bootstrap import Samples, cases_of, scorer_of
+from parallel_trainer.storage.results.held_out import Predicted
 from parallel_trainer.support.errors import InputError
 
 _MOST_LINES, _MOST_POINTS, _BINS = 10, 500, 10
@@ -27,7 +29,12 @@ def by_class(subject: Subject, scored: ScoredRows) -> dict[str, Estimates]:
     names, first = subject.column_names(scored), subject.passes[0].scored
     assert first is not None
     if len(names) <= MANY_CLASSES:
-        found = subject.resampler.estimates(subject.passes, lambda own: lambda draws: _each_class(cases_of(own, draws)))
+        found = estimates(
+            subject.resampler,
+            subject.passes,
+            lambda own: lambda draws: _each_class(cases_of(own, draws)),
+            by_class=True,
+        )
     else:
         found = {key: estimate(values.item(), None, 0) for key, values in _each_class(Weighted(scored)).items()}
     classes = {name: {"rows": Estimate(int(first.sides(at)[0].sum()))} for at, name in enumerate(names)}
@@ -101,7 +108,9 @@ def threshold(subject: Subject, goal: Goal) -> Threshold:
         )
     of_decisions = [pair for name in DECISION_METRICS for pair in subject.scoring.metrics if pair[0].name == name]
     scoring = replace(subject.scoring, metrics=of_decisions)
-    metrics = subject.resampler.estimates(subject.passes, lambda own: scorer_of(_thresholded(own, goal), scoring))
+    metrics = estimates(
+        subject.resampler, [_thresholded(own, goal) for own in subject.passes], lambda own: scorer_of(own, scoring)
+    )
     return Threshold(str(goal), value, metrics)
 
 

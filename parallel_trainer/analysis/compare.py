@@ -16,6 +16,7 @@ from parallel_trainer.interface.requests import ModelRequest, TrialChoice
 from parallel_trainer.interface.results import Comparison, FoldResult, Side
 from parallel_trainer.storage.files.arrays import read_arrays
 from parallel_trainer.storage.results.folds import common_epochs, folder_of, stored_results
+from parallel_trainer.storage.results.pooling import needs_every_class
 from parallel_trainer.storage.results.summary import (
     chosen_trial,
     nested_choices,
@@ -97,14 +98,14 @@ def corrected_t_test(
 
 def held_out_share(splits: Splits, folds: Sequence[int]) -> float:
     """Return the folds' held-out rows for each training row."""
-    sizes = [splits.folds[FoldId(fold)] for fold in folds]
-    return sum(len(rows.held_out) for rows in sizes) / sum(len(rows.train) + len(rows.inner) for rows in sizes)
+    sizes = [splits.rows(FoldId(fold), with_inner=False) for fold in folds]
+    return sum(len(rows.held_out) for rows in sizes) / sum(len(rows.train) for rows in sizes)
 
 
 def _with_a_table(run_a: Path, run_b: Path, trial: TrialChoice, metric: str | None) -> Comparison:
     run, table = (run_b, run_a) if run_a.is_file() else (run_a, run_b)
     scores = _run_scores(run, trial, is_one_run=False)
-    subject = Subject(ModelRequest(run, trial=trial), metric, lambda message: None)
+    subject = Subject(ModelRequest(run, trial=trial, runs_foreign_code=False), metric, lambda message: None)
     metric, folds = subject.metric, sorted(scores.folds)
     if not subject.scoring_of([metric], subject.scoring_of_others).metrics:
         raise InputError(f"{metric} takes this model's own outputs. Pick a built-in metric with --metric.")
@@ -162,13 +163,17 @@ def _value(result: FoldResult, metric: str, run: RunFolder) -> float:
     value = values[metric]
     if value is None:
         raise InputError(f"{metric} is undefined in fold {result.fold} of {run.path}. Pick another with --metric.")
+    if result.lacks_a_class and needs_every_class(run.config(result.trial), metric):
+        raise InputError(
+            f"Fold {result.fold} of {run.path} lacks a class, which {metric} needs. Pick another with --metric."
+        )
     return value
 
 
 def _check_same_folds(first: _RunScores, second: _RunScores, splits: Splits, fold: int) -> None:
     def sides(of: Splits) -> list[np.ndarray]:
-        outer = [of.folds[FoldId(number)] for number in range(1, of.count + 1)]
-        return [side for rows in outer for side in (rows.held_out, np.union1d(rows.train, rows.inner))]
+        outer = [of.rows(FoldId(number), with_inner=False) for number in range(1, of.count + 1)]
+        return [side for rows in outer for side in (rows.held_out, rows.train)]
 
     names = f"{first.run.path} and {second.run.path}"
     mine, theirs = sides(splits), sides(second.run.splits())
@@ -183,7 +188,7 @@ def _check_same_folds(first: _RunScores, second: _RunScores, splits: Splits, fol
         isinstance(a, np.ndarray)
         and isinstance(b, np.ndarray)
         and a.size == b.size
-        and not np.allclose(a.ravel(), b.ravel())
+        and not np.allclose(a.ravel(), b.ravel(), equal_nan=True)
     ):
         raise InputError(f"{names} have different targets in the same rows, so they cannot be paired.")
 
@@ -220,7 +225,7 @@ def _cautions(
     if runs[0].run.path == runs[-1].run.path and lengths[0] != lengths[-1]:
         cautions.append(f"train.epochs is {lengths[0]} for A, and {lengths[1]} for B.")
     if any(r.optimistic for run in runs for by_fold in run.results.values() for r in by_fold.values()):
-        cautions.append("The held-out folds chose the epoch, so the scores are optimistic. Set split.inner.")
+        cautions.append("The held-out folds chose the epoch, so the scores are optimistic. Remove split.inner: 0.")
     if metric.startswith("loss") and len({repr(e.run.config(e.trials[0]).loss) for e in runs}) > 1:
         cautions.append("The two sides use different losses. Compare them by a metric.")
     for own in runs:

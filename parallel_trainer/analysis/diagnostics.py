@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
-from parallel_trainer.analysis.bootstrap import has_pooled_ranking, ranked_titles
+from parallel_trainer.analysis.intervals import estimates
 from parallel_trainer.analysis.subject import Subject
 from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.data.loading import open_data
 from parallel_trainer.data.row_metadata import check_rows
-from parallel_trainer.inference.held_out import Predicted, joined
 from parallel_trainer.inference.saved_models import SavedModels, outputs_of
 from parallel_trainer.interface.assessment import Estimate, Estimates, Lines
 from parallel_trainer.objectives.scored_rows import ScoredRows
+from parallel_trainer.storage.results.bootstrap import has_pooled_ranking, ranked_titles
+from parallel_trainer.storage.results.held_out import Predicted, joined
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.nested import map_leaves
 from parallel_trainer.support.seeds import Purpose, generator_for
@@ -46,7 +47,7 @@ def subgroups(subject: Subject, column: str) -> dict[str, Estimates]:
         is_member = labels == label
         passes = [own.only(is_member[own.rows]) for own in subject.passes if is_member[own.rows].any()]
         if passes:
-            metrics = subject.resampler.estimates(passes, lambda own: subject.scorer(own, None, scoring))
+            metrics = estimates(subject.resampler, passes, lambda own: subject.scorer(own, None, scoring))
             found[label] = {"rows": Estimate(int(is_member[subject.rows].sum())), **metrics}
             is_ranked = any(own.value is not None for name, own in metrics.items() if name in ranked)
             if is_ranked and has_pooled_ranking(passes):
@@ -93,19 +94,19 @@ def mistakes(subject: Subject) -> list[dict[str, Any]]:
     if scored is None or whole.case_rows is None or len(scored.truth) > len(whole.rows):
         return []
     _, first, places, counts = np.unique(whole.rows[whole.case_rows], True, True, True)
-    estimates = np.zeros((len(first), scored.width))
-    np.add.at(estimates, places, scored.estimates / counts[places, None])
+    means = np.zeros((len(first), scored.width))
+    np.add.at(means, places, scored.estimates / counts[places, None])
     truth, cases, names = scored.truth[first], np.arange(len(first)), subject.column_names(scored)
     if scored.task == "classification":
-        column = estimates.argmax(axis=1)
-        errors = estimates[cases, column] * (column != truth)
+        column = means.argmax(axis=1)
+        errors = means[cases, column] * (column != truth)
     else:
-        distances = np.nan_to_num(np.abs(estimates - truth))
+        distances = np.nan_to_num(np.abs(means - truth))
         column = distances.argmax(axis=1)
         errors = distances[cases, column] * ((distances[cases, column] > 0.5) | (scored.task == "regression"))
     errors, found = errors * (scored.own_weights[first] > 0), []
     for at in np.argsort(-errors, kind="stable")[: min(_MOST_MISTAKES, np.count_nonzero(errors))]:
-        place, value = whole.case_rows[first[at]], estimates[at, column[at]].item()
+        place, value = whole.case_rows[first[at]], means[at, column[at]].item()
         row = {"row": whole.rows[place].item()} | ({} if whole.ids is None else {"id": whole.ids[place].item()})
         if scored.task == "classification":
             found.append(row | {"true": names[truth[at]], "predicted": names[column[at]], "probability": value})
@@ -119,7 +120,8 @@ def mistakes(subject: Subject) -> list[dict[str, Any]]:
 
 def regression_points(subject: Subject, scored: ScoredRows) -> dict[str, Lines]:
     kept, names = slice(None, None, -(-scored.truth.size // _MOST_POINTS)), subject.column_names(scored)
-    pairs = dict(zip(names[:10], zip(scored.truth[kept].T, scored.estimates[kept].T, strict=True), strict=False))
+    columns = zip(names[:10], scored.truth[kept].T, scored.estimates[kept].T, scored.known[kept].T, strict=False)
+    pairs = {name: (true[known], given[known]) for name, true, given, known in columns}
     return {
         "predicted": {name: {"x": true.tolist(), "y": given.tolist()} for name, (true, given) in pairs.items()},
         "residuals": {

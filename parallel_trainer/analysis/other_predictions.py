@@ -8,8 +8,8 @@ import numpy as np
 from parallel_trainer.analysis.subject import Subject
 from parallel_trainer.config.built_in import DECISION_METRICS
 from parallel_trainer.data.formats.open import open_arrays
-from parallel_trainer.inference.held_out import Predicted, passes_of
 from parallel_trainer.runtime.table import Table
+from parallel_trainer.storage.results.held_out import Predicted, passes_of
 from parallel_trainer.storage.results.out_of_fold import target_labels
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import listing

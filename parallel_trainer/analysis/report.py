@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,11 +29,14 @@ from parallel_trainer.objectives.scored_rows import ScoredRows
 from parallel_trainer.storage.files.atomic import write_text
 from parallel_trainer.storage.fold.folder import StepLog
 from parallel_trainer.storage.results.folds import common_epochs, folder_of
+from parallel_trainer.storage.results.search_score import with_search_score
 from parallel_trainer.storage.results.summary import chosen_trial, summarise_folder
 from parallel_trainer.storage.run.code import code_files
 from parallel_trainer.storage.run.folder import RunFolder
+from parallel_trainer.storage.run.placement import check_output
 from parallel_trainer.support.errors import InputError
 
+_OUR_HEAD = re.compile(rb"img-src data:; style-src 'unsafe-inline'\">\s<title>.*, run \d+</title>")
 _MOST_CLASSES = 40
 _EDGE = 0.1  # of a range
 _LOG_RATIO = 30  # listed values that span more are drawn on a log scale
@@ -44,7 +48,8 @@ def write_report(request: AssessRequest, output: Path | None, emit: Emit) -> Pat
     output = output or run.path / "report.html"
     if output.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{output} must be a file whose name ends in .html.")
-    result = summarise_folder(run)
+    check_output(output, _is_a_report)
+    result = with_search_score(run, summarise_folder(run))
     trial = None if trial is None else chosen_trial(run, trial)
     started = {summary.trial: summary for summary in result.trials}
     trial = trial or (result.ranking[0].trials[0] if result.ranking else next(iter(started), 1))
@@ -74,6 +79,11 @@ def write_report(request: AssessRequest, output: Path | None, emit: Emit) -> Pat
     )
     write_text(output, page)
     return output
+
+
+def _is_a_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return bool(_OUR_HEAD.search(file.read(2**12)))
 
 
 def _curves(run: RunFolder, folds: list[FoldResult]) -> dict[str, str]:

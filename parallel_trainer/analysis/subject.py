@@ -6,7 +6,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from parallel_trainer.analysis.bootstrap import (
+from parallel_trainer.config.built_in import ONE_CLASS_METRICS, RANKING_METRICS
+from parallel_trainer.config.schema import Config, Metric
+from parallel_trainer.data.source import Source
+from parallel_trainer.experiment.reopen import RecordedRun
+from parallel_trainer.interface.events import Emit
+from parallel_trainer.interface.requests import ModelRequest
+from parallel_trainer.interface.results import Candidate, FoldResult
+from parallel_trainer.objectives.conventions import as_metric
+from parallel_trainer.objectives.scored_rows import ScoredRows
+from parallel_trainer.storage.results.bootstrap import (
     Resampler,
     Scorer,
     scorer_of,
@@ -15,17 +24,9 @@ from parallel_trainer.analysis.bootstrap import (
     takes_draws,
     values_of,
 )
-from parallel_trainer.config.built_in import RANKING_METRICS
-from parallel_trainer.config.schema import Config, Metric
-from parallel_trainer.data.source import Source
-from parallel_trainer.experiment.reopen import RecordedRun
-from parallel_trainer.inference.held_out import Predicted, joined, read_predicted, scoring_of
-from parallel_trainer.interface.events import Emit
-from parallel_trainer.interface.requests import ModelRequest
-from parallel_trainer.interface.results import Candidate, FoldResult
-from parallel_trainer.objectives.conventions import as_metric
-from parallel_trainer.objectives.scored_rows import ScoredRows
 from parallel_trainer.storage.results.folds import stored_results
+from parallel_trainer.storage.results.held_out import Predicted, joined, read_predicted, scoring_of
+from parallel_trainer.storage.results.search_score import groups_of
 from parallel_trainer.storage.results.summary import chosen_trial, nested_choices, pooled_with, summarise_folder
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import suggest
@@ -36,6 +37,7 @@ from parallel_trainer.training.passes.metrics import takes_scored_rows
 MANY_CLASSES = 20
 
 _IF_MOVED = "If it has moved, add --set data.path=FILE."
+_NAME_IT = "To name it, add --set data.positive=LABEL."
 _STANDARD = {
     "regression": "rmse mae r2",
     "multilabel": "f1 roc_auc average_precision brier log_loss",
@@ -113,8 +115,8 @@ class Subject:
     @functools.cached_property
     def groups(self) -> np.ndarray | None:
         """Of `rows`. The first release did not save them with the predictions."""
-        if self.whole.groups is not None and len(self.whole.groups) == len(self.whole.rows):
-            return self.whole.groups[np.unique(self.whole.rows, return_index=True)[1]]
+        if (stored := groups_of(self.run, self.whole)) is not None:
+            return stored
         found = self.source().description.groups if self.config.data.groups or self.config.sequences else None
         return None if found is None else found[self.rows]
 
@@ -180,6 +182,13 @@ class Subject:
             standard = _STANDARD["binary" if scored.is_binary else scored.task].split()
             if scored.width > MANY_CLASSES:
                 standard = [name for name in standard if name not in RANKING_METRICS]
+            if scored.is_binary and not scoring.knows_positive:
+                if wanted in ONE_CLASS_METRICS:
+                    raise InputError(f"{wanted} scores one class, and the labels do not say which. {_NAME_IT}")
+                standard = [name for name in standard if name not in ONE_CLASS_METRICS]
+                self.notes.append(
+                    f"The labels do not say which class is positive, so each has its own metrics. {_NAME_IT}"
+                )
             if wanted and wanted in Metric.built_in and wanted not in standard:
                 standard.append(wanted)
         own = list(self.config.metrics or [])
@@ -195,7 +204,7 @@ class Subject:
         if not functions:
             message = "The run has no metric, and its outputs are not those of a classifier or a regression."
             raise InputError(" ".join([message, *left_out]))
-        self.warnings += left_out
+        self.notes += left_out
         return replace(scoring, metrics=functions)
 
     def _main_metrics(self, wanted: str | None) -> tuple[str, str]:

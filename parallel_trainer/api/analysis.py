@@ -40,6 +40,8 @@ class AssessOptions(TypedDict, total=False):
     by: str | Iterable[str]
     """Columns to give subgroups of."""
     importance: bool | None
+    run_code: bool
+    """Run the folder's metrics and model, though it was not trained here."""
     set: Mapping[str, Any] | None
     """What was given as Python objects, or has moved, as in `{"data": (x, y)}`."""
 
@@ -175,7 +177,7 @@ def _request(run: Run, trial: TrialChoice, options: AssessOptions) -> AssessRequ
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     by = options.get("by", ())
     return AssessRequest(
-        model_request(run, None, trial, 1, options.get("set")),
+        model_request(run, None, trial, 1, options.get("set"), runs_foreign_code=options.get("run_code", False)),
         options.get("metric"),
         named_baselines(options.get("baselines")),
         options.get("threshold"),

@@ -101,6 +101,7 @@ def model_request(
     threads: int | None,
     settings: Mapping[str, Any] | None,
     gpus: Gpus = None,
+    **flags: bool,
 ) -> ModelRequest:
     objects, settings = Objects(), dict(settings or {})
     overrides = objects.arrays(settings.pop("data")) if "data" in settings else {}
@@ -108,7 +109,7 @@ def model_request(
         overrides |= objects.arrays(settings.pop("data.path"))
     overrides |= objects.plain(settings)
     return ModelRequest(
-        run_path(run), fold, trial, checked_threads(threads), overrides, objects.named, checked_gpus(gpus)
+        run_path(run), fold, trial, checked_threads(threads), overrides, objects.named, checked_gpus(gpus), **flags
     )
 
 

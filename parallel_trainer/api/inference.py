@@ -25,6 +25,7 @@ def test(
     threads: int | None = None,
     set: Mapping[str, Any] | None = None,
     gpus: Gpus = None,
+    accept_platform: bool = False,
 ) -> RunResult:
     """Score saved models on their held-out rows and the test set, or on `data`: a file, `(x, y)` or a mapping.
 
@@ -33,7 +34,7 @@ def test(
     >>> pt.test(run).folds[0].metrics == run.folds[0].metrics
     True
     """
-    request = model_request(run, fold, trial, threads, set, gpus)
+    request = model_request(run, fold, trial, threads, set, gpus, accept_platform=accept_platform)
     if isinstance(data, tuple):
         data = (*inputs_by_name(data[0]).values(), *data[1:])
     return call_in_subprocess(operations.test, (request, epoch, new_rows(data)), Display(), portable=request.portable)
@@ -50,6 +51,7 @@ def predict(
     set: Mapping[str, Any] | None = None,
     gpus: Gpus = None,
     threshold: str | float | None = None,
+    accept_platform: bool = False,
 ) -> Predictions:
     """Predict `data` (a file, arrays, a DataFrame or a Dataset) with one fold's model or the mean of all.
 
@@ -61,8 +63,9 @@ def predict(
     >>> predicted.predictions.shape, predicted.probabilities.shape
     ((5,), (5, 3))
     """
-    arguments = model_request(run, fold, trial, threads, set, gpus), new_rows(data), output and Path(output), threshold
-    return call_in_subprocess(operations.predict, arguments, Display(), portable=arguments[0].portable)
+    request = model_request(run, fold, trial, threads, set, gpus, accept_platform=accept_platform)
+    arguments = request, new_rows(data), output and Path(output), threshold
+    return call_in_subprocess(operations.predict, arguments, Display(), portable=request.portable)
 
 
 def export(
@@ -73,6 +76,8 @@ def export(
     trial: TrialChoice = None,
     format: ExportFormat = "torch",
     threshold: str | float | None = None,
+    set: Mapping[str, Any] | None = None,
+    accept_platform: bool = False,
 ) -> Path:
     """Write the models, their preprocessing and a loader that does not need this package. Returns the folder.
 
@@ -84,7 +89,12 @@ def export(
     """
     if format not in get_args(ExportFormat):
         raise InputError(f"format is {format!r}. Choose one of: {listing(get_args(ExportFormat))}.")
-    arguments = model_request(run, fold, trial, 1, None), Path(output), format, threshold
+    arguments = (
+        model_request(run, fold, trial, 1, set, accept_platform=accept_platform),
+        Path(output),
+        format,
+        threshold,
+    )
     return call_in_subprocess(operations.export, arguments, Display())
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from parallel_trainer.config import yaml_text
 from parallel_trainer.config.loading import ConfigFile, read_config
+from parallel_trainer.runtime.arrays import dense
 from parallel_trainer.support.errors import InputError, loader_refusal
 
 PathLike = str | os.PathLike[str]
@@ -152,6 +153,7 @@ def new_rows(data: Any) -> Any:
 def as_array(values: Any) -> np.ndarray:
     """Return an array; a list of rows that differ in length becomes an array of arrays."""
     try:
+        values = dense(values)
         if isinstance(values, list) and values and all(hasattr(row, "shape") or type(row) is list for row in values):
             rows = [np.asarray(row) for row in values]
             if len({row.shape for row in rows}) > 1:

@@ -41,6 +41,8 @@ def replay_run(request: ModelRequest, threads: int | None, gpus: GpuChoice, expe
     jobs = list(stored)
     if platform := differences(run.record["platform"], resources.platform):
         emit(Notice(f"The platform is not the run's ({'; '.join(platform)}), so the bits may differ.", warning=True))
+    if changes := recorded.changes():
+        emit(Notice(changes, warning=True))
     trials = sorted({1, *(job.trial for job in [*jobs, *pruned])})
     experiment = recorded.experiment({trial: epochs.get(trial) for trial in trials}, _IF_MOVED)
     unwarned = {job: iter(stored.get(job, run.fold(*job)).history()) for job in [*jobs, *pruned]}

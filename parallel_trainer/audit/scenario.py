@@ -106,7 +106,7 @@ def _train(context: Context, segment: Segment, folder: Path, detailed: bool, res
         if isinstance(message, Notice) and message.warning:
             result.warnings.append(message.text)
 
-    experiment = prepare(request.config, request.objects, result.warnings.append, context.gpus.first)
+    experiment = prepare(request.config, request.objects, result.warnings.append, context.gpus.first, strict=False)
     job = Job(context.trial, pick_fold((request.folds or [1])[0], experiment.splits.count))
     check_fold(experiment.bare_fold(*job))
     most_steps = min(limit for limit in (segment.stop_after, context.most_steps, math.inf) if limit is not None)

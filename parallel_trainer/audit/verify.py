@@ -78,7 +78,7 @@ def _with_its_trial(request: TrainRequest, emit: Emit) -> tuple[int, TrainReques
         return request.trial, request
 
     def look_up() -> tuple[int, Points]:
-        return requested_trial(request, prepare(request.config, request.objects, lambda warning: None))
+        return requested_trial(request, prepare(request.config, request.objects, lambda warning: None, strict=False))
 
     try:
         number, points = call_in_fork(look_up, "looks for the run folder")

@@ -1,18 +1,20 @@
-"""Says what the trainer inferred from the data and from the user's parts, and warns where that may be wrong."""
+"""Says what the trainer inferred from the data and from the user's parts, and refuses what it cannot infer."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
+from parallel_trainer.checks.findings import Findings
 from parallel_trainer.config.built_in import ONE_CLASS_METRICS
 from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.data.folds import Splits
-from parallel_trainer.data.row_metadata import spelling_variants
 from parallel_trainer.objectives.conventions import ScikitLearnMetric
 from parallel_trainer.runtime.arrays import is_lost_in_float32
+from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import counted, listing
 from parallel_trainer.training.fold.trial import Trial
 from parallel_trainer.training.gradients.two_pass import most_rows
+from parallel_trainer.training.passes.metrics import takes_weights
 
 
 def summarise_data(trial: Trial) -> str:
@@ -42,8 +44,15 @@ def summarise_data(trial: Trial) -> str:
 def assumptions(trial: Trial) -> Iterator[str]:
     config, classes = trial.config, trial.source.description.targets.classes or ()
     if titles := _scoring_one_class(trial):
-        source = "data.positive" if config.data.positive is not None else "the second class; data.positive sets it"
-        yield f"The positive class of {listing(titles)} is {classes[trial.scoring.positive]!r} ({source})."
+        yield f"The positive class of {listing(titles)} is {classes[trial.scoring.positive]!r} (data.positive)."
+    if unweighted := [metric.title for metric, _ in trial.metrics if config.data.weights and not metric.weighted]:
+        yield f"data.weights does not count for {listing(unweighted)}."
+    for source, whose in ((trial.source, "the folds"), (trial.test_source, "the test set")):
+        yield from source.description.notes if source else ()
+        if source and (rows := source.description.unlabelled) is not None:
+            yield f"Left out of {whose}, for want of a target: {counted(rows, 'row')} ({listing(rows)})."
+    if trial.source.description.targets.has_missing:
+        yield "Where a row lacks some of its targets, the built-in losses and metrics take the others."
     targets = trial.source.description.targets
     if targets.strata is not None and (ignored := int((targets.strata == targets.ignore_index).sum())):
         yield (
@@ -85,46 +94,46 @@ def evaluation_limit_warnings(trial: Trial, splits: Splits) -> Iterator[str]:
         )
 
 
-def name_warnings(trial: Trial, *, classes_are_listed: bool) -> Iterator[str]:
-    data = trial.source.description
-    groups = np.zeros(0) if data.groups is None else np.unique(data.groups)
-    if groups.dtype.kind == "U" and (variants := spelling_variants(map(str, groups))):
-        yield (
-            f"The groups {variants} count as two, so their rows can fall on both sides of a split. If they are one, "
-            "spell them alike."
-        )
-    if groups.dtype.kind == "f" and np.abs(groups).max(initial=0) >= 2 ** (np.finfo(groups.dtype).nmant + 1):
+def group_warnings(trial: Trial) -> Iterator[str]:
+    groups = trial.source.description.groups
+    if (
+        groups is not None
+        and groups.dtype.kind == "f"
+        and np.abs(groups).max() >= 2 ** (np.finfo(groups.dtype).nmant + 1)
+    ):
         yield "The groups are floats too large to hold every digit, so some may have become one. Store them as text."
-    texts = [label for label in data.targets.classes or () if isinstance(label, str)]
-    if not classes_are_listed and (variants := spelling_variants(texts)):
-        yield f"The labels {variants} count as two classes. Spell them alike, or list every class in data.classes."
 
 
-def value_warnings(trial: Trial) -> Iterator[str]:
-    config, source, targets = trial.config, trial.source, trial.source.description.targets
-    titles = _scoring_one_class(trial)
-    if titles and config.data.positive is None and targets.strata is not None:
-        assert targets.classes is not None
-        rare, common = targets.classes
-        share = np.mean(targets.strata == 1)
-        if isinstance(common, str) and share > 0.55:
-            yield (
-                f"The positive class of {listing(titles)} is {common!r}, only because it sorts last, and it has "
-                f"{share:.0%} of the rows. Set data.positive to {rare!r} if that is the event of interest, or else to "
-                f"{common!r}."
-            )
+def check_precision(trial: Trial, findings: Findings) -> None:
+    config, source = trial.config, trial.source
     if not isinstance(source, ArraySource) or config.train.precision == "float64":
         return
+    problem = "so large beside their spread that float32 loses their differences."
     if source.rounds_targets:
-        yield (
-            "The targets are so large beside their spread that float32 loses their differences. Set "
-            "data.normalize_targets to standard, or train.precision to float64."
-        )
+        fix = "Set data.normalize_targets to standard, or train.precision to float64."
+        findings.fault(f"The targets are {problem} {fix}", "data.targets")
     for entry in source.inputs:
         if config.data.normalize == "none" and entry.is_float and is_lost_in_float32(entry.values):
-            yield (
-                f"Values of {listing(entry.names)} are so large beside their spread that float32 loses their "
-                "differences. Set data.normalize to standard, or train.precision to float64."
+            fix = "Set data.normalize to standard, or train.precision to float64."
+            findings.fault(f"Values of {listing(entry.names)} are {problem} {fix}", "data.inputs")
+
+
+def check_metrics_are_clear(trial: Trial) -> None:
+    """Refuse a metric that would have to guess its positive class, or to ignore the rows' weights."""
+    titles = _scoring_one_class(trial)
+    if titles and not trial.scoring.knows_positive:
+        first, second = trial.source.description.targets.classes or ()
+        raise InputError(
+            f"The labels do not say which class is positive, for {listing(titles)}. Set data.positive to the event of "
+            f"interest: {first!r} or {second!r}.",
+            "data.positive",
+        )
+    for at, (metric, function) in enumerate(trial.metrics):
+        if trial.config.data.weights and metric.weighted and not takes_weights(metric, function):
+            raise InputError(
+                f"{metric.title} cannot take data.weights, which the other scores do. Give it a parameter `weights` or "
+                "`sample_weight`, or set its `weighted` to false.",
+                f"metrics.{at}",
             )
 
 

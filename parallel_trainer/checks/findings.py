@@ -1,18 +1,33 @@
 """What the checks of a trial hand back."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
+from parallel_trainer.config.data import DEFAULT_INNER
 from parallel_trainer.training.fold.trial import Trial
+
+
+class Correction(NamedTuple):
+    value: Any
+    note: str
 
 
 @dataclass
 class Findings:
+    declared: frozenset[str] = frozenset()  # the keys that the user has set, which are never corrected
+    is_strict: bool = True
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     refusal: tuple[str, str] | None = None  # the message and its config key
+    corrections: dict[str, Correction] = field(default_factory=dict)  # with which the trial is loaded and checked anew
     returns: str | None = None  # `model.returns`, where the model's last operation settles it
     class_axis: int | None = None  # `model.class_axis`, where outputs have more than two axes
     channels_last: bool = False  # `train.channels_last`
+    initial_weights: tuple[str, str] | None = None  # of the user's model: the seed and the fold, and a digest
+
+    @classmethod
+    def of(cls, trial: Trial) -> "Findings":
+        return cls(trial.declared, trial.config.train.strict)
 
     def applied_to(self, trial: Trial) -> Trial:
         """Return the trial with what was found, wherever its config leaves that open."""
@@ -26,12 +41,31 @@ class Findings:
             values["model.returns"] = "logits" if config.model.is_built_in else self.returns
         return replace(trial, config=config.with_values(values))
 
+    def correct(self, key: str, value: Any, reason: str) -> None:
+        if key not in self.declared:
+            self.corrections.setdefault(key, Correction(value, f"{reason} ({key})."))
+
+    def needs_inner_rows(self) -> None:
+        self.correct("split.inner", DEFAULT_INNER, "The scheduler follows a score")
+
+    @property
+    def ends_the_rehearsal(self) -> bool:
+        return bool(self.refusal or self.corrections.keys() - {"split.inner"})
+
     def warn(self, text: str) -> None:
         if text not in self.warnings:
             self.warnings.append(text)
 
     def refuse(self, message: str, key: str) -> None:
+        """For what cannot be trained."""
         self.refusal = self.refusal or (message, key)
+
+    def fault(self, message: str, key: str) -> None:
+        """For what can be trained, to a result that is wrong or cannot be repeated."""
+        if self.is_strict:
+            self.refuse(f"{message} To train it as it is, set train.strict to false.", key)
+        else:
+            self.warn(message)
 
     def could_not_check(self, reason: str) -> None:
         self.warn(

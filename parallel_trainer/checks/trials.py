@@ -12,13 +12,16 @@ from pathlib import Path
 
 import torch
 
+from parallel_trainer.checks.assumptions import check_precision
 from parallel_trainer.checks.channels_last import suits_channels_last
 from parallel_trainer.checks.findings import Findings
 from parallel_trainer.checks.rehearsal.rehearse import needs_rehearsal, rehearse
+from parallel_trainer.optim.schedules import follows_scores
 from parallel_trainer.optim.torch_adapter import closure_use
 from parallel_trainer.processes.forked_call import ProcessLost, call_in_fork
-from parallel_trainer.support import user_code
+from parallel_trainer.support import opened_files, user_code
 from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.opened_files import Content
 from parallel_trainer.training.fold.fold import Fold
 from parallel_trainer.training.fold.trial import Trial
 from parallel_trainer.training.types import hooks
@@ -29,28 +32,35 @@ def check_trial(fold: Fold, gpu: str | None = None) -> Findings:
     with torch.compiler.set_stance("default") if "torch._dynamo" in sys.modules else nullcontext():
         if fold.config.model.is_built_in:
             fold.build_model()  # which checks its arguments
-        channels_last, findings = suits_channels_last(fold), Findings()
+        channels_last, findings = suits_channels_last(fold), Findings.of(fold.trial)
         if needs_rehearsal(fold.trial):
             config = fold.config.with_values({"train.channels_last": channels_last})
             findings = rehearse(replace(fold, trial=replace(fold.trial, config=config)), gpu)
     findings.channels_last = channels_last
     _check_optimizers(fold.trial, findings)
+    check_precision(fold.trial, findings)
+    if fold.trial.scheduler and follows_scores(fold.config, fold.batches_per_epoch, fold.trial.scheduler):
+        findings.needs_inner_rows()
     return findings
 
 
 def check_in_fork(folds: Sequence[Fold], gpu: str | None, *, debug: bool) -> list[Findings]:
-    """The user's files that the checks import join `user_code`. With `debug`, a lost fork's work is done here."""
-    if not any(needs_rehearsal(fold.trial) or fold.trial.runs_code_on_weights for fold in folds):
+    """The user's files that the checks import or read count. With `debug`, a lost fork's work is done here."""
+    if not any(needs_rehearsal(fold.trial) or _runs_other_code(fold.trial) for fold in folds):
         return [check_trial(fold) for fold in folds]
 
-    def in_child() -> tuple[list[Findings], dict[Path, tuple[str, bytes]]]:
+    def in_child() -> tuple[list[Findings], dict[Path, tuple[str, bytes]], dict[Path, Content | None]]:
         hooks.active = None
         found = [check_trial(fold, gpu) for fold in folds]
-        return found, {path: (name, user_code.content(path)) for path, name in user_code.imported.items()}
+        return (
+            found,
+            {path: (name, user_code.content(path)) for path, name in user_code.imported.items()},
+            opened_files.known,
+        )
 
     task = f"tries the code of trial {folds[0].trial.number} on the first rows of fold {folds[0].id}"
     try:
-        findings, imports = call_in_fork(in_child, task, folds[0].config.workers.timeout_seconds * len(folds))
+        findings, imports, opened = call_in_fork(in_child, task, folds[0].config.workers.timeout_seconds * len(folds))
     except ProcessLost:
         if len(folds) > 1:  # to name the one at fault
             return [found for fold in folds for found in check_in_fork([fold], gpu, debug=debug)]
@@ -60,7 +70,13 @@ def check_in_fork(folds: Sequence[Fold], gpu: str | None, *, debug: bool) -> lis
     for path, (name, content) in imports.items():
         user_code.imported.setdefault(path, name)
         user_code.contents.setdefault(path, content)
+    for path, held in opened.items():
+        opened_files.note_content(path, held)
     return findings
+
+
+def _runs_other_code(trial: Trial) -> bool:
+    return trial.runs_code_on_weights or not isinstance(trial.scheduler, type | None)
 
 
 def _check_optimizers(trial: Trial, findings: Findings) -> None:

@@ -26,6 +26,9 @@ from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import counted, listing
 
 _fold = options.fold(None, "One fold's model, or `all` for the final model. Default: every finished fold.")
+_accept_platform = click.option(
+    "--accept-platform", is_flag=True, help="Go on though a package or a file that the model's code needs has changed."
+)
 
 
 @click.command()
@@ -36,6 +39,7 @@ _fold = options.fold(None, "One fold's model, or `all` for the final model. Defa
 @options.trial
 @options.threads
 @options.gpus
+@_accept_platform
 @options.overrides
 @answering
 def test(
@@ -61,6 +65,7 @@ def test(
 @options.trial
 @options.threads
 @options.gpus
+@_accept_platform
 @options.overrides
 @answering
 def predict(
@@ -91,6 +96,8 @@ def predict(
 @options.threshold
 @_fold
 @options.trial
+@_accept_platform
+@options.overrides
 @answering
 def export(output: Path, format_: ExportFormat, threshold: str | None, **choice: Any) -> Answer:
     """Write weights and preprocessing, for use without this package."""
@@ -140,16 +147,21 @@ _assessing = options.together(
     options.threshold,
     click.option("--by", multiple=True, metavar="COLUMN", help="Give metrics for its subgroups. Repeatable."),
     click.option("--importance/--no-importance", default=None, help="Permutation importance. Default: if it is quick."),
+    click.option(
+        "--run-code", is_flag=True, help="Run the folder's metrics and model, though it was not trained here."
+    ),
     options.overrides,
 )
 
 
 def _request(
-    run: Path, trial: TrialChoice, overrides: dict[str, Any], baselines: str | None, **choices: Any
+    run: Path, trial: TrialChoice, overrides: dict[str, Any], baselines: str | None, run_code: bool, **choices: Any
 ) -> AssessRequest:
     choices["by"] = tuple(choices["by"])
     return AssessRequest(
-        ModelRequest(run, trial=trial, overrides=overrides), baselines=named_baselines(baselines), **choices
+        ModelRequest(run, trial=trial, overrides=overrides, runs_foreign_code=run_code),
+        baselines=named_baselines(baselines),
+        **choices,
     )
 
 

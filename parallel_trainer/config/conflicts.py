@@ -45,7 +45,9 @@ def conflicts(config: "Config") -> Iterator[str]:
 
 def _chosen_split_key(config: "Config") -> str | None:
     """Return a key of `split` that a given validation set leaves without effect."""
-    chosen = config.split.model_dump(exclude={"seed", "test", "inner", "nested"}, exclude_defaults=True)
+    chosen = config.split.model_dump(
+        exclude={"seed", "test", "inner", "nested", "group_duplicates", "allow_overlap"}, exclude_defaults=True
+    )
     return None if chosen in ({}, {"kind": "holdout"}) else min(chosen)
 
 

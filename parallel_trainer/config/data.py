@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from parallel_trainer.config import built_in
-from parallel_trainer.config.effects import bits, location
+from parallel_trainer.config.effects import bits, location, operation
 from parallel_trainer.config.sections import Fraction, Part, Section
 
 Task = Literal["classification", "multilabel", "regression"]
@@ -17,6 +17,8 @@ SplitKind = Literal[
     "kfold", "stratified", "group", "stratified_group", "leave_one_group_out", "time_series", "holdout", "given"
 ]
 Names = Annotated[list[str], Field(min_length=1)]
+
+DEFAULT_INNER = 0.15
 
 
 class Transform(Part):
@@ -89,7 +91,9 @@ class Data(Section):
         None, description="The labels, in the order of the model's outputs. Default: those found, sorted."
     )
     positive: int | float | str | bool | None = bits(
-        None, description="Of two classes, the one that `f1`, `sensitivity` and their like score. Default: the second."
+        None,
+        description="Of two classes, the one that `f1`, `sensitivity` and their like score. Default: where the labels "
+        "say it, as 1, `yes` or `malignant` do.",
     )
     encode_labels: bool = bits(
         True, description="`false` gives your loss and metrics the labels as they are, such as −1 and 1, not indices."
@@ -101,7 +105,9 @@ class Data(Section):
         "one_hot", description="`codes` gives the model a second argument of integers for embeddings; 0 is unknown."
     )
     input_types: dict[str, InputType] = location(
-        {}, description="What the model is given, by array. Default: float, but signed and wide integers stay integers."
+        {},
+        description="What the model is given, by array. Default: float, but signed and wide integers stay integers; or "
+        "as the rehearsal finds.",
     )
     normalize: Literal["none", "standard"] = bits(
         "none", stack="any", description="`standard`: zero mean and unit variance, fitted on the fold's training rows."
@@ -199,7 +205,11 @@ class Split(Section):
     test: Fraction | str = location(
         0.0, description="A test set: a fraction of the rows, or a file with the same arrays."
     )
-    inner: Fraction = bits(0.0, description="The fraction of each fold's training rows that picks the epoch.")
+    inner: Fraction | None = bits(
+        None,
+        description=f"The share of each fold's training rows that is set aside for scores to choose by. Default: "
+        f"{DEFAULT_INNER} if they choose anything. With 0, the held-out rows choose, and the score is optimistic.",
+    )
     nested: int | None = location(
         None, ge=2, le=100, description="Folds within each fold that pick the trial (nested cross-validation)."
     )
@@ -211,10 +221,21 @@ class Split(Section):
         None,
         description="For `given`: the rows are in order of time. Default: if several folds all hold out later rows.",
     )
+    time: str | Literal[False] | None = location(
+        None,
+        description="For a split in time: the column or array that orders the rows, or `false` to take them as they "
+        "stand. Default: as they stand, if the table's dates agree.",
+    )
+    group_duplicates: bool | None = location(
+        None, description="Keep rows with equal inputs on one side. Default: if they are far more than chance gives."
+    )
+    allow_overlap: bool = operation(
+        False, description="Score rows or groups that the model, or its warm start, was trained on, with a warning."
+    )
     column: str | None = location(None, description="For `given`: the array or column with each row's fold.")
     path: str | None = location(None, description="For `given`: a file with `train_idx` and `test_idx`.")
 
-    @field_validator("column", mode="before")
+    @field_validator("column", "time", mode="before")
     @classmethod
     def _number_as_name(cls, value: Any) -> Any:
         return _as_names(value)
@@ -230,6 +251,7 @@ class Split(Section):
             "holdout": kind != "holdout",
             "gap": kind != "time_series",
             "ordered": kind != "given",
+            "time": kind not in ("given", "time_series"),
             "column": kind != "given",
             "path": kind != "given",
         }

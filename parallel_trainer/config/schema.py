@@ -39,6 +39,10 @@ class Model(Part):
     )
     eval_mode: list[str] = bits([], description="Layers that stay in evaluation mode, as a frozen teacher should.")
     frozen: list[str] = bits([], description="Layers or parameters that are not trained; `*` is a wildcard.")
+    frozen_statistics: bool | None = bits(
+        None,
+        description="Frozen normalisation layers keep their statistics. Default: those that the config freezes.",
+    )
     init: Init | None = bits(None, stack="any", description="An initialiser for every layer. Default: the model's own.")
     tie: list[Annotated[list[str], Field(min_length=2)]] = bits(
         [], description="Lists of layers, or of parameters, that share the first one's weights."
@@ -52,6 +56,11 @@ class Loss(Part):
 
     whole_batch: bool = bits(
         False, stack="never", description="Call it on the joined outputs of all shards. `cox` always is."
+    )
+    targets: Literal["float", "like_output"] | None = bits(
+        None,
+        description="For your own binary loss: give it the targets as floats, or also in the output's shape. "
+        "Default: as the rehearsal finds.",
     )
     max_rows: int | None = bits(
         None,
@@ -68,11 +77,14 @@ class Metric(Part):
         None, description="Needed for your own metric to choose an epoch or rank trials."
     )
     per_row: bool = scoring(False, description="Call your own metric on each shard, in the workers, and average.")
+    weighted: bool = scoring(True, description="`false` lets this metric ignore `data.weights`.")
 
     @model_validator(mode="after")
     def _check_per_row(self) -> Self:
         if self.per_row and self.is_built_in and self.name not in built_in.PER_ROW_METRICS:
             raise ValueError(f"{self.name} is not a mean over rows. Remove per_row.")
+        if self.is_built_in and not self.weighted:
+            raise ValueError(f"{self.name} always takes data.weights. Remove weighted.")
         return self
 
     @property
@@ -119,6 +131,9 @@ class Train(Section):
         description="Threads within each shard, on any machine. Another number gives other bits.",
     )
     portable: bool = bits(False, description="The same bits on any x86-64 CPU with AVX2, at a cost in speed.")
+    strict: bool = operation(
+        True, description="`false` trains code in which the rehearsal has found a fault, with a warning."
+    )
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:

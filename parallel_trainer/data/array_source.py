@@ -1,5 +1,6 @@
 """Data as arrays whose first axis is the row, whether they came from arrays, tables or images."""
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -11,12 +12,15 @@ from parallel_trainer.data import row_metadata
 from parallel_trainer.data.formats.cache import FileWatch, fits_in_memory
 from parallel_trainer.data.formats.open import ArrayFile
 from parallel_trainer.data.inputs import Inputs
+from parallel_trainer.data.row_hashes import SAMPLE_ROWS, RowHashes, hashes_of
 from parallel_trainer.data.source import Description, Scalings, values_digest
 from parallel_trainer.data.targets import Targets, interpret
-from parallel_trainer.runtime.arrays import is_lost_in_float32
+from parallel_trainer.runtime.arrays import blocks, is_lost_in_float32
 from parallel_trainer.runtime.batches import Assembly, Collate, collated
-from parallel_trainer.runtime.preprocessing import Scaling, fit_scaling, infer_channels
+from parallel_trainer.runtime.preprocessing import Scaling, fit_target_scaling, infer_channels
 from parallel_trainer.support.errors import InputError
+
+_MOST_SAMPLED_VALUES = 2**22
 
 Fetched = tuple[list[np.ndarray], np.ndarray | dict[str, np.ndarray]]
 
@@ -42,7 +46,8 @@ class ArraySource:
         self._watch = FileWatch(file.mapped_files)
         rows = len(self.inputs[0].values)
         self._named_targets: dict[str, np.ndarray] = {}
-        targets = self._read_targets(file, config, rows) if labelled else None
+        self._unlabelled: np.ndarray | None = None
+        targets = self._read_targets(file, config, rows, is_new=known is None) if labelled else None
         if known is not None:
             targets = replace(known, values=targets.values if targets else None)
         assert targets is not None
@@ -50,13 +55,27 @@ class ArraySource:
         weights = row_metadata.read_weights(file, data.weights, rows)
         shapes = tuple(entry.shape for entry in self.inputs)
         # These count only where they are used, so that data without them keeps its digest.
-        optional = [weights, *self._named_targets.values(), *(entry.layout for entry in self.inputs)]
+        optional = [weights, self._unlabelled, *self._named_targets.values(), *(entry.layout for entry in self.inputs)]
         optional += [np.array(names) for names in (inputs.keywords, list(self._named_targets)) if names]
         arrays = [entry.values for entry in self.inputs]
-        digest = values_digest(*arrays, targets.values, groups, *(array for array in optional if array is not None))
+        counted_groups = groups if known is None else None  # those of other rows decide nothing
+        digest = values_digest(
+            *arrays, targets.values, counted_groups, *(array for array in optional if array is not None)
+        )
         channels = data.channels or self.found.get("channels") or infer_channels(shapes[0])
         ids = row_metadata.read_ids(file, self.found.get("id", data.id), rows)
-        self.description = Description(rows, shapes, channels, targets, groups, digest, weights, ids)
+        self.description = Description(
+            rows,
+            shapes,
+            channels,
+            targets,
+            groups,
+            digest,
+            weights,
+            ids,
+            unlabelled=self._unlabelled,
+            notes=inputs.notes,
+        )
         mapped = sum(array.nbytes for array in arrays if isinstance(array, np.memmap))
         # A map that the system holds in memory is read faster than a thread could be asked to.
         self.slow = mapped > 0 and (data.preload is False or not fits_in_memory(mapped))
@@ -73,12 +92,26 @@ class ArraySource:
     def check_unchanged(self) -> None:
         self._watch.check()
 
+    @functools.cached_property
+    def row_hashes(self) -> RowHashes:
+        rows, padded = self.description.rows, [entry for entry in self.inputs if entry.lengths is not None]
+        inputs = [*(entry for entry in self.inputs if entry.lengths is None), *padded]
+
+        def matrix(own: slice) -> np.ndarray:
+            return np.hstack([entry.comparable(own) for entry in inputs])
+
+        width = sum(entry.values[0].size for entry in inputs)
+        hashes = [hashes_of(matrix(block), is_padded=bool(padded)) for block in blocks(rows, width)]
+        sampled = max(2, min(SAMPLE_ROWS, _MOST_SAMPLED_VALUES // width))
+        return RowHashes(np.concatenate(hashes), [matrix(slice(None, None, -(-rows // sampled)))])
+
     def fit(self, rows: np.ndarray) -> Scalings:
         self._watch.check()
-        scalings = [entry.fit(rows, self.description.channels, normalize=self._normalize) for entry in self.inputs]
-        values = self.description.targets.values
+        data, values = self.description, self.description.targets.values
+        scalings = [entry.fit(rows, data.channels, data.weights, normalize=self._normalize) for entry in self.inputs]
         if self._scale_targets and values is not None:
-            scalings.append(fit_scaling(values.reshape(len(values), -1), rows, "first"))
+            weights = None if data.weights is None else data.weights[rows]
+            scalings.append(fit_target_scaling(values[rows].reshape(len(rows), -1), weights))
         return scalings
 
     def fetch(self, rows: np.ndarray, training: bool, seed: int) -> Fetched:
@@ -108,7 +141,9 @@ class ArraySource:
         if not self._scale_targets:
             if self.rounds_targets and values is not None:
                 originals = values.take(rows, axis=0)
-                return outputs, originals if np.array_equal(originals.astype(np.float32), targets) else targets
+                return outputs, originals if np.array_equal(
+                    originals.astype(np.float32), targets, equal_nan=True
+                ) else targets
             return outputs, targets
         scaling = scalings[-1]
         assert isinstance(scaling, Scaling)
@@ -123,11 +158,11 @@ class ArraySource:
         # The originals are free of rounding, but a transform or a collate function may have changed the targets.
         originals = values.take(rows, axis=0)
         untouched = np.array_equal(
-            scaling.apply(originals.reshape(len(rows), -1)).astype(targets.dtype).flat, targets.flat
+            scaling.apply(originals.reshape(len(rows), -1)).astype(targets.dtype).flat, targets.flat, equal_nan=True
         )
         return scaling.undo(outputs), originals if untouched else scaling.undo(targets)
 
-    def _read_targets(self, file: ArrayFile, config: Config, rows: int) -> Targets:
+    def _read_targets(self, file: ArrayFile, config: Config, rows: int, *, is_new: bool) -> Targets:
         data = config.data
         if not data.targets:
             targets = Targets(data.task or "regression", (), 1)
@@ -138,12 +173,10 @@ class ArraySource:
             self._named_targets = row_metadata.read_named_targets(file, data.targets, rows)
             targets = Targets(data.task or "regression", (), 1)
         else:
-            targets = interpret(row_metadata.read_targets(file, config, rows), config)
-            if file.table and targets.may_be_scores and not (data.task or data.classes or config.loss):
-                self.warnings.append(
-                    f'The whole numbers of "{data.target_names[0]}" are taken as {targets.outputs} classes. If they '
-                    "are scores or counts, set data.task to regression; if not, to classification."
-                )
+            values, self._unlabelled = row_metadata.read_targets(file, config, rows)
+            targets = interpret(values, config)
+            if is_new and not (data.classes or (file.table and file.table.verbatim)):
+                _check_classes(targets, config, in_table=file.table is not None)
         if data.normalize_targets != "none" and (targets.task != "regression" or targets.values is None):
             raise InputError(
                 "data.normalize_targets is for one array or matrix of regression targets. "
@@ -151,6 +184,20 @@ class ArraySource:
                 "data.normalize_targets",
             )
         return targets
+
+
+def _check_classes(targets: Targets, config: Config, *, in_table: bool) -> None:
+    """Refuse classes that were found in the targets, and may not be meant."""
+    name = config.data.target_names[0]
+    if variants := row_metadata.spelling_variants(own for own in targets.classes or () if isinstance(own, str)):
+        message = f'"{name}" has both {variants}. Spell them alike, or list every class in data.classes.'
+        raise InputError(message, "data.targets")
+    if in_table and targets.may_be_scores and not (config.data.task or config.loss):
+        raise InputError(
+            f'The whole numbers of "{name}" may be {targets.outputs} classes, or scores or counts. Set data.task to '
+            "classification or to regression.",
+            "data.task",
+        )
 
 
 def _check_labels(targets: Targets) -> bool:

@@ -1,5 +1,6 @@
 """Folds as arrays of row numbers, each in ascending order."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -36,18 +37,27 @@ class FoldRows:
     train: np.ndarray
     held_out: np.ndarray
     inner: np.ndarray = field(default_factory=lambda: NO_ROWS)  # picks the epoch in place of `held_out`
+    between: np.ndarray = field(default_factory=lambda: NO_ROWS)  # left out for the sake of `inner`, in a split in time
 
 
 @dataclass(frozen=True)
 class Splits:
     folds: dict[FoldId, FoldRows]
     test: np.ndarray
-    is_ordered: bool = False  # given folds were found to follow time
+    units: np.ndarray | None = None  # a number for the rows that stay together, where that is more than their group
+    notes: Sequence[str] = ()  # on how they were drawn
 
     @property
     def count(self) -> int:
         """The number of ordinary folds, over all repeats."""
         return max(fold.number for fold in self.folds)
+
+    def rows(self, fold: FoldId, *, with_inner: bool) -> FoldRows:
+        """A trial in which scores choose nothing trains on the inner rows too."""
+        own = self.folds[fold]
+        if with_inner or not len(own.inner):
+            return own
+        return FoldRows(np.sort(np.concatenate([own.train, own.inner, own.between])), own.held_out)
 
 
 def pick_fold(label: int | Literal["all"], count: int) -> FoldId:

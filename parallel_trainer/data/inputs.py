@@ -1,16 +1,19 @@
 """Reads what `data.inputs` names: one input for each argument of the model."""
 
+import functools
 import re
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from parallel_trainer.config.data import Channels, Data, Images, InputType
 from parallel_trainer.config.schema import Config
 from parallel_trainer.data.formats import images
 from parallel_trainer.data.formats.open import ArrayFile
 from parallel_trainer.data.row_metadata import check_rows, spelling_variants
+from parallel_trainer.runtime import cells
 from parallel_trainer.runtime.arrays import LENGTHS, check_finite
 from parallel_trainer.runtime.preprocessing import (
     Categories,
@@ -58,17 +61,39 @@ class Input:
         """How many categories each column has, if any has some: their indices mean nothing without it."""
         return np.array([len(self.categories.get(name, ())) for name in self.names]) if self.categories else None
 
-    def fit(self, rows: np.ndarray, channels: Channels, *, normalize: bool) -> Scaling | Encoding | None:
+    def fit(
+        self, rows: np.ndarray, channels: Channels, weights: np.ndarray | None, *, normalize: bool
+    ) -> Scaling | Encoding | None:
+        """`weights` are those of all rows."""
+        weights, scales = None if weights is None else weights[rows], normalize and self.is_float
         if self.categories is not None:
-            scales = normalize and self.is_float
             return fit_encoding(
-                self.values[rows], self.names, self.categories, normalize=scales, as_codes=self.as_codes
+                self.values[rows], self.names, self.categories, weights, normalize=scales, as_codes=self.as_codes
             )
-        if not (normalize and self.is_float):
+        if not scales:
             return None
         if self.lengths is not None:
-            return fit_padded_scaling(self.values[rows], self.lengths[rows], self.names[0] + LENGTHS)
-        return fit_scaling(self.values, rows, channels)
+            return fit_padded_scaling(self.values[rows], self.lengths[rows], self.names[0] + LENGTHS, weights)
+        return fit_scaling(self.values, rows, channels, weights)
+
+    def comparable(self, rows: slice) -> np.ndarray:
+        """Return rows as a matrix, with a category as a number that stands for its label in any table."""
+        matrix = self.values[rows].reshape(len(self.values[rows]), -1)
+        if not self.categories:
+            return matrix
+        matrix = matrix.astype(np.float64)
+        for at, name in enumerate(self.names):
+            if name in self._label_numbers:
+                matrix[:, at] = self._label_numbers[name][matrix[:, at].astype(np.int64)]
+        return matrix
+
+    @functools.cached_property
+    def _label_numbers(self) -> dict[str, np.ndarray]:
+        """Of 24 bits, which float32 holds. The last is for an unknown label."""
+        return {
+            name: np.array([*(xxhash.xxh32_intdigest(label.encode(errors="replace")) >> 8 for label in labels), -1])
+            for name, labels in (self.categories or {}).items()
+        }
 
 
 class Inputs:
@@ -79,6 +104,7 @@ class Inputs:
         self._fold_column = config.split.column
         self.found: dict[str, Any] = {}
         self.warnings: list[str] = list(file.table.remarks) if file.table else []
+        self.notes: list[str] = []
         if file.table:
             file.table.holds_new_rows = other_rows
         keywords, inputs = self._from_table(file.table) if file.table else self._from_arrays()
@@ -135,11 +161,11 @@ class Inputs:
         given = data.categorical if isinstance(data.categorical, dict) else dict.fromkeys(data.categorical)
         self._categorical = {column.name: labels for n, labels in given.items() if (column := self._find(table, n))}
         if isinstance(data.inputs, dict):
-            groups = [[names] if isinstance(names, str) else names for names in data.inputs.values()]
+            groups = [table.expanded([names] if isinstance(names, str) else names) for names in data.inputs.values()]
         else:
-            names = data.input_names if data.inputs else default_columns(table, data, self._fold_column)
+            names = table.expanded(data.input_names) if data.inputs else default_columns(table, data, self._fold_column)
             pictures = [name for name in names if images.lists_images(table.column(name, _KEY))]
-            groups = [*([name] for name in pictures), [name for name in names if name not in pictures]]
+            groups = [*([name] for name in pictures), [name for name in names if name not in set(pictures)]]
         inputs = [self._read_columns(table, names) for names in groups if names]
         self.found["categorical"] = {n: labels for entry in inputs for n, labels in (entry.categories or {}).items()}
         if data.encode_categories == "codes":
@@ -157,7 +183,8 @@ class Inputs:
     def _read_columns(self, table: Table, names: list[str]) -> Input:
         data, columns = self._data, [table.column(name, _KEY) for name in names]
         roles = [
-            [c.name for name in role if name and (c := table.find(name))] for role in ([data.id], data.target_names)
+            [c.name for name in role if name and (c := table.find(name))]
+            for role in ([data.id], table.expanded(data.target_names))
         ]
         for column in columns:
             _check_role(column.name, roles[0], [] if isinstance(data.targets, dict) else roles[1])
@@ -171,10 +198,12 @@ class Inputs:
         matrix, categories = np.empty((table.rows, len(columns))), {}
         for at, (name, column) in enumerate(zip(names, columns, strict=True)):
             # In other rows a column is what it was in training, whatever its few cells look like.
-            if column.name in self._categorical or (column.kind in ("text", "date") and not self._other_rows):
+            if column.name in self._categorical or (not self._other_rows and _holds_labels(column)):
                 categories[name], matrix[:, at] = self._read_categories(column)
             else:
                 matrix[:, at] = column.numbers(_KEY)
+                if column.cells.dtype == object and (errors := cells.SPREADSHEET_ERRORS.intersection(column.cells)):
+                    self.notes.append(f'{listing(sorted(errors))} in column "{column.name}" counts as missing.')
                 is_typed = column.name in table.typed_as_labels and column.kind == "number"
                 if not self._other_rows and name not in data.input_types and (is_typed or looks_like_codes(column)):
                     sign = "has a type for text or categories" if is_typed else "looks like codes"
@@ -211,13 +240,15 @@ class Inputs:
 def default_columns(table: Table, data: Data, fold_column: str | None = None) -> list[str]:
     """Return all columns but those that have another role."""
     roles: dict[str, Any] = {
-        "targets": data.target_names,
+        "targets": table.expanded(data.target_names),
         "groups": [data.groups],
         "weights": [data.weights],
         "id": [data.id],
     }
     taken = {table.column(name, f"data.{key}").name for key, names in roles.items() for name in names if name}
-    taken |= {table.column(name, "data.exclude").name for name in data.exclude} | table.non_input_columns
+    taken |= {
+        table.column(name, "data.exclude").name for name in table.expanded(data.exclude)
+    } | table.non_input_columns
     taken |= {table.column(fold_column, "split.column").name} if fold_column else set()
     if names := [name for name in table.columns if name not in taken]:
         return names
@@ -248,8 +279,18 @@ def looks_like_codes(column: Column) -> bool:
     return len(lengths) == 1 and min(lengths) > 2
 
 
+def _holds_labels(column: Column) -> bool:
+    """Text and dates do, and so do a few levels of a text type, such as "1", "2" and "3+"."""
+    is_typed = column.name in column.table.typed_as_labels
+    return column.kind in ("text", "date") or (
+        is_typed and len(column.strays) > 0 and len(set(column.cells)) <= _FEW_CATEGORIES
+    )
+
+
 def unfit_as_categories(column: Column) -> str | None:
     """Say why a column of text should not become categories unasked."""
+    if column.name in column.table.uneven_lists:
+        return "holds lists of different lengths"
     if column.kind == "date":
         return "holds dates, which a model needs as numbers"
     present = column.cells[~column.missing]

@@ -121,10 +121,9 @@ def load_dataset_like(
 
 
 def _as_far_as_present(data: Data, file: ArrayFile | None, labelled: bool) -> Data:
-    """Other rows are not split, so they need no groups; they may come with ids and weights or without."""
-    ids = data.id if file and data.id and file.has(data.id) else None
-    weights = data.weights if file and labelled and data.weights and file.has(data.weights) else None
-    return data.model_copy(update={"groups": None, "id": ids, "weights": weights})
+    """Other rows may come with ids, groups and weights, or without."""
+    wanted = {"id": data.id, "groups": labelled and data.groups, "weights": labelled and data.weights}
+    return data.model_copy(update={k: name if file and name and file.has(name) else None for k, name in wanted.items()})
 
 
 def _collate(config: Config, loader: PartLoader) -> Collate | None:

@@ -9,16 +9,21 @@ from parallel_trainer.config.schema import Config
 from parallel_trainer.data.formats.open import ArrayFile
 from parallel_trainer.data.targets import task_of
 from parallel_trainer.runtime.arrays import check_finite
-from parallel_trainer.runtime.table import Table
+from parallel_trainer.runtime.table import Column, Table
 from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.text import listing
 
 
 def read_column(file: ArrayFile, name: str, rows: int, key: str) -> np.ndarray:
-    array = file.read(name, key)
+    array = _by_row(file.read(name, key), name, rows, key)
+    check_finite(array, name, key)
+    return array
+
+
+def _by_row(array: np.ndarray, name: str, rows: int, key: str) -> np.ndarray:
     if len(array) != rows and array.size == rows:  # a row vector
         array = array.reshape(-1)
     check_rows(array, name, rows, key)
-    check_finite(array, name, key)
     return array
 
 
@@ -29,19 +34,42 @@ def read_labels(file: ArrayFile, name: str, rows: int, key: str) -> np.ndarray:
     return array.reshape(-1)
 
 
-def read_targets(file: ArrayFile, config: Config, rows: int) -> np.ndarray:
-    """Return the one array of targets, or a list of them side by side."""
-    names = config.data.target_names
+def read_targets(file: ArrayFile, config: Config, rows: int) -> tuple[np.ndarray, np.ndarray | None]:
+    """Return the one array of targets, or a list of them side by side, and any rows that have none.
+
+    Those get the targets of another row. Where a row lacks only some, they are NaN.
+    """
+    names, key = config.data.target_names, "data.targets"
+    names = file.table.expanded(names) if file.table else names
     if len(names) == 1 and file.table:
-        return _table_targets(file.table, names[0], config, rows)
-    if len(names) == 1:
-        return read_column(file, names[0], rows, "data.targets")
-    return np.hstack([_numbers(file, name, rows).reshape(rows, -1) for name in names])
+        values, missing = _table_targets(file.table, names[0], config, rows)
+    else:
+        each = [_with_missing(file, name, rows, only_numbers=len(names) > 1) for name in names]
+        values = each[0] if len(each) == 1 else np.hstack([own.reshape(rows, -1) for own in each])
+        absent = (values != values).reshape(rows, -1)
+        missing = absent.any(axis=1) if config.loss and config.loss.name == "cox" else absent.all(axis=1)
+    if missing.all():
+        raise InputError(f"{listing(names)} has no value in any row. Name other targets.", key)
+    if not missing.any():
+        return values, None
+    return values[np.where(missing, missing.argmin(), np.arange(rows))], np.flatnonzero(missing)
+
+
+def _with_missing(file: ArrayFile, name: str, rows: int, *, only_numbers: bool) -> np.ndarray:
+    key = "data.targets"
+    column = file.table.column(name, key) if file.table else None
+    if column and column.kind in ("number", "truth") and column.missing.any():
+        array = column.numbers(key)
+    else:
+        array = _by_row(file.read(name, key), name, rows, key)
+    if array.dtype.kind == "f" and np.isinf(array).any():
+        check_finite(np.where(np.isnan(array), 0, array), name, key)
+    return _numbers(array, name) if only_numbers else array
 
 
 def read_named_targets(file: ArrayFile, names: dict[str, str], rows: int) -> dict[str, np.ndarray]:
     """Return targets that the user's loss gets as they are: whole-number types as int64, the rest as float64."""
-    arrays = {key: _numbers(file, name, rows) for key, name in sorted(names.items())}
+    arrays = {key: _numbers(read_column(file, name, rows, "data.targets"), name) for key, name in sorted(names.items())}
     return {key: array.astype(np.int64 if array.dtype.kind in "iu" else np.float64) for key, array in arrays.items()}
 
 
@@ -101,27 +129,24 @@ def spelling_variants(labels: Iterable[str]) -> str | None:
     return None
 
 
-def _table_targets(table: Table, name: str, config: Config, rows: int) -> np.ndarray:
+def _table_targets(table: Table, name: str, config: Config, rows: int) -> tuple[np.ndarray, np.ndarray]:
     key, data = "data.targets", config.data
     column = table.column(name, key)
     listed = any(table.find(other) is column for other in data.categorical)
     known = [label for label in data.classes or () if isinstance(label, str)]
+    missing = column.missing & (column.labels(known) == "" if known else True)
+    if missing.all():
+        return column.cells, missing
+    if missing.any() and not column.has_na_among_codes:  # which may be a class, and is refused
+        column = Column(table, column.name, np.where(missing, column.cells[missing.argmin()], column.cells))
     values = column.values(key, as_labels=listed or bool(known), known=known)
     if column.holds_codes and data.encode_labels and not data.classes and task_of(values, config) == "classification":
         values = column.values(key, as_labels=True)
     check_rows(values, name, rows, key)
-    if (
-        values.dtype.kind == "U"
-        and not (data.classes or table.verbatim)
-        and (variants := spelling_variants(np.unique(values)))
-    ):
-        message = f'Column "{column.name}" has both {variants}. Spell them alike, or list every class in data.classes.'
-        raise InputError(message, key)
-    return values
+    return values, missing
 
 
-def _numbers(file: ArrayFile, name: str, rows: int) -> np.ndarray:
-    array = read_column(file, name, rows, "data.targets")
+def _numbers(array: np.ndarray, name: str) -> np.ndarray:
     if array.dtype.kind == "U":
         message = f'"{name}" holds text, but several targets must all be numbers. Recode it, or name it alone.'
         raise InputError(message, "data.targets")

@@ -1,5 +1,6 @@
 """What training needs from data, wherever it comes from, and the digest that identifies it."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -9,6 +10,7 @@ import torch
 import xxhash
 
 from parallel_trainer.config.data import Channels
+from parallel_trainer.data.row_hashes import RowHashes, Seen, group_keys
 from parallel_trainer.data.targets import Targets
 from parallel_trainer.runtime.arrays import row_blocks
 from parallel_trainer.runtime.preprocessing import Encoding, Scaling
@@ -28,7 +30,18 @@ class Description:
     weights: np.ndarray | None = None  # float64, finite and at least 0; part of the digest
     ids: np.ndarray | None = None  # numbers or text; part of no digest
     validation: np.ndarray | None = None  # rows that came from a source of their own, to be the only fold
-    stored_digest: str | None = None  # of the bytes of all frames, where `digest` covers only some
+    stored_digest: str | None = None  # of all frames or items, where `digest` covers only some
+    unlabelled: np.ndarray | None = None  # rows without a target. They hold another row's, and belong in no split
+    notes: Sequence[str] = ()  # on how the file was read
+
+    @property
+    def labelled(self) -> np.ndarray:
+        rows = np.arange(self.rows)
+        return rows if self.unlabelled is None else np.delete(rows, self.unlabelled)
+
+    @functools.cached_property
+    def group_keys(self) -> np.ndarray | None:
+        return None if self.groups is None else group_keys(self.groups)
 
 
 class Source(Protocol):
@@ -42,6 +55,10 @@ class Source(Protocol):
     def check_unchanged(self) -> None:
         """Raise StorageError if values that were read may not have been those that were hashed."""
 
+    @property
+    def row_hashes(self) -> RowHashes | None:
+        """Of each row's inputs. None for frames, which go with their videos."""
+
     def fit(self, rows: np.ndarray) -> Scalings:
         """Fit a fold's preprocessing on its training rows."""
 
@@ -53,6 +70,11 @@ class Source(Protocol):
 
     def restore(self, rows: np.ndarray, outputs: Any, targets: Any, scalings: Scalings) -> tuple[Any, Any]:
         """Bring a scored shard's outputs and targets, as arrays or dicts of them, back to the user's units."""
+
+
+def seen_in(source: Source, rows: np.ndarray) -> Seen:
+    hashes = {"rows": source.row_hashes.values if source.row_hashes else None, "groups": source.description.group_keys}
+    return Seen(**{name: np.unique(own[rows]) for name, own in hashes.items() if own is not None})
 
 
 def values_digest(*arrays: np.ndarray | None) -> str:

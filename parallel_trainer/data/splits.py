@@ -4,9 +4,9 @@ The kinds of split are scikit-learn's. The user may also give folds: as a column
 """
 
 import itertools
-import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,14 +14,15 @@ import numpy as np
 from parallel_trainer.config.data import Split
 from parallel_trainer.config.schema import Config
 from parallel_trainer.config.sections import is_object
-from parallel_trainer.data import sklearn_preload
 from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.data.folds import ALL, NO_ROWS, FoldId, FoldRows, Splits
 from parallel_trainer.data.formats.open import open_arrays
 from parallel_trainer.data.loading import locate, open_data
 from parallel_trainer.data.row_metadata import read_labels
-from parallel_trainer.data.sklearn_preload import SplitterSpec
 from parallel_trainer.data.source import Description, Source
+from parallel_trainer.data.splitter import Pair, Splitter, default_kind
+from parallel_trainer.data.times import read_times
+from parallel_trainer.data.units import units_of
 from parallel_trainer.parts.loader import PartLoader
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.machine import gibibytes, usable_memory
@@ -31,90 +32,6 @@ from parallel_trainer.support.text import counted, listing
 MAX_FITS = 1_000_000
 
 _TEST, _REPEAT, _INNER, _NESTED = range(4)
-
-Pair = tuple[np.ndarray, np.ndarray]
-"""Training rows and held-out rows."""
-
-_K_FOLDS = {
-    "kfold": "KFold",
-    "stratified": "StratifiedKFold",
-    "group": "GroupKFold",
-    "stratified_group": "StratifiedGroupKFold",
-}
-
-
-@dataclass(frozen=True)
-class Splitter:
-    """Splits any subset of the rows in the manner of `config.kind`."""
-
-    config: Split
-    strata: np.ndarray | None
-    groups: np.ndarray | None
-    groups_name: str | None
-    gap_in_time: int | None  # if the rows are in order of time: how many to leave out before held-out ones
-
-    def folds(self, rows: np.ndarray, count: int, seed: int, key: str) -> list[Pair]:
-        """Return `count` folds; `key` is the setting that asked for that many."""
-        available = len(rows) if self.groups is None else len(np.unique(self.groups[rows]))
-        if count > available:
-            what = f'"{self.groups_name}" has' if self.groups is not None else "there are"
-            unit = counted(available, "row" if self.groups is None else "group")
-            other = ", or group by another column" if self.groups is not None else ""
-            raise InputError(
-                f"{key} is {count}, but {what} only {unit}.\nSet {key} to {available} or fewer{other}.", key
-            )
-        if self.gap_in_time is not None:
-            spec = SplitterSpec("TimeSeriesSplit", {"n_splits": count, "gap": self.gap_in_time})
-            return [self._groups_apart(*pair) for pair in replace(self, groups=None).apply(spec, rows, key)]
-        kind = self.config.kind if self.config.kind in _K_FOLDS else default_kind(self.strata, self.groups)
-        return self.apply(
-            SplitterSpec(_K_FOLDS[kind], {"n_splits": count, "shuffle": True, "random_state": seed}), rows, key
-        )
-
-    def one_group_out(self, rows: np.ndarray) -> list[Pair]:
-        return self.apply(SplitterSpec("LeaveOneGroupOut", {}), rows, "split.kind")
-
-    def carve(self, rows: np.ndarray, fraction: float, seed: int, key: str) -> Pair:
-        """Set a fraction aside: of the groups, or the latest rows, or of each class."""
-        if self.gap_in_time is not None:
-            start = len(rows) - math.ceil(fraction * len(rows))
-            return self._groups_apart(rows[: max(0, start - self.gap_in_time)], rows[start:])
-        splitter = "ShuffleSplit"
-        if self.groups is not None:
-            splitter = "GroupShuffleSplit"
-        elif self.strata is not None and self.config.kind != "kfold":
-            counts = np.unique(self.strata[rows], return_counts=True)[1]
-            if counts.min() > 1 and len(counts) + 1 <= min(fraction, 1 - fraction) * len(rows):
-                splitter = "StratifiedShuffleSplit"
-        return self.apply(
-            SplitterSpec(splitter, {"n_splits": 1, "test_size": fraction, "random_state": seed}), rows, key
-        )[0]
-
-    def apply(self, splitter: Any, rows: np.ndarray, key: str, features: np.ndarray | None = None) -> list[Pair]:
-        """Run a scikit-learn splitter on a subset of the rows."""
-        strata = None if self.strata is None else self.strata[rows]
-        groups = None if self.groups is None else self.groups[rows]
-        try:
-            arguments = splitter, rows if features is None else features, strata, groups
-            found = (
-                sklearn_preload.call(sklearn_preload.split, *arguments)
-                if isinstance(splitter, SplitterSpec)
-                else sklearn_preload.split(*arguments)
-            )
-            return [(np.sort(rows[train]), np.sort(rows[held_out])) for train, held_out in found]
-        except ValueError as error:
-            message = f"{counted(rows, 'row')} cannot be split as asked: {error}\nChange {key} or split.kind."
-            raise InputError(message, key) from None
-
-    def _groups_apart(self, train: np.ndarray, held_out: np.ndarray) -> Pair:
-        """A group that a cut in time runs through loses its earlier rows."""
-        return (train if self.groups is None else train[~np.isin(self.groups[train], self.groups[held_out])]), held_out
-
-
-def default_kind(strata: np.ndarray | None, groups: np.ndarray | None) -> Any:
-    if groups is None:
-        return "kfold" if strata is None else "stratified"
-    return "group" if strata is None else "stratified_group"
 
 
 def resolve_split(split: Split, data: Description) -> Split:
@@ -141,26 +58,44 @@ def resolve_split(split: Split, data: Description) -> Split:
 
 
 def draw_splits(
-    config: Config, source: Source, loader: PartLoader, warn: Callable[[str], None], trials: int = 1
+    config: Config,
+    source: Source,
+    loader: PartLoader,
+    warn: Callable[[str], None],
+    trials: int = 1,
+    *,
+    inner_of_all: bool = True,
 ) -> Splits:
-    """Draw the splits of a resolved config."""
+    """Draw the splits of a resolved config. Without `inner_of_all`, the final model keeps all its rows."""
     split, data = config.split, source.description
-    splitter = Splitter(
-        split,
-        data.targets.strata,
-        data.groups,
-        "data.path" if config.sequences else config.data.groups,
-        split.gap if split.kind == "time_series" else None,
-    )
 
     def seed(*indices: int) -> int:
         return entropy(split.seed, Purpose.SPLIT, *indices) % 2**32
 
     _check_size(split, data, trials)
-    rows, test = np.arange(data.rows), NO_ROWS
-    if split.kind == "given" and (split.inner or split.nested or (isinstance(split.test, float) and split.test)):
-        gap = _gap_in_time(_given_folds(config, source, loader, splitter, rows), split.ordered, warn)
-        splitter = replace(splitter, gap_in_time=gap)
+    rows, test = data.labelled, NO_ROWS
+    units, notes = units_of(source, split.group_duplicates)
+    splitter = Splitter(
+        split, data.targets.strata, data.groups, "data.path" if config.sequences else config.data.groups
+    )
+    as_given = splitter
+    if units is not None:
+        splitter = (
+            replace(splitter, originals=units) if data.groups is None else replace(splitter, groups=data.groups[units])
+        )
+    cuts_again = split.inner or split.nested or (isinstance(split.test, float) and split.test)
+    if split.kind == "time_series":
+        splitter = replace(splitter, gap_in_time=split.gap, times=_times(config, data, loader, notes))
+    elif split.kind == "given" and cuts_again:
+        splitter = replace(splitter, times=_times(config, data, loader, notes) if split.time else None)
+        gap = _gap_in_time(_given_folds(config, source, loader, as_given, rows), splitter, rows)
+        times = _times(config, data, loader, notes) if gap is not None and not split.time else splitter.times
+        splitter = replace(splitter, gap_in_time=gap, times=times)
+        notes += (
+            ["The given folds follow time, so the splits within them do too (split.ordered)."]
+            if gap is not None
+            else []
+        )
     if isinstance(split.test, float) and split.test:
         rows, test = splitter.carve(rows, split.test, seed(_TEST), "split.test")
 
@@ -170,16 +105,19 @@ def draw_splits(
         if data.validation is not None:
             return [(np.setdiff1d(rows, data.validation), np.intersect1d(rows, data.validation))]
         if split.kind == "given":
-            return _given_folds(config, source, loader, splitter, rows)
+            return _given_folds(config, source, loader, as_given, rows)
         if split.kind == "leave_one_group_out":
             return splitter.one_group_out(rows)
         if split.holdout:
             return [splitter.carve(rows, split.holdout, state, "split.holdout")]
         return splitter.folds(rows, split.folds or 0, state, "split.folds")
 
-    drawn = [pair for repeat in range(split.repeats) for pair in draw(repeat)]
+    with _saying(notes if units is not None else []):
+        drawn = [pair for repeat in range(split.repeats) for pair in draw(repeat)]
     if not drawn:
         raise InputError("The given folds hold no row out. Give at least one fold.", "split")
+    if units is not None and (split.kind == "given" or data.validation is not None):
+        notes = _kept_as_given(drawn, units, notes, warn)
     pairs = {FoldId(number): pair for number, pair in enumerate(drawn, 1)}
     if split.nested:
         for outer, (train, _) in enumerate(drawn, 1):
@@ -189,13 +127,46 @@ def draw_splits(
     folds = {}
     for fold, (train, held_out) in pairs.items():
         _check_fold(fold, train, held_out, data.groups)
-        inner = NO_ROWS
-        if split.inner:
-            train, inner = splitter.carve(train, split.inner, seed(_INNER, *fold), "split.inner")
-            _check_fold(fold, train, inner, data.groups)
-        folds[fold] = FoldRows(train, held_out, inner)
-    _warn_of_rare_classes(data, rows, split.folds or 0, warn)
-    return Splits(folds, test, is_ordered=splitter.gap_in_time is not None and split.kind == "given")
+        folds[fold] = FoldRows(train, held_out)
+        if split.inner and (inner_of_all or fold != ALL):
+            state = seed(_INNER, *fold)
+            rest, inner = splitter.with_two_classes(*splitter.carve(train, split.inner, state, "split.inner"), state)
+            _check_fold(fold, rest, inner, data.groups)
+            folds[fold] = FoldRows(rest, held_out, inner, train[~np.isin(train, np.concatenate([rest, inner]))])
+    return Splits(folds, test, units, [*notes, *_rare_classes(data, rows, split.folds or 0)])
+
+
+@contextmanager
+def _saying(notes: list[str]) -> Iterator[None]:
+    """Rows that were joined may be why there are too few."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError("\n".join([str(error), *notes]), error.key) from None
+
+
+def _kept_as_given(drawn: list[Pair], units: np.ndarray, notes: list[str], warn: Callable[[str], None]) -> list[str]:
+    """Return the notes that still hold."""
+    parted = np.unique(np.concatenate([held_out[np.isin(units[held_out], units[train])] for train, held_out in drawn]))
+    if not len(parted):
+        return notes
+    warn(
+        f"The folds are kept as given, but {counted(parted, 'held-out row')} ({listing(parted)}) are copies of a "
+        "training row, or of its group under another spelling. So the scores are optimistic."
+    )
+    return [note for note in notes if "on one side" not in note]
+
+
+def _times(config: Config, data: Description, loader: PartLoader, notes: list[str]) -> np.ndarray | None:
+    name = config.split.time
+    if name is False or (name is None and (config.data.path is None or config.sequences)):
+        return None
+    if config.data.path is None or config.sequences:
+        raise InputError("split.time names a column or an array, so data.path must name its file.", "split.time")
+    with open_data(config.data, loader) as file:
+        times, note = read_times(file, name, data.rows)
+    notes += [note] if note else []
+    return times
 
 
 def _check_size(split: Split, data: Description, trials: int) -> None:
@@ -210,19 +181,22 @@ def _check_size(split: Split, data: Description, trials: int) -> None:
         raise InputError(f"The row numbers of {folds:,} folds {sizes}. {fix}", "split")
 
 
-def _gap_in_time(given: list[Pair], ordered: bool | None, warn: Callable[[str], None]) -> int | None:
-    """If the rows are in order of time, return how many the given folds leave out before their held-out rows."""
+def _gap_in_time(given: list[Pair], splitter: Splitter, rows: np.ndarray) -> int | None:
+    """If the given folds follow time, return how many rows they leave out before their held-out rows."""
+    ordered, places = splitter.config.ordered, np.zeros(rows.max() + 1, np.int64)
+    places[splitter.in_time(rows)] = np.arange(len(rows))
     given = [(train, held_out) for train, held_out in given if len(train) and len(held_out)]
-    gaps = [int(held_out[0] - train[-1]) - 1 for train, held_out in given]
-    if ordered or (ordered is None and len(gaps) > 1 and min(gaps) >= 0):
+    gaps = [int(places[held_out].min() - places[train].max()) - 1 for train, held_out in given]
+    if ordered or (ordered is None and (splitter.config.time or (len(gaps) > 1 and min(gaps) >= 0))):
         return max(0, min(gaps, default=0))
     by_size = sorted(given, key=lambda pair: len(pair[0]))
     grows = [np.isin(np.union1d(*a), b[0]).all() for a, b in itertools.pairwise(by_size)]
     if ordered is None and grows and all(grows):
-        warn(
+        raise InputError(
             "Each given fold trains on all the rows of the one before, as folds in time do, but the rows are not in "
-            "that order. So split.inner, split.nested and split.test mix earlier and later rows. Sort the rows by "
-            "time, or set split.ordered to false."
+            "that order. So an inner, nested or test split would mix earlier and later rows. Set split.time to the "
+            "column that orders them, or split.ordered to false.",
+            "split",
         )
     return None
 
@@ -245,16 +219,16 @@ def _check_fold(fold: FoldId, train: np.ndarray, held_out: np.ndarray, groups: n
         )
 
 
-def _warn_of_rare_classes(data: Description, rows: np.ndarray, folds: int, warn: Callable[[str], None]) -> None:
+def _rare_classes(data: Description, rows: np.ndarray, folds: int) -> Iterator[str]:
     strata, classes = data.targets.strata, data.targets.classes
     if strata is None or classes is None:
         return
     counts = np.bincount(strata[rows][strata[rows] != data.targets.ignore_index], minlength=len(classes))
     rare = [f"{classes[index]} ({counted(int(n), 'row')})" for index, n in enumerate(counts) if 0 < n < folds]
     if rare:
-        warn(
-            f"Some classes have fewer rows than the {folds} folds: {listing(rare)}. Some folds will hold none "
-            "of them out, and metrics such as roc_auc are undefined there."
+        yield (
+            f"Some classes have fewer rows than the {folds} folds: {listing(rare)}. Metrics that need every class are "
+            "summed up on all held-out rows at once."
         )
 
 

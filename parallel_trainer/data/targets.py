@@ -20,6 +20,7 @@ _FEW_LABELS = 20
 _IGNORED = -100
 _REGRESSION_LOSS = re.compile(r"torch\.nn[\w.]*:(mse|l1|smooth_?l1|huber|poisson_?nll)_?loss", re.IGNORECASE)
 _MOST_LISTED_CLASSES = 1000
+_NEGATIVE = {"0", "no", "false", "negative", "neg", "absent", "none", "healthy", "normal", "control", "benign", "ham"}
 
 
 @dataclass(frozen=True)
@@ -55,10 +56,37 @@ class Targets:
         is_numeric = all(isinstance(label, int | float) for label in classes)
         return not self.shape and is_numeric and classes != tuple(range(len(classes)))
 
+    def lacks_a_class(self, rows: np.ndarray) -> bool:
+        """Whether some class, or some side of a label, is in the data and not among these rows."""
+        if self.task == "multilabel" and self.values is not None and len(rows):
+            labels = self.values.reshape(len(self.values), -1)
+            return any((side.any(axis=0) != side[rows].any(axis=0)).any() for side in (labels > 0.5, labels <= 0.5))
+        if self.strata is None or self.has_events or not len(rows):
+            return False
+        return len(np.setdiff1d(self.strata, [*np.unique(self.strata[rows]), self.ignore_index])) > 0
+
     def labels_of(self, indices: np.ndarray) -> np.ndarray:
         """Return the numbers that class indices stand for, as float64. An ignored target keeps its value."""
         labels = np.array(self.classes, np.float64).take(indices, mode="clip")
         return np.where(indices == self.ignore_index, self.ignore_index, labels)
+
+    @property
+    def has_missing(self) -> bool:
+        return self.values is not None and self.values.dtype.kind == "f" and bool(np.isnan(self.values).any())
+
+    @property
+    def positive(self) -> int | None:
+        """Of two classes, the index of the one that the labels themselves mark as the event, if they do."""
+        names = [re.sub("[-_ ]+", " ", str(label).casefold()).removesuffix(".0") for label in self.classes or ()]
+        if len(names) != 2:
+            return None
+        if set(self.classes or ()) == {-1, 1}:
+            return (self.classes or ()).index(1)
+        denies = [
+            own in _NEGATIVE or bool(re.fullmatch(f"(no|not|non) ?{re.escape(other)}", own))
+            for own, other in (names, names[::-1])
+        ]
+        return denies.index(False) if sum(denies) == 1 else None
 
     @property
     def default_loss(self) -> str:
@@ -70,7 +98,7 @@ def interpret(values: np.ndarray, config: Config, *, encode: bool = True) -> Tar
     """Interpret an array of targets. Without `encode`, whole numbers are taken to be class indices already."""
     if config.loss and config.loss.name == "cox":
         return _times_and_events(values, config)
-    loss = config.loss.name if config.loss else None
+    loss = _loss_name(config)
     ignored, task = _ignore_index(config), task_of(values, config, encode=encode)
     if task != "classification":
         _check_numbers(values, task)
@@ -88,8 +116,14 @@ def interpret(values: np.ndarray, config: Config, *, encode: bool = True) -> Tar
 
 
 def task_of(values: np.ndarray, config: Config, *, encode: bool = True) -> Task:
-    loss = config.loss.name if config.loss else None
-    return config.data.task or _infer_task(values, loss, _ignore_index(config), floats_are_labels=encode)
+    return config.data.task or _infer_task(values, _loss_name(config), _ignore_index(config), floats_are_labels=encode)
+
+
+def _loss_name(config: Config) -> str | None:
+    """The user's own binary loss says as much of the targets as the built-in one."""
+    if config.loss is None:
+        return None
+    return "binary_cross_entropy" if config.loss.targets else config.loss.name
 
 
 def _ignore_index(config: Config) -> int:

@@ -27,17 +27,26 @@ class WorkerInit(NamedTuple):
     nbytes: int
     tracing: Tracing
     batches: int | None  # of an epoch, which a LightningModule may ask for
+    mean_weight: float
     device: str | None = None
 
     @classmethod
     def of(cls, fold: Fold, flat_model: FlatModel) -> "WorkerInit":
         rows = FoldRows(fold.rows.train[:2], NO_ROWS)  # for lazy layers
         batches = fold.batches_per_epoch if fold.config.model.lightning else None
-        return cls(fold.trial.number, fold.id, rows, fold.scalings, flat_model.nbytes, fold.tracing, batches)
+        return cls(
+            fold.trial.number, fold.id, rows, fold.scalings, flat_model.nbytes, fold.tracing, batches, fold.mean_weight
+        )
 
     def rebuild(self, trials: Mapping[int, Trial]) -> Fold:
         return Fold(
-            trials[self.trial], self.fold, self.rows, self.scalings, tracing=self.tracing, known_batches=self.batches
+            trials[self.trial],
+            self.fold,
+            self.rows,
+            self.scalings,
+            tracing=self.tracing,
+            known_batches=self.batches,
+            mean_weight=self.mean_weight,
         )
 
     def check_size(self, nbytes: int) -> int:

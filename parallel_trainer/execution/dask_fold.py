@@ -9,11 +9,10 @@ from parallel_trainer.data.folds import FoldId
 from parallel_trainer.execution.local import LocalExecutor, local_resources
 from parallel_trainer.execution.plan import Job, Plan
 from parallel_trainer.experiment.experiment import prepare
-from parallel_trainer.experiment.opening import Matcher, continue_run, extend_run
+from parallel_trainer.experiment.opening import Matcher, continue_run, extend_run, follow_late_files
 from parallel_trainer.interface.events import Emit
 from parallel_trainer.interface.requests import GpuChoice
 from parallel_trainer.interface.results import FoldResult
-from parallel_trainer.storage.run.code import copy_late_imports
 from parallel_trainer.storage.run.folder import RunFolder
 from parallel_trainer.support.errors import InputError
 
@@ -36,9 +35,9 @@ def train_fold(
         raise InputError(f"{machine} cannot see {path}. Give --out a folder that all machines share, by one path.")
     resources = local_resources(request.gpus)
     experiment = prepare(request.config, request.objects, lambda warning: None)
-    if changes := "; ".join(Matcher(experiment.identity).changes_since(folder)):
+    if changes := "; ".join(Matcher(experiment).changes_since(folder)):
         raise InputError(f"{machine} finds another experiment: {changes}. Leave its files alone while a sweep runs.")
-    copy_late_imports(folder)
+    follow_late_files(folder, experiment)
     continue_run(folder, experiment, resources.platform, accept_platform=request.accept_platform)
     experiment = extend_run(folder, experiment, points, [trial], lambda warning: None)
     # It waits, since a worker that Dask has given up for lost may still be saving the fold.

@@ -77,7 +77,6 @@ class FoldRun(ExitStack):
                 mark_as_of(self._folder, plan.folder.record["experiment"])
             self.fold = replace(plan.fold(self.job), scratch=self._folder.path)
             self.engine = self.enter_context(new_engine(self.fold))
-            self._warn(plan.experiment.leak_warning(self.fold))
             if copied := plan.copied_result(self.job):
                 self.outcome = Outcome(self._end_copy(copied))
                 return
@@ -267,9 +266,13 @@ class FoldRun(ExitStack):
         """Return the model's weights as its files hold them."""
         flat_model = self.state.flat_model
         if not (flat_model.frozen and self.fold.config.checkpoint.frozen_once):
-            return Weights(flat_model.state_dict())
+            return Weights(flat_model.state_dict(), seen=self._seen)
         self._frozen_files = self._frozen_files or store_frozen(self._plan.folder.path, flat_model)
-        return without_frozen(flat_model, self._frozen_files)
+        return without_frozen(flat_model, self._frozen_files)._replace(seen=self._seen)
+
+    @functools.cached_property
+    def _seen(self) -> str:
+        return self._plan.experiment.seen_by(self.fold).as_text()
 
     def _write_result(self) -> FoldResult:
         fold, folder, state, progress = self.fold, self._folder, self.state, self.state.progress
@@ -282,6 +285,7 @@ class FoldRun(ExitStack):
             best_epoch=progress.best_epoch,
             stopped_early=progress.stopped_early,
             optimistic=steers_by_scores(fold, state) and not len(fold.rows.inner),
+            lacks_a_class=fold.trial.source.description.targets.lacks_a_class(fold.rows.held_out),
             initial_fingerprint=progress.initial_fingerprint,
             reused_from=folder.reused_from,
         )
@@ -293,7 +297,7 @@ class FoldRun(ExitStack):
         if progress.best_epoch not in (None, epoch):
             state.flat_model.load(state.best)
             best = without_frozen(state.flat_model, self._frozen_files or [folder.weights.name])
-            write_weights(folder.best_weights, best)
+            write_weights(folder.best_weights, best._replace(seen=self._seen))
         else:
             folder.best_weights.unlink(missing_ok=True)
         return self._store(result, scores)
@@ -345,7 +349,7 @@ def _predictions(fold: Fold, subset: Subset, scored: Evaluation) -> dict[str, An
         "rows": scored.rows,
         "ids": None if data.ids is None else data.ids[scored.rows],
         "groups": None if data.groups is None or subset == Subset.TEST else data.groups[scored.rows],
-        "weights": fold.trial.row_weights(subset, scored.rows),
+        "weights": fold.row_weights(subset, scored.rows),
         "outputs": scored.outputs if fold.config.evaluation.outputs else None,
         "targets": scored.targets,
         "classes": data.targets.classes,

@@ -79,7 +79,7 @@ class LocalExecutor:
             else:
                 with closing(ForkServer(plan)) as fork_server:
                     useful_workers = {group: useful[group[0]] if len(group) == 1 else 1 for group in groups}
-                    yield from Pool(plan, useful_workers, fork_server, host).run()
+                    yield from Pool(plan, useful_workers, fork_server, host, exclusive_gpus=gpus.exclusive).run()
             host.stop.check()  # a signal that came as the last fold ended
 
     def _why_not_stacked(self, plan: Plan) -> str | None:

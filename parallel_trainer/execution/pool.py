@@ -62,8 +62,15 @@ class Pool:
     """`useful_workers` gives, for each fold or stack in the order of training, the most workers that it can feed."""
 
     def __init__(
-        self, plan: Plan, useful_workers: Mapping[Group, int], fork_server: ForkServer, host: LocalHost
+        self,
+        plan: Plan,
+        useful_workers: Mapping[Group, int],
+        fork_server: ForkServer,
+        host: LocalHost,
+        *,
+        exclusive_gpus: bool = False,
     ) -> None:
+        self._may_isolate = not exclusive_gpus  # which take one process each
         self._useful_workers, self._fork_server = useful_workers, fork_server
         self._threads, self._gpus, self._stop, self._emit = host.workers, host.gpus, host.stop, host.emit
         self._timeout_seconds = plan.trials[1].config.workers.timeout_seconds
@@ -108,7 +115,7 @@ class Pool:
         for runner in self._runners:
             if runner not in before:
                 # After a death, shards go to a process of their own, so that one which crashes can be named.
-                isolate = len(runner.jobs) == 1 and self._retries.losses(runner.jobs[0]) > 0
+                isolate = self._may_isolate and len(runner.jobs) == 1 and self._retries.losses(runner.jobs[0]) > 0
                 _send(runner, _Assignment(runner.jobs, self._allocation(runner), isolate))
             elif len(runner.slots) != before[runner]:
                 _send(runner, self._allocation(runner))

@@ -4,19 +4,27 @@ An experiment is resolved once, from its config, data and code alone. Nothing ch
 """
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch import nn
+from torch.nn import functional
 
-from parallel_trainer.checks.assumptions import assumptions, evaluation_limit_warnings, name_warnings, value_warnings
-from parallel_trainer.checks.findings import Findings
-from parallel_trainer.checks.leaks import duplicate_warnings, leak_warning
+from parallel_trainer.checks.assumptions import (
+    assumptions,
+    check_metrics_are_clear,
+    evaluation_limit_warnings,
+    group_warnings,
+)
+from parallel_trainer.checks.findings import Correction, Findings
+from parallel_trainer.checks.leaks import overlap, refuse_overlap
 from parallel_trainer.checks.trials import check_in_fork
-from parallel_trainer.config.data import Split
-from parallel_trainer.config.keys import interpolation_warnings
+from parallel_trainer.config.data import DEFAULT_INNER, Split
+from parallel_trainer.config.keys import flatten, interpolation_warnings
 from parallel_trainer.config.loading import CheckedConfig
 from parallel_trainer.config.schema import Config
 from parallel_trainer.config.sections import is_object
@@ -24,14 +32,16 @@ from parallel_trainer.data import sklearn_preload
 from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.data.folds import ALL, NO_ROWS, FoldId, Splits
 from parallel_trainer.data.loading import load_like, load_source, locate, with_conventions
-from parallel_trainer.data.source import Source
+from parallel_trainer.data.row_hashes import Seen
+from parallel_trainer.data.source import Source, seen_in
 from parallel_trainer.data.splits import draw_splits, resolve_split
-from parallel_trainer.experiment.identity import Identity
+from parallel_trainer.experiment.identity import Identity, key_hash
 from parallel_trainer.experiment.warm_start import WarmWeights, load_warm_weights
 from parallel_trainer.parts.loader import PartLoader
 from parallel_trainer.parts.object_digest import object_digest
 from parallel_trainer.storage.fold import tensorboard
 from parallel_trainer.storage.run.code import code_entries, copy_name, module_file
+from parallel_trainer.storage.run.provenance import current_platform
 from parallel_trainer.storage.run.record import CodeFile, TrialRecord
 from parallel_trainer.support import user_code
 from parallel_trainer.support.errors import InputError
@@ -39,11 +49,16 @@ from parallel_trainer.support.text import counted, listing
 from parallel_trainer.training.fold.fold import Fold
 from parallel_trainer.training.fold.resolving import resolve
 from parallel_trainer.training.fold.trial import Trial, load_trial
+from parallel_trainer.training.loop.evaluate import test_rows
+from parallel_trainer.training.types.shards import Subset
 
 DATASETS = ("data.dataset", "data.validation")
 """The parts that count by their items, and not as objects."""
 
 Warn = Callable[[str], None]
+
+_MOST_CHECKS = 5  # of one trial, since one correction may bring the next to light
+_TYPES = "data.input_types."
 
 
 @dataclass(frozen=True)
@@ -61,29 +76,60 @@ class Experiment:
         assert self.resolver is not None
         longer = replace(self, checked=self.checked.with_points(points))
         new = sorted(set(numbers) - self.trials.keys())
-        return self.resolver.add(longer, [self.resolver.draft(longer.checked, number) for number in new], warn)
+        return self.resolver.add(longer, new, warn)
 
     def fold(self, trial: int, fold: FoldId) -> Fold:
         """Raises the refusal of the trial's rehearsal, so that the other trials can go on."""
         if trial in self.findings and (refusal := self.findings[trial].refusal):
             raise InputError(*refusal)
-        rows = self.splits.folds[fold]
-        return Fold(self.trials[trial], fold, rows, self.trials[trial].source.fit(rows.train))
+        bare = self.bare_fold(trial, fold)
+        return replace(bare, scalings=bare.trial.source.fit(bare.rows.train))
 
     def bare_fold(self, trial: int, fold: FoldId) -> Fold:
         """Return a fold without its preprocessing: enough to count its batches and shards."""
-        return Fold(self.trials[trial], fold, self.splits.folds[fold], [])
+        return _bare_fold(self.trials[trial], self.splits, fold)
 
     def notes(self, number: int) -> list[str]:
         """Say what was inferred for a trial, and what its rehearsal confirmed."""
-        notes = list(assumptions(self.trials[number]))
-        if self.splits.is_ordered:
-            notes.append("The given folds follow time, so the splits within them do too (split.ordered).")
+        trial = self.trials[number]
+        notes = [*assumptions(trial), *self.splits.notes]
+        if trial.config.split.inner and "split.inner" not in trial.declared:
+            notes.append(
+                f"Scores choose something here, so {trial.config.split.inner:.0%} of each fold's training rows are set "
+                "aside for them, and the held-out rows choose nothing (split.inner)."
+            )
         return notes + self.findings[number].notes
 
-    def leak_warning(self, fold: Fold) -> str | None:
+    def seen_by(self, fold: Fold) -> Seen:
+        """Return all that a fold's model has learnt from: its own rows, and those of its warm start."""
+        own = seen_in(fold.trial.source, np.concatenate([fold.rows.train, fold.rows.inner]))
         warm = self.warm_weights.get(fold.trial.number)
-        return leak_warning(fold, self.splits, warm.run, warm.file_of) if warm and warm.run else None
+        return own | warm.seen(fold) if warm else own
+
+    def check_warm_start(self, fold: Fold) -> str | None:
+        """Refuse one that was trained on rows that will score the fold. Returns a warning if that is allowed."""
+        trial, warm = fold.trial, self.warm_weights.get(fold.trial.number)
+        if warm is None:
+            return None
+        scored = {f"that fold {fold.id} holds out": (trial.source, fold.rows.held_out)}
+        scored["of the test set"] = trial.source_of(Subset.TEST), test_rows(fold, self.splits.test)
+        for name, (source, rows) in scored.items():
+            if found := overlap(warm.seen(fold), source, rows, trial.source.row_hashes):
+                fix = (
+                    "Give both runs the same folds, as split.column does, and start each fold from its own: name the "
+                    "run folder, and leave warm_start.fold unset."
+                )
+                return refuse_overlap(trial.config, f"The warm start was trained on {found} {name}", fix, "warm_start")
+        return None
+
+    def initial_weights(self) -> dict[str, str]:
+        """Return a digest of each user's model as it is built, under a key of all that should decide it.
+
+        They show a change in weights that a factory loads by means which `opened_files` does not see.
+        """
+        found = {n: own.initial_weights for n, own in self.findings.items() if own.initial_weights}
+        platform = current_platform() if found else None
+        return {key_hash([self.identity.trial_key(n), place, platform]): digest for n, (place, digest) in found.items()}
 
     @functools.cached_property
     def code(self) -> dict[str, CodeFile]:
@@ -123,22 +169,40 @@ class Experiment:
 
 
 def prepare(
-    checked: CheckedConfig, objects: Mapping[str, Any], warn: Warn, gpu: str | None = None, *, debug: bool = False
+    checked: CheckedConfig,
+    objects: Mapping[str, Any],
+    warn: Warn,
+    gpu: str | None = None,
+    *,
+    debug: bool = False,
+    strict: bool = True,
 ) -> Experiment:
-    """Code that fails on the CPU is rehearsed on `gpu`. With `debug`, code that crashes is rehearsed here."""
+    """Code that fails on the CPU is rehearsed on `gpu`. With `debug`, code that crashes is rehearsed here.
+
+    Unless `strict`, the config's `train.strict` is taken to be false.
+    """
     torch.set_num_threads(1)
     loader = PartLoader(checked.file.folder, objects)
-    resolver = Resolver(loader, warn, functools.partial(check_in_fork, gpu=gpu, debug=debug))
+
+    def draw(drafts: list[Trial], warn: Warn) -> Splits:
+        for point in checked.sweep.extreme_points():  # so that all the code that TPE may choose is in the experiment
+            for key, part in checked.config_of(point).parts():
+                loader.find(part, key)
+        if drafts[0].config.logging.tensorboard:
+            tensorboard.check_installed()
+        inner = max(draft.config.split.inner or 0 for draft in drafts)
+        if checked.sweep.tpe and "split.inner" not in drafts[0].declared:  # a later trial may need them
+            inner = DEFAULT_INNER
+        # A search ranks no final model, so that has inner rows only where its own training needs them.
+        of_all = any(draft.config.chooses_epoch or resolver.has_given_inner(draft) for draft in drafts)
+        config = drafts[0].config.with_values({"split.inner": inner})
+        splits = draw_splits(config, drafts[0].source, loader, warn, checked.sweep.count, inner_of_all=of_all)
+        sklearn_preload.stop()
+        return splits
+
+    resolver = Resolver(loader, functools.partial(check_in_fork, gpu=gpu, debug=debug), strict=strict)
     empty = Experiment(checked, loader, {}, Splits({}, NO_ROWS), resolver=resolver)
-    drafts = [resolver.draft(checked, number) for number in range(1, len(checked.trials) + 1)]
-    for point in checked.sweep.extreme_points():  # so that all the code that TPE may choose is part of the experiment
-        for key, part in checked.config_of(point).parts():
-            loader.find(part, key)
-    if drafts[0].config.logging.tensorboard:
-        tensorboard.check_installed()
-    splits = draw_splits(drafts[0].config, drafts[0].source, loader, warn, checked.sweep.count)
-    sklearn_preload.stop()
-    experiment = resolver.add(replace(empty, splits=splits), drafts, warn)
+    experiment = resolver.add(empty, range(1, len(checked.trials) + 1), warn, draw)
     loader.note_lazy_imports()
     return experiment
 
@@ -146,68 +210,111 @@ def prepare(
 class Resolver:
     """Makes trials of configs. It loads and checks once what several have in common."""
 
-    def __init__(self, loader: PartLoader, warn: Warn, check: Callable[[list[Fold]], list[Findings]]) -> None:
+    def __init__(
+        self, loader: PartLoader, check: Callable[[list[Fold]], list[Findings]], *, strict: bool = True
+    ) -> None:
         self.object_digest = functools.cache(lambda name: object_digest(loader.objects[name]))
-        self._loader, self._warn, self._check = loader, warn, check
+        self._loader, self._check, self._strict = loader, check, strict
         self._split: Split | None = None
-        self._sources: dict[str, tuple[Source, Source | None]] = {}
+        self._sources: dict[str, _Sources] = {}
         self._warm_weights: dict[str, WarmWeights] = {}
         self._findings: dict[str, Findings] = {}
-        self._of_data: dict[int, list[str]] = {}  # the warnings about a source, by its id
+        self._corrections: dict[int, dict[str, Correction]] = {}  # by trial
 
-    def draft(self, checked: CheckedConfig, number: int) -> Trial:
-        """Return a trial with all its defaults filled in, but for those that its checks find."""
-        given, loader = checked.trials[number - 1], self._loader
-        key = source_key(given)
-        source = self._sources[key][0] if key in self._sources else load_source(given, loader)
-        self._split = self._split or resolve_split(given.split, source.description)
-        config = resolve(given, source, loader, self._split)
-        if key not in self._sources:
-            self._sources[key] = source, load_test_source(config, source, loader)
-            for warning in [warning for one in self._sources[key] if one for warning in one.warnings]:
-                self._warn(warning)
-        if len({source.description.rows for source, _ in self._sources.values()}) > 1:
-            raise InputError("The trials' data differ in their number of rows, so they cannot share folds.", "grid")
-        trial = load_trial(number, config, *self._sources[key], loader)
-        if trial.new_loss and given.metrics is None:  # the classes' weights are likely in the loss
-            config = resolve(given.with_values({"metrics": []}), source, loader, self._split)
-            trial = load_trial(number, config, *self._sources[key], loader)
-        if config.warm_start and repr(config.warm_start) not in self._warm_weights:
-            self._warm_weights[repr(config.warm_start)] = load_warm_weights(config.warm_start, loader.folder)
-        return trial
+    def add(
+        self,
+        experiment: Experiment,
+        numbers: Sequence[int],
+        warn: Warn,
+        draw: Callable[[list[Trial], Warn], Splits] | None = None,
+    ) -> Experiment:
+        """Return the experiment with these trials too. With `draw`, they are its first, and decide its splits.
 
-    def add(self, experiment: Experiment, drafts: list[Trial], warn: Warn) -> Experiment:
-        """Check the drafts, and return the experiment with the trials that they become."""
-        splits = experiment.splits
-        first = next((fold for fold in splits.folds if fold != ALL), ALL)
-        keys = {draft.number: _check_key(draft.config) for draft in drafts}
-        unchecked = {keys[draft.number]: draft for draft in drafts[::-1] if keys[draft.number] not in self._findings}
-        folds = [Fold(draft, first, splits.folds[first], []) for draft in unchecked.values()]
-        self._findings |= zip(unchecked, self._check(folds), strict=True)
-
-        findings = {number: self._findings[key] for number, key in keys.items()}
+        A trial whose checks correct its config is loaded and checked again.
+        """
+        for rounds_left in reversed(range(_MOST_CHECKS)):
+            self._split, of_splits = None if draw else self._split, list[str]()
+            drafts = [self._draft(experiment.checked, number) for number in numbers]
+            splits = draw(drafts, of_splits.append) if draw else experiment.splits
+            findings = self._checked(drafts, splits)
+            if not rounds_left or not sum(self._correct(number, own) for number, own in findings.items()):
+                break
         trials = {draft.number: findings[draft.number].applied_to(draft) for draft in drafts}
+        for number, own in findings.items():
+            notes = [correction.note for correction in self._corrections.get(number, {}).values()]
+            findings[number] = replace(own, notes=[*notes, *own.notes])
         starts = {number: repr(trial.config.warm_start) for number, trial in trials.items() if trial.config.warm_start}
         experiment = replace(
             experiment,
+            splits=splits,
             trials={**experiment.trials, **trials},
             findings={**experiment.findings, **findings},
             warm_weights={**experiment.warm_weights, **{n: self._warm_weights[key] for n, key in starts.items()}},
         )
+        used = {id(trial.source) for trial in experiment.trials.values()}
+        self._sources = {key: own for key, own in self._sources.items() if id(own.source) in used}
+        for warning in of_splits:
+            warn(warning)
         self._give_warnings(experiment, list(trials), warn)
         return experiment
 
+    def has_given_inner(self, trial: Trial) -> bool:
+        return "split.inner" in {*trial.declared, *self._corrections.get(trial.number, ())}
+
+    def _draft(self, checked: CheckedConfig, number: int) -> Trial:
+        """Return a trial with all its defaults filled in, but for those that its checks find."""
+        given, loader = checked.trials[number - 1], self._loader
+        declared = frozenset(flatten(given.model_dump(exclude_unset=True, exclude_none=True)))
+        if _has_binary_loss(given, loader) and "loss.targets" not in declared:
+            given = given.with_values({"loss.targets": "like_output"})
+        given = _corrected(
+            given if self._strict else given.with_values({"train.strict": False}), self._corrections.get(number, {})
+        )
+        key = source_key(given)
+        source = self._sources[key].source if key in self._sources else load_source(given, loader)
+        self._split = self._split or resolve_split(given.split, source.description)
+        is_ranked = checked.sweep.is_adaptive and not given.split.nested
+        inner = DEFAULT_INNER if given.chooses_epoch or is_ranked else 0.0
+        split = self._split.model_copy(update={"inner": inner if given.split.inner is None else given.split.inner})
+        config = resolve(given, source, loader, split)
+        if key not in self._sources:
+            self._sources[key] = _with_test_file(config, source, loader)
+        if len({own.source.description.rows for own in self._sources.values()}) > 1:
+            raise InputError("The trials' data differ in their number of rows, so they cannot share folds.", "grid")
+        test_source = self._sources[key].test
+        trial = load_trial(number, config, source, test_source, loader)
+        if trial.new_loss and given.metrics is None:  # the classes' weights are likely in the loss
+            config = resolve(given.with_values({"metrics": []}), source, loader, split)
+            trial = load_trial(number, config, source, test_source, loader)
+        check_metrics_are_clear(trial)
+        if config.warm_start and repr(config.warm_start) not in self._warm_weights:
+            self._warm_weights[repr(config.warm_start)] = load_warm_weights(config.warm_start, loader.folder)
+        return replace(trial, declared=declared)
+
+    def _checked(self, drafts: list[Trial], splits: Splits) -> dict[int, Findings]:
+        first = next((fold for fold in splits.folds if fold != ALL), ALL)
+        keys = {draft.number: _check_key(draft.config) for draft in drafts}
+        unchecked = {keys[draft.number]: draft for draft in drafts[::-1] if keys[draft.number] not in self._findings}
+        folds = [_bare_fold(draft, splits, first) for draft in unchecked.values()]
+        self._findings |= zip(unchecked, self._check(folds), strict=True)
+        return {number: self._findings[key] for number, key in keys.items()}
+
+    def _correct(self, number: int, findings: Findings) -> bool:
+        """Return whether there is a new correction."""
+        made = self._corrections.setdefault(number, {})
+        new = {key: own for key, own in findings.corrections.items() if key not in made or made[key].value != own.value}
+        made |= new
+        return bool(new)
+
     def _give_warnings(self, experiment: Experiment, numbers: list[int], warn: Warn) -> None:
         concerned: dict[str, list[int]] = {}
+        of_data = {id(own.source): own.warnings for own in self._sources.values()}
         for number in numbers:
             trial, given = experiment.trials[number], experiment.checked.trials[number - 1]
-            if id(trial.source) not in self._of_data:
-                names = name_warnings(trial, classes_are_listed=given.data.classes is not None)
-                self._of_data[id(trial.source)] = [*names, *duplicate_warnings(trial, experiment.splits)]
             for warning in (
                 *(text for _, text in interpolation_warnings(given.model_dump(exclude_defaults=True))),
-                *self._of_data[id(trial.source)],
-                *value_warnings(trial),
+                *of_data[id(trial.source)],
+                *group_warnings(trial),
                 *experiment.findings[number].warnings,
                 *evaluation_limit_warnings(trial, experiment.splits),
             ):
@@ -217,14 +324,56 @@ class Resolver:
             warn(warning if len(own) == len(numbers) else whose + warning)
 
 
+class _Sources(NamedTuple):
+    source: Source
+    test: Source | None
+    warnings: list[str]
+
+
+def _with_test_file(config: Config, source: Source, loader: PartLoader) -> _Sources:
+    """Refuses a test file that shares rows or groups with the data."""
+    test = load_test_source(config, source, loader)
+    warnings = [*source.warnings, *(test.warnings if test else ())]
+    if test is not None:
+        seen = seen_in(source, source.description.labelled)
+        if found := overlap(seen, test, test.description.labelled, source.row_hashes):
+            problem, fix = f"The training data has {found} of the test file", "Remove them from one of the two."
+            warnings.append(refuse_overlap(config, problem, fix, "split.test"))
+    return _Sources(source, test, list(dict.fromkeys(warnings)))
+
+
+def _bare_fold(trial: Trial, splits: Splits, fold: FoldId) -> Fold:
+    rows, weights = splits.rows(fold, with_inner=bool(trial.config.split.inner)), trial.source.description.weights
+    return Fold(trial, fold, rows, [], mean_weight=1.0 if weights is None else float(weights[rows.train].mean()) or 1.0)
+
+
+def _has_binary_loss(config: Config, loader: PartLoader) -> bool:
+    """Torch's own say what the task is before the data is read. Any other shows in the rehearsal."""
+    found = loader.find(config.loss, "loss") if config.loss and not config.loss.is_built_in else None
+    functions = functional.binary_cross_entropy, functional.binary_cross_entropy_with_logits
+    kind = found if isinstance(found, type) else type(found)
+    return config.data.task != "regression" and (
+        kind in (nn.BCELoss, nn.BCEWithLogitsLoss) or any(found is own for own in functions)
+    )
+
+
+def _corrected(config: Config, corrections: Mapping[str, Correction]) -> Config:
+    values = {key: own.value for key, own in corrections.items()}
+    types = {
+        key.removeprefix(_TYPES): values.pop(key) for key in list(values) if key.startswith(_TYPES)
+    }  # names have dots
+    values |= {"data.input_types": config.data.input_types | types} if types else {}
+    return config.with_values(values) if values else config
+
+
 def _check_key(config: Config) -> str:
     """Trials that differ only in their seed and in their optimizers' rates share their checks."""
-    steppers = [(key, part.name) for key, part in config.parts() if "optimizer" in key]
+    steppers = [(key, part.name) for key, part in config.parts() if "optimizer" in key or key == "schedule"]
     phases = [(phase.name, phase.layers, phase.loss, phase.optimizer.args) for phase in config.phases]
     train, scoring = config.train.model_dump(exclude={"epochs"}), (config.metrics, config.evaluation)
     rules = [rule.model_dump(exclude={"lr_factor", "gradient_factor", "decay_factor"}) for rule in config.layers]
     stepping = steppers, config.optimizer.args, phases, rules
-    return repr((source_key(config), config.model, train, scoring, config.sampler, stepping))
+    return repr((source_key(config), config.model, train, scoring, config.sampler, stepping, config.split.inner))
 
 
 def source_key(config: Config) -> str:
@@ -258,9 +407,9 @@ def check_fold(fold: Fold) -> None:
 def check_validation_rows(fold: Fold, *, steers: bool) -> None:
     """`steers` says whether scores on validation rows choose the epoch or the rate."""
     config = fold.config
-    if steers and fold.id == ALL and not config.split.inner:
+    if steers and fold.id == ALL and not len(fold.rows.inner):
         raise InputError(
-            "Fold all holds no row out, so nothing can choose its epoch. Set split.inner, or fix train.epochs "
+            "Fold all holds no row out, so nothing can choose its epoch. Set split.inner above 0, or fix train.epochs "
             "and remove early_stopping, evaluation.report and any scheduler that follows a score.",
             "split.inner",
         )

@@ -35,7 +35,7 @@ OBJECT = f"{DIGEST}the object given as "
 DATA = f"{DIGEST}the data's values"
 ROWS = f"{DIGEST}the folds' rows"
 
-_FRAMES = f"{DIGEST}the frames", f"{DIGEST}the test frames"
+_FRAMES = f"{DIGEST}the items or frames", f"{DIGEST}the test frames"
 _WHEN_UNSET = {"model.returns": "logits", "model.class_axis": 1, "train.channels_last": False}
 
 
@@ -75,8 +75,11 @@ class Identity:
             key[f"{DIGEST}the metric that evaluation.monitor names"] = self.metric_keys(number)[title]
         return key
 
-    def rows(self, fold: FoldId) -> str | None:
-        return self._rows.get(fold)
+    def rows(self, number: int, fold: FoldId) -> str | None:
+        if fold not in self.splits.folds or self.config(number).split.inner or not len(self.splits.folds[fold].inner):
+            return self._rows.get(fold)
+        own = self.splits.rows(fold, with_inner=False)
+        return values_digest(own.train, own.held_out, own.inner)
 
     def metric_keys(self, number: int) -> dict[str, str]:
         """Return what decides each metric's values, by its title."""
@@ -107,14 +110,14 @@ class Identity:
         if self.sweep.tpe:  # more trials only add waves
             key |= flatten(self.sweep.tpe.model_dump(exclude={"trials"}, exclude_none=True), "search")
         key |= {CODE + name: digest for name, digest in self._code.digests.items()}
-        key[ROWS] = _hash(
+        key[ROWS] = key_hash(
             {str(fold): rows for fold, rows in self._rows.items()} | {"": values_digest(self.splits.test)}
         )
         return json.loads(json.dumps(key, sort_keys=True))
 
     @functools.cached_property
     def hash(self) -> str:
-        return _hash(self.run_key)
+        return key_hash(self.run_key)
 
     @property
     def description(self) -> Key:
@@ -125,7 +128,7 @@ class Identity:
 
     def changes_since(self, old: "Identity") -> list[str]:
         """Return nothing if both are the same experiment."""
-        unknown = {key: self.run_key[key] for key in _FRAMES if key in self.run_key}  # to the first release's folders
+        unknown = {key: self.run_key[key] for key in _FRAMES if key in self.run_key}  # to older folders
         if not differences(unknown | old.run_key, self.run_key):
             return []
         return differences(unknown | old.description, self.description)
@@ -138,7 +141,7 @@ class Identity:
         key.pop("train.epochs", None)
         if config.depends_on_length:
             key["train.epochs"] = config.train.epochs
-        digests = {"the data's values": trial["data"], "the frames": trial["frames"]}
+        digests = {"the data's values": trial["data"], "the items or frames": trial["frames"]}
         return key | _digests(digests | {"the warm start's weights": trial["warm_start"]})
 
     def _scoring(self, number: int) -> Key:
@@ -193,5 +196,5 @@ def _digests(named: Mapping[str, str | None]) -> Key:
     return {DIGEST + name: digest for name, digest in named.items() if digest}
 
 
-def _hash(key: Key) -> str:
+def key_hash(key: Any) -> str:
     return hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()

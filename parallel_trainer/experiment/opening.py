@@ -10,7 +10,7 @@ from torch import nn
 
 from parallel_trainer.config.trials import Points
 from parallel_trainer.experiment.experiment import Experiment, Warn
-from parallel_trainer.experiment.identity import Identity, late_files
+from parallel_trainer.experiment.identity import Identity, key_hash, late_files
 from parallel_trainer.interface.events import Emit, Notice
 from parallel_trainer.interface.requests import TrainRequest
 from parallel_trainer.parts.object_digest import object_digest
@@ -23,7 +23,8 @@ from parallel_trainer.storage.run import data_digests
 from parallel_trainer.storage.run.code import copy_late_imports
 from parallel_trainer.storage.run.folder import RunFolder
 from parallel_trainer.storage.run.placement import Placement
-from parallel_trainer.storage.run.provenance import git_state, package_changes, surroundings
+from parallel_trainer.storage.run.provenance import changed_packages, git_state, surroundings
+from parallel_trainer.storage.run.reads import changed_reads, record_late_reads, todays_reads, write_reads
 from parallel_trainer.storage.run.record import FORMAT, Inputs, Platform, TrialRecord, differences, latest_platform
 from parallel_trainer.support import user_code
 from parallel_trainer.support.errors import InputError
@@ -33,8 +34,9 @@ from parallel_trainer.version import VERSION
 class Matcher:
     """Tells whether a run folder holds an experiment."""
 
-    def __init__(self, identity: Identity) -> None:
-        self.identity = identity
+    def __init__(self, experiment: Experiment, identity: Identity | None = None) -> None:
+        self.experiment, self.identity = experiment, identity or experiment.identity
+        self.initial_weights = experiment.initial_weights()
         self._changes: dict[Path, list[str]] = {}
 
     def holds(self, folder: RunFolder) -> bool:
@@ -44,8 +46,12 @@ class Matcher:
         if folder.path not in self._changes:
             ours = self.with_late_files(folder)
             is_same = ours is self.identity and folder.record["experiment"] == ours.hash  # without reading it all
-            self._changes[folder.path] = [] if is_same else ours.changes_since(Identity.of_folder(folder))
+            changes = [] if is_same else ours.changes_since(Identity.of_folder(folder))
+            self._changes[folder.path] = changes or self.changed_reads(folder)
         return self._changes[folder.path]
+
+    def changed_reads(self, folder: RunFolder) -> list[str]:
+        return changed_reads(folder, self.experiment.loader.folder, self.initial_weights)
 
     def with_late_files(self, folder: RunFolder) -> Identity:
         """Add today's content of the files that the folder's training imported, and preparing does not."""
@@ -55,16 +61,15 @@ class Matcher:
 
 def open_run(experiment: Experiment, request: TrainRequest, platform: Platform, emit: Emit) -> RunFolder:
     """Return the folder to train in. From here on, the user's files are copied into it as they are imported."""
-    matcher, name = Matcher(experiment.identity), experiment.checked.file.name
-    placement = Placement(request.out or _default_folder(name, matcher.identity))
+    matcher, name = Matcher(experiment), experiment.checked.file.name
+    placement = Placement(request.out or _default_folder(name, matcher.identity.hash))
     with placement.locked():
         if request.out is None:
             placement, matcher = _place_by_hash(matcher, name)
         folder = placement.fresh() if request.fresh else placement.current(matcher.holds)
         if folder.exists() and matcher.holds(folder):
             folder.splits()  # so that a damaged file is named before training, and not after it
-            if warning := package_changes(folder.record, experiment.loader.packages):
-                emit(Notice(warning, warning=True))
+            _check_packages(folder, experiment, accept_platform=request.accept_platform)
         else:
             if folder.exists():
                 _clear_if_untrained(folder, matcher.changes_since(folder))
@@ -73,14 +78,38 @@ def open_run(experiment: Experiment, request: TrainRequest, platform: Platform, 
                 for text in _news(matcher, placement.runs_named(name), platform):
                     emit(Notice(text))
             with folder.locked():
-                _create(folder, placement, experiment, matcher.identity, platform, fresh=request.fresh)
-    copy_late_imports(folder)
+                _create(folder, placement, matcher, platform, fresh=request.fresh)
+    follow_late_files(folder, experiment)
     return folder
+
+
+def follow_late_files(folder: RunFolder, experiment: Experiment) -> None:
+    """From here on, record in the folder what the user's code imports or reads."""
+    copy_late_imports(folder)
+    record_late_reads(folder, experiment.loader.folder)
+
+
+def _check_packages(folder: RunFolder, experiment: Experiment, *, accept_platform: bool) -> None:
+    """The packages that the user's code imports are part of its platform."""
+    changes = changed_packages(folder.record, experiment.loader.packages)
+    if changes and not accept_platform:
+        raise InputError(
+            f"Packages that your code imports have changed since {folder.path} began ({'; '.join(changes)}), so its "
+            "results may not be this code's. Install those versions, start again with --fresh, or go on all the same "
+            "with --accept-platform."
+        )
+    if changes and folder.is_writable:
+        with folder.locked():
+            record = folder.record
+            record["platform_changes"].append(
+                {"accepted": _now(), "changes": changes, "platform": latest_platform(record)}
+            )
+            folder.write_record({**record, "packages": surroundings()["packages"]})
 
 
 def find_run(experiment: Experiment, out: Path | None) -> RunFolder | None:
     """Return the folder that holds this experiment: `out`, or else the default one. It makes nothing."""
-    matcher = Matcher(experiment.identity)
+    matcher = Matcher(experiment)
     default = _place_by_hash(matcher, experiment.checked.file.name)[0]
     folders = (placement.current(matcher.holds) for placement in [*map(Placement, filter(None, [out])), default])
     return next((folder for folder in folders if folder.exists() and matcher.holds(folder)), None)
@@ -145,19 +174,27 @@ def note_as_imported(files: Mapping[str, Path]) -> None:
         user_code.imported.setdefault(path, name.removesuffix(".py").removesuffix("/__init__").replace("/", "."))
 
 
-def _default_folder(name: str, identity: Identity) -> Path:
-    return Path("runs", f"{name}-{identity.hash[:8]}")
+def _default_folder(name: str, digest: str) -> Path:
+    return Path("runs", f"{name}-{digest[:8]}")
 
 
 def _place_by_hash(matcher: Matcher, name: str) -> tuple[Placement, Matcher]:
-    """A file that is first imported in training is not in its run's hash. Once it has changed, it is in the next's."""
+    """A file that is read, or first imported in training, is not in its run's hash. Changed, it is in the next's."""
+    experiment, digest = matcher.experiment, matcher.identity.hash
     while True:
-        placement = Placement(_default_folder(name, matcher.identity))
+        placement = Placement(_default_folder(name, digest))
         folder = placement.current(matcher.holds)
-        if not folder.exists() or matcher.holds(folder) or not late_files(folder, matcher.identity.files):
+        if not folder.exists() or matcher.holds(folder):
             return placement, matcher
-        note_as_imported(late_files(folder, matcher.identity.files))
-        matcher = Matcher(matcher.with_late_files(folder))
+        late = late_files(folder, matcher.identity.files)
+        if late:
+            note_as_imported(late)
+            matcher = Matcher(experiment, matcher.with_late_files(folder))
+            digest = matcher.identity.hash
+        elif matcher.changed_reads(folder):
+            digest = key_hash([digest, todays_reads(folder, experiment.loader.folder, matcher.initial_weights)])
+        else:
+            return placement, matcher
 
 
 def _news(matcher: Matcher, earlier: Sequence[RunFolder], platform: Platform) -> Iterator[str]:
@@ -178,14 +215,15 @@ def _news(matcher: Matcher, earlier: Sequence[RunFolder], platform: Platform) ->
 def _create(
     folder: RunFolder,
     placement: Placement,
-    experiment: Experiment,
-    identity: Identity,
+    matcher: Matcher,
     platform: Platform,
     *,
     fresh: bool,
 ) -> None:
+    experiment, identity = matcher.experiment, matcher.identity
     trials = [_write_trial(folder, experiment, number) for number in experiment.trials]
     write_splits(folder.splits_file, experiment.splits)
+    write_reads(folder, experiment.loader.folder, matcher.initial_weights)
     data_digests.write_data_digests(folder.path, experiment.trials)
     git, diff = git_state(experiment.checked.file.folder)
     if diff:
@@ -208,6 +246,7 @@ def _create(
             "platform": platform,
             "platform_changes": [],
             **surroundings(),
+            "origin": folder.origin,
             "imports": sorted(experiment.loader.packages),
             "modules": {
                 name: object_digest(value, weights=False)

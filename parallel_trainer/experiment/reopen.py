@@ -27,9 +27,11 @@ from parallel_trainer.parts.object_digest import object_digest
 from parallel_trainer.storage.files.tensors import read_tensors
 from parallel_trainer.storage.run.code import code_files
 from parallel_trainer.storage.run.folder import RunFolder
-from parallel_trainer.storage.run.provenance import package_changes
+from parallel_trainer.storage.run.provenance import changed_packages
+from parallel_trainer.storage.run.reads import changed_reads
 from parallel_trainer.support import user_code
 from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.nested import leaves
 from parallel_trainer.support.text import listing
 from parallel_trainer.support.user_code import user_file
 from parallel_trainer.training.fold.trial import Trial, load_trial
@@ -43,15 +45,27 @@ class RecordedRun:
     def __init__(self, request: ModelRequest, emit: Emit, *, copies_only: bool = False) -> None:
         torch.set_num_threads(1)
         self.folder = RunFolder.open(request.run)
-        self.loader = _loader(self.folder, request, emit, copies_only=copies_only)
+        self._is_trusted = request.runs_foreign_code or _was_trained_here(self.folder)
+        if self._is_trusted:
+            self.loader = _loader(self.folder, request, emit, copies_only=copies_only)
+        else:
+            given = [own for _, own in leaves(dict(request.overrides)) if isinstance(own, str)]
+            self.loader = PartLoader(Path(self.folder.record["config_folder"]), request.objects, only=given)
         self._request, self._emit = request, emit
-        if warning := package_changes(self.folder.record, self.folder.record["imports"]):
-            emit(Notice(warning, warning=True))
         self._sources: dict[str, tuple[Source, Source | None]] = {}
+
+    def changes(self) -> str | None:
+        """Say which packages and files of the user's code are no longer those that it trained with."""
+        run = self.folder
+        changes = [*changed_packages(run.record, run.record["imports"]), *changed_reads(run, self.loader.folder, {})]
+        return (
+            f"The model's code may not compute what it did in {run.path} ({'; '.join(changes)})." if changes else None
+        )
 
     def config(self, number: int) -> Config:
         """Return a trial's config, with the request's overrides, and with nothing that writes logs."""
-        config = _with_overrides(self.folder.config(number), self._request).with_values({"logging": {}})
+        safe = {} if self._is_trusted else {"data.allow_pickle": False, "data.cache": True}
+        config = _with_overrides(self.folder.config(number).with_values({"logging": {}, **safe}), self._request)
         for key, part in config.parts():
             if key in self._request.overrides and key not in DATASETS and not self._is_recorded(number, key, part):
                 text = (
@@ -115,7 +129,7 @@ class RecordedRun:
 
 
 def _with_overrides(config: Config, request: ModelRequest) -> Config:
-    """Apply `--set`, which may only say where things lie now."""
+    """Apply `--set`, which may only say where things lie now, and what they mean."""
     movable = {
         "data.path",
         "data.inputs",
@@ -129,7 +143,9 @@ def _with_overrides(config: Config, request: ModelRequest) -> Config:
         "data.allow_pickle",
         "data.images.folder",
         *(f"data.table.{key}" for key in TableFormat.model_fields),
+        "data.positive",
         "split.test",
+        "split.allow_overlap",
         "model.returns",
         "model.class_axis",
         *(_SEQUENCE_PATHS if config.sequences else ()),
@@ -156,6 +172,15 @@ def _with_overrides(config: Config, request: ModelRequest) -> Config:
         if values and isinstance(values, dict)
     }
     return changed.with_values(update)
+
+
+def _was_trained_here(run: RunFolder) -> bool:
+    """Whether this is the very folder that a command made, and the files of its code are still where they were."""
+    return (
+        run.origin is not None
+        and run.record.get("origin") == run.origin
+        and all(Path(entry["from"]).is_file() for entry in code_files(run).values())
+    )
 
 
 def _loader(run: RunFolder, request: ModelRequest, emit: Emit, *, copies_only: bool) -> PartLoader:

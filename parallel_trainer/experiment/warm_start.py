@@ -4,26 +4,30 @@ import functools
 import pickle
 import re
 from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 
 from parallel_trainer.config.schema import WarmStart
 from parallel_trainer.data.folds import FoldId
+from parallel_trainer.data.row_hashes import Seen
+from parallel_trainer.data.source import seen_in
 from parallel_trainer.runtime.weights import is_dense
-from parallel_trainer.storage.files.tensors import read_weights
+from parallel_trainer.storage.files.tensors import read_seen, read_weights
 from parallel_trainer.storage.fold.checkpoint import Checkpoints, read_checkpoint
 from parallel_trainer.storage.fold.folder import FoldFolder
+from parallel_trainer.storage.run.data_digests import input_hashes
 from parallel_trainer.storage.run.folder import RunFolder
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.nested import group_of
 from parallel_trainer.support.text import listing
 from parallel_trainer.training.fold.fold import Fold
+from parallel_trainer.training.fold.trial import Trial
 from parallel_trainer.training.loop.state import FoldState
 from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.model.layer_rules import matching, uncompiled
@@ -39,8 +43,12 @@ class WarmWeights:
     """Tensors named `<fold>/model/<key>` and `<fold>/optimizer/<key>`, as the run folder's copy holds them."""
 
     tensors: dict[str, Tensor]
-    run: RunFolder | None = None  # that they came from
-    file_of: tuple[int, FoldId] | None = None  # the trial and the fold, if they came from one of its files
+    files: Mapping[str, Path] = field(default_factory=dict)  # that they came from, by `<fold>`
+
+    def seen(self, fold: Fold) -> Seen:
+        """Return what the weights that this fold starts from were trained on, as far as that is known."""
+        path = self.files.get(_ANY_FOLD) or self.files.get(str(fold.id))
+        return (path and (read_seen(path) or _seen_by_its_run(path, fold.trial))) or Seen()
 
     @functools.cached_property
     def digest(self) -> str:
@@ -54,15 +62,28 @@ def load_warm_weights(config: WarmStart, folder: Path) -> WarmWeights:
     if not path.exists():
         raise InputError(f"{path} does not exist. Paths in a config are relative to its folder.", _KEY)
     if path.is_dir():
-        run = RunFolder.open(path)
-        return WarmWeights(_from_run(run, config), run)
+        return _from_run(RunFolder.open(path), config)
     if config.fold or config.trial or config.optimizer:
         raise InputError("warm_start's fold, trial and optimizer need a run folder, but its path is a file.", _KEY)
     tensors = {f"{_ANY_FOLD}/model/{name}": tensor for name, tensor in _from_file(path).items()}
-    if within := re.fullmatch(r"(.*)/trial-(\d+)/fold-(all|[\d.]+)/.+", path.resolve().as_posix()):
-        with suppress(InputError):
-            return WarmWeights(tensors, RunFolder.open(Path(within[1])), (int(within[2]), FoldId.parse(within[3])))
-    return WarmWeights(tensors)
+    return WarmWeights(tensors, {_ANY_FOLD: path})
+
+
+def _seen_by_its_run(path: Path, trial: Trial) -> Seen | None:
+    """An older file does not say what it was trained on. But its run does, if it had these rows or some of them."""
+    within = re.fullmatch(r"(.*)/trial-(\d+)/fold-(all|[\d.]+)/.+", path.resolve().as_posix())
+    if not within or not (run := RunFolder(Path(within[1]))).exists():
+        return None
+    trained, digest = (
+        run.splits().folds[FoldId.parse(within[3])].train,
+        run.record["trials"][int(within[2]) - 1]["data"],
+    )
+    if digest != trial.source.description.digest:
+        ours, theirs = input_hashes(trial), input_hashes((run.path, digest))
+        if ours is None or theirs is None:
+            return None
+        trained = np.flatnonzero(np.isin(ours, theirs[trained]))
+    return seen_in(trial.source, trained)
 
 
 def apply_warm_start(fold: Fold, state: FoldState, warm: WarmWeights) -> None:
@@ -153,7 +174,7 @@ def _from_file(path: Path) -> Mapping[str, Tensor]:
     return content
 
 
-def _from_run(run: RunFolder, config: WarmStart) -> dict[str, Tensor]:
+def _from_run(run: RunFolder, config: WarmStart) -> WarmWeights:
     count = len(run.trial_numbers)
     if (config.trial is None and count > 1) or (config.trial or 1) > count:
         raise InputError(f"Set warm_start.trial to one of {run.path}'s trials, 1 to {count}.", "warm_start")
@@ -162,15 +183,17 @@ def _from_run(run: RunFolder, config: WarmStart) -> dict[str, Tensor]:
         {_ANY_FOLD: FoldId.parse(str(config.fold))} if config.fold else {str(f): f for f in run.started_folds(trial)}
     )
     tensors: dict[str, Tensor] = {}
+    files = {}
     for label, fold in folds.items():
         folder = run.fold(trial, fold)
         if (result := folder.result()) and result["status"] == "finished":
             found = {f"model/{name}": tensor for name, tensor in read_weights(folder.weights).items()}
             found = _as_training_left_it(folder, result, found) if config.optimizer else found
             tensors |= {f"{label}/{name}": tensor for name, tensor in found.items()}
+            files[label] = folder.weights
     if not tensors:
         raise InputError(f"{run.path} has no finished fold {config.fold or 'yet'}. Train it first.", _KEY)
-    return tensors
+    return WarmWeights(tensors, files)
 
 
 def _as_training_left_it(

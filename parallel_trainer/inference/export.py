@@ -14,15 +14,17 @@ from parallel_trainer.config.sequences import Sequences
 from parallel_trainer.data.loading import with_conventions
 from parallel_trainer.inference.export_formats import write_onnx, write_pretrained
 from parallel_trainer.inference.export_proof import PACKAGE, prove
-from parallel_trainer.inference.held_out import threshold_of
 from parallel_trainer.inference.saved_models import SavedModels, targets_as
+from parallel_trainer.inference.threshold import threshold_of
 from parallel_trainer.interface.events import Emit, Notice
 from parallel_trainer.interface.requests import ExportFormat, ModelRequest
 from parallel_trainer.models.built_in import source_code
 from parallel_trainer.runtime.info import stored_info
-from parallel_trainer.storage.files.atomic import read_json, write_bytes, write_json, write_text
+from parallel_trainer.storage.files.atomic import read_json, write_bytes, write_json, write_text, writing_folder
 from parallel_trainer.storage.files.tensors import read_weights, write_tensors
 from parallel_trainer.storage.run.code import code_files
+from parallel_trainer.storage.run.placement import check_output
+from parallel_trainer.storage.run.reads import files_read
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.training.types.shards import Subset
 
@@ -38,8 +40,17 @@ def export_models(
     request: ModelRequest, output: Path, format_: ExportFormat, goal: str | float | None, emit: Emit
 ) -> Path:
     saved = SavedModels(request, emit)
+    check_output(output, lambda path: False)
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"{output} is not an empty folder. Choose another --output.")
+    if output.resolve() == Path.cwd():
+        raise InputError("An export takes the place of its folder, which cannot be this one. Name one within it.")
+    with writing_folder(output) as folder:
+        _export(saved, folder, format_, goal, emit)
+    return output
+
+
+def _export(saved: SavedModels, output: Path, format_: ExportFormat, goal: str | float | None, emit: Emit) -> None:
     entries = {"threshold": threshold_of(saved, goal, emit)} | _WRITERS[format_](saved, output)
     for model in saved.models:
         write_bytes(output / f"fold-{model.fold}" / "preprocessing.json", model.folder.preprocessing.read_bytes())
@@ -53,7 +64,6 @@ def export_models(
         )
     elif proof := prove(saved, output, format_):
         emit(Notice(proof))
-    return output
 
 
 def _write_weights(saved: SavedModels, output: Path) -> dict[str, Any]:
@@ -97,7 +107,7 @@ def _export_code(saved: SavedModels, output: Path, format_: ExportFormat) -> dic
     parts = [collate] if format_ == "onnx" else [model, collate]
     is_needed = any(part and not part.is_built_in and not is_object(part.name) for part in parts)
     files = {name: (saved.run.code / name).read_bytes() for name in code_files(saved.run)} if is_needed else {}
-    for name, content in files.items():
+    for name, content in (_files_beside_the_code(saved) | files if is_needed else {}).items():
         write_bytes(output / "code" / name, content)
     if model.is_built_in and format_ == "torch":
         write_text(output / "code" / "exported_model.py", _built_in_as_code(saved))
@@ -105,6 +115,22 @@ def _export_code(saved: SavedModels, output: Path, format_: ExportFormat) -> dic
         **({"factory": "exported_model:build", "args": {}} if model.is_built_in else _reference(saved, model)),
         "collate": collate and _reference(saved, collate),
         "stands_in_for": PACKAGE if any(PACKAGE.encode() in content for content in files.values()) else None,
+    }
+
+
+def _files_beside_the_code(saved: SavedModels) -> dict[str, bytes]:
+    """Return what the code reads from its own folders, by their names in `code`. A hidden file may hold a password."""
+    roots = {Path(entry["from"]).parent: Path(name).parent for name, entry in code_files(saved.run).items()}
+    places = [
+        (path, root, path.relative_to(home))
+        for path in files_read(saved.run, saved.loader.folder)
+        for home, root in roots.items()
+        if path.is_relative_to(home)
+    ]
+    return {
+        str(root / name): path.read_bytes()
+        for path, root, name in places
+        if path.is_file() and not any(part.startswith(".") for part in name.parts)
     }
 
 

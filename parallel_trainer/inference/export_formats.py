@@ -107,10 +107,12 @@ def write_pretrained(saved: SavedModels, output: Path) -> dict[str, Any]:
             and getattr(getattr(base, "config", None), "num_labels", None) == len(classes)
         ):
             base.config.id2label, base.config.label2id = dict(enumerate(classes)), {c: i for i, c in enumerate(classes)}
-        folder, base_config = output / f"fold-{model.fold}", [] if base is whole else [base.config]
+        folder = output / f"fold-{model.fold}"
         with storing(folder):
-            for savable in [whole, *base_config, *processors]:
+            for savable in [whole, *processors]:
                 savable.save_pretrained(folder)
+            if base is not whole:  # beside an adapter, it would make `from_pretrained` look for a whole model there
+                base.config.save_pretrained(folder / "base")
     return {
         "format": "huggingface",
         "pretrained": {"class": _path_of(whole), "base": None if base is whole else _path_of(base)},

@@ -1,23 +1,26 @@
 """`predict`: one fold's model, or the mean of all, on rows that need no targets."""
 
+import csv
 from pathlib import Path
 from typing import Any
 
+import h5py
 import numpy as np
 
 from parallel_trainer.config.schema import Config
 from parallel_trainer.data.formats.open import expand
 from parallel_trainer.data.source import Source
-from parallel_trainer.inference.held_out import threshold_of
 from parallel_trainer.inference.new_data import NewRows
 from parallel_trainer.inference.saved_models import SavedModels, unscored
+from parallel_trainer.inference.threshold import threshold_of
 from parallel_trainer.interface.events import Emit
 from parallel_trainer.interface.requests import ModelRequest
 from parallel_trainer.interface.results import Predictions
 from parallel_trainer.runtime.estimates import MeanPrediction
 from parallel_trainer.storage.files.arrays import write_arrays
 from parallel_trainer.storage.files.spreadsheets import write_csv
-from parallel_trainer.storage.results.out_of_fold import as_columns
+from parallel_trainer.storage.results.out_of_fold import as_columns, is_of_predictions
+from parallel_trainer.storage.run.placement import check_output
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.training.fold.trial import load_trial
 from parallel_trainer.training.loop.evaluate import evaluate
@@ -70,3 +73,12 @@ def _check_output(output: Path, inputs: list[NewRows]) -> None:
         raise InputError(f"{output} must be a file whose name ends in .csv, .h5 or .hdf5.")
     if output.resolve() in [path.resolve() for path in expand([path for path in inputs if isinstance(path, Path)])]:
         raise InputError(f"{output} holds the data, which would be lost. Choose another --output.")
+    check_output(output, _holds_predictions)
+
+
+def _holds_predictions(path: Path) -> bool:
+    if h5py.is_hdf5(path):
+        with h5py.File(path, locking=False) as file:
+            return {"rows", "predictions"} <= set(file) <= {"rows", "predictions", "probabilities", "classes", "ids"}
+    with path.open(encoding="utf-8-sig", errors="replace") as text:
+        return is_of_predictions(next(csv.reader([text.readline(2**16)])))

@@ -29,7 +29,7 @@ from parallel_trainer.processes.fork_server import ForkServer
 from parallel_trainer.processes.signals import StopRequest
 from parallel_trainer.runtime.arrays import cut
 from parallel_trainer.runtime.predicting import Predictor
-from parallel_trainer.runtime.preprocessing import Scaling, far_values
+from parallel_trainer.runtime.preprocessing import Scaling, doubtful_values
 from parallel_trainer.runtime.weights import load_state
 from parallel_trainer.storage.files.tensors import read_weights
 from parallel_trainer.storage.fold.folder import KEPT_FIX, FoldFolder, damaged_files
@@ -67,6 +67,10 @@ class SavedModels:
         self._gpus = choose_gpus(request.gpus)  # before the user's code is loaded
         self.recorded = RecordedRun(request, self._emit)
         self.run, self.loader = self.recorded.folder, self.recorded.loader
+        if problem := self.recorded.changes():
+            if not request.accept_platform:
+                raise InputError(f"{problem} Restore that, train again, or go on all the same with --accept-platform.")
+            self.warn(problem)
         self.number = chosen_trial(self.run, request.trial)
         if request.trial == "best":
             emit(Notice(best_trial_note(self.number, self.run.settings(self.number))))
@@ -94,7 +98,7 @@ class SavedModels:
         request, config, known = self._request, self.config, self.preprocessing
         source = load_new_rows(location, config, self.loader, known, request.overrides, labelled=labelled)
         arrays = [entry.values for entry in source.inputs] if isinstance(source, ArraySource) else []
-        for warning in [*source.warnings, *far_values(arrays, known.inputs)]:
+        for warning in [*source.warnings, *doubtful_values(arrays, known.inputs)]:
             self.warn(warning)
         return source
 

@@ -1,20 +1,26 @@
 """`test`: scores saved models, without training and without writing anything."""
 
+import functools
+import operator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import ValidationError
 
+from parallel_trainer.checks.leaks import overlap, refuse_overlap
 from parallel_trainer.config.loading import explain
 from parallel_trainer.config.schema import Config
 from parallel_trainer.data.folds import NO_ROWS
+from parallel_trainer.data.row_hashes import Seen
+from parallel_trainer.data.source import Source
 from parallel_trainer.inference.new_data import NewRows
 from parallel_trainer.inference.saved_models import SavedModel, SavedModels
 from parallel_trainer.interface.events import Emit
 from parallel_trainer.interface.requests import ModelRequest
 from parallel_trainer.interface.results import RunResult
 from parallel_trainer.parts.loader import PartLoader
+from parallel_trainer.storage.files.tensors import read_seen
 from parallel_trainer.storage.results.summary import summarise
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import listing
@@ -39,6 +45,7 @@ def test_models(request: ModelRequest, epoch: Epoch, data: NewRows | None, emit:
         trial = saved.recorded.trial(saved.number, config, _IF_MOVED)
     else:
         source = saved.other_rows(data, labelled=True)
+        _check_unseen(saved, models, source)
         trial = load_trial(saved.number, config, source, source, saved.loader)
     if "metrics" in request.overrides:
         trial = _with_metrics(trial, request.overrides["metrics"], saved.loader)
@@ -55,12 +62,20 @@ def test_models(request: ModelRequest, epoch: Epoch, data: NewRows | None, emit:
                 Scores(held_out, test).added_to(model.result, engine.flat_model.state_dict()),
                 weights=model.weights,
                 predictions=None,
+                lacks_a_class=model.result.lacks_a_class and data is None,
                 reported_epoch=model.epoch,
                 optimistic=model.result.optimistic or (epoch == "best" and not saved.config.split.inner),
             )
         )
     summary = summarise(saved.run, results)
     return replace(summary, warnings=sorted({*summary.warnings, *saved.warnings}))
+
+
+def _check_unseen(saved: SavedModels, models: list[SavedModel], source: Source) -> None:
+    seen = functools.reduce(operator.or_, (read_seen(model.weights) or Seen() for model in models))
+    if found := overlap(seen, source, source.description.labelled):
+        problem, fix = f"The run was trained on {found} of --data", "Leave --data out to score the held-out rows."
+        saved.warn(refuse_overlap(saved.config, problem, fix, "DATA"))
 
 
 def _with_metrics(trial: Trial, given: Any, loader: PartLoader) -> Trial:

@@ -181,12 +181,18 @@ def score_table(found: Assessment) -> DataTable:
 
 
 def calibration_sentence(found: Assessment) -> str | None:
-    slope = found.calibration.slope if found.calibration else None
-    if slope is None:
+    if found.calibration is None or not (bins := found.calibration.bins):
         return None
+    total, slope = sum(own["weight"] for own in bins), found.calibration.slope
+    predicted, observed = (sum(own[side] * own["weight"] for own in bins) / total for side in ("predicted", "observed"))
+    on_average = (
+        f"The predicted probability is {_number(predicted)} on average, and the observed share {_number(observed)}."
+    )
+    if slope is None:
+        return on_average
     brier = f", and the Brier score {_number(found.metrics['brier'].value)}" if "brier" in found.metrics else ""
     meaning = "A slope below 1 means too sure, above 1 too timid, and near 0 that the probabilities tell nothing."
-    return f"The calibration slope is {slope:.2f}{brier}. {meaning}"
+    return f"{on_average} The calibration slope is {slope:.2f}{brier}. {meaning}"
 
 
 def assessment_blocks(found: Assessment, most_rows: int = 15) -> list[Block]:

@@ -13,6 +13,8 @@ from parallel_trainer.support.text import counted
 
 State = Literal["running", "stopped", "failed", "partial", "finished", "unreadable"]
 
+_MARKS = {"nested": " (nested)", "bootstrap correction": " (corrected)", "optimistic": " (optimistic)"}
+
 
 @dataclass(frozen=True)
 class ListedRun:
@@ -25,10 +27,13 @@ class ListedRun:
     folds: int = 0
     metric: str | None = None
     best_score: float | None = None
+    """Of a search, the nested or the corrected one."""
     best_trial: int | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     """Those in which the listed runs differ. Data and code go by the first digits of a digest."""
     error: str | None = None
+    method: str | None = None
+    """By which `best_score` was taken."""
 
 
 @dataclass(frozen=True)
@@ -67,14 +72,16 @@ def run_list_blocks(listed: RunList) -> list[Block]:
             f"{datetime.fromisoformat(run.created).astimezone():%Y-%m-%d %H:%M}" if run.created else "",
             run.state,
             f"{run.folds_ended}/{run.folds}" if run.folds else "",
-            "" if run.best_score is None else f"{run.metric} {format_metric(run.best_score)}",
+            ""
+            if run.best_score is None
+            else f"{run.metric} {format_metric(run.best_score)}{_MARKS.get(run.method or '', '')}",
             format_bytes(run.bytes),
             run.error or format_settings(run.settings),
         ]
         for run in listed.runs
     ]
     title = f"{counted(listed.runs, 'run')} in {listed.folder}, with {format_bytes(sum(r.bytes for r in listed.runs))}"
-    return [Table(title, ["run", "begun", "state", "folds", "best", "size", "differs in"], rows)]
+    return [Table(title, ["run", "begun", "state", "folds", "score", "size", "differs in"], rows)]
 
 
 def format_bytes(count: int) -> str:

@@ -64,6 +64,8 @@ class ModelRequest:
     overrides: Mapping[str, Any] = field(default_factory=dict)
     objects: Mapping[str, Any] = field(default_factory=dict)
     gpus: GpuChoice = None
+    accept_platform: bool = False  # though a package or a file that the user's code needs has changed
+    runs_foreign_code: bool = True  # that of a folder which was not trained here
 
     @property
     def portable(self) -> bool:

@@ -54,7 +54,9 @@ class FoldResult:
     best_epoch: int | None = None
     stopped_early: bool = False
     optimistic: bool = False
-    """The held-out rows chose the epoch, so `metrics` flatter the model. `split.inner` avoids that."""
+    """The held-out rows chose the epoch, so `metrics` flatter the model. Only `split.inner: 0` lets them."""
+    lacks_a_class: bool = False
+    """Its held-out rows do, so metrics such as f1 are summed up on the rows of all folds at once."""
     initial_fingerprint: str | None = None
     nested_fold: int | None = None
     error: str | None = None
@@ -70,7 +72,7 @@ class FoldResult:
 
 @dataclass(frozen=True)
 class TrialResult:
-    """Means and standard deviations (ddof 1) over folds. They are None unless every fold gave a value."""
+    """Means and standard deviations (ddof 1) over folds. They are None unless every fold finished."""
 
     trial: int
     settings: dict[str, Any]
@@ -79,6 +81,8 @@ class TrialResult:
     test_mean: MetricValues | None = None
     test_std: MetricValues | None = None
     status: Status = "finished"
+    pooled: list[str] = field(default_factory=list)
+    """Metrics that some fold cannot define. In place of their mean is their value on all held-out rows at once."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +119,19 @@ class NestedScore:
 
 
 @dataclass(frozen=True)
+class SearchScore:
+    """What the winner of a search should score on new rows. It is `optimistic` if nothing could correct it."""
+
+    metric: str
+    method: Literal["nested", "bootstrap correction", "optimistic"]
+    value: float
+    trials: int
+    """That it was chosen from."""
+    plain: float | None = None
+    """The winner's score on the rows that chose it."""
+
+
+@dataclass(frozen=True)
 class RunResult:
     run: Path
     folds: list[FoldResult]
@@ -124,6 +141,8 @@ class RunResult:
     nested_folds: list[FoldResult] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     """About the results: all that are kept with the run."""
+    score: SearchScore | None = None
+    """Of a search: the one to report."""
 
     @property
     def ok(self) -> bool:

@@ -17,7 +17,7 @@ from parallel_trainer.interface.results import (
     Side,
     TrialResult,
 )
-from parallel_trainer.support.text import counted, plain_text
+from parallel_trainer.support.text import counted, listing, plain_text
 
 _MOST_PRUNED = 10
 
@@ -144,12 +144,17 @@ def remarks(result: RunResult) -> Iterator[str]:
     if failed := [f"trial {fold.trial} fold {fold.label}" for fold in folds if fold.status == "failed"]:
         yield f"Failed: {', '.join(failed)}. A trial with a failed fold has no mean and no rank."
     if any(fold.optimistic and fold.metrics for fold in result.folds):
-        yield "These scores are optimistic: the held-out fold chose the epoch. Set split.inner to avoid that."
+        yield "These scores are optimistic: the held-out fold chose the epoch. Remove split.inner: 0 to avoid that."
+    if pooled := dict.fromkeys(name for trial in result.trials for name in trial.pooled):
+        yield f"Some folds cannot define {listing(pooled)}, so in place of the mean is the value on all held-out rows."
     if result.nested:
         score = format_metric(result.nested.mean, result.nested.std)
         yield f"Nested cross-validation gives the search an unbiased {result.nested.metric} of {score}."
         if others := {name: mean for name, mean in result.nested.metrics.items() if name != result.nested.metric}:
             yield f"Its other metrics: {format_metrics(others)}"
+    elif result.score and result.score.method == "bootstrap correction":
+        metric, value = result.score.metric, format_metric(result.score.value)
+        yield f"The search's {metric} is {value}. Report that: the winner's own is flattered by having been picked."
     elif len(result.ranking) > 1:
         yield "The winner's score is optimistic, since these folds chose it. split.nested gives an unbiased one."
 

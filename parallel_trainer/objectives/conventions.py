@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from parallel_trainer.objectives.scored_rows import ScoredRows
+from parallel_trainer.runtime.calls import takes
 from parallel_trainer.support.errors import InputError
 
 Function = Callable[..., Any]
@@ -36,9 +37,10 @@ class ScikitLearnMetric:
         self._function = function
         self._keywords = function.keywords if isinstance(function, functools.partial) else {}
         self._takes_probabilities = _first_two(function)[1] in _PROBABILITIES or "log_loss" in _bare(function).__name__
+        self.takes_weights = takes(function, "sample_weight") and "sample_weight" not in self._keywords
 
-    def __call__(self, outputs: Any, targets: Any) -> Any:
-        return self._function(targets, outputs)
+    def __call__(self, outputs: Any, targets: Any, **weights: Any) -> Any:
+        return self._function(targets, outputs, **weights)
 
     @property
     def scores_one_class(self) -> bool:
@@ -46,7 +48,7 @@ class ScikitLearnMetric:
         is_open = not self._names_labels and self._keywords.get("average", "binary") == "binary"
         return is_open and "pos_label" in inspect.signature(self._function).parameters
 
-    def on_classes(self, scored: ScoredRows, classes: Sequence[Any] | None) -> Any:
+    def on_classes(self, scored: ScoredRows, classes: Sequence[Any] | None, *, is_weighted: bool) -> Any:
         """Call it with labels, and with the decisions or the probabilities that it asks for."""
         truth, decided, probabilities = scored.true_decisions, scored.decisions, scored.estimates
         if scored.task == "multilabel" and not scored.known.all():
@@ -59,7 +61,8 @@ class ScikitLearnMetric:
             truth, decided, column = truth == scored.positive, decided == scored.positive, scored.positive
         if scored.is_binary:
             probabilities = probabilities[:, column]
-        return self._function(truth, probabilities if self._takes_probabilities else decided)
+        weights = {"sample_weight": scored.weights} if is_weighted and self.takes_weights else {}
+        return self._function(truth, probabilities if self._takes_probabilities else decided, **weights)
 
     @property
     def _names_labels(self) -> bool:
@@ -73,6 +76,15 @@ def as_metric(function: Function, name: str, key: str) -> Function:
         return ScikitLearnMetric(function)
     check_argument_order(function, name, key)
     return function
+
+
+def weights_keyword(function: Function) -> str | None:
+    """Return the parameter by which a metric takes the rows' weights, if it has one."""
+    if isinstance(function, ScikitLearnMetric):
+        return "sample_weight" if function.takes_weights else None
+    return next(
+        (name for name in ("weights", "sample_weight") if takes(getattr(function, "forward", function), name)), None
+    )
 
 
 def check_argument_order(function: Function, name: str, key: str) -> None:

@@ -1,10 +1,11 @@
 """The built-in losses. Each gives `(sum, weight)` or a value per row, so that shards add up to the unsplit batch.
 
-`weights`, where a loss takes them, are the rows' weights from `data.weights`.
+`weights`, where a loss takes them, are the rows' weights from `data.weights`. With `skip_missing`, targets that are NaN
+do not count. Training sets it if its targets have any; rows that are only scored are looked at.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -83,27 +84,41 @@ class CrossEntropy:
 class BinaryCrossEntropy:
     """As `torch.nn.BCEWithLogitsLoss`."""
 
-    def __init__(self, pos_weight: float | Sequence[float] | None = None) -> None:
+    def __init__(self, pos_weight: float | Sequence[float] | None = None, *, skip_missing: bool = False) -> None:
+        self._skip_missing = skip_missing
         self._pos_weight = _weights(pos_weight, "pos_weight")
 
     def __call__(self, output: Tensor, target: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Weight]:
         output, target = _paired(output, target, "binary_cross_entropy")
-        check_unit_range(target, "binary_cross_entropy", "targets")
         weight = None if self._pos_weight is None else self._pos_weight.like(output)
-        total = functional.binary_cross_entropy_with_logits(
-            output, target, pos_weight=weight, reduction=_reduction(weights)
-        )
-        return _summed(total, weights, target.numel())
+
+        def function(output: Tensor, target: Tensor, reduction: str) -> Tensor:
+            check_unit_range(target, "binary_cross_entropy", "targets")
+            return functional.binary_cross_entropy_with_logits(output, target, pos_weight=weight, reduction=reduction)
+
+        return _by_element(function, output, target, weights, self._skip_missing)
 
 
-def mse(output: Tensor, target: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Weight]:
-    total = functional.mse_loss(*_paired(output, target, "mse"), reduction=_reduction(weights))
-    return _summed(total, weights, target.numel())
+def mse(
+    output: Tensor, target: Tensor, weights: Tensor | None = None, *, skip_missing: bool = False
+) -> tuple[Tensor, Weight]:
+    return _by_element(functional.mse_loss, *_paired(output, target, "mse"), weights, skip_missing)
 
 
-def l1(output: Tensor, target: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Weight]:
-    total = functional.l1_loss(*_paired(output, target, "l1"), reduction=_reduction(weights))
-    return _summed(total, weights, target.numel())
+def l1(
+    output: Tensor, target: Tensor, weights: Tensor | None = None, *, skip_missing: bool = False
+) -> tuple[Tensor, Weight]:
+    return _by_element(functional.l1_loss, *_paired(output, target, "l1"), weights, skip_missing)
+
+
+def _by_element(
+    function: Callable[..., Tensor], output: Tensor, target: Tensor, weights: Tensor | None, skip_missing: bool
+) -> tuple[Tensor, Weight]:
+    if not (skip_missing or (not output.requires_grad and can_read(target) and target.isnan().any())):
+        return _summed(function(output, target, reduction=_reduction(weights)), weights, target.numel())
+    shares = target.isnan().logical_not().to(output.dtype)
+    shares = shares if weights is None else shares * spread(weights, shares)
+    return (function(output, target.nan_to_num(), reduction="none") * shares).sum(), weight_of(shares)
 
 
 class CosineEmbedding:

@@ -6,8 +6,8 @@ Each is named in `METRIC_TRAITS` of config/built_in.py, and has one of two forms
 - Any other takes `Weighted`, and returns a value for each weighting. Training has one weighting. A resample of the
   bootstrap is only other weights, so `assess` scores many in one call.
 
-A value that is undefined is NaN. scikit-learn is not called: its input checks cost more than a small model's epoch,
-and it would sort the same rows again for each resample.
+A value that is undefined is NaN, but for the ratios that scikit-learn takes as 0. scikit-learn is not called: its input
+checks cost more than a small model's epoch, and it would sort the same rows again for each resample.
 """
 
 import functools
@@ -29,6 +29,7 @@ class Weighted:
     def __init__(self, scored: ScoredRows, draws: np.ndarray | None = None) -> None:
         self.scored = scored
         self.weights = (np.ones((1, 1)) if draws is None else draws) * scored.own_weights
+        self._is_resampled = draws is not None
 
     def mean(self, values: np.ndarray) -> np.ndarray:
         """From (cases, …) to (weightings, …)."""
@@ -43,8 +44,20 @@ class Weighted:
         return Counts.by_class(scored.truth, scored.decisions, scored.width, self.weights)
 
     def overall(self, by_class: np.ndarray) -> np.ndarray:
-        """Return the positive class's value if there are two, and otherwise the mean of those that are defined."""
-        return by_class[:, self.scored.positive] if self.scored.is_binary else mean_of_defined(by_class)
+        """Return the positive class's value if there are two, and otherwise the macro average.
+
+        0 / 0 counts as 0, as in scikit-learn. But a resample that has no positive says nothing of them.
+        """
+        if not self.scored.is_binary:
+            return self.macro(by_class)
+        values, positives = (each[:, self.scored.positive] for each in (by_class, self.counts.positives))
+        return np.where(np.isnan(values) & (positives == 0) & self._is_resampled, np.nan, np.nan_to_num(values))
+
+    def macro(self, by_class: np.ndarray) -> np.ndarray:
+        """Average over the classes that occur or are predicted, or over all labels that have a known value."""
+        counts = self.counts
+        occurs = counts.positives + (counts.negatives if self.scored.task == "multilabel" else counts.alarms) > 0
+        return mean_of_defined(np.where(occurs, np.nan_to_num(by_class), np.nan))
 
     def area(self, under: Callable[[Counts], np.ndarray], column: int | None = None) -> np.ndarray:
         """Return the area under the curve of one class against the rest.
@@ -99,7 +112,8 @@ def log_loss(scored: ScoredRows) -> np.ndarray:
 
 
 def mae(scored: ScoredRows) -> np.ndarray:
-    return np.abs(scored.estimates - scored.truth).mean(axis=1)
+    errors = np.abs(scored.estimates - scored.truth)
+    return errors.mean(axis=1) if scored.known.all() else np.where(scored.known, errors, 0).sum(1) / scored.known.sum(1)
 
 
 def sensitivity(cases: Weighted) -> np.ndarray:
@@ -107,7 +121,8 @@ def sensitivity(cases: Weighted) -> np.ndarray:
 
 
 def specificity(cases: Weighted) -> np.ndarray:
-    return cases.overall(cases.counts.specificity)
+    by_class = cases.counts.specificity
+    return by_class[:, cases.scored.positive] if cases.scored.is_binary else mean_of_defined(by_class)
 
 
 def precision(cases: Weighted) -> np.ndarray:
@@ -121,7 +136,7 @@ def f1(cases: Weighted, average: str | None = None) -> np.ndarray:
         case None:
             return cases.overall(counts.f1)
         case "macro":
-            return mean_of_defined(counts.f1)
+            return cases.macro(counts.f1)
         case "weighted":
             return mean_of_defined(counts.f1, counts.positives)
         case "micro":
@@ -177,9 +192,10 @@ def rmse(cases: Weighted) -> np.ndarray:
 def r2(cases: Weighted) -> np.ndarray:
     """For several targets, the mean of each one's. Undefined where a target is constant."""
     truth = cases.scored.truth.astype(np.float64)
-    shifted = truth - truth[cases.scored.own_weights.argmax()]  # so that a large mean does not swallow the variance
-    square = cases.mean(np.square(shifted))
-    variance = square - np.square(cases.mean(shifted))
+    heaviest = (cases.scored.known * cases.scored.own_weights[:, None]).argmax(axis=0)
+    shifted = truth - truth[heaviest, np.arange(truth.shape[1])]  # so that a large mean does not swallow the variance
+    square = _mean_of_known(cases, np.square(shifted))
+    variance = square - np.square(_mean_of_known(cases, shifted))
     return (1 - share(_squared_error(cases), np.where(variance > ROUNDING * square, variance, 0))).mean(axis=1)
 
 
@@ -197,4 +213,10 @@ def _mean_over_hits(values: np.ndarray, curve: Counts) -> np.ndarray:
 
 
 def _squared_error(cases: Weighted) -> np.ndarray:
-    return cases.mean(np.square(cases.scored.estimates - cases.scored.truth))
+    return _mean_of_known(cases, np.square(cases.scored.estimates - cases.scored.truth))
+
+
+def _mean_of_known(cases: Weighted, values: np.ndarray) -> np.ndarray:
+    """Each target's mean leaves out the cases that lack it."""
+    known = cases.scored.known
+    return cases.mean(values) if known.all() else share(cases.mean(np.where(known, values, 0)), cases.mean(known * 1.0))

@@ -42,7 +42,7 @@ class ScoredRows:
 
     @property
     def known(self) -> np.ndarray:
-        """For several labels: which are not missing."""
+        """For several labels or values: which are not missing."""
         return ~np.isnan(self.truth)
 
     @property

@@ -49,15 +49,22 @@ def scaled(weight: Weight, factor: float) -> Weight:
     return weight if factor == 1 else factor * (weight.double() if isinstance(weight, Tensor) else weight)
 
 
-def terms_of(value: Any, rows: int, weights: Tensor | None = None, title: str = "loss") -> list[Term]:
-    """Read the value that a loss gave for a shard of `rows` rows, and apply row `weights` that it did not see."""
+def terms_of(
+    value: Any, rows: int, weights: Tensor | None = None, title: str = "loss", *, is_training: bool = False
+) -> list[Term]:
+    """Read the value that a loss gave for a shard of `rows` rows, and apply row `weights` that it did not see.
+
+    In training a term's weight stays what it is without them. If each batch were divided by its own rows' weights, a
+    heavy row would count for less the smaller the batches are.
+    """
     named = {title: value}
     logged: Mapping[str, Any] = {}
     if isinstance(value, Mapping):
         logged = value["log"] if isinstance(value.get("log"), Mapping) else {}
         named = {f"{title}/{name}": item for name, item in value.items() if not (name == "log" and item is logged)}
     terms = [
-        _term(name, item, rows) if weights is None else _weighted(name, item, weights) for name, item in named.items()
+        _term(name, item, rows) if weights is None else _weighted(name, item, weights, by_count=is_training)
+        for name, item in named.items()
     ]
     return terms + [logged_term(name, item, rows, weights) for name, item in logged.items()] if logged else terms
 
@@ -109,14 +116,14 @@ def loss_values(totals: Totals) -> dict[str, float | None]:
     return values | {name: mean if math.isfinite(mean or 0) else None for name, mean in logged.items()}
 
 
-def _weighted(name: str, value: Any, weights: Tensor) -> Term:
+def _weighted(name: str, value: Any, weights: Tensor, *, by_count: bool = False) -> Term:
     if not isinstance(value, Tensor) or value.shape[:1] != weights.shape:
         raise InputError(
             f"{name} is already summed over the rows, so data.weights cannot be applied to it. Return a value "
             "per row, or give the loss a parameter called `weights` and return the pair (sum, weight).",
             "loss",
         )
-    weight = weight_of(weights, value.numel() // len(weights))
+    weight = value.numel() if by_count else weight_of(weights, value.numel() // len(weights))
     return Term(name, (value * spread(weights, value)).sum(), weight, by_rows=value.ndim == 1)
 
 

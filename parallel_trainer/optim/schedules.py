@@ -114,6 +114,13 @@ class RateSchedule:
         return lr * ((steps + 1) / warmup) if steps < warmup else lr
 
 
+def follows_scores(config: Config, batches_per_epoch: int, factory: Any) -> bool:
+    """Tell whether a scheduler follows a score. Only a function must be called for that, which takes a second."""
+    if isinstance(factory, type):
+        return issubclass(factory, lr_scheduler.ReduceLROnPlateau)
+    return TorchScheduler(config, Rates(1.0, 0.9, 0.0), config.train.epochs * batches_per_epoch, factory).follows_scores
+
+
 class TorchScheduler:
     """It drives a dummy optimizer, whose rates are then read off."""
 
@@ -130,13 +137,19 @@ class TorchScheduler:
             if self._scheduler.mode != mode:
                 self._build(factory, base, {**args, "mode": mode})
         self._length = self._length_in_steps(args)
-        self._is_guessed = config.schedule.per is None
         self.unit = config.schedule.per or ("step" if self._length or "total_steps" in given.values() else "epoch")
         self._last_step = total_steps - 1 if "total_steps" in given.values() else None
         if isinstance(self._scheduler, lr_scheduler.OneCycleLR) and self.unit == "step":  # it raises past its end
             self._last_step = min(self._last_step or self._scheduler.total_steps, self._scheduler.total_steps)
         if self.follows_scores and self.unit == "step":
             raise InputError("This scheduler follows evaluation.monitor, so it steps per epoch.", "schedule.per")
+        period = getattr(self._scheduler, "T_max", 0)
+        if config.schedule.per is None and self.unit == "epoch" and period > 2 * self._epochs:
+            raise InputError(
+                f"The T_max of {self._name} is {period:,} and the run has {self._epochs} epochs, so it may count "
+                "steps. Set schedule.per to step or epoch.",
+                "schedule.per",
+            )
 
     @property
     def rates(self) -> Rates:
@@ -145,18 +158,14 @@ class TorchScheduler:
     @property
     def warning(self) -> str | None:
         """Say so if the scheduler's length is far from the run's."""
-        if self.unit == "step" and self._length and not isinstance(self._scheduler, lr_scheduler.CyclicLR):
-            if abs(self._length - self._total_steps) > max(self._epochs, self._total_steps / 10):
-                return (
-                    f"{self._name} is given {self._length:,} steps, but a fold takes about {self._total_steps:,}. "
-                    "In schedule.args, write total_steps in place of the number."
-                )
-        elif self._is_guessed and self.unit == "epoch" and getattr(self._scheduler, "T_max", 0) > 2 * self._epochs:
-            return (
-                f"{self._name} steps once an epoch, but its T_max is {self._scheduler.T_max:,} and the run has "
-                f"{self._epochs} epochs. Set schedule.per to step or epoch."
-            )
-        return None
+        if self.unit != "step" or not self._length or isinstance(self._scheduler, lr_scheduler.CyclicLR):
+            return None
+        if abs(self._length - self._total_steps) <= max(self._epochs, self._total_steps / 10):
+            return None
+        return (
+            f"{self._name} is given {self._length:,} steps, but a fold takes about {self._total_steps:,}. "
+            "In schedule.args, write total_steps in place of the number."
+        )
 
     def after(self, unit: str, score: float | None) -> None:
         # A regime may take more steps than the run has.

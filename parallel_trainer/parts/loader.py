@@ -6,14 +6,16 @@ import inspect
 import re
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
 
+from parallel_trainer.config.schema import Metric
 from parallel_trainer.config.sections import Part, is_object
+from parallel_trainer.parts.object_digest import packages_of
 from parallel_trainer.runtime.calls import bound
 from parallel_trainer.support import user_code
 from parallel_trainer.support.errors import InputError
@@ -21,7 +23,11 @@ from parallel_trainer.support.seeds import Purpose, seed_globals
 from parallel_trainer.support.text import suggest
 from parallel_trainer.support.user_code import user_file
 
+BASELINES = "--baselines"
+"""The key of a part that the command names, and not a config."""
+
 _IMPORT = re.compile(r"^\s*(?:from|import) +(\w+)", re.MULTILINE)
+_SCIKIT_LEARNS_METRIC = re.compile(r"sklearn\.metrics(\._\w+)?:\w+_(score|loss|error|corrcoef|deviance)")
 
 
 class PartLoader:
@@ -29,7 +35,7 @@ class PartLoader:
 
     `folder` is where relative file names start. `objects` holds what was handed to the Python API.
     `copies` redirects the files named in the config to their copies in a run folder. Unless it `tracks`, the process's
-    imports are left as they are.
+    imports are left as they are. `only` names the parts that may be loaded beside a library's, if not all may.
     """
 
     def __init__(
@@ -39,6 +45,7 @@ class PartLoader:
         copies: Mapping[str, Path] | None = None,
         *,
         tracks: bool = True,
+        only: Collection[str] | None = None,
     ) -> None:
         self.folder = folder
         self.objects = objects or {}
@@ -46,7 +53,7 @@ class PartLoader:
         self.user_modules: dict[Path, str] = {}  # these and the user's files that they import, with import names
         self.lazy_modules: dict[Path, str] = {}  # the user's files that are imported only when those are called
         self.packages: set[str] = set()  # the top-level names of all that they import
-        self._copies = copies or {}
+        self._copies, self._only = copies or {}, only
         self._imported_before = set(user_code.imported)
         if tracks:
             user_code.track()
@@ -66,6 +73,11 @@ class PartLoader:
         """Return what the part's name refers to."""
         if is_object(part.name):
             return self.object(part.name, key)
+        if self._only is not None and not is_of_a_library(part) and part.name not in self._only and key != BASELINES:
+            raise InputError(
+                f"{part.name} is not run, since this folder was copied or its code is gone. If you trust the folder, "
+                "add --run-code."
+            )
         location, _, attribute = part.built_in.get(part.name, part.name).rpartition(":")
         if location not in self._modules:
             self._modules[location] = self._import(location, key)
@@ -90,6 +102,7 @@ class PartLoader:
         for path in {*self.user_modules, *user_code.imported}:
             self.packages.update(_IMPORT.findall(user_code.content(path).decode(errors="replace")))
         self.packages.update(location.partition(".")[0] for location in self._modules if location not in self.files)
+        self.packages.update(package for value in self.objects.values() for package in packages_of(value))
 
     def _import(self, location: str, key: str) -> ModuleType:
         before = set(sys.modules)
@@ -129,6 +142,11 @@ class PartLoader:
             assert spec.loader is not None
             spec.loader.exec_module(module)
         return sys.modules[name]
+
+
+def is_of_a_library(part: Part) -> bool:
+    """Tell a part that is safe to run whoever wrote the config: a built-in one, or a metric of scikit-learn's."""
+    return part.is_built_in or (isinstance(part, Metric) and bool(_SCIKIT_LEARNS_METRIC.fullmatch(part.name)))
 
 
 def check_arguments(function: Any, part: Part, key: str, *, complete: bool, supplied: str = "") -> None:

@@ -96,6 +96,20 @@ def _code_contents(item: Any) -> Iterator[Any]:
         yield from (list(part) if isinstance(part, Iterator) else part for part in recipe)
 
 
+def packages_of(value: object) -> set[str]:
+    """Return the top-level names of the modules that an object comes from, or that its own code names."""
+    layers = list(value.modules()) if isinstance(value, torch.nn.Module) else [value]
+    kinds = {base for layer in layers for base in (layer if isinstance(layer, type) else type(layer)).__mro__}
+    members = [value, *(member for kind in kinds if not is_installed(kind) for member in vars(kind).values())]
+    functions = [own for own in members if isinstance(own, types.FunctionType)]
+    named = [own.__globals__.get(name) for own in functions for name in names_in(own.__code__)]
+    modules = (
+        own.__name__ if isinstance(own, types.ModuleType) else getattr(own, "__module__", None)
+        for own in (*kinds, *functions, *named)
+    )
+    return {name.partition(".")[0] for name in modules if isinstance(name, str)}
+
+
 def is_installed(item: type | types.FunctionType) -> bool:
     """Tell whether a class or function belongs to Python, to this package or to an installed one."""
     module = sys.modules.get(item.__module__)

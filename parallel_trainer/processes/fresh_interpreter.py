@@ -144,6 +144,7 @@ def callers_state_kept() -> Iterator[None]:
 
     threads, dtype, path = torch.get_num_threads(), torch.get_default_dtype(), list(sys.path)
     states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    of_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []  # which addresses seed too
     torch.set_default_dtype(torch.float32)
     try:
         with torch.enable_grad(), torch.autograd.set_multithreading_enabled(torch.autograd.is_multithreading_enabled()):
@@ -155,3 +156,4 @@ def callers_state_kept() -> Iterator[None]:
         torch.set_rng_state(states[0])
         np.random.set_state(states[1])
         random.setstate(states[2])
+        torch.cuda.set_rng_state_all(of_gpus)

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,9 +20,12 @@ from parallel_trainer.support.text import listing
 
 _TARGET_WORDS = {"y", "target", "targets", "label", "labels", "class", "outcome", "response"}
 _INPUT_WORDS = {"x", "data", "input", "inputs", "image", "images", "features"}
-_GROUP_WORDS = {"group", "subject", "patient", "participant", "speaker", "person", "animal", "user", "customer", "clip"}
-_ID_WORDS = {"id", "ids", "no", "nr", "uuid", "index", "idx"}
+_GROUP_WORDS = set("group subject patient participant speaker person animal user customer clip donor mouse".split())
+_SURE_ID_WORDS = {"id", "ids", "uuid", "guid"}
+_ID_WORDS = _SURE_ID_WORDS | {"no", "nr", "index", "idx"}
+_FEWEST_GROUPS, _MOST_LEVELS = 5, 20
 _HELD_OUT_WORDS = {"test", "val", "valid", "validation"}
+_JOINED_ID = re.compile(f"(?i)^({'|'.join(sorted(_GROUP_WORDS))})id$")
 _SAMPLE_ROWS, _MOST_COLUMNS = 2000, 500  # of the search for a column that gives the target away
 
 
@@ -39,14 +42,14 @@ def guess_roles(file: ArrayFile, data: Data) -> Roles:
     return _table_roles(file.table, data) if file.table else _array_roles(file, data)
 
 
-def giveaways(entry: Input, targets: Targets) -> list[str]:
+def giveaways(entry: Input, targets: Targets, labelled: np.ndarray) -> list[str]:
     """Return the columns from which alone a small tree predicts unseen rows almost without error."""
     from sklearn.metrics import balanced_accuracy_score, r2_score
     from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
     if entry.categories is None or targets.values is None or targets.values.ndim > 1 or len(entry.values) < 20:
         return []
-    rows = np.random.default_rng(0).permutation(len(entry.values))[:_SAMPLE_ROWS]
+    rows = np.random.default_rng(0).permutation(labelled)[:_SAMPLE_ROWS]
     fitted, scored, truth = rows[::2], rows[1::2], targets.values
     tree = DecisionTreeClassifier if targets.classes else DecisionTreeRegressor
     score = balanced_accuracy_score if targets.classes else r2_score
@@ -65,7 +68,9 @@ def _table_roles(table: Table, data: Data) -> Roles:
     if table.verbatim:
         return roles
     if "targets" in given:
-        targets = [table.column(name, "data.targets").name for name in data.target_names]
+        targets = [
+            name if name in table.vectors else table.column(name, "data.targets").name for name in data.target_names
+        ]
     else:
         targets = _guess_targets(table)
         roles.warnings.append(f"The target is taken to be {_quoted(targets)}. If it is not, run init with --target.")
@@ -74,15 +79,19 @@ def _table_roles(table: Table, data: Data) -> Roles:
         return roles
     excluded, categorical, pictures = list(data.exclude), list(data.categorical), []
     candidates = default_columns(table, data.model_copy(update=roles.settings))
-    for name in candidates:
-        column = table.columns[name]
+    plain = [table.columns[name] for name in candidates if name not in categorical]
+    repeating = {
+        own.name: own.labels()
+        for own in plain
+        if (_names_a_unit(own.name) or _holds_serial_names(own)) and not images.lists_images(own)
+    }
+    _choose_groups(repeating, data, roles)
+    for column in plain:
+        name = column.name
         if images.lists_images(column):
             pictures.append(name)
-        elif name in categorical:
+        elif name == roles.settings.get("groups"):
             continue
-        elif not (data.groups or "groups" in roles.settings) and _is_group(name, column.labels()):
-            roles.settings["groups"] = name
-            roles.notes.append(f'Rows with the same "{name}" stay on one side of each split.')
         elif _is_id(column) and not (data.id or "id" in roles.settings):
             roles.settings["id"] = name
             roles.notes.append(f'"{name}" looks like an id, so it is not an input. It is copied to the predictions.')
@@ -95,8 +104,6 @@ def _table_roles(table: Table, data: Data) -> Roles:
         elif looks_like_codes(column) and len(set(column.labels())) <= min(MAX_CATEGORIES, table.rows / 2):
             categorical.append(name)
             roles.notes.append(f'"{name}" looks like codes, so it is taken as categories.')
-        if name not in (roles.settings.get("groups"), data.groups) and name not in pictures:
-            _warn_if_groups(name, column.labels(), roles)
     taken = {*excluded, roles.settings.get("id"), roles.settings.get("groups")}
     if taken >= set(candidates):
         fix = "Add columns of numbers or categories, or read text with data.dataset."
@@ -126,42 +133,88 @@ def _guess_targets(table: Table) -> list[str]:
 
 
 def _is_id(column: Column) -> bool:
-    labels = column.labels()
-    distinct = len(set(labels)) / len(labels)
-    if set(_words(column.name)[-1:]) & _ID_WORDS:
-        return distinct > 0.9
-    if column.kind != "number" or distinct < 0.9 or len(labels) < 20 or not all(map(str.isdecimal, labels)):
+    """Its values must be those of an id: nearly all different, and text or whole numbers."""
+    numbers = None
+    if column.kind == "number" and not len(column.strays):
+        numbers = _numbers(column)
+        if (numbers % 1).any():
+            return False
+    distinct = len(set(column.cells) if numbers is None or column.holds_codes else np.unique(numbers)) / len(
+        column.cells
+    )
+    if distinct <= 0.9:
         return False
-    numbers = labels.astype(np.float64)
-    counts_off = distinct == 1 and np.ptp(numbers) == len(numbers) - 1
-    return counts_off or (not column.table.has_header and numbers.min() >= 10_000)
+    last = _words(column.name)[-1:]
+    if numbers is None:
+        return bool(set(last) & _ID_WORDS)
+    counts_off = distinct == 1 and len(numbers) >= 20 and np.ptp(numbers) == len(numbers) - 1
+    # "No" and "index" name measurements too, which seldom rise from row to row.
+    is_named = bool(set(last) & _SURE_ID_WORDS) or (
+        bool(set(last) & _ID_WORDS) and (_names_groups(column.name) or (np.diff(numbers) >= 0).all())
+    )
+    is_long = not column.table.has_header and len(numbers) >= 20 and numbers.min() >= 10_000
+    return bool(is_named or counts_off or is_long)
 
 
-def _is_group(name: str, labels: np.ndarray) -> bool:
+def _numbers(column: Column) -> np.ndarray:
+    values = column.parsed(column.marks[0]) if column.cells.dtype == object else column.cells.astype(np.float64)
+    return values[~column.missing]
+
+
+def _choose_groups(candidates: Mapping[str, np.ndarray], data: Data, roles: Roles) -> None:
+    """Rows with the same id belong together. Of several ids, the one is taken that holds the others."""
+    if "groups" in data.model_fields_set:
+        return
+    named = {name: labels for name, labels in candidates.items() if _repeats_as_an_id(name, labels)}
+    widest = [name for name, labels in named.items() if all(_lies_within(other, labels) for other in named.values())]
+    if named and not widest:
+        raise InputError(
+            f"{_quoted(list(named))} each repeat as an id does, and rows with the same one may belong together. Run "
+            "init with --set data.groups=NAME for the one that new rows will not share, or with data.groups=null."
+        )
+    if widest:
+        roles.settings["groups"] = widest[0]
+        roles.notes.append(f'Rows with the same "{widest[0]}" stay on one side of each split.')
+
+
+def _repeats_as_an_id(name: str, labels: np.ndarray) -> bool:
+    """A few values of something called a group, or an id, are more likely categories."""
     present = labels[labels != ""]
-    return _names_groups(name) and 5 <= len(set(present)) < len(present)
+    fewest = 3 if _names_groups(name) and "group" not in _words(name) else _FEWEST_GROUPS
+    has_fractions = any(re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", label) for label in set(present))
+    return fewest <= len(set(present)) < len(present) and not has_fractions
+
+
+def _holds_serial_names(column: Column) -> bool:
+    """Tell many texts that differ in nothing but a number, such as "rec-017"."""
+    names = set(column.cells[~column.missing]) if column.kind == "text" else set()
+    stems = {re.sub(r"\d+", "0", name) for name in names}
+    return len(names) > _MOST_LEVELS and len(stems) == 1 and stems.pop().count("0") == 1
+
+
+def _lies_within(small: np.ndarray, large: np.ndarray) -> bool:
+    return len(set(zip(small, large, strict=True))) == len(set(small))
+
+
+def _names_a_unit(name: str) -> bool:
+    return _names_groups(name) or bool(set(_words(name)[-1:]) & _SURE_ID_WORDS)
 
 
 def _names_groups(name: str) -> bool:
-    words = {word.removesuffix("s") for word in _words(name)} - _ID_WORDS
+    """A plural, such as "customers", names a count."""
+    words = set(_words(name)) - _ID_WORDS - {"name", "number", "code"}
     return len(words) == 1 and words <= _GROUP_WORDS
 
 
-def _warn_if_groups(name: str, labels: np.ndarray, roles: Roles) -> None:
-    present = labels[labels != ""]
-    is_named = _names_groups(name) or _words(name)[-1:] in (["id"], ["ids"], ["uuid"])
-    if is_named and 1 < len(set(present)) < len(present):
-        roles.warnings.append(
-            f'"{name}" has {len(set(present)):,} values in {len(present):,} rows, but does not decide the folds. If '
-            "rows with the same value belong together, name it in data.groups."
-        )
-
-
 def _unfit(column: Column) -> str | None:
-    distinct = len(set(column.labels()))
+    if column.kind == "number" and not len(column.strays):
+        distinct = len(np.unique(_numbers(column))) + int(column.missing.any())
+    else:
+        distinct = len(set(column.labels()))
     if distinct == 1:
         return "is empty" if column.missing.all() else "is the same in every row"
-    if _is_id(column) or (set(_words(column.name)[-1:]) & {"id", "uuid"} and distinct > 20):
+    is_whole = column.kind != "number" or not (np.nan_to_num(_numbers(column)) % 1).any()
+    if _is_id(column) or (set(_words(column.name)[-1:]) & _SURE_ID_WORDS and distinct > 20 and is_whole):
         return "looks like an id"
     if _has_many_strays(column) and distinct > 20:
         return f'mixes numbers with text such as "{column.strays[0][:40]}"'
@@ -186,7 +239,11 @@ def _array_roles(file: ArrayFile, data: Data) -> Roles:
         raise refusals[0] if refusals else InputError(f"{file.label} holds no arrays. Check that it is the right file.")
     targets = data.target_names
     if "targets" not in given:
-        targets = [name for name in shapes if set(_words(name)) & _TARGET_WORDS and "names" not in name][:1]
+        targets = [
+            name
+            for name in shapes
+            if {word.rstrip("0123456789") for word in _words(name)} & _TARGET_WORDS and "names" not in name
+        ][:1]
         if not targets:
             message = f"It is not clear which array of {file.label} is the target. Name it with --target."
             raise InputError(f"{message} It has: {listing(file.names(), limit=30)}.")
@@ -200,7 +257,12 @@ def _array_roles(file: ArrayFile, data: Data) -> Roles:
     shape = file.find(targets[0], "data.targets").shape
     rows = max(shape) if max(shape) == np.prod(shape) else shape[0]
     fitting = [n for n, (shape, numbers) in shapes.items() if numbers and rows in shape and n not in targets]
-    fitting.sort(key=lambda name: (not set(_words(name)) & _INPUT_WORDS, -np.prod(shapes[name][0])))
+    fitting.sort(
+        key=lambda name: (
+            not {word.rstrip("0123456789") for word in _words(name)} & _INPUT_WORDS,
+            -np.prod(shapes[name][0]),
+        )
+    )
     if not fitting:
         raise (
             refusals[0]
@@ -212,6 +274,7 @@ def _array_roles(file: ArrayFile, data: Data) -> Roles:
     if axis and "row_axis" not in given:
         roles.settings["row_axis"] = {fitting[0]: axis}
     others = [name for name, (shape, _) in shapes.items() if shape[0] == rows and name not in (fitting[0], *targets)]
+    repeating = {}
     for name in list(others):
         with suppress(InputError):
             if np.prod(shapes[name][0]) != rows:
@@ -220,13 +283,11 @@ def _array_roles(file: ArrayFile, data: Data) -> Roles:
             if _words(name)[-1:] in (["lengths"], ["length"]) and len(shapes[fitting[0]][0]) == 3:
                 roles.settings["inputs"] = [fitting[0], name]
                 others.remove(name)
-            elif _is_group(name, labels) and not (data.groups or "groups" in roles.settings):
-                roles.settings["groups"] = name
-                roles.notes.append(f'Rows with the same "{name}" stay on one side of each split.')
             elif set(_words(name)[-1:]) & _ID_WORDS and len(set(labels)) == rows:
                 roles.settings.setdefault("id", name)
-            elif name != data.groups:
-                _warn_if_groups(name, labels, roles)
+            elif _names_a_unit(name.removesuffix("s")):  # an array of them is often named in the plural
+                repeating[name] = labels
+    _choose_groups(repeating, data, roles)
     if unused := [
         name for name in others if name not in (*roles.settings.values(), data.groups, data.id, data.weights)
     ]:
@@ -239,7 +300,7 @@ def _likeliest_first(name: str) -> tuple[bool, int]:
 
 
 def _words(name: str) -> list[str]:
-    return [word.lower() for word in re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+    return [word.lower() for word in re.findall(r"[A-Z]+\d*(?![a-z])|[A-Z]?[a-z]+\d*", _JOINED_ID.sub(r"\1_id", name))]
 
 
 def _quoted(names: Sequence[str]) -> str:

@@ -1,5 +1,6 @@
 """`init`: writes a short config that suits the data. The data is loaded with it first, so it is known to work."""
 
+import gc
 import json
 import math
 import os
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from parallel_trainer.checks.assumptions import summarise_data
+from parallel_trainer.config.data import Data
 from parallel_trainer.config.keys import with_settings
 from parallel_trainer.config.loading import CheckedConfig, ConfigFile, check_config
 from parallel_trainer.data.array_source import ArraySource
@@ -18,7 +20,7 @@ from parallel_trainer.data.formats.open import open_arrays
 from parallel_trainer.data.inputs import Input
 from parallel_trainer.data.loading import load_source
 from parallel_trainer.data.source import Description
-from parallel_trainer.data.splits import default_kind
+from parallel_trainer.data.splitter import default_kind
 from parallel_trainer.experiment.experiment import prepare
 from parallel_trainer.interface.events import Emit, Notice
 from parallel_trainer.parts.loader import PartLoader
@@ -30,6 +32,7 @@ from parallel_trainer.support.errors import InputError
 _BARE = re.compile(r"(?!(?i:true|false|null)$)([A-Za-z_/]|\.\./)[A-Za-z0-9_./-]*")
 _COMMENTS = {
     "data.path": "relative to this file",
+    "data.positive": "the class that sensitivity, precision and f1 score",
     "data.exclude": "every other column is an input",
     "data.normalize": "fitted on each fold's training rows",
     "data.normalize_targets": "scores and predictions stay in the data's units",
@@ -44,20 +47,21 @@ def write_first_config(
     if targets:
         overrides = {"data.targets": list(targets) if len(targets) > 1 else targets[0], **overrides}
     settings = data_settings(data, overrides)
-    with open_arrays(location_of(data), "data.path", settings) as file:
-        roles = guess_roles(file, settings)
+    roles = _roles(data, settings)
     folder = output.absolute().parent
     keys = {"path": _as_seen_from(data, folder), **roles.settings}
 
     def checked(document: Mapping[str, Any]) -> CheckedConfig:
         return check_config(ConfigFile(output.stem, folder, "", with_settings(document, overrides)), {})
 
+    gc.collect()
     source = load_source(checked({"data": keys, "model": "mlp"}).trials[0], PartLoader(folder))
     assert isinstance(source, ArraySource)
     document, comments = _design(source, keys, roles)
+    gc.collect()  # a table and its columns hold each other
     experiment = prepare(checked(document), {}, roles.warnings.append)
-    roles.warnings = list(dict.fromkeys([*roles.warnings, *source.warnings]))  # the config settles some of them
-    for name in giveaways(source.inputs[-1], source.description.targets):
+    roles.warnings = list(dict.fromkeys(roles.warnings))
+    for name in giveaways(source.inputs[-1], source.description.targets, source.description.labelled):
         roles.warnings.append(
             f'"{name}" alone gives the target away. If it will not be known at prediction, list it in data.exclude.'
         )
@@ -66,9 +70,17 @@ def write_first_config(
         raise InputError(f"{output} exists already, and would be lost. Remove it, or choose another --output.")
     write_text(output, text)
     emit(Notice(summarise_data(experiment.trials[1])))
-    for notice in [*map(Notice, roles.notes), *(Notice(warning, True) for warning in roles.warnings)]:
+    for notice in [
+        *map(Notice, [*roles.notes, *experiment.splits.notes]),
+        *(Notice(warning, True) for warning in roles.warnings),
+    ]:
         emit(notice)
     return output
+
+
+def _roles(data: Path, settings: Data) -> Roles:
+    with open_arrays(location_of(data), "data.path", settings) as file:
+        return guess_roles(file, settings)
 
 
 def _design(source: ArraySource, keys: dict[str, Any], roles: Roles) -> tuple[dict[str, Any], dict[str, str]]:
@@ -77,6 +89,13 @@ def _design(source: ArraySource, keys: dict[str, Any], roles: Roles) -> tuple[di
     keys = {**keys, "task": data.targets.task, "normalize": "standard"}
     if data.targets.task == "regression":
         keys["normalize_targets"] = "standard"
+    if len(data.targets.classes or ()) == 2 and data.targets.strata is not None:
+        rarer = int(np.bincount(data.targets.strata[data.labelled] == 0, minlength=2).argmin() == 0)
+        keys["positive"] = (data.targets.classes or ())[
+            rarer if data.targets.positive is None else data.targets.positive
+        ]
+        if data.targets.positive is None:
+            roles.notes.append(f"The positive class is taken to be the rarer, {keys['positive']!r} (data.positive).")
     if images := source.found.get("images"):
         shrink = min(1, 64 / max(images.size))
         keys["images"] = {"size": [max(1, round(side * shrink)) for side in images.size]}

@@ -71,10 +71,11 @@ def inspect_path(path: Path, overrides: Mapping[str, Any]) -> Inspection:
 
     data = data_settings(path, overrides)
     if RunFolder(path).exists() or (path / "trial-1/config.json").is_file():
+        from parallel_trainer.storage.results.search_score import with_search_score
         from parallel_trainer.storage.results.summary import current_summary
 
         run = RunFolder.open(path)
-        return Inspection(path, "run", result=current_summary(run), record=dict(run.record))
+        return Inspection(path, "run", result=with_search_score(run, current_summary(run)), record=dict(run.record))
     with open_arrays(location_of(path), "data.path", data) as file:
         table = file.table
         if table is None:

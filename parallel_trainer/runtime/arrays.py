@@ -49,6 +49,18 @@ def plain(values: Any, name: str) -> np.ndarray:
     return np.ascontiguousarray(array, dtype=array.dtype.newbyteorder("="))
 
 
+def dense(values: Any) -> Any:
+    """Return one of SciPy's sparse matrices as an array, and anything else as it is."""
+    if not hasattr(values, "tocsr"):
+        return values
+    if math.prod(values.shape) * values.dtype.itemsize > _MOST_PADDED_BYTES:
+        raise InputError(
+            f"A sparse matrix of the shape {values.shape} would be over the limit of {_MOST_PADDED_BYTES >> 30} GiB "
+            "once it is dense. Keep fewer columns, or give its rows as a Dataset."
+        )
+    return values.toarray()
+
+
 def object_array(rows: Sequence[np.ndarray]) -> np.ndarray:
     return np.fromiter(rows, dtype=object, count=len(rows))
 

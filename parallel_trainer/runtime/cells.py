@@ -8,7 +8,23 @@ from typing import Any, Literal
 Mark = Literal[".", ","]
 MARKS: tuple[Mark, ...] = (".", ",")
 
-MISSING = frozenset(["", "?", "NA", "na", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "NULL", "null", "NaT"])
+SPREADSHEET_ERRORS = frozenset("#DIV/0! #VALUE! #REF! #NUM! #NAME? #NULL! #SPILL! #CALC! #ERROR!".split())
+MISSING = SPREADSHEET_ERRORS | {
+    "",
+    "?",
+    "NA",
+    "na",
+    "N/A",
+    "n/a",
+    "#N/A",
+    "<NA>",
+    "NaN",
+    "nan",
+    "NAN",
+    "NULL",
+    "null",
+    "NaT",
+}
 MISSING_NUMBER = frozenset(["None", "none", ".", "-", "--", "\N{EN DASH}", "\N{EM DASH}"])
 """These are missing only among numbers: elsewhere they may be labels."""
 
@@ -34,11 +50,23 @@ _DATE = re.compile(
     r"|(\d\d?\.? [A-Za-z]{3,9}\.?|[A-Za-z]{3,9}\.? \d\d?,) \d{4}( .*)?"
 )
 
+# As pandas, Python and spreadsheets write one: "3 days", "-1 days +23:00:00", "1 day, 2:00:00" or "26:00:00".
+_DURATION = re.compile(
+    r"(?=.)(?:(-?[0-9]{1,6}) days?(?:,? \+?(?=.)|$))?(?:([0-9]{1,6}):([0-5][0-9]):([0-5][0-9](?:\.[0-9]+)?))?"
+)
+
 THOUSANDS_OR_DECIMALS = re.compile(r"[-+]?[1-9][0-9]{0,2}\.[0-9]{3}")
 
 
 def number(cell: str, mark: Mark) -> float | None:
-    """Read a number with this decimal mark, and any thousands separators, currency sign or per cent sign."""
+    """Read a number with this decimal mark, and any thousands separators, currency sign or per cent sign.
+
+    A duration is its seconds.
+    """
+    if duration := _DURATION.fullmatch(cell):
+        return sum(
+            float(part or 0) * seconds for part, seconds in zip(duration.groups(), (86_400, 3600, 60, 1), strict=True)
+        )
     dressed = _DRESSED.fullmatch(cell) if len(cell) < 400 else None
     if dressed is None or not _DIGITS[mark].fullmatch(dressed["digits"]):
         return None
@@ -64,6 +92,8 @@ def as_text(value: Any) -> str:
     """Write a typed cell so that reading it gives the same value, whatever the decimal mark of its neighbours."""
     if isinstance(value, bytes):
         return value.decode(errors="replace").strip()
+    if isinstance(value, datetime.timedelta):
+        value = value.total_seconds()
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, float):

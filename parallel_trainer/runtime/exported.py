@@ -116,7 +116,7 @@ class ExportedModels:
         if classes["base"]:
             base = self._find(classes["base"])
             name = json.loads((folder / "adapter_config.json").read_bytes())["base_model_name_or_path"]
-            arguments.insert(0, base.from_pretrained(name, config=base.config_class.from_pretrained(folder)))
+            arguments.insert(0, base.from_pretrained(name, config=base.config_class.from_pretrained(folder / "base")))
         model: nn.Module = self._find(classes["class"]).from_pretrained(*arguments)
         return model
 

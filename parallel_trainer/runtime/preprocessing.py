@@ -14,6 +14,7 @@ import numpy as np
 
 from parallel_trainer.runtime.arrays import blocks, row_blocks
 from parallel_trainer.runtime.info import Channels
+from parallel_trainer.support.text import counted, listing
 
 Json = dict[str, Any]
 """A JSON object of preprocessing.json or export.json."""
@@ -53,8 +54,11 @@ def infer_channels(row_shape: tuple[int, ...]) -> Channels:
     return "first"
 
 
-def fit_scaling(array: np.ndarray, rows: np.ndarray, channels: Channels) -> Scaling:
-    """Fit per column or, for more axes, per channel. A constant column is centred and not scaled."""
+def fit_scaling(array: np.ndarray, rows: np.ndarray, channels: Channels, weights: np.ndarray | None = None) -> Scaling:
+    """Fit per column or, for more axes, per channel. A constant column is centred and not scaled.
+
+    `weights` has one for each of `rows`, which counts as that many copies of it.
+    """
     kept = 1 if array.ndim == 2 else {"first": 1, "last": array.ndim - 1, "none": None}[channels]
     axes = tuple(axis for axis in range(array.ndim) if axis == 0 or axis != kept)
     cuts = list(blocks(len(rows), math.prod(array.shape[1:])))
@@ -63,17 +67,43 @@ def fit_scaling(array: np.ndarray, rows: np.ndarray, channels: Channels) -> Scal
     def block(cut: slice) -> np.ndarray:
         return array.take(rows[cut], axis=0).astype(np.float64)
 
-    mean = np.sum([block(cut).sum(axes, keepdims=True) for cut in cuts], axis=0) / count
-    squares = np.sum([np.square(block(cut) - mean).sum(axes, keepdims=True) for cut in cuts], axis=0)
+    shares = (
+        None
+        if weights is None or not weights.any()
+        else (weights / weights.mean()).reshape(-1, *[1] * (array.ndim - 1))
+    )
+
+    def total(values: np.ndarray, cut: slice) -> np.ndarray:
+        return (values if shares is None else values * shares[cut]).sum(axes, keepdims=True)
+
+    mean = np.sum([total(block(cut), cut) for cut in cuts], axis=0) / count
+    squares = np.sum([total(np.square(block(cut) - mean), cut) for cut in cuts], axis=0)
     std = np.sqrt(squares / count)
     std[std <= np.abs(mean) * count * np.finfo(np.float64).eps] = 1.0
     return Scaling(mean[0], std[0])
 
 
-def fit_padded_scaling(array: np.ndarray, lengths: np.ndarray, lengths_name: str) -> Scaling:
+def fit_target_scaling(targets: np.ndarray, weights: np.ndarray | None) -> Scaling:
+    """Fit each column of the training rows' targets on the values that are there."""
+    known = ~np.isnan(targets)
+    if known.all():
+        return fit_scaling(targets, np.arange(len(targets)), "first", weights)
+    each = [
+        fit_scaling(column[:, None], np.flatnonzero(own), "first", None if weights is None else weights[own])
+        if own.any()
+        else Scaling(np.zeros(1), np.ones(1))
+        for column, own in zip(targets.T, known.T, strict=True)
+    ]
+    return Scaling(np.concatenate([own.mean for own in each]), np.concatenate([own.std for own in each]))
+
+
+def fit_padded_scaling(
+    array: np.ndarray, lengths: np.ndarray, lengths_name: str, weights: np.ndarray | None
+) -> Scaling:
     """Fit per channel, on the steps that are not padding."""
     steps = array[np.arange(array.shape[1]) < lengths[:, None]] if lengths.any() else array[:, 0]
-    flat = fit_scaling(steps.reshape(len(steps), -1), np.arange(len(steps)), "first")
+    of_steps = weights.repeat(lengths) if weights is not None and lengths.any() else None
+    flat = fit_scaling(steps.reshape(len(steps), -1), np.arange(len(steps)), "first", of_steps)
     return Scaling(flat.mean.reshape(array.shape[2:]), flat.std.reshape(array.shape[2:]), lengths_name)
 
 
@@ -86,6 +116,7 @@ class Encoding:
     fill: np.ndarray  # for each column of numbers
     scaling: Scaling | None  # of the columns of numbers
     seen: np.ndarray  # for each category of each column: whether a training row has it
+    unused: np.ndarray  # for each column of numbers: whether the training rows have no two values in it
     as_codes: bool = False  # all its columns are categories, and each becomes its index plus 1, or 0 if it is unknown
 
     def apply(self, rows: np.ndarray) -> np.ndarray:
@@ -94,7 +125,7 @@ class Encoding:
             codes = rows.astype(np.int64)
             return np.where((codes >= 0) & self.seen[first + codes], codes + 1, 0)
         values = rows[:, numbers] if self.categories else rows
-        values = np.where(np.isnan(values), self.fill, values)
+        values = np.where(np.isnan(values) | self.unused, self.fill, values)  # the weights of these are still random
         values = self.scaling.apply(values) if self.scaling else values
         if not self.categories:
             return values
@@ -120,20 +151,40 @@ def widths(columns: list[str], categories: Categories) -> list[int]:
 
 
 def fit_encoding(
-    training: np.ndarray, columns: list[str], categories: Categories, *, normalize: bool, as_codes: bool = False
+    training: np.ndarray,
+    columns: list[str],
+    categories: Categories,
+    weights: np.ndarray | None = None,
+    *,
+    normalize: bool,
+    as_codes: bool = False,
 ) -> Encoding:
     """Fit on a fold's training rows. A missing value takes the column's median, or 0 if the column is empty."""
+    if weights is not None:
+        training, weights = (training[weights > 0], weights[weights > 0]) if weights.any() else (training, None)
     numbers = training[:, [name not in categories for name in columns]].copy(order="C")
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-        fill = np.nan_to_num(np.nanmedian(numbers, axis=0)).reshape(-1) if numbers.size else np.zeros(0)
+    fill = np.nan_to_num(_medians(numbers, weights)) if numbers.size else np.zeros(0)
     filled = np.where(np.isnan(numbers), fill, numbers)
-    scaling = fit_scaling(filled, np.arange(len(filled)), "first") if normalize and numbers.size else None
+    scaling = fit_scaling(filled, np.arange(len(filled)), "first", weights) if normalize and numbers.size else None
     seen = [
         np.isin(np.arange(len(categories[name])), training[:, at])
         for at, name in enumerate(columns)
         if name in categories
     ]
-    return Encoding(columns, categories, fill, scaling, np.concatenate([np.zeros(0, bool), *seen]), as_codes)
+    unused = (filled == fill).all(axis=0)
+    return Encoding(columns, categories, fill, scaling, np.concatenate([np.zeros(0, bool), *seen]), unused, as_codes)
+
+
+def _medians(numbers: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    """Of each column, as if each row came as often as its weight says."""
+    if weights is None:
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of a column without a value
+            return np.nanmedian(numbers, axis=0).reshape(-1)
+    order = np.argsort(numbers, axis=0)
+    ranked = np.take_along_axis(numbers, order, axis=0)
+    below = np.cumsum(np.where(np.isnan(ranked), 0, weights[order]), axis=0)
+    middles = [(below >= below[-1] / 2).argmax(axis=0), (below > below[-1] / 2).argmax(axis=0)]
+    return np.take_along_axis(ranked, np.array(middles), axis=0).mean(axis=0)
 
 
 def as_entry(scaling: Scaling | Encoding | None) -> Json:
@@ -162,16 +213,17 @@ def from_entry(entry: Json) -> Scaling | Encoding | None:
         np.array([column["fill"] for column in columns if "fill" in column]),
         scaling,
         np.array(seen, bool),
+        np.array([column.get("unused", False) for column in columns if "fill" in column], bool),
         entry.get("codes", False),
     )
 
 
 def _columns(encoding: Encoding) -> list[Json]:
-    fills, seen = iter(encoding.fill.tolist()), iter(encoding.seen.tolist())
+    fills, seen, unused = (iter(own.tolist()) for own in (encoding.fill, encoding.seen, encoding.unused))
     return [
         {"name": name, "categories": labels, "unseen": [label for label in labels if not next(seen)]}
         if (labels := encoding.categories.get(name))
-        else {"name": name, "fill": next(fills)}
+        else {"name": name, "fill": next(fills), **({"unused": True} if next(unused) else {})}
         for name in encoding.columns
     ]
 
@@ -182,8 +234,30 @@ def training_range(values: np.ndarray, rows: np.ndarray, *, by_column: bool) -> 
     return np.nan_to_num(_ends(values[rows[::step]], by_column)).T.tolist()
 
 
-def far_values(arrays: Sequence[np.ndarray], entries: Sequence[Json]) -> Iterator[str]:
-    """`entries` are the inputs of preprocessing.json. Integers may be tokens or lengths, and are passed over."""
+def doubtful_values(arrays: Sequence[np.ndarray], entries: Sequence[Json]) -> list[str]:
+    """Return warnings about new rows. `entries` are the inputs of preprocessing.json."""
+    return [*_wholly_missing(arrays, entries), *_far_values(arrays, entries)]
+
+
+def _wholly_missing(arrays: Sequence[np.ndarray], entries: Sequence[Json]) -> Iterator[str]:
+    tables = [(values, entry["columns"]) for values, entry in zip(arrays, entries, strict=False) if "columns" in entry]
+    pairs = [pair for values, columns in tables for pair in zip(values.T, columns, strict=True)]
+    missing = {own["name"]: _is_missing(values, own) for values, own in pairs if not own.get("unused")}
+    if blank := [f'"{name}"' for name, own in missing.items() if own.all() and len(own) > 1]:
+        yield f"No row has a value for {listing(blank)}, so every prediction does without. Check the table."
+    if missing and len(tables) == len(entries) and len(rows := np.flatnonzero(np.all(list(missing.values()), axis=0))):
+        yield f"{counted(rows, 'row')} ({listing(rows)}, from 0) without any value got a prediction all the same."
+
+
+def _is_missing(values: np.ndarray, column: Json) -> np.ndarray:
+    if "categories" not in column:
+        return np.isnan(values)
+    labels = column["categories"]
+    return (values < 0) | (values == (labels.index("") if "" in labels else -1))
+
+
+def _far_values(arrays: Sequence[np.ndarray], entries: Sequence[Json]) -> Iterator[str]:
+    """Integers may be tokens or lengths, and are passed over."""
     for values, entry in zip(arrays, entries, strict=False):
         if entry["type"] != "float" or "range" not in entry:
             continue

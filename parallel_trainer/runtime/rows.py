@@ -13,9 +13,9 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from parallel_trainer.runtime.arrays import LENGTHS, check_finite, cut, object_array, padded
+from parallel_trainer.runtime.arrays import LENGTHS, check_finite, cut, dense, object_array, padded
 from parallel_trainer.runtime.batches import Assembly, Collate, as_pair, collated, dtype_of, stacked, with_target
-from parallel_trainer.runtime.preprocessing import Json, far_values, from_entry
+from parallel_trainer.runtime.preprocessing import Json, doubtful_values, from_entry
 from parallel_trainer.runtime.table import Table, category_indices, frame_table, named_table
 from parallel_trainer.runtime.windows import CENTRE, Cutter, Windowing, cropped
 from parallel_trainer.support.errors import InputError
@@ -47,11 +47,12 @@ def rows_of(
         if is_path:
             raise InputError("This run's rows came from a Dataset. Build one from the path, and give that.")
         return _Items(given, collate, has_targets=manifest["data"].get("targets") != [])
+    given = list(map(dense, given))
     if is_path or (preprocessing["images"] and hasattr(given[0], "columns")):
         arrays = read_file(given[0], manifest)
     else:
         arrays = _from_memory(given, entries, manifest)
-    warn([*_other_shapes(arrays, preprocessing), *far_values(arrays, entries)])
+    warn([*_other_shapes(arrays, preprocessing), *doubtful_values(arrays, entries)])
     return _Arrays(arrays, collate)
 
 

@@ -20,6 +20,8 @@ from parallel_trainer.runtime.arrays import text_array
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import counted, listing, suggest
 
+MAX_COLUMNS, MAX_CELLS = 65_536, 500_000_000
+
 _TUPLE = re.compile(r"\(('.*', .*|.*, '.*')\)")
 _WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _MISSING_IN_PANDAS = "None"  # the one text that `read_csv` takes for a missing value, and we for a label
@@ -53,9 +55,12 @@ class Table:
         self.point_is_decimal = True  # unless some cell shows otherwise
         self.non_input_columns: set[str] = set()  # columns that are inputs only if they are named, such as an index
         self.typed_as_labels: set[str] = set()  # by a DataFrame, as text or categories
+        self.vectors: dict[str, list[str]] = {}  # for a column of lists, the columns that they are spread over
+        self.uneven_lists: set[str] = set()  # columns of lists that could not be
         self.verbatim = False  # the cells are names of files and folders: none is missing, and "01" is not 1
         self.holds_new_rows = False  # then the options are the training data's, and yield to what the cells prove
         self.remarks: list[str] = []
+        check_size(self.rows, len(columns), files[0][0])
         self._folded = {_folded(name): name for name in columns}
         if not self.rows or not columns:
             raise InputError(f"{files[0][0]} has no rows of data. Check that it is the right file.")
@@ -75,6 +80,10 @@ class Table:
             advice = f"It has no header, so its columns are called 1 to {len(self.columns)}."
             advice += f" Set {key} to a number or, if the first row is a header, data.table.header to true."
         raise InputError(f'{self.files[0][0]} has no column "{name}". {advice}', key)
+
+    def expanded(self, names: Sequence[str]) -> list[str]:
+        """Put the columns of its numbers in place of a column of lists."""
+        return [own for name in names for own in self.vectors.get(name, [name])]
 
     def place(self, row: int) -> str:
         within = row
@@ -294,6 +303,14 @@ def _folded(name: str) -> str:
     return "_".join(name.removeprefix("# ").casefold().split())
 
 
+def check_size(rows: int, columns: int, path: Path) -> None:
+    fix = "Save the numbers as one array, in HDF5 or NPZ."
+    if columns > MAX_COLUMNS:
+        raise InputError(f"{path} has {columns:,} columns, and the limit for a table is {MAX_COLUMNS:,}. {fix}")
+    if rows * columns > MAX_CELLS:
+        raise InputError(f"{path} has {rows * columns:,} cells, and the limit for a table is {MAX_CELLS:,}. {fix}")
+
+
 def named_table(columns: Mapping[str, np.ndarray], path: Path, options: CellFormat) -> Table:
     """Make a table of typed columns."""
     lengths = {len(values) for values in columns.values()} or {0}
@@ -308,18 +325,45 @@ def frame_table(frame: Any, path: Path, options: CellFormat) -> Table:
 
     index = [name for name in frame.index.names if name is not None and name not in frame.columns]
     frame = frame.reset_index(index) if index else frame
+    check_size(len(frame), len(frame.columns), path)
     check_names(list(map(column_name, frame.columns)), path)
-    columns = {}
-    for name, series in frame.items():
-        if isinstance(series.dtype, np.dtype) and series.dtype.kind in "biuf":
-            columns[column_name(name)] = series.to_numpy()
+    columns: dict[str, Any] = {}
+    vectors: dict[str, list[str]] = {}
+    uneven: set[str] = set()
+    for label, series in frame.items():
+        name, is_plain = column_name(label), isinstance(series.dtype, np.dtype) and series.dtype.kind in "biufm"
+        values: Any = series.to_numpy() if is_plain else np.where(pd.isna(series), None, series.astype(object))
+        lengths = set() if is_plain else _lengths_of_lists(values)
+        if len(lengths) == 1:
+            vectors[name] = [f"{name}[{at}]" for at in range(lengths.pop())]
+            check_size(len(values), len(columns) + len(vectors[name]), path)
+            absent = np.full(len(vectors[name]), np.nan)
+            columns |= zip(
+                vectors[name], np.array([absent if own is None else own for own in values], float).T, strict=True
+            )
         else:
-            columns[column_name(name)] = np.where(pd.isna(series), None, series.astype(object))
+            columns[name] = values
+            uneven |= {name} if lengths else set()
     table = named_table(columns, path, options)
+    table.vectors, table.uneven_lists = vectors, uneven
     table.non_input_columns = set(map(str, index))
     kinds = {column_name(name): pd.api.types.infer_dtype(series) for name, series in frame.items()}
     table.typed_as_labels = {name for name, kind in kinds.items() if kind in ("string", "categorical")}
     return table
+
+
+def _lengths_of_lists(values: np.ndarray) -> set[int]:
+    """Return nothing unless the cells are lists of numbers."""
+    lengths = set()
+    for cell in (cell for cell in values if cell is not None):
+        if not isinstance(cell, np.ndarray | list | tuple):
+            return set()
+        try:
+            (length,) = np.asarray(cell, float).shape
+        except (ValueError, TypeError):
+            return set()
+        lengths.add(length)
+    return lengths if any(lengths) else set()
 
 
 def column_name(label: Any) -> str:
@@ -344,6 +388,7 @@ def joined_table(tables: Sequence[Table]) -> Table:
     whole = Table(columns, files, first.options, np.concatenate(lines) if len(lines) == len(tables) else None)
     whole.has_header, whole.verbatim = first.has_header, first.verbatim
     whole.non_input_columns, whole.typed_as_labels = first.non_input_columns, first.typed_as_labels
+    whole.vectors, whole.uneven_lists = first.vectors, first.uneven_lists
     whole.point_is_decimal = all(table.point_is_decimal for table in tables)
     whole.remarks = [remark for table in tables for remark in table.remarks]
     return whole
@@ -351,13 +396,15 @@ def joined_table(tables: Sequence[Table]) -> Table:
 
 def check_names(names: Sequence[str], path: Path, other_fix: str = "") -> None:
     if len(set(names)) < len(names):
-        repeated = next(name for name in names if names.count(name) > 1)
+        repeated = next(name for name, count in Counter(names).items() if count > 1)
         raise InputError(f'{path} has two columns called "{repeated}". Rename one.{other_fix}')
 
 
 def _cells(values: np.ndarray) -> np.ndarray:
     if values.dtype.kind in "biuf":
         return values
+    if values.dtype.kind == "m":
+        return values / np.timedelta64(1, "s")
     items = values.astype(str).tolist() if values.dtype.kind == "M" else values.tolist()
     return np.array(list(map(cells.as_text, items)), dtype=object)
 

@@ -37,6 +37,9 @@ _TUNING = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2
 # Asked in the usual way, torch.cuda.is_available() in a model's file would leave the workers unable to use a GPU.
 _TUNING["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
+# Transformers would swap layers for kernels from its hub, by the module's mode and by what it can download.
+_TUNING["USE_HUB_KERNELS"] = "0"
+
 EAGER = "PARALLEL_TRAINER_EAGER"
 """Set to 1, nothing is traced or stacked."""
 

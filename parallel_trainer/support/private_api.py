@@ -31,6 +31,11 @@ def is_persistent(module: "nn.Module", buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 
 
+def state_reductions(metric: Any) -> dict[str, Callable[["Tensor"], "Tensor"] | None]:
+    """Return how a torchmetrics object joins each of its states, once they are stacked."""
+    return dict(metric._reductions)
+
+
 def batch_norm_class() -> Any:
     """Return the base class of every BatchNorm layer."""
     from torch.nn.modules.batchnorm import _BatchNorm

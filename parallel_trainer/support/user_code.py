@@ -1,4 +1,4 @@
-"""Keeps track of the user's source files: which are imported, and the very bytes that run.
+"""Keeps track of the user's source files: which are imported, the very bytes that run, and the files that they open.
 
 A file is read once. Those bytes are compiled, hashed and copied, here and in every process that is forked from here,
 whatever happens to the file afterwards. The hook is on Python's source loader, so it sees `import` statements
@@ -24,10 +24,16 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
+from parallel_trainer.support import opened_files
+
 _PACKAGE = Path(__file__).resolve().parents[1]
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
+_OUR_SOURCE, _PYTHONS_SOURCE = f"{Path(__file__).parents[1]}/", f"{Path(traceback.__file__).parent}/"  # as frames say
 _INSTALLED = ("site-packages", "dist-packages")
 _TORCH_CACHES = ("torchinductor_", ".triton", "_remote_module")  # which an earlier process may have written
+_OF_THE_SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/share/")
+_SHOW_SOURCE = ("/linecache.py", "/tokenize.py")
+_WRITES = os.O_WRONLY | os.O_RDWR
 _CHECKED_BY_HASH = (0b11).to_bytes(4, "little")  # the flags of a .pyc file, from PEP 552
 
 _plain_get_code = SourceFileLoader.get_code
@@ -41,19 +47,19 @@ on_import: Callable[[Path], None] | None = None
 """Told of each file before it is compiled. It may put other bytes into `contents`."""
 
 _is_paused = False
+_is_reading_data = False
 _written_by_packages: set[Path] = set()
 _generated: set[Path] = set()
 
 
 def track() -> None:
-    _watch_writes()
+    _watch_files()
     SourceFileLoader.get_code = _get_code  # type: ignore[method-assign, assignment]
 
 
 @contextmanager
 def tracking() -> Iterator[None]:
     """Track in the caller's own process, and then forget: its next call must read the files again."""
-    global on_import
     track()
     try:
         yield
@@ -62,9 +68,15 @@ def tracking() -> Iterator[None]:
         for name, module in list(sys.modules.items()):
             if user_file(module) in imported:
                 del sys.modules[name]
-        imported.clear()
-        contents.clear()
-        on_import = None
+        forget()
+
+
+def forget() -> None:
+    global on_import
+    imported.clear()
+    contents.clear()
+    opened_files.known.clear()
+    on_import = opened_files.on_open = None
 
 
 @contextmanager
@@ -76,6 +88,17 @@ def paused() -> Iterator[None]:
         yield
     finally:
         _is_paused = was_paused
+
+
+@contextmanager
+def reading_data() -> Iterator[None]:
+    """For a Dataset, which counts by its items and not by the files that they come from."""
+    global _is_reading_data
+    was_reading, _is_reading_data = _is_reading_data, True
+    try:
+        yield
+    finally:
+        _is_reading_data = was_reading
 
 
 def content(path: Path) -> bytes:
@@ -148,20 +171,51 @@ def _is_being_generated(path: Path) -> bool:
 
 
 @functools.cache
-def _watch_writes() -> None:
+def _watch_files() -> None:
     """Once, since an audit hook cannot be removed."""
-    sys.addaudithook(_note_write)
+    sys.addaudithook(_audit)
 
 
-def _note_write(event: str, arguments: tuple[Any, ...]) -> None:
-    if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
-        file = arguments[0]
-    elif event == "os.rename":
-        file = arguments[1]
-    else:
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if event not in ("open", "os.rename", "os.listdir", "os.scandir"):
         return
-    if not isinstance(file, int) and os.fsdecode(file).endswith(".py") and _caller_is_a_package():
-        _written_by_packages.add(Path(os.fsdecode(file)).resolve())
+    file = arguments[1] if event == "os.rename" else arguments[0]
+    if file is None or isinstance(file, int):
+        return
+    name, is_written = os.fsdecode(file), event == "os.rename" or (event == "open" and bool(arguments[2] & _WRITES))
+    if not is_written:
+        opened_files.list_read(name)
+    elif name.endswith(".py") and _caller_is_a_package():
+        _written_by_packages.add(Path(name).resolve())
+    if event in ("open", "os.rename") and _is_watched() and _caller_is_the_user():
+        _note_opened(Path(name).absolute(), is_written=is_written)
+
+
+def _is_watched() -> bool:
+    return SourceFileLoader.get_code is _get_code and not (_is_paused or _is_reading_data)
+
+
+def _note_opened(path: Path, *, is_written: bool) -> None:
+    real = path.resolve()
+    is_ours = real in contents or real.is_relative_to(_PACKAGE) or real.is_relative_to(_STANDARD_LIBRARY)
+    is_foreign = _is_installed(str(real)) or str(real).startswith(_OF_THE_SYSTEM)
+    if not (is_ours or is_foreign or any(part.startswith(_TORCH_CACHES) for part in real.parts)):
+        opened_files.note(path.parent.resolve() / path.name, is_written=is_written)  # a link may be pointed elsewhere
+
+
+def _caller_is_the_user() -> bool:
+    """Tell whether code of the user's that we called has asked for this: itself, or through a library that it calls."""
+    is_the_users = False
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        file = frame.f_code.co_filename
+        if file == __file__ and frame.f_code.co_name in ("_audit", "_caller_is_the_user"):
+            continue
+        if file.startswith(_OUR_SOURCE):
+            return is_the_users
+        if not is_the_users and (file.startswith("<frozen importlib") or file.endswith(_SHOW_SOURCE)):
+            return False
+        is_the_users |= not (_is_installed(file) or file.startswith((_PYTHONS_SOURCE, "<frozen ")))
+    return False
 
 
 def _caller_is_a_package() -> bool:

@@ -65,7 +65,8 @@ class Reporter:
         weights = message.model if isinstance(message, WithModel) else None
         model = self.copies.maker(event, weights) if self.copies else None
         self._display(self.copies.for_the_caller(event, model, self.emit) if self.copies and model else event)
-        call_back(self.callbacks, event, self.emit, model)
+        with user_code.paused():
+            call_back(self.callbacks, event, self.emit, model)
 
 
 Maker = Callable[[], nn.Module]

@@ -21,6 +21,7 @@ from parallel_trainer.storage.results.folds import result_folder, stored_result
 from parallel_trainer.storage.run.code import copy_late_imports
 from parallel_trainer.storage.run.folder import RunFolder, runs_in
 from parallel_trainer.storage.run.provenance import changed_packages
+from parallel_trainer.storage.run.reads import changed_reads, note_as_read
 from parallel_trainer.storage.run.record import differences
 from parallel_trainer.support import user_code
 from parallel_trainer.support.errors import InputError
@@ -42,9 +43,11 @@ class Sources:
         self, request: TrainRequest, experiment: Experiment, folder: RunFolder, platform: dict[str, str]
     ) -> None:
         self._experiment, self._folder, self._platform = experiment, folder, platform
+        self._initial_weights = experiment.initial_weights()
         self._by_key: dict[str, list[_Match]] = {}
         self._our_keys: dict[int, str] = {}
         self._late: dict[Path, dict[str, Path]] = {}
+        self._used: set[Path] = set()
         self._reasons: dict[Path, str] = {}
         self.rejected: set[str] = set()
         """Runs whose folds did not give their recorded results here."""
@@ -78,7 +81,9 @@ class Sources:
             best = copy if best is None or _progress(copy) > _progress(best) else best
             if copy.result and copy.checkpoint:
                 break
-        if best is not None and self._late[best.run]:
+        if best is not None and best.run not in self._used:
+            self._used.add(best.run)
+            note_as_read(RunFolder(best.run), self._experiment.loader.folder)
             note_as_imported(self._late[best.run])
             copy_late_imports(self._folder)
         return best
@@ -91,6 +96,8 @@ class Sources:
             return "its platform changed on the way"
         if changes := changed_packages(record, self._experiment.loader.packages):
             return f"packages have changed ({'; '.join(changes)})"
+        if changes := changed_reads(run, self._experiment.loader.folder, self._initial_weights):
+            return "; ".join(changes)
         late = late_files(run, record["code"])
         for name, path in late.items():
             if code_digest(user_code.content(path)) != code_digest((run.code / name).read_bytes()):
@@ -112,7 +119,9 @@ class Sources:
 
     def _copies(self, matches: Sequence[_Match], trial: int, fold: FoldId) -> Iterator[FoldCopy]:
         for match in matches:
-            if str(match.run.path) not in self.rejected and match.identity.rows(fold) == self._ours.rows(fold):
+            if str(match.run.path) not in self.rejected and match.identity.rows(match.trial, fold) == self._ours.rows(
+                trial, fold
+            ):
                 with suppress(*_UNUSABLE):
                     if copy := self._copy(match, trial, fold):
                         yield copy
@@ -141,7 +150,7 @@ class Sources:
             saved = None
         history = list(map(change.applied_to, history))
         ranking = config.metric_of(config.evaluation.rank_by or "loss")
-        if self._experiment.checked.sweep.pruning and any(ranking in line.get("absent", ()) for line in history):
+        if self._experiment.checked.sweep.is_adaptive and any(ranking in line.get("absent", ()) for line in history):
             return None
         files = [(path, path.name) for path in (ended.weights, ended.best_weights) if is_finished and path.exists()]
         snapshots = [folder.snapshot(e) for e in folder.snapshot_epochs() if wanted.snapshot_every and e <= epochs]

@@ -15,7 +15,8 @@ from parallel_trainer.interface.results import FoldResult, RunResult
 from parallel_trainer.parts.loader import PartLoader
 from parallel_trainer.storage.results.folds import drop_replaced_results, mixed_lengths_note
 from parallel_trainer.storage.results.out_of_fold import write_folds, write_nested_out_of_fold, write_out_of_fold
-from parallel_trainer.storage.results.summary import best_trial_note, summarise, summarise_search, write_summary
+from parallel_trainer.storage.results.search_score import with_search_score, write_summary
+from parallel_trainer.storage.results.summary import best_trial_note, summarise, summarise_search
 from parallel_trainer.storage.run.folder import RunFolder
 from parallel_trainer.support import user_code
 from parallel_trainer.support.environment import is_portable, launched_ranks
@@ -90,7 +91,10 @@ def _run(request: TrainRequest, experiment: Experiment, executor: Executor, repo
     elif sweep.tpe:
         tpe.check_installed()
     prepared = [number for number in trials if number in experiment.trials] or [1]
-    for note in [summarise_data(experiment.trials[prepared[0]]), *check_trials(request, experiment, prepared)]:
+    for note in [
+        summarise_data(experiment.trials[prepared[0]]),
+        *check_trials(request, experiment, prepared, reporter.warn),
+    ]:
         reporter.say(note)
     # From a loader of their own: callbacks are outside the experiment, and so outside its hash.
     loader = PartLoader(experiment.loader.folder, request.objects)
@@ -111,13 +115,13 @@ def _run(request: TrainRequest, experiment: Experiment, executor: Executor, repo
             reporter.say(f"Run {folder.record['number']}: {folder.path}.")
             decisions = AdaptiveSweep(scheduler).run()
             _write_summaries(folder, experiment)
-            return summarise_search(folder, decisions)
+            return with_search_score(folder, summarise_search(folder, decisions))
         scheduler.add_trials(points, trials)
         results = _train(scheduler, jobs_of(request, experiment, trials))
         _write_summaries(folder, experiment)
     if lengths := mixed_lengths_note(folder):
         reporter.say(lengths)
-    return summarise(folder, results)
+    return with_search_score(folder, summarise(folder, results))
 
 
 def _train(scheduler: Scheduler, jobs: list[Job]) -> list[FoldResult]:

@@ -5,10 +5,12 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from parallel_trainer.config.trials import Points
 from parallel_trainer.data.folds import FoldId, pick_fold
 from parallel_trainer.execution.plan import Executor, Job, Outcome, Plan
-from parallel_trainer.experiment.experiment import Experiment, check_fold
+from parallel_trainer.experiment.experiment import Experiment, Warn, check_fold
 from parallel_trainer.experiment.opening import continue_run, extend_run
 from parallel_trainer.interface.events import Notice, Paused, Planned
 from parallel_trainer.interface.requests import TrainRequest
@@ -28,6 +30,7 @@ from parallel_trainer.support.locks import LEASE_SECONDS, has_flock, shared_lock
 from parallel_trainer.support.text import counted, listing
 from parallel_trainer.sweeps.reporter import Reporter
 from parallel_trainer.sweeps.reuse import Sources
+from parallel_trainer.training.fold.fold import Fold
 
 
 def jobs_of(request: TrainRequest, experiment: Experiment, trials: Iterable[int]) -> list[Job]:
@@ -38,11 +41,36 @@ def jobs_of(request: TrainRequest, experiment: Experiment, trials: Iterable[int]
     return [Job(trial, fold) for trial in trials for fold in folds]
 
 
-def check_trials(request: TrainRequest, experiment: Experiment, trials: Iterable[int]) -> list[str]:
+def check_trials(request: TrainRequest, experiment: Experiment, trials: Iterable[int], warn: Warn) -> list[str]:
     """Refuse trials whose folds cannot be trained, and return what there is to say about the others."""
     for job in jobs_of(request, experiment, trials):
-        check_fold(experiment.bare_fold(*job))
+        fold = experiment.bare_fold(*job)
+        check_fold(fold)
+        if request.searches:
+            _check_can_be_ranked(fold, prunes=experiment.checked.sweep.pruning is not None)
+        if warning := experiment.check_warm_start(fold):
+            warn(warning)
     return [note for number in trials for note in experiment.notes(number)]
+
+
+def _check_can_be_ranked(fold: Fold, *, prunes: bool) -> None:
+    """Halving and TPE decide by the scores between epochs."""
+    config, targets = fold.config, fold.trial.source.description.targets
+    if (prunes or len(fold.rows.inner)) and config.evaluation.every > config.train.epochs:
+        raise InputError(
+            "evaluation.every is above train.epochs, so no score could steer the search. Lower it.", "evaluation.every"
+        )
+    name = config.evaluation.rank_by or "loss"
+    rows = fold.rows.inner if len(fold.rows.inner) else fold.rows.held_out
+    is_of_classes = any(
+        metric.title == name and metric.is_built_in and not metric.is_per_row for metric in config.metrics or []
+    )
+    if prunes and is_of_classes and targets.strata is not None and len(np.unique(targets.strata[rows])) < 2:
+        raise InputError(
+            f"Fold {fold.id} is scored on rows of one class, where {name} cannot rank trials at a rung. Set "
+            "evaluation.rank_by to a mean over rows, such as loss or accuracy.",
+            "evaluation.rank_by",
+        )
 
 
 class Scheduler(ExitStack):
@@ -61,7 +89,8 @@ class Scheduler(ExitStack):
         known = self.plan.experiment
         experiment = extend_run(self.plan.folder, known, points, trials, self.reporter.warn, after)
         self.plan = replace(self.plan, experiment=experiment)
-        for note in check_trials(self._request, experiment, sorted(experiment.trials.keys() - known.trials.keys())):
+        new = sorted(experiment.trials.keys() - known.trials.keys())
+        for note in check_trials(self._request, experiment, new, self.reporter.warn):
             self.reporter.say(note)
 
     def waiting(self, jobs: Sequence[Job], rung: int | None = None) -> list[Job]:
@@ -120,7 +149,7 @@ class Scheduler(ExitStack):
         for run in sorted({str(origins[job]) for job in differing}):
             text = (
                 f"The models of {run} do not give their recorded results here, though the config, data and code are "
-                "the same. Something else has changed, such as a file that your code reads. Training its folds again."
+                "the same. Something else has changed, such as a file that a library reads. Training its folds again."
             )
             self.reporter.emit(Notice(text, warning=True, passing=True))
             sources.rejected.add(run)
@@ -148,10 +177,6 @@ class Scheduler(ExitStack):
             whose = whose if len(self.plan.trials) > 1 else ""
             self.reporter.say(f"Reusing {what} from {run}{whose}. --fresh would train them again.")
             self._has_reused = True
-        if self._has_reused and self.plan.trials[1].config.data.dataset:
-            self.reporter.say(
-                "A Dataset is known by its length, its targets and 32 items. If others differ, use --fresh."
-            )
         if not self._has_reused:
             for place in self._request.reuse:
                 self.reporter.say(f"Nothing is reused from {place}: {sources.why_nothing_from(place)}.")

@@ -10,7 +10,7 @@ they share the workers.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import xxhash
@@ -21,8 +21,9 @@ from parallel_trainer.interface.events import format_metric, name_fold
 from parallel_trainer.interface.results import HistoryLine
 from parallel_trainer.storage.fold.folder import lacks_history
 from parallel_trainer.storage.results.decisions import Decisions, Entry, SearchRecord, searched_trials
-from parallel_trainer.storage.results.folds import latest_score, pruned_result, up_to
-from parallel_trainer.storage.results.summary import mean_of, seed_groups
+from parallel_trainer.storage.results.folds import folder_of, latest_score, pruned_result, up_to
+from parallel_trainer.storage.results.pooling import mean_of, mean_over_folds
+from parallel_trainer.storage.results.summary import seed_groups
 from parallel_trainer.support.errors import InputError, MachineError
 from parallel_trainer.support.text import counted
 from parallel_trainer.sweeps import tpe
@@ -131,8 +132,15 @@ class AdaptiveSweep:
         self._advance(_jobs(live))
         for search, entries in live:
             for entry in entries:
-                results = (self._plan.stored(Job(*place)) for place in search.places([entry]))
-                entry.score = mean_of([(result.metrics or {}).get(self._metric) for result in results])
+                entry.score = self._final_score(_jobs([(search, [entry])]))
+
+    def _final_score(self, jobs: list[Job]) -> float | None:
+        """Where rows are set aside for a search, they alone steer it. A nested search has folds of its own."""
+        results, split = list(map(self._plan.stored, jobs)), self._plan.trials[jobs[0].trial].config.split
+        if split.nested or not split.inner:
+            return mean_over_folds(self._folder, results, self._metric)
+        histories = {job: folder_of(own).history() for job, own in zip(jobs, results, strict=True) if own.weights}
+        return mean_of([self._score(job, histories) for job in jobs])
 
     def _pass_rung(self, pruning: Pruning, live: Live, rung: int) -> Live:
         histories = self._histories_at(_jobs([(search, own) for search, own in live if len(own) > 1]), rung)
@@ -168,7 +176,7 @@ class AdaptiveSweep:
             jobs = [job for job in jobs if job not in histories and job not in failed]
         return histories
 
-    def _score(self, job: Job, histories: dict[Job, Sequence[HistoryLine]]) -> float | None:
+    def _score(self, job: Job, histories: Mapping[Job, Sequence[HistoryLine]]) -> float | None:
         of_best_epoch = self._plan.trials[job.trial].config.evaluation.report == "best"
         return latest_score(histories.get(job, ()), self._metric, of_best_epoch=of_best_epoch)
 
@@ -177,7 +185,7 @@ class AdaptiveSweep:
         jobs = _jobs([(search, [entry])])
         stored = [self._plan.stored(job) for job in jobs]
         if all(r.status == "finished" and self._ends_by(job, rung) for job, r in zip(jobs, stored, strict=True)):
-            entry.score = mean_of([(result.metrics or {}).get(self._metric) for result in stored])
+            entry.score = self._final_score(jobs)
             return
         entry.pruned_at = rung
         for job, own in zip(jobs, stored, strict=True):

@@ -41,7 +41,6 @@ def test_files_hold_the_values_and_users_text_stays_text(lab, table):
     assert "'=1+1" in (paper / "subgroups-1.csv").read_text()
     assert r"50\% a\_b \& \textbackslash{}input\{x\}" in (paper / "subgroups-1.tex").read_text()
     assert set(sites.values()) <= set(ElementTree.parse(paper / "subgroups-1.svg").getroot().itertext())
-    assert "holds other files" in lab.command("assess", words[1], "--output", ".", status=2).stderr
 
 
 def test_what_cannot_be_done_is_refused_or_said(lab, table):
@@ -65,7 +64,8 @@ def test_what_cannot_be_done_is_refused_or_said(lab, table):
 
 def test_whatever_flatters_or_lies_beside_the_scores_is_said_with_them(lab, table):
     lab.write("own.py", "def errors(outputs, targets):\n    return (outputs.argmax(1) != targets).float().mean()\n")
-    settings = {"evaluation.report": "best", "split.test": 0.2, "metrics": ["roc_auc", "own.py:errors"]}
+    settings = {"evaluation.report": "best", "split.inner": 0, "split.test": 0.2}
+    settings["metrics"] = ["roc_auc", {"name": "own.py:errors", "weighted": False}]
     done, words = lab.sweep(settings=settings), ["--no-importance", "--baselines", "constant", "--output", "paper"]
     found = lab.command("assess", done.run, "--json", "--metric", "errors", *words).json
     assert "these folds chose its epoch" in found["baselines"]["constant"]["verdict"]

@@ -91,7 +91,9 @@ def test_diff_finds_a_late_parting_other_shapes_and_another_platform(own):
 
 
 def test_replay_needs_only_the_folder_and_the_data(own, tmp_path_factory):
+    own.data(**blobs(seed=2))
     own.train("--fold", "all", out="earlier")
+    own.data(**blobs())
     own.config({"model": "net.py:build", "grid": {"seed": [1, 2]}, "warm_start": {"path": "earlier", "fold": "all"}})
     swept, away = own.sweep("--folds", "1,2", out="run").json, tmp_path_factory.mktemp("away")
     for name in ("run", "data.npz"):

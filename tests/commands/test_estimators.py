@@ -20,10 +20,6 @@ from tests.support.parts import methods
 from tests.support.tables import visits
 
 X, Y = blobs().values()
-EXCEPTIONS = {
-    "check_sample_weight_equivalence_on_dense_data": "a weight of 2 is not a second row in mini-batches, whose "
-    "number and order then differ"
-}
 
 
 @pytest.fixture(autouse=True)
@@ -35,9 +31,11 @@ def in_an_empty_folder(tmp_path_factory, monkeypatch):
 
 @pytest.mark.parametrize("kind", [TrainerClassifier, TrainerRegressor])
 def test_scikit_learns_own_checks_pass(kind):
-    estimator = kind(model_args={"hidden": [16]}, epochs=6, lr=0.03)
-    results = check_estimator(estimator, expected_failed_checks=EXCEPTIONS, on_skip=None)
-    assert {own["check_name"] for own in results if own["status"] == "xfail"} == EXCEPTIONS.keys()
+    estimator = kind(
+        model_args={"hidden": [16]}, epochs=6, lr=0.03, batch_size=64, settings={"train.precision": "float64"}
+    )
+    passed = {own["check_name"] for own in check_estimator(estimator, on_skip=None) if own["status"] == "passed"}
+    assert "check_sample_weight_equivalence_on_sparse_data" in passed  # a weight of 2 is a second row
 
 
 def test_a_fit_has_the_bits_of_the_final_fold_and_leaves_the_generators_alone(lab):
@@ -90,8 +88,12 @@ def test_the_users_model_is_rehearsed():
     def softmax_net():
         return methods.net().append(torch.nn.Softmax(1))
 
+    with pytest.raises(ValueError, match="ends in a softmax"):
+        TrainerClassifier(softmax_net, epochs=1).fit(X, Y)
     with pytest.warns(UserWarning, match="ends in a softmax"):
-        estimator = TrainerClassifier(softmax_net, epochs=1, normalize=False).fit(X, Y)
+        estimator = TrainerClassifier(softmax_net, epochs=1, normalize=False, settings={"train.strict": False}).fit(
+            X, Y
+        )
     np.testing.assert_allclose(estimator.predict_proba(X), estimator.module_(torch.tensor(X)).detach(), atol=1e-6)
     with pytest.raises(ValueError, match="no effect in an estimator"):
         TrainerClassifier(settings={"logging.tensorboard": True}).fit(X, Y)

@@ -50,7 +50,9 @@ def test_a_dataset_run_takes_a_path_a_callable_or_an_object(lab):
     np.testing.assert_allclose(bare.probabilities[held_out], expected, atol=1e-6)
     lab.command("predict", done.run, "new.npz", "--output", "out.csv")
     assert [line["name"] for line in csv.DictReader((lab.path / "out.csv").open())][:2] == ["900", "901"]
-    scored = lab.command("test", done.run, "--data", "rows.py:first_ten", "--json").fold["test_metrics"]
+    words = "test", done.run, "--data", "rows.py:first_ten"
+    assert "was trained on 8 of the 10 rows" in lab.command(*words, status=2).stderr
+    scored = lab.command(*words, "--set", "split.allow_overlap=true", "--json").fold["test_metrics"]
     assert scored["accuracy"] == np.mean(bare.predictions == Y[:10])
     with pytest.raises(InputError, match="Give a Dataset"):
         predicted(done.run, X)

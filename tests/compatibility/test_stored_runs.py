@@ -103,15 +103,16 @@ def test_a_stored_run_opens_under_every_command(lab, stored):
     assert replayed["recorded"] == result["fingerprint"]
     assert replayed["fingerprint"] and replayed["epochs"] == result["epochs"]
 
-    again = run(f"train config.yaml {trial} --fold 1 --out run")
+    as_then = "--set split.inner=0" if stored is HALVING else ""  # the changelog's step
+    again = run(f"train config.yaml {trial} --fold 1 --out run {as_then}")
     assert again["fingerprint"] == result["fingerprint"]
     if stored in FINISHED:
-        assert run("sweep config.yaml --out run")["fingerprint"] == summary["fingerprint"]
+        assert run(f"sweep config.yaml --out run {as_then}")["fingerprint"] == summary["fingerprint"]
     assert trained_files(folder) == before
 
     if stored in INTERRUPTED:  # these three need every fold
         check_continuing(lab, stored, result)
-    run(f"assess run --baselines none {stored.moved}")
+    run(f"assess run --run-code --baselines none {stored.moved}")
     run(f"report run --baselines none {stored.moved}")
     assert "accuracy" in (folder / "report.html").read_text()
     comparison = run(f"compare run run {trial} {trial} --metric loss")

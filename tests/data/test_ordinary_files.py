@@ -13,6 +13,7 @@ import torch
 from parallel_trainer.config.loading import check_config, read_config
 from parallel_trainer.experiment.experiment import prepare
 from parallel_trainer.runtime.cells import number
+from parallel_trainer.support.errors import InputError
 from tests.support.lab import blobs, read_h5
 from tests.support.sources import load, refusal
 
@@ -83,8 +84,8 @@ def test_lakhs_are_a_way_of_grouping_digits():
 @pytest.mark.parametrize(
     ("columns", "data", "words", "fix"),
     [
-        ({"p": ["P0", "p0", "P1", "P2"]}, {"groups": "p"}, '"P0" and "p0" count as two', None),
-        ({"p": ["7", "07", "8", "9"]}, {"groups": "p"}, '"07" and "7" count as two', None),
+        ({"p": ["P0", "p0", "P1", "P2"]}, {"groups": "p"}, '"P0" and "p0", stay on one side', None),
+        ({"p": ["7", "07", "8", "9"]}, {"groups": "p"}, '"7" and "07", stay on one side', None),
         ({"c": ["St", "St."]}, {}, 'both "St" and "St."', None),
         ({"y": [0, 1, -100]}, {}, "-100 leaves 8 rows out", {"classes": [-100, 0, 1]}),
         ({"home": ["02134", "10001"]}, {}, '"home" looks like codes', {"categorical": ["home"]}),
@@ -111,7 +112,8 @@ def test_rows_that_repeat_by_chance_are_no_leak(lab):
 
 def test_many_whole_numbers_may_be_scores(tmp_path):
     pd.DataFrame({"a": range(202), "y": np.arange(202) % 101}).to_csv(tmp_path / "t.csv", index=False)
-    assert "set data.task to regression" in load(tmp_path / "t.csv").warnings[0]
+    with pytest.raises(InputError, match=r"Set data\.task to classification or to regression"):
+        load(tmp_path / "t.csv")
     assert load(tmp_path / "t.csv", task="classification").warnings == []
 
 
@@ -119,10 +121,13 @@ def test_init_passes_over_no_likely_groups_in_silence(lab):
     table(lab.path, patient_id=[*"ABCDEFG", ""])
     assert 'line 9: column "patient_id" has an empty cell' in lab.command("init", "t.csv", status=2).stderr
     table(lab.path, subject=[*"ABC"], household_id=range(12), zip=["02134", "00501", "10001"])
-    shown = lab.command("init", "t.csv").stderr
-    assert '"subject" has 3 values in 24 rows' in shown
-    assert '"household_id" has 12 values in 24 rows' in shown
+    assert 'Rows with the same "subject" stay' in lab.command("init", "t.csv").stderr  # which holds whole households
     assert "categorical: [zip]" in (lab.path / "t.yaml").read_text()
+    table(lab.path, device_id=range(8), household_id=range(12))
+    assert '"device_id", "household_id" each repeat' in lab.command("init", "t.csv", status=2).stderr
+    for name in ("household_id", "null"):
+        lab.command("init", "t.csv", "--set", f"data.groups={name}", "--output", f"{name}.yaml")
+        assert f"groups: {name}" in (lab.path / f"{name}.yaml").read_text()
 
 
 def test_an_encoding_that_is_not_unicode_is_said_and_a_bad_byte_is_placed(tmp_path):

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import model_selection
+from sklearn.metrics import roc_auc_score
 
 from parallel_trainer.config.keys import with_settings
 from parallel_trainer.config.loading import ConfigFile, check_config
@@ -149,15 +150,21 @@ def test_20_patients_stay_whole_in_the_saved_indices(lab):
         assert sorted(patient for side in sides for patient in side) == list(range(20))
 
 
-def test_a_class_of_2_rows_gives_a_warning_full_width_outputs_and_an_undefined_auc(lab):
+def test_a_class_of_2_rows_gives_full_width_outputs_and_an_auc_of_all_rows(lab):
     data = blobs(100, classes=2)
     data["y"][:2] = 2
     lab.data(**data)
     done = lab.sweep(settings={"split.folds": 5, "metrics": ["roc_auc", "accuracy"]})
     assert "2 (2 rows)" in done.stderr
     assert sum(fold["metrics"]["roc_auc"] is None for fold in done.json["folds"]) == 3
-    assert done.json["trials"][0]["mean"]["roc_auc"] is None
-    assert read_h5(done.run / "trial-1/out-of-fold.h5")["outputs"].shape == (100, 3)
+    kept, (trial,) = read_h5(done.run / "trial-1/out-of-fold.h5"), done.json["trials"]
+    assert kept["outputs"].shape == (100, 3)
+    by_class = [
+        [roc_auc_score(data["y"][rows] == at, kept["probabilities"][rows, at]) for rows in parts]
+        for at, parts in enumerate([[kept["folds"] == fold for fold in range(1, 6)]] * 2 + [[...]])
+    ]
+    assert (trial["pooled"], trial["std"]["roc_auc"]) == (["roc_auc"], None)
+    assert trial["mean"]["roc_auc"] == pytest.approx(np.mean(list(map(np.mean, by_class))))
 
 
 def test_splits_within_given_folds_in_time_keep_their_order():

@@ -13,15 +13,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn.compose import make_column_transformer
-from sklearn.impute import SimpleImputer
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.preprocessing import OneHotEncoder
 
 from parallel_trainer.runtime.cells import number
 from tests.support.lab import blobs, part, read_h5
 from tests.support.sources import load, refusal
-from tests.support.tables import VISITS, visits
+from tests.support.tables import VISITS, visits, weighted_preprocessing
 
 CLEAN = """\
 length,mass,île,kind
@@ -131,7 +128,6 @@ def test_other_containers_give_the_same_digest(tmp_path):
         (CLEAN.replace("36.7,", ""), "line 5 has 3 cells, but the header has 4"),
         (CLEAN.replace('"', ""), "line 3 has 5 cells, but the header has 4"),
         (CLEAN.replace('north"', "north"), "line 3: a cell's quotes do not match"),
-        (CLEAN.replace("Zoë,a", "Zoë,"), 'line 4: column "kind" has an empty cell'),
         (CLEAN.replace("Zoë,a", "Zoë,A"), 'both "A" and "a"'),
         (CLEAN.replace("mass", "length"), 'two columns called "length"'),
         (CLEAN + CLEAN, "line 8 repeats the header"),
@@ -143,11 +139,12 @@ def test_other_containers_give_the_same_digest(tmp_path):
         ("2019,2020,2021,2022\n" + "".join(f"{n},3000,{n * n},1\n" for n in range(9)), "as years or wavelengths"),
         ("Lyon, France\nx,y,z\n" + "1,2,3\n" * 5, 'no column "kind". It has: x, y, z'),
         (CLEAN.replace("Zoë,a", "Zoë,a."), 'both "a" and "a."'),
-        (CLEAN.replace(",b\n", ",NA\n"), "list all in data.classes"),
+        (CLEAN.replace(",b\n", ",NA\n").replace(",a\n", ",EU\n"), "list all in data.classes"),
         (("x,kind\n" + "1.5,恶性\n2,良性\n" * 9).encode("gbk"), "Set data.table.encoding"),
         (("x,kind\n" + "1.5,悪性\n2,良性\n" * 9).encode("shift_jis"), "Set data.table.encoding"),
         (CLEAN.encode("utf-16-le"), "utf-16-le"),
-        ('{"x": [1, 2], "kind": 1}\n', '"x" holds lists'),
+        ('{"x": {"a": 1}, "kind": 1}\n', '"x" holds objects'),
+        ('{"x": [1, 2], "kind": 1}\n{"x": [3], "kind": 0}\n', "holds lists of different lengths"),
         ("@relation t\n@attribute x string\n@data\nu\n", "as ARFF"),
         ('x,kind\n"1,234",a\n"2,500",b\n', "may be 1234 or 1.234. Set data.table.decimal"),
         ("x;kind\n1.234;a\n2.500;b\n", "may be 1.234 or 1234"),
@@ -210,11 +207,9 @@ def test_preprocessing_is_scikit_learns_fitted_on_the_training_rows(tmp_path):
     frame.to_csv(tmp_path / "t.csv", index=False)
     source = load(tmp_path / "t.csv", targets="kind", id="tag", weights="w", normalize="standard")
     ours = source.assemble(source.fetch(np.arange(96), False, 0), source.fit(np.arange(60)), torch.float64)[0]
-    theirs = make_column_transformer(
-        (make_pipeline(SimpleImputer(strategy="median"), StandardScaler()), ["a", "b"]),
-        (OneHotEncoder(handle_unknown="ignore"), ["place"]),
-    )
-    np.testing.assert_allclose(ours[:, :-1], theirs.fit(frame[:60]).transform(frame), atol=1e-12)
+    numbers = weighted_preprocessing(frame[["a", "b"]], range(60), frame.w[:60])
+    places = OneHotEncoder(handle_unknown="ignore").fit(frame[["place"]][:60]).transform(frame[["place"]]).toarray()
+    np.testing.assert_allclose(ours[:, :-1], np.hstack([numbers, places]), atol=1e-12)
     assert not ours[:, -1].any()
     assert source.description.ids[:2].tolist() == ["0000", "0001"]
 

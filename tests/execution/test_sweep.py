@@ -163,10 +163,10 @@ def test_random_labels_give_chance_accuracy_in_every_fold(lab):
 
 
 def test_a_score_is_marked_optimistic_when_the_held_out_fold_picks_the_epoch(lab):
-    lab.config({"evaluation.report": "best"})
+    lab.config({"evaluation.report": "best", "split.inner": 0})
     assert lab.train().fold["optimistic"]
     assert "split.inner" in lab.command("train", "config.yaml").stdout
-    cured = lab.train(settings={"split.inner": 0.2})
+    cured = lab.train(settings={"split.inner": None})
     assert not cured.fold["optimistic"]
     assert cured.fold["metrics"] not in [line["validation"] for line in cured.history]
 
@@ -198,7 +198,7 @@ def test_fold_all_trains_on_every_row_outside_the_test_set(lab):
 
 def test_a_test_file_is_scored_and_never_trained_on(lab):
     data = blobs()
-    np.savez(lab.path / "test.npz", x=data["x"][1::3], y=data["y"][1::3])  # one class only
+    np.savez(lab.path / "test.npz", x=data["x"][1::3] + 0.01, y=data["y"][1::3])  # one class only
     done, without = lab.train(threads=2, settings={"split.test": "test.npz"}), lab.train()
     assert done.fold["fingerprint"] == without.fold["fingerprint"]
     assert done.fold["test_metrics"]["accuracy"] == np.mean(

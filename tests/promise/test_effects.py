@@ -88,7 +88,8 @@ def arrays(lab):
     sides = {"train_idx": [fold == 2, fold == 1], "test_idx": [fold == 1, fold == 2]}
     np.savez(lab.path / "folds.npz", **{name: list(map(np.flatnonzero, own)) for name, own in sides.items()})
     lab.write("own.py", "import torch\ndef noise(z, y, by): return torch.rand(len(z)) * by\ndef heard(event, n): ...\n")
-    lab.config({"model": MODEL, "split.folds": 2, "train.epochs": 1, "grid.seed": [5]})
+    np.savez(lab.path / "test.npz", x=x + 1, y=y)
+    lab.config({"model": MODEL, **BY_COLUMN, "train.epochs": 1, "grid.seed": [5]})
     shutil.copytree(lab.sweep(out="start").run, lab.path / "copy")
 
 
@@ -134,11 +135,28 @@ KINDS = {
         [
             {"data": RENAMED | {"row_axis": {"a": 1}, "input_types": {"a": "float"}, "allow_pickle": True}},
             {"data.preload": True, "data.cache": False},
-            {"split": {"path": "folds.npz", "ordered": False, "seed": 7}},
+            {
+                "split": {
+                    "path": "folds.npz",
+                    "ordered": False,
+                    "seed": 7,
+                    "time": False,
+                    "group_duplicates": True,
+                    "allow_overlap": True,
+                }
+            },
+            {"train.strict": False},
             {"warm_start.path": "copy", "warm_start.trial": 1},
             {
                 "metrics": [
-                    {"name": "own.py:noise", "args": {"by": 2}, "label": "n", "better": "lower", "per_row": True}
+                    {
+                        "name": "own.py:noise",
+                        "args": {"by": 2},
+                        "label": "n",
+                        "better": "lower",
+                        "per_row": True,
+                        "weighted": False,
+                    }
                 ]
             },
             {"evaluation.rank_by": "loss"},
@@ -150,7 +168,7 @@ KINDS = {
     "arrays, kept out of stacks": (
         arrays,
         {"model": MODEL, **BY_COLUMN},
-        [{"logging.every_steps": 1}, {"split.test": "data.npz", "split.nested": 2}],
+        [{"logging.every_steps": 1}, {"split.test": "test.npz", "split.nested": 2}],
     ),
     "a table": (
         table,
@@ -249,11 +267,12 @@ def test_other_values_or_rows_are_never_reused(lab):
     data = blobs()
     lab.data(**data, other=data["x"][::-1], labels=data["y"][::-1], group=range(96), weight=data["y"] + 1.0)
     lab.config({"data.inputs": "x", "data.targets": "y", "split.folds": 2, "train.shard_size": 16})
+    np.savez(lab.path / "test.npz", **blobs(seed=1))
     first = lab.train(out="first").fold["fingerprint"]
     for settings in [
         *({"data.inputs": "other"}, {"data.targets": "labels"}, {"data.groups": "group"}, {"data.weights": "weight"}),
         *({"split.seed": 1}, {"split.folds": 3}, {"split.inner": 0.2}, {"split.test": 0.2}, {"split.kind": "kfold"}),
-        *({"split.repeats": 2}, {"split.nested": 2}, {"split.test": "data.npz"}, {"data.id": "group"}),
+        *({"split.repeats": 2}, {"split.nested": 2}, {"split.test": "test.npz"}, {"data.id": "group"}),
         *({"warm_start.path": "first"}, {"train.epochs": 1}, {"evaluation.rank_by": "loss", "data.preload": False}),
     ]:
         done, fresh = lab.train("--reuse", "first", settings=settings), lab.train(settings=settings)

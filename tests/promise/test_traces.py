@@ -124,7 +124,7 @@ def test_code_that_is_more_than_operators_keeps_its_bits_and_its_effects(lab, mo
         on_call(LocalExecutor, "train", 1, lambda: [count_of(lab.path / name) for name in ("calls.txt", "struck")])()
 
     lab.data(**blobs(44))  # a last shard of 2 rows
-    lab.config(around(what) | {"split.folds": 2, "train.epochs": 3})
+    lab.config(around(what) | {"split.folds": 2, "train.epochs": 3, "train.strict": False})
     expected = eagerly(monkeypatch, lab.sweep, hook=after_the_rehearsal)
     expected, done = effects(expected), lab.sweep(hook=after_the_rehearsal)
     assert EAGER_ONLY[what] in done.stderr

@@ -44,7 +44,7 @@ def write(request, lab, monkeypatch):
 def test_a_changed_frame_makes_another_experiment(lab, write):
     first = lab.train(out=None)
     write(1)
-    assert "the frames changed" in lab.refusal(out=first.run)
+    assert "frames changed" in lab.refusal(out=first.run)
     assert "are not those" in lab.command("test", first.run, status=2).stderr
     second = lab.train(out=None)
     assert second.run != first.run
@@ -60,7 +60,7 @@ def test_an_older_folder_goes_on_and_notices_changes_from_then_on(lab, write):
     (first.run / "run.json").write_text(json.dumps(record))
     assert lab.train("--fold", 2, out=None).run == first.run
     write(1)
-    assert "the frames changed" in lab.refusal(out=first.run)
+    assert "frames changed" in lab.refusal(out=first.run)
 
 
 def test_nothing_is_kept_of_a_frame_that_changes_under_the_run(lab, write):

@@ -44,6 +44,7 @@ def test_patience_and_the_best_epoch_survive_a_kill(lab):
             "train.epochs": 40,
             "early_stopping.patience": 3,
             "evaluation.report": "best",
+            "split.inner": 0,
             **EVERY_ROUND,
         }
     )
@@ -67,8 +68,8 @@ def hand_in_half():
     "hook",
     [
         on_call(worker._Worker, "__init__", 1, suicide()),
-        on_call(Eager, "take_gradient", 7, suicide()),
-        on_call(Eager, "take_gradient", 7, lambda: os._exit(3)),
+        on_call(Eager, "take_gradient", 9, suicide()),
+        on_call(Eager, "take_gradient", 9, lambda: os._exit(3)),
         on_call(ShardRunner, "_evaluate", 3, suicide()),
         on_call(messages, "pack_sum", 5, hand_in_half),
     ],

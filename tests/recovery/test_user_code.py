@@ -145,10 +145,17 @@ def test_a_class_that_was_edited_is_noticed_when_it_is_passed_again(lab):
     assert lab.python("notebook.py").stdout.split() == ["0", "1"]
 
 
-def test_a_new_version_of_a_package_that_the_code_imports_is_reported(lab):
+def test_a_new_version_of_a_package_that_the_code_imports_is_another_platform(lab):
     lab.write("net.py", "import psutil\nfrom torch import nn\ndef net(): return nn.Linear(6, 3)\n")
     lab.config({"model": "net.py:net"})
     record = json.loads((path := lab.train(out="run").run / "run.json").read_text())
     record["packages"]["psutil"] = "0.1"
     path.write_text(json.dumps(record))
-    assert "psutil" in lab.train("--fold", 2, out="run").json["warnings"][0]
+    assert all("psutil: 0.1" in lab.refusal("--fold", fold, out="run") for fold in (1, 2))
+    predict = "predict", "run", "data.npz", "--output", "p.csv"
+    assert "psutil: 0.1" in lab.command(*predict, status=2).stderr
+    assert "psutil: 0.1" in lab.command(*predict, "--accept-platform", "--json").json["warnings"][0]
+    assert not lab.train("--reuse", "run").fold["reused_from"]
+    lab.train("--fold", 2, "--accept-platform", out="run")
+    assert "psutil: 0.1" in json.loads(path.read_text())["platform_changes"][0]["changes"][0]
+    lab.train("--fold", 3, out="run")

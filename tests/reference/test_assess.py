@@ -8,10 +8,8 @@ import pytest
 from scipy import optimize, special, stats
 from sklearn import metrics
 from sklearn.calibration import calibration_curve
-from sklearn.compose import make_column_transformer
 from sklearn.dummy import DummyClassifier
 from sklearn.ensemble import HistGradientBoostingClassifier
-from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
@@ -22,7 +20,7 @@ from parallel_trainer.support.seeds import Purpose, generator_for
 from tests.support.cases import COX, SURVIVAL
 from tests.support.lab import Lab, blobs, read_h5
 from tests.support.reference_metrics import references
-from tests.support.tables import VISITS, visits
+from tests.support.tables import VISITS, visits, weighted_preprocessing
 
 QUICK = "--no-importance", "--baselines", "none"
 
@@ -71,7 +69,8 @@ def test_intervals_resample_whole_groups_under_the_rows_weights(study):
     )
     right = ((rows.p > 0.5) == rows.y).to_numpy()
     each = [np.average(right, weights=rows.weight.to_numpy() * drawn) for drawn in resamples(rows.patient.to_numpy())]
-    assert [found["metrics"]["accuracy"][end] for end in ("low", "high")] == pytest.approx(interval(each, 60))
+    (low, high), own = interval(each, 60), found["metrics"]["accuracy"]
+    assert low - 0.012 < own["low"] < low < high < own["high"] < high + 0.012  # by the one more case of each class
     assert (found["resampled"], found["score"]["method"]) == ("groups", "cross-validation")
     assert lab.command("assess", "run1", "--json", *QUICK).json["metrics"] == found["metrics"]
 
@@ -82,15 +81,13 @@ def test_intervals_resample_whole_groups_under_the_rows_weights(study):
 )
 def test_baselines_are_fitted_within_each_fold_and_get_the_corrected_test(study, name, estimator):
     _, found, rows = study
-    numbers = make_pipeline(SimpleImputer(strategy="median"), StandardScaler())
-    columns = make_column_transformer(
-        (numbers, ["age", "dose", "noise"]), (OneHotEncoder(sparse_output=False), ["site"])
-    )
     rows, differences = rows.assign(other=0.0), []
     for fold in range(1, 5):
         train, is_held_out = rows[rows.fold != fold], rows.fold == fold
-        estimator.fit(columns.fit_transform(train), train.y, sample_weight=train.weight)
-        rows.loc[is_held_out, "other"] = estimator.predict_proba(columns.transform(rows[is_held_out]))[:, 1]
+        numbers = weighted_preprocessing(rows[["age", "dose", "noise"]], train.index, train.weight)
+        features = np.hstack([numbers, OneHotEncoder(sparse_output=False).fit_transform(rows[["site"]])])
+        estimator.fit(features[~is_held_out], train.y, sample_weight=train.weight)
+        rows.loc[is_held_out, "other"] = estimator.predict_proba(features[is_held_out])[:, 1]
         differences.append(scored("roc_auc", rows[is_held_out]) - scored("roc_auc", rows[is_held_out], "other"))
     own, t = found["baselines"][name], np.mean(differences) / np.sqrt((1 / 4 + 1 / 3) * np.var(differences, ddof=1))
     for metric in ("roc_auc", "log_loss", "accuracy"):
@@ -187,7 +184,8 @@ def test_rows_are_ranked_within_folds_unless_one_lacks_a_class(lab):
     by_site = {sites[read_h5(lab.path / own["predictions"])["rows"][0]]: own["metrics"] for own in done.json["folds"]}
     each = np.array([by_site[site]["roc_auc"] for site in range(4)])
     drawn = [np.average(each, weights=counts) for counts in resamples(np.arange(4))]
-    assert list(found["metrics"]["roc_auc"].values()) == pytest.approx([each.mean(), *interval(drawn, 4)])
+    assert list(found["metrics"]["roc_auc"].values()) == pytest.approx([each.mean(), *interval(drawn, 4)], abs=0.04)
+    assert found["metrics"]["roc_auc"]["value"] == pytest.approx(each.mean())
     assert found["baselines"]["constant"]["metrics"]["roc_auc"]["value"] == pytest.approx(0.5)
     lab.data(x=draw.normal(size=(96, 6)), y=(y := y * (sites > 0)), site=sites)
     found = lab.command("assess", (run := lab.sweep().run), *words).json

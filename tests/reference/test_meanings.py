@@ -44,7 +44,7 @@ def test_a_regression_loss_gets_the_scores_themselves(lab):
 def test_the_positive_class_is_named_and_can_be_chosen(lab):
     lab.data(x=X, y=np.where(Y == 0, "bad", "good"))
     lab.config({"metrics": ["f1", "average_precision", "sklearn.metrics:recall_score"]})
-    assert "is 'good', only because it sorts last" in lab.train().json["warnings"][0]
+    assert "Set data.positive to the event of interest: 'bad' or 'good'" in lab.refusal()
     done = lab.train(settings={"data.positive": "bad"})
     logits, is_bad = done.predictions["outputs"], done.predictions["targets"] == 0
     margin = logits[:, 0] - logits[:, 1]
@@ -143,7 +143,7 @@ def test_a_scheduler_is_known_by_its_class(lab):
     lab.config({"schedule": {"name": part("traps:OwnPlateau"), "args": args}, "train.epochs": 3})
     done = lab.train()
     assert [line["lr"] for line in done.history] == [0.01, 0.01, 0.005]
-    assert done.fold["optimistic"]
+    assert not done.fold["optimistic"] and len(read_h5(done.run / "splits.h5")["fold-1"]["inner"]) == 10
 
 
 def test_an_optimizer_is_put_in_the_mode_that_it_asks_for(lab):
@@ -174,12 +174,13 @@ def test_the_last_epoch_is_a_candidate_for_best(lab):
     assert sparse["fingerprint"] == every["fingerprint"]
 
 
-def test_a_warm_start_that_has_seen_the_held_out_rows_is_named(lab):
+def test_a_warm_start_that_has_seen_the_held_out_rows_is_refused_or_named(lab):
     first = lab.train(out="first")
     lab.data(x=X, y=np.random.default_rng(0).permutation(Y))  # other labels, and so other stratified folds
-    done = lab.train(settings={"warm_start": {"path": "first"}})
+    assert "The warm start was trained on" in lab.refusal(settings={"warm_start": {"path": "first"}})
+    done = lab.train(settings={"warm_start": {"path": "first"}, "split.allow_overlap": True})
     seen = np.intersect1d(read_h5(first.run / "splits.h5")["fold-1"]["train"], done.predictions["rows"])
-    assert f"trained on {len(seen)} of fold 1's held-out rows" in done.json["warnings"][0]
+    assert f"trained on {len(seen)} of the 32 rows that fold 1 holds out" in done.json["warnings"][0]
 
 
 @pytest.mark.parametrize("length", [4, 6])

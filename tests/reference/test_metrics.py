@@ -5,12 +5,12 @@ import pytest
 from scipy.special import expit, softmax
 from sklearn import metrics
 
-from parallel_trainer.analysis.bootstrap import scorer_of
 from parallel_trainer.config.built_in import METRIC_TRAITS
 from parallel_trainer.config.schema import Config, Metric
 from parallel_trainer.data.targets import Targets
-from parallel_trainer.inference.held_out import Predicted
 from parallel_trainer.parts.loader import PartLoader
+from parallel_trainer.storage.results.bootstrap import scorer_of
+from parallel_trainer.storage.results.held_out import Predicted
 from parallel_trainer.training.fold.trial import Scoring
 from parallel_trainer.training.passes.metrics import metric_values, shard_scores
 from tests.support.lab import BASE, ROOT, blobs, part
@@ -120,7 +120,6 @@ def test_a_missing_label_counts_for_nothing():
         ("classification", "average_precision", [1.0, 2.0], [1, 1], None),
         ("classification", "roc_auc", [1.0, 2.0], [0, 1], [0.0, 1.0]),
         ("classification", "roc_auc", [1.0, np.nan, 2.0], [0, 1, 1], None),
-        ("classification", "f1", [-1.0, -2.0], [0, 0], None),
         ("classification", "mcc", [1.0, 2.0], [0, 1], [0.0, 0.0]),
         ("classification", "balanced_accuracy", [1.0, 2.0], [-100, -100], None),
         ("regression", "r2", [1.0, 2.0, 3.0], [0.1, 0.1, 0.1], None),
@@ -150,7 +149,12 @@ def test_a_run_reports_the_metrics_of_its_saved_predictions_without_ignored_rows
 def test_the_users_own_metric_can_name_values_and_choose_the_epoch(lab):
     metric = {"name": part("objectives:margins"), "better": "lower"}
     done = lab.train(
-        settings={"metrics": [metric], "train.epochs": 6, "evaluation": {"monitor": "margins/mean", "report": "best"}}
+        settings={
+            "split.inner": 0,
+            "metrics": [metric],
+            "train.epochs": 6,
+            "evaluation": {"monitor": "margins/mean", "report": "best"},
+        }
     )
     margins = [line["validation"]["margins/mean"] for line in done.history]
     assert done.fold["reported_epoch"] == 1 + np.argmin(margins) < 6

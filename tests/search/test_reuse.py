@@ -192,12 +192,12 @@ def test_a_check_stays_a_check(lab):
 
 
 def test_what_the_key_cannot_see_is_caught_by_the_fingerprints(lab):
-    np.save(lab.path / "bias.npy", np.zeros(3, np.float32))
-    forward = "    def forward(self, x):\n        return super().forward(x) + torch.tensor(numpy.load('bias.npy'))\n"
+    np.zeros(3, np.float32).tofile(lab.path / "bias.bin")  # which torch opens in C++
+    forward = "    def forward(self, x):\n        return super().forward(x) + torch.from_file('bias.bin', size=3)\n"
     lab.write("net.py", f"import numpy, torch\nclass Net(torch.nn.Linear):\n{forward}")
     lab.config({"model": {"name": "net.py:Net", "args": {"in_features": 6, "out_features": 3}}, "split.folds": 2})
     lab.sweep(out=None)
-    np.save(lab.path / "bias.npy", np.arange(3, dtype=np.float32))
+    np.arange(3, dtype=np.float32).tofile(lab.path / "bias.bin")
     done = like_a_fresh_run(lab, {"metrics": ["f1"]})
     assert "do not give their recorded results here" in done.stderr and origins(done) == [None, None]
 
@@ -205,7 +205,7 @@ def test_what_the_key_cannot_see_is_caught_by_the_fingerprints(lab):
 @pytest.mark.parametrize(
     "settings", [{"loss": "own.py:loss"}, {"evaluation": {"monitor": "score", "report": "best"}}], ids=str
 )
-def test_so_is_a_loss_or_a_steering_metric_that_reads_a_changed_file(lab, settings):
+def test_nothing_is_reused_once_a_file_that_the_loss_or_a_steering_metric_reads_has_changed(lab, settings):
     loss = "def loss(z, y):\n    return torch.nn.functional.cross_entropy(z, y) * float(open('scale.txt').read())\n"
     lab.write("own.py", f"import torch\n{loss}def score(z, y):\n    return loss(z, y)\n")
     if "evaluation" in settings:
@@ -214,7 +214,9 @@ def test_so_is_a_loss_or_a_steering_metric_that_reads_a_changed_file(lab, settin
     lab.train(out="first", settings=settings)
     lab.write("scale.txt", "-1")
     done = lab.train("--reuse", "first", settings=settings)
-    assert "do not give their recorded results" in done.stderr and done.bits() == lab.train(settings=settings).bits()
+    assert (
+        "scale.txt, which the code reads, changed" in done.stderr and done.bits() == lab.train(settings=settings).bits()
+    )
 
 
 def test_damaged_files_are_not_taken(lab):

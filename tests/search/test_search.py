@@ -72,7 +72,7 @@ def test_a_search_is_the_same_on_ranks_on_devices_and_in_a_replay(lab):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"schedule": "cosine"},
+        {"schedule": "cosine", "split.inner": 0},
         {"split.inner": 0.25, "evaluation.every": 2, "evaluation.rank_by": "accuracy", "train.epochs": 7},
     ],
     ids=str,
@@ -81,14 +81,14 @@ def test_halving_keeps_the_trials_that_a_full_sweeps_curves_call_for_with_their_
     grid = {"optimizer.lr": [3e-4, 3e-3, 0.02, 0.1, 0.5], "seed": [1, 2]}
     lab.config(SMALL | {"grid": grid} | settings)
     full, halved = lab.sweep(), lab.sweep(settings={"pruning": {"name": "halving", "factor": 2}})
-    metric, sign = ("accuracy", -1) if "split.inner" in settings else ("loss", 1)
+    metric, sign = ("accuracy", -1) if settings["split.inner"] else ("loss", 1)
 
     def score(trials, epoch):
         folders = [full.run / f"trial-{trial}/fold-{fold}" for trial in trials for fold in (1, 2)]
         return statistics.fmean(history_of(folder)[epoch - 1]["validation"][metric] for folder in folders)
 
     live, expected = [(trial, trial + 1) for trial in range(1, 11, 2)], {}
-    for rung in (2, 4) if "split.inner" in settings else (1, 2, 4):
+    for rung in (2, 4) if settings["split.inner"] else (1, 2, 4):
         live.sort(key=lambda trials: (sign * score(trials, rung), trials))
         expected |= {trials: (rung, score(trials, rung)) for trials in live[math.ceil(len(live) / 2) :]}
         live = live[: math.ceil(len(live) / 2)]

@@ -61,7 +61,7 @@ class ForkedInterpreter:
             try:
                 os.setsid()
                 sys.argv, sys.stdout = ["-c", command[3]], open(os.devnull, "w")  # noqa: PTH123, SIM115
-                user_code.imported.clear()
+                user_code.forget()
                 os.fsync = lambda descriptor: None
                 fresh_interpreter.serve()
             finally:

@@ -29,7 +29,7 @@ from tests.support.rehearsals import remembering_rehearsals
 
 
 class InlinePool:
-    def __init__(self, plan, groups, fork_server, host):
+    def __init__(self, plan, groups, fork_server, host, exclusive_gpus):
         assert host.workers == 1
         self._plan, self._groups, self._host = plan, groups, host
 
@@ -77,13 +77,11 @@ def as_a_command(cwd, out, err, spy):
 def _own_imports():
     """The next command reads the user's files again, and no earlier one's count for this."""
     before = set(sys.modules)
-    user_code.imported.clear()
+    user_code.forget()
     try:
         yield
     finally:
         for name in sys.modules.keys() - before:
             if user_code.user_file(sys.modules[name]):
                 del sys.modules[name]
-        user_code.imported.clear()
-        user_code.contents.clear()
-        user_code.on_import = None
+        user_code.forget()

@@ -101,7 +101,8 @@ def after_steps(count, action):
         def counting(*args):
             step(*args)
             if next(counter) == count:
-                action()
+                with user_code.paused():  # the files that it opens are no part of the experiment
+                    action()
 
         Optimizer.step = counting
 
@@ -216,7 +217,7 @@ class Running:
             os.dup2(err.fileno(), 2)
             sys.stdout, sys.stderr = (os.fdopen(number, "w", 1, closefd=False) for number in (1, 2))
             signal.signal(signal.SIGINT, signal.SIG_DFL)
-            user_code.imported.clear()  # what earlier tests loaded is no part of this command
+            user_code.forget()  # what earlier tests loaded is no part of this command
             os.fsync = lambda descriptor: None  # it is slow, and only a lost machine could tell
             pool.TICK_SECONDS = 0.02
             experiment.check_in_fork = remembering_rehearsals(self.cwd)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+from sklearn.preprocessing import StandardScaler
 
 VISITS = {
     "data": {
@@ -27,3 +28,14 @@ def visits(rows=180):
     table["outcome"] = np.where(draw.logistic(size=rows) < risk, "yes", "no")
     table["age"] = table.age.mask(np.arange(rows) % 15 == 0)
     return table.assign(weight=draw.integers(1, 4, rows), visit=[f"v{number}" for number in range(rows)])
+
+
+def weighted_preprocessing(numbers, train, weights):
+    """Fill and scale a frame by its rows `train`, each counted as often as its weight says."""
+    medians = {}
+    for name, column in numbers.loc[train].items():
+        values, own = column.dropna().to_numpy(), np.asarray(weights)[column.notna()]
+        lower, upper = (sign * np.quantile(sign * values, 0.5, weights=own, method="inverted_cdf") for sign in (1, -1))
+        medians[name] = (lower + upper) / 2
+    filled = numbers.fillna(medians)
+    return StandardScaler().fit(filled.loc[train], sample_weight=weights).transform(filled)

@@ -66,6 +66,8 @@ def test_a_resume_refuses_other_frozen_weights(lab):
     lab.config(ADAPTED | {"model.args.base": "base.pt"})
     lab.train(out="run", hook=signal_after(3), status=130)
     save_base(lab, 1)
+    assert "base.pt, which the code reads, changed" in lab.refusal(out="run")
+    (lab.path / "run/reads.jsonl").unlink()  # as in an older folder
     assert "frozen weights are not those" in lab.refusal(out="run")
 
 

@@ -150,7 +150,9 @@ def test_rates_by_epoch(schedule, expected):
 @pytest.mark.parametrize("monitor", ["loss", "accuracy"])
 def test_a_plateau_is_judged_in_the_monitors_direction_and_marks_the_score(lab, monitor):
     schedule = {"name": f"{SCHEDULER}ReduceLROnPlateau", "args": {"patience": 1}}
-    done = lab.train(settings={"schedule": schedule, "evaluation.monitor": monitor, "train.epochs": 4})
+    done = lab.train(
+        settings={"schedule": schedule, "evaluation.monitor": monitor, "train.epochs": 4, "split.inner": 0}
+    )
     assert [line["best"] for line in done.history[:3]] == [True] * 3
     assert [line["lr"] for line in done.history] == [0.01] * 4
     assert done.fold["optimistic"]

@@ -23,14 +23,12 @@ def sgd(model, **settings):
 
 
 def weighted_batches(done):
-    weights = torch.from_numpy(WEIGHTS[read_h5(done.run / "splits.h5")["fold-1"]["train"]]).split(16)
-    return [(x, (y, w)) for (x, y), w in zip(batches_of(done), weights, strict=True)]
+    weights = torch.from_numpy(WEIGHTS[read_h5(done.run / "splits.h5")["fold-1"]["train"]])
+    return [(x, (y, w)) for (x, y), w in zip(batches_of(done), (weights / weights.mean()).split(16), strict=True)]
 
 
 def class_weighted(output, y, w):
-    return (functional.cross_entropy(output, y, CLASS_WEIGHTS, reduction="none") * w).sum() / (
-        CLASS_WEIGHTS[y] * w
-    ).sum()
+    return (functional.cross_entropy(output, y, CLASS_WEIGHTS, reduction="none") * w).sum() / CLASS_WEIGHTS[y].sum()
 
 
 @pytest.mark.parametrize(
@@ -40,7 +38,7 @@ def class_weighted(output, y, w):
         (part("objectives:per_row"), None),
         (part("objectives:told_weights"), None),
         ({"name": "cross_entropy", "args": {"weight": [1, 10, 100]}}, class_weighted),
-        ("mse", lambda output, y, w: (output - y).square().mean(1) @ w / w.sum()),
+        ("mse", lambda output, y, w: (output - y).square().mean(1) @ w / len(w)),
     ],
 )
 def test_row_weights_equal_a_plain_loop(lab, loss, reference):
@@ -48,7 +46,7 @@ def test_row_weights_equal_a_plain_loop(lab, loss, reference):
     lab.data(x=data["x"], y=data["x"][:, :3] if loss == "mse" else data["y"], w=WEIGHTS)
     lab.config({**PLAIN, "data.weights": "w", "loss": loss})
     model, done = start_of(lab, models.plain()), lab.train(threads=3)
-    reference = reference or (lambda output, y, w: objectives.per_row(output, y) @ w / w.sum())
+    reference = reference or (lambda output, y, w: objectives.per_row(output, y) @ w / len(w))
     plain_loop(model, sgd(model), lambda output, target: reference(output, *target), weighted_batches(done))
     assert distance(done, model) < 1e-10
 

@@ -80,7 +80,7 @@ def test_an_embedding_is_not_taken_for_class_scores(lab):
     assert list(done.json["folds"][0]["metrics"]) == ["loss"]
     kept = read_h5(done.run / "trial-1/out-of-fold.h5")
     assert (kept["predictions"] == kept["outputs"]).all()
-    assert "5 outputs for 3 classes" in lab.train(settings={"metrics": ["accuracy"]}).stderr
+    assert "5 outputs for 3 classes" in lab.refusal(settings={"metrics": ["accuracy"]})
     assert "needs class scores" in lab.refusal(settings={"metrics": ["accuracy"], "model.returns": "raw"})
 
 
@@ -93,8 +93,9 @@ def test_a_logged_figure_chooses_an_epoch_once_its_direction_is_known(lab):
 
 def test_phases_that_leave_layers_untrained_are_named(lab):
     lab.config(GAN | {"phases.0.layers": ["critic.0"], "train.epochs": 1})
-    done = lab.train()
-    assert "No phase trains critic.1.weight" in done.stderr
+    assert "No phase trains critic.1.weight" in lab.refusal()
+    done = lab.train(settings={"train.strict": False})
+    assert "No phase trains critic.1.weight" in done.json["warnings"][0]
     lab.command("predict", done.run, "data.npz", "--output", "samples.h5")
     assert read_h5(lab.path / "samples.h5")["predictions"].shape == (96, 6)
 

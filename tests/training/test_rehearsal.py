@@ -33,6 +33,69 @@ REFUSED = {
     "the same in torch's loss": (VALUES, {"loss": "torch.nn:HuberLoss"}, "in huber_loss"),
     "a buffer that grows": (None, model("Growing"), "seen changed its shape"),
     "items that are changed in place": (None, {"data": {"dataset": part("traps:InPlace")}}, "clone it first"),
+    "a large float64 buffer": (None, model("Offset", offset=-76543210.123), "offset in double precision"),
+    "a training_step": (None, model("LikeLightning"), "training_step, which may be meant"),
+    "indices for signs": (
+        {"x": X, "y": Y % 2 * 2 - 1},
+        model("ending_in", end="nothing", outputs=1) | loss("hinge"),
+        "data.encode_labels",
+    ),
+    "shares of unknown meaning": (TWO, model("Product") | loss("focal"), "Set model.returns"),
+}
+FAULTS = {
+    "soft labels as a regression": (
+        {"x": X, "y": np.eye(3)[Y] * 0.7 + 0.1},
+        {"loss": "torch.nn:CrossEntropyLoss"},
+        "takes the outputs as logits",
+    ),
+    "a counter of steps": (None, model("Annealed"), "changes model.steps"),
+    "layers in a list": (None, model("Listed"), "nn.ModuleList"),
+    "two softmaxes": (None, model("ending_in", end="softmax", outputs=3), "applies another"),
+    "nll_loss of logits": (None, {"loss": "torch.nn:NLLLoss"}, "expects log-probabilities"),
+    "a logit that is regressed": (TWO, model("ending_in", end="nothing", outputs=1) | loss("log_cosh"), "data.task"),
+    "a metric that broadcasts": (VALUES, {"metrics": [part("traps:mean_error")]}, "mean_error broadcasts"),
+    "targets beyond float32": ({"x": X, "y": X[:, 0].astype(float) + 7e7}, {}, "data.normalize_targets"),
+    "ordinal logits": (None, model("Base", outputs=2) | loss("ordinal") | {"metrics": []}, "2 outputs for 3 classes"),
+    "a warm-up that ends late": (None, model("LateWarmUp"), "changes model.steps"),
+    "a mean kept from the first call": (None, model("FirstMean"), "kept from the first call"),
+}
+FRAMES = {"signal": (X[:, :5] * 900).astype(np.int16), "age": X[:, 5:], "y": Y}
+TOKENS = {"x": (np.abs(X) * 3).astype(np.uint8), "y": Y}
+CORRECTED = {
+    "integers that are not scaled": (
+        FRAMES,
+        model("TwoInputs") | {"data.inputs": ["signal", "age"], "data.normalize": "standard"},
+        {"data.input_types.signal": "float"},
+    ),
+    "integers for a linear layer": ({"x": (X * 3).astype(int), "y": Y}, model("Base"), {"data.input_types.x": "float"}),
+    "a mask for attention": (
+        PADDED,
+        model("Attending") | {"data.inputs": ["x", "padding"]},
+        {"data.input_types.padding": "bool"},
+    ),
+    "a mask to fill by": (
+        PADDED,
+        model("Filling") | {"data.inputs": ["x", "padding"]},
+        {"data.input_types.padding": "bool"},
+    ),
+    "tokens in bytes": (TOKENS, model("Embedding", cast=False), {"data.input_types.x": "integer"}),
+    "tokens that would be scaled": (
+        TOKENS,
+        model("Embedding", cast=True) | {"data.normalize": "standard"},
+        {"data.input_types.x": "integer"},
+    ),
+    "labels taken for values": (
+        None,
+        model("ending_in", end="sigmoid", outputs=1) | loss("bce") | {"data": {"dataset": part("traps:float_labels")}},
+        {"data.task": "classification"},
+    ),
+    "a binary loss that squeezes": (TWO, {"model": "mlp"} | loss("squeezing_bce"), {"loss.targets": "float"}),
+    "torch's loss of signs": (
+        {"x": X, "y": Y % 2 * 2 - 1},
+        model("Flat") | {"loss": "torch.nn:SoftMarginLoss"},
+        {"data.encode_labels": False},
+    ),
+    "a model in double precision": (None, model("in_double"), {"train.precision": "float64"}),
 }
 WARNED = {
     "a coupled loss in the model": (None, model("Contrastive") | OWN_LOSS, 'Sharding changes "loss"'),
@@ -42,42 +105,13 @@ WARNED = {
     "a buffer in rounds": (None, model("Usage") | UNSPLIT | {"train.batches_per_round": 2}, "updates usage"),
     "a scripted BatchNorm": (None, model("scripted", norm=True), "1.running_mean"),
     "a clamped count": (VALUES, loss("clamped_count"), "let it be 0"),
-    "soft labels as a regression": (
-        {"x": X, "y": np.eye(3)[Y] * 0.7 + 0.1},
-        {"loss": "torch.nn:CrossEntropyLoss"},
-        "takes the outputs as logits",
-    ),
-    "a counter of steps": (None, model("Annealed"), "changes model.steps"),
-    "layers in a list": (None, model("Listed"), "nn.ModuleList"),
-    "a large float64 buffer": (None, model("Offset", offset=-76543210.123), "offset in double precision"),
-    "a frozen teacher": (None, model("Distilled") | {"model.frozen": ["teacher"]}, "teacher.1 are frozen"),
-    "a training_step": (None, model("LikeLightning"), "training_step, which is not called"),
     "noise that stays on": (None, model("Shuffling"), "could not compare"),
-    "two softmaxes": (None, model("ending_in", end="softmax", outputs=3), "applies another"),
-    "nll_loss of logits": (None, {"loss": "torch.nn:NLLLoss"}, "expects log-probabilities"),
-    "indices for signs": (
-        {"x": X, "y": Y % 2 * 2 - 1},
-        model("ending_in", end="nothing", outputs=1) | loss("hinge"),
-        "data.encode_labels",
-    ),
-    "a logit that is regressed": (TWO, model("ending_in", end="nothing", outputs=1) | loss("log_cosh"), "data.task"),
-    "a metric that broadcasts": (VALUES, {"metrics": [part("traps:mean_error")]}, "mean_error broadcasts"),
-    "integers that are not scaled": (
-        {"signal": (X[:, :5] * 900).astype(np.int16), "age": X[:, 5:], "y": Y},
-        model("TwoInputs") | {"data.inputs": ["signal", "age"], "data.normalize": "standard"},
-        "{signal: float}",
-    ),
-    "targets beyond float32": ({"x": X, "y": X[:, 0].astype(float) + 7e7}, {}, "data.normalize_targets"),
-    "a mask as floats": (PADDED, model("Attending") | {"data.inputs": ["x", "padding"]}, "{padding: bool}"),
-    "ordinal logits": (None, model("Base", outputs=2) | loss("ordinal") | {"metrics": []}, "2 outputs for 3 classes"),
-    "labels taken for values": (
-        None,
-        model("ending_in", end="sigmoid", outputs=1) | loss("bce") | {"data": {"dataset": part("traps:float_labels")}},
-        "Set data.task to classification",
-    ),
     "a placeholder": (None, {"model": {"name": part("traps:Base")}, "data.cache": "${cache}"}, "${cache}"),
 }
 SILENT = {
+    "a count that changes nothing": (None, model("Counted")),
+    "a frozen teacher": (None, model("Distilled") | {"model.frozen": ["teacher"]}),
+    "logits that begin from 0 to 1": (TWO, model("Mean") | loss("logistic")),
     "a gradient penalty": (None, model("GradientPenalty") | OWN_LOSS),
     "noise and dropout": (None, model("Variational")),
     "a buffer, unsplit": (None, model("Usage") | UNSPLIT),
@@ -97,6 +131,23 @@ def configure(lab, data, settings):
 def test_it_refuses(lab, name):
     configure(lab, *REFUSED[name][:2])
     assert REFUSED[name][2] in lab.refusal()
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_is_refused_unless_it_is_asked_for(lab, name):
+    configure(lab, *FAULTS[name][:2])
+    assert FAULTS[name][2] in lab.refusal()
+    assert any(FAULTS[name][2] in own for own in lab.train(settings={"train.strict": False}).json["warnings"])
+
+
+@pytest.mark.parametrize("name", CORRECTED)
+def test_it_corrects_what_has_one_reading_and_says_so(lab, name):
+    data, settings, right = CORRECTED[name]
+    configure(lab, data, settings)
+    done, told = lab.train(), lab.train(settings=right)
+    assert done.bits() == told.bits() and not done.json["warnings"]
+    assert all(f"({key})." in done.stderr and f"({key})." not in told.stderr for key in right)
+    assert lab.command("test", done.run, "--json").fold["metrics"] == done.fold["metrics"]
 
 
 @pytest.mark.parametrize("name", WARNED)

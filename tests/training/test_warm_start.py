@@ -75,11 +75,11 @@ def test_another_runs_folds_with_their_optimizer_and_a_first_epoch_go_on_exactly
     assert "damaged" not in lab.sweep(out=done.run, settings={"train.epochs": 4, "warm_start": start}).stderr
 
 
-def test_starting_from_another_fold_of_the_same_rows_is_called_a_leak(lab):
+def test_starting_from_another_fold_of_the_same_rows_is_refused(lab):
     lab.train(out="earlier")
     assert "no finished fold 2" in lab.refusal("--fold", 2, settings={"warm_start.path": "earlier"})
     settings = {"warm_start": {"path": "earlier", "fold": 1}}
-    assert "was trained on" in lab.train("--fold", 2, settings=settings).stderr
+    assert "was trained on" in lab.refusal("--fold", 2, settings=settings)
     assert "was trained on" not in lab.train("--fold", 1, settings=settings).stderr
 
 

@@ -59,7 +59,9 @@ def rehearsal_fold(fold: Fold) -> Fold:
     train = train.model_copy(update={"precision": "float32"} if train.precision == "bfloat16" else {})
     source = cast(Source, _FixedItems(source)) if isinstance(source, DatasetSource) else source
     trial = replace(fold.trial, config=fold.config.model_copy(update={"train": train}), source=source)
-    return _OneSeedPerBatch(trial, fold.id, fold.rows, source.fit(_spread(fold.rows.train, _FITTED_ROWS)))
+    return _OneSeedPerBatch(
+        trial, fold.id, fold.rows, source.fit(_spread(fold.rows.train, _FITTED_ROWS)), mean_weight=fold.mean_weight
+    )
 
 
 def sample_batch(fold: Fold, limits: tuple[int, int] | None) -> SampleBatch:

@@ -1,153 +1,38 @@
 """Checks that the model, the loss and the metrics take each other's values for what they are.
 
-`DataFlow` follows the outputs and the targets through the torch functions that the user's code calls. That also shows
-what the outputs are, and on which axis those for tokens or pixels have their classes.
+Where only one reading can be right, the config is corrected. Where several can, the trial is refused until it says
+which. The same look shows what the outputs are, and on which axis those for tokens or pixels have their classes.
 """
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from parallel_trainer.checks.findings import Findings
+from parallel_trainer.checks.rehearsal.data_flow import Call, DataFlow, Kind, Lineage
 from parallel_trainer.checks.rehearsal.passes import PlainModel, Step, differing_terms
 from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.objectives.terms import totals_of
-from parallel_trainer.support.nested import leaves, map_leaves
+from parallel_trainer.runtime.arrays import row_blocks
+from parallel_trainer.support.nested import map_leaves
 from parallel_trainer.support.text import counted, listing
 from parallel_trainer.training.fold.trial import Trial
 from parallel_trainer.training.passes.forward import score
 from parallel_trainer.training.passes.metrics import call_own_metric, takes_scored_rows
 from parallel_trainer.training.types.shards import Shard, Subset
 
-
-class Kind(Enum):
-    """The last operation that gave a tensor its meaning."""
-
-    LINEAR = auto()
-    SIGMOID = auto()
-    SOFTMAX = auto()
-    LOG_SIGMOID = auto()
-    LOG_SOFTMAX = auto()
-    TARGET = auto()  # the target itself
-
-
-@dataclass(frozen=True)
-class Lineage:
-    kind: Kind | None = None
-    from_inputs: bool = False
-    from_target: bool = False
-    gained_axis: bool = False  # in the operation that made it
-    raw_input: str | None = None  # the name of the input of integers or booleans that it still is
-
-
-class Call(NamedTuple):
-    """A call that took something derived from the target."""
-
-    name: str
-    arguments: list[tuple[Tensor, Lineage]]
-    shape: tuple[int, ...] | None  # of the result
-
-
-_MADE_BY = {
-    **dict.fromkeys(("linear", "bilinear", "conv1d", "conv2d", "conv3d", "conv_transpose2d"), Kind.LINEAR),
-    **dict.fromkeys(("sigmoid", "sigmoid_", "special_expit"), Kind.SIGMOID),
-    **dict.fromkeys(("softmax", "special_softmax"), Kind.SOFTMAX),
-    **dict.fromkeys(("log_softmax", "special_log_softmax"), Kind.LOG_SOFTMAX),
-    "log_sigmoid": Kind.LOG_SIGMOID,
-}
-_CONVERTED_BY = {
-    ("log", Kind.SIGMOID): Kind.LOG_SIGMOID,
-    ("log", Kind.SOFTMAX): Kind.LOG_SOFTMAX,
-    ("exp", Kind.LOG_SIGMOID): Kind.SIGMOID,
-    ("exp", Kind.LOG_SOFTMAX): Kind.SOFTMAX,
-}
-_KEPT_BY = {
-    *("expand", "view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "ravel", "squeeze", "unsqueeze"),
-    *("permute", "transpose", "movedim", "t", "contiguous", "clone", "detach", "__getitem__", "cat", "stack"),
-    *("to", "type", "type_as", "float", "double", "long", "cpu", "mean", "interpolate"),
-}
-_ATTENTION = {"multi_head_attention_forward", "scaled_dot_product_attention"}
-_CLIPS = {"clamp", "clip", "clamp_min", "clamp_max"}
-_TAKE_AS_NUMBERS = {"to", "type", "type_as", "float", "double", "cat", "stack", "add", "sub", "mul", "div"}
-
-
-class DataFlow(TorchFunctionMode):
-    def __init__(self, model: nn.Module) -> None:
-        self.calls: list[Call] = []
-        self.floated_inputs: set[str] = set()  # inputs of whole numbers that were turned into floats
-        self.float_masks: set[str] = set()  # inputs of booleans that reached attention as floats
-        self.stray_parameters: dict[int, Tensor] = {}  # trainable, but not the model's
-        self._parameters = {id(parameter) for parameter in model.parameters()}
-        self._known: dict[int, tuple[Tensor, Lineage]] = {}  # holds each tensor, so that its id stays its own
-
-    def mark(self, value: Any, lineage: Lineage) -> None:
-        for tensor in _tensors(value):
-            self._known[id(tensor)] = tensor, lineage
-
-    def lineage(self, tensor: Any) -> Lineage:
-        return self._known.get(id(tensor), (None, Lineage()))[1]
-
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        result, name = function(*args, **kwargs or {}), getattr(function, "__name__", "")
-        arguments = [(tensor, self.lineage(tensor)) for tensor in _tensors((args, kwargs))]
-        if not arguments or name in ("__get__", "__set__"):
-            return result
-        for tensor, _ in arguments:
-            if isinstance(tensor, nn.Parameter) and tensor.requires_grad and id(tensor) not in self._parameters:
-                self.stray_parameters[id(tensor)] = tensor
-        if any(lineage.from_target for _, lineage in arguments):
-            self.calls.append(Call(name, arguments, tuple(result.shape) if isinstance(result, Tensor) else None))
-        for tensor in _tensors(result):
-            self.mark(tensor, self._derived(name, arguments, tensor))
-        return result
-
-    def _derived(self, name: str, arguments: list[tuple[Tensor, Lineage]], result: Tensor) -> Lineage:
-        if name in ("to", "type_as", "view_as", "reshape_as"):  # a second tensor gives only its type or its shape
-            arguments = arguments[:1]
-        first, lineages = arguments[0], [lineage for _, lineage in arguments]
-        integers = {own.raw_input for tensor, own in arguments if own.raw_input and not tensor.is_floating_point()}
-        if name in _ATTENTION:
-            self.float_masks |= {own.raw_input for _, own in arguments[3:] if own.raw_input}
-        if result.is_floating_point() and name.strip("_") in _TAKE_AS_NUMBERS:
-            self.floated_inputs |= integers
-        lineage = Lineage(
-            _kind(name, lineages),
-            any(lineage.from_inputs for lineage in lineages),
-            any(lineage.from_target for lineage in lineages),
-            name in _KEPT_BY and result.ndim > first[0].ndim,
-        )
-        is_same = name in _KEPT_BY and result.dtype == first[0].dtype
-        return replace(lineage, raw_input=first[1].raw_input) if is_same else lineage
-
-
-def _kind(name: str, arguments: list[Lineage]) -> Kind | None:
-    first = arguments[0].kind
-    if name in ("cat", "stack") and any(other.kind != first for other in arguments):
-        return None
-    if name in _KEPT_BY or (name in _CLIPS and first in (Kind.SIGMOID, Kind.SOFTMAX)):
-        return first
-    return _MADE_BY.get(name) or (first and _CONVERTED_BY.get((name, first)))
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    return [leaf for _, leaf in leaves(value) if isinstance(leaf, Tensor) and not leaf.is_nested]
-
-
 _TAKE_LOGITS = {"cross_entropy", "binary_cross_entropy_with_logits"}
 _TAKE_CLASSES = _TAKE_LOGITS | {"nll_loss", "binary_cross_entropy", "multi_margin_loss", "ctc_loss"}
 _TAKE_INDICES = {"one_hot", "gather", "take_along_dim", "scatter", "scatter_", "embedding", "index_select"}
 _TAKE_NUMBERS = {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss", "sub", "__rsub__"}
 _TAKE_SIGNS = {"soft_margin_loss", "hinge_embedding_loss", "margin_ranking_loss", "cosine_embedding_loss"}
+_TAKE_FLOATS = {"binary_cross_entropy", "binary_cross_entropy_with_logits"}
+_TAKE_ONLY_FLOATS = {"linear", "conv1d", "conv2d", "conv3d", "matmul", "batch_norm", "layer_norm", "view", "reshape"}
+_SHAKES = 4
 _PROBABILITIES = (Kind.SIGMOID, Kind.SOFTMAX)
 _RETURNS = {
     Kind.LINEAR: "logits",
@@ -169,17 +54,28 @@ def watched_step(plain: PlainModel, shard: Shard, findings: Findings) -> Step:
             flow.mark(tensor, Lineage(from_inputs=True, raw_input=name))
         targets.append(target)
 
-    with flow:
-        step = plain.step(shard, mark)
+    try:
+        with flow:
+            step = plain.step(shard, mark)
+    except Exception:
+        if flow.failed is not None:
+            _correct_types(trial, flow.failed, findings)
+        raise
     for call in flow.calls:
         _check_broadcast(call, len(shard.rows), "The loss", findings)
         _check_domain(trial, call, findings)
     _check_class_indices(trial, flow.calls, findings)
     _check_task(trial, flow.calls, step.output, findings)
-    _check_model(flow, findings)
+    _check_model(trial, flow, findings)
     if shard.subset != Subset.TRAINING:
         is_raw = trial.may_give_embeddings and not trial.metrics and not _fits_the_classes(trial, step.output)
         findings.returns = "raw" if is_raw else _returns(flow, step.output)
+        if findings.returns is None and trial.config.model.returns is None and _gives_shares(plain, shard, step.output):
+            findings.refuse(
+                "The model's outputs stay from 0 to 1 whatever its weights, so they may be probabilities. Set "
+                "model.returns to probabilities or, if they are not, to logits.",
+                "model.returns",
+            )
         _find_class_axis(trial, plain.module, step.output, targets[-1], findings)
         _check_metrics(plain, step.output, targets[-1], len(shard.rows), findings)
     return step
@@ -195,7 +91,66 @@ def _returns(flow: DataFlow, output: Any) -> str | None:
     if kind in _RETURNS:
         return _RETURNS[kind]
     losses = {call.name for call in flow.calls if call.arguments[0][0] is output}
-    return "probabilities" if "binary_cross_entropy" in losses else None
+    return "probabilities" if "binary_cross_entropy" in losses else "logits" if losses & _TAKE_LOGITS else None
+
+
+def _gives_shares(plain: PlainModel, shard: Shard, output: Any) -> bool:
+    """New logits may all lie from 0 to 1 by chance, so the weights are shaken to see whether they leave."""
+
+    def is_in_range(values: Any) -> bool:
+        return isinstance(values, Tensor) and not bool(((values < 0) | (values > 1)).any())
+
+    if plain.fold.config.data.task == "regression" or not is_in_range(output):
+        return False
+    parameters = [one for one in plain.module.parameters() if one.requires_grad and one.is_floating_point()]
+    kept = [one.detach().clone() for one in parameters]
+    try:
+        for _ in range(_SHAKES):
+            for one, own in zip(parameters, kept, strict=True):
+                one.detach().copy_(own + 3 * torch.randn_like(own))
+            seed = torch.get_rng_state()  # which each pass sets
+            if not is_in_range(plain.outputs(shard)):
+                return False
+            torch.set_rng_state(seed)
+    finally:
+        for one, own in zip(parameters, kept, strict=True):
+            one.detach().copy_(own)
+    return True
+
+
+def _correct_types(trial: Trial, failed: Call, findings: Findings) -> None:
+    """A call has failed. Give it an input in the type that was stored, or in the other, or the targets as floats."""
+    stored = {entry.names[0]: entry.values.dtype for entry in getattr(trial.source, "inputs", ())}
+    for tensor, lineage in failed.arguments:
+        if lineage.raw_input and not tensor.is_floating_point():
+            if failed.name not in _TAKE_INDICES | {"__getitem__"} and any(
+                one.is_floating_point() for one, _ in failed.arguments
+            ):
+                _give_as(lineage.raw_input, "float", f"{failed.name} needs", findings)
+        elif lineage.raw_input and failed.name not in _TAKE_ONLY_FLOATS:
+            kind = "bool" if stored[lineage.raw_input] == np.bool_ else "integer"
+            _give_as(lineage.raw_input, kind, f"{failed.name} needs", findings)
+    if failed.name not in _TAKE_FLOATS or len(failed.arguments) < 2:
+        return
+    (output, _), (target, lineage) = failed.arguments[:2]
+    if lineage.from_target and (not target.is_floating_point() or output.shape != target.shape):
+        loss, targets = trial.config.loss, trial.source.description.targets
+        if loss is None or loss.is_built_in:  # the user's code calls it where it likes
+            if targets.classes == (0, 1) and not targets.shape and stored:
+                findings.correct("data.encode_labels", False, f"{failed.name} is given the labels as floats")
+        elif output.shape == target.shape or loss.targets == "like_output":
+            findings.correct("loss.targets", "float", "The loss is binary, so it is given the targets as floats")
+        else:
+            findings.correct(
+                "loss.targets",
+                "like_output",
+                "The loss is binary, so it is given the targets as floats of the output's shape",
+            )
+
+
+def _give_as(name: str, kind: str, reason: str, findings: Findings) -> None:
+    words = {"float": "floats", "integer": "integers", "bool": "booleans"}
+    findings.correct(f"data.input_types.{name}", kind, f'The model gets "{name}" as {words[kind]}, as {reason} it')
 
 
 def _check_broadcast(call: Call, rows: int, culprit: str, findings: Findings) -> None:
@@ -216,77 +171,77 @@ def _check_broadcast(call: Call, rows: int, culprit: str, findings: Findings) ->
                 f"each of {rows} rows is scored against every row's target. Give both one shape, as with squeeze(1). "
                 "If all pairs are meant, write [None] on the second."
             )
-            if is_bare and not made.gained_axis and culprit == "The loss":
-                findings.refuse(message, "loss")
-            elif is_bare or not made.gained_axis:
-                findings.warn(message)
+            if is_bare or not made.gained_axis:
+                findings.fault(message, "loss" if culprit == "The loss" else "metrics")
 
 
 def _check_domain(trial: Trial, call: Call, findings: Findings) -> None:
-    kind, (target, _) = call.arguments[0][1].kind, call.arguments[-1]
+    kind, (target, of_target) = call.arguments[0][1].kind, call.arguments[-1]
     if call.name in _TAKE_LOGITS and kind in _PROBABILITIES and trial.config.model.returns != "logits":
-        findings.warn(
+        findings.fault(
             f"The model ends in a {kind.name.lower()}, and {call.name} applies another, as it expects logits. "
-            "Remove it from the model, or use a loss that takes probabilities."
+            "Remove it from the model, or use a loss that takes probabilities.",
+            "model",
         )
     elif call.name == "nll_loss" and kind in (Kind.LINEAR, *_PROBABILITIES):
         given = "logits" if kind == Kind.LINEAR else "probabilities"
-        findings.warn(f"nll_loss expects log-probabilities, but is given {given}. End the model in a log_softmax.")
+        message = f"nll_loss expects log-probabilities, but is given {given}. End the model in a log_softmax."
+        findings.fault(message, "model")
     elif call.name in _TAKE_SIGNS and bool((target == 0).any()):
-        findings.warn(
-            f"{call.name} expects targets of -1 and 1, but is given 0. Pass it 2 * target - 1 or, if the labels are "
-            "-1 and 1, set data.encode_labels to false."
-        )
+        if of_target.kind == Kind.TARGET and trial.source.description.targets.classes == (-1, 1):
+            findings.correct("data.encode_labels", False, f"{call.name} is given the labels -1 and 1 as they are")
+        findings.fault(f"{call.name} expects targets of -1 and 1, but is given 0. Pass it 2 * target - 1.", "loss")
 
 
 def _check_class_indices(trial: Trial, calls: list[Call], findings: Findings) -> None:
-    """Warn of a loss that does arithmetic on class indices, as if they were the file's labels."""
+    """Find a loss that does arithmetic on class indices, which may have been written for the file's labels."""
     targets, data = trial.source.description.targets, trial.config.data
     if targets.task != "classification" or targets.shape or (trial.config.loss and trial.config.loss.name == "dice"):
         return
-    if not calls or any(map(_takes_classes, calls)) or _only_compares(calls):
+    if not calls or any(map(_takes_classes, calls)) or _only_compares(calls) or not data.encode_labels:
         return
-    is_declared = "encode_labels" in data.model_fields_set
-    if targets.has_labels and isinstance(trial.source, ArraySource) and not is_declared:
-        findings.warn(
-            f"The labels {listing(targets.classes or ())} were taken as classes, so the loss is given their indices, "
-            "from 0. To give it the labels themselves, set data.encode_labels to false, or data.task to regression. "
-            "If it expects indices, set data.encode_labels to true."
+    if targets.has_labels and isinstance(trial.source, ArraySource) and "data.encode_labels" not in trial.declared:
+        findings.refuse(
+            f"The loss computes with the targets, which may be the labels {listing(targets.classes or ())} or their "
+            "indices from 0. For the labels, set data.task to regression or, if they are classes, data.encode_labels "
+            "to false. For the indices, set data.encode_labels to true.",
+            "data.targets",
         )
-    elif data.encode_labels and trial.config.model.returns is None and any(map(_regresses, calls)):
-        findings.warn(
+    elif trial.config.model.returns is None and any(map(_regresses, calls)):
+        findings.fault(
             "The task was taken to be classification, where a single output is a logit, but the loss fits it to the "
-            "class index as a number. Set data.task to regression or, for two classes, use a loss of logits."
+            "class index as a number. Set data.task to regression or, for two classes, use a loss of logits.",
+            "data.task",
         )
 
 
 def _check_task(trial: Trial, calls: list[Call], output: Any, findings: Findings) -> None:
-    """Warn if the loss and the outputs do not fit the task, by which metrics and predictions go."""
+    """Check that the loss and the outputs fit the task, by which metrics and predictions go."""
     targets, losses = trial.source.description.targets, {call.name for call in calls} & _TAKE_CLASSES
     if targets.task == "regression":
         are_classes = targets.values is not None and not targets.shape and np.isin(targets.values, (0, 1)).all()
         of_logits = {call.name for call in calls if call.arguments[0][0] is output} & _TAKE_LOGITS
-        if losses and are_classes:
-            findings.warn(
-                f"The task is regression, but the targets are 0 and 1, and the loss is {listing(sorted(losses))}. So "
-                "metrics and predictions are of the raw outputs. Set data.task to classification."
-            )
+        if losses and are_classes and "data.task" not in trial.declared:
+            reason = f"The targets are 0 and 1, and the loss is {listing(sorted(losses))}, so they are classes"
+            findings.correct("data.task", "classification", reason)
         elif of_logits and any(metric.is_built_in for metric, _ in trial.metrics):
-            findings.warn(
+            findings.fault(
                 f"The task is regression, but {listing(sorted(of_logits))} takes the outputs as logits, which the "
                 "metrics compare with the targets as they are. Set data.task to classification or multilabel, or "
-                "metrics to your own."
+                "metrics to your own.",
+                "data.task",
             )
     elif targets.classes and not targets.shape and isinstance(output, Tensor) and output.ndim == 2:
         width, classes = output.shape[1], len(targets.classes)
         is_embedding = calls and width > classes and (trial.new_loss or not any(map(_takes_classes, calls)))
         if trial.config.model.returns == "raw" or (trial.may_give_embeddings and not trial.metrics):
             return
-        if (width < classes and (width, classes) != (1, 2)) or is_embedding:
-            findings.warn(
+        if (width < classes and (width, classes) != (1, 2)) or (is_embedding and trial.config.model.returns is None):
+            findings.fault(
                 f"The model gives {counted(width, 'output')} for {classes} classes, so the labels and probabilities "
-                "that are made of them are wrong. If they are ordinal logits or an embedding, set model.returns "
-                "to raw, and metrics to your own or to []: predictions are then the outputs as they are."
+                "that are made of them would be wrong. If they are ordinal logits or an embedding, set model.returns "
+                "to raw, and metrics to your own or to []: predictions are then the outputs as they are.",
+                "model",
             )
 
 
@@ -305,33 +260,38 @@ def _regresses(call: Call) -> bool:
 
 
 def _raw_inputs(trial: Trial, inputs: Any) -> Iterator[tuple[str, Tensor]]:
-    """Yield the booleans that became floats, and the integers that `data.normalize` skips, but no lengths."""
-    if not isinstance(trial.source, ArraySource) or trial.config.data.collate:
+    """Yield the inputs that are stored as booleans or integers, whatever type the model gets them in."""
+    if not isinstance(trial.source, ArraySource) or trial.config.data.collate or trial.config.model.is_built_in:
         return
     tensors = inputs.values() if isinstance(inputs, Mapping) else inputs if isinstance(inputs, tuple) else [inputs]
     for entry, tensor in zip(trial.source.inputs, tensors, strict=False):
-        is_skipped = entry.type == "integer" and trial.config.data.normalize != "none" and math.prod(entry.shape) > 1
-        if (is_skipped and tensor.abs().max() > 1) or (entry.is_float and entry.values.dtype == bool):
+        if entry.values.dtype.kind in "biu":
             yield entry.names[0], tensor
 
 
-def _check_model(flow: DataFlow, findings: Findings) -> None:
-    for name in sorted(flow.floated_inputs):
-        findings.warn(
-            f'"{name}" holds whole numbers, which data.normalize leaves as they are, but the model uses them as '
-            f"floats. To have them scaled, set data.input_types to {{{name}: float}}."
-        )
-    for name in sorted(flow.float_masks):
-        findings.warn(
-            f'The booleans of "{name}" reach the attention as floats, which are added to its scores and mask nothing. '
-            f"Set data.input_types to {{{name}: bool}}."
-        )
+def _check_model(trial: Trial, flow: DataFlow, findings: Findings) -> None:
+    is_scaled = trial.config.data.normalize != "none"
+    for entry in getattr(trial.source, "inputs", ()):
+        name, uses, is_bool = entry.names[0], flow.uses.get(entry.names[0], set()), entry.values.dtype == np.bool_
+        if entry.is_float and is_bool and "mask" in uses:
+            _give_as(name, "bool", "the attention, which would add floats to its scores, needs", findings)
+        elif entry.is_float and is_scaled and "indices" in uses:
+            _give_as(name, "integer", "it makes indices of", findings)
+        elif entry.type == "integer" and is_scaled and uses == {"numbers"} and _is_a_quantity(entry.values):
+            _give_as(name, "float", "data.normalize is to scale", findings)
     if flow.stray_parameters:
         stray = [tuple(tensor.shape) for tensor in flow.stray_parameters.values()]
-        findings.warn(
+        findings.fault(
             f"The forward pass uses {counted(stray, 'parameter')} ({listing(stray)}) that model.parameters() lacks, "
-            "and so no optimizer trains and no file holds. Keep layers in an nn.ModuleList, and make them in __init__."
+            "and so no optimizer trains and no file holds. Keep layers in an nn.ModuleList, and make them in __init__; "
+            "or call requires_grad_(False) on what is meant to stay as it is.",
+            "model",
         )
+
+
+def _is_a_quantity(values: np.ndarray) -> bool:
+    """Single numbers may be lengths, and zeros and ones a mask."""
+    return values.ndim > 1 and np.abs(values[next(row_blocks(values))]).max() > 1
 
 
 def _check_metrics(plain: PlainModel, output: Any, target: Any, rows: int, findings: Findings) -> None:
@@ -363,10 +323,8 @@ def _find_class_axis(trial: Trial, model: nn.Module, output: Any, target: Any, f
     if len(axes) == 1:
         findings.class_axis = axes[0]
     elif axes and output.shape != target.shape:
-        findings.warn(
-            f"Outputs of shape {tuple(output.shape[1:])} may have their classes first or last. Metrics and "
-            "predictions take them to be first. Set model.class_axis to 1, or else to -1."
-        )
+        message = f"Outputs of shape {tuple(output.shape[1:])} may have their classes first or last."
+        findings.refuse(f"{message} Set model.class_axis to 1 or to -1.", "model.class_axis")
 
 
 def _takes_softmax_along(axis: int, trial: Trial, model: nn.Module, output: Tensor, target: Tensor) -> bool:

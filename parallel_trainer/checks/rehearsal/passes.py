@@ -73,8 +73,9 @@ class PlainModel:
             passes = self._forward(shard, on_read)
             left = (parameter.grad for parameter in self.module.parameters() if parameter.grad is not None)
             self.inner_backward |= any(bool(gradient.to_dense().any()) for gradient in left)
-            terms = [term for done in passes for term in done.terms if term.weight]
-            totals = totals_of(terms)
+            terms = [term for done in passes for term in done.terms if any(term.read())]
+            totals = {name: total for name, total in totals_of(terms).items() if total[1]}
+            terms = [term for term in terms if term.name in totals]
             if means := [term.total / totals[term.name][1] for term in terms if term.total.requires_grad]:
                 phases = phase_parameters(self.fold.config, self.module)
                 trained = [one for one in phases[shard.phase] if one.requires_grad] if phases else None
@@ -110,7 +111,7 @@ class PlainModel:
 
         if fold.config.sequences:
             return list(unroll(trial, self.module, shard, read, nullcontext))
-        own = trial.row_weights(shard.subset, shard.rows)
+        own = fold.row_weights(shard.subset, shard.rows)
         weights = None if own is None else torch.tensor(own, dtype=trial.dtype, device=self._device)
         return [whole_pass(fold, self.module, Given(*read(shard), weights, len(shard.rows)), shard)]
 

@@ -45,7 +45,7 @@ def needs_rehearsal(trial: Trial) -> bool:
 def rehearse(fold: Fold, gpu: str | None) -> Findings:
     """Code that fails on a few rows on the CPU may need the GPU, which takes a second to start, or the whole batch."""
     for device, is_cut_down in dict.fromkeys([(None, True), (gpu, True), (gpu, False)]):
-        findings = Findings()
+        findings = Findings.of(fold.trial)
         try:
             check_items_repeat(fold, findings)
             _compare(rehearsal_fold(fold), findings, device, is_cut_down=is_cut_down)
@@ -54,7 +54,7 @@ def rehearse(fold: Fold, gpu: str | None) -> Findings:
             cause = error.__cause__ if isinstance(error, _FailsAnyway) else error
             if isinstance(cause, Exception) and lacks_memory(cause) and is_cut_down:
                 raise cause from None  # with more memory, it might have inferred other settings
-            if findings.refusal:
+            if findings.ends_the_rehearsal:
                 break
             if isinstance(error, InputError | _FailsAnyway):
                 findings.notes.append("The rehearsal could not check this trial, whose code fails on its first batch.")
@@ -69,8 +69,9 @@ def _compare(fold: Fold, findings: Findings, device: str | None, *, is_cut_down:
         determinism.use_deterministic_gpu(torch.device(device))
     model = fold.build_model()
     if device is not None:  # TF32's rounding would hide differences
-        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+        determinism.set_tf32(for_cudnn=False)
     is_compiled = _run_uncompiled(model)
+    built = None if fold.config.model.is_built_in else model_state.weights_digest(model)
     model_state.check_as_built(fold.trial, model, findings)
     plain, batch = (
         PlainModel(fold, model, device),
@@ -88,17 +89,20 @@ def _compare(fold: Fold, findings: Findings, device: str | None, *, is_cut_down:
     scored = batch.for_evaluation()
     evaluated = watched_step(plain, scored.whole._replace(rows=scored.whole.rows[: _SMALL_MODEL[1]]), findings)
     model_state.check_own_steps(plain, expected, evaluated, findings)
-    if findings.refusal:
+    if findings.ends_the_rehearsal:
         return
     if not all(step.is_finite for step in expected):
         raise FloatingPointError("the loss or a gradient is not finite")
-    engine = EngineModel(fold, fold.build_model(), device)
+    model = fold.build_model()
+    if built and built == model_state.weights_digest(model):  # which a buffer that is left empty would not be
+        findings.initial_weights = f"seed {fold.config.seed}, fold {fold.id}", built
+    engine = EngineModel(fold, model, device)
     if not all(
         check_one_shard(plain, own, engine, shard, findings) for own, shard in zip(expected, shards, strict=True)
     ):
         return
     _compare_shards(plain, engine, batches, findings, without_transform=is_cut_down)
-    if not findings.warnings:
+    if not (findings.warnings or findings.refusal):
         findings.notes.append(
             f"Rehearsal: {counted(batch.whole.rows, 'row')} in {counted(batch.shards, 'shard')} give plain PyTorch's "
             f"loss, gradients and buffers{' (both uncompiled)' if is_compiled else ''}."

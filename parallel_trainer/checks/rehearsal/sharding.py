@@ -34,6 +34,7 @@ from parallel_trainer.support.text import listing
 from parallel_trainer.training.model.edits import dropout_rates, keep_in_eval_mode
 from parallel_trainer.training.types.shards import Shard
 
+_LATE_COUNTS = 63 * 10**8 - 1, 63 * 10**8  # a multiple of most periods, for a count that is raised first or last
 _PURE = "Keep it in a buffer of the model, or derive it from the epoch in the model's set_epoch."
 _SUMMED = (
     "It is a sum over the rows, and a scalar is taken as their mean, so its scale follows the shard's size. Return "
@@ -74,9 +75,11 @@ def check_one_shard(plain: PlainModel, expected: Step, engine: EngineModel, shar
             "model",
         )
     elif differences:
-        findings.warn(
+        findings.fault(
             f"The trainer and plain PyTorch differ in {listing(differences)}, on the same rows and from the same "
-            "seed. Look for a generator without a seed, a hook on a gradient, or state that two models share."
+            "seed. Look for a generator without a seed, a hook on a gradient, state that is kept from the first call, "
+            "or state that two models share.",
+            "model",
         )
     else:
         _check_skipped_updates(plain, engine, expected, findings)
@@ -86,30 +89,56 @@ def check_one_shard(plain: PlainModel, expected: Step, engine: EngineModel, shar
 def _repeatable_step(engine: EngineModel, shard: Shard, findings: Findings) -> Step | None:
     trial = engine.fold.trial
     steps, buffers, attributes = [], [], []
+    if not (trial.config.model.is_built_in or trial.config.sequences):  # what a first call leaves behind must not count
+        engine.step([shard._replace(rows=engine.fold.rows.train[-len(shard.rows) :])])
     for _ in range(2):
         steps.append(engine.step([shard]))
         buffers.append(model_state.loss_buffers(trial, engine.module))
         attributes.append(model_state.attributes(trial, engine.module))
     first, second = steps
-    repeats = _trained(first.totals) == _trained(second.totals) and all(
-        torch.equal(gradient, second.gradients.get(name, gradient)) for name, gradient in first.gradients.items()
-    )
+    repeats = _are_equal(first, second)
     own_buffers, state = model_state.changed(*buffers), model_state.changed(*attributes)
     if own_buffers and not repeats:
         message = f"The loss updates its buffer {listing(own_buffers)}, of which each worker would have its own."
         findings.refuse(f"{message} Move the loss into the model, and set loss to model.", "loss")
     elif state := [*(f"loss.{name}" for name in own_buffers), *state]:
-        effect = "If the result depends on it, it" if repeats else "The result"
-        findings.warn(
-            f"Each forward pass changes {listing(state)}, which is neither shared between workers nor saved. "
-            f"{effect} will change with the number of workers, and after a resume. {_PURE}"
-        )
+        problem = f"Each forward pass changes {listing(state)}, which is neither shared between workers nor saved"
+        if repeats and not _follows_counters(engine, shard, first, state):
+            findings.notes.append(f"{problem}. The loss and the gradients do not follow it.")
+        else:
+            effect = "The result follows it, so it would change with the number of workers, and once it is saved."
+            findings.fault(f"{problem}. {effect} {_PURE}", "model")
     elif not repeats:
-        findings.warn(
-            "The same rows and the same seed gave two results, so this run cannot be repeated. Look for a generator "
-            "without a seed, or for state that outlives a call. verify finds the part that has it."
+        findings.fault(
+            "The same rows and the same seed gave two results, so this run could not be repeated. Look for a generator "
+            "without a seed, or for state that outlives a call. verify finds the part that has it.",
+            "model",
         )
     return first if repeats else None
+
+
+def _follows_counters(engine: EngineModel, shard: Shard, expected: Step, state: Sequence[str]) -> bool:
+    """A count may matter only later on, as when a warm-up ends, or at every hundredth call."""
+    found = [
+        (owner, name, getattr(owner, name))
+        for owner, name in model_state.counters(engine.fold.trial, engine.module, state)
+    ]
+    try:
+        for count in _LATE_COUNTS if found else ():
+            for owner, name, value in found:
+                setattr(owner, name, type(value)(count))
+            if not _are_equal(expected, engine.step([shard])):
+                return True
+    finally:
+        for owner, name, value in found:
+            setattr(owner, name, value)
+    return False
+
+
+def _are_equal(first: Step, second: Step) -> bool:
+    return _trained(first.totals) == _trained(second.totals) and all(
+        torch.equal(gradient, second.gradients.get(name, gradient)) for name, gradient in first.gradients.items()
+    )
 
 
 def _trained(totals: Totals) -> Totals:

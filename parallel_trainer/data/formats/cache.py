@@ -31,7 +31,7 @@ PRELOAD_BYTES = 256 * 2**20
 VARIABLE, SIZE_VARIABLE = "PARALLEL_TRAINER_CACHE", "PARALLEL_TRAINER_CACHE_GIB"
 
 _DEFAULT_GIB = 100
-_ENTRY = "-".join(["[0-9a-f]" * 16] * 2) + ".npy"
+_ENTRY = "-".join(["[0-9a-f]" * 16] * 2) + ".np[yz]"
 _MANY_FILES = 10_000  # opening more than these takes long, however small they are
 _FORMAT = 1  # raise it when a reader gives other values for the same file
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from parallel_trainer.config.data import TableFormat
 from parallel_trainer.runtime import cells
-from parallel_trainer.runtime.table import Table, check_names
+from parallel_trainer.runtime.table import Table, check_names, check_size
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import counted, listing
 
@@ -37,6 +37,7 @@ def lay_out(grid: list[Row], path: Path, options: TableFormat, *, may_name_rows:
     rows = [(line, row) for line, row in grid if line > (options.skip or 0) and any(row)]
     if not rows:
         raise InputError(f"{path} has no rows of data. Check that it is the right file.")
+    check_size(len(rows), max(len(row) for _, row in rows[:_SAMPLE_ROWS]), path)
     rows, comments = _without_comments(rows, options)
     remarks = [f"{path}: comments are left out ({_lines(comments)})."] if comments else []
     start = 0 if options.skip is not None else _first_full_row(rows)
@@ -232,7 +233,7 @@ def _blanks(options: TableFormat) -> frozenset[str]:
 
 def _without_comments(rows: list[Row], options: TableFormat) -> tuple[list[Row], list[int]]:
     """Return the other rows, and the comments' lines. The last comment above the data may be its header."""
-    plain = [(line, row) for line, row in rows if not row[0].startswith("#")]
+    plain = [(line, row) for line, row in rows if not _is_marked(row)]
     if len(plain) in (0, len(rows)):
         return rows, []
     width = Counter(len(row) for _, row in plain).most_common(1)[0][0]
@@ -248,7 +249,11 @@ def _without_comments(rows: list[Row], options: TableFormat) -> tuple[list[Row],
 
 
 def _is_odd(row: Row, width: int) -> bool:
-    return row[1][0].startswith("#") and not row[1][0].startswith("#N/A") and len(row[1]) != width
+    return _is_marked(row[1]) and len(row[1]) != width
+
+
+def _is_marked(row: list[str]) -> bool:
+    return row[0].startswith("#") and row[0] not in cells.MISSING
 
 
 def _check_widths(header: list[str], body: list[Row], path: Path) -> int:
@@ -308,7 +313,7 @@ def _check_unnamed_total(table: Table) -> None:
 
 def _commented_rows_remark(body: list[Row], path: Path) -> list[str]:
     """A few full rows that begin with "#" may have been commented out."""
-    lines = [line for line, row in body if row[0].startswith("#") and not row[0].startswith("#N/A")]
+    lines = [line for line, row in body if _is_marked(row)]
     if not 0 < 4 * len(lines) < len(body):
         return []
     where = _lines(lines)

@@ -5,6 +5,7 @@ pandas keeps even its column names as pickles. They are read by an unpickler tha
 
 import io
 import pickle
+import re
 from pathlib import Path
 from typing import Any
 
@@ -27,17 +28,21 @@ def find_table(container: Hdf5, path: Path, data: Data) -> Table | None:
     items = dict(container.items())
     item: Any = items.get(name.strip("/")) if name.strip("/") else container.file
     if _kind(item).startswith("frame"):
-        columns = _unpickled(path, name) if data.allow_pickle else _frame(item)
-    elif _is_records(item):
+        if data.allow_pickle:
+            return frame_table(_unpickled(path, name), path, data.table)
+        columns = _frame(item)
+        index = {name: values for name, values in _named_index(item).items() if name not in columns}
+        table = named_table(index | columns, path, data.table)
+        table.non_input_columns = set(index)
+        return table
+    if _is_records(item):
         columns = {field: _values(item, field) for field in item.dtype.names}
     elif isinstance(item, h5py.Group):
         columns = {n: _values(d) for n, d in item.items() if isinstance(d, h5py.Dataset) and d.ndim == 1}
     else:
         tables = [n for n, item in items.items() if _is_records(item) or isinstance(item, h5py.Group)]
         raise InputError(f'{path} has no table "{name}". It has: {listing(tables) or "none"}. Correct {key}.', key)
-    return (
-        named_table(columns, path, data.table) if isinstance(columns, dict) else frame_table(columns, path, data.table)
-    )
+    return named_table(columns, path, data.table)
 
 
 def _only_table(container: Hdf5, path: Path) -> str | None:
@@ -83,6 +88,21 @@ def _frame(group: h5py.Group) -> dict[str, np.ndarray]:
     return {name: columns[name] for name in order}
 
 
+def _named_index(group: h5py.Group) -> dict[str, np.ndarray]:
+    """Return the levels of a frame's index that have a name."""
+    if "table" in group:  # where the levels of a MultiIndex are columns already
+        table, info = group["table"], _plain_data(group.attrs["info"])
+        name = info.get("index", {}).get("index_name") if isinstance(info, dict) else None
+        return {} if name is None else {str(name): _typed(_values(table, "index"), text_attribute(table, "index_kind"))}
+    found = {}
+    for key in [key for key in group if re.fullmatch(r"axis1(_level\d+)?", key)]:
+        name, kind = text_attribute(group[key], "name"), text_attribute(group[key], "kind")
+        if name not in ("", "N.") and kind != "object":  # "N." is a pickled None
+            values = _typed(_values(group[key]), kind)
+            found[name] = values if key == "axis1" else values[_values(group[key.replace("level", "label")])]
+    return found
+
+
 def _fixed_format(group: h5py.Group) -> tuple[list[str], dict[str, np.ndarray]]:
     columns: dict[str, np.ndarray] = {}
     for block in range(group.attrs["nblocks"]):
@@ -113,8 +133,8 @@ def _table_format(group: h5py.Group) -> tuple[list[str], dict[str, np.ndarray]]:
 
 
 def _typed(values: np.ndarray, kind: str) -> np.ndarray:
-    if kind.startswith("datetime64"):
-        return values.view(f"datetime64[{kind[11:13].strip(',]') or 'ns'}]")
+    if timed := re.match(r"(datetime64|timedelta64)(?:\[(\w+))?", kind):
+        return values.view(f"{timed[1]}[{timed[2] or 'ns'}]")
     return values.astype(bool) if kind == "bool" else values
 
 

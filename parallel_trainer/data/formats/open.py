@@ -20,7 +20,7 @@ from parallel_trainer.data.formats.cache import realise
 from parallel_trainer.data.formats.hdf5_tables import find_table
 from parallel_trainer.data.formats.lazy_array import LazyArray, joined
 from parallel_trainer.data.formats.tables import read_text_table, read_typed_table, read_workbook
-from parallel_trainer.runtime.arrays import LENGTHS, is_ragged, padded, plain
+from parallel_trainer.runtime.arrays import LENGTHS, dense, is_ragged, padded, plain
 from parallel_trainer.runtime.table import Table, frame_table, joined_table, named_table
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import listing, suggest
@@ -230,4 +230,4 @@ class _InMemory:
         return sorted(self._arrays)
 
     def load(self, name: str) -> np.ndarray:
-        return np.asarray(self._arrays[name])
+        return np.asarray(dense(self._arrays[name]))

@@ -23,7 +23,7 @@ import numpy as np
 from parallel_trainer.config.data import TableFormat
 from parallel_trainer.data.formats.grid import Row, lay_out
 from parallel_trainer.runtime import cells
-from parallel_trainer.runtime.table import Table, frame_table, named_table
+from parallel_trainer.runtime.table import Table, check_size, frame_table, named_table
 from parallel_trainer.support.decoding import decode
 from parallel_trainer.support.errors import InputError, missing_extra
 from parallel_trainer.support.text import listing
@@ -43,6 +43,8 @@ def read_text_table(path: Path, options: TableFormat) -> Table:
     text, remarks = _text(path, options)
     delimiter = options.delimiter or _delimiter(text[:_SAMPLE_CHARACTERS])
     grid: list[Row] = []
+    first = next(_rows(text, delimiter, options.skip or 0, strict=False), (0, []))
+    check_size(0, len(first[1]), path)
     try:
         grid.extend(_rows(text, delimiter, options.skip or 0))
     except csv.Error as error:
@@ -104,10 +106,13 @@ def _decoded_as(encoding: str, raw: bytes, path: Path) -> str:
 def _rows(text: str, delimiter: str, skip: int = 0, *, strict: bool = True) -> Iterator[Row]:
     if delimiter != " " and '" ' in text:
         text = re.sub(f'" +(?=[{re.escape(delimiter)}\r\n]|$)', '"', text)
-    lines: Iterator[str] = itertools.islice(io.StringIO(text, newline=None), skip, None)
-    reader = csv.reader(
-        map(str.strip, lines) if delimiter == " " else lines, delimiter=delimiter, skipinitialspace=True, strict=strict
-    )
+    # StringIO would hold four bytes for each character.
+    file = io.TextIOWrapper(io.BytesIO(text.encode(errors="surrogatepass")), "utf-8", "surrogatepass")
+    lines: Iterator[str] = itertools.islice(file, skip, None)
+    if delimiter == " ":
+        lines = (line.replace("\t", " ").strip() for line in lines)
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT_BYTES))
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
     line = skip + 1
     try:
         for row in reader:
@@ -133,10 +138,18 @@ def _delimiter(sample: str) -> str:
         return most / widths.total() if most else 0
 
     best = max(_DELIMITERS, key=agreement)
-    if agreement(best) > 0.3:
+    is_aligned = best == "\t" and all(_has_spaced_numbers(row) for row in rows(best)[1:]) and agreement(" ") == 1
+    if agreement(best) > 0.3 and not is_aligned:
         return best
     last = rows(" ")[-1:]
-    return " " if last and len(last[0]) > 1 and 2 * sum(map(cells.is_number, last[0])) > len(last[0]) else ","
+    are_numbers = last and len(last[0]) > 1 and 2 * sum(map(cells.is_number, last[0])) > len(last[0])
+    return " " if is_aligned or are_numbers else ","
+
+
+def _has_spaced_numbers(row: list[str]) -> bool:
+    """One space may part thousands, so it takes three numbers, or more space."""
+    several = (cell for cell in row if ("  " in cell or len(cell.split()) > 2) and not cells.is_number(cell))
+    return any(all(cells.is_number(word) or word in cells.MISSING for word in cell.split()) for cell in several)
 
 
 def read_workbook(path: Path, options: TableFormat) -> Table:
@@ -213,6 +226,8 @@ def read_typed_table(path: Path, head: bytes, options: TableFormat) -> Table | N
             columns = _TYPED_READERS[kind](path)
     except ImportError:
         raise missing_extra(f"Reading {path}", "pyarrow") from None
+    except InputError:
+        raise
     except UnicodeEncodeError:  # SciPy's
         raise InputError(f"The labels in an ARFF file must be ASCII, and {path} has others. Save it as CSV.") from None
     except Exception as error:  # each library has errors of its own
@@ -240,6 +255,7 @@ def _parquet(path: Path) -> Any:
     from pyarrow import parquet
 
     with parquet.ParquetFile(path, pre_buffer=False) as file:
+        check_size(file.metadata.num_rows, file.metadata.num_columns, path)
         return _from_arrow(file.read(use_threads=False))
 
 
@@ -269,8 +285,8 @@ def _json_lines(path: Path) -> Any:
     for name, column in frame.items():
         if column.dtype == float and column.abs().max() >= 2**53:  # a missing value has made floats of whole numbers
             frame[name] = pd.Series([record.get(name) for record in records], dtype=object)
-        if column.dtype == object and any(isinstance(cell, list | dict) for cell in column):
-            raise ValueError(f'"{name}" holds lists or objects, and a table needs one value in each cell')
+        if column.dtype == object and any(isinstance(cell, dict) for cell in column):
+            raise ValueError(f'"{name}" holds objects, and a table needs a value or a list of numbers in each cell')
     return frame
 
 

@@ -36,6 +36,7 @@ class SequenceSource:
         assert config.sequences is not None
         self._config = own = config.sequences
         self.warnings: list[str] = []
+        self.row_hashes = None
         self._normalize = config.data.normalize != "none"
         recordings = recordings or Recordings(path=str(config.data.path), labels=own.labels, index=own.index)
         count = own.label_count or (known.outputs if known and not own.only_labels else None)

@@ -41,10 +41,16 @@ def use_deterministic_gpu(device: torch.device) -> None:
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.backends.cudnn.benchmark = False
     torch.backends.cudnn.deterministic = True
-    torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = True, False  # PyTorch's defaults
+    set_tf32(for_cudnn=True)  # PyTorch's default
     torch.autograd.set_multithreading_enabled(False)  # one device needs no second thread, and handing over is slow
     replace_kernels("CUDA")
     _never_work_around_full_memory()
+
+
+def set_tf32(*, for_cudnn: bool) -> None:
+    """Matrix products never use it. Were only the GPU's flag cleared, asking torch for their precision would raise."""
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = for_cudnn
 
 
 @functools.cache

@@ -15,8 +15,6 @@ from parallel_trainer.storage.files.atomic import unreadable, writing
 from parallel_trainer.support.nested import leaves
 from parallel_trainer.training.types import spool
 
-_SIDES = ("train", "held_out", "inner")
-
 
 def write_arrays(path: Path, arrays: Mapping[str, Any], attributes: Mapping[str, Any] | None = None) -> None:
     """Write arrays as datasets and dicts as groups; None is left out."""
@@ -43,15 +41,20 @@ def read_arrays(path: Path) -> dict[str, Any]:
 
 
 def write_splits(path: Path, splits: Splits) -> None:
-    folds = {f"fold-{fold}": {side: getattr(rows, side) for side in _SIDES} for fold, rows in splits.folds.items()}
-    write_arrays(path, {"test": splits.test, **folds})
+    folds = {
+        f"fold-{fold}": vars(rows) | {"between": rows.between if len(rows.between) else None}
+        for fold, rows in splits.folds.items()
+    }
+    write_arrays(path, {"test": splits.test, "units": splits.units, **folds})
 
 
 def read_splits(path: Path) -> Splits:
     arrays = read_arrays(path)
-    test = arrays.pop("test")
+    if "test" not in arrays:
+        raise unreadable(path, ValueError("it holds no splits"))
+    test, units = arrays.pop("test"), arrays.pop("units", None)
     folds = {FoldId.parse(name.removeprefix("fold-")): FoldRows(**sides) for name, sides in arrays.items()}
-    return Splits(dict(sorted(folds.items())), test)
+    return Splits(dict(sorted(folds.items())), test, units)
 
 
 def _store(group: h5py.Group, arrays: Mapping[str, Any]) -> None:

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -59,6 +60,22 @@ def writing(path: Path, *, keep_old_as: Path | None = None) -> Iterator[BinaryIO
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+@contextmanager
+def writing_folder(path: Path) -> Iterator[Path]:
+    """Yield a folder that becomes `path`, which is absent or empty, once it is whole."""
+    path = path.resolve()
+    temporary = path.with_name(f".{path.name}.partial")
+    shutil.rmtree(temporary, ignore_errors=True)  # that a crash has left
+    try:
+        with storing(path):
+            temporary.mkdir(parents=True)
+        yield temporary
+        with storing(path):
+            temporary.replace(path)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
 
 
 def write_text(path: Path, text: str) -> None:

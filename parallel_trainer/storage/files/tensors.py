@@ -1,7 +1,8 @@
 """Tensors and a model's weights as safetensors files. Equal tensors give equal bytes.
 
 A file of weights may leave out the frozen ones. Its metadata then names the files that hold them, and reading puts
-the parts together.
+the parts together. The metadata also has hashes of the rows and groups that the weights were trained on, so that a copy
+of the file is still known not to be scored on them.
 """
 
 import json
@@ -16,6 +17,7 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from parallel_trainer.data.row_hashes import Seen
 from parallel_trainer.runtime.weights import from_stored, to_storable
 from parallel_trainer.storage.files.atomic import storing, unreadable, writing
 from parallel_trainer.support.errors import InputError
@@ -24,6 +26,7 @@ from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.types.fingerprint import bytes_of, hash_tensors
 
 _KEY = "frozen"  # in the metadata; its value is paths, with spaces between, from the file's folder or one above it
+_SEEN = "trained_on"
 _FOLDER = "frozen"
 _LEVELS = 4  # from a snapshot up to its run
 
@@ -75,6 +78,7 @@ def from_bytes(content: bytes) -> dict[str, Tensor]:
 class Weights(NamedTuple):
     tensors: Mapping[str, Tensor]
     rest: Sequence[str] = ()  # the files that hold the others
+    seen: str | None = None  # `Seen.as_text()`
 
 
 def without_frozen(flat_model: FlatModel, rest: Sequence[str]) -> Weights:
@@ -103,8 +107,15 @@ def store_frozen(run: Path, flat_model: FlatModel) -> list[str]:
 
 
 def write_weights(path: Path, weights: Weights, metadata: dict[str, str] | None = None) -> None:
-    noted = {"format": "pt", **(metadata or {}), _KEY: " ".join(weights.rest)} if weights.rest else metadata
-    write_tensors(path, weights.tensors, noted)
+    noted = {"format": "pt", **(metadata or {}), _KEY: " ".join(weights.rest), _SEEN: weights.seen}
+    write_tensors(path, weights.tensors, {key: text for key, text in noted.items() if text})
+
+
+def read_seen(path: Path) -> Seen | None:
+    """Return None for a file that does not say."""
+    with suppress(OSError, SafetensorError, KeyError, TypeError, ValueError), safe_open(path, "pt") as file:
+        return Seen.from_text(file.metadata()[_SEEN])
+    return None
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:

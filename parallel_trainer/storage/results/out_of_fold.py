@@ -4,6 +4,7 @@ They are in row order and in the user's own labels. They follow from the folds' 
 or out of date is written again. Outputs that are too large for memory are handled in blocks, with the same result.
 """
 
+import re
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -186,6 +187,16 @@ def target_labels(values: np.ndarray, targets: Targets) -> np.ndarray:
     return np.array([labels.get(value, value) for value in values.tolist()])
 
 
+def is_of_predictions(names: list[str]) -> bool:
+    """Tell the columns that `predict` writes, of which the first may be an id. An out-of-fold table has more."""
+    others = [name for name in names if not re.fullmatch("row_?|(prediction|probability)([_/].*)?", name)]
+    return (
+        any(name.startswith("prediction") for name in names)
+        and {"row", "row_"} & set(names) != set()
+        and others in ([], names[:1])
+    )
+
+
 def as_columns(arrays: dict[str, Any], data: Data) -> dict[str, np.ndarray] | None:
     """Spread arrays over named columns; None if a row is more than a short vector."""
     columns: dict[str, np.ndarray] = {}
@@ -212,12 +223,12 @@ def write_folds(path: Path, splits: Splits, ids: np.ndarray | None, id_name: str
     A row has a line for each fold that holds it out, and that fold trains on all other rows that are listed. Where it
     does not, as in a time series, a column `train_K` says on which.
     """
-    folds = {number: splits.folds[FoldId(number)] for number in range(1, splits.count + 1)}
+    folds = {number: splits.rows(FoldId(number), with_inner=False) for number in range(1, splits.count + 1)}
     held_out = np.concatenate([own.held_out for own in folds.values()])
     numbers = np.repeat(list(folds), [len(own.held_out) for own in folds.values()])
     is_used = np.zeros(1 + max(side.max(initial=0) for own in folds.values() for side in vars(own).values()), bool)
     for own in folds.values():
-        is_used[own.train] = is_used[own.inner] = is_used[own.held_out] = True
+        is_used[own.train] = is_used[own.held_out] = True
     others = np.setdiff1d(np.flatnonzero(is_used), held_out)
     rows, numbers = np.r_[held_out, others], np.r_[numbers, np.full(len(others), _NEVER_HELD_OUT)]
     order = np.argsort(rows, kind="stable")
@@ -226,5 +237,5 @@ def write_folds(path: Path, splits: Splits, ids: np.ndarray | None, id_name: str
         columns[f"{id_name}_" if id_name in columns else id_name or "id"] = ids[rows[order]]
     if any(sum(map(len, vars(own).values())) < is_used.sum() for own in folds.values()):
         for number, own in folds.items():
-            columns[f"train_{number}"] = np.isin(rows[order], np.r_[own.train, own.inner]).astype(int)
+            columns[f"train_{number}"] = np.isin(rows[order], own.train).astype(int)
     write_csv(path, columns)

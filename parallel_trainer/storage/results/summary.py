@@ -1,6 +1,6 @@
 """Sums a run up: from folds to trials, from trials to a ranking, and from nested folds to an unbiased score.
 
-A mean is None unless every fold gave a value, and only held-out rows choose the best trial. All of it is read from the
+A mean is None unless every fold finished, and only held-out rows choose the best trial. All of it is read from the
 folder, so any command can sum up a run, also while another is training it.
 """
 
@@ -8,7 +8,6 @@ import json
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from parallel_trainer.config.keys import format_settings
@@ -24,9 +23,9 @@ from parallel_trainer.interface.results import (
     Status,
     TrialResult,
 )
-from parallel_trainer.storage.files.atomic import write_json
 from parallel_trainer.storage.results.decisions import Decisions, Entry, read_decisions
 from parallel_trainer.storage.results.folds import mixed_lengths_note, stored_results
+from parallel_trainer.storage.results.pooling import is_pooled, mean_of, mean_over_folds
 from parallel_trainer.storage.run.folder import RunFolder, read_warnings
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.locks import is_locked
@@ -78,27 +77,6 @@ def is_in_use(run: RunFolder) -> bool:
     return is_locked(run.in_use_file)
 
 
-def write_summary(run: RunFolder) -> None:
-    """Write summary.json, with paths relative to the folder."""
-
-    def relative(folds: list[FoldResult]) -> list[FoldResult]:
-        return [
-            replace(
-                f,
-                weights=f.weights and f.weights.relative_to(run.path),
-                predictions=f.predictions and f.predictions.relative_to(run.path),
-            )
-            for f in folds
-        ]
-
-    summary = summarise_folder(run)
-    summary = replace(summary, run=Path(), folds=relative(summary.folds), nested_folds=relative(summary.nested_folds))
-    if summary.nested and summary.nested.predictions:
-        predictions = summary.nested.predictions.relative_to(run.path)
-        summary = replace(summary, nested=replace(summary.nested, predictions=predictions))
-    write_json(run.path / "summary.json", summary.to_dict())
-
-
 def nested_choices(summary: RunResult) -> list[tuple[int, FoldResult]]:
     """Return the finished folds of the trials that the nested folds chose, each with the number of its seed."""
     finished = {
@@ -141,12 +119,6 @@ def best_trial_note(trial: int, settings: Mapping[str, Any]) -> str:
     return f"The best trial is {trial}: {format_settings(settings)}" if settings else f"The best trial is {trial}."
 
 
-def mean_of(values: Sequence[float | None]) -> float | None:
-    """None if any value is: a failed fold or an undefined metric is never averaged away."""
-    known = [value for value in values if value is not None]
-    return statistics.fmean(known) if known and len(known) == len(values) else None
-
-
 def std_of(values: Sequence[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return statistics.stdev(known) if len(values) == len(known) > 1 else None
@@ -170,7 +142,7 @@ def _summary(
     by_trial: dict[int, list[FoldResult]] = {}
     for result in outer:
         by_trial.setdefault(result.trial, []).append(result)
-    trials = [_trial(number, run.settings(number), folds) for number, folds in by_trial.items()]
+    trials = [_trial(run, number, folds) for number, folds in by_trial.items()]
     summary = RunResult(run.path, outer, trials, nested_folds=nested, warnings=read_warnings(run))
     if len(trials) < 2 and not nested:
         return summary
@@ -181,13 +153,24 @@ def _summary(
     return replace(summary, ranking=_Ranking(run, outer).ranking(entries), nested=score)
 
 
-def _trial(number: int, settings: dict[str, Any], folds: list[FoldResult]) -> TrialResult:
+def _trial(run: RunFolder, number: int, folds: list[FoldResult]) -> TrialResult:
     folds = [fold for fold in folds if fold.fold != "all"] or folds
     held_out, test = [fold.metrics or {} for fold in folds], [fold.test_metrics or {} for fold in folds]
     status = next(status for status in _WORST_FIRST if any(fold.status == status for fold in folds))
     mean, std = _per_metric(mean_of, held_out), _per_metric(std_of, held_out)
+    pooled = [name for name in mean if is_pooled(run, folds, name)]
+    mean, std = mean | {name: mean_over_folds(run, folds, name) for name in pooled}, std | dict.fromkeys(pooled)
     test_mean, test_std = _per_metric(mean_of, test), _per_metric(std_of, test)
-    return TrialResult(number, settings, mean, std, test_mean or None, test_std or None, status)
+    return TrialResult(
+        number,
+        run.settings(number),
+        mean,
+        std,
+        test_mean or None,
+        test_std or None,
+        status,
+        [name for name in pooled if mean[name] is not None],
+    )
 
 
 class _Ranking:
@@ -199,17 +182,20 @@ class _Ranking:
         self._metric = config.evaluation.rank_by or "loss"
         self._sign = -1 if config.higher_is_better(self._metric) else 1
         self._nested_folds = range(1, (config.split.nested or 0) + 1)
-        self._metrics = {(r.trial, r.fold, r.nested_fold): r.metrics or {} for r in results}
+        self._results = {(r.trial, r.fold, r.nested_fold): r for r in results}
         self._folds = sorted({result.fold for result in results if result.fold != "all"})
 
     def ranking(self, entries: Sequence[Entry]) -> list[Candidate]:
         """Those that have no rank come last: the pruned ones in the order in which they would have gone on."""
         candidates = []
         for entry in entries:
-            by_fold = [self._mean(entry.trials, [fold]) for fold in self._folds]
-            by_seed = [self._mean([trial], self._folds) for trial in entry.trials]
+            own = [self._at([trial], self._folds) for trial in entry.trials]
+            by_fold = [mean_of([(r.metrics or {}).get(self._metric) for r in fold]) for fold in zip(*own, strict=True)]
+            by_seed = [mean_over_folds(self._run, folds, self._metric) for folds in own]
             settings = settings_without_seed(self._run, entry.trials[0])
             scores = mean_of(by_fold), std_of(by_fold), std_of(by_seed)
+            if any(is_pooled(self._run, folds, self._metric) for folds in own):
+                scores = mean_of(by_seed), None, std_of(by_seed)
             pruned = (entry.pruned_at, entry.score) if entry.pruned_at and entry.score is not None else (None, None)
             candidates.append(Candidate(None, entry.trials, settings, self._metric, *scores, *pruned))
         candidates.sort(
@@ -220,23 +206,30 @@ class _Ranking:
     def nested_score(self, entries_in: Callable[[int], Sequence[Entry]]) -> NestedScore:
         choices: list[dict[str, Any]] = []
         for fold in self._folds:
-            inner = [(self._mean(e.trials, [fold], self._nested_folds), e.trials) for e in entries_in(fold)]
+            inner = [(self._mean(self._at(e.trials, [fold], self._nested_folds)), e.trials) for e in entries_in(fold)]
             scored = [(self._sign * score, trials) for score, trials in inner if score is not None]
             trials = min(scored)[1] if scored else []
             settings = settings_without_seed(self._run, trials[0]) if trials else None
-            metrics = _per_metric(mean_of, [self._metrics.get((trial, fold, None), {}) for trial in trials])
+            metrics = _per_metric(mean_of, [result.metrics or {} for result in self._at(trials, [fold])])
             score = metrics.get(self._metric)
             choices.append({"fold": fold, "trials": trials, "settings": settings, "score": score, "metrics": metrics})
         scores, file = [choice["score"] for choice in choices], self._run.nested_predictions
-        metrics = _per_metric(mean_of, [choice["metrics"] for choice in choices])
-        predictions = file if None not in scores and file.exists() else None
-        return NestedScore(self._metric, mean_of(scores), std_of(scores), choices, metrics, predictions)
+        metrics, std = _per_metric(mean_of, [choice["metrics"] for choice in choices]), std_of(scores)
+        by_seed = list(zip(*(self._at(choice["trials"], [choice["fold"]]) for choice in choices), strict=False))
+        for name in [name for name in metrics if any(is_pooled(self._run, folds, name) for folds in by_seed)]:
+            metrics[name] = mean_of([mean_over_folds(self._run, folds, name) for folds in by_seed])
+            std = None if name == self._metric else std
+        predictions = file if metrics.get(self._metric) is not None and file.exists() else None
+        return NestedScore(self._metric, metrics.get(self._metric), std, choices, metrics, predictions)
 
-    def _mean(
+    def _mean(self, results: Sequence[FoldResult]) -> float | None:
+        return mean_over_folds(self._run, results, self._metric)
+
+    def _at(
         self, trials: Sequence[int], folds: Sequence[int], nested: Sequence[int | None] = (None,)
-    ) -> float | None:
-        places = ((trial, fold, inner) for trial in trials for fold in folds for inner in nested)
-        return mean_of([self._metrics.get(place, {}).get(self._metric) for place in places])
+    ) -> list[FoldResult]:
+        places = [(trial, fold, inner) for trial in trials for fold in folds for inner in nested]
+        return [self._results.get(place) or FoldResult(place[0], place[1], "unfinished") for place in places]
 
 
 def _per_metric(

@@ -35,6 +35,8 @@ class RunFolder:
         self.nested_predictions = path / "nested" / "out-of-fold.h5"
         self.warnings_file = path / "warnings.json"
         self.splits_file = path / "splits.h5"
+        self.summary_file = path / "summary.json"
+        self.reads_file = path / "reads.jsonl"
         self.code = path / "code"
         self.late_code = path / "late-code"
 
@@ -53,6 +55,14 @@ class RunFolder:
     @property
     def is_writable(self) -> bool:
         return os.access(self.path, os.W_OK)
+
+    @property
+    def origin(self) -> list[int] | None:
+        """The inode and the time of change of a file that is written once. No copy and no archive can keep these."""
+        with suppress(OSError):
+            found = self.splits_file.stat()
+            return [found.st_ino, found.st_ctime_ns]
+        return None
 
     @functools.cached_property
     def record(self) -> RunRecord:

@@ -1,7 +1,9 @@
 """Which folder a command works in, and the running number of a new one."""
 
 import glob
+import itertools
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,7 +13,10 @@ from parallel_trainer.storage.run.folder import RunFolder
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.locks import file_lock
 
-_OUR_NAMES = ("config.yaml", "code", "splits.h5", "log.txt", "summary.json", "git.diff", "trial-1", "warm-start")
+_OUR_NAMES = re.compile(
+    r"(run|search|summary|warnings)\.json|config\.yaml|(splits|data-digests)\.h5|folds\.csv|reads\.jsonl|log\.txt|git\.diff"
+    r"|(late-)?code|frozen|nested|warm-start|trial-\d+"
+)
 
 
 class Placement:
@@ -84,9 +89,21 @@ def _usable(folder: RunFolder) -> RunFolder:
         raise InputError(f"{folder.path} is a file. Give --out a folder.")
     # The lock file comes first, so it marks a run whose making was cut short.
     if not folder.exists() and not folder.lock_file.exists():
-        for name in _OUR_NAMES:
-            if (folder.path / name).exists():
+        for path in sorted(folder.path.glob("*")):
+            if _OUR_NAMES.fullmatch(path.name):
                 raise InputError(
-                    f"{folder.path} is not a run folder, and its {name} would be lost. Choose another --out."
+                    f"{folder.path} is not a run folder, and its {path.name} would be lost. Choose another --out."
                 )
     return folder
+
+
+def check_output(output: Path, may_be_replaced: Callable[[Path], bool]) -> None:
+    """Refuse a command's output where a run keeps its own files, or where it would replace what another has written."""
+    path = output.resolve()
+    for inner, folder in itertools.pairwise([path, *path.parents]):
+        if _OUR_NAMES.fullmatch(inner.name) and RunFolder(folder).exists() and RunFolder(folder).splits_file.exists():
+            raise InputError(f"{output} belongs to the run in {folder}. Choose another --output.")
+    if output.is_file() and output.stat().st_size and not may_be_replaced(output):
+        raise InputError(
+            f"{output} was not written by this command, and would be lost. Remove it, or choose another --output."
+        )

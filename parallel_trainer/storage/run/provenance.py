@@ -79,15 +79,6 @@ def _cpu() -> str:
     return platform.processor()
 
 
-def package_changes(record: RunRecord, imports: Collection[str]) -> str | None:
-    if not (changes := changed_packages(record, imports)):
-        return None
-    return (
-        f"Packages that your code uses have changed since the run began ({'; '.join(changes)}), so results may "
-        "differ. Install those versions, or train again with --fresh."
-    )
-
-
 def changed_packages(record: RunRecord, imports: Collection[str]) -> list[str]:
     """Return a phrase for each installed package behind these top-level names that is not the recorded version."""
     old, new = ({_normalised(n): v for n, v in found["packages"].items()} for found in (record, surroundings()))

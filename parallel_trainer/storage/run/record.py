@@ -21,7 +21,7 @@ class TrialRecord(TypedDict):
     trial: int
     settings: dict[str, Any]
     data: str
-    frames: str | None  # of sequences, whose `data` covers only a sample of them
+    frames: str | None  # of sequences or a Dataset, whose `data` covers only a sample of them
     test_data: str | None
     test_frames: str | None
     warm_start: str | None  # also the name of its file in warm-start/
@@ -75,6 +75,7 @@ class RunRecord(Inputs, Surroundings):
     git: GitState | None
     platform: Platform  # that the run began on
     platform_changes: list[PlatformChange]
+    origin: NotRequired[list[int] | None]  # by which the folder that was trained is told from any copy of it
     imports: list[str]  # the top-level names that the user's code imports
     modules: dict[str, str]  # for each `nn.Module` given to the API, a digest that leaves its weights out
 

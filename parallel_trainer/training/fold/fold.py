@@ -45,6 +45,7 @@ class Fold:
     output_bytes: dict[int, int] = field(default_factory=dict)  # by subset, of the largest shard evaluated so far
     tracing: Tracing = "never"
     known_batches: int | None = None  # of an epoch, in a worker, which lacks the rows to count them
+    mean_weight: float = 1.0  # of the training rows
 
     @property
     def config(self) -> Config:
@@ -53,6 +54,11 @@ class Fold:
     def seed(self, purpose: Purpose, *indices: int) -> int:
         """Seed the global generators from an address within this fold. The trial is never part of it."""
         return seed_globals(self.trial.config.seed, purpose, *self.id, *indices)
+
+    def row_weights(self, subset: int, rows: np.ndarray) -> np.ndarray | None:
+        """In training their mean is 1, so that a batch can be divided by its rows, as it is without weights."""
+        weights = self.trial.source_of(subset).description.weights
+        return None if weights is None else weights[rows] / (self.mean_weight if subset == Subset.TRAINING else 1)
 
     @functools.cached_property
     def batches(self) -> Batches:
@@ -83,6 +89,7 @@ class Fold:
         torch.set_num_threads(1)  # the factory may have asked for more
         if not isinstance(model, nn.Module):
             raise InputError(f"{part.name} must give an nn.Module, but gave a {type(model).__name__}.", "model")
+        in_eval_mode = [name for name, layer in model.named_modules() if model.training and not layer.training]
         if any(map(nn.parameter.is_lazy, itertools.chain(model.parameters(), model.buffers()))):
             self._materialise(model, extra_seed)
         if self.trial.new_loss is not None:
@@ -90,7 +97,7 @@ class Fold:
             adopt_loss(model, self.trial.new_loss().to(self.trial.dtype))
         edit_model(model, self.config, functools.partial(self.seed, Purpose.INITIALISER))
         if part.lightning:
-            attach_trainer(model, self.config, self.trial.dtype, self.batches_per_epoch)
+            attach_trainer(model, self.config, self.trial.dtype, self.batches_per_epoch, in_eval_mode)
         return model
 
     def trained_model(self, weights: Mapping[str, Tensor], epoch: int) -> nn.Module:
@@ -133,6 +140,7 @@ def set_epoch_hooks(fold: Fold, flat_model: FlatModel, epoch: int) -> None:
     """Unfreeze the layers that are due, and call the model's `set_epoch`. Its changes to buffers are not published."""
     for parameter, first_epoch in by_parameter(fold.config, flat_model.module, "train_from_epoch").items():
         parameter.requires_grad_(epoch >= first_epoch)
+        flat_model.forget_mode()  # which frozen normalisation layers follow
     if callable(set_epoch := getattr(flat_model.module, "set_epoch", None)):
         flat_model.buffers.reset()
         versions = flat_model.versions()

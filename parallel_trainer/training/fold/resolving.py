@@ -22,7 +22,7 @@ def resolve(config: Config, source: Source, loader: PartLoader, split: Split) ->
     targets = source.description.targets
     metrics = _default_metrics(config, targets) if config.metrics is None else config.metrics
     ranking = config.evaluation.rank_by or next((m.title for m in metrics if m.is_built_in or m.better), "loss")
-    values = {
+    values: dict[str, Any] = {
         "data": resolve_data(config.data, source).model_dump(exclude_unset=True),
         "model.args": _default_arguments(config.model, loader, "model") | config.model.args,
         "metrics": [metric.model_dump() for metric in metrics],
@@ -33,9 +33,13 @@ def resolve(config: Config, source: Source, loader: PartLoader, split: Split) ->
     if not config.has_own_steps:
         loss = config.loss or Loss(name=targets.default_loss)
         values["loss"] = loss.model_dump() | {"args": _default_arguments(loss, loader, "loss") | loss.args}
+        if loss.name in ("mse", "l1", "binary_cross_entropy") and targets.has_missing:
+            values["loss"]["args"]["skip_missing"] = True
         values |= flatten(config.optimizer.settings, "optimizer") if config.optimizer.settings else {}
         if config.schedule and config.schedule.rates:
             values["optimizer.lr"] = config.schedule.rates[0][1]
+    if config.data.positive is None and targets.positive == 0:  # so that no fold is reused that took the second
+        values["data.positive"] = (targets.classes or ())[0]
     resolved = config.with_values(values)
     _check_class_weights(resolved, targets)
     _check_positive(resolved, targets)
@@ -50,7 +54,7 @@ def _default_arguments(part: Part, loader: PartLoader, key: str) -> dict[str, An
     return {
         name: list(parameter.default) if isinstance(parameter.default, tuple) else parameter.default
         for name, parameter in inspect.signature(loader.find(part, key)).parameters.items()
-        if parameter.default is not parameter.empty and name != "weights"
+        if parameter.default is not parameter.empty and name not in ("weights", "skip_missing")
     }
 
 

@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -51,7 +50,13 @@ class Scoring:
     def positive(self) -> int:
         """Of two classes, the index of the one that the metrics score."""
         label = self.config.data.positive
-        return 1 if label is None else class_index(label, self.targets.classes or ())
+        if label is not None:
+            return class_index(label, self.targets.classes or ())
+        return 1 if self.targets.positive is None else self.targets.positive
+
+    @property
+    def knows_positive(self) -> bool:
+        return self.config.data.positive is not None or self.targets.positive is not None
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,7 @@ class Trial:
     layer_optimizers: dict[int, Any]  # by the number of the rule: the class, if it is named by its path
     scheduler: Any
     new_loss: Callable[[], Any] | None = None  # if the loss has parameters, since each model then needs its own
+    declared: frozenset[str] = frozenset()  # the keys that the user's config sets
 
     @property
     def loss(self) -> Any:
@@ -93,10 +99,6 @@ class Trial:
     def check_data(self) -> None:
         for source in filter(None, (self.source, self.test_source)):
             source.check_unchanged()
-
-    def row_weights(self, subset: int, rows: np.ndarray) -> np.ndarray | None:
-        weights = self.source_of(subset).description.weights
-        return None if weights is None else weights[rows]
 
     @functools.cached_property
     def scoring(self) -> Scoring:

@@ -119,7 +119,7 @@ def _terms(
     fold: Fold, flat_model: FlatModel, subset: int, rows: np.ndarray, first: Piece, tensors: list[Tensor]
 ) -> list[Term]:
     trial, (output, target) = fold.trial, put_together(first.form, iter(tensors))
-    own = trial.row_weights(subset, rows)
+    own = fold.row_weights(subset, rows)
     weights = None if own is None else upload(torch.tensor(own, dtype=trial.dtype), flat_model.weights.device)
     return score(trial, flat_model.module, output, target, len(rows), weights, subset)
 

@@ -79,7 +79,7 @@ def _join_shards(
         totals |= merged_metrics(flat_model.module, unscored)
     if not all(metric.is_built_in for metric, _ in fold.trial.metrics):
         fold.seed(Purpose.METRICS, epoch, subset)
-    metrics = metric_values(fold.trial.scoring, scores, outputs, targets, fold.trial.row_weights(subset, rows))
+    metrics = metric_values(fold.trial.scoring, scores, outputs, targets, fold.row_weights(subset, rows))
     return Evaluation(rows, outputs, targets, (loss_values(totals) if totals else {}) | metrics)
 
 
@@ -104,4 +104,4 @@ def test_rows(fold: Fold, set_aside: np.ndarray) -> np.ndarray:
     """Return the rows of the test set. A nested fold has none: it only serves to choose a trial."""
     if fold.id.nested:
         return set_aside[:0]
-    return np.arange(fold.trial.test_source.description.rows) if fold.trial.test_source else set_aside
+    return fold.trial.test_source.description.labelled if fold.trial.test_source else set_aside

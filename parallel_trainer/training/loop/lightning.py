@@ -47,7 +47,7 @@ class ModuleSchedule(RateSchedule):
 
     @property
     def follows_scores(self) -> bool:
-        return any(own.monitor and not own.monitor.startswith("train") for own in self._schedulers)
+        return _follow_validation(self._schedulers)
 
     def after(self, unit: str, validation: MetricValues | None = None, training: MetricValues | None = None) -> None:
         self._counts = {"step": 0, "epoch": self._counts["epoch"], unit: self._counts[unit] + 1}
@@ -69,6 +69,15 @@ class ModuleSchedule(RateSchedule):
         self._counts, states = unpack(tensors, torch.device("cpu"))
         for own, state in zip(self._schedulers, states, strict=True):
             own.scheduler.load_state_dict(state)
+
+
+def monitors_validation(model: Any) -> bool:
+    """Tell whether a scheduler of the module follows a score of rows outside the training set."""
+    return _follow_validation(_read(model.configure_optimizers())[1])
+
+
+def _follow_validation(schedulers: list[_Scheduled]) -> bool:
+    return any(own.monitor and not own.monitor.startswith("train") for own in schedulers)
 
 
 def configured(fold: Fold, flat_model: FlatModel) -> tuple[Optimizer, RateSchedule]:

@@ -1,7 +1,8 @@
 """What the config does to a new model: ties, initial weights, one dropout rate, and frozen layers."""
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import nn
@@ -43,6 +44,11 @@ def edit_model(model: nn.Module, config: Config, seed_initialiser: Callable[[int
     for name in matching(config.model.frozen, parameters, "model.frozen"):
         parameters[name].requires_grad_(False)
     unfrozen_later = list(picks(config, model, "train_from_epoch"))
+    if config.model.frozen_statistics is not False:
+        named = {parameters[name] for name in matching(config.model.frozen, parameters, "model.frozen")}
+        named |= {owned.parameter for _, picked in unfrozen_later for owned in picked}
+        named |= {one for one in parameters.values() if config.model.frozen_statistics and not one.requires_grad}
+        _freeze_statistics(layers, named)
     if not unfrozen_later and not any(parameter.requires_grad for parameter in parameters.values()):
         raise InputError("The model has no parameter to train. Check model.frozen and the model.", "model")
 
@@ -51,6 +57,23 @@ def keep_in_eval_mode(layer: nn.Module) -> None:
     """Put a layer in evaluation mode, and have it ignore later calls of `train`."""
     layer.eval()
     vars(layer)["train"] = lambda mode=True: layer
+
+
+def _freeze_statistics(layers: Mapping[str, nn.Module], frozen: set[nn.Parameter]) -> None:
+    """Have normalisation layers evaluate while they are frozen. One without weights goes by its parent."""
+    for name, layer in layers.items():
+        if getattr(layer, "running_mean", None) is not None and "train" not in vars(layer):
+            weights = list(layer.parameters()) or list(layers[name.rpartition(".")[0]].parameters())
+            if weights and frozen.issuperset(weights):
+                vars(layer)["train"] = functools.partial(_train_unless_frozen, layer, weights)
+
+
+def _train_unless_frozen(layer: nn.Module, weights: list[nn.Parameter], mode: bool = True) -> nn.Module:
+    return type(layer).train(layer, mode and any(one.requires_grad for one in weights))
+
+
+def keeps_statistics(layer: nn.Module) -> bool:
+    return getattr(vars(layer).get("train"), "func", None) is _train_unless_frozen
 
 
 def _size_observers(model: nn.Module) -> None:

@@ -1,5 +1,6 @@
 """What a LightningModule finds as its `trainer`, and which of its hooks are not called."""
 
+import functools
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -41,6 +42,7 @@ class Trainer:
         self.loggers: list[Any] = []
         self.logged: dict[str, Logged] = {}
         self.names: set[str] = set()  # of all that has been logged
+        self.in_eval_mode: list[str] = []  # the outermost layers that stay so
         self.left_out: set[str] = set()  # of what was logged
 
     def __getattr__(self, name: str) -> Any:
@@ -66,7 +68,8 @@ class Trainer:
             self.log(name, value, **options)
 
 
-def attach_trainer(model: nn.Module, config: Config, dtype: torch.dtype, batches: int) -> None:
+def attach_trainer(model: nn.Module, config: Config, dtype: torch.dtype, batches: int, in_eval_mode: list[str]) -> None:
+    """Lightning does not call `train()` as it begins, so the layers that were built `in_eval_mode` stay so."""
     missing = [name for name in ("training_step", "configure_optimizers") if not defines(model, name)]
     if missing:
         message = f"model.lightning is set, but {type(model).__name__} defines no {missing[0]}. Add it, or a loss."
@@ -79,10 +82,21 @@ def attach_trainer(model: nn.Module, config: Config, dtype: torch.dtype, batches
         )
     cast(model, dtype)  # which it notes as its `dtype`
     trainer = Trainer(config.train.epochs, batches)
+    names = set(in_eval_mode)
+    trainer.in_eval_mode = [name for name in in_eval_mode if name.rpartition(".")[0] not in names]
+    if in_eval_mode:
+        vars(model)["train"] = functools.partial(_train_but, model, list(map(model.get_submodule, in_eval_mode)))
     for module in model.modules():
         if callable(getattr(module, "log_dict", None)):
             module.trainer = trainer  # type: ignore[assignment]
             vars(module).update(log=trainer.log, log_dict=trainer.log_dict, print=print)
+
+
+def _train_but(model: nn.Module, in_eval_mode: list[nn.Module], mode: bool = True) -> nn.Module:
+    type(model).train(model, mode)
+    for layer in in_eval_mode:
+        layer.training = False
+    return model
 
 
 def trainer_of(model: nn.Module) -> Trainer:

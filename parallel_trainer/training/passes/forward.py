@@ -53,14 +53,16 @@ def shard_pass(fold: Fold, model: nn.Module, given: Given, shard: Shard) -> Pass
     if shard.subset == Subset.TRAINING:
         if config.phases:
             fold.seed(Purpose.PHASE, shard.epochs_run, shard.batch, shard.position, shard.phase)  # on the same rows
-            return Pass(None, given.target, _phase_terms(trial, model, given, shard.phase))
+            return Pass(None, given.target, _phase_terms(trial, model, given, shard.phase, shard.subset))
         return Pass(None, given.target, lightning.training_terms(model, given[:2], given.rows, shard))
     output, terms, unscored = None, [], None
     if trial.metrics:
         output = model_output(model, given.inputs, config.model.output)
     if config.phases:
         with torch.enable_grad():  # for a gradient penalty
-            found = (term for at in range(len(config.phases)) for term in _phase_terms(trial, model, given, at))
+            found = (
+                term for at in range(len(config.phases)) for term in _phase_terms(trial, model, given, at, shard.subset)
+            )
             terms = [term._replace(total=term.total.detach()) for term in found]
     else:
         terms, unscored = lightning.validation_terms(model, given[:2], given.rows, shard)
@@ -75,9 +77,13 @@ def forward(trial: Trial, model: nn.Module, given: Given, subset: int) -> Pass:
         return Pass(output, target, score(trial, model, output, target, rows, weights, subset) if is_scored else [])
     whole = call(model, inputs, **({loss.targets_as: target} if loss.targets_as else {}))
     if loss.field is None and subset == Subset.TRAINING:
-        return Pass(None, target, terms_of(whole, rows, weights))
+        return Pass(None, target, terms_of(whole, rows, weights, is_training=True))
     value = pick(whole, loss.field, "loss.args.field") if loss.field is not None else {}
-    return Pass(pick(whole, field, "model.output"), target, terms_of(value, rows, weights))
+    return Pass(
+        pick(whole, field, "model.output"),
+        target,
+        terms_of(value, rows, weights, is_training=subset == Subset.TRAINING),
+    )
 
 
 def score(
@@ -87,21 +93,37 @@ def score(
         for module in loss_modules(trial, model):
             if module.training != (subset == Subset.TRAINING):
                 module.train(not module.training)
-    return _terms(trial, model, 0, (output, target), rows, weights)
+    if trial.config.loss and trial.config.loss.targets and isinstance(target, Tensor):
+        is_reshaped = trial.config.loss.targets == "like_output" and getattr(output, "numel", int)() == target.numel()
+        target = (target.reshape(output.shape) if is_reshaped else target).to(trial.dtype)
+    return _terms(trial, model, 0, (output, target), rows, weights, subset)
 
 
-def _phase_terms(trial: Trial, model: nn.Module, given: Given, phase: int) -> list[Term]:
-    return _terms(trial, model, phase, (model, given.inputs, given.target), given.rows, given.weights)
+def _phase_terms(trial: Trial, model: nn.Module, given: Given, phase: int, subset: int) -> list[Term]:
+    return _terms(trial, model, phase, (model, given.inputs, given.target), given.rows, given.weights, subset)
 
 
 def _terms(
-    trial: Trial, model: nn.Module, phase: int, arguments: tuple[Any, ...], rows: int, weights: Tensor | None
+    trial: Trial,
+    model: nn.Module,
+    phase: int,
+    arguments: tuple[Any, ...],
+    rows: int,
+    weights: Tensor | None,
+    subset: int,
 ) -> list[Term]:
     loss, phases = losses_of(trial, model)[phase], trial.config.phases
     title = f"loss/{phases[phase].name}" if phases else "loss"
-    if weights is not None and trial.losses_take_weights[phase]:
-        return terms_of(loss(*arguments, weights=weights), rows, None, title)
-    return terms_of(loss(*arguments), rows, weights, title)
+    is_training = subset == Subset.TRAINING
+    if weights is None or not trial.losses_take_weights[phase]:
+        return terms_of(loss(*arguments), rows, weights, title, is_training=is_training)
+    terms = terms_of(loss(*arguments, weights=weights), rows, None, title)
+    if not is_training or phases or trial.config.joins_shards or all(term.by_rows for term in terms):
+        return terms
+    with torch.no_grad():  # for the weights that the terms have without the rows' own, as in `terms_of`
+        plain = terms_of(loss(*arguments, weights=torch.ones_like(weights)), rows, None, title)
+    pairs = zip(terms, plain, strict=True)
+    return [Term(term.name, term.total, own.weight, term.by_rows) if term.is_trained else term for term, own in pairs]
 
 
 def precision(trial: Trial, device_type: str) -> AbstractContextManager[Any]:

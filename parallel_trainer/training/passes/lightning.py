@@ -10,12 +10,14 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from parallel_trainer.config.built_in import LOGGED
 from parallel_trainer.objectives.terms import Term, Totals, logged_term, terms_of
 from parallel_trainer.runtime.batches import WHOLE
+from parallel_trainer.support import private_api
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.nested import map_leaves
 from parallel_trainer.training.model.lightning_trainer import defines, trainer_of
@@ -25,7 +27,7 @@ VALIDATION_LOSSES = ("log/val_loss", "log/val/loss", "log/valid_loss", "log/vali
 
 
 States = dict[str, tuple[str, dict[str, Any]]]
-"""For each name that was logged, the metric's place in the model, and its state as arrays."""
+"""For each name that was logged, the metric's place in the model, and the states of it and of those within it."""
 
 
 def training_terms(model: nn.Module, pair: tuple[Any, Any], rows: int, shard: Shard) -> list[Term]:
@@ -86,8 +88,8 @@ def take_logged(model: nn.Module, rows: int, *, merged_later: bool) -> tuple[lis
             places = {id(metric): place for place, metric in metrics_of(model).items()}
             if id(value) not in places:
                 raise InputError(f'The metric logged as "{name}" is no attribute of the module. Make it one.', "model")
-            metric: Any = value
-            states[name] = places[id(value)], map_leaves(lambda one: one.cpu().numpy().copy(), metric.metric_state)
+            own = {place: metric.metric_state for place, metric in metrics_of(value).items()}
+            states[name] = places[id(value)], map_leaves(_array, own)
             continue
         value = value.compute() if hasattr(value, "compute") else value
         terms.append(logged_term(name, value.reshape(()) if isinstance(value, Tensor) else value, batch_size or rows))
@@ -101,14 +103,38 @@ def merged_metrics(model: nn.Module, shards: list[States]) -> Totals:
         own = [states[name] for states in shards if name in states]
         metric: Any = copy.deepcopy(model.get_submodule(own[0][0])).cpu()
         metric.reset()
-        for _, state in own:
-            metric.merge_state(map_leaves(torch.tensor, state))
+        for place, part in metrics_of(metric).items():
+            _merge(part, [map_leaves(torch.tensor, state[place]) for _, state in own], name)
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # that it was never updated
             value = metric.compute()
         totals[LOGGED + name] = float(value) if value.numel() == 1 else math.nan, 1.0
         if LOGGED + name in VALIDATION_LOSSES:
             totals["loss"] = totals[LOGGED + name]
     return totals
+
+
+def _array(state: Tensor) -> np.ndarray:
+    return (state.float() if state.dtype == torch.bfloat16 else state).numpy(force=True).copy()
+
+
+def _merge(metric: Any, states: list[dict[str, Any]], name: str) -> None:
+    """Join the shards' states as torchmetrics joins those of several processes."""
+    for key, reduction in private_api.state_reductions(metric).items():
+        each = [state[key] for state in states]
+        if isinstance(each[0], list):
+            setattr(metric, key, [piece for own in each for piece in own])
+        elif len(each) == 1:
+            setattr(metric, key, each[0])
+        elif reduction is not None:
+            setattr(metric, key, reduction(torch.stack(each)))
+        elif type(metric).compute.__module__.startswith("torchmetrics"):  # its `compute` joins them
+            setattr(metric, key, torch.stack(each))
+        else:
+            raise InputError(
+                f'The metric logged as "{name}" does not say how the "{key}" of several shards are joined. Give '
+                'add_state a dist_reduce_fx, such as "sum".',
+                "model",
+            )
 
 
 def is_validation_loss(names: Iterable[str]) -> bool:

@@ -10,11 +10,10 @@ import torch
 from parallel_trainer.config.built_in import TASK_FREE_METRICS
 from parallel_trainer.config.schema import Metric
 from parallel_trainer.interface.results import MetricValues
-from parallel_trainer.objectives.conventions import Function, ScikitLearnMetric
+from parallel_trainer.objectives.conventions import Function, ScikitLearnMetric, weights_keyword
 from parallel_trainer.objectives.metrics import Weighted
 from parallel_trainer.objectives.scored_rows import ScoredRows, read
 from parallel_trainer.objectives.terms import Totals
-from parallel_trainer.runtime.calls import takes
 from parallel_trainer.runtime.estimates import probabilities_warning
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.nested import leaves, map_leaves
@@ -84,6 +83,10 @@ def takes_scored_rows(scoring: Scoring, metric: Metric, function: Function) -> b
     return metric.is_built_in and metric.name not in TASK_FREE_METRICS
 
 
+def takes_weights(metric: Metric, function: Function) -> bool:
+    return metric.is_built_in or metric.is_per_row or weights_keyword(function) is not None
+
+
 def read_scored_rows(
     scoring: Scoring, outputs: Any, targets: Any, weights: np.ndarray | None, returns: str | None
 ) -> ScoredRows:
@@ -101,16 +104,21 @@ def _values(
     for metric, function in scoring.metrics:
         if metric.is_per_row != per_row:
             continue
+        own = weights if metric.weighted else None
         if not takes_scored_rows(scoring, metric, function):
-            more = {"weights": torch.tensor(weights)} if weights is not None and takes(function, "weights") else {}
+            keyword = weights_keyword(function) if own is not None else None
+            more = {keyword: torch.tensor(own)} if keyword else {}
             value = call_own_metric(scoring, metric, function, *map_leaves(_tensor, (outputs, targets)), **more)
             for name, item in _named(metric.title, value):
-                yield name, item, weights
+                if per_row and own is not None and not keyword and np.ndim(item) == 0:
+                    message = f"The metric {name} gives one number for many rows, so data.weights cannot count."
+                    raise InputError(f"{message} Give a value for each row, or take a parameter `weights`.", "metrics")
+                yield name, item, own
             map_leaves(release, (outputs, targets))
             continue
         scored = scored or read_scored_rows(scoring, outputs, targets, weights, scoring.config.model.returns)
         if isinstance(function, ScikitLearnMetric):
-            yield metric.title, function.on_classes(scored, scoring.targets.classes), weights
+            yield metric.title, function.on_classes(scored, scoring.targets.classes, is_weighted=own is not None), own
         elif per_row:
             yield metric.title, function(scored), scored.weights
         else:

@@ -71,7 +71,7 @@ class ShardResults:
         if shard.subset == Subset.UNLABELLED or outputs is None:
             return Scored(totals, outputs, None, {}, unscored)
         scores = shard_scores(
-            trial.scoring, outputs, targets, len(shard.rows), trial.row_weights(shard.subset, shard.rows)
+            trial.scoring, outputs, targets, len(shard.rows), self._fold.row_weights(shard.subset, shard.rows)
         )
         return Scored(totals, outputs, targets if trial.config.evaluation.outputs else None, scores, unscored)
 

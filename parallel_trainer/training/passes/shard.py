@@ -84,7 +84,7 @@ class ShardPasses:
     def _given(self, shard: Shard, seed: int) -> Given:
         trial = self.fold.trial
         with explaining_errors(shard, trial.config):
-            pair, own = self._read(shard, seed), trial.row_weights(shard.subset, shard.rows)
+            pair, own = self._read(shard, seed), self.fold.row_weights(shard.subset, shard.rows)
         weights = None if own is None else upload(torch.tensor(own, dtype=trial.dtype), self.device)
         return Given(*pair, weights, len(shard.rows))
 

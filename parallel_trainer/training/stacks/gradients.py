@@ -38,7 +38,7 @@ from parallel_trainer.training.loop.train import Member
 from parallel_trainer.training.passes.forward import Given
 from parallel_trainer.training.stacks.batching import batched, lying_as, parts_of
 from parallel_trainer.training.types.reduction import Moments, Vectors
-from parallel_trainer.training.types.shards import Batch, Clock
+from parallel_trainer.training.types.shards import Batch, Clock, Subset
 
 _MOST_BYTES = 2**21  # that a member's shard makes. Past that, arithmetic outweighs dispatch
 _CHECK_EVERY = 32  # chunks
@@ -109,7 +109,7 @@ class StackGradients:
 
     def tensors(self, fold: Fold, pair: tuple[Any, Any]) -> list[Tensor]:
         """Return what a leaf needs of `(inputs, target)` for all rows, with the row as the first axis."""
-        weights = fold.trial.source.description.weights
+        weights = fold.row_weights(Subset.TRAINING, np.arange(fold.trial.source.description.rows))
         return described(Given(*pair, None if weights is None else torch.tensor(weights, dtype=fold.trial.dtype), 0))[1]
 
     def fits(self, member: Member) -> bool:

@@ -20,18 +20,26 @@ class Base(nn.Module):
 class HitRate(nn.Module):
     """Keeps its counts as a metric of torchmetrics does."""
 
+    def __init__(self):
+        super().__init__()
+        self._reductions = dict.fromkeys(("hits", "guesses"), torch.sum)
+
+    @property
+    def metric_state(self):
+        return {name: getattr(self, name) for name in self._reductions}
+
     def reset(self):
-        self.metric_state = {"hits": torch.tensor(0), "guesses": torch.tensor(0)}
+        self.hits = self.guesses = torch.tensor(0)
 
     def update(self, logits, y):
         guessed = logits.argmax(1) == 1
-        self.merge_state({"hits": (guessed & (y == 1)).sum().cpu(), "guesses": guessed.sum().cpu()})
+        self.hits, self.guesses = self.hits + (guessed & (y == 1)).sum().cpu(), self.guesses + guessed.sum().cpu()
 
     def merge_state(self, state):
-        self.metric_state = {name: value + state[name] for name, value in self.metric_state.items()}
+        raise NotImplementedError  # as for any metric whose full_state_update is not false
 
     def compute(self):
-        return self.metric_state["hits"] / self.metric_state["guesses"]
+        return self.hits / self.guesses
 
 
 class Classifier(Base):

@@ -334,3 +334,91 @@ class InPlace(torch.utils.data.Dataset):
 
     def __getitem__(self, row):
         return self.x[row].mul_(0.5), row % 3
+
+
+class Counted(Base):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x)
+
+
+class LateWarmUp(Base):
+    steps = 0
+
+    def forward(self, x):
+        self.steps += 1
+        return super().forward(x) * (1 if self.steps > 1000 else 0.5)
+
+
+class FirstMean(Base):
+    mean = None
+
+    def forward(self, x):
+        self.mean = x.mean(0) if self.mean is None else self.mean
+        return super().forward(x - self.mean)
+
+
+class Product(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 2)
+
+    def forward(self, x):
+        return super().forward(x).sigmoid().prod(1)
+
+
+class Mean(Product):
+    def forward(self, x):
+        return 0.5 + nn.Linear.forward(self, x).sum(1) / 20
+
+
+class Flat(Product):
+    def forward(self, x):
+        return nn.Linear.forward(self, x).sum(1)
+
+
+class Filling(Base):
+    def forward(self, x, padding):
+        return super().forward(x.masked_fill(padding[..., None], 0).sum(1))
+
+
+class Embedding(nn.Embedding):
+    def __init__(self, cast):
+        super().__init__(20, 3)
+        self.cast = cast
+
+    def forward(self, x):
+        return super().forward(x.long().clamp(0, 19) if self.cast else x).mean(1)
+
+
+def in_double():
+    return Base().double()
+
+
+def focal(chances, target):
+    right = torch.where(target > 0, chances, 1 - chances)
+    return -((1 - right) ** 2) * right.log()
+
+
+def logistic(output, target):
+    return torch.where(target > 0, -output, output).exp().log1p()
+
+
+def squeezing_bce(output, target):
+    return nn.functional.binary_cross_entropy_with_logits(output.squeeze(1), target)
+
+
+def plateau_by_a_function(optimizer, patience):
+    return torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=patience)
+
+
+class Backbone(nn.Module):
+    def __init__(self, frozen=False):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4), nn.BatchNorm1d(4, affine=False))
+        self.body.requires_grad_(not frozen)
+        self.head = nn.Linear(4, 3)
+
+    def forward(self, x):
+        return self.head(self.body(x))

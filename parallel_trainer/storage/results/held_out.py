@@ -1,8 +1,7 @@
-"""The held-out predictions that a run has saved, as the statistics take them, and the threshold chosen on them.
+"""The held-out predictions that a run has saved, as the statistics take them."""
 
-`predict` and `export` carry the same threshold that `assess` reports.
-"""
-
+import functools
+import importlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,16 +9,14 @@ from typing import Any
 import numpy as np
 
 from parallel_trainer.config.schema import Config
-from parallel_trainer.inference.saved_models import SavedModels
-from parallel_trainer.interface.events import Emit, Notice
 from parallel_trainer.interface.results import FoldResult
-from parallel_trainer.objectives.counts import Goal
+from parallel_trainer.objectives.conventions import as_metric
 from parallel_trainer.objectives.scored_rows import ScoredRows
+from parallel_trainer.parts.loader import is_of_a_library
 from parallel_trainer.runtime.predicting import join
 from parallel_trainer.storage.files.arrays import read_arrays
 from parallel_trainer.storage.fold.preprocessing import read_preprocessing
-from parallel_trainer.storage.results.folds import folder_of, stored_results
-from parallel_trainer.storage.results.summary import pooled_with
+from parallel_trainer.storage.results.folds import folder_of
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.nested import leaves, map_leaves
 from parallel_trainer.training.fold.trial import Scoring
@@ -72,9 +69,13 @@ class Predicted:
 
 def read_predicted(folds: Sequence[FoldResult], scorings: dict[int, Scoring]) -> list[Predicted]:
     """Read finished folds; `scorings` has the meaning of each one's trial."""
-    if sum(folder_of(fold).predictions.stat().st_size for fold in folds) > MOST_BYTES:
+    if not fit_in_memory(folds):
         raise InputError(f"The held-out outputs take more than {MOST_BYTES >> 30} GiB, which is too much to assess.")
     return passes_of([_read_fold(fold, scorings[fold.trial]) for fold in folds])
+
+
+def fit_in_memory(folds: Sequence[FoldResult]) -> bool:
+    return sum(folder_of(fold).predictions.stat().st_size for fold in folds) <= MOST_BYTES
 
 
 def passes_of(folds: Sequence[Predicted]) -> list[Predicted]:
@@ -120,33 +121,11 @@ def _read_fold(fold: FoldResult, scoring: Scoring) -> Predicted:
     return predicted.with_outputs(piece["outputs"], scoring, scoring.config.model.returns)
 
 
-def check_two_classes(scoring: Scoring) -> None:
-    targets = scoring.targets
-    if len(targets.classes or ()) != 2 or targets.shape or scoring.config.model.returns == "raw":
-        raise InputError("--threshold is for a classifier of two classes, with one for each row. Leave it out.")
-
-
-def chosen_on(passes: Sequence[Predicted], goal: Goal) -> float:
-    scored = joined(passes).scored
-    if scored is None:
-        raise InputError("--threshold needs outputs that are class scores. Set model.output, or leave it out.")
-    return goal.choose(scored.estimates[:, scored.positive], scored.truth == scored.positive, scored.own_weights)
-
-
-def threshold_of(saved: SavedModels, given: str | float | None, emit: Emit) -> dict[str, Any] | None:
-    """Return it as `MeanPrediction.labelled` takes it."""
-    if given is None:
+def library_scoring(config: Config, fold: FoldResult, title: str) -> Scoring | None:
+    """Return the scoring by one of a run's metrics, unless that would run the user's code."""
+    metric = next((own for own in config.metrics or [] if own.title == title), None)
+    if metric is None or not is_of_a_library(metric):
         return None
-    goal, scoring = Goal.parse(given), scoring_of(saved.config, saved.models[0].result)
-    check_two_classes(scoring)
-    value, origin = goal.level, ""
-    if goal.metric is not None:
-        results = stored_results(saved.run, pooled_with(saved.run, saved.number))
-        folds = [fold for fold in results if fold.predictions and not fold.nested_fold]
-        if not folds:
-            raise InputError("A threshold is chosen on held-out rows, and no fold has any yet. Run sweep first.")
-        passes = read_predicted(folds, {fold.trial: scoring for fold in folds})
-        value, origin = chosen_on(passes, goal), f", which gives {goal} on the held-out rows"
-    label = (scoring.targets.classes or ())[scoring.positive]
-    emit(Notice(f"A row is {label!r} from a probability of {value:.4g}{origin}."))
-    return {"positive": scoring.positive, "value": value}
+    location, _, name = metric.built_in.get(metric.name, metric.name).rpartition(":")
+    function = functools.partial(getattr(importlib.import_module(location), name), **metric.args)
+    return replace(scoring_of(config, fold), metrics=[(metric, as_metric(function, metric.name, "metrics"))])

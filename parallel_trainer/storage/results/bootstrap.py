@@ -4,19 +4,16 @@ A resample is how often each row is drawn. The built-in metrics take that as wei
 other metric is called on the drawn rows, once for each resample.
 """
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
-from scipy import stats
 
 from parallel_trainer.config.built_in import RANKING_METRICS, TASK_FREE_METRICS
 from parallel_trainer.config.schema import Metric
-from parallel_trainer.inference.held_out import Predicted
-from parallel_trainer.interface.assessment import Estimate, Estimates
 from parallel_trainer.objectives.counts import mean_of_defined
 from parallel_trainer.objectives.metrics import Weighted
+from parallel_trainer.storage.results.held_out import Predicted
 from parallel_trainer.support.nested import map_leaves
 from parallel_trainer.training.fold.trial import Scoring
 from parallel_trainer.training.passes.metrics import metric_values, shard_scores
@@ -30,7 +27,6 @@ Scorer = Callable[[np.ndarray], Samples]
 _MOST_RESAMPLES, _FEWEST_RESAMPLES = 1000, 200
 _MOST_WORK = 2 * 10**8  # values times resamples, past which there are fewer resamples
 _BLOCK_VALUES = 2**21
-_LEVEL = 0.95
 
 
 class Resampler:
@@ -40,26 +36,21 @@ class Resampler:
         units = np.arange(len(rows)) if groups is None else np.unique(groups, return_inverse=True)[1]
         self.units = int(units.max()) + 1
         self.count = int(np.clip(_MOST_WORK // values, _FEWEST_RESAMPLES, _MOST_RESAMPLES))
-        self._unit_of = np.zeros(rows.max() + 1, np.int64)
-        self._unit_of[rows] = units
+        self.unit_of = np.zeros(rows.max() + 1, np.int64)
+        self.unit_of[rows] = units
 
-    def samples(self, passes: Sequence[Predicted], scorers: Sequence[Scorer], *, left_out: bool = False) -> Samples:
-        """Return the mean over the passes, on the units that each resample draws, or on those that it leaves out."""
-        units = [self._unit_of[own.rows] for own in passes]
-        blocks, sizes = [], []
-        for drawn in self._draws(max(1, _BLOCK_VALUES // max(self.units, *map(size_of, passes)))):
-            draws = (drawn == 0).astype(np.float64) if left_out else drawn
-            blocks.append(_mean([score(draws.take(own, axis=1)) for own, score in zip(units, scorers, strict=True)]))
-            sizes.append(len(draws))
-        return _joined(blocks, sizes)
+    def samples(self, passes: Sequence[Predicted], scorers: Sequence[Scorer]) -> Samples:
+        """Return the mean over the passes in each resample."""
+        blocks = [(self.score(drawn, passes, scorers), len(drawn)) for drawn in self.draws(passes)]
+        return _joined(*zip(*blocks, strict=True))
 
-    def estimates(self, passes: Sequence[Predicted], make: Callable[[Predicted], Scorer]) -> Estimates:
-        scorers = list(map(make, passes))
-        samples, units = self.samples(passes, scorers), len(np.unique(self._unit_of[passes[0].rows]))
-        return {name: estimate(value, samples.get(name), units) for name, value in values_of(passes, scorers).items()}
+    def score(self, drawn: np.ndarray, passes: Sequence[Predicted], scorers: Sequence[Scorer]) -> Samples:
+        each = zip(passes, scorers, strict=True)
+        return _mean([score(drawn.take(self.unit_of[own.rows], axis=1)) for own, score in each])
 
-    def _draws(self, most: int) -> Iterator[np.ndarray]:
-        """Yield how often each unit is drawn, as (resamples, units), for up to `most` resamples at a time."""
+    def draws(self, passes: Sequence[Predicted]) -> Iterator[np.ndarray]:
+        """Yield how often each unit is drawn, as (resamples, units), in blocks that are small enough to score."""
+        most = max(1, _BLOCK_VALUES // max(self.units, *map(size_of, passes)))
         generator = np.random.default_rng(0)
         for first in range(0, self.count, most):
             each = (generator.integers(self.units, size=self.units) for _ in range(min(most, self.count - first)))
@@ -70,16 +61,6 @@ def values_of(passes: Sequence[Predicted], scorers: Sequence[Scorer]) -> dict[st
     """Return the metrics on the rows as they are."""
     found = _mean([score(np.ones((1, len(own.rows)))) for own, score in zip(passes, scorers, strict=True)])
     return {name: float(values[0]) for name, values in found.items()}
-
-
-def estimate(value: float, samples: np.ndarray | None, units: int) -> Estimate:
-    """Percentiles are too narrow for few units, so they are widened as Student's t would (Hesterberg, 2015)."""
-    if not math.isfinite(value):
-        return Estimate(None)
-    if samples is None or units < 2 or np.isfinite(samples).mean() < 0.5:
-        return Estimate(value)
-    tail = stats.norm.cdf(-math.sqrt(units / (units - 1)) * stats.t.ppf((1 + _LEVEL) / 2, units - 1))
-    return Estimate(value, *np.quantile(samples[np.isfinite(samples)], [tail, 1 - tail]).tolist())
 
 
 def size_of(predicted: Predicted) -> int:
@@ -140,7 +121,7 @@ def has_pooled_ranking(passes: Iterable[Predicted]) -> bool:
 
 def _on_drawn_rows(predicted: Predicted, scoring: Scoring, draws: np.ndarray) -> Samples:
     """Score one resample. If a metric fails on it, all are undefined."""
-    places = np.repeat(np.arange(len(draws)), draws.astype(np.int64))
+    places = np.repeat(np.arange(len(predicted.rows)), draws[: len(predicted.rows)].astype(np.int64))
     if not len(places):
         return {}
     outputs, targets = map_leaves(lambda array: array[places], (predicted.outputs, predicted.targets))
