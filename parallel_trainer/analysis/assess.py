@@ -160,6 +160,8 @@ def _notes(subject: Subject, found: Assessment) -> Iterator[str]:
         f"{counted(resampler.units, units)}. They cover how these fitted models would score on other {units}s like "
         "these. They leave out the variance of training, from other training rows or seeds, and any change in the data."
     )
+    if subject.config.split.kind == "time_series":
+        yield "Rows in time depend on their neighbours, so those groups are runs of neighbouring rows."
     for name in subject.folds[0].metrics or {}:
         mean, own = mean_over_folds(subject.run, subject.folds, name), found.metrics.get(name)
         if mean is not None and (f"{mean:.3g}" != f"{own.value or 0:.3g}" if own else subject.config.metric_of(name)):
@@ -180,8 +182,6 @@ def _warnings(subject: Subject, found: Assessment) -> Iterator[str]:
         yield "The held-out folds chose the epoch, so every score is optimistic. Remove split.inner: 0."
     if subject.resampler.units < _FEW_UNITS:
         yield f"With only {subject.resampler.units} {found.resampled}, the intervals are rough."
-    if subject.config.split.kind == "time_series" and subject.groups is None:
-        yield "Rows in time depend on their neighbours, so these intervals are too narrow."
     if score.low is not None and score.low == score.high:
         yield f"{score.metric} is the same in nearly every resample, so its interval says nothing of rarer mistakes."
     if subject.rivals and any(fold.status == "unfinished" for fold in subject.summary.folds):

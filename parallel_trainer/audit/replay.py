@@ -145,7 +145,8 @@ def _compare(job: Job, recorded: FoldFolder, replayed: FoldFolder, result: FoldR
     found = []
     if parted := parting(recorded, replayed, to_the_end=True):
         found.append(f"epoch {parted[0]}: {listing(parted[1])}" if parted[0] else "the initial weights")
-    if keys := differing_keys(stored, replayed.result() or {}):
+    # Files of weights also say what a warm start had seen, which the run's copy of that does not.
+    if keys := [key for key in differing_keys(stored, replayed.result() or {}) if not key.endswith(".safetensors")]:
         found.append(f"result.json: {listing(keys)}")
     if files := list(_changed_files(recorded, replayed)):
         found.append(f"{counted(files, 'file')}: {listing(files)}")
@@ -154,8 +155,9 @@ def _compare(job: Job, recorded: FoldFolder, replayed: FoldFolder, result: FoldR
 
 def _changed_files(a: FoldFolder, b: FoldFolder) -> Iterator[str]:
     """By their values: the same values need not be stored in the same bytes."""
-    if fingerprint(read_weights(a.weights)) != fingerprint(read_weights(b.weights)):
-        yield a.weights.name
+    for ours, theirs in ((a.weights, b.weights), (a.best_weights, b.best_weights)):
+        if len({fingerprint(read_weights(path)) for path in (ours, theirs) if path.exists()}) > 1:
+            yield ours.name
     for ours, theirs in ((a.predictions, b.predictions), (a.test_predictions, b.test_predictions)):
         outputs = [read_arrays(path).get("outputs") if path.exists() else None for path in (ours, theirs)]
         if fingerprint({}, outputs[0]) != fingerprint({}, outputs[1]):

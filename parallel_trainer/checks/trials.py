@@ -16,6 +16,7 @@ from parallel_trainer.checks.assumptions import check_precision
 from parallel_trainer.checks.channels_last import suits_channels_last
 from parallel_trainer.checks.findings import Findings
 from parallel_trainer.checks.rehearsal.rehearse import needs_rehearsal, rehearse
+from parallel_trainer.config.keys import interpolation_warnings
 from parallel_trainer.optim.schedules import follows_scores
 from parallel_trainer.optim.torch_adapter import closure_use
 from parallel_trainer.processes.forked_call import ProcessLost, call_in_fork
@@ -39,6 +40,8 @@ def check_trial(fold: Fold, gpu: str | None = None) -> Findings:
     findings.channels_last = channels_last
     _check_optimizers(fold.trial, findings)
     check_precision(fold.trial, findings)
+    for key, message in interpolation_warnings(fold.config.model_dump(exclude_defaults=True)):
+        findings.fault(message, key)
     if fold.trial.scheduler and follows_scores(fold.config, fold.batches_per_epoch, fold.trial.scheduler):
         findings.needs_inner_rows()
     return findings

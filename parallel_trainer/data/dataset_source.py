@@ -127,9 +127,7 @@ class DatasetSource:
 
     @functools.cached_property
     def _hashes(self) -> ItemHashes:
-        def state() -> str:
-            return object_digest([self._datasets[False], self._sample_digest, self._has_targets, self._collate is None])
-
+        state = self._datasets[False], self._sample_digest, self._has_targets, self._collate is None
         return hash_items(self._parted, self._rows, self._cache, state)
 
     def _parted(self, row: int) -> tuple[Any, Any]:

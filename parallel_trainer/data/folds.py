@@ -44,7 +44,7 @@ class FoldRows:
 class Splits:
     folds: dict[FoldId, FoldRows]
     test: np.ndarray
-    units: np.ndarray | None = None  # a number for the rows that stay together, where that is more than their group
+    units: np.ndarray | None = None  # a number for the rows that are resampled as one, unless those are the groups
     notes: Sequence[str] = ()  # on how they were drawn
 
     @property

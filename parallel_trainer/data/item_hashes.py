@@ -1,8 +1,8 @@
 """Reads every item of a `Dataset` once, so that all of them are part of the experiment.
 
 Where items come from files, the hashes are cached until the Dataset or a file's size or time of change differs. That
-needs to know all the files, so it is done only if each item opens one through Python, and the process has read no more
-bytes than those hold. Any other Dataset is read by every command.
+needs to know all the files, so it is done only if each item opens one through Python, the Dataset keeps no other open,
+and the process has read no more bytes than those hold. Any other Dataset is read by every command.
 """
 
 import functools
@@ -20,7 +20,7 @@ import torch
 import xxhash
 
 from parallel_trainer.data.row_hashes import as_float32
-from parallel_trainer.parts.object_digest import object_digest
+from parallel_trainer.parts.object_digest import HoldsHandle, object_digest
 from parallel_trainer.processes.forked_call import Fork
 from parallel_trainer.support import opened_files
 from parallel_trainer.support.machine import usable_cpus
@@ -28,7 +28,7 @@ from parallel_trainer.support.nested import leaves
 
 _FIRST_ROWS = 64  # show whether there are files, and how long the rest will take
 _WORTH_FORKING_SECONDS = 2
-_REREAD_BYTES = 2**14  # of a file's head, which a reader may buffer twice
+_REREAD_BYTES = 2**14  # of a file's head, which a reader may buffer again and again
 _IO_COUNTS = Path("/proc/self/io")
 
 Read = Callable[[int], tuple[Any, Any]]
@@ -46,15 +46,14 @@ class _Part(NamedTuple):
     files: dict[str, opened_files.Version] | None  # None if they may not be all that was read
 
 
-def hash_items(read: Read, rows: int, cache: Path | None, state: Callable[[], str]) -> ItemHashes:
-    """`state` gives a digest of the Dataset as an object."""
+def hash_items(read: Read, rows: int, cache: Path | None, state: object) -> ItemHashes:
+    """`state` holds the Dataset, and all else that decides its items."""
     started = time.perf_counter()
     parts = [_hash_rows(read, range(min(rows, _FIRST_ROWS)))]
     if rows <= _FIRST_ROWS:
         return parts[0].hashes
     is_slow = (time.perf_counter() - started) * rows / _FIRST_ROWS > _WORTH_FORKING_SECONDS
-    key = state() if cache and parts[0].files else None
-    entry = cache / f"{key[:16]}-{key[16:]}.npz" if cache and key else None
+    entry = _entry(cache, state) if cache and parts[0].files else None
     if entry and (cached := _cached(entry)):
         return cached
     # Forks would share their place in a file that stays open.
@@ -99,7 +98,7 @@ def _hash_rows(read: Read, rows: range) -> _Part:
             inputs.append(_hash(arrays, lambda array: as_float32(array).tobytes()))
             if len(of_target) == 1 and not isinstance(target, Mapping) and getattr(of_target[0], "size", 0) == 1:
                 targets.append(np.asarray(of_target[0]).item())
-    after, known = _bytes_read(), sum(own.size + min(own.size, _REREAD_BYTES) for _, own in opened)
+    after, known = _bytes_read(), sum(own.size + min(2 * own.size, _REREAD_BYTES) for _, own in opened)
     is_all = all_open_files and before is not None and after is not None and after - before <= known + 2**10
     hashes = ItemHashes(np.array(items, np.uint64), np.array(inputs, np.uint64), np.array(targets))
     return _Part(hashes, dict(opened) if is_all else None)
@@ -126,6 +125,13 @@ def _hash(pieces: list[np.ndarray | str], content: Callable[[np.ndarray], bytes]
 def _bytes_read() -> int | None:
     with suppress(OSError):
         return int(_IO_COUNTS.read_text().split()[1])
+    return None
+
+
+def _entry(cache: Path, state: object) -> Path | None:
+    with suppress(HoldsHandle):
+        key = object_digest(state, handles=False)
+        return cache / f"{key[:16]}-{key[16:]}.npz"
     return None
 
 

@@ -70,11 +70,12 @@ def as_float32(values: np.ndarray) -> np.ndarray:
 
 
 def _chance_of_a_match(matrix: np.ndarray) -> float:
-    columns = np.sort(np.nan_to_num(matrix[:, :: 1 + matrix.shape[1] // _SAMPLE_COLUMNS].astype(np.float64)), axis=0)
+    stride = 1 + matrix.shape[1] // _SAMPLE_COLUMNS
+    columns = np.sort(np.nan_to_num(matrix[:, ::stride].astype(np.float64)), axis=0)
     places = np.arange(1, len(columns))[:, None]
     run_starts = np.maximum.accumulate(np.where(columns[1:] != columns[:-1], places, 0), axis=0)
     # Half a pair more, since a small sample may show none.
-    return float(np.prod(((places - run_starts).sum(axis=0) + 0.5) / (places.sum() + 0.5)))
+    return float(np.prod(((places - run_starts).sum(axis=0) + 0.5) / (places.sum() + 0.5)) ** stride)
 
 
 def group_keys(groups: np.ndarray) -> np.ndarray:

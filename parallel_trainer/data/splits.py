@@ -22,7 +22,7 @@ from parallel_trainer.data.row_metadata import read_labels
 from parallel_trainer.data.source import Description, Source
 from parallel_trainer.data.splitter import Pair, Splitter, default_kind
 from parallel_trainer.data.times import read_times
-from parallel_trainer.data.units import units_of
+from parallel_trainer.data.units import blocks_in_time, units_of
 from parallel_trainer.parts.loader import PartLoader
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.machine import gibibytes, usable_memory
@@ -133,6 +133,9 @@ def draw_splits(
             rest, inner = splitter.with_two_classes(*splitter.carve(train, split.inner, state, "split.inner"), state)
             _check_fold(fold, rest, inner, data.groups)
             folds[fold] = FoldRows(rest, held_out, inner, train[~np.isin(train, np.concatenate([rest, inner]))])
+    if splitter.gap_in_time is not None and data.groups is None:
+        times = np.arange(data.rows) if splitter.times is None else splitter.times
+        units = blocks_in_time(times, sum(len(held_out) for _, held_out in drawn))
     return Splits(folds, test, units, [*notes, *_rare_classes(data, rows, split.folds or 0)])
 
 

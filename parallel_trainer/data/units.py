@@ -1,5 +1,6 @@
 """Which rows must stay on one side of every split: those of a group, however it is spelt, and copies of a row."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +38,14 @@ def units_of(source: Source, group_duplicates: bool | None) -> Units:
             f"has those of row {originals[row]}. They stay on one side of each split{whole} (split.group_duplicates)."
         )
     return Units(_joined(ties) if notes else None, notes)
+
+
+def blocks_in_time(times: np.ndarray, scored: int) -> np.ndarray:
+    """Number runs of neighbouring rows, which are resampled as one since they depend on each other.
+
+    Of the `scored` rows, as many are in a block as there are blocks. Rows of one time are never parted.
+    """
+    return np.searchsorted(np.sort(times), times) // math.isqrt(scored)
 
 
 def _first_with(labels: np.ndarray) -> np.ndarray:

@@ -24,7 +24,7 @@ from parallel_trainer.checks.findings import Correction, Findings
 from parallel_trainer.checks.leaks import overlap, refuse_overlap
 from parallel_trainer.checks.trials import check_in_fork
 from parallel_trainer.config.data import DEFAULT_INNER, Split
-from parallel_trainer.config.keys import flatten, interpolation_warnings
+from parallel_trainer.config.keys import flatten
 from parallel_trainer.config.loading import CheckedConfig
 from parallel_trainer.config.schema import Config
 from parallel_trainer.config.sections import is_object
@@ -310,9 +310,8 @@ class Resolver:
         concerned: dict[str, list[int]] = {}
         of_data = {id(own.source): own.warnings for own in self._sources.values()}
         for number in numbers:
-            trial, given = experiment.trials[number], experiment.checked.trials[number - 1]
+            trial = experiment.trials[number]
             for warning in (
-                *(text for _, text in interpolation_warnings(given.model_dump(exclude_defaults=True))),
                 *of_data[id(trial.source)],
                 *group_warnings(trial),
                 *experiment.findings[number].warnings,

@@ -133,9 +133,10 @@ class TorchScheduler:
         self._build(factory, base, args)
         self.follows_scores = isinstance(self._scheduler, lr_scheduler.ReduceLROnPlateau)
         if self.follows_scores and "mode" not in args:
-            mode = "max" if config.higher_is_better(config.evaluation.monitor) else "min"
-            if self._scheduler.mode != mode:
-                self._build(factory, base, {**args, "mode": mode})
+            mode, worst = (
+                ("max", -math.inf) if config.higher_is_better(config.evaluation.monitor) else ("min", math.inf)
+            )
+            self._scheduler.mode, self._scheduler.mode_worse, self._scheduler.best = mode, worst, worst
         self._length = self._length_in_steps(args)
         self.unit = config.schedule.per or ("step" if self._length or "total_steps" in given.values() else "epoch")
         self._last_step = total_steps - 1 if "total_steps" in given.values() else None

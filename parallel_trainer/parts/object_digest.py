@@ -17,15 +17,25 @@ from parallel_trainer.support.user_code import content, user_file
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, type(Ellipsis))
 _CLASS_NOISE = {"__dict__", "__weakref__", "__module__", "__firstlineno__", "__slotnames__", "_abc_impl"}
+_HANDLE = "<a handle>"
 
 
-def object_digest(value: object, *, weights: bool = True) -> str:
-    """Without `weights`, tensors count by their shapes alone, and a module's mode does not count."""
+class HoldsHandle(Exception):
+    """An object holds something like an open file, whose content cannot be followed."""
+
+
+def object_digest(value: object, *, weights: bool = True, handles: bool = True) -> str:
+    """Without `weights`, tensors count by their shapes alone, and a module's mode does not count.
+
+    Without `handles`, it raises `HoldsHandle` where it would pass one over.
+    """
     digest = xxhash.xxh3_128()
     seen: dict[int, tuple[int, Any]] = {}  # holds each object, so that its id is not used again
     pending = [value]
     while pending:
         item = pending.pop()
+        if item is _HANDLE and not handles:
+            raise HoldsHandle
         if type(item) in _PLAIN:
             digest.update(repr(item).encode() + b",")
         elif isinstance(item, memoryview):
@@ -91,8 +101,8 @@ def _code_contents(item: Any) -> Iterator[Any]:
     else:
         try:
             recipe = item.__reduce_ex__(4)
-        except Exception:  # an open file or a lock: it has no content to follow
-            recipe = ()
+        except Exception:
+            recipe = (_HANDLE,)
         yield from (list(part) if isinstance(part, Iterator) else part for part in recipe)
 
 

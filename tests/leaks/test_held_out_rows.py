@@ -74,7 +74,8 @@ def with_other_held_out_labels(lab, settings):
 @pytest.mark.parametrize("settings", drawn(40 if ALL_TESTS else 8), ids=lambda settings: "+".join(settings))
 def test_a_folds_held_out_labels_never_change_the_weights_of_a_trial_on_it(lab, settings):
     before, after = with_other_held_out_labels(lab, settings)
-    assert len(shared := before.keys() & after.keys()) >= min(2, len(before))  # TPE may go on to other trials
+    shared = before.keys() & after.keys()  # TPE may go on to other trials
+    assert len(shared) >= min(2, len(before))
     for trial in shared:
         (ours, our_epochs), (theirs, their_epochs) = before[trial], after[trial]
         common = min(len(our_epochs), len(their_epochs))
@@ -82,7 +83,7 @@ def test_a_folds_held_out_labels_never_change_the_weights_of_a_trial_on_it(lab, 
         assert ours == theirs or None in (ours, theirs)  # another fold's score may have had it pruned
 
 
-@pytest.mark.parametrize("rule", [RULES[1], SCHEDULES[2]], ids=str)
+@pytest.mark.parametrize("rule", [RULES[1], SCHEDULES[2] | {"evaluation.monitor": "accuracy"}], ids=str)
 def test_they_do_once_the_config_lets_them_choose(lab, rule):
     before, after = with_other_held_out_labels(lab, SPLITS[0] | rule | {"split.inner": 0})
     assert before != after
@@ -118,7 +119,7 @@ def test_inner_groups_hold_two_classes(lab):
 def test_a_searchs_score_is_the_corrected_one_everywhere(lab, metric):
     lab.data(x=np.random.default_rng(0).normal(size=(60, 6)), y=np.arange(60) % 2)
     lab.config({"model": "mlp", "train": {"epochs": 1}, "evaluation.rank_by": metric})
-    done = lab.sweep(out=None, settings={"grid": {"optimizer.lr": np.geomspace(0.02, 0.2, 8).tolist()}})
+    done = lab.sweep(out=None, settings={"grid": {"optimizer.lr": np.geomspace(0.001, 0.008, 8).tolist()}})
     score, sign = done.json["score"], 1 if metric == "accuracy" else -1
     assert (score["method"], score["trials"]) == ("bootstrap correction", 8)
     assert sign * score["value"] < sign * score["plain"] == pytest.approx(sign * done.json["ranking"][0]["mean"])

@@ -107,7 +107,7 @@ def test_rows_out_of_order_are_refused_until_their_column_is_named(lab, form):
     assert follow(lab.train(settings={"split.time": False}), np.arange(96))
 
 
-@pytest.mark.parametrize("days", [np.arange(96) // 5, np.arange(96)[::-1]], ids=["several a day", "newest first"])
+@pytest.mark.parametrize("days", [np.arange(96) // 2, np.arange(96)[::-1]], ids=["several a day", "newest first"])
 def test_rows_in_the_order_of_one_of_their_dates_need_no_setting(lab, days):
     dated(lab, days, born=np.random.default_rng(0).choice(["1980-02-03", "1975-11-30"], 96))
     assert follow(lab.train(), days)

@@ -36,19 +36,19 @@ READERS = {
     "in the factory": ("", "self.scale = scale()", "pass"),
     "late in training": ("", "pass", "self.scale = scale() if epoch > 1 else 1"),
 }
+KEPT_OPEN = "vars(self).get('more') or vars(self).setdefault('more', h5py.File('more.h5', driver='core'))"
 FILES = """
-import h5py, numpy, os, torch
+import h5py, numpy, torch
 
 class Rows(torch.utils.data.Dataset):
     def __len__(self):
         return 96
 
     def __getitem__(self, row):
-        os.write(CALLS, b".")
+        with open("calls", "a") as calls:
+            calls.write(".")
         x = numpy.load(f"items/{{row}}.npy")
         return {}, row % 3
-
-CALLS = os.open("calls", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 """
 
 
@@ -129,9 +129,10 @@ def test_every_item_counts_and_unchanged_files_are_not_read_again(lab, monkeypat
     assert not lab.train(out=None).fold["reused_from"]
 
 
-def test_items_that_come_from_more_than_the_files_in_sight_are_always_read(lab, monkeypatch):
+@pytest.mark.parametrize("more", ["h5py.File('more.h5')", KEPT_OPEN], ids=["opened for each", "kept open"])
+def test_items_that_come_from_more_than_the_files_in_sight_are_always_read(lab, monkeypatch, more):
     monkeypatch.setattr(item_hashes, "_FIRST_ROWS", 4)
-    items_in_files(lab, "x + h5py.File('more.h5')['x'][row]")
+    items_in_files(lab, f"x + ({more})['x'][row]")
     with h5py.File(lab.path / "more.h5", "w") as file:
         file["x"] = np.zeros((96, 6), np.float32)
     lab.train(out="run")

@@ -18,7 +18,7 @@ PROBLEM = {
     "data.task": "regression",
     "model": {"name": part("least_squares:Solution"), "args": {"start": START.tolist()}},
     "loss": part("least_squares:half_squared_error"),
-    "split": {"column": "fold"},
+    "split": {"column": "fold", "inner": 0},
     "train": {"epochs": 4, "batch_size": 6, "shard_size": 2, "shuffle": False, "precision": "float64"},
 }
 

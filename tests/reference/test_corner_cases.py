@@ -41,8 +41,8 @@ def test_decision_metrics_are_scikit_learns_whichever_classes_are_absent(classes
 @pytest.mark.parametrize("name", ["mcc", "roc_auc", "sklearn.metrics:f1_score"])
 def test_a_metric_that_folds_cannot_define_ranks_trials_on_all_their_rows(lab, name):
     lab.data(**blobs(48, classes=2), subject=np.arange(48) % 4)
-    lab.config({"data.groups": "subject", "split": {"kind": "leave_one_group_out"}, "metrics": [name]})
-    done = lab.sweep(settings={"grid": {"optimizer.lr": [1e-7, 0.1]}})
+    lab.config({"data.groups": "subject", "split": {"kind": "leave_one_group_out"}})
+    done = lab.sweep(settings={"grid": {"optimizer.lr": [1e-7, 0.1]}, "metrics": [{"name": name, "better": "higher"}]})
     kept, title = read_h5(done.run / "trial-2/out-of-fold.h5"), name.rpartition(":")[2]
     function = {"mcc": metrics.matthews_corrcoef, "roc_auc": metrics.roc_auc_score, "f1_score": metrics.f1_score}[title]
     right = function(kept["targets"], kept["probabilities"][:, 1] if name == "roc_auc" else kept["predictions"])
@@ -105,10 +105,8 @@ def test_a_row_counts_by_its_weight_whatever_the_batch_size(lab, batch_size):
 def test_weights_reach_every_metric_or_it_is_refused(lab):
     lab.data(x=X, y=Y, w=1.0 + np.arange(96) % 7)
     hits = "(z.argmax(1) == y).double()"
-    lab.write(
-        "own.py",
-        f"def plain(z, y): return {hits}.mean()\ndef told(z, y, sample_weight): return {hits} @ sample_weight / sample_weight.sum()\n",
-    )
+    told = f"def told(z, y, sample_weight): return {hits} @ sample_weight / sample_weight.sum()"
+    lab.write("own.py", f"def plain(z, y): return {hits}.mean()\n{told}\n")
     lab.config({"data.weights": "w", "metrics": ["accuracy", "own.py:told", "sklearn.metrics:accuracy_score"]})
     done = lab.train()
     kept = done.predictions

@@ -170,7 +170,7 @@ def test_a_losses_own_parameters_are_trained_and_saved(lab, whole_batch):
 
 @pytest.mark.parametrize("plateau", [False, True])
 def test_a_lightning_module_trains_by_its_own_steps_and_schedulers(lab, plateau):
-    settings = LIGHTNING | {"train.epochs": 3, "model.args": {"plateau": plateau}}
+    settings = LIGHTNING | {"train.epochs": 3, "model.args": {"plateau": plateau}, "split.inner": 0}
     done = trained(lab, settings, model := lit.Classifier(noisy=False))
     groups = [{"params": model.body.parameters()}, {"params": model.head.parameters(), "lr": 0.03}]
     optimizer, kinds, (x, y) = torch.optim.AdamW(groups, lr=0.01), torch.optim.lr_scheduler, held_out(done)

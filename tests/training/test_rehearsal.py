@@ -43,6 +43,7 @@ REFUSED = {
     "shares of unknown meaning": (TWO, model("Product") | loss("focal"), "Set model.returns"),
 }
 FAULTS = {
+    "a placeholder": (None, {"model": {"name": part("traps:Base")}, "data.cache": "${cache}"}, "${cache}"),
     "soft labels as a regression": (
         {"x": X, "y": np.eye(3)[Y] * 0.7 + 0.1},
         {"loss": "torch.nn:CrossEntropyLoss"},
@@ -106,7 +107,6 @@ WARNED = {
     "a scripted BatchNorm": (None, model("scripted", norm=True), "1.running_mean"),
     "a clamped count": (VALUES, loss("clamped_count"), "let it be 0"),
     "noise that stays on": (None, model("Shuffling"), "could not compare"),
-    "a placeholder": (None, {"model": {"name": part("traps:Base")}, "data.cache": "${cache}"}, "${cache}"),
 }
 SILENT = {
     "a count that changes nothing": (None, model("Counted")),

@@ -69,7 +69,7 @@ Use = Literal["numbers", "indices", "mask"]
 class DataFlow(TorchFunctionMode):
     def __init__(self, model: nn.Module) -> None:
         self.calls: list[Call] = []  # that took something derived from the target
-        self.failed: Call | None = None  # the last call, if it raised
+        self.failures: dict[Exception, Call] = {}
         self.uses: dict[str, set[Use]] = {}  # of each raw input
         self.stray_parameters: dict[int, Tensor] = {}  # trainable, but not the model's
         self._parameters = {id(parameter) for parameter in model.parameters()}
@@ -87,9 +87,11 @@ class DataFlow(TorchFunctionMode):
     ) -> Any:
         name = getattr(function, "__name__", "")
         arguments = [(tensor, self.lineage(tensor)) for tensor in _tensors((args, kwargs))]
-        self.failed = Call(name, arguments, None)
-        result = function(*args, **kwargs or {})
-        self.failed = None
+        try:
+            result = function(*args, **kwargs or {})
+        except Exception as error:
+            self.failures[error] = Call(name, arguments, None)
+            raise
         if not arguments or name in ("__get__", "__set__"):
             return result
         for tensor, _ in arguments:

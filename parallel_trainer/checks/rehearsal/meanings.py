@@ -57,9 +57,9 @@ def watched_step(plain: PlainModel, shard: Shard, findings: Findings) -> Step:
     try:
         with flow:
             step = plain.step(shard, mark)
-    except Exception:
-        if flow.failed is not None:
-            _correct_types(trial, flow.failed, findings)
+    except Exception as error:
+        if error in flow.failures:
+            _correct_types(trial, flow.failures[error], findings)
         raise
     for call in flow.calls:
         _check_broadcast(call, len(shard.rows), "The loss", findings)
@@ -70,12 +70,8 @@ def watched_step(plain: PlainModel, shard: Shard, findings: Findings) -> Step:
     if shard.subset != Subset.TRAINING:
         is_raw = trial.may_give_embeddings and not trial.metrics and not _fits_the_classes(trial, step.output)
         findings.returns = "raw" if is_raw else _returns(flow, step.output)
-        if findings.returns is None and trial.config.model.returns is None and _gives_shares(plain, shard, step.output):
-            findings.refuse(
-                "The model's outputs stay from 0 to 1 whatever its weights, so they may be probabilities. Set "
-                "model.returns to probabilities or, if they are not, to logits.",
-                "model.returns",
-            )
+        if findings.returns is None and trial.config.model.returns is None:
+            _check_shares(plain, shard, step.output, findings)
         _find_class_axis(trial, plain.module, step.output, targets[-1], findings)
         _check_metrics(plain, step.output, targets[-1], len(shard.rows), findings)
     return step
@@ -94,14 +90,14 @@ def _returns(flow: DataFlow, output: Any) -> str | None:
     return "probabilities" if "binary_cross_entropy" in losses else "logits" if losses & _TAKE_LOGITS else None
 
 
-def _gives_shares(plain: PlainModel, shard: Shard, output: Any) -> bool:
+def _check_shares(plain: PlainModel, shard: Shard, output: Any, findings: Findings) -> None:
     """New logits may all lie from 0 to 1 by chance, so the weights are shaken to see whether they leave."""
 
     def is_in_range(values: Any) -> bool:
         return isinstance(values, Tensor) and not bool(((values < 0) | (values > 1)).any())
 
     if plain.fold.config.data.task == "regression" or not is_in_range(output):
-        return False
+        return
     parameters = [one for one in plain.module.parameters() if one.requires_grad and one.is_floating_point()]
     kept = [one.detach().clone() for one in parameters]
     try:
@@ -110,12 +106,17 @@ def _gives_shares(plain: PlainModel, shard: Shard, output: Any) -> bool:
                 one.detach().copy_(own + 3 * torch.randn_like(own))
             seed = torch.get_rng_state()  # which each pass sets
             if not is_in_range(plain.outputs(shard)):
-                return False
+                findings.returns = "logits"
+                return
             torch.set_rng_state(seed)
     finally:
         for one, own in zip(parameters, kept, strict=True):
             one.detach().copy_(own)
-    return True
+    findings.refuse(
+        "The model's outputs stay from 0 to 1 whatever its weights, so they may be probabilities. Set model.returns "
+        "to probabilities or, if they are not, to logits.",
+        "model.returns",
+    )
 
 
 def _correct_types(trial: Trial, failed: Call, findings: Findings) -> None:

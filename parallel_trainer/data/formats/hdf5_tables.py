@@ -32,6 +32,8 @@ def find_table(container: Hdf5, path: Path, data: Data) -> Table | None:
             return frame_table(_unpickled(path, name), path, data.table)
         columns = _frame(item)
         index = {name: values for name, values in _named_index(item).items() if name not in columns}
+        if text_attribute(item, "table_type") == "appendable_multiframe":  # whose levels are stored as columns
+            index = {str(name): columns.pop(str(name)) for name in _plain_data(item.attrs["levels"])}
         table = named_table(index | columns, path, data.table)
         table.non_input_columns = set(index)
         return table
@@ -79,7 +81,7 @@ def _values(dataset: h5py.Dataset, *fields: str) -> np.ndarray:
 def _frame(group: h5py.Group) -> dict[str, np.ndarray]:
     if _kind(group) == "frame" and text_attribute(group, "axis0_variety") == "regular":
         order, columns = _fixed_format(group)
-    elif text_attribute(group, "table_type") == "appendable_frame":
+    elif text_attribute(group, "table_type") in ("appendable_frame", "appendable_multiframe"):
         order, columns = _table_format(group)
     else:
         order, columns = [], {}
@@ -90,7 +92,7 @@ def _frame(group: h5py.Group) -> dict[str, np.ndarray]:
 
 def _named_index(group: h5py.Group) -> dict[str, np.ndarray]:
     """Return the levels of a frame's index that have a name."""
-    if "table" in group:  # where the levels of a MultiIndex are columns already
+    if "table" in group:
         table, info = group["table"], _plain_data(group.attrs["info"])
         name = info.get("index", {}).get("index_name") if isinstance(info, dict) else None
         return {} if name is None else {str(name): _typed(_values(table, "index"), text_attribute(table, "index_kind"))}

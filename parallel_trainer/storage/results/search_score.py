@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from parallel_trainer.data.units import blocks_in_time
 from parallel_trainer.interface.results import Candidate, FoldResult, RunResult, SearchScore
 from parallel_trainer.objectives.counts import mean_of_defined
 from parallel_trainer.storage.files.atomic import read_json, write_json
@@ -116,6 +117,8 @@ def groups_of(run: RunFolder, whole: Predicted) -> np.ndarray | None:
     units, (rows, first) = run.splits().units, np.unique(whole.rows, return_index=True)
     if units is not None:
         return units[rows]
+    if run.config(1).split.kind == "time_series":
+        return blocks_in_time(rows, len(rows))
     return whole.groups[first] if whole.groups is not None and len(whole.groups) == len(whole.rows) else None
 
 
