@@ -12,6 +12,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 EXPORTS = {"text": ["huggingface", "onnx"], "lora": ["huggingface"]}  # each fails unless it agrees with predict
+LOAD_ADAPTER = "import transformers as t; t.AutoModelForSequenceClassification.from_pretrained('huggingface/fold-1')"
 
 
 def train(config: Path, folder: str, out: str, threads: int, *, stop: bool = False) -> dict:
@@ -56,6 +57,8 @@ def check(config: Path) -> bool:
         for name in EXPORTS.get(config.stem, ()):
             python(folder, HERE.parent / "cli.py", "export", "one", "--format", name, "--output", name)
             print(f"{config.stem}: exported as {name}")
+        if config.stem == "lora":
+            python(folder, "-c", LOAD_ADAPTER)
     agree = len({result["fingerprint"] for result in results}) == 1
     figures = ", ".join(f"{name} {value:.3f}" for name, value in results[0]["folds"][0]["metrics"].items())
     print(f"{config.stem}: {figures}; 1 worker, 3 workers and a resume {'agree' if agree else 'DIFFER'}", flush=True)

@@ -22,6 +22,7 @@ class Classifier(lightning.LightningModule):
         self.layers = nn.Sequential(nn.Linear(64, hidden), nn.GELU(), nn.Dropout(dropout), nn.Linear(hidden, 10))
         self.f1 = torchmetrics.F1Score("multiclass", num_classes=10, average="macro")
         self.auroc = torchmetrics.AUROC("multiclass", num_classes=10)
+        self.pearson = torchmetrics.PearsonCorrCoef()
 
     def forward(self, images: Tensor) -> Tensor:
         return self.layers(images / 16)
@@ -37,8 +38,9 @@ class Classifier(lightning.LightningModule):
         logits = self(images)
         self.f1(logits, digits)
         self.auroc.update(logits, digits)
+        self.pearson.update(logits.softmax(1) @ torch.arange(10).to(logits), digits.to(logits))
         self.log("val_loss", nn.functional.cross_entropy(logits, digits), prog_bar=True)
-        self.log_dict({"val_f1": self.f1, "val_auroc": self.auroc})
+        self.log_dict({"val_f1": self.f1, "val_auroc": self.auroc, "val_pearson": self.pearson})
 
     def configure_optimizers(self) -> dict:
         optimizer = torch.optim.AdamW(self.parameters(), self.hparams.lr)
@@ -65,7 +67,7 @@ def compare_with_lightning(folder: Path) -> None:
     (fold,) = run.folds
     ours = load_file(fold.weights)
     weights = max((ours[name] - value).abs().max().item() for name, value in model.state_dict().items())
-    names = "val_loss", "val_f1", "val_auroc"
+    names = "val_loss", "val_f1", "val_auroc", "val_pearson"
     figures = max(abs(fold.metrics[f"log/{name}"] - trainer.callback_metrics[name].item()) for name in names)
     print(f"lightning: the weights lie within {weights:.1e} of its own Trainer's, and the figures within {figures:.1e}")
     if not (weights < 1e-10 and figures < 1e-6):  # torchmetrics computes in float32

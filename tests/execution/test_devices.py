@@ -2,11 +2,13 @@
 
 import os
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
+from parallel_trainer import TrainerClassifier
 from parallel_trainer.config.loading import check_config, read_config
 from parallel_trainer.data.folds import FoldId
 from parallel_trainer.engine import devices
@@ -18,9 +20,10 @@ from parallel_trainer.support.errors import InputError
 from parallel_trainer.training.model import buffers
 from parallel_trainer.training.passes import reader as device_feed
 from parallel_trainer.training.passes.reader import Reader
+from tests.support.cases import SAM
 from tests.support.gpu_cases import GPU_CASES
 from tests.support.kernels import kernel_results
-from tests.support.lab import blobs, part, signal_after
+from tests.support.lab import after_steps, blobs, part, signal_after
 from tests.support.ranks import agreed, in_shard, on_ranks
 from tests.support.slow import one_in
 from tests.support.strict_gpu import counting_waits, strict_gpus
@@ -123,10 +126,12 @@ def test_a_gpu_is_held_to_deterministic_kernels(lab):
     def hook():
         torch.cuda.set_device = torch.cuda.init = lambda *device: None
         torch._C._cuda_attach_out_of_memory_observer = determinism.replace_kernels = lambda given: None
-        torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
+        torch.backends.cudnn.benchmark = True
+        torch.set_float32_matmul_precision("medium")
         determinism.use_deterministic_gpu(torch.device("cuda:0"))
         flags = torch.backends.cudnn.benchmark, torch.backends.cuda.matmul.allow_tf32
         assert (torch.are_deterministic_algorithms_enabled(), *flags) == (True, False, False)
+        assert torch.get_float32_matmul_precision() == "highest"
 
     lab.command("--version", hook=hook)
 
@@ -185,6 +190,32 @@ def test_in_exclusive_mode_a_gpu_gets_one_process(lab):
     assert placed(lab) == [0]
     lab.sweep("--gpus", "0,1", threads=4, hook=exclusive)
     assert placed(lab) == [0, 1]
+
+    def dying_once():
+        exclusive()
+        after_steps(2, lambda: Path("died").exists() or (Path("died").touch(), os.kill(os.getpid(), signal.SIGKILL)))()
+
+    assert "SIGKILL" in lab.train("--gpus", "0", hook=dying_once).stderr
+    assert placed(lab) == [0, 0]  # one after the other
+
+
+def test_beside_a_gpu_a_search_on_cpus_probes_nothing_in_the_process_that_forks(lab):
+    search = {"method": "tpe", "trials": 3, "wave": 2, "space": {"optimizer.args.lr": {"uniform": [0.01, 0.1]}}}
+    lab.data(**blobs(96, (1, 6, 6)))
+    lab.config(SAM | {"model": "cnn", "search": search, "train.epochs": 1, "split.folds": 2})
+    assert lab.sweep(hook=strict_gpus).bits() == lab.sweep(threads=2, hook=strict_gpus).bits()
+
+
+def test_an_estimator_leaves_the_callers_gpu_generator_as_it_was(monkeypatch):
+    generator = torch.Generator().manual_seed(7)
+    before = generator.get_state()
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "default_generators", (generator,))
+    monkeypatch.setattr(torch.cuda, "get_rng_state_all", lambda: [generator.get_state()])
+    monkeypatch.setattr(torch.cuda, "set_rng_state_all", lambda states: list(map(generator.set_state, states)))
+    TrainerClassifier(epochs=1).fit(*blobs().values()).predict(blobs()["x"])
+    assert torch.equal(generator.get_state(), before)
 
 
 def test_saved_models_are_scored_and_predict_on_devices(lab):

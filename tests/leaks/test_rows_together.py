@@ -46,6 +46,12 @@ def test_copies_join_their_groups_and_are_resampled_as_one(lab):
     assert "resamples of 48 groups" in " ".join(lab.command("assess", lab.sweep().run, *words).json["notes"])
 
 
+def test_rows_in_time_are_resampled_in_blocks(lab):
+    run = lab.sweep(settings={"split": {"kind": "time_series", "folds": 2}}).run
+    found = lab.command("assess", run, "--baselines", "none", "--no-importance", "--json").json
+    assert "resamples of 8 groups" in " ".join(found["notes"])  # 64 rows are held out
+
+
 def test_given_folds_are_kept_and_marked(lab):
     lab.data(**TWICE, fold=np.arange(96) // 48)
     done = lab.train(settings={"split": {"column": "fold"}})

@@ -136,6 +136,7 @@ def test_items_that_come_from_more_than_the_files_in_sight_are_always_read(lab, 
     with h5py.File(lab.path / "more.h5", "w") as file:
         file["x"] = np.zeros((96, 6), np.float32)
     lab.train(out="run")
-    with h5py.File(lab.path / "more.h5", "r+") as file:
-        file["x"][94] = 1
+    (lab.path / "more.h5").unlink()  # which may still be open
+    with h5py.File(lab.path / "more.h5", "w") as file:
+        file["x"] = np.float32(np.arange(96) == 94)[:, None].repeat(6, axis=1)
     assert "items or frames changed" in lab.refusal(out="run")

@@ -102,6 +102,13 @@ def test_a_row_counts_by_its_weight_whatever_the_batch_size(lab, batch_size):
     assert torch.tensor(logits[0]).softmax(0)[1] == pytest.approx(0.5, abs=0.04)
 
 
+def test_runs_with_missing_labels_are_compared(lab):
+    lab.data(x=X, y=np.where(X[:, 2:4] > 1.5, np.nan, X[:, :2] > 0))
+    lab.config({"model": "mlp", "data.task": "multilabel", "train.epochs": 1})
+    run = lab.sweep(settings={"grid": {"optimizer.lr": [1e-6, 0.1]}}).run
+    assert lab.command("compare", run, "--trial", 1, "--trial", 2, "--json").json["difference"] != 0
+
+
 def test_weights_reach_every_metric_or_it_is_refused(lab):
     lab.data(x=X, y=Y, w=1.0 + np.arange(96) % 7)
     hits = "(z.argmax(1) == y).double()"

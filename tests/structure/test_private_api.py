@@ -1,4 +1,7 @@
-"""Each private name of another library still means what it is used for. The Dask one is in test_cluster.py."""
+"""Each private name of another library still means what it is used for.
+
+The Dask one is in test_cluster.py, and that of torchmetrics in examples/lightning.
+"""
 
 from importlib import metadata
 

@@ -200,6 +200,19 @@ CASES = (
             {"x": TOKENS["x"], "y": TOKENS["x"] % 4},
             {"model": part("traps:tagger"), "loss": part("traps:tag_loss"), "data.task": "classification"},
         ),
+        "torch's binary loss, and a corrected mask": (
+            blobs(96, (5, 6), classes=2) | {"padding": np.arange(5) > np.arange(96)[:, None] % 3},
+            {
+                "model": {"name": part("traps:Filling"), "args": {"outputs": 1}},
+                "data.inputs": ["x", "padding"],
+                "loss": "torch.nn:BCEWithLogitsLoss",
+            },
+        ),
+        "missing targets and copied rows": (
+            {"x": np.tile(VALUES["x"][:48], (2, 1)), "y": np.where(VALUES["y"] > 2, np.nan, VALUES["y"])},
+            {"data.normalize_targets": "standard", "evaluation.report": "best"},
+        ),
+        "frozen statistics": (None, {"model": {"name": part("traps:Backbone"), "frozen": ["body"]}}),
         "extra state": (None, {"model": part("traps:Tempered")}),
         "complex128": (None, {"model": part("traps:Spectral"), "train.precision": "float64"}),
         "a sparse buffer": (None, {"model": part("traps:Graph")}),

@@ -2,15 +2,18 @@
 
 A tensor is on GPU n if its storage is tagged with n, and then reports the device "cpu:n". A stand-in refuses tensors
 of two devices, `.numpy()`, and the kernels that CUDA has no deterministic form of. It notes each wait for the device,
-and a copy to the CPU that does not wait holds rubbish until something does.
+and a copy to the CPU that does not wait holds rubbish until something does. As on any machine with a GPU, a process that
+has taken a backward pass or an optimizer's step can no longer fork.
 """
 
+import os
 import sys
 import warnings
 from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from parallel_trainer.engine import devices
@@ -45,6 +48,16 @@ def strict_gpus():
     determinism.use_deterministic_gpu = _use
     open_handle = worker.open_handle
     worker.open_handle = lambda *arguments: _tagged(open_handle(*arguments), _kept[0])
+    register_optimizer_step_pre_hook(lambda *given: _start())
+    run_backward = torch.autograd._engine_run_backward
+    torch.autograd._engine_run_backward = lambda *given, **named: _start() or run_backward(*given, **named)
+
+
+def _start():
+    def refuse():
+        raise RuntimeError("Cannot re-initialize CUDA in forked subprocess")
+
+    os.fork = refuse
 
 
 def counting_waits():
@@ -63,6 +76,7 @@ def counting_waits():
 
 
 def _use(device):
+    _start()
     if device.index not in _kept[:1]:
         with Path("devices.txt").open("a") as file:
             print(device.index, file=file)

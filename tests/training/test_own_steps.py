@@ -100,6 +100,12 @@ def test_phases_that_leave_layers_untrained_are_named(lab):
     assert read_h5(lab.path / "samples.h5")["predictions"].shape == (96, 6)
 
 
+def test_a_layer_that_a_lightning_module_put_in_eval_mode_stays_so(lab):
+    lab.config(LIGHTNING | {"train.epochs": 2})
+    assert lab.train().weights["body.1.running_mean"].any()
+    assert not lab.train(settings={"model.name": part("lit:PartlyInEval")}).weights["body.1.running_mean"].any()
+
+
 def test_what_lightning_would_do_and_the_trainer_does_not_is_named(lab):
     lab.config(LIGHTNING | {"train.epochs": 1})
     said = lab.train(settings={"model.name": part("lit:Hooked")}).stderr

@@ -84,6 +84,12 @@ class Hooked(Classifier):
         self.log("largest", batch[0].max(), reduce_fx="max")
 
 
+class PartlyInEval(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.body[1].eval()
+
+
 class Manual(Classifier):
     automatic_optimization = False
 
