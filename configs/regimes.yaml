@@ -9,7 +9,8 @@ model:
   init: {name: uniform, bound: 0.08}
 loss: {name: cosine_embedding, args: {margin: 0.25}}
 metrics: [{name: recipes/embeddings.py:auc, better: higher}]
-split: {kind: kfold, folds: 10, test: 0.1}  # each fold's best model is scored on the test set, which chooses nothing
+# As in the original method, the held-out fold steers (inner: 0), so its scores are optimistic. Report the test set's.
+split: {kind: kfold, folds: 10, inner: 0, test: 0.1}
 train: {epochs: 200, batch_size: 64, batches_per_round: 4}  # four gradients at the same weights, then four steps
 strategy: 3  # Nesterov SGD at 0.1, then three slower regimes, each from the best epoch so far
 optimizer: {clip_value: 5}

@@ -2,8 +2,8 @@
 
 A tensor is on GPU n if its storage is tagged with n, and then reports the device "cpu:n". A stand-in refuses tensors
 of two devices, `.numpy()`, and the kernels that CUDA has no deterministic form of. It notes each wait for the device,
-and a copy to the CPU that does not wait holds rubbish until something does. As on any machine with a GPU, a process that
-has taken a backward pass or an optimizer's step can no longer fork.
+and a copy to the CPU that does not wait holds rubbish until something does. As on any machine with a GPU, a process
+that has taken a backward pass or an optimizer's step can no longer fork.
 """
 
 import os
