@@ -94,6 +94,7 @@ def _with_extremes(
         **joined,
         weights=np.concatenate([scored.own_weights, more.own_weights]),
         thresholded=np.concatenate([scored.decisions, decided]),
+        for_lower_end=not is_right,
     )
     score = make(
         replace(

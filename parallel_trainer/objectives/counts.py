@@ -38,6 +38,7 @@ class Counts:
     alarms: np.ndarray  # false positives
     positives: np.ndarray
     negatives: np.ndarray
+    arrivals: np.ndarray | int = 1  # of a ranking: how many positive cases first pass at each threshold
 
     @classmethod
     def by_class(cls, truth: np.ndarray, decisions: np.ndarray, classes: int, weights: np.ndarray) -> Self:
@@ -72,6 +73,13 @@ class Counts:
         return share(self.hits, self.hits + self.alarms)
 
     @property
+    def precision_of_others(self) -> np.ndarray:
+        """Of a ranking: the precision that each positive meets, without itself. It is 0 where no other case passes."""
+        own = np.diff(self.hits, prepend=0) / np.maximum(self.arrivals, 1)
+        others = self.hits + self.alarms - own
+        return np.nan_to_num(share(self.hits - own, np.where(others > ROUNDING * own, others, 0)))
+
+    @property
     def f1(self) -> np.ndarray:
         return share(2 * self.hits, self.hits + self.alarms + self.positives)
 
@@ -97,7 +105,7 @@ class Ranking:
             np.cumsum(weights.take(cases, axis=1), axis=1, out=running[:, 1:])
             totals.append(running.take(passing, axis=1))
         hits, alarms = totals
-        return Counts(hits, alarms, hits[:, -1:], alarms[:, -1:])
+        return Counts(hits, alarms, hits[:, -1:], alarms[:, -1:], np.diff(self._passing[0], prepend=0))
 
 
 @dataclass(frozen=True)

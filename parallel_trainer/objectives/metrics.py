@@ -172,7 +172,7 @@ def under_roc_curve(curve: Counts) -> np.ndarray:
 
 def average_precision(cases: Weighted) -> np.ndarray:
     """The mean of the precision at each positive; not interpolated."""
-    return cases.area(lambda curve: _mean_over_hits(curve.precision, curve))
+    return cases.area(lambda curve: _mean_over_hits(_precisions(cases, curve), curve))
 
 
 def interpolated_map(cases: Weighted) -> np.ndarray:
@@ -180,7 +180,7 @@ def interpolated_map(cases: Weighted) -> np.ndarray:
     each = []
     for column in range(cases.scored.width):
         curve = cases.scored.ranking_without_ties(column).counts(cases.weights)
-        each.append(_mean_over_hits(np.fmax.accumulate(curve.precision[:, ::-1], axis=1)[:, ::-1], curve))
+        each.append(_mean_over_hits(np.fmax.accumulate(_precisions(cases, curve)[:, ::-1], axis=1)[:, ::-1], curve))
     return mean_of_defined(np.transpose(each))
 
 
@@ -205,6 +205,11 @@ def _mean_over_labels(values: np.ndarray, scored: ScoredRows) -> np.ndarray:
 
 def _log(probabilities: np.ndarray) -> np.ndarray:
     return np.log(probabilities.clip(min=np.finfo(np.float64).eps))
+
+
+def _precisions(cases: Weighted, curve: Counts) -> np.ndarray:
+    """A positive counts in its own precision, so with few of them the average lies far above that of many."""
+    return curve.precision_of_others if cases.scored.for_lower_end else curve.precision
 
 
 def _mean_over_hits(values: np.ndarray, curve: Counts) -> np.ndarray:

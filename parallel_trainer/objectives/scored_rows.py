@@ -23,6 +23,7 @@ class ScoredRows:
     positive: int = 1  # of two classes, the index of the one that is scored
     folds: np.ndarray | None = None  # (cases,), if the estimates are of several folds' models
     thresholded: np.ndarray | None = None  # decisions that take the place of the likeliest classes
+    for_lower_end: bool = False  # of an interval: a metric then leaves out what flatters it on few cases
 
     @functools.cached_property
     def decisions(self) -> np.ndarray:

@@ -7,7 +7,7 @@ from scipy import stats
 from sklearn import metrics
 
 from parallel_trainer.analysis.intervals import estimates
-from parallel_trainer.config.schema import Config
+from parallel_trainer.config.schema import Config, Metric
 from parallel_trainer.data.targets import Targets
 from parallel_trainer.objectives import metrics as built_in
 from parallel_trainer.objectives.scored_rows import ScoredRows
@@ -132,6 +132,20 @@ def test_the_interval_of_a_rare_class_is_near_the_exact_one(found):
     predicted = Predicted(rows, rows % 5, chances, truth, np.ones(200)).with_outputs(chances, scoring, "probabilities")
     own = estimates(Resampler(rows, None, 200), [predicted], lambda own: scorer_of(own, scoring))["sensitivity"]
     assert (own.low, own.high) == pytest.approx(tuple(stats.binomtest(found, 10).proportion_ci()), abs=0.08)
+
+
+def test_the_interval_of_average_precision_holds_with_two_positives_in_a_fold():
+    draw, rows, config = np.random.default_rng(0), np.arange(400), Config(data={"path": "x"}, model="mlp")
+    metric = Metric(name="average_precision")
+    scoring = Scoring(config, Targets("classification", (), 2, (0, 1)), [(metric, built_in.average_precision)])
+    truth, covered = (rows % 40 == 0).astype(int), 0
+    right = metrics.average_precision_score(many := np.tile(truth, 500), many + draw.normal(size=len(many)))
+    for _ in range(20):
+        own = Predicted(rows, rows // 80, None, truth, np.ones(400))
+        own = own.with_outputs((truth + draw.normal(size=400))[:, None], scoring, None)
+        found = estimates(Resampler(rows, None, 10**6), [own], lambda own: scorer_of(own, scoring))[metric.name]
+        covered += found.low <= right <= found.high
+    assert covered >= 19
 
 
 def test_assess_says_what_sweep_printed_and_how_far_probabilities_are_off(lab):
