@@ -127,7 +127,7 @@ def _honest_score(subject: Subject, plain: Estimate) -> HonestScore:
     own = estimate(found.value, found.samples, subject.resampler.units)
     interval = widest([own, Estimate(own.value, *ends)])
     return HonestScore(
-        metric, "bootstrap correction", own.value, interval.low, interval.high, len(subject.rivals), found.plain
+        metric, "bootstrap correction", own.value, interval.low, interval.high, len(ranking), found.plain
     )
 
 

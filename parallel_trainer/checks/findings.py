@@ -23,7 +23,7 @@ class Findings:
     returns: str | None = None  # `model.returns`, where the model's last operation settles it
     class_axis: int | None = None  # `model.class_axis`, where outputs have more than two axes
     channels_last: bool = False  # `train.channels_last`
-    initial_weights: tuple[str, str] | None = None  # of the user's model: the seed and the fold, and a digest
+    initial_weights: tuple[str, str] | None = None  # of the user's model and its first gradient: where, and a digest
 
     @classmethod
     def of(cls, trial: Trial) -> "Findings":

@@ -86,16 +86,15 @@ def draw_splits(
     cuts_again = split.inner or split.nested or (isinstance(split.test, float) and split.test)
     if split.kind == "time_series":
         splitter = replace(splitter, gap_in_time=split.gap, times=_times(config, data, loader, notes))
-    elif split.kind == "given" and cuts_again:
+    elif split.kind == "given":
+        given = [pair for pair in _given_folds(config, source, loader, as_given, rows) if all(map(len, pair))]
         splitter = replace(splitter, times=_times(config, data, loader, notes) if split.time else None)
-        gap = _gap_in_time(_given_folds(config, source, loader, as_given, rows), splitter, rows)
-        times = _times(config, data, loader, notes) if gap is not None and not split.time else splitter.times
-        splitter = replace(splitter, gap_in_time=gap, times=times)
-        notes += (
-            ["The given folds follow time, so the splits within them do too (split.ordered)."]
-            if gap is not None
-            else []
-        )
+        splitter = replace(splitter, gap_in_time=_gap_in_time(given, splitter, rows, cuts_again=bool(cuts_again)))
+        if splitter.gap_in_time is not None:
+            splitter = splitter if split.time else replace(splitter, times=_times(config, data, loader, notes))
+            _check_order(given, splitter.times)
+            if cuts_again:
+                notes.append("The given folds follow time, so the splits within them do too (split.ordered).")
     if isinstance(split.test, float) and split.test:
         rows, test = splitter.carve(rows, split.test, seed(_TEST), "split.test")
 
@@ -184,17 +183,15 @@ def _check_size(split: Split, data: Description, trials: int) -> None:
         raise InputError(f"The row numbers of {folds:,} folds {sizes}. {fix}", "split")
 
 
-def _gap_in_time(given: list[Pair], splitter: Splitter, rows: np.ndarray) -> int | None:
+def _gap_in_time(given: list[Pair], splitter: Splitter, rows: np.ndarray, *, cuts_again: bool) -> int | None:
     """If the given folds follow time, return how many rows they leave out before their held-out rows."""
     ordered, places = splitter.config.ordered, np.zeros(rows.max() + 1, np.int64)
     places[splitter.in_time(rows)] = np.arange(len(rows))
-    given = [(train, held_out) for train, held_out in given if len(train) and len(held_out)]
     gaps = [int(places[held_out].min() - places[train].max()) - 1 for train, held_out in given]
     if ordered or (ordered is None and (splitter.config.time or (len(gaps) > 1 and min(gaps) >= 0))):
         return max(0, min(gaps, default=0))
-    by_size = sorted(given, key=lambda pair: len(pair[0]))
-    grows = [np.isin(np.union1d(*a), b[0]).all() for a, b in itertools.pairwise(by_size)]
-    if ordered is None and grows and all(grows):
+    steps = itertools.pairwise(sorted(given, key=lambda pair: len(pair[0])))
+    if ordered is None and cuts_again and len(given) > 1 and all(np.isin(np.union1d(*a), b[0]).all() for a, b in steps):
         raise InputError(
             "Each given fold trains on all the rows of the one before, as folds in time do, but the rows are not in "
             "that order. So an inner, nested or test split would mix earlier and later rows. Set split.time to the "
@@ -202,6 +199,16 @@ def _gap_in_time(given: list[Pair], splitter: Splitter, rows: np.ndarray) -> int
             "split",
         )
     return None
+
+
+def _check_order(given: list[Pair], times: np.ndarray | None) -> None:
+    for number, (train, held_out) in enumerate(given, 1):
+        if times is not None and times[train].max() > times[held_out].min():
+            raise InputError(
+                f"The given folds are in time, but fold {number} trains on later dates than it holds out. Sort the "
+                "rows by date before the folds are drawn or, if time does not matter, set split.ordered to false.",
+                "split",
+            )
 
 
 def _check_fold(fold: FoldId, train: np.ndarray, held_out: np.ndarray, groups: np.ndarray | None) -> None:

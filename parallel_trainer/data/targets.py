@@ -112,7 +112,16 @@ def interpret(values: np.ndarray, config: Config, *, encode: bool = True) -> Tar
     if targets.outputs > 2:
         message = f"binary_cross_entropy needs two classes, but there are {targets.outputs}. Use cross_entropy."
         raise InputError(message, "loss")
+    if encode and config.data.classes is None and _begins_with_positive(targets, config.data.positive):
+        targets = _labels(values.reshape(-1), (targets.classes or ())[::-1], ignored)
     return replace(targets, outputs=1)
+
+
+def _begins_with_positive(targets: Targets, named: Any) -> bool:
+    """A binary loss takes the second class as the positive one, as its `pos_weight` does. A label 1 stays that."""
+    if targets.shape or targets.classes in (None, (0, 1), (-1, 1)):
+        return False
+    return targets.positive == 0 if named is None else str(named) == str((targets.classes or ())[0])
 
 
 def task_of(values: np.ndarray, config: Config, *, encode: bool = True) -> Task:

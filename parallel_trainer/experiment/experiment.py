@@ -123,9 +123,9 @@ class Experiment:
         return None
 
     def initial_weights(self) -> dict[str, str]:
-        """Return a digest of each user's model as it is built, under a key of all that should decide it.
+        """Return a digest of each user's model as built and of its first gradient, under a key of what decides those.
 
-        They show a change in weights that a factory loads by means which `opened_files` does not see.
+        They show a change in what the code loads by means which `opened_files` does not see.
         """
         found = {n: own.initial_weights for n, own in self.findings.items() if own.initial_weights}
         platform = current_platform() if found else None

@@ -27,6 +27,7 @@ BASELINES = "--baselines"
 """The key of a part that the command names, and not a config."""
 
 _IMPORT = re.compile(r"^\s*(?:from|import) +(\w+)", re.MULTILINE)
+_WEIGHTS, _NUMBERS = ("weight", "pos_weight"), (list, int, float)
 _SCIKIT_LEARNS_METRIC = re.compile(r"sklearn\.metrics(\._\w+)?:\w+_(score|loss|error|corrcoef|deviance)")
 
 
@@ -93,7 +94,10 @@ class PartLoader:
         """Return a part that is called with data, with its `args`."""
         found = self.find(part, key)
         check_arguments(found, part, key, complete=inspect.isclass(found))
-        return bound(found, part.args)
+        args = dict(part.args)
+        if inspect.isclass(found) and found.__module__.startswith("torch.nn."):  # YAML cannot spell a tensor
+            args |= {name: torch.tensor(args[name]).float() for name in _WEIGHTS if type(args.get(name)) in _NUMBERS}
+        return bound(found, args)
 
     def note_lazy_imports(self) -> None:
         """Count the files that have been imported since this loader was made, and the packages that all name."""

@@ -20,9 +20,9 @@ from parallel_trainer.support.text import listing
 
 _TARGET_WORDS = {"y", "target", "targets", "label", "labels", "class", "outcome", "response"}
 _INPUT_WORDS = {"x", "data", "input", "inputs", "image", "images", "features"}
-_GROUP_WORDS = set("group subject patient participant speaker person animal user customer clip donor mouse".split())
+_GROUP_WORDS = set("group subject patient participant speaker person animal user customer clip donor mouse mrn".split())
 _SURE_ID_WORDS = {"id", "ids", "uuid", "guid"}
-_ID_WORDS = _SURE_ID_WORDS | {"no", "nr", "index", "idx"}
+_ID_WORDS = _SURE_ID_WORDS | {"no", "nr", "nbr", "index", "idx"}
 _FEWEST_GROUPS, _MOST_LEVELS = 5, 20
 _HELD_OUT_WORDS = {"test", "val", "valid", "validation"}
 _JOINED_ID = re.compile(f"(?i)^({'|'.join(sorted(_GROUP_WORDS))})id$")
@@ -83,7 +83,8 @@ def _table_roles(table: Table, data: Data) -> Roles:
     repeating = {
         own.name: own.labels()
         for own in plain
-        if (_names_a_unit(own.name) or _holds_serial_names(own)) and not images.lists_images(own)
+        if (_names_a_unit(own.name) or _holds_serial_names(own) or _repeats_as_units_do(own, targets[0], plain))
+        and not images.lists_images(own)
     }
     _choose_groups(repeating, data, roles)
     for column in plain:
@@ -190,6 +191,32 @@ def _holds_serial_names(column: Column) -> bool:
     names = set(column.cells[~column.missing]) if column.kind == "text" else set()
     stems = {re.sub(r"\d+", "0", name) for name in names}
     return len(names) > _MOST_LEVELS and len(stems) == 1 and stems.pop().count("0") == 1
+
+
+def _repeats_as_units_do(column: Column, target: str, others: Sequence[Column]) -> bool:
+    """Tell an id by its many values, each on a few rows: neighbours under a name such as "PTID", or with one target."""
+    if column.kind != "text" and (column.kind != "number" or len(column.strays) or (_numbers(column) % 1).any()):
+        return False
+    values = column.cells[~column.missing] if column.kind == "text" else _numbers(column)
+    _, first, which = np.unique(values, return_index=True, return_inverse=True)
+    if not _MOST_LEVELS < len(first) <= 2 * len(values) / 3:
+        return False
+    if column.name.lower().endswith("id") and (column.kind == "text" or np.count_nonzero(np.diff(which)) < len(first)):
+        return True
+    if target not in column.table.columns:  # a column of lists
+        return False
+
+    def share_that_differs(other: Column) -> float:
+        labels = other.labels()[~column.missing]
+        return float(np.sum(labels != labels[first][which]) / (len(values) - len(first)))
+
+    targets = column.table.columns[target].labels()[~column.missing][first]
+    by_chance = 1 - np.square(np.unique(targets, return_counts=True)[1] / len(targets)).sum()
+    if by_chance * (len(values) - len(first)) < 20 or share_that_differs(column.table.columns[target]) > by_chance / 10:
+        return False
+    # A measurement that decides the target gives its neighbours the same one, and copies of rows agree in all else.
+    is_smooth = column.kind == "number" and np.mean(targets[1:] != targets[:-1]) < by_chance / 2
+    return not is_smooth and any(share_that_differs(other) > 0.5 for other in others)
 
 
 def _lies_within(small: np.ndarray, large: np.ndarray) -> bool:

@@ -323,6 +323,8 @@ def frame_table(frame: Any, path: Path, options: CellFormat) -> Table:
     """Make a table of a pandas DataFrame. A named index is a column too, though not an input by default."""
     import pandas as pd
 
+    if isinstance(frame.index, pd.DatetimeIndex) and frame.index.name is None:  # a split in time checks its order
+        frame = frame.rename_axis("index")
     index = [name for name in frame.index.names if name is not None and name not in frame.columns]
     frame = frame.reset_index(index) if index else frame
     check_size(len(frame), len(frame.columns), path)

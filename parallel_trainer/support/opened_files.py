@@ -1,6 +1,6 @@
 """The files that the user's code reads and writes, other than those that it imports.
 
-Python's audit hook reports them. So a file that a library opens in C, as h5py and safetensors do, is not seen.
+`user_code` reports them. A file that a library opens in C is seen only if that is h5py, or pyarrow for Parquet.
 """
 
 import hashlib

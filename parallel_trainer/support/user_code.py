@@ -21,7 +21,7 @@ from contextlib import contextmanager, suppress
 from importlib.machinery import SourceFileLoader
 from importlib.util import MAGIC_NUMBER, cache_from_source, source_hash
 from pathlib import Path
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
 from parallel_trainer.support import opened_files
@@ -35,6 +35,9 @@ _OF_THE_SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/share/")
 _SHOW_SOURCE = ("/linecache.py", "/tokenize.py")
 _WRITES = os.O_WRONLY | os.O_RDWR
 _CHECKED_BY_HASH = (0b11).to_bytes(4, "little")  # the flags of a .pyc file, from PEP 552
+
+# Functions that open a file in C, where Python's audit hook does not see it, and the name of their path.
+_OPEN_IN_C = {"h5py": ("File.__init__", "name"), "pyarrow.parquet": ("read_table", "source")}
 
 _plain_get_code = SourceFileLoader.get_code
 
@@ -174,6 +177,33 @@ def _is_being_generated(path: Path) -> bool:
 def _watch_files() -> None:
     """Once, since an audit hook cannot be removed."""
     sys.addaudithook(_audit)
+    plain = SourceFileLoader.exec_module
+
+    def exec_module(self: SourceFileLoader, module: ModuleType) -> None:
+        plain(self, module)
+        if module.__name__ in _OPEN_IN_C:
+            _report_opens(module)
+
+    SourceFileLoader.exec_module = exec_module  # type: ignore[method-assign, assignment]
+    for name in _OPEN_IN_C.keys() & sys.modules.keys():
+        _report_opens(sys.modules[name])
+
+
+def _report_opens(module: ModuleType) -> None:
+    place, parameter = _OPEN_IN_C[module.__name__]
+    *owners, name = place.split(".")
+    owner = functools.reduce(getattr, owners, module)
+    function = getattr(owner, name)
+    names = list(inspect.signature(function).parameters)
+
+    @functools.wraps(function)
+    def reporting(*args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(names, args, strict=False)) | kwargs
+        if isinstance(path := given.get(parameter), str | os.PathLike) and _is_watched() and _caller_is_the_user():
+            _note_opened(Path(path).absolute(), is_written=given.get("mode", "r") != "r")
+        return function(*args, **kwargs)
+
+    setattr(owner, name, reporting)
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -208,7 +238,7 @@ def _caller_is_the_user() -> bool:
     is_the_users = False
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         file = frame.f_code.co_filename
-        if file == __file__ and frame.f_code.co_name in ("_audit", "_caller_is_the_user"):
+        if file == __file__ and frame.f_code.co_name in ("_audit", "reporting", "exec_module", "_caller_is_the_user"):
             continue
         if file.startswith(_OUR_SOURCE):
             return is_the_users

@@ -91,6 +91,9 @@ def _run(request: TrainRequest, experiment: Experiment, executor: Executor, repo
     elif sweep.tpe:
         tpe.check_installed()
     prepared = [number for number in trials if number in experiment.trials] or [1]
+    refusals = [refusal for number in prepared if (refusal := experiment.findings[number].refusal)]
+    if len(refusals) == len(prepared) and not sweep.tpe and not (request.out and RunFolder(request.out).exists()):
+        raise InputError(*refusals[0])  # otherwise other trials go on, or finished folds are reported
     for note in [
         summarise_data(experiment.trials[prepared[0]]),
         *check_trials(request, experiment, prepared, reporter.warn),

@@ -9,6 +9,9 @@ from scipy import sparse
 from sklearn import metrics
 
 from parallel_trainer import TrainerClassifier
+from parallel_trainer.config.data import Data
+from parallel_trainer.data.formats.open import open_arrays
+from parallel_trainer.quickstart.guess_roles import guess_roles
 from parallel_trainer.runtime import table
 from parallel_trainer.support.errors import InputError
 from tests.support.lab import blobs, read_h5
@@ -128,6 +131,27 @@ def test_an_estimator_takes_sparse_rows_and_levels_that_are_mostly_numbers():
     np.testing.assert_array_equal(*fits)
     children = pd.DataFrame({"children": np.array(["0", "1", "2", "3+"])[np.arange(96) % 4]})
     assert TrainerClassifier(epochs=5, lr=0.01).fit(children, y := children.children == "1").score(children, y) == 1
+
+
+def test_init_knows_a_repeating_id_under_any_name(tmp_path):
+    draw, patient = np.random.default_rng(0), np.arange(240) // 4
+    code, sick = draw.permutation(9000)[patient], draw.integers(2, size=60)[patient]
+    age, noise = draw.integers(20, 80, 240), draw.normal(size=240)
+
+    def groups(y, **columns):
+        pd.DataFrame({"a": noise, **columns, "y": y}).to_csv(tmp_path / "t.csv", index=False)
+        with open_arrays(tmp_path / "t.csv", "data.path") as file:
+            return guess_roles(file, Data(path="t.csv", targets="y")).settings.get("groups")
+
+    assert groups(sick, rec=code) == groups(sick, rec=[f"0{own}_S_{own}" for own in code]) == "rec"
+    assert groups(noise > 0, RID=code) == "RID"
+    assert groups(noise > 0, paid=age) is groups(age > 50, age=age) is groups(sick, a=code * 0.1, rec=code) is None
+
+
+def test_a_saved_sparse_matrix_is_its_values(tmp_path):
+    sparse.save_npz(tmp_path / "x.npz", sparse.csr_array(X * (X > 0)))
+    with open_arrays(tmp_path / "x.npz", "data.path") as file:
+        np.testing.assert_array_equal(file.read("x", "data.inputs"), X * (X > 0))
 
 
 def test_init_judges_a_column_by_its_values(lab):

@@ -105,12 +105,25 @@ def follow(done, days):
     return all(a.max() < b.min() for own in filled for a, b in itertools.pairwise(own))
 
 
-@pytest.mark.parametrize("form", ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y %H:%M"])
+@pytest.mark.parametrize("form", ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y %H:%M", "%Y%m%d"])
 def test_rows_out_of_order_are_refused_until_their_column_is_named(lab, form):
     dated(lab, days := np.arange(96) % 32, form)  # three shops, one below another
     assert "not in the order of their dates (day)" in lab.refusal()
     assert follow(lab.train(settings={"split.time": "day"}), days)
     assert follow(lab.train(settings={"split.time": False}), np.arange(96))
+
+
+def test_months_an_index_and_given_folds_are_checked_too(lab):
+    dated(lab, np.arange(96) % 32 * 31, "%Y-%m")
+    assert "not in the order of their dates (day)" in lab.refusal()
+    frame = pd.read_csv(lab.path / "t.csv")
+    frame[["a", "y"]].set_axis(pd.to_datetime(frame.day.to_numpy())).to_parquet(lab.path / "t.parquet")
+    assert "not in the order of their dates (index)" in lab.refusal(settings={"data.path": "t.parquet"})
+    dated(lab, np.arange(96)[::-1])
+    rows = np.arange(96)
+    np.savez(lab.path / "folds.npz", train_idx=[rows[:32], rows[32:64]], test_idx=[rows[32:64], rows[64:]])
+    assert "trains on later dates" in lab.refusal(settings={"split": {"path": "folds.npz"}})
+    lab.train(settings={"split": {"path": "folds.npz", "ordered": False}})
 
 
 @pytest.mark.parametrize("days", [np.arange(96) // 2, np.arange(96)[::-1]], ids=["several a day", "newest first"])

@@ -2,6 +2,7 @@
 
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -100,6 +101,29 @@ def test_weights_that_a_library_loads_in_c_count_too(lab):
             remembered.unlink()
         runs.append(lab.train(out=None))
     assert runs[0].bits() != runs[1].bits() == lab.train().bits()
+
+
+OPENED_IN_C = {
+    "side.h5": ("import h5py", "float(h5py.File(HERE / 'side.h5')['t/table']['values_block_0'][0, 0])"),
+    "side.parquet": ("from pandas import read_parquet", "float(read_parquet(HERE / 'side.parquet').s[0])"),
+    "side.safetensors": ("", "load_file(HERE / 'side.safetensors')['s'].item()"),
+}
+
+
+@pytest.mark.parametrize("name", OPENED_IN_C)
+def test_a_number_that_a_library_loads_in_c_counts_too(lab, name):
+    use(lab, OPENED_IN_C[name][0], f"self.scale = {OPENED_IN_C[name][1]}", "pass")
+    runs = []
+    for value in (1.0, 2.0):
+        for old in [*lab.path.glob(".rehearsal-*"), *lab.path.glob("side.*")]:
+            old.unlink()
+        pd.DataFrame({"s": [value]}).to_parquet(lab.path / "side.parquet")
+        pd.DataFrame({"s": [value]}).to_hdf(lab.path / "side.h5", key="t", format="table")
+        save_file({"s": torch.tensor(value)}, lab.path / "side.safetensors")
+        runs.append(lab.train(out=None))
+    assert runs[0].bits() != runs[1].bits()
+    if name != "side.safetensors":
+        assert name in lab.command("predict", runs[0].run, "data.npz", "--output", "p.csv", status=2).stderr
 
 
 def items_in_files(lab, inputs="x"):

@@ -102,6 +102,15 @@ def test_a_row_counts_by_its_weight_whatever_the_batch_size(lab, batch_size):
     assert torch.tensor(logits[0]).softmax(0)[1] == pytest.approx(0.5, abs=0.04)
 
 
+@pytest.mark.parametrize("loss", ["binary_cross_entropy", "torch.nn:BCEWithLogitsLoss"])
+def test_a_binary_loss_weighs_the_positive_class_though_it_sorts_first(lab, loss):
+    lab.config({"model": "mlp", "loss": {"name": loss, "args": {"pos_weight": 5}}, "metrics": ["sensitivity"]})
+    lab.data(x=X, y=(Y == 0) * 1)
+    as_numbers = lab.train()
+    lab.data(x=X, y=np.where(Y == 0, "cancer", "healthy"))
+    assert lab.train().fold["fingerprint"] == as_numbers.fold["fingerprint"]
+
+
 def test_runs_with_missing_labels_are_compared(lab):
     lab.data(x=X, y=np.where(X[:, 2:4] > 1.5, np.nan, X[:, :2] > 0))
     lab.config({"model": "mlp", "data.task": "multilabel", "train.epochs": 1})

@@ -31,6 +31,11 @@ REFUSED = {
     "a loss with a buffer": (None, loss("CentreLoss"), "updates its buffer centre"),
     "a column against a row": (VALUES, loss("log_cosh"), "(4, 1) against (4,)"),
     "the same in torch's loss": (VALUES, {"loss": "torch.nn:HuberLoss"}, "in huber_loss"),
+    "the same where torch fails on it": (
+        {"x": X, "y": Y % 2 * 2 - 1},
+        model("Base", outputs=1) | {"loss": "torch.nn:SoftMarginLoss"},
+        "in soft_margin_loss",
+    ),
     "a buffer that grows": (None, model("Growing"), "seen changed its shape"),
     "items that are changed in place": (None, {"data": {"dataset": part("traps:InPlace")}}, "clone it first"),
     "a large float64 buffer": (None, model("Offset", offset=-76543210.123), "offset in double precision"),

@@ -60,6 +60,7 @@ def watched_step(plain: PlainModel, shard: Shard, findings: Findings) -> Step:
     except Exception as error:
         if error in flow.failures:
             _correct_types(trial, flow.failures[error], findings)
+            _check_broadcast(flow.failures[error], len(shard.rows), "The loss", findings)
         raise
     for call in flow.calls:
         _check_broadcast(call, len(shard.rows), "The loss", findings)

@@ -20,6 +20,7 @@ from parallel_trainer.checks.rehearsal.sharding import (
     silence_layers,
 )
 from parallel_trainer.engine.cuda import determinism
+from parallel_trainer.parts.object_digest import object_digest
 from parallel_trainer.support import private_api
 from parallel_trainer.support.errors import InputError, lacks_memory
 from parallel_trainer.support.text import counted
@@ -94,13 +95,15 @@ def _compare(fold: Fold, findings: Findings, device: str | None, *, is_cut_down:
     if not all(step.is_finite for step in expected):
         raise FloatingPointError("the loss or a gradient is not finite")
     model = fold.build_model()
-    if built and built == model_state.weights_digest(model):  # which a buffer that is left empty would not be
-        findings.initial_weights = f"seed {fold.config.seed}, fold {fold.id}", built
+    repeats = built == model_state.weights_digest(model)  # which a buffer that is left empty would not
     engine = EngineModel(fold, model, device)
     if not all(
         check_one_shard(plain, own, engine, shard, findings) for own, shard in zip(expected, shards, strict=True)
     ):
         return
+    if built and repeats:
+        place = repr((fold.config.seed, fold.id, device, is_cut_down, object_digest(fold.rows.train)))
+        findings.initial_weights = place, object_digest([built, [step.gradients for step in expected]])
     _compare_shards(plain, engine, batches, findings, without_transform=is_cut_down)
     if not (findings.warnings or findings.refusal):
         findings.notes.append(

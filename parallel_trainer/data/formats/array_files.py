@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from parallel_trainer.data.formats.lazy_array import PICKLE_ADVICE, LazyArray, by_tiles, tiles
-from parallel_trainer.runtime.arrays import object_array
+from parallel_trainer.runtime.arrays import dense, object_array
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.nested import leaves
 
@@ -25,6 +25,11 @@ class Npz:
 
     def names(self) -> list[str]:
         return sorted(name.removesuffix(".npy") for name in self._archive.namelist() if name.endswith(".npy"))
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether SciPy's `save_npz` wrote it."""
+        return {"data", "format", "shape"} < set(self.names())
 
     def load(self, name: str) -> np.ndarray | LazyArray:
         return _load(lambda: self._archive.open(f"{name}.npy"), name, self._path, self._allow_pickle)
@@ -72,6 +77,12 @@ def _load(opened: Callable[[], IO[bytes]], name: str, path: Path, allow_pickle: 
                 yield part.size
 
     return LazyArray(shape, dtype.newbyteorder("="), fill, name, [path])
+
+
+def read_sparse(path: Path) -> np.ndarray:
+    from scipy.sparse import load_npz
+
+    return dense(load_npz(path))
 
 
 def read_old_matlab(path: Path) -> dict[str, np.ndarray]:

@@ -15,7 +15,7 @@ import numpy as np
 from parallel_trainer.config.built_in import DIGITS
 from parallel_trainer.config.data import Data
 from parallel_trainer.data.formats import hdf5
-from parallel_trainer.data.formats.array_files import Npys, Npz, read_old_matlab, read_torch
+from parallel_trainer.data.formats.array_files import Npys, Npz, read_old_matlab, read_sparse, read_torch
 from parallel_trainer.data.formats.cache import realise
 from parallel_trainer.data.formats.hdf5_tables import find_table
 from parallel_trainer.data.formats.lazy_array import LazyArray, joined
@@ -206,7 +206,7 @@ def _open(path: Path, key: str, data: Data, stack: ExitStack) -> Container | Tab
         npz = Npz(archive, path, allow_pickle=data.allow_pickle)
         if not npz.names():
             raise InputError(f"{path} is an archive, but neither NPZ nor xlsx. Unpack it, or save it as one of these.")
-        return npz
+        return _InMemory({data.input_names[0]: read_sparse(path)}) if npz.is_sparse else npz
     if hdf5.is_hdf5(path):
         container = stack.enter_context(hdf5.open_file(path, key))
         return find_table(container, path, data) or container

@@ -36,7 +36,7 @@ def changed_reads(run: RunFolder, home: Path, initial_weights: Mapping[str, str]
     """Return a phrase for each thing that is no longer what the run has read."""
     changes = [f"{path}, which the code reads, {change}" for path, change, _ in _changed_files(run, home)]
     if not changes and any(own != initial_weights.get(key, own) for key, own in _initial_weights(run).items()):
-        return ["the model is built with other weights, as from a file that has changed"]
+        return ["the model starts from other weights or computes other values, as if a file that it reads had changed"]
     return changes
 
 
