@@ -57,7 +57,7 @@ def test_every_shipped_config_passes(lab, config):
     assert done.json["warnings"] == []
 
 
-@pytest.mark.parametrize("fault", one_in(2, FAULTS))
+@pytest.mark.parametrize("fault", one_in(3, FAULTS))
 def test_a_fault_is_named(lab, fault):
     settings, expected, cure = FAULTS[fault]
     lab.config({"train.epochs": 1, **settings})

@@ -14,6 +14,7 @@ from parallel_trainer.training.stacks.gradients import StackGradients
 from parallel_trainer.training.stacks.stack import Stack
 from tests.support.faults import on_call
 from tests.support.lab import Spy, blobs, part, signal_after
+from tests.support.slow import one_in, slow
 
 DATA = blobs(100) | {"w": 1 + blobs(100)["y"] % 2}  # folds of 66 and 67 training rows
 
@@ -115,7 +116,7 @@ def test_traced_and_stacked_folds_have_the_eager_bits(lab, monkeypatch, case):
     assert count_of(lab.path / "noted.txt") >= 6
 
 
-@pytest.mark.parametrize("what", EAGER_ONLY)
+@pytest.mark.parametrize("what", one_in(2, EAGER_ONLY))
 def test_code_that_is_more_than_operators_keeps_its_bits_and_its_effects(lab, monkeypatch, what):
     def effects(done):
         return done.bits(), done.stderr.count("called\n"), count_of(lab.path / "calls.txt")
@@ -218,6 +219,7 @@ def test_a_batched_operator_with_other_bits_is_not_used(lab):
     assert lab.sweep(hook=trusting).bits() == expected
 
 
+@slow
 def test_verify_compares_eager_traced_and_stacked(lab):
     def wrong_stacks():
         StackGradients.check = lambda *args: None

@@ -20,6 +20,7 @@ from parallel_trainer.support.seeds import Purpose, generator_for
 from tests.support.cases import COX, SURVIVAL
 from tests.support.lab import Lab, blobs, read_h5
 from tests.support.reference_metrics import references
+from tests.support.slow import slow
 from tests.support.tables import VISITS, visits, weighted_preprocessing
 
 QUICK = "--no-importance", "--baselines", "none"
@@ -226,6 +227,7 @@ def test_a_regression_is_averaged_over_seeds_and_repeats_and_takes_the_users_met
     assert found["mistakes"][0]["row"] == np.abs(errors.mean(axis=0)).argmax()
 
 
+@slow
 def test_on_pure_noise_the_winner_of_50_trials_is_corrected_to_chance(lab):
     draw = np.random.default_rng(0)
     lab.data(x=draw.normal(size=(96, 20)), y=np.arange(96) % 2)

@@ -193,7 +193,8 @@ def test_a_check_stays_a_check(lab):
 
 def test_what_the_key_cannot_see_is_caught_by_the_fingerprints(lab):
     np.zeros(3, np.float32).tofile(lab.path / "bias.bin")  # which torch opens in C++
-    forward = "    def forward(self, x):\n        return super().forward(x) + torch.from_file('bias.bin', size=3)\n"
+    bias = "0 if self.training else torch.from_file('bias.bin', size=3)"  # and which no gradient shows
+    forward = f"    def forward(self, x):\n        return super().forward(x) + ({bias})\n"
     lab.write("net.py", f"import numpy, torch\nclass Net(torch.nn.Linear):\n{forward}")
     lab.config({"model": {"name": "net.py:Net", "args": {"in_features": 6, "out_features": 3}}, "split.folds": 2})
     lab.sweep(out=None)
