@@ -9,4 +9,5 @@ _MOST_MESS = 0.5  # a table has more symbols than the prose that its default is 
 
 def decode(raw: bytes) -> CharsetMatch | None:
     """Return None if the bytes are neither Unicode nor Windows-1252. `str` of a match is the text."""
-    return from_bytes(raw, cp_isolation=_ENCODINGS, threshold=_MOST_MESS, preemptive_behaviour=False).best()
+    matches = from_bytes(raw, cp_isolation=_ENCODINGS, threshold=_MOST_MESS, preemptive_behaviour=False)
+    return min(matches, key=lambda match: match.encoding == "cp1252", default=None)  # as which nearly any bytes pass

@@ -13,6 +13,7 @@ import torch
 from parallel_trainer.config.loading import check_config, read_config
 from parallel_trainer.experiment.experiment import prepare
 from parallel_trainer.runtime.cells import number
+from parallel_trainer.support.decoding import decode
 from parallel_trainer.support.errors import InputError
 from tests.support.lab import blobs, read_h5
 from tests.support.sources import load, refusal
@@ -128,6 +129,12 @@ def test_init_passes_over_no_likely_groups_in_silence(lab):
     for name in ("household_id", "null"):
         lab.command("init", "t.csv", "--set", f"data.groups={name}", "--output", f"{name}.yaml")
         assert f"groups: {name}" in (lab.path / f"{name}.yaml").read_text()
+
+
+def test_utf_8_is_never_taken_for_windows_1252():
+    text = "patient,day,dose,wait,city,outcome\n" + "P1,2024-01-03,1.5,0 days 01:30:00,Köln,yes\n" * 2
+    text += "P4,2024-03-28,\u22120.75,2 days 03:00:00,New York,no\nP5,2024-04-02,3,0 days 12:00:00,Paris,no\n"
+    assert str(decode(text.encode())) == text
 
 
 def test_an_encoding_that_is_not_unicode_is_said_and_a_bad_byte_is_placed(tmp_path):
