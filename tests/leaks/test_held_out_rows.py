@@ -100,7 +100,7 @@ def test_a_trial_in_which_nothing_is_chosen_keeps_all_its_rows_beside_one_that_s
     assert all(fold["reused_from"] for fold in alone)
 
 
-def test_a_search_is_steered_by_inner_rows_and_its_final_model_has_them_too(lab):
+def test_a_search_is_steered_by_inner_rows_and_its_final_model_trains_on_all(lab):
     lab.config({"grid": {"optimizer.lr": [0.01, 0.1]}, "pruning": {"name": "halving", "factor": 2}})
     folds = RunFolder(lab.sweep().run).splits().folds
     assert [len(own.inner) for own in folds.values()] == [0, 10, 10, 10]
