@@ -48,7 +48,8 @@ def ours(data: Path, seed: int, settings: dict[str, Any]) -> Figures:
             "name": "benchmarks.workloads:searched_mlp",
             "args": {"inputs": x.shape[1], "classes": int(y.max()) + 1},
         },
-        "split": {"folds": FOLDS, "seed": 0, "inner": 0},  # the held-out rows steer, as they do for Optuna
+        # Optuna's folds, whose held-out rows steer.
+        "split": {"folds": FOLDS, "seed": 0, "inner": 0, "group_duplicates": False},
         "train": {"epochs": EPOCHS, "batch_size": BATCH},
         "evaluation": {"every": EVERY, "shard_size": len(x)},
         "optimizer": {"name": "adamw"},
