@@ -10,6 +10,7 @@ import torch
 from parallel_trainer.runtime.predicting import Predictor
 from tests.support.lab import blobs, forked, part, read_h5
 from tests.support.parts import traps
+from tests.support.slow import one_in, slow
 
 X, Y = blobs()["x"], blobs()["y"]
 KINDS = {
@@ -74,7 +75,7 @@ def predicted(lab, run, data):
     return read_h5(lab.path / "predicted.h5")["probabilities"]
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", one_in(2, KINDS))
 def test_each_kind_of_model_is_scored_and_exported_as_it_was_trained(lab, kind):
     lab.config(KINDS[kind])
     done = lab.train()
@@ -119,6 +120,7 @@ def test_an_export_that_disagrees_fails(lab):
     assert "differs from predict" in lab.command("export", run, "--output", "exported", status=1, hook=forked).stderr
 
 
+@slow
 def test_an_onnx_graph_takes_any_number_of_rows_and_is_proven(lab):
     lab.config({"model": part("methods:net"), "data.normalize": "standard", "loss": part("methods:ArcFace")})
     run = lab.train().run

@@ -16,7 +16,7 @@ from tests.support.cases import use_case
 from tests.support.faults import on_call, suicide
 from tests.support.lab import blobs, part, signal_after
 from tests.support.plain_loop import IN_ORDER, batches_of, distance, plain_loop, start_of
-from tests.support.slow import one_in
+from tests.support.slow import one_in, slow
 
 
 @pytest.fixture
@@ -59,6 +59,7 @@ def test_a_coordinator_that_crashes_is_replaced(lab, by_cost):
     assert done.bits() == lab.train().bits()
 
 
+@slow
 def test_math_threads_are_part_of_the_experiment_and_not_of_the_machine(lab):
     def on_one_core():
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})

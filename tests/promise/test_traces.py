@@ -103,7 +103,7 @@ def eagerly(monkeypatch, command, *more, **options):
         return command(*more, **options)
 
 
-@pytest.mark.parametrize("case", TRACED)
+@pytest.mark.parametrize("case", one_in(2, TRACED))
 def test_traced_and_stacked_folds_have_the_eager_bits(lab, monkeypatch, case):
     lab.data(**DATA)
     lab.config({"grid": {"optimizer.lr": [0.01, 0.03]}, "train.shard_size": 8} | TRACED[case])

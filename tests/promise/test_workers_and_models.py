@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from tests.support.lab import ROOT, blobs, forked, part, read_h5
+from tests.support.slow import slow
 
 RUDE_MODEL = """
 import torch
@@ -26,6 +27,7 @@ class Net(torch.nn.Sequential):
 """
 
 
+@slow
 def test_thread_counts_and_hash_seeds_of_the_environment_change_nothing(lab):
     lab.data(**blobs(shape=(600,)))
     lab.write("rude.py", RUDE_MODEL)

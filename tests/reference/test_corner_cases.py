@@ -15,6 +15,7 @@ from parallel_trainer.storage.results.bootstrap import Resampler, scorer_of
 from parallel_trainer.storage.results.held_out import Predicted
 from parallel_trainer.training.fold.trial import Scoring
 from tests.support.lab import blobs, part, read_h5
+from tests.support.slow import one_in
 
 X, Y = blobs().values()
 QUICK = "--baselines", "none", "--no-importance", "--json"
@@ -38,7 +39,7 @@ def test_decision_metrics_are_scikit_learns_whichever_classes_are_absent(classes
         assert ours == pytest.approx([*theirs, *others], abs=1e-7)
 
 
-@pytest.mark.parametrize("name", ["mcc", "roc_auc", "sklearn.metrics:f1_score"])
+@pytest.mark.parametrize("name", one_in(2, ["mcc", "roc_auc", "sklearn.metrics:f1_score"]))
 def test_a_metric_that_folds_cannot_define_ranks_trials_on_all_their_rows(lab, name):
     lab.data(**blobs(48, classes=2), subject=np.arange(48) % 4)
     lab.config({"data.groups": "subject", "split": {"kind": "leave_one_group_out"}})
