@@ -87,7 +87,8 @@ def draw_splits(
     if split.kind == "time_series":
         splitter = replace(splitter, gap_in_time=split.gap, times=_times(config, data, loader, notes))
     elif split.kind == "given":
-        given = [pair for pair in _given_folds(config, source, loader, as_given, rows) if all(map(len, pair))]
+        whole = _given_folds(config, source, loader, as_given, rows)
+        given = [pair for pair in whole if all(map(len, pair))]
         splitter = replace(splitter, times=_times(config, data, loader, notes) if split.time else None)
         splitter = replace(splitter, gap_in_time=_gap_in_time(given, splitter, rows, cuts_again=bool(cuts_again)))
         if splitter.gap_in_time is not None:
@@ -104,7 +105,7 @@ def draw_splits(
         if data.validation is not None:
             return [(np.setdiff1d(rows, data.validation), np.intersect1d(rows, data.validation))]
         if split.kind == "given":
-            return _given_folds(config, source, loader, as_given, rows)
+            return _given_folds(config, source, loader, as_given, rows) if len(test) else whole
         if split.kind == "leave_one_group_out":
             return splitter.one_group_out(rows)
         if split.holdout:

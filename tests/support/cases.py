@@ -213,6 +213,7 @@ CASES = (
             {"data.normalize_targets": "standard", "evaluation.report": "best"},
         ),
         "frozen statistics": (None, {"model": {"name": part("traps:Backbone"), "frozen": ["body"]}}),
+        "a LightningModule with a layer in eval mode": (None, LIGHTNING | {"model.name": part("lit:PartlyInEval")}),
         "extra state": (None, {"model": part("traps:Tempered")}),
         "complex128": (None, {"model": part("traps:Spectral"), "train.precision": "float64"}),
         "a sparse buffer": (None, {"model": part("traps:Graph")}),
