@@ -1,4 +1,4 @@
-"""Six models, each with rows that it can learn. Every contender trains them alike."""
+"""Seven models, each with rows that it can learn. Every contender trains them alike."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -80,6 +80,13 @@ def resnet() -> nn.Module:
     )
 
 
+def vgg() -> nn.Module:
+    stages = [
+        [_normed(a, b, 3), nn.ReLU(), _normed(b, b, 3), nn.ReLU(), nn.MaxPool2d(2)] for a, b in ((3, 32), (32, 64))
+    ]
+    return nn.Sequential(*stages[0], *stages[1], nn.Flatten(), nn.Linear(64 * 8 * 8, 10))
+
+
 class Lstm(nn.Module):
     def __init__(self) -> None:
         super().__init__()
@@ -122,6 +129,7 @@ WORKLOADS = {
     "MLP 784-512-256-10": Workload(large_mlp, (784,), 60, (512, 256)),
     "CNN 16-32, 28×28": Workload(cnn, (1, 28, 28), 16),
     "ResNet-8, 32×32": Workload(resnet, (3, 32, 32), 3),
+    "VGG 32-32-64-64, 32×32": Workload(vgg, (3, 32, 32), 3),
     "LSTM 128, 28 steps": Workload(Lstm, (28, 28), 20),
     "Transformer 2×64, 28 steps": Workload(Transformer, (28, 28), 6),
 }

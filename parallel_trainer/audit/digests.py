@@ -92,6 +92,7 @@ class LoggingEngine:
                 for batch in batches
             ],
             "buffers": [(batch.moments, batch.buffers) for batch in batches],
+            "module": [batch.requests for batch in batches],
             "metrics": [batch.extras for batch in batches],
         }
         self._note([shard for batch in round_ for shard in batch], weights, results)
@@ -162,6 +163,7 @@ class Probe:
         self._names: dict[nn.Module, str] = {}
         self._stack: list[tuple[nn.Module, dict[str, int]]] = []
         self._computing = False
+        self._stacks: dict[Address, list[tuple[nn.Module, dict[str, int]]]] = {}
         hooks.active = self
         # Hooks on the modules themselves would make torch's transformers take another path.
         nn.modules.module.register_module_forward_pre_hook(self._enter)
@@ -179,7 +181,14 @@ class Probe:
             if key == "rows":
                 self._write(["shard", time.monotonic_ns(), address(shard)])
             self._write(Observation("data", key, digest(value), shard.rows.tolist() if key == "rows" else None))
-            self._computing = key == "data"
+            self._computing, self._stacks[address(shard)] = key == "data", self._stack
+
+    def resume(self, shard: Shard) -> None:
+        self._computing = address(shard) in self._stacks
+        if self._computing:
+            self._stack = self._stacks[address(shard)]
+            self._write(["shard", time.monotonic_ns(), address(shard)])
+            self._write(Observation("data", "rows", digest(shard.rows), shard.rows.tolist()))
 
     def _enter(self, module: nn.Module, inputs: Any) -> None:
         if self._computing and module in self._names:
@@ -188,7 +197,7 @@ class Probe:
             self._stack.append((module, _plain_state(module)))
 
     def _leave(self, module: nn.Module, inputs: Any, output: Any) -> None:
-        if not self._stack or self._stack[-1][0] is not module:
+        if not (self._computing and self._stack) or self._stack[-1][0] is not module:
             return
         self._see_module("output", module, output)
         before, after = self._stack.pop()[1], _plain_state(module)
@@ -227,7 +236,7 @@ class ProbeLog:
             self._by_address.setdefault(where, []).append(observations)
 
     def take(self, where: Address) -> list[Observation]:
-        """Return the observations of the next time that a shard was computed."""
+        """Return the observations of the next time that a shard was computed, or had its turn."""
         times = self._by_address.get(where)
         return times.pop(0) if times else []
 

@@ -13,7 +13,7 @@ from parallel_trainer.runtime.arrays import is_lost_in_float32
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import counted, listing
 from parallel_trainer.training.fold.trial import Trial
-from parallel_trainer.training.gradients.two_pass import most_rows
+from parallel_trainer.training.gradients.whole_batch_loss import most_rows
 from parallel_trainer.training.passes.metrics import takes_weights
 
 

@@ -20,6 +20,7 @@ class Findings:
     warnings: list[str] = field(default_factory=list)
     refusal: tuple[str, str] | None = None  # the message and its config key
     corrections: dict[str, Correction] = field(default_factory=dict)  # with which the trial is loaded and checked anew
+    settings: dict[str, Any] = field(default_factory=dict)  # that were found, and need no new checks
     returns: str | None = None  # `model.returns`, where the model's last operation settles it
     class_axis: int | None = None  # `model.class_axis`, where outputs have more than two axes
     channels_last: bool = False  # `train.channels_last`
@@ -36,6 +37,7 @@ class Findings:
             "model.returns": config.model.returns,
             "model.class_axis": config.model.class_axis or self.class_axis,
             "train.channels_last": self.channels_last,
+            **self.settings,
         }
         if config.model.returns is None and config.data.task != "regression":
             values["model.returns"] = "logits" if config.model.is_built_in else self.returns
@@ -44,6 +46,10 @@ class Findings:
     def correct(self, key: str, value: Any, reason: str) -> None:
         if key not in self.declared:
             self.corrections.setdefault(key, Correction(value, f"{reason} ({key})."))
+
+    def settle(self, key: str, value: Any, reason: str) -> None:
+        self.settings[key] = value
+        self.notes.append(f"{reason} ({key}).")
 
     def needs_inner_rows(self) -> None:
         self.correct("split.inner", DEFAULT_INNER, "The scheduler follows a score")
@@ -69,6 +75,6 @@ class Findings:
 
     def could_not_check(self, reason: str) -> None:
         self.warn(
-            f"The rehearsal could not compare this trial with plain PyTorch: {reason}. Run verify, and compare the "
-            "scores with those that train.shard_size equal to train.batch_size gives."
+            f"The rehearsal could not compare this trial with plain PyTorch: {reason}. Run verify"
+            + (", and compare the scores with those of whole batches." if "train.shard_size" in self.declared else ".")
         )

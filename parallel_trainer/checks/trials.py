@@ -15,7 +15,10 @@ import torch
 from parallel_trainer.checks.assumptions import check_precision
 from parallel_trainer.checks.channels_last import suits_channels_last
 from parallel_trainer.checks.findings import Findings
+from parallel_trainer.checks.rehearsal.batch import rehearsal_fold
+from parallel_trainer.checks.rehearsal.passes import PlainModel
 from parallel_trainer.checks.rehearsal.rehearse import needs_rehearsal, rehearse
+from parallel_trainer.checks.rehearsal.work import default_cut
 from parallel_trainer.config.keys import interpolation_warnings
 from parallel_trainer.optim.schedules import follows_scores
 from parallel_trainer.optim.torch_adapter import closure_use
@@ -37,6 +40,10 @@ def check_trial(fold: Fold, gpu: str | None = None) -> Findings:
         if needs_rehearsal(fold.trial):
             config = fold.config.with_values({"train.channels_last": channels_last})
             findings = rehearse(replace(fold, trial=replace(fold.trial, config=config)), gpu)
+        elif "train.shard_size" not in findings.declared:
+            own = rehearsal_fold(fold)
+            cut = default_cut(PlainModel(own, own.build_model(), None))
+            findings.settle("train.shard_size", cut.rows, cut.line)
     findings.channels_last = channels_last
     _check_optimizers(fold.trial, findings)
     check_precision(fold.trial, findings)

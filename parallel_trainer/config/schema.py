@@ -55,7 +55,9 @@ class Loss(Part):
     built_in: ClassVar[Mapping[str, str]] = built_in.LOSSES
 
     whole_batch: bool = bits(
-        False, stack="never", description="Call it on the joined outputs of all shards. `cox` always is."
+        False,
+        description="Call it on the joined outputs of all shards. Default: if it gives a single number, couples rows, "
+        "or is `cox`.",
     )
     targets: Literal["float", "like_output"] | None = bits(
         None,
@@ -106,7 +108,10 @@ class Train(Section):
     )
     batch_size: int = bits(64, ge=1, description="Rows per optimizer step.")
     shard_size: int | None = bits(
-        None, ge=1, description="Rows that one worker computes at a time. Default: `batch_size`."
+        None, ge=1, description="Rows that one worker computes at a time. Default: by the model's work for a batch."
+    )
+    batch_norm: Literal["batch", "shard"] = bits(
+        "batch", description="What BatchNorm normalises over. `shard` saves memory, and trains another model."
     )
     batches_per_round: int = bits(1, ge=1, stack="never", description="Batches whose gradients share the same weights.")
     shuffle: bool = bits(True, stack="any", description="`false` takes the training rows in ascending order.")
@@ -142,6 +147,8 @@ class Train(Section):
                 f"shard_size is {self.shard_size}, but a batch has only {self.batch_size} rows. "
                 f"Set train.shard_size to {self.batch_size} or less."
             )
+        if self.batch_norm == "shard" and self.shard_size is None:
+            raise ValueError("batch_norm is shard, so the size of a shard shapes the model. Set train.shard_size too.")
         return self
 
 

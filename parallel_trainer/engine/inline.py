@@ -1,6 +1,5 @@
 """A round in one process, which is the reference for every other engine; and what an engine needs of its process."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -53,23 +52,17 @@ class LocalHost:
 class InlineEngine:
     def __init__(self, fold: Fold, flat_model: FlatModel, host: Host, clock: Clock) -> None:
         self.clock, self.flat_model = clock, flat_model
-        self._vectors = Vectors(flat_model.layout, lambda number: torch.zeros_like(flat_model.weights))
-        self.runner = ShardRunner(fold, flat_model, self._vectors, lambda shard: host.check(), clock)
+        vectors = Vectors(flat_model.layout, lambda number: torch.zeros_like(flat_model.weights))
+        self.runner = ShardRunner(fold, flat_model, vectors, lambda shard: host.check(), clock)
 
     def gradients(self, round_: Round, upcoming: Round) -> list[GradientSum]:
-        shards, coming = ([shard for batch in batches for shard in batch] for batches in (round_, upcoming))
-        return [node for _, node in self.sums(shards, coming)]
-
-    def sums(self, shards: Sequence[Shard], upcoming: Sequence[Shard]) -> list[tuple[int, GradientSum]]:
-        self.runner.reader.expect(itertools.chain(shards, upcoming))
-        self._vectors.release_all()
-        return self.runner.sums(shards)
+        return self.runner.gradients(round_, upcoming)
 
     def evaluate(self, shards: Sequence[Shard]) -> list[Scored]:
         return self.runner.evaluate(shards)
 
     def close(self) -> None:
-        self.runner.reader.close()
+        self.runner.close()
 
 
 def share(shards: Sequence[Shard], index: int, count: int) -> Sequence[Shard]:

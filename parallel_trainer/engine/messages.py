@@ -67,7 +67,7 @@ def pack_sum(node: GradientSum) -> Packed:
     """Gradients stay where they are, in the worker's shared vectors; only their numbers travel."""
     gradients = [(group, vector.number, mask) for group, (vector, mask) in node.gradients.items()]
     moments = list(map(tuple, node.moments))
-    rest = node.buffers, node.diverged, node.extras
+    rest = node.buffers, node.diverged, node.extras, node.requests
     return node.start, node.stop, node.totals, gradients, moments, *rest
 
 

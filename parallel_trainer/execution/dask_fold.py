@@ -34,7 +34,7 @@ def train_fold(
     if not folder.exists():
         raise InputError(f"{machine} cannot see {path}. Give --out a folder that all machines share, by one path.")
     resources = local_resources(request.gpus)
-    experiment = prepare(request.config, request.objects, lambda warning: None)
+    experiment = prepare(request.config, request.objects, lambda warning: None, on_gpus=request.gpus is not None)
     if changes := "; ".join(Matcher(experiment).changes_since(folder)):
         raise InputError(f"{machine} finds another experiment: {changes}. Leave its files alone while a sweep runs.")
     follow_late_files(folder, experiment)

@@ -4,6 +4,7 @@ They go through the pool, whose supervisor is the first process. So that process
 CUDA, either of which would keep it from forking. Only under --debug and torchrun do folds train in the first process.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
@@ -92,10 +93,14 @@ class LocalExecutor:
     def _count_workers(self, plan: Plan, useful: Mapping[Job, int]) -> tuple[int, str | None]:
         """Return the number of workers to start here, and why, if it is not the number asked for."""
         ranks, gpus = self.resources.ranks, self.resources.gpus
-        too_few_shards = (
-            f"a round has {counted(max(useful.values()), 'shard')}. "
-            "A smaller train.shard_size or a larger train.batches_per_round would feed more."
-        )
+        too_few_shards = f"a round has {counted(max(useful.values()), 'shard')}."
+        if gpus.devices or ranks:
+            train = plan.trials[next(iter(useful)).trial].config.train
+            shards = ranks.count if ranks else math.ceil(gpus.workers(self.threads) / len(useful))
+            rows = max(1, train.batch_size * train.batches_per_round // shards)
+            too_few_shards += f" To use them all, set train.shard_size to {rows}."
+        else:
+            too_few_shards += " A smaller train.shard_size or a larger train.batches_per_round would feed more."
         if ranks is not None:
             if (self.threads or 1) > 1:
                 text = "Under torchrun each rank is one worker, whatever --threads is. Raise --nproc-per-node for more."

@@ -174,12 +174,14 @@ def prepare(
     warn: Warn,
     gpu: str | None = None,
     *,
+    on_gpus: bool = False,
     debug: bool = False,
     strict: bool = True,
 ) -> Experiment:
     """Code that fails on the CPU is rehearsed on `gpu`. With `debug`, code that crashes is rehearsed here.
 
-    Unless `strict`, the config's `train.strict` is taken to be false.
+    `on_gpus` says that it will train on GPUs, though this process is given none. Unless `strict`, the config's
+    `train.strict` is taken to be false.
     """
     torch.set_num_threads(1)
     loader = PartLoader(checked.file.folder, objects)
@@ -200,7 +202,8 @@ def prepare(
         sklearn_preload.stop()
         return splits
 
-    resolver = Resolver(loader, functools.partial(check_in_fork, gpu=gpu, debug=debug), strict=strict)
+    check = functools.partial(check_in_fork, gpu=gpu, debug=debug)
+    resolver = Resolver(loader, check, strict=strict, on_gpus=on_gpus or gpu is not None)
     empty = Experiment(checked, loader, {}, Splits({}, NO_ROWS), resolver=resolver)
     experiment = resolver.add(empty, range(1, len(checked.trials) + 1), warn, draw)
     loader.note_lazy_imports()
@@ -211,10 +214,15 @@ class Resolver:
     """Makes trials of configs. It loads and checks once what several have in common."""
 
     def __init__(
-        self, loader: PartLoader, check: Callable[[list[Fold]], list[Findings]], *, strict: bool = True
+        self,
+        loader: PartLoader,
+        check: Callable[[list[Fold]], list[Findings]],
+        *,
+        strict: bool = True,
+        on_gpus: bool = False,
     ) -> None:
         self.object_digest = functools.cache(lambda name: object_digest(loader.objects[name]))
-        self._loader, self._check, self._strict = loader, check, strict
+        self._loader, self._check, self._strict, self._on_gpus = loader, check, strict, on_gpus
         self._split: Split | None = None
         self._sources: dict[str, _Sources] = {}
         self._warm_weights: dict[str, WarmWeights] = {}
@@ -289,11 +297,11 @@ class Resolver:
         check_metrics_are_clear(trial)
         if config.warm_start and repr(config.warm_start) not in self._warm_weights:
             self._warm_weights[repr(config.warm_start)] = load_warm_weights(config.warm_start, loader.folder)
-        return replace(trial, declared=declared)
+        return replace(trial, declared=declared, on_gpus=self._on_gpus)
 
     def _checked(self, drafts: list[Trial], splits: Splits) -> dict[int, Findings]:
         first = next((fold for fold in splits.folds if fold != ALL), ALL)
-        keys = {draft.number: _check_key(draft.config) for draft in drafts}
+        keys = {draft.number: _check_key(draft.config) + repr(sorted(draft.declared)) for draft in drafts}
         unchecked = {keys[draft.number]: draft for draft in drafts[::-1] if keys[draft.number] not in self._findings}
         folds = [_bare_fold(draft, splits, first) for draft in unchecked.values()]
         self._findings |= zip(unchecked, self._check(folds), strict=True)

@@ -26,6 +26,7 @@ class Term(NamedTuple):
     total: Tensor
     weight: Weight
     by_rows: bool  # its weight is that of the rows, whatever the rows hold
+    is_scalar: bool = False  # the loss gave one number, which is taken for a mean over the rows
 
     @property
     def is_trained(self) -> bool:
@@ -139,7 +140,7 @@ def _term(name: str, value: Any, rows: int) -> Term:
             "loss",
         )
     if value.ndim == 0:
-        return Term(name, value * rows, rows, by_rows=True)
+        return Term(name, value * rows, rows, by_rows=True, is_scalar=True)
     if value.ndim == 1 and len(value) == rows:
         return Term(name, value.sum(), rows, by_rows=True)
     return Term(name, value.sum(), value.numel(), by_rows=False)

@@ -7,6 +7,10 @@ from pathlib import Path
 _PACKAGE = str(Path(__file__).parents[1])
 
 NO_DEBUGGER = "A worker has no terminal. To debug, train in one process: with --debug, or debug=True in Python."
+LESS_MEMORY = (
+    "Lower train.shard_size, or evaluation.shard_size in evaluation. BatchNorm keeps the whole batch in memory however "
+    "it is cut, unless train.batch_norm is shard."
+)
 
 
 class TrainerError(Exception):

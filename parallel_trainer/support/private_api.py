@@ -120,6 +120,13 @@ def intercept_operators(handler: Callable[[Any, tuple[Any, ...], dict[str, Any]]
     return Intercepting()
 
 
+def function_modes() -> list[Any]:
+    """Return the `TorchFunctionMode`s that this thread has entered, the outermost first."""
+    from torch.overrides import _get_current_function_mode_stack
+
+    return _get_current_function_mode_stack()
+
+
 class ProfiledCall(NamedTuple):
     name: str  # such as "aten::add", or a node of the backward pass
     calls: list["ProfiledCall"]

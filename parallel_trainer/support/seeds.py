@@ -27,7 +27,6 @@ class Purpose(IntEnum):
     STEP = 13
     PHASE = 15
     WHOLE_BATCH = 16
-    BACKWARD = 17
     LOSS_WEIGHTS = 18
     BASELINE = 19
     IMPORTANCE = 20

@@ -61,7 +61,7 @@ def _run_here(request: TrainRequest, reporter: Reporter) -> RunResult:
 
 def _run_on_dask(request: TrainRequest, reporter: Reporter) -> RunResult:
     pin_portable_kernels()
-    experiment = prepare(request.config, request.objects, reporter.warn)
+    experiment = prepare(request.config, request.objects, reporter.warn, on_gpus=request.gpus is not None)
     with DaskExecutor(request, reporter.emit) as executor:
         return _run(request, experiment, executor, reporter)
 

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from parallel_trainer.engine.local import LocalEngine
-from parallel_trainer.training.gradients import two_pass
+from parallel_trainer.training.gradients import lockstep
 from parallel_trainer.training.gradients.runner import ShardRunner
 from tests.support.cases import METHODS, use_case
 from tests.support.faults import on_call, suicide
@@ -38,4 +38,4 @@ def test_ranks_a_lost_worker_a_crash_and_a_stop_within_a_batch_change_nothing(la
 
 def test_a_graph_that_is_kept_and_one_that_is_made_again_give_the_same_bits(lab):
     use_case(lab, "a contrastive loss")
-    assert lab.train(hook=lambda: setattr(two_pass, "_MOST_BYTES", 0)).bits() == lab.train().bits()
+    assert lab.train(hook=lambda: setattr(lockstep, "_MOST_BYTES", 0)).bits() == lab.train().bits()

@@ -19,7 +19,10 @@ def remembering_rehearsals(folder):
 
     def remembering(folds, gpu, debug):
         imported = sorted(user_code.imported)
-        given = [(fold.config.model_dump(), fold.trial.source.description.digest) for fold in folds]
+        given = [
+            (fold.config.model_dump(), sorted(fold.trial.declared), fold.trial.source.description.digest)
+            for fold in folds
+        ]
         key = xxhash.xxh3_64_hexdigest(repr((given, gpu, list(map(user_code.content, imported)))).encode())
         if (path := folder / f".rehearsal-{key}").exists():
             with user_code.paused():

@@ -4,7 +4,7 @@ import copy
 import itertools
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, cast
 
 import numpy as np
@@ -41,9 +41,13 @@ class SampleBatch:
 
     def for_evaluation(self) -> "SampleBatch":
         """Return the same rows to be scored, whole and in two halves."""
-        whole = Shard(Subset.HELD_OUT, 1, 0, 0, 1, self.whole.rows)
-        halves = [rows for rows in np.array_split(whole.rows, 2) if len(rows)]
-        return SampleBatch(whole, [Shard(Subset.HELD_OUT, 1, 0, at, 2, rows) for at, rows in enumerate(halves)])
+        return SampleBatch(Shard(Subset.HELD_OUT, 1, 0, 0, 1, self.whole.rows), []).halved()
+
+    def halved(self) -> "SampleBatch":
+        """The halves differ in size where they can, so that no other axis is taken for the rows'."""
+        rows = len(self.whole.rows)
+        middle = rows // 2 + (rows > 4)
+        return SampleBatch(self.whole, _shards(self.whole, [0, middle, rows] if rows > 3 else [0, rows]))
 
 
 class _OneSeedPerBatch(Fold):
@@ -51,6 +55,10 @@ class _OneSeedPerBatch(Fold):
 
     def seed(self, purpose: Purpose, *indices: int) -> int:
         return super().seed(purpose, *(indices[:2] if purpose in (Purpose.TRAINING, Purpose.PHASE) else indices))
+
+
+def with_seeds_by_shard(fold: Fold) -> Fold:
+    return Fold(**{own.name: getattr(fold, own.name) for own in fields(fold)})
 
 
 def rehearsal_fold(fold: Fold) -> Fold:
@@ -78,11 +86,28 @@ def sample_batch(fold: Fold, limits: tuple[int, int] | None) -> SampleBatch:
         whole = _part(whole, slice(edges[-1]))
     if whole.windows is None:
         whole = whole._replace(rows=_with_rarest_class(fold, whole.rows))
+    return SampleBatch(whole, _shards(whole, edges))
+
+
+def repeated_rows(fold: Fold, shard: Shard, times: int) -> Shard:
+    """Return a shard of two rows, so many times over. Where the shard has rows of its own, no seed has chosen them."""
+    shard = shard if shard.windows else shard._replace(rows=fold.rows.train[:2])
+    return _part(shard, np.arange(2 * times) % min(2, len(shard.rows)))
+
+
+def other_rows(fold: Fold, shard: Shard) -> Shard:
+    """Return a shard of other rows, and another number of them."""
+    if shard.windows:
+        return _part(shard, np.arange(len(shard.rows) + 1) % len(shard.rows))
+    return shard._replace(rows=fold.rows.train[-len(shard.rows) - 1 :])
+
+
+def _shards(whole: Shard, edges: Sequence[int]) -> list[Shard]:
     parts = [_part(whole, slice(*pair)) for pair in itertools.pairwise(edges)]
-    return SampleBatch(whole, [part._replace(position=at, shards_in_batch=len(parts)) for at, part in enumerate(parts)])
+    return [part._replace(position=at, shards_in_batch=len(parts)) for at, part in enumerate(parts)]
 
 
-def _part(shard: Shard, rows: slice) -> Shard:
+def _part(shard: Shard, rows: slice | np.ndarray) -> Shard:
     return shard._replace(rows=shard.rows[rows], windows=shard.windows and shard.windows.cut(rows))
 
 

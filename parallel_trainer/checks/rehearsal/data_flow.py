@@ -76,7 +76,7 @@ class DataFlow(TorchFunctionMode):
         self._known: dict[int, tuple[Tensor, Lineage]] = {}  # holds each tensor, so that its id stays its own
 
     def mark(self, value: Any, lineage: Lineage) -> None:
-        for tensor in _tensors(value):
+        for tensor in tensors_in(value):
             self._known[id(tensor)] = tensor, lineage
 
     def lineage(self, tensor: Any) -> Lineage:
@@ -86,7 +86,7 @@ class DataFlow(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name = getattr(function, "__name__", "")
-        arguments = [(tensor, self.lineage(tensor)) for tensor in _tensors((args, kwargs))]
+        arguments = [(tensor, self.lineage(tensor)) for tensor in tensors_in((args, kwargs))]
         try:
             result = function(*args, **kwargs or {})
         except Exception as error:
@@ -100,7 +100,7 @@ class DataFlow(TorchFunctionMode):
                 self.stray_parameters[id(tensor)] = tensor
         if any(lineage.from_target for _, lineage in arguments):
             self.calls.append(Call(name, arguments, tuple(result.shape) if isinstance(result, Tensor) else None))
-        for tensor in _tensors(result):
+        for tensor in tensors_in(result):
             self.mark(tensor, self._derived(name, arguments, tensor))
         return result
 
@@ -141,5 +141,5 @@ def _kind(name: str, arguments: list[Lineage]) -> Kind | None:
     return _MADE_BY.get(name) or (first and _CONVERTED_BY.get((name, first)))
 
 
-def _tensors(value: Any) -> list[Tensor]:
+def tensors_in(value: Any) -> list[Tensor]:
     return [leaf for _, leaf in leaves(value) if isinstance(leaf, Tensor) and not leaf.is_nested]

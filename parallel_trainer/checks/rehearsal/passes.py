@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -17,13 +17,14 @@ from parallel_trainer.support import private_api
 from parallel_trainer.support.seeds import Purpose
 from parallel_trainer.training.fold.fold import Fold, set_epoch_hooks
 from parallel_trainer.training.fold.trial import loss_modules
+from parallel_trainer.training.gradients.batch import joined_gradients
 from parallel_trainer.training.gradients.runner import ShardRunner
-from parallel_trainer.training.gradients.two_pass import batch_gradients
 from parallel_trainer.training.model.flat_model import private_memory
 from parallel_trainer.training.model.layer_rules import by_parameter, phase_parameters
 from parallel_trainer.training.passes.bptt import reader_for, unroll
-from parallel_trainer.training.passes.forward import Given, Pass, score, shard_pass
-from parallel_trainer.training.types.reduction import GradientSum, Vectors, mean_gradient
+from parallel_trainer.training.passes.forward import Given, Pass, defers_loss, score, shard_pass
+from parallel_trainer.training.passes.shard import seed_phase
+from parallel_trainer.training.types.reduction import GradientSum, Vectors, add_siblings, add_sums, mean_gradient
 from parallel_trainer.training.types.shards import Clock, Round, Shard, Subset
 
 _LOSS_TOLERANCE = 1e-4
@@ -37,6 +38,8 @@ class Step(NamedTuple):
     gradients: dict[str, Tensor]
     buffers: dict[str, Tensor]
     output: Any = None
+    target: Any = None
+    has_scalar: bool = False  # among the terms of its loss
 
     @property
     def is_finite(self) -> bool:
@@ -67,10 +70,8 @@ class PlainModel:
 
     def step(self, shard: Shard, on_read: Callable[[Any, Any], None] | None = None) -> Step:
         """Compute a shard as a whole batch. `on_read` is given its inputs and target."""
-        training = shard.subset == Subset.TRAINING
-        self._reset(training)
-        with torch.set_grad_enabled(training):
-            passes = self._forward(shard, on_read)
+        with torch.set_grad_enabled(shard.subset == Subset.TRAINING):
+            passes = self.forward(shard, on_read)
             left = (parameter.grad for parameter in self.module.parameters() if parameter.grad is not None)
             self.inner_backward |= any(bool(gradient.to_dense().any()) for gradient in left)
             terms = [term for done in passes for term in done.terms if any(term.read())]
@@ -82,13 +83,13 @@ class PlainModel:
                 if trained != []:
                     torch.autograd.backward(means, inputs=trained)
         gradients = {name: p.grad.to_dense() for name, p in self.module.named_parameters() if p.grad is not None}
-        return Step(totals, gradients, _copied_buffers(self.module), passes[-1].output)
+        has_scalar = any(term.is_scalar for term in terms)
+        return Step(totals, gradients, _copied_buffers(self.module), passes[-1].output, passes[-1].target, has_scalar)
 
     def outputs(self, shard: Shard) -> Any:
         """Return what the model gives for a shard's rows, without its loss."""
-        self._reset(training=False)
         with torch.no_grad():
-            return self._forward(shard._replace(subset=Subset.UNLABELLED), None)[0].output
+            return self.forward(shard._replace(subset=Subset.UNLABELLED))[0].output
 
     def _reset(self, training: bool) -> None:
         copies = {id(buffer): buffer.detach().clone() for *_, buffer in self._slots if buffer is not None}
@@ -98,13 +99,15 @@ class PlainModel:
             parameter.grad = None
         self.module.train(training)
 
-    def _forward(self, shard: Shard, on_read: Callable[[Any, Any], None] | None) -> list[Pass]:
+    def forward(self, shard: Shard, on_read: Callable[[Any, Any], None] | None = None) -> list[Pass]:
+        self._reset(shard.subset == Subset.TRAINING)
         fold, trial = self.fold, self.fold.trial
         seed = fold.seed(Purpose.TRAINING, shard.epochs_run, shard.batch, shard.position)
         reader = reader_for(fold, self._device)
 
         def read(shard: Shard) -> tuple[Any, Any]:
             pair = reader.read(shard, seed)
+            seed_phase(fold, shard)
             if on_read is not None:
                 on_read(*pair)
             return pair
@@ -125,14 +128,19 @@ class EngineModel:
         set_epoch_hooks(fold, self.flat_model, 1)
         self.flat_model.buffers.publish(self.flat_model.buffers.changes())
 
-    def step(self, shards: Sequence[Shard]) -> Step:
+    def step(self, shards: Sequence[Shard], *, backwards: bool = False) -> Step:
+        """With `backwards`, the shards take their turns in the opposite order. Raises `CannotJoin`."""
         flat_model, layout, buffers = self.flat_model, self.flat_model.layout, self.flat_model.buffers
-        runner, initial = self._runner(), buffers.memory.clone()
+        initial = buffers.memory.clone()
+        with ExitStack() as stack:
+            runners = [stack.enter_context(closing(self._runner())) for _ in (shards if backwards else shards[:1])]
 
-        def compute(round_: Round, upcoming: Round) -> list[GradientSum]:
-            return [node for _, node in runner.sums(round_[0])]
+            def from_the_last(round_: Round, upcoming: Round) -> list[GradientSum]:
+                nodes = [runners[shard.position].sums([shard])[0][1] for shard in reversed(round_[0])]
+                return add_siblings(reversed(nodes), len(nodes), functools.partial(add_sums, layout=layout))
 
-        (batch,) = batch_gradients(self.fold, flat_model, compute, [list(shards)], [])
+            compute = from_the_last if backwards else runners[0].gradients
+            (batch,) = joined_gradients(self.fold, flat_model, compute, [list(shards)], [])
         gradients = {}
         if mean := mean_gradient(batch, layout):
             named = enumerate(zip(layout.names, mean.vector.views, strict=True))
@@ -152,10 +160,20 @@ class EngineModel:
 def whole_pass(fold: Fold, model: nn.Module, given: Given, shard: Shard) -> Pass:
     """Take a shard as if it were a whole batch."""
     done = shard_pass(fold, model, given, shard)
-    if not fold.config.joins_shards or shard.subset == Subset.UNLABELLED:
+    if not defers_loss(fold.config, shard) or shard.subset == Subset.UNLABELLED:
         return done
     terms = score(fold.trial, model, done.output, given.target, given.rows, given.weights, shard.subset)
     return done._replace(terms=terms)
+
+
+def are_equal(first: Step, second: Step) -> bool:
+    return _trained(first.totals) == _trained(second.totals) and all(
+        torch.equal(gradient, second.gradients.get(name, gradient)) for name, gradient in first.gradients.items()
+    )
+
+
+def _trained(totals: Totals) -> Totals:
+    return {name: total for name, total in totals.items() if not name.startswith(LOGGED)}
 
 
 def differing_terms(ours: Totals, theirs: Totals) -> list[str]:

@@ -2,23 +2,17 @@
 
 import math
 import sys
-from dataclasses import replace
 
 import torch
 from torch import nn
 
 from parallel_trainer.checks.findings import Findings
 from parallel_trainer.checks.rehearsal import model_state
-from parallel_trainer.checks.rehearsal.batch import SampleBatch, check_items_repeat, rehearsal_fold, sample_batch
+from parallel_trainer.checks.rehearsal.batch import check_items_repeat, rehearsal_fold, sample_batch
 from parallel_trainer.checks.rehearsal.meanings import watched_step
+from parallel_trainer.checks.rehearsal.one_shard import check_one_shard
 from parallel_trainer.checks.rehearsal.passes import EngineModel, PlainModel
-from parallel_trainer.checks.rehearsal.sharding import (
-    check_evaluation_shards,
-    check_joinable,
-    check_one_shard,
-    check_training_shards,
-    silence_layers,
-)
+from parallel_trainer.checks.rehearsal.sharding import settle_cuts
 from parallel_trainer.engine.cuda import determinism
 from parallel_trainer.parts.object_digest import object_digest
 from parallel_trainer.support import private_api
@@ -74,14 +68,10 @@ def _compare(fold: Fold, findings: Findings, device: str | None, *, is_cut_down:
     is_compiled = _run_uncompiled(model)
     built = None if fold.config.model.is_built_in else model_state.weights_digest(model)
     model_state.check_as_built(fold.trial, model, findings)
-    plain, batch = (
-        PlainModel(fold, model, device),
-        sample_batch(fold, _sample_size(fold, model) if is_cut_down else None),
-    )
+    limits = _sample_size(fold, model) if is_cut_down else None
+    plain, batch = PlainModel(fold, model, device), sample_batch(fold, limits)
     batches = [batch.in_phase(phase) for phase in range(len(fold.config.phases) or 1)]
     shards = [own.shards[0]._replace(shards_in_batch=1) for own in batches]
-    if fold.config.joins_shards:
-        check_joinable(plain, batch.shards[0], findings)
     try:
         expected = [watched_step(plain, shard, findings) for shard in shards]
     except Exception as error:
@@ -104,28 +94,13 @@ def _compare(fold: Fold, findings: Findings, device: str | None, *, is_cut_down:
     if built and repeats:
         place = repr((fold.config.seed, fold.id, device, is_cut_down, object_digest(fold.rows.train)))
         findings.initial_weights = place, object_digest([built, [step.gradients for step in expected]])
-    _compare_shards(plain, engine, batches, findings, without_transform=is_cut_down)
+    has_scalar = any(step.has_scalar for step in (*expected, evaluated))
+    batch = settle_cuts(plain, engine, limits, findings, has_scalar=has_scalar, is_compiled=is_compiled)
     if not (findings.warnings or findings.refusal):
         findings.notes.append(
             f"Rehearsal: {counted(batch.whole.rows, 'row')} in {counted(batch.shards, 'shard')} give plain PyTorch's "
             f"loss, gradients and buffers{' (both uncompiled)' if is_compiled else ''}."
         )
-
-
-def _compare_shards(
-    plain: PlainModel, engine: EngineModel, batches: list[SampleBatch], findings: Findings, *, without_transform: bool
-) -> None:
-    fold = plain.fold
-    if without_transform:  # it is meant to see one shard at a time
-        plain.fold = engine.fold = replace(fold, trial=replace(fold.trial, transform=None))
-    for module in (plain.module, engine.module):
-        silence_layers(module)
-    for batch in batches:
-        if len(batch.shards) > 1:
-            check_training_shards(plain, engine, batch, findings)
-    is_cut = max(len(fold.rows.held_out), len(fold.rows.inner)) > fold.config.evaluation.shard_size
-    if is_cut and len(batches[0].whole.rows) > 1 and not fold.config.is_streaming:
-        check_evaluation_shards(plain, batches[0].for_evaluation(), findings)
 
 
 def _run_uncompiled(model: nn.Module) -> bool:

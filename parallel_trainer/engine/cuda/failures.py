@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from parallel_trainer.support.errors import InputError, MachineError
+from parallel_trainer.support.errors import LESS_MEMORY, InputError, MachineError
 
 _NO_KERNEL = re.compile(r"(.+?) does not have a deterministic implementation")
 
@@ -35,8 +35,7 @@ def explain_gpu_error(error: Exception) -> Exception:
         if isinstance(cause, torch.OutOfMemoryError):
             return MachineError(
                 f"The GPU ran out of memory: {'. '.join(text.split('. ')[:2]).rstrip('.')}.{where}\n"
-                "Lower train.shard_size (or evaluation.shard_size, in evaluation), or put fewer workers on each GPU "
-                "with --threads."
+                f"{LESS_MEMORY} Or put fewer workers on each GPU with --threads."
             )
         if found := _NO_KERNEL.match(text):
             return InputError(

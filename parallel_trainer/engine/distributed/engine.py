@@ -41,6 +41,7 @@ from parallel_trainer.training.types.shards import Clock, Round, Scored, Shard, 
 class _Work(NamedTuple):
     shards: list[messages.Packed]
     upcoming: list[messages.Packed]
+    begins: bool  # the round, whose later turns need nothing published
     with_buffers: bool
     with_frozen: bool
 
@@ -67,6 +68,8 @@ class _RankWorker:
 
     def published(self, work: _Work) -> list[torch.Tensor]:
         own = self._flat_model
+        if not work.begins:
+            return []
         weights = own.all_weights if work.with_frozen else own.weights
         return [weights, own.buffers.memory] if work.with_buffers else [weights]
 
@@ -83,12 +86,12 @@ class _RankWorker:
     def compute(self, work: _Work) -> list[Any] | TrainerError:
         """An error is returned, not raised: the round must end on every rank before rank 0 acts on it."""
         shards = messages.unpack_shards(work.shards)
-        self.vectors.release_all()
+        if not shards and not work.begins:
+            return []
         try:
             if shards and shards[0].subset != Subset.TRAINING:
                 return self.runner.evaluate(shards)
-            self.runner.reader.expect(itertools.chain(shards, messages.unpack_shards(work.upcoming)))
-            return list(itertools.starmap(self._node, self.runner.sums(shards)))
+            return list(itertools.starmap(self._node, self.runner.sums(shards, messages.unpack_shards(work.upcoming))))
         except Exception as error:
             return picklable_error(explain_gpu_error(error))
 
@@ -124,7 +127,7 @@ class DistributedEngine:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._part.runner.reader.close()
+        self._part.runner.close()
 
     def gradients(self, round_: Round, upcoming: Round) -> list[GradientSum]:
         coming = [shard for batch in upcoming for shard in batch] if self._reads_ahead else []
@@ -142,8 +145,9 @@ class DistributedEngine:
                 sums.append(total)
             batches.append(add_siblings([node.rest for _, node in held], len(batch), self._add)[0])
             batches[-1].gradients = gradients
-        self._ranks.send_objects(dict.fromkeys(self._ranks.others, _Sums(sums)))
-        self._part.add_up(sums, [gradient.vector.flat for batch in batches for gradient in batch.gradients.values()])
+        if sums:
+            self._ranks.send_objects(dict.fromkeys(self._ranks.others, _Sums(sums)))
+            self._part.add_up(sums, [one.vector.flat for batch in batches for one in batch.gradients.values()])
         self.clock.waiting += time.perf_counter() - started
         return batches
 
@@ -152,14 +156,15 @@ class DistributedEngine:
 
     def _compute(self, shards: Sequence[Shard], upcoming: Sequence[Shard]) -> list[list[Any]]:
         self._host.check()
-        ranks, buffers = self._ranks, self.flat_model.buffers.memory.numpy().tobytes()
+        ranks, begins = self._ranks, shards[0].begins
+        buffers = self.flat_model.buffers.memory.numpy().tobytes() if begins else self._sent_buffers
         with_buffers, self._sent_buffers = buffers != self._sent_buffers, buffers
         frozen = {self.flat_model.frozen.digest}  # another only after a warm start
         with_frozen, self._their_frozen = frozen != self._their_frozen, frozen
 
         def work(rank: int) -> _Work:
             now, next_ = (messages.pack_shards(share(run, rank, ranks.count)) for run in (shards, upcoming))
-            return _Work(now, next_, with_buffers, with_frozen)
+            return _Work(now, next_, begins, with_buffers, with_frozen)
 
         own = work(0)
         ranks.send_objects(
@@ -197,6 +202,8 @@ def serve(ranks: Ranks, trials: Mapping[int, Trial]) -> Any:
     while True:
         (message,) = ranks.recv_objects([0])
         if isinstance(message, messages.WorkerInit):
+            if part:
+                part.runner.close()
             part, answer = _open(message, ranks, trials)
             ranks.send_objects({0: answer})
         elif part and isinstance(message, _Work):

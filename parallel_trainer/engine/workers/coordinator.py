@@ -27,7 +27,7 @@ from parallel_trainer.engine.workers.cuda_ipc import DeviceMemory, HandleRequest
 from parallel_trainer.engine.workers.shared_memory import SharedFile, WorkerBuffers
 from parallel_trainer.processes.fork_server import Child, ForkServer
 from parallel_trainer.processes.supervision import SHARD_TRIES, TICK_SECONDS, Retries, Watchdog
-from parallel_trainer.support.errors import MachineError, TrainerError
+from parallel_trainer.support.errors import LESS_MEMORY, MachineError, TrainerError
 from parallel_trainer.support.machine import usable_cpus
 from parallel_trainer.training.fold.fold import Fold
 from parallel_trainer.training.model.flat_model import FlatModel
@@ -76,7 +76,7 @@ class ProcessEngine:
         coming = [shard for batch in upcoming for shard in batch] if self._reads_ahead else []
         nodes: dict[int, list[GradientSum]] = {batch[0].batch: [] for batch in round_}
         first, slots = self._compute(
-            [shard for batch in round_ for shard in batch], coming, workers, own.sums if own else None
+            [shard for batch in round_ for shard in batch], coming, workers, own.runner.sums if own else None
         )
         for batch, node in first:
             nodes[batch].append(node)
@@ -109,7 +109,7 @@ class ProcessEngine:
             buffers = WorkerBuffers(SharedFile(), self._layout)
             ipc = IpcBuffers(self._on_gpus, self._host.gpus[len(self._slots)]) if self._on_gpus else None
             self._slots.append(_WorkerSlot(len(self._slots) + 1, buffers, Watchdog(self._timeout_seconds), ipc))
-        if self._on_gpus:
+        if self._on_gpus and shards[0].begins:
             self._on_gpus.publish()
         slots, spin = self._slots[: count - own], (len(self._slots) + own) * self._math_threads <= self._cpus
         for index, slot in enumerate(slots, own):
@@ -181,11 +181,12 @@ class ProcessEngine:
         name, ending = _name(slot), self._stop_worker(slot)
         position = slot.buffers.position[0]
         if not self._retries.should_retry((slot.number, position)):
-            where = f"in {slot.shards[position]}" if position != WorkerBuffers.IDLE else "while building the model"
+            shard = slot.shards[min(position, len(slot.shards) - 1)]
+            where = f"in {shard}" if position != WorkerBuffers.IDLE else "while building the model"
             raise MachineError(
                 f"{SHARD_TRIES} workers in a row were lost {where}. The last {cause or ending}.\n"
-                "Run with --debug to compute it in one process. If memory ran out, lower train.shard_size "
-                "or --threads; if the shard is just slow, raise workers.timeout_seconds."
+                "Run with --debug to compute it in one process. If the shard is just slow, raise "
+                f"workers.timeout_seconds. If memory ran out, use fewer --threads. {LESS_MEMORY}"
             )
         self._host.warn(f"{name} {cause or ending}. A new one is doing its work again.")
         self._send(slot)

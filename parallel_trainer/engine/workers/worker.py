@@ -1,7 +1,6 @@
 """A worker's main loop: build the model over the shared weights, then compute the shards that it is sent."""
 
 import functools
-import itertools
 import time
 
 from parallel_trainer.engine import messages
@@ -47,18 +46,16 @@ class _Worker:
         )
         self._device = flat_model.weights.device
         self._buffers = WorkerBuffers(buffers, flat_model.layout)
-        self._vectors = Vectors(flat_model.layout, opened) if init.device else self._buffers.vectors
+        vectors = Vectors(flat_model.layout, opened) if init.device else self._buffers.vectors
         self._clock = Clock()
-        self._runner = ShardRunner(fold, flat_model, self._vectors, self._advance, self._clock)
+        self._runner = ShardRunner(fold, flat_model, vectors, self._advance, self._clock)
 
     def compute(self, shards: list[Shard], upcoming: list[Shard]) -> tuple[list[object], float, float]:
         """Return the results, the seconds spent reading, and the seconds spent in all."""
         started, self._clock.reading = time.perf_counter(), 0.0
         results: list[object] = []
         if shards[0].subset == Subset.TRAINING:
-            self._runner.reader.expect(itertools.chain(shards, upcoming))
-            self._vectors.release_all()
-            results += [(batch, messages.pack_sum(node)) for batch, node in self._runner.sums(shards)]
+            results += [(batch, messages.pack_sum(node)) for batch, node in self._runner.sums(shards, upcoming)]
         else:
             results += self._runner.evaluate(shards)
         synchronize(self._device)

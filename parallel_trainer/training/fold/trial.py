@@ -74,6 +74,7 @@ class Trial:
     scheduler: Any
     new_loss: Callable[[], Any] | None = None  # if the loss has parameters, since each model then needs its own
     declared: frozenset[str] = frozenset()  # the keys that the user's config sets
+    on_gpus: bool = False
 
     @property
     def loss(self) -> Any:

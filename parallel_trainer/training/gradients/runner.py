@@ -1,5 +1,6 @@
 """What an engine calls to compute shards in this process, and the one place that chooses the way to their gradients."""
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -8,20 +9,18 @@ from parallel_trainer.support.transfers import synchronize
 from parallel_trainer.training.fold.fold import Fold
 from parallel_trainer.training.gradients.eager import Eager, Nodes, Way
 from parallel_trainer.training.gradients.gpu import Gpu
+from parallel_trainer.training.gradients.lockstep import Lockstep
 from parallel_trainer.training.gradients.trace.traced import Traced, why_not_traced
-from parallel_trainer.training.gradients.two_pass import TwoPass
 from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.passes.forward import Given, Pass
 from parallel_trainer.training.passes.shard import ShardPasses, use_threads
 from parallel_trainer.training.types import hooks
-from parallel_trainer.training.types.reduction import Vectors
-from parallel_trainer.training.types.shards import Clock, Scored, Shard
+from parallel_trainer.training.types.reduction import GradientSum, Vectors
+from parallel_trainer.training.types.shards import Clock, Round, Scored, Shard
 
 
 def _choose_way(eager: Eager) -> Way:
     fold, flat_model = eager.passes.fold, eager.passes.flat_model
-    if fold.config.joins_shards:
-        return TwoPass(eager)
     if hooks.active is not None:
         return eager
     if not flat_model.weights.is_cpu:
@@ -36,20 +35,33 @@ class ShardRunner:
         self, fold: Fold, flat_model: FlatModel, vectors: Vectors, before_shard: Callable[[Shard], None], clock: Clock
     ) -> None:
         self._passes = ShardPasses(fold, flat_model, before_shard, clock)
-        self.reader = self._passes.reader
-        eager = Eager(self._passes, vectors)
+        self._eager = eager = Eager(self._passes, vectors)
         self._results = eager.results
         self._way = _choose_way(eager)
+        self._lockstep = Lockstep(eager, self._way.steps if isinstance(self._way, Traced) else eager.steps)
         # A user's metric may draw random numbers, and must then follow its shard.
         has_own_metric = any(metric.per_row and not metric.is_built_in for metric, _ in fold.trial.metrics)
-        self._scores_after_one_wait = isinstance(self._way, Gpu) and not has_own_metric
+        self._scores_after_one_wait = isinstance(self._way, Gpu) and not (has_own_metric or fold.config.joins_shards)
 
-    def sums(self, shards: Sequence[Shard]) -> Nodes:
-        """Compute a run of training shards, which may span batches."""
+    def sums(self, shards: Sequence[Shard], upcoming: Sequence[Shard] = ()) -> Nodes:
+        """Compute a run of training shards, which may span batches. The last round's vectors are used again."""
+        if not shards or shards[0].begins:
+            self._passes.reader.expect(itertools.chain(shards, upcoming))
+            self._eager.vectors.release_all()
         try:
-            return self._way.sums(shards)
+            return (self._lockstep if shards and shards[0].turn else self._way).sums(shards)
         finally:
             use_threads(1)
+
+    def gradients(self, round_: Round, upcoming: Round) -> list[GradientSum]:
+        """Compute a whole round here."""
+        shards, coming = ([shard for batch in batches for shard in batch] for batches in (round_, upcoming))
+        return [node for _, node in self.sums(shards, coming)]
+
+    def close(self) -> None:
+        self._lockstep.abandon()
+        self._eager.suspender.close()
+        self._passes.reader.close()
 
     def evaluate(self, shards: Sequence[Shard]) -> list[Scored]:
         results = self._results
@@ -73,6 +85,7 @@ class ShardRunner:
         return why_not_traced(self._passes.fold, self._passes.flat_model)
 
     def _evaluate(self, shard: Shard) -> list[Pass]:
+        self._lockstep.abandon()
         with torch.no_grad():
             passes = list(self._passes.forward(shard))
         self._passes.flat_model.batch_norms.take_calls()

@@ -12,11 +12,12 @@ from parallel_trainer.objectives.terms import Totals, add_totals, is_finite, los
 from parallel_trainer.support.nested import leaves
 from parallel_trainer.support.seeds import Purpose
 from parallel_trainer.training.fold.fold import Fold
-from parallel_trainer.training.gradients.two_pass import evaluation_totals
+from parallel_trainer.training.gradients.whole_batch_loss import HeldOutLoss
 from parallel_trainer.training.loop.engine import Engine
 from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.passes.lightning import merged_metrics
 from parallel_trainer.training.passes.metrics import metric_values
+from parallel_trainer.training.passes.pieces import Piece
 from parallel_trainer.training.types.fingerprint import fingerprint
 from parallel_trainer.training.types.shards import Scored, Shard, Subset, diverged
 from parallel_trainer.training.types.spool import MEMORY_BYTES, Spool
@@ -60,23 +61,26 @@ def _join_shards(
 ) -> Evaluation:
     totals: Totals = {}
     scores: Totals = {}
-    spool, unscored = Spool(fold.scratch), []
+    spool, loss, states = Spool(fold.scratch), HeldOutLoss(fold, flat_model, subset), []
     for shard, piece in pieces:
         if not is_finite(piece.totals):
             raise diverged(shard)
         add_totals(totals, piece.totals)
         add_totals(scores, piece.scores)
         spool.add({"rows": shard.rows, "outputs": piece.outputs, "targets": piece.targets})
-        unscored += [] if piece.unscored is None else [piece.unscored]
+        if isinstance(piece.unscored, Piece):
+            loss.add(shard.rows, piece.unscored)
+        elif piece.unscored is not None:
+            states.append(piece.unscored)
     rows, outputs, targets = spool.joined().values()
     if subset == Subset.UNLABELLED:
         return Evaluation(rows, outputs, None, {})
     if fold.config.joins_shards:
         fold.seed(Purpose.WHOLE_BATCH, epoch, subset, 0)
-        if not is_finite(totals := evaluation_totals(fold, flat_model, subset, rows, unscored)):
+        if not is_finite(totals := loss.totals()):
             raise diverged(f"epoch {epoch}, evaluation")
-    elif unscored:
-        totals |= merged_metrics(flat_model.module, unscored)
+    elif states:
+        totals |= merged_metrics(flat_model.module, states)
     if not all(metric.is_built_in for metric, _ in fold.trial.metrics):
         fold.seed(Purpose.METRICS, epoch, subset)
     metrics = metric_values(fold.trial.scoring, scores, outputs, targets, fold.row_weights(subset, rows))

@@ -14,7 +14,7 @@ from parallel_trainer.objectives.terms import add_totals, loss_values
 from parallel_trainer.optim.method import LossAndGradient
 from parallel_trainer.support.seeds import Purpose
 from parallel_trainer.training.fold.fold import Fold
-from parallel_trainer.training.gradients.two_pass import batch_gradients
+from parallel_trainer.training.gradients.batch import batch_gradients
 from parallel_trainer.training.loop.engine import Engine
 from parallel_trainer.training.loop.epochs import EpochEnd, begin_epoch, end_epoch, validate
 from parallel_trainer.training.loop.phases import Phase
@@ -120,7 +120,7 @@ def _train_round(fold: Fold, state: FoldState, engine: Engine, round_: Round, up
         for shards, batch in zip(round_, batches, strict=True):
             _step(fold, state, engine, phase, shards, batch)  # first: a closure must meet the buffers as they were
             if batch is batches[0]:
-                for later in reversed(batches):  # so that the round's first shard to change a buffer wins
+                for later in reversed(batches):  # so that the round's first batch to change a buffer wins
                     flat_model.buffers.publish(later.buffers)
             flat_model.batch_norms.advance(batch.moments, flat_model.buffers.published_array)
             if phase.constraint is not None:

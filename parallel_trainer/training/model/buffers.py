@@ -83,7 +83,7 @@ class Buffers:
         self._memory = memory = block[:-_ALIGNMENT_BYTES]
         self._revision = block[-_ALIGNMENT_BYTES:].numpy().data.cast("q")
         private = torch.zeros_like(memory, device=device)
-        self._device = private.device
+        self._private, self._device = private, private.device
         for buffers, attribute in self._constants:
             buffers[attribute] = buffers[attribute].to(device, self._type(buffers[attribute]))
         self._copy = _PrivateCopy(memory, private) if device is None else _DeviceCopy(memory, private)
@@ -119,6 +119,17 @@ class Buffers:
             self._copy.reset(self._revision[0])
             for buffers, attribute, live in self._slots:
                 buffers[attribute] = live
+
+    def put_aside(self) -> Callable[[], None]:
+        """Return a function that gives the model the buffers of this moment again, after other shards."""
+        held, values = [buffers.get(attribute) for buffers, attribute, _ in self._slots], self._private.clone()
+
+        def restore() -> None:
+            self._private.copy_(values)
+            for (buffers, attribute, _), tensor in zip(self._slots, held, strict=True):
+                buffers[attribute] = tensor
+
+        return restore
 
     def changes(self) -> dict[str, bytes]:
         """Return the bytes of each buffer that differs from its published value."""

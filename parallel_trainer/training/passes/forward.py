@@ -15,7 +15,7 @@ from parallel_trainer.config.schema import Config
 from parallel_trainer.objectives.losses import FromModel
 from parallel_trainer.objectives.terms import Term, terms_of
 from parallel_trainer.runtime.calls import call, model_output, pick
-from parallel_trainer.support.seeds import Purpose
+from parallel_trainer.support.errors import LESS_MEMORY, lacks_memory
 from parallel_trainer.training.fold.fold import Fold
 from parallel_trainer.training.fold.trial import Trial, loss_modules, losses_of
 from parallel_trainer.training.passes import lightning
@@ -49,10 +49,9 @@ def shard_pass(fold: Fold, model: nn.Module, given: Given, shard: Shard) -> Pass
         targets_as = trial.loss.targets_as if isinstance(trial.loss, FromModel) else None
         return Pass(model_output(model, given.inputs, config.model.output, targets_as), given.target, [])
     if not config.has_own_steps:
-        return forward(trial, model, given, shard.subset)
+        return _forward(trial, model, given, shard)
     if shard.subset == Subset.TRAINING:
         if config.phases:
-            fold.seed(Purpose.PHASE, shard.epochs_run, shard.batch, shard.position, shard.phase)  # on the same rows
             return Pass(None, given.target, _phase_terms(trial, model, given, shard.phase, shard.subset))
         return Pass(None, given.target, lightning.training_terms(model, given[:2], given.rows, shard))
     output, terms, unscored = None, [], None
@@ -69,11 +68,16 @@ def shard_pass(fold: Fold, model: nn.Module, given: Given, shard: Shard) -> Pass
     return Pass(output, given.target, terms, unscored=unscored)
 
 
-def forward(trial: Trial, model: nn.Module, given: Given, subset: int) -> Pass:
-    (inputs, target, weights, rows), loss, field = given, trial.loss, trial.config.model.output
+def defers_loss(config: Config, shard: Shard) -> bool:
+    """Whether the loss is left until the other shards' outputs are there."""
+    return config.joins_shards and (shard.shards_in_batch > 1 or shard.subset != Subset.TRAINING)
+
+
+def _forward(trial: Trial, model: nn.Module, given: Given, shard: Shard) -> Pass:
+    (inputs, target, weights, rows), loss, field, subset = given, trial.loss, trial.config.model.output, shard.subset
     if not isinstance(loss, FromModel):
         output = pick(call(model, inputs), field, "model.output")
-        is_scored = not trial.config.joins_shards
+        is_scored = not defers_loss(trial.config, shard)
         return Pass(output, target, score(trial, model, output, target, rows, weights, subset) if is_scored else [])
     whole = call(model, inputs, **({loss.targets_as: target} if loss.targets_as else {}))
     if loss.field is None and subset == Subset.TRAINING:
@@ -123,11 +127,14 @@ def _terms(
     with torch.no_grad():  # for the weights that the terms have without the rows' own, as in `terms_of`
         plain = terms_of(loss(*arguments, weights=torch.ones_like(weights)), rows, None, title)
     pairs = zip(terms, plain, strict=True)
-    return [Term(term.name, term.total, own.weight, term.by_rows) if term.is_trained else term for term, own in pairs]
+    return [term._replace(weight=own.weight) if term.is_trained else term for term, own in pairs]
 
 
-def precision(trial: Trial, device_type: str) -> AbstractContextManager[Any]:
-    return torch.autocast(device_type, torch.bfloat16) if trial.config.train.precision == "bfloat16" else nullcontext()
+def precision(trial: Trial, device_type: str, *, caches: bool) -> AbstractContextManager[Any]:
+    """A shard that waits for others must not cache the casts of weights: they would clear that cache as they end."""
+    if trial.config.train.precision != "bfloat16":
+        return nullcontext()
+    return torch.autocast(device_type, torch.bfloat16, cache_enabled=caches)
 
 
 def term_groups(terms: list[Term], counts: Callable[[Term], bool] = lambda term: True) -> dict[TermGroup, Tensor]:
@@ -153,6 +160,8 @@ def explaining_errors(shard: object, config: Config) -> Iterator[None]:
 
 def add_hints(error: Exception, config: Config) -> None:
     text = str(error)
+    if lacks_memory(error):
+        error.add_note(LESS_MEMORY)
     if config.train.channels_last and "view size is not compatible" in text:
         error.add_note("Use .reshape in place of .view, or set train.channels_last to false.")
     if re.search("desired output type Long|Found dtype Long but expected", text):

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.errors import TrainingError
 from parallel_trainer.support.nested import children
 
 Form = Any
@@ -21,7 +21,10 @@ class Piece(NamedTuple):
     rows: int
     form: Form  # of the pair (output, target)
     arrays: list[np.ndarray]
-    trained: list[bool]  # which of them a gradient can flow back through
+
+
+class CannotJoin(TrainingError):
+    """Says why a batch's shards do not add up to the batch."""
 
 
 class _Fields(dict[str, Any]):
@@ -33,29 +36,31 @@ class _Fields(dict[str, Any]):
         return self[name]
 
 
-def piece_of(output: Any, target: Any, rows: int) -> tuple[Piece, list[Tensor]]:
-    """Return the piece, and the tensors that its arrays are copies of."""
+def taken_apart(output: Any, target: Any) -> tuple[Form, list[Tensor]]:
+    """Return the tensors within them, in types that NumPy has, and how they are nested."""
     tensors: list[Tensor] = []
     form = _form((output, target), tensors)
-    arrays = [(one.float() if one.dtype == torch.bfloat16 else one).detach().cpu().numpy().copy() for one in tensors]
-    return Piece(rows, form, arrays, [tensor.requires_grad for tensor in tensors]), tensors
+    return form, [one.float() if one.dtype == torch.bfloat16 else one for one in tensors]
+
+
+def piece_of(output: Any, target: Any, rows: int) -> Piece:
+    form, tensors = taken_apart(output, target)
+    return Piece(rows, form, [one.detach().cpu().numpy().copy() for one in tensors])
 
 
 def joined(pieces: Sequence[Piece]) -> list[np.ndarray]:
-    """Join each array along its rows. A single number, such as a learnt temperature, is the first shard's."""
+    """Join each array along its rows. Any other, such as a learnt temperature, must be the same in all shards."""
     if any(piece.form != pieces[0].form for piece in pieces):
-        raise _refusal("the shards' outputs or targets differ in their fields")
+        raise CannotJoin("the shards' outputs or targets differ in their fields")
     found = []
     for arrays in zip(*(piece.arrays for piece in pieces), strict=True):
         if is_by_row(arrays, pieces):
             shapes = {array.shape[1:] for array in arrays} - {arrays[0].shape[1:]}
             if shapes:
-                raise _refusal(f"a row has the shape {arrays[0].shape[1:]} in one shard and {min(shapes)} in another")
+                raise CannotJoin(f"a row has the shape {arrays[0].shape[1:]} in one shard and {min(shapes)} in another")
             found.append(np.concatenate(arrays))
-        elif arrays[0].size != 1:
-            raise _refusal(f"a shard of {pieces[0].rows} rows gives a tensor of the shape {arrays[0].shape}")
         elif not all(np.array_equal(array, arrays[0], equal_nan=True) for array in arrays):
-            raise _refusal("a single number among them differs from shard to shard")
+            raise CannotJoin(f"a shard of {pieces[0].rows} rows gives a tensor of the shape {arrays[0].shape}")
         else:
             found.append(arrays[0])
     return found
@@ -83,7 +88,7 @@ def _form(value: Any, tensors: list[Tensor]) -> Form:
         return "tensor"
     held = children(value)
     if held is None and not dataclasses.is_dataclass(value):
-        raise _refusal(f"they hold a {type(value).__name__}")
+        raise CannotJoin(f"the outputs or targets hold a {type(value).__name__}")
     kind = "list" if isinstance(value, list) else "named" if hasattr(value, "_fields") else "tuple"
     kind = "fields" if held is None or isinstance(value, Mapping) else kind
     return kind, {key: _form(item, tensors) for key, item in (vars(value) if held is None else held).items()}
@@ -92,12 +97,3 @@ def _form(value: Any, tensors: list[Tensor]) -> Form:
 @functools.cache
 def _named_tuple(fields: tuple[str, ...]) -> Any:
     return collections.namedtuple("Outputs", fields)
-
-
-def _refusal(reason: str) -> InputError:
-    return InputError(
-        f"loss.whole_batch joins the shards' outputs and targets along their first axis, but {reason}. Give tensors "
-        "of one shape, with a row for each row of the data: two views as a pair, and not concatenated. Compare rows "
-        "with each other in the loss, and not in the model.",
-        "loss",
-    )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from parallel_trainer.objectives.terms import Term, is_finite, totals_of
+from parallel_trainer.objectives.terms import is_finite, totals_of
 from parallel_trainer.runtime.predicting import join, to_arrays
 from parallel_trainer.support.nested import as_dicts
 from parallel_trainer.support.seeds import Purpose
@@ -67,7 +67,7 @@ class ShardResults:
         outputs, targets = trial.source_of(shard.subset).restore(shard.rows, outputs, targets, self._fold.scalings)
         unscored = passes[-1].unscored
         if trial.config.joins_shards and shard.subset not in (Subset.TRAINING, Subset.UNLABELLED):
-            unscored = piece_of(passes[0].output, passes[0].target, len(shard.rows))[0]
+            unscored = piece_of(passes[0].output, passes[0].target, len(shard.rows))
         if shard.subset == Subset.UNLABELLED or outputs is None:
             return Scored(totals, outputs, None, {}, unscored)
         scores = shard_scores(
@@ -76,9 +76,7 @@ class ShardResults:
         return Scored(totals, outputs, targets if trial.config.evaluation.outputs else None, scores, unscored)
 
     def downloaded(self, done: Pass, *, outputs: bool) -> Pass:
-        terms = [
-            Term(name, download(total), _downloaded(weight), by_rows) for name, total, weight, by_rows in done.terms
-        ]
+        terms = [term._replace(total=download(term.total), weight=_downloaded(term.weight)) for term in done.terms]
         output, target = map(_tensors_within, done[:2]) if outputs else (None, None)
         return Pass(output, target, terms, _tensors_within(done.state) if self._streams else None, done.unscored)
 

@@ -14,6 +14,7 @@ from parallel_trainer.training.fold.freezing import always_frozen, refuse_unfroz
 from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.passes.bptt import reader_for, unroll
 from parallel_trainer.training.passes.forward import Given, Pass, explaining_errors, precision, shard_pass
+from parallel_trainer.training.types import hooks
 from parallel_trainer.training.types.shards import Clock, Shard, Subset
 
 
@@ -29,7 +30,6 @@ class ShardPasses:
         self.trainable = _trainable(flat_model)
         """Which parameters required a gradient as that epoch began."""
         self._before_shard, self._clock = before_shard, clock
-        self._precision = functools.partial(precision, fold.trial, self.device.type)
         self._always_frozen = always_frozen(fold.config, flat_model)
 
     def forward(self, shard: Shard, given: Given | None = None) -> Iterator[Pass]:
@@ -40,16 +40,17 @@ class ShardPasses:
         trial, module = self.fold.trial, self.flat_model.module
         seed = 0 if given else self._begin(shard)
         versions = self.flat_model.versions()
+        in_precision = functools.partial(precision, trial, self.device.type, caches=not shard.exchanges)
         if trial.config.sequences:
             with explaining_errors(shard, trial.config):
                 read = functools.partial(self._read, seed=seed)
-                for done in unroll(trial, module, shard, read, self._precision):
+                for done in unroll(trial, module, shard, read, in_precision):
                     self._refuse_changes(versions)
                     yield done
             return
         given = given or self._given(shard, seed)
         with explaining_errors(shard, trial.config):
-            with self._precision():
+            with in_precision():
                 done = shard_pass(self.fold, module, given, shard)
             self._refuse_changes(versions)
         yield done
@@ -63,6 +64,13 @@ class ShardPasses:
         self._before_shard(shard)
         address = *self.fold.id, shard.epochs_run, shard.batch, shard.position
         return self._given(shard, seed_torch(self.fold.config.seed, Purpose.TRAINING, *address))
+
+    def resume(self, shard: Shard) -> None:
+        """Call it before a shard that has waited goes on."""
+        self._before_shard(shard)
+        use_threads(self.fold.config.train.math_threads)
+        if hooks.active is not None:
+            hooks.active.resume(shard)
 
     def reset(self, shard: Shard) -> None:
         """Leave nothing of earlier shards in the model."""
@@ -86,6 +94,7 @@ class ShardPasses:
         with explaining_errors(shard, trial.config):
             pair, own = self._read(shard, seed), self.fold.row_weights(shard.subset, shard.rows)
         weights = None if own is None else upload(torch.tensor(own, dtype=trial.dtype), self.device)
+        seed_phase(self.fold, shard)
         return Given(*pair, weights, len(shard.rows))
 
     def _read(self, shard: Shard, seed: int) -> tuple[Any, Any]:
@@ -97,6 +106,16 @@ class ShardPasses:
     def _refuse_changes(self, versions: list[int]) -> None:
         self.flat_model.refuse_writes(versions, "The forward pass")
         refuse_unfrozen(self._always_frozen)
+
+
+def seed_phase(fold: Fold, shard: Shard) -> None:
+    """Each phase draws numbers of its own, once the same rows have been read."""
+    if fold.config.phases and shard.subset == Subset.TRAINING:
+        fold.seed(Purpose.PHASE, shard.epochs_run, shard.batch, shard.position, shard.phase)
+
+
+def joins_batch_norm(fold: Fold, flat_model: FlatModel) -> bool:
+    return bool(flat_model.batch_norms.layers) and fold.config.train.batch_norm == "batch"
 
 
 def use_threads(count: int) -> None:

@@ -58,7 +58,7 @@ def parts_of(traced: ShardTrace) -> Parts:
     early, main = [], []
     for step in trace.steps:
         blocks = {view.block for view in step.reads}
-        if blocks.isdisjoint(varying) and passed.keys().isdisjoint(step.writes):
+        if blocks.isdisjoint(varying) and passed.keys().isdisjoint(step.writes) and not step.exchanges:
             early.append(step)
             drawn |= step.changes if step.draws or blocks & drawn else set()
         elif step.draws:
@@ -109,7 +109,7 @@ def batched(trace: Trace, inputs: Sequence[Tensor]) -> Trace:
         step = Step(own.function, args, kwargs, made, own.writes)
         alone = functools.partial(_one_by_one, fastest(own.function), count, step.results, not own.writes)
         ways = [functools.partial(_laid_out, way, step.results) for way in candidates(own)]
-        steps.append(replace(step, function=_first_that_agrees(ways, alone, step, blocks)))
+        steps.append(step if own.exchanges else replace(step, function=_first_that_agrees(ways, alone, step, blocks)))
         results = _call(steps[-1].function, step, blocks)
         pairs = zip(made, results, strict=True) if isinstance(made, tuple) else [(made, results)]
         blocks |= {view.block: tensor for view, tensor in pairs if view}

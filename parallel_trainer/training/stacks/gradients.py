@@ -5,9 +5,10 @@ Every tensor's and array's first axis is the member.
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -15,12 +16,14 @@ from torch import Tensor
 
 from parallel_trainer.support.seeds import Purpose, seed_torch
 from parallel_trainer.training.fold.fold import Fold
+from parallel_trainer.training.gradients.batch import Meeting, joined_gradients
 from parallel_trainer.training.gradients.runner import ShardRunner
 from parallel_trainer.training.gradients.trace.program import (
     NotTraceable,
     Program,
     View,
     compile_trace,
+    run_alone,
     same_bits,
     views_in,
 )
@@ -36,7 +39,9 @@ from parallel_trainer.training.gradients.trace.traced import Checks
 from parallel_trainer.training.gradients.trace.tracer import memory_of
 from parallel_trainer.training.loop.train import Member
 from parallel_trainer.training.passes.forward import Given
+from parallel_trainer.training.passes.shard import joins_batch_norm
 from parallel_trainer.training.stacks.batching import batched, lying_as, parts_of
+from parallel_trainer.training.types.exchange import Request, Steps, Turn, result_of
 from parallel_trainer.training.types.reduction import Moments, Vectors
 from parallel_trainer.training.types.shards import Batch, Clock, Subset
 
@@ -67,8 +72,8 @@ class Node:
     moments: list[Moments]
 
 
-Leaves = Callable[[int, int, Sequence[Tensor]], Node]
-"""Computes a chunk's batch and shard of these numbers, from the rows' tensors."""
+Leaves = Callable[[int, Iterable[Sequence[Tensor]]], Iterable[Node]]
+"""Computes the shards of a chunk's batch of this number, from their rows' tensors."""
 
 
 class CannotStack(Exception):
@@ -80,7 +85,7 @@ class _Shape:
 
     def __init__(self, recorded: ShardTrace, state: PythonState) -> None:
         self.recorded, self.parts = recorded, parts_of(recorded)
-        self.noise, self.constants = compile_trace(self.parts.noise), compile_trace(self.parts.constants)()
+        self.noise, self.constants = compile_trace(self.parts.noise), run_alone(compile_trace(self.parts.constants)())
         self.programs: dict[int, tuple[Program, list[View]]] = {}  # by the number of members, each with its inputs
         places = {memory_of(tensor): at for at, tensor in enumerate(state.tensors)}
         self._places = {block: places.get(memory_of(tensor)) for block, tensor in recorded.trace.outside.items()}
@@ -96,7 +101,7 @@ class StackGradients:
     """Raises `CannotStack`, with the reason."""
 
     def __init__(self, first: Member) -> None:
-        self._shapes: dict[int, _Shape] = {}
+        self._shapes: dict[tuple[int, bool], _Shape] = {}  # by the rows, and by whether the batch is cut
         self._checks: dict[tuple[int, ...], Checks] = {}
         self._failures = 0
         self._runner_of = functools.cache(_eager_runner)
@@ -129,7 +134,7 @@ class StackGradients:
 
     def leaves(self, chunk: Chunk) -> Leaves:
         members, count = chunk.members, len(chunk.members)
-        sizes = [stop - start for start, stop in itertools.pairwise(chunk.cuts)]
+        sizes = [(stop - start, len(chunk.cuts) > 2) for start, stop in itertools.pairwise(chunk.cuts)]
         for position, size in enumerate(sizes):
             if size not in self._shapes:
                 self._shape(members[0], position)
@@ -141,15 +146,15 @@ class StackGradients:
         distinct = list(dict.fromkeys(addresses))  # trials that share a seed draw the same numbers
         own_draw = torch.tensor(list(map(distinct.index, addresses)))
 
-        def leaf(batch: int, position: int, tensors: Sequence[Tensor]) -> Node:
+        def leaf(batch: int, position: int, tensors: Sequence[Tensor]) -> Steps[Node]:
             shape, draws = shapes[position], []
             for seed, *indices, first in distinct if shape.parts.noise.outputs else ():
                 seed_torch(seed, Purpose.TRAINING, *indices, first + batch, position)
-                draws.append(shape.noise())
+                draws.append(run_alone(shape.noise()))
             noise = [torch.stack(own) for own in zip(*draws, strict=True)]
             noise = noise if len(distinct) == count else [own.index_select(0, own_draw) for own in noise]
             try:
-                outputs = self._run(shape, chunk.weights, [*tensors, *noise], fixed[shape])
+                outputs = yield from self._run(shape, chunk.weights, [*tensors, *noise], fixed[shape])
             except (RuntimeError, IndexError, TypeError, ValueError):
                 self._failures += 1
                 if self._failures > _MOST_FAILURES:
@@ -157,7 +162,14 @@ class StackGradients:
                 raise CannotStack from None
             return _node(position, shape.recorded, shape.recorded.form.with_tensors(outputs))
 
-        return leaf
+        def leaves(batch: int, tensors: Iterable[Sequence[Tensor]]) -> Iterable[Node]:
+            shards = (leaf(batch, position, own) for position, own in enumerate(tensors))
+            if not any(shape.recorded.exchanges for shape in fixed):
+                return (cast(Node, result_of(steps)) for steps in shards)
+            return _in_turns(list(shards), Meeting(members[0].fold, members[0].state.flat_model, first_batch))
+
+        first_batch = _next_batch(members[0]) if any(shape.recorded.exchanges for shape in fixed) else []
+        return leaves
 
     def check(self, chunk: Chunk, first_batch: Node) -> None:
         """Now and then, compute a member's batch by its own code. At a chunk's first, its weights are the stack's."""
@@ -168,9 +180,9 @@ class StackGradients:
         if not all(np.isfinite(total[at]) for total, _ in first_batch.totals.values()):
             raise CannotStack  # there is nothing to compare; next time it is another member's turn
         member, count = chunk.members[at], len(chunk.members)
-        shards, (runner, vectors) = _next_batch(member), self._runner_of(member)
-        vectors.release_all()
-        ((_, eager),) = runner.sums(shards)
+        shards = _next_batch(member)
+        with closing(self._runner_of(member)) as runner:
+            (eager,) = joined_gradients(member.fold, member.state.flat_model, runner.gradients, [shards], [])
         totals = {
             name: (float(total[at]), float(np.broadcast_to(weight, count)[at]))
             for name, (total, weight) in first_batch.totals.items()
@@ -192,7 +204,7 @@ class StackGradients:
             checks.failed(shards[0])
             raise CannotStack("its stack does not give the eager bits")
 
-    def _run(self, shape: _Shape, weights: Tensor, tensors: list[Tensor], fixed: list[Tensor]) -> list[Tensor]:
+    def _run(self, shape: _Shape, weights: Tensor, tensors: list[Tensor], fixed: list[Tensor]) -> Steps[list[Tensor]]:
         count, main = len(weights), shape.parts.main
         if count not in shape.programs:
             views = [replace(own, shape=(count, *own.shape), strides=(own.extent, *own.strides)) for own in main.inputs]
@@ -206,14 +218,16 @@ class StackGradients:
     def _shape(self, member: Member, position: int) -> None:
         """Trace a shard of the member's next batch."""
         flat_model, shard = member.state.flat_model, _next_batch(member)[position]
+        if joins_batch_norm(member.fold, flat_model):
+            shard = shard.in_turn(Turn(0, 0, None))
         try:
             state = self._state(member)
             known = len(state.code.entered)
-            recorded = trace_shard(member.fold.trial, flat_model, state, self._runner_of(member)[0].given(shard))
+            recorded = trace_shard(member.fold, flat_model, state, shard, self._runner_of(member).given(shard))
             if self._shapes and len(state.code.entered) > known:  # the members were not compared on what that reads
                 raise NotTraceable("it runs other code for a shorter shard")
             _check_stackable(recorded, member)
-            self._shapes[len(shard.rows)] = _Shape(recorded, state)
+            self._shapes[len(shard.rows), shard.shards_in_batch > 1] = _Shape(recorded, state)
         except NotTraceable as refusal:
             raise CannotStack(str(refusal)) from None
 
@@ -234,9 +248,7 @@ def _check_stackable(recorded: ShardTrace, member: Member) -> None:
         raise NotTraceable("its shards are too large to gain from it")
     if len(recorded.masks) != 1 or not any(recorded.masks.values()):
         raise NotTraceable("its loss has terms with weights of their own")
-    running = [buffer for call in recorded.form.norms for buffer in layers[call.layer].buffers()]
-    if any(buffer.shape == (1,) for buffer in running):  # NumPy would pool its shards' moments in another order
-        raise NotTraceable("it has a BatchNorm of one channel")
+    running = [buffer for layer in layers if layer.training for buffer in layer.buffers()]
     for view in (view for step in record.steps for view in step.reads if view.block in record.outside):
         start = view.onto(record.outside[view.block]).data_ptr()
         if any(0 <= start - buffer.data_ptr() < buffer.nbytes for buffer in running):
@@ -245,7 +257,7 @@ def _check_stackable(recorded: ShardTrace, member: Member) -> None:
 
 def _node(position: int, recorded: ShardTrace, results: Results) -> Node:
     totals: dict[str, tuple[Any, Any]] = {}
-    for name, total, weight, _ in results.terms:
+    for name, total, weight, *_ in results.terms:
         sums, own = (
             total.numpy().astype(np.float64),
             weight.numpy().astype(np.float64) if isinstance(weight, Tensor) else float(weight),
@@ -256,15 +268,33 @@ def _node(position: int, recorded: ShardTrace, results: Results) -> Node:
     return Node(position, position + 1, list(results.gradients[group].values()), mask, totals, group[0], moments)
 
 
+def _in_turns(shards: list[Steps[Node]], meeting: Meeting) -> Iterator[Node]:
+    """As `batch_gradients` does, for shards that are all in this process."""
+    answers: list[Any] = [None] * len(shards)
+    while True:
+        requests, nodes = [], []
+        for steps, answer in zip(shards, answers, strict=True):
+            try:
+                request = steps.send(answer and list(map(torch.from_numpy, answer)))
+                requests.append(Request(*request[:3], [value.numpy() for value in request.values]))
+            except StopIteration as end:
+                nodes.append(end.value)
+        if not requests:
+            nodes[0].moments += meeting.moments
+            return iter(nodes)
+        if nodes or len({repr(request[:3] if request.kind == "terms" else request[:2]) for request in requests}) > 1:
+            raise CannotStack("shards of different sizes call different layers")
+        answers = meeting.answers(requests)
+
+
 def _set_up(member: Member) -> None:
     member.state.flat_model.buffers.reset()
     member.state.flat_model.set_mode(True)
 
 
-def _eager_runner(member: Member) -> tuple[ShardRunner, Vectors]:
-    flat_model = member.state.flat_model
-    vectors = Vectors(flat_model.layout)
-    return ShardRunner(replace(member.fold, tracing="never"), flat_model, vectors, lambda shard: None, Clock()), vectors
+def _eager_runner(member: Member) -> ShardRunner:
+    flat_model, fold = member.state.flat_model, replace(member.fold, tracing="never")
+    return ShardRunner(fold, flat_model, Vectors(flat_model.layout), lambda shard: None, Clock())
 
 
 def _next_batch(member: Member) -> Batch:

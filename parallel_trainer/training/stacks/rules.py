@@ -192,7 +192,7 @@ def _as_members(tensor: Tensor | None, count: int) -> Tensor | None:
 def _over_channels(operator: Way, *args: Any) -> Any:
     joined = [_as_channels(arg) if isinstance(arg, Tensor) else arg for arg in args]
     results = operator(*joined)
-    if operator is torch.native_batch_norm and args[3] is not None:
+    if operator is torch.native_batch_norm and args[3] is not None and args[5]:
         for running, written in zip(args[3:5], joined[3:5], strict=True):
             running.copy_(_as_members(written, len(running)))
     return tuple(_as_members(result, len(args[0])) for result in results)
@@ -209,6 +209,7 @@ _WAYS: dict[str, tuple[Way, ...]] = {
     "embedding": (_embedding,),
     "embedding_dense_backward": (_embedding_backward,),
     "native_layer_norm": (functools.partial(_layer_norm, True), functools.partial(_layer_norm, False)),
+    "batch_norm_update_stats": (functools.partial(_over_channels, torch.batch_norm_update_stats),),
     "native_batch_norm": (functools.partial(_over_channels, torch.native_batch_norm),),
     "native_batch_norm_backward": (functools.partial(_over_channels, _ATEN.native_batch_norm_backward.default),),
 }

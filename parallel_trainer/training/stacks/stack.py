@@ -34,8 +34,8 @@ def why_alone(trial: Trial) -> str | None:
     for setting in settings_of(config):
         if setting.stack == "never":
             return f"{setting.key} is set"
-    if config.joins_shards:
-        return "the loss sees the whole batch"
+    if config.joins_shards and config.train.shard_size != config.train.batch_size:
+        return "the loss sees the joined shards of a batch"
     if config.optimizer.name not in RULES:
         return f"the optimizer is {config.optimizer.name}"
     if trial.scheduler:
@@ -135,11 +135,10 @@ class Stack:
             groups.append(self._group(neighbours, first))
             groups[-1].take_over()
             first += len(neighbours)
-        leaf, statistics, totals = self._source.leaves(chunk), RunningStatistics(members), []
+        leaves_of, statistics, totals = self._source.leaves(chunk), RunningStatistics(members), []
 
         for step, rows in enumerate(_rows(chunk, orders)):
-            pieces = (rows[:, a:b] for a, b in itertools.pairwise(chunk.cuts))
-            nodes = (leaf(step, shard, self._gathered(piece)) for shard, piece in enumerate(pieces))
+            nodes = leaves_of(step, (self._gathered(rows[:, a:b]) for a, b in itertools.pairwise(chunk.cuts)))
             (batch,) = add_siblings(nodes, len(chunk.cuts) - 1, _add)
             if not step:
                 self._source.check(chunk, batch)

@@ -14,5 +14,8 @@ class ShardHooks(Protocol):
     def data(self, shard: Shard, key: str, value: Any) -> None:
         """The part at a config key gave `value`. Reading begins with the key "rows", and ends with "data"."""
 
+    def resume(self, shard: Shard) -> None:
+        """What follows is this shard's again, which has waited for others."""
+
 
 active: ShardHooks | None = None

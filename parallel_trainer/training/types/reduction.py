@@ -18,7 +18,7 @@ are the same, in the same order, wherever the run was cut.
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import torch
@@ -27,6 +27,7 @@ from torch import Tensor
 from parallel_trainer.objectives.terms import Totals, add_totals
 from parallel_trainer.optim.layout import Layout
 from parallel_trainer.support.errors import InputError
+from parallel_trainer.training.types.exchange import Request
 
 
 class Span(Protocol):
@@ -122,9 +123,10 @@ class GradientSum:
     totals: Totals
     gradients: dict[TermGroup, Gradient]
     moments: list[Moments]
-    buffers: dict[str, bytes]  # the new value of each buffer that a shard changed
+    buffers: dict[str, Any]  # the new bytes of each buffer that a shard changed, or None if the shards differ in it
     diverged: int | None  # the first shard whose loss was NaN or infinite
     extras: list[Any]  # plain data that shards hand back, such as carried state, in shard order
+    requests: list[Request] = field(default_factory=list)  # of the shards that wait at an exchange
 
     @classmethod
     def leaf(cls, position: int, gradients: dict[TermGroup, Gradient]) -> Self:
@@ -149,7 +151,12 @@ def add_sums(left: GradientSum, right: GradientSum, layout: Layout, pool: Vector
             left.gradients[group] = gradient
     left.moments += right.moments
     left.extras += right.extras
-    left.buffers = right.buffers | left.buffers
+    left.requests += right.requests
+    if left.buffers != right.buffers:
+        ours, theirs = left.buffers, right.buffers
+        left.buffers = {
+            name: new if ours.get(name) == theirs.get(name) else None for name, new in (ours | theirs).items()
+        }
     if left.diverged is None:
         left.diverged = right.diverged
     return left

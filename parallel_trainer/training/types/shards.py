@@ -9,6 +9,7 @@ import numpy as np
 from parallel_trainer.objectives.terms import Totals
 from parallel_trainer.support.errors import TrainingError
 from parallel_trainer.support.text import listing
+from parallel_trainer.training.types.exchange import Turn
 
 
 class Subset(IntEnum):
@@ -21,13 +22,6 @@ class Subset(IntEnum):
     UNLABELLED = 4
 
 
-class Joined(NamedTuple):
-    """Marks a shard of a batch whose loss sees the outputs of all shards. Such a shard is sent twice."""
-
-    ticket: int  # the same in both passes, and never again
-    gradients: list[np.ndarray | None] | None = None  # of its outputs. None in the first pass, which asks for those
-
-
 class Shard(NamedTuple):
     subset: int
     epoch: int  # from 1
@@ -38,7 +32,20 @@ class Shard(NamedTuple):
     epochs_run: int = 0  # for training: `epoch`, plus any epochs that were rolled back. It is part of the address
     windows: Any = None  # for sequences: the frames of each row, and any recurrent state
     phase: int = 0
-    joined: Joined | None = None
+    turn: Turn | None = None
+
+    def in_turn(self, turn: Turn) -> "Shard":
+        """As `_replace`, in a third of the time."""
+        return Shard(*self[:-1], turn)
+
+    @property
+    def begins(self) -> bool:
+        """Whether it is sent for the first time in its round."""
+        return self.turn is None or not self.turn.number
+
+    @property
+    def exchanges(self) -> bool:
+        return self.turn is not None and self.shards_in_batch > 1
 
     def __str__(self) -> str:
         where = f"batch {self.batch + 1}" if self.subset == Subset.TRAINING else "evaluation"
@@ -64,7 +71,6 @@ class ShardExtras(NamedTuple):
 
     scores: Totals
     carried: Any  # a stream's state for the shard's batch slots, as arrays
-    unscored: Any = None  # the outputs and targets, for a whole-batch loss
 
 
 @dataclass(slots=True)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from parallel_trainer.support import private_api
+from parallel_trainer.training.types.exchange import Answer, Request, Steps
 
 
 class NotTraceable(BaseException):
@@ -52,6 +53,23 @@ class View:
 
 
 @dataclass(frozen=True)
+class Exchanging:
+    """The function of a step at which a program waits for the other shards. Called, it makes up an answer."""
+
+    request: Request  # without its values, which are the step's arguments
+
+    def __call__(self, *values: Tensor) -> tuple[Tensor | None, ...]:
+        return tuple(value.new_full(value.shape, 0.75) if value.is_floating_point() else None for value in values)
+
+    def of(self, *values: Tensor) -> Request:
+        return Request(*self.request[:3], list(values))
+
+
+def made_up(request: Request) -> Answer:
+    return list(Exchanging(request)(*request.values))
+
+
+@dataclass(frozen=True)
 class Step:
     """`results` are the new blocks: one view, a tuple with a view or None for each result, or None."""
 
@@ -65,6 +83,10 @@ class Step:
     @property
     def reads(self) -> list[View]:
         return list(views_in((self.args, tuple(self.kwargs.values()))))
+
+    @property
+    def exchanges(self) -> bool:
+        return isinstance(self.function, Exchanging)
 
     @property
     def changes(self) -> set[int]:
@@ -117,7 +139,7 @@ def same_bits(ours: Iterable[Tensor | None], theirs: Iterable[Tensor | None]) ->
     return list(map(bits, ours)) == list(map(bits, theirs))
 
 
-Program = Callable[..., list[Tensor]]
+Program = Callable[..., Steps[list[Tensor]]]
 
 # These take an operator's arguments as they are, and parse them in a third of the time that the operator takes.
 _BINDINGS = frozenset(
@@ -127,6 +149,18 @@ _BINDINGS = frozenset(
     """.split()
 )
 _METHODS = frozenset(["add_", "bernoulli_", "div_", "fill_", "mul_", "relu_", "zero_"])
+_BELOW_AUTOGRAD = "\n with below_autograd():\n  pass"
+
+
+def run_alone(steps: Steps[list[Tensor]]) -> list[Tensor]:
+    """Run a program to its end, with made-up answers to any requests."""
+    try:
+        request = next(steps)
+        while True:
+            request = steps.send(made_up(request))
+    except StopIteration as end:
+        outputs: list[Tensor] = end.value
+        return outputs
 
 
 def compile_trace(trace: Trace) -> Program:
@@ -152,11 +186,17 @@ def compile_trace(trace: Trace) -> Program:
     lines = []
     for at, step in enumerate(trace.steps):
         arguments = [*map(spelt, step.args), *(f"{key}={spelt(value)}" for key, value in step.kwargs.items())]
-        lines.append(f"{_target(step.results)}{constant(fastest(step.function))}({', '.join(arguments)})")
+        if isinstance(step.function, Exchanging):  # outside the context, which would leak into the other shards
+            lines.append(
+                f"\n [{_target(step.results)[:-2]}] = yield {constant(step.function.of)}({', '.join(arguments)})"
+            )
+            lines[-1] += _BELOW_AUTOGRAD
+        else:
+            lines.append(f"{_target(step.results)}{constant(fastest(step.function))}({', '.join(arguments)})")
         held |= {view.block: view for view in views_in(step.results)}
         lines += [f"del b{block}" for block in {view.block for view in step.reads} if last_use.get(block) == at]
-    lines.append(f"return [{', '.join(map(spelt, trace.outputs))}]")
-    head = f"def program({', '.join(f'b{view.block}' for view in trace.inputs)}):\n with below_autograd():"
+    lines += [f"return [{', '.join(map(spelt, trace.outputs))}]", "yield  # so that every program is a generator"]
+    head = f"def program({', '.join(f'b{view.block}' for view in trace.inputs)}):{_BELOW_AUTOGRAD}"
     exec(compile("\n  ".join([head, *lines]), "<trace>", "exec"), names)
     return names.pop("program")
 

@@ -14,16 +14,28 @@ from parallel_trainer.objectives.losses import FromModel
 from parallel_trainer.objectives.terms import Term
 from parallel_trainer.support import private_api
 from parallel_trainer.support.nested import map_leaves
+from parallel_trainer.training.fold.fold import Fold
 from parallel_trainer.training.fold.trial import Trial, losses_of
+from parallel_trainer.training.gradients.eager import begin_norms, objectives
 from parallel_trainer.training.gradients.trace.eager_calls import require_same_kernels
-from parallel_trainer.training.gradients.trace.program import NotTraceable, Trace, View, compile_trace, same_bits
+from parallel_trainer.training.gradients.trace.program import (
+    NotTraceable,
+    Trace,
+    View,
+    compile_trace,
+    made_up,
+    run_alone,
+    same_bits,
+)
 from parallel_trainer.training.gradients.trace.python_state import PythonState
 from parallel_trainer.training.gradients.trace.tracer import Tracer, memory_of
 from parallel_trainer.training.model.batch_norm import LayerCall
 from parallel_trainer.training.model.flat_model import FlatModel
-from parallel_trainer.training.passes.forward import Given, forward, precision, term_groups
+from parallel_trainer.training.model.layer_rules import phase_parameters
+from parallel_trainer.training.passes.forward import Given, precision, shard_pass
+from parallel_trainer.training.types.exchange import Exchange
 from parallel_trainer.training.types.reduction import TermGroup
-from parallel_trainer.training.types.shards import Subset
+from parallel_trainer.training.types.shards import Shard
 
 _JITTER = 1e-3
 
@@ -46,7 +58,7 @@ class Results(NamedTuple):
         return Results(
             [
                 Term(name, next(rest), next(rest) if isinstance(weight, Tensor) else weight, by_rows)
-                for name, _, weight, by_rows in self.terms
+                for name, _, weight, by_rows, _ in self.terms
             ],
             {group: dict(zip(own, rest, strict=False)) for group, own in self.gradients.items()},
             [LayerCall(*call[:-1], next(rest)) for call in self.norms],
@@ -65,6 +77,10 @@ class ShardTrace:
         return any(step.draws for step in self.trace.steps)
 
     @functools.cached_property
+    def exchanges(self) -> int:
+        return sum(step.exchanges for step in self.trace.steps)
+
+    @functools.cached_property
     def masks(self) -> dict[TermGroup, int]:
         return {group: sum(1 << number for number in own) for group, own in self.form.gradients.items()}
 
@@ -79,13 +95,13 @@ def roots_of(trial: Trial, flat_model: FlatModel) -> list[Any]:
     return [flat_model.module, *losses_of(trial, flat_model.module)]
 
 
-def trace_shard(trial: Trial, flat_model: FlatModel, state: PythonState, given: Given) -> ShardTrace:
+def trace_shard(fold: Fold, flat_model: FlatModel, state: PythonState, shard: Shard, given: Given) -> ShardTrace:
     """Raises `NotTraceable`. Either way it changes nothing: in the model, the generator or the user's variables.
 
     The trace must call the kernels of an eager pass, and give its bits. Both use weights with some noise on them,
     since biases of 0 and scales of 1 would hide a difference in rounding.
     """
-    drawn, noisy = torch.get_rng_state(), torch.empty_like(flat_model.weights)
+    trial, drawn, noisy = fold.trial, torch.get_rng_state(), torch.empty_like(flat_model.weights)
     noisy.uniform_(0, _JITTER, generator=torch.Generator().manual_seed(0)).add_(flat_model.weights)
     described(given)  # which refuses what a copy would hide
     given = Given._make([*map_leaves(_copy, given[:3]), given.rows])
@@ -93,9 +109,16 @@ def trace_shard(trial: Trial, flat_model: FlatModel, state: PythonState, given: 
     if given.weights is not None and not isinstance(trial.loss, FromModel):
         trial.losses_take_weights  # noqa: B018  (the first look runs `inspect`, which is no part of a shard)
 
+    phases = phase_parameters(fold.config, flat_model.module)
+    wanted = set(phases[shard.phase] if phases else flat_model.parameters)
+    trained = {at: one for at, one in enumerate(flat_model.parameters) if one in wanted and one.requires_grad}
+
+    def eagerly(exchange: Exchange) -> Results:
+        return _eagerly(fold, flat_model, shard, given, trained, exchange if shard.exchanges else None)
+
     def watched() -> list[Tensor]:
         with state.watching(), reading.tracing():
-            return _eagerly(trial, flat_model, given).tensors()
+            return eagerly(tracer.exchange).tensors()
 
     try:
         with _borrowing(flat_model, noisy):
@@ -103,11 +126,11 @@ def trace_shard(trial: Trial, flat_model: FlatModel, state: PythonState, given: 
             trace = tracer.trace(watched)
             torch.set_rng_state(drawn)
             with reading.tracing(), private_api.profiled_calls() as eager_calls:
-                eager = _eagerly(trial, flat_model, given)
+                eager = eagerly(made_up)
         require_same_kernels(eager_calls, tracer.called)
         expected = [*eager.tensors(), torch.get_rng_state()]
         torch.set_rng_state(drawn)
-        if not same_bits([*compile_trace(trace)(*tensors), torch.get_rng_state()], expected):
+        if not same_bits([*run_alone(compile_trace(trace)(*tensors)), torch.get_rng_state()], expected):
             raise NotTraceable("its trace does not give the eager bits")
     except Exception as error:
         raise NotTraceable(f"tracing it raises a {type(error).__name__}") from error
@@ -151,13 +174,22 @@ def _copy(tensor: Tensor) -> Tensor:
     return view.onto(memory).requires_grad_(tensor.requires_grad)
 
 
-def _eagerly(trial: Trial, flat_model: FlatModel, given: Given) -> Results:
-    with precision(trial, "cpu"):
-        done = forward(trial, flat_model.module, given, Subset.TRAINING)
+def _eagerly(
+    fold: Fold, flat_model: FlatModel, shard: Shard, given: Given, trained: dict[int, Any], exchange: Exchange | None
+) -> Results:
+    def counts(term: Term) -> bool:
+        """A shard without a valid target must fail before its gradients reach the others."""
+        if exchange is not None and isinstance(term.weight, Tensor):
+            reading.require_in_traces(term.weight > 0)
+        return True
+
+    trial = fold.trial
+    begin_norms(fold, flat_model, exchange)
+    with precision(trial, "cpu", caches=exchange is None):
+        done = shard_pass(fold, flat_model.module, given, shard)
     if trial.config.train.metrics and not isinstance(done.output, Tensor):
         raise NotTraceable("train.metrics scores outputs that are not one tensor")
-    trained = {at: parameter for at, parameter in enumerate(flat_model.parameters) if parameter.requires_grad}
-    groups, gradients = term_groups(done.terms), {}
+    groups, gradients = objectives(fold, flat_model, shard, done, counts, exchange), {}
     for count, (group, total) in enumerate(groups.items(), 1):
         found = torch.autograd.grad(total, list(trained.values()), retain_graph=count < len(groups), allow_unused=True)
         gradients[group] = {at: own for at, own in zip(trained, found, strict=True) if own is not None}

@@ -6,8 +6,9 @@ Timing decides only when a shape is traced. That changes no result.
 import functools
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -32,6 +33,7 @@ from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.passes.forward import Given, Pass
 from parallel_trainer.training.passes.results import Captured
 from parallel_trainer.training.types import hooks
+from parallel_trainer.training.types.exchange import Answer, Request, Steps, answered, result_of
 from parallel_trainer.training.types.reduction import Gradient, GradientSum
 from parallel_trainer.training.types.shards import Shard
 
@@ -52,8 +54,6 @@ def why_not_traced(fold: Fold, flat_model: FlatModel) -> str | None:
         return "traces are for CPUs"
     if fold.config.sequences:
         return "sequences is set"
-    if fold.config.joins_shards or fold.config.has_own_steps:
-        return "its loss is of the whole batch" if fold.config.joins_shards else "its loss calls the model itself"
     return f"it has more than {_MOST_WEIGHTS:,} weights" if len(flat_model.all_weights) > _MOST_WEIGHTS else None
 
 
@@ -111,43 +111,59 @@ class Traced:
 
     def sums(self, shards: Sequence[Shard]) -> Nodes:
         self._is_untouched = False
-        return self._eager.add_leaves(shards, self._leaf)
+        nodes = self._eager.add_leaves(shards, lambda shard: cast(GradientSum, result_of(self.steps(shard))))
+        self._is_untouched = False
+        return nodes
 
-    def _leaf(self, shard: Shard) -> GradientSum:
+    def steps(self, shard: Shard) -> Steps[GradientSum]:
         was_untouched, self._is_untouched = self._is_untouched and shard.epoch == self._passes.epoch, False
         if was_untouched:
             given = self._passes.given_after_trace(shard)
-            eagerly = functools.partial(self._eager.leaf, shard)  # which begins the shard properly
+            eagerly = functools.partial(self._eager.steps, shard)  # which begins the shard properly
         else:
             given = self._passes.given(shard)
-            eagerly = functools.partial(self._eager.leaf, shard, given)
+            eagerly = functools.partial(self._eager.steps, shard, given)
             if self._trainable != self._passes.trainable:
                 self._start_over()
             if self.refusal:
-                return eagerly()
+                return (yield from eagerly())
         try:
-            signature, tensors = described(given)
+            form, tensors = described(given)
+            signature = form, shard.phase, shard.exchanges
             if self._state is not None and not was_untouched and not self._state.is_unchanged():
                 raise NotTraceable("its attributes or variables change between shards")
-            compiled = self._compiled.get(signature) or self._trace_if_due(signature, given)
+            compiled = self._compiled.get(signature) or self._trace_if_due(signature, shard, given)
         except NotTraceable as refusal:
             self._give_up(str(refusal))
-            return eagerly()
+            return (yield from eagerly())
         if compiled is None:
-            return self._timed(signature, eagerly)
-        drawn = torch.get_rng_state() if compiled.traced.draws else None
-        node = self._run(compiled, shard, given, tensors)
-        if node is not None and not compiled.checks.is_due():
-            self._is_untouched = self._runs_only_the_model
+            return (yield from self._timed(signature, shard, eagerly()))
+        traced = self._run(compiled, shard, given, tensors)
+        if compiled.checks.is_due():
+            return (yield from self._checked(compiled, shard, traced, eagerly()))
+        drawn, answers = torch.get_rng_state() if compiled.traced.draws else None, list[Answer]()
+        node = yield from answered(traced, answers, []) if shard.exchanges else traced
+        if node is not None:
+            self._is_untouched = self._runs_only_the_model and shard.turn is None
             return node
-        left = torch.get_rng_state()
+        self._count_failure(compiled)
         if drawn is not None:
             torch.set_rng_state(drawn)
-        eager = eagerly()
+        return (yield from answered(eagerly(), answers, []))
+
+    def _checked(
+        self, compiled: _Compiled, shard: Shard, traced: Steps[GradientSum | None], eagerly: Steps[GradientSum]
+    ) -> Steps[GradientSum]:
+        """Eager code goes first, so that the other shards get nothing from a trace that proves wrong."""
+        drawn, answers, ours, theirs = torch.get_rng_state(), list[Answer](), list[Request](), list[Request]()
+        eager = yield from answered(eagerly, answers, theirs)
+        left = torch.get_rng_state()
+        torch.set_rng_state(drawn)
+        node = result_of(answered(traced, answers, ours))
         if node is None:
             self._count_failure(compiled)
             return eager
-        if self._agree(node, eager) and left.equal(torch.get_rng_state()):
+        if self._agree(node, eager) and _are_equal(ours, theirs) and left.equal(torch.get_rng_state()):
             compiled.checks.passed()
         else:
             compiled.checks.failed(shard)
@@ -161,40 +177,44 @@ class Traced:
     def _count_failure(self, compiled: _Compiled) -> None:
         compiled.failures += 1
         if compiled.failures >= 8 + compiled.checks.uses // 8:
-            self._give_up("too many of its shards have no valid target")
+            self._give_up("too many of its shards have no valid target, or an output that the loss does not use")
 
-    def _timed(self, signature: Hashable, eagerly: Callable[[], GradientSum]) -> GradientSum:
-        started = time.perf_counter()
-        node = eagerly()
-        cost_seconds = _TRACE_SECONDS + _TRACE_PASSES * (time.perf_counter() - started)
+    def _timed(self, signature: Hashable, shard: Shard, eagerly: Steps[GradientSum]) -> Steps[GradientSum]:
+        started, requests = time.perf_counter(), list[Request]()
+        node = yield from answered(eagerly, [], requests)
+        seconds = (time.perf_counter() - started) / (shard.shards_in_batch if requests else 1)  # the rest is waiting
         if signature in self._uses or len(self._uses) < _MOST_SHAPES:
             self._uses[signature] += 1
-        is_wanted = self._uses[signature] * _SAVED_SECONDS > cost_seconds or self._fold.tracing == "at once"
-        if is_wanted and len(self._compiled) + len(self._due) < _MOST_TRACES:
+        saved_seconds = self._uses[signature] * _SAVED_SECONDS * (1 + len(requests))
+        is_wanted = saved_seconds > _TRACE_SECONDS + _TRACE_PASSES * seconds or self._fold.tracing == "at once"
+        if is_wanted and signature not in self._compiled and len(self._compiled) + len(self._due) < _MOST_TRACES:
             self._due.add(signature)
         return node
 
-    def _trace_if_due(self, signature: Hashable, given: Given) -> _Compiled | None:
+    def _trace_if_due(self, signature: Hashable, shard: Shard, given: Given) -> _Compiled | None:
         if signature not in self._due:
             return None
         self._due.remove(signature)
         self._state = self._state or PythonState(roots_of(self._fold.trial, self._flat_model))
-        traced = trace_shard(self._fold.trial, self._flat_model, self._state, given)
+        traced = trace_shard(self._fold, self._flat_model, self._state, shard, given)
         trace, direct = _writing_into_vector(traced, self._flat_model.parameters)
         self._compiled[signature] = _Compiled(traced, compile_trace(trace), direct, Checks(_CHECK_EVERY))
         return self._compiled[signature]
 
-    def _run(self, compiled: _Compiled, shard: Shard, given: Given, tensors: list[Tensor]) -> GradientSum | None:
+    def _run(self, compiled: _Compiled, shard: Shard, given: Given, tensors: list[Tensor]) -> Steps[GradientSum | None]:
         """Return None for a shard that only its own code can compute, or can give the right error for."""
-        gradients = {group: Gradient(self._vectors.take(), mask) for group, mask in compiled.traced.masks.items()}
-        into = [vector.views[number] for vector, _ in gradients.values() for number in compiled.direct]
+        masks, direct = compiled.traced.masks, compiled.direct
+        gradients = {group: Gradient(self._vectors.take(), mask) for group, mask in masks.items()} if direct else {}
+        program = compiled.program(*tensors, *(one.views[at] for one, _ in gradients.values() for at in direct))
         try:
-            results = compiled.traced.form.with_tensors(compiled.program(*tensors, *into))
-        except (RuntimeError, IndexError, ValueError):
+            outputs = yield from _keeping_generator(program) if compiled.traced.draws and shard.exchanges else program
+        except (RuntimeError, IndexError, TypeError, ValueError):
             self._vectors.release_gradients(gradients)
             return None
+        results = compiled.traced.form.with_tensors(outputs)
+        gradients = gradients or {group: Gradient(self._vectors.take(), mask) for group, mask in masks.items()}
         for (vector, _), own in zip(gradients.values(), results.gradients.values(), strict=True):
-            numbers = [number for number in own if number not in compiled.direct]
+            numbers = [number for number in own if number not in direct]
             if numbers:
                 private_api.foreach_copy([vector.views[n] for n in numbers], [own[n] for n in numbers])
         passes = [Pass(results.output, given.target, results.terms)]
@@ -217,11 +237,30 @@ class Traced:
         return rest(ours) == rest(theirs) and same_bits(parts(ours), parts(theirs))
 
 
+def _are_equal(ours: list[Request], theirs: list[Request]) -> bool:
+    pairs = zip(ours, theirs, strict=True)
+    return len(ours) == len(theirs) and all(a[:3] == b[:3] and same_bits(a.values, b.values) for a, b in pairs)
+
+
+def _keeping_generator(program: Steps[list[Tensor]]) -> Steps[list[Tensor]]:
+    """Other shards draw while this one waits."""
+    try:
+        request = next(program)
+        while True:
+            state = torch.get_rng_state()
+            answer = yield request
+            torch.set_rng_state(state)
+            request = program.send(answer)
+    except StopIteration as end:
+        outputs: list[Tensor] = end.value
+        return outputs
+
+
 def _writing_into_vector(traced: ShardTrace, parameters: Sequence[Tensor]) -> tuple[Trace, list[int]]:
     """Have each matrix product that is just a gradient written to its place, which becomes an input."""
     trace = traced.trace
     direct: list[int] = []
-    if len(traced.masks) != 1:
+    if len(traced.masks) != 1 or traced.exchanges:  # each waiting shard would hold a vector
         return trace, direct
     steps, inputs = list(trace.steps), list(trace.inputs)
     products = {step.results: at for at, step in enumerate(steps) if name_of(step.function) == "mm"}

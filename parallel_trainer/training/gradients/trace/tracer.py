@@ -17,7 +17,17 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from parallel_trainer.support import private_api
 from parallel_trainer.training.gradients.trace.harmless import is_trusted
-from parallel_trainer.training.gradients.trace.program import NotTraceable, Step, Trace, View, name_of, views_in
+from parallel_trainer.training.gradients.trace.program import (
+    Exchanging,
+    NotTraceable,
+    Step,
+    Trace,
+    View,
+    made_up,
+    name_of,
+    views_in,
+)
+from parallel_trainer.training.types.exchange import Answer, Request
 
 _ATEN = torch.ops.aten
 _MOST_STEPS = 10_000
@@ -74,6 +84,14 @@ class Tracer:
         if self._refusal is not None:  # the function has caught it
             raise NotTraceable(self._refusal)
         return Trace(self._inputs, self._outside, self._steps, list(map(self._view, outputs)))
+
+    def exchange(self, request: Request) -> Answer:
+        """Note a step that waits for the other shards, in place of those that make up its answer."""
+        first, answer = len(self._steps), made_up(request)
+        results = tuple(None if one is None else self._view(one) for one in answer)
+        function = Exchanging(request._replace(values=[]))
+        self._steps[first:] = [Step(function, tuple(map(self._view, request.values)), {}, results)]
+        return answer
 
     def _intercept(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         profiler = sys.getprofile()  # which would look at every call below
