@@ -12,6 +12,7 @@ from parallel_trainer.support.machine import usable_cpus
 
 SUITES = (
     "throughput",
+    "shards",
     "sweeps",
     "search",
     "scaling",

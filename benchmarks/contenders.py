@@ -54,7 +54,7 @@ def ours(
     workers: int,
     *,
     epochs: int = EPOCHS,
-    shards: int = 2,
+    shard_size: int | None = None,
     gpus: list[int] | None = None,
     built_in: bool = False,
     math_threads: int = 1,
@@ -65,7 +65,7 @@ def ours(
     document = {
         "model": f"benchmarks.workloads:{workload.build.__name__}",
         "split": {"column": "fold"},
-        "train": {"epochs": epochs, "batch_size": BATCH, "shard_size": BATCH // shards, "math_threads": math_threads},
+        "train": {"epochs": epochs, "batch_size": BATCH, "shard_size": shard_size, "math_threads": math_threads},
         "evaluation": {"every": epochs + 1},
         "optimizer": {"name": "sgd", **SGD},
     }
@@ -135,7 +135,7 @@ if __name__ == "__main__":
     if way == "ours":
         report(lambda workload: ours(workload, count, built_in=bool(only)), only=only)
     elif way == "threads":
-        report(lambda workload: ours(workload, 1, shards=1, math_threads=count), only="resnet")
+        report(lambda workload: ours(workload, 1, shard_size=BATCH, math_threads=count), only="resnet")
     elif way == "loop":
         torch.set_num_threads(count)
         report(lambda workload: loop(workload, channels_last=bool(only)), only=only)

@@ -60,9 +60,7 @@ if __name__ == "__main__":
         if device == "cuda":
             workload = workload._replace(batches=100)
         ends = (
-            ours(workload, 1, shards=1, gpus=[0] if device == "cuda" else None).ends
-            if way == "ours"
-            else loop(workload, device)
+            ours(workload, 1, gpus=[0] if device == "cuda" else None).ends if way == "ours" else loop(workload, device)
         )
         figures[name] = workload.rows * (EPOCHS - 1) / (ends[-1] - ends[0])
     print(json.dumps(figures))

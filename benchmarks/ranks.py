@@ -41,7 +41,7 @@ def rates(way: str) -> Figures:
     import torch.distributed
 
     from benchmarks import contenders
-    from benchmarks.workloads import EPOCHS, WORKLOADS
+    from benchmarks.workloads import BATCH, EPOCHS, WORKLOADS
 
     rank, count = launched_ranks()
     if way == "ddp":
@@ -49,7 +49,11 @@ def rates(way: str) -> Figures:
     figures = {}
     for name, whole in WORKLOADS.items():
         workload = whole._replace(batches=min(whole.batches * 2 // 3, 100))
-        ends, _ = contenders.loop(workload, rank, count) if way == "ddp" else contenders.ours(workload, 1)
+        ends, _ = (
+            contenders.loop(workload, rank, count)
+            if way == "ddp"
+            else contenders.ours(workload, 1, shard_size=BATCH // count)
+        )
         figures[name] = ends and workload.rows * (EPOCHS - 1) / (ends[-1] - ends[0])
     if way == "ddp":
         torch.distributed.destroy_process_group()
@@ -62,7 +66,7 @@ def traffic() -> Figures:
     import torch.distributed
 
     from benchmarks.contenders import ours
-    from benchmarks.workloads import WORKLOADS
+    from benchmarks.workloads import BATCH, WORKLOADS
 
     def written(work: Callable[[], object]) -> int:
         before = psutil.Process().io_counters().write_chars
@@ -71,8 +75,10 @@ def traffic() -> Figures:
 
     count, workload = launched_ranks()[1], WORKLOADS[MODEL]._replace(batches=10)
     weights = torch.nn.utils.parameters_to_vector(workload.build().parameters()).detach()
-    ours(workload, 1, epochs=1, shards=count)  # the first run also writes what later ones find
-    short, long = (written(lambda epochs=epochs: ours(workload, 1, epochs=epochs, shards=count)) for epochs in (1, 3))
+    ours(workload, 1, epochs=1, shard_size=BATCH // count)  # the first run also writes what later ones find
+    short, long = (
+        written(lambda epochs=epochs: ours(workload, 1, epochs=epochs, shard_size=BATCH // count)) for epochs in (1, 3)
+    )
     torch.distributed.init_process_group("gloo")
     reduced = written(lambda: torch.distributed.all_reduce(weights))
     each = [torch.zeros(1) for _ in range(count)]

@@ -35,7 +35,6 @@ def config_of(name: str, scratch: Path, mnist: str | None, *, built_in: bool = F
     if mnist:
         np.savez(scratch / "mnist.npz", x=np.load(mnist)["x"][:, None], y=np.load(mnist)["y"])
         config["data"]["path"] = "mnist.npz"
-        config["train"]["shard_size"] = work.batch // 2  # so that both workers can join the last fold
     path = scratch / ("built-in.yaml" if built_in else "sweep.yaml")
     path.write_text(json.dumps(config))
     return path

@@ -1,4 +1,4 @@
-"""Rows per second in one fold, with two shards a batch, against a plain loop and DDP."""
+"""Rows per second in one fold, with the default shards, against a plain loop and DDP."""
 
 import functools
 import statistics
@@ -37,12 +37,24 @@ def run(scratch: Path, repeats: int) -> None:
             [
                 model,
                 *(f"{medians[way][model]:,.0f}" for way in ways),
+                *(f"{medians[OURS][model] / medians[peer][model]:.2f}" for peer in list(PEERS)[1:]),
                 f"{ratios[-1]:.2f}" + f" ({written_out[-1]:.2f} as `mlp`)" * (model in medians["mlp"]),
                 f"{medians[OURS][model] / relaid:.2f}" if relaid else "",
                 f"{min(accuracies):.0%} to {max(accuracies):.0%}{unequal}",
             ]
         )
-    print_table(["Rows per second", *ways, "Ours / best peer", "/ best with channels last", "Accuracies"], rows)
+    print_table(
+        [
+            "Rows per second",
+            *ways,
+            "Ours / 2 threads",
+            "/ DDP",
+            "/ best peer",
+            "/ best with channels last",
+            "Accuracies",
+        ],
+        rows,
+    )
     print(f"\nGeometric mean of the ratios: {statistics.geometric_mean(ratios):.2f}")
     print(f"With the built-in mlp for the first two: {statistics.geometric_mean(written_out):.2f}")
     for model, rate in rates_only(medians["math_threads"]).items():

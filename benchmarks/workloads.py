@@ -10,6 +10,7 @@ from torch.nn import functional
 
 BATCH = 128
 EPOCHS = 4  # the first warms up, and is not timed
+NORMS = 16
 SGD = {"lr": 0.01, "momentum": 0.9}
 
 
@@ -106,6 +107,11 @@ class Transformer(nn.Module):
         return self.head(self.body(x).mean(dim=1))
 
 
+def only_exchanges() -> nn.Module:
+    """Its shards do next to nothing but wait for each other."""
+    return nn.Sequential(nn.Linear(10, 10), *(nn.BatchNorm1d(10) for _ in range(NORMS)))
+
+
 class Workload(NamedTuple):
     build: Callable[[], nn.Module]
     shape: tuple[int, ...]
@@ -128,8 +134,8 @@ WORKLOADS = {
     "MLP 64-64-10": Workload(small_mlp, (64,), 600, (64,)),
     "MLP 784-512-256-10": Workload(large_mlp, (784,), 60, (512, 256)),
     "CNN 16-32, 28×28": Workload(cnn, (1, 28, 28), 16),
-    "ResNet-8, 32×32": Workload(resnet, (3, 32, 32), 3),
-    "VGG 32-32-64-64, 32×32": Workload(vgg, (3, 32, 32), 3),
+    "ResNet-8, 32×32": Workload(resnet, (3, 32, 32), 8),
+    "VGG 32-32-64-64, 32×32": Workload(vgg, (3, 32, 32), 8),
     "LSTM 128, 28 steps": Workload(Lstm, (28, 28), 20),
     "Transformer 2×64, 28 steps": Workload(Transformer, (28, 28), 6),
 }

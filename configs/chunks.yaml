@@ -13,7 +13,6 @@ train:
   epochs: 8
   epoch_size: 10  # batches; the stream reshuffles when the data runs out, and keeps its place between epochs
   batch_size: 256
-  shard_size: 64
   metrics: true   # the error of the training pass too
 optimizer: {name: sgd, lr: 0.1, momentum: 0.9, nesterov: true, weight_decay: 1e-4}
 schedule: {name: fractions, fractions: [0.5, 0.75], gamma: 0.1}

@@ -8,7 +8,7 @@ model: {name: recipes/pose.py:Heatmaps, args: {joints: 4}}
 loss: {name: model, args: {targets_as: targets}}  # named losses in training, a dict of predictions in evaluation
 metrics: [mpjpe]  # or your own evaluate(outputs, targets), which returns named figures
 split: {kind: kfold, folds: 5, test: 0.1}
-train: {epochs: 12, batch_size: 8, shard_size: 4, drop_last: true}
+train: {epochs: 12, batch_size: 8, drop_last: true}
 evaluation: {monitor: mpjpe}
 optimizer: {name: adam, lr: 1e-4}
 schedule: {name: milestones, milestones: [10, 12], gamma: 0.1}

@@ -6,7 +6,7 @@ model:
   name: cnn
   args: {channels: [16, 32], batch_norm: false}
   init: he
-train: {epochs: 8, batch_size: 64, shard_size: 16}
+train: {epochs: 8, batch_size: 64}
 optimizer:
   name: caffe_sgd
   lr: 0.01

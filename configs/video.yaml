@@ -14,7 +14,7 @@ model: {name: recipes/video.py:Corrective}  # or recipes/video.py:single_frame, 
 sampler: {name: balanced, background_weight: 1}
 metrics: [interpolated_map]
 split: {folds: 4}  # whole videos
-train: {epochs: 6, epoch_size: 25, batch_size: 16, shard_size: 4}
+train: {epochs: 6, epoch_size: 25, batch_size: 16}
 optimizer: {name: sgd, momentum: 0.9, weight_decay: 5e-4, clip_value: 5}
 schedule:
   name: starts  # each start empties the momentum

@@ -10,6 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from ruamel.yaml import YAML
+
 HERE = Path(__file__).resolve().parent
 EXPORTS = {"text": ["huggingface", "onnx"], "lora": ["huggingface"]}  # each fails unless it agrees with predict
 LOAD_ADAPTER = "import transformers as t; t.AutoModelForSequenceClassification.from_pretrained('huggingface/fold-1')"
@@ -26,6 +28,8 @@ def train(config: Path, folder: str, out: str, threads: int, *, stop: bool = Fal
         out,
         "--threads",
         str(threads),
+        "--set",
+        f"train.shard_size={YAML().load(config)['train']['batch_size'] // 3}",  # small ones would have one shard
     ]
     with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         while stop and (line := process.stderr.readline()):

@@ -4,7 +4,7 @@ data: {path: cr.npz}  # x: token ids, padded at the end with 0; y: 0 or 1
 model: {name: sentence_cnn.py:SentenceCnn, args: {words: 5340}}
 metrics: [accuracy]
 split: {kind: stratified, folds: 10, inner: 0.1}
-train: {epochs: 25, batch_size: 50, shard_size: 25}
+train: {epochs: 25, batch_size: 50}
 evaluation: {monitor: accuracy, report: best, shard_size: 50}
 optimizer:
   name: adadelta

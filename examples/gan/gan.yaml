@@ -8,7 +8,7 @@ phases:
     loss: gan.py:generator_loss
     optimizer: {name: adam, lr: 1e-3, betas: [0.5, 0.99]}
 metrics: [{name: gan.py:told_apart, better: lower}]
-train: {epochs: 200, batch_size: 64, shard_size: 32, ema: 0.99}
+train: {epochs: 200, batch_size: 64, ema: 0.99}
 evaluation: {every: 20}
 logging: {every_steps: 50}
 callbacks: [gan.py:save_samples]

@@ -2,5 +2,5 @@
 data: {path: train.csv, targets: claim, weights: exposure, id: policy, normalize: standard}
 model: {name: mlp, args: {hidden: [16], dropout: 0.1}}
 metrics: [roc_auc, log_loss]  # weighted, as the loss is
-train: {epochs: 10, batch_size: 48, shard_size: 16}
+train: {epochs: 10, batch_size: 48}
 optimizer: {lr: 0.005}

@@ -6,7 +6,7 @@ data: {path: builtin:clips, normalize: standard}
 sequences: {per_step: true, flip: true}
 model: {name: video.py:single_frame, frozen: [stem], eval_mode: [stem]}
 metrics: [interpolated_map]
-train: {epochs: 3, epoch_size: 35, batch_size: 16, shard_size: 8}
+train: {epochs: 3, epoch_size: 35, batch_size: 16}
 evaluation: {every: 3, shard_size: 32}
 optimizer: {name: adamw, lr: 1e-3}
 schedule: {name: cosine, warmup: 0.1}

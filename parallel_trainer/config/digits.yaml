@@ -8,5 +8,5 @@ model:
   args: {channels: [32, 64], dropout: 0.25}
 metrics: [accuracy]
 split: {kind: stratified, folds: 5}
-train: {epochs: 20, batch_size: 128, shard_size: 16}  # 8 shards a round, so up to 8 workers
+train: {epochs: 20, batch_size: 128, shard_size: 16}  # it is cut to show 8 workers; so small a model is faster whole
 optimizer: {name: adamw, lr: 0.002}

@@ -20,6 +20,10 @@ def tracing() -> Iterator[None]:
         _tracing = False
 
 
+def is_tracing() -> bool:
+    return _tracing
+
+
 def can_read(tensor: Tensor) -> bool:
     return tensor.is_cpu and not _tracing
 

@@ -99,39 +99,35 @@ def _design(source: ArraySource, keys: dict[str, Any], roles: Roles) -> tuple[di
     if images := source.found.get("images"):
         shrink = min(1, 64 / max(images.size))
         keys["images"] = {"size": [max(1, round(side * shrink)) for side in images.size]}
-    model, train, steps = _model(source.inputs, keys["images"]["size"] if images else first.shape, data.rows)
-    shards = train["batch_size"] // train.get("shard_size", train["batch_size"])
-    comment = (
-        f"each fold feeds {shards} workers" if shards > 1 else "too small a model to shard: folds feed the workers"
-    )
+    model, batch_size, steps = _model(source.inputs, keys["images"]["size"] if images else first.shape, data.rows)
     if first.values.dtype.kind == "i" and first.values.ndim == 2 and first.categories is None:
         roles.warnings.append(
             f'"{first.names[0]}" is taken as measurements. If it holds token ids, choose a model with an embedding.'
         )
-    epochs = round(steps * train["batch_size"] / (0.8 * data.rows))
+    epochs = round(steps * batch_size / (0.8 * data.rows))
     document = {
         "data": keys,
         "model": model,
         "metrics": _metrics(data),
         "split": _split(data),
-        "train": {"epochs": min(100, max(epochs, 8)), **train},
+        "train": {"epochs": min(100, max(epochs, 8)), "batch_size": batch_size},
         "optimizer": {"name": "adamw", "lr": 0.003},
         "schedule": {"name": "cosine", "warmup": 0.05},
     }
-    return document, _COMMENTS | {"train": comment}
+    return document, _COMMENTS
 
 
-def _model(inputs: list[Input], shape: Sequence[int], rows: int) -> tuple[dict[str, Any], dict[str, int], int]:
-    """Return a model, the sizes of its batches and shards, and about how many steps it needs."""
+def _model(inputs: list[Input], shape: Sequence[int], rows: int) -> tuple[dict[str, Any], int, int]:
+    """Return a model, the size of its batches, and about how many steps it needs."""
     if len(inputs) == 2 and inputs[1].shape == ():  # sequences and their lengths
-        return {"name": "lstm"}, {"batch_size": 64, "shard_size": 32}, 1000
+        return {"name": "lstm"}, 64, 1000
     if len(shape) > 1:
         halvings = math.ceil(math.log2(max(shape) / 7))
         widths = [16, 32, 64, 64, 64, 64][: max(2, halvings)]
-        return {"name": "cnn", "args": {"channels": widths, "dropout": 0.25}}, {"batch_size": 64, "shard_size": 16}, 500
+        return {"name": "cnn", "args": {"channels": widths, "dropout": 0.25}}, 64, 500
     hidden = [64, 32] if math.prod(shape) < 200 else [256, 64]
     batch_size = 32 if rows < 2000 else 128 if rows < 100_000 else 512
-    return {"name": "mlp", "args": {"hidden": hidden, "dropout": 0.1}}, {"batch_size": batch_size}, 600
+    return {"name": "mlp", "args": {"hidden": hidden, "dropout": 0.1}}, batch_size, 600
 
 
 def _metrics(data: Description) -> list[str]:

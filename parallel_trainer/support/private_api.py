@@ -120,6 +120,12 @@ def intercept_operators(handler: Callable[[Any, tuple[Any, ...], dict[str, Any]]
     return Intercepting()
 
 
+def is_in_backward_pass() -> bool:
+    import torch
+
+    return torch._C._current_graph_task_id() != -1
+
+
 def function_modes() -> list[Any]:
     """Return the `TorchFunctionMode`s that this thread has entered, the outermost first."""
     from torch.overrides import _get_current_function_mode_stack

@@ -3,9 +3,13 @@
 import torch
 from torch import Tensor
 
+_CPU = torch.device("cpu")
+
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """Return the tensor on `device`. The original may be overwritten at once."""
+    if device == _CPU and tensor.is_cpu:
+        return tensor
     if device.type == "cuda" and tensor.is_cpu and tensor.layout == torch.strided:
         tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
     return tensor.to(device, non_blocking=True)

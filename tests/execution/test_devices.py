@@ -66,9 +66,19 @@ def test_every_case_gives_the_cpus_result_on_any_number_of_devices_and_waits_onc
     else:
         assert on_one.bits() == on_cpu.bits()
     second_round = (lab.path / "waits.txt").read_text().splitlines()[1].split()
-    assert len(second_round) == 1 or case in MUST_WAIT, second_round
+    exchanges = any(place.startswith("lockstep.py") for place in second_round)  # BatchNorm's moments, or the outputs
+    assert len(second_round) == 1 or case in MUST_WAIT or exchanges, second_round
     assert lab.train("--gpus", "0,1", threads=2, hook=strict_gpus).bits() == on_one.bits()
     assert placed(lab) == [0, 0, 1]  # the coordinator, and its workers
+
+
+def test_on_devices_a_batch_is_one_shard_and_the_setting_that_would_use_them_all_is_named(lab):
+    lab.data(**blobs(96, (1, 32, 32)))
+    lab.config({"model": {"name": "cnn", "args": {"channels": [32, 32]}}, "train": {"batch_size": 32, "epochs": 1}})
+    done = lab.train("--gpus", "0-3", threads=4, hook=counting_waits)
+    assert "one shard of 32 rows, since a GPU" in done.stderr and "set train.shard_size to 8" in done.stderr
+    assert len((lab.path / "waits.txt").read_text().splitlines()[1].split()) == 1
+    assert "is cut into" in lab.train().stderr
 
 
 def test_an_evaluation_waits_no_more_often_for_more_shards(lab):
@@ -240,7 +250,7 @@ def test_code_that_needs_the_device_is_rehearsed_on_it(lab):
         "        return super().forward(x - x.mean(0))\n",
     )
     lab.config({"model": {"name": "net.py:Net", "args": {"in_features": 6, "out_features": 3}}})
-    assert "depends on the other rows" in lab.train("--gpus", "0", hook=strict_gpus).json["warnings"][0]
+    assert "depends on the other rows" in lab.refusal("--gpus", "0", hook=strict_gpus)
 
 
 def test_large_buffers_are_compared_on_the_device(lab):

@@ -21,16 +21,17 @@ from parallel_trainer.data.loading import load_source
 from parallel_trainer.models.built_in import _activation_layer
 from parallel_trainer.objectives import losses
 from parallel_trainer.parts.loader import PartLoader
+from parallel_trainer.training.fold.fold import Fold
 from parallel_trainer.training.fold.trial import load_trial
 from parallel_trainer.training.gradients.trace import shard_trace
-from parallel_trainer.training.gradients.trace.program import NotTraceable, compile_trace, same_bits
+from parallel_trainer.training.gradients.trace.program import NotTraceable, compile_trace, run_alone, same_bits
 from parallel_trainer.training.gradients.trace.python_state import PythonState
 from parallel_trainer.training.gradients.trace.shard_trace import described, roots_of, trace_shard
 from parallel_trainer.training.gradients.trace.tracer import Tracer
 from parallel_trainer.training.model.flat_model import FlatModel
-from parallel_trainer.training.passes.forward import Given, forward, term_groups
+from parallel_trainer.training.passes.forward import Given, shard_pass, term_groups
 from parallel_trainer.training.stacks.batching import batched, lying_as, parts_of
-from parallel_trainer.training.types.shards import Subset
+from parallel_trainer.training.types.shards import Shard, Subset
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -312,6 +313,9 @@ def trial(tmp_path_factory):
     return load_trial(1, config, load_source(config, loader), None, loader)
 
 
+SHARD = Shard(Subset.TRAINING, 1, 0, 0, 1, np.arange(0))
+
+
 class Differs(AssertionError):
     pass
 
@@ -322,13 +326,14 @@ class Subject:
     def __init__(self, trial, case):
         torch.manual_seed(0)
         self.case, self.trial = case, replace(trial, losses=[case.loss])
+        self.fold = Fold(self.trial, None, None, [])
         self.model = FlatModel(Scaled(case.layer(), case.call), torch.float32)
         self.weights = self.model.weights * (1 + torch.rand(MEMBERS, len(self.model.weights)) / 10)
         self.weights[:, 0] = torch.tensor([0.9, 1.0, 1.1])
         self.batches = [[case.shard(rare=batch > 0) for _ in range(MEMBERS)] for batch in range(1 + LATER_BATCHES)]
         self.expected = [list(itertools.starmap(self._eagerly, enumerate(batch))) for batch in self.batches]
         state = PythonState(roots_of(self.trial, self.model))
-        self.traced = trace_shard(self.trial, self.model, state, self.batches[0][0])
+        self.traced = trace_shard(self.fold, self.model, state, SHARD, self.batches[0][0])
 
     def _begin(self, member):
         self.model.weights.copy_(self.weights[member])
@@ -337,7 +342,7 @@ class Subject:
 
     def _eagerly(self, member, given):
         self._begin(member)
-        terms = forward(self.trial, self.model.module, given, Subset.TRAINING).terms
+        terms = shard_pass(self.fold, self.model.module, given, SHARD).terms
         (total,) = term_groups(terms).values()
         gradients = torch.autograd.grad(total, self.model.parameters, allow_unused=True)
         moments = [call.moments for call in self.model.batch_norms.take_calls()]
@@ -363,13 +368,13 @@ class Subject:
         def compute(batch):
             for member, given in enumerate(batch):
                 self._begin(member)
-                yield program(*described(given)[1])
+                yield run_alone(program(*described(given)[1]))
 
         self._each_batch(compute)
 
     def check_stacked(self):
         parts, outside = parts_of(self.traced), self.traced.trace.outside
-        noise, constants = compile_trace(parts.noise), compile_trace(parts.constants)()
+        noise, constants = compile_trace(parts.noise), run_alone(compile_trace(parts.constants)())
         fixed = [*constants, *(span.onto(outside[span.block]) for span in parts.spans)]
         views = [replace(v, shape=(MEMBERS, *v.shape), strides=(v.extent, *v.strides)) for v in parts.main.inputs]
 
@@ -377,12 +382,12 @@ class Subject:
             rows = []
             for member, given in enumerate(batch):
                 self._begin(member)
-                rows.append([*described(given)[1], *noise(), *fixed])
+                rows.append([*described(given)[1], *run_alone(noise()), *fixed])
             return list(map(lying_as, views, map(torch.stack, zip(*rows, strict=True))))
 
         main = replace(parts.main, outside={self.traced.weights: self.weights})
         program = compile_trace(batched(main, inputs(self.batches[0])))
-        self._each_batch(lambda batch: zip(*program(*inputs(batch)), strict=True))
+        self._each_batch(lambda batch: zip(*run_alone(program(*inputs(batch))), strict=True))
 
 
 MUST_BE_STACKED = (

@@ -35,7 +35,8 @@ TRACED = {
     | {"loss": {"name": "cross_entropy", "args": {"weight": [1, 2, 0.3]}}},
     "a plain mean in BatchNorm, row weights": model("Tabular", momentum=None) | {"data.weights": "w"},
     "convolutions, a loss of its own": model("convolutions") | {"loss": part("traceable:focal")},
-    "lstm, float64": model("Recurrent") | {"train.precision": "float64", "loss": "torch.nn:CrossEntropyLoss"},
+    "lstm, float64": model("Recurrent")
+    | {"train.precision": "float64", "loss": "torch.nn:CrossEntropyLoss", "train.shard_size": 16},
     "gru, frozen": model("Recurrent", kind="GRU") | {"model.frozen": ["head"], "optimizer.name": "sgd"},
     "attention": model("Attending"),
     "noise and constants, two terms": model("Variational") | {"loss": part("traceable:two_terms")},
@@ -141,7 +142,7 @@ def test_code_that_is_more_than_operators_keeps_its_bits_and_its_effects(lab, mo
         {"model": part("traps:scripted")},
         {"model": {"name": part("untraceable:drawing_a_global"), "args": {"in_place": False}}},
         {"model": {"name": part("untraceable:drawing_a_global"), "args": {"in_place": True}}},
-        {"model": part("untraceable:remembered"), "loss": part("untraceable:penalised")},
+        {"model": part("untraceable:remembered"), "loss": part("untraceable:penalised"), "train.shard_size": 16},
     ],
 )
 def test_what_changes_a_model_from_outside_ends_its_traces(lab, monkeypatch, settings):
@@ -185,7 +186,7 @@ def drifting(after):
 
             def run(*tensors):
                 factor = 2 if next(uses) >= after else 1
-                return [result * factor for result in program(*tensors)]
+                return [result * factor for result in (yield from program(*tensors))]
 
             return run
 

@@ -59,16 +59,6 @@ def test_seeds_0_1_and_2_to_the_32_differ_but_share_their_folds(lab):
 
 
 @pytest.mark.parametrize(
-    ("loss", "advice"), [("weighted_mean", "(sum, weight)"), ("in_batch_negatives", "loss.whole_batch")]
-)
-def test_a_loss_that_sharding_changes_gets_a_warning(lab, loss, advice):
-    lab.config({"loss": part(f"objectives:{loss}")})
-    (warning,) = [line for line in lab.train(threads=2).stderr.splitlines() if "Sharding changes" in line]
-    assert advice in warning
-    assert "Sharding changes" not in lab.train(settings={"train.shard_size": 16}).stderr
-
-
-@pytest.mark.parametrize(
     ("model", "sizes", "steps"),
     [
         ("normed", {"batch_size": 16}, 2),

@@ -197,7 +197,7 @@ def test_running_statistics_are_those_of_the_unsplit_batches(lab, momentum):
         np.testing.assert_allclose(done.weights[f"0.{name}"], value, rtol=0, atol=1e-12)
 
 
-def test_a_layer_called_twice_advances_twice_and_other_buffers_follow_the_first_shard(lab):
+def test_a_layer_called_twice_advances_twice_and_other_buffers_once_a_round(lab):
     lab.config({**PLAIN, "model": part("models:Stateful"), "train.batches_per_round": 2})
     done, reference = lab.train(threads=3), nn.BatchNorm1d(6).double()
     for x, _ in batches_of(done) * 2:
@@ -206,4 +206,4 @@ def test_a_layer_called_twice_advances_twice_and_other_buffers_follow_the_first_
     for name, value in reference.named_buffers():
         np.testing.assert_allclose(done.weights[f"norm.{name}"], value, rtol=0, atol=1e-12)
     assert (done.weights["calls"], done.weights["announcements"]) == (4, 2)  # rounds and epochs
-    assert done.weights["first_value"] == batches_of(done)[2][0][0, 0]
+    assert done.weights["doubled"] == 8

@@ -74,6 +74,7 @@ FEATURES = {
     ]
     for batches in (1, 4)
 } | {
+    "BatchNorm by shard": (None, {"model": part("models:normed"), "train.batch_norm": "shard"}),
     "noise and sleeps": (blobs(192), {**LONG, "model": part("models:Noisy")}),
     "built-in cnn, normalised": (IMAGES, {"model": "cnn", "data.normalize": "standard"}),
     "built-in resnet": (IMAGES, {"model": {"name": "resnet", "args": {"channels": [4, 8]}}, "train.epochs": 1}),
@@ -217,8 +218,8 @@ CASES = (
         "extra state": (None, {"model": part("traps:Tempered")}),
         "complex128": (None, {"model": part("traps:Spectral"), "train.precision": "float64"}),
         "a sparse buffer": (None, {"model": part("traps:Graph")}),
-        "scripted": (None, {"model": {"name": part("traps:scripted"), "args": {"norm": True}}}),
-        "observers": (None, {"model": part("traps:quantized")}),
+        "scripted": (None, {"model": {"name": part("traps:scripted"), "args": {"norm": True}}, "train.shard_size": 16}),
+        "observers": (None, {"model": part("traps:quantized"), "train.shard_size": 16}),
         "a module in eval mode": (None, {"model": {"name": part("traps:Distilled"), "eval_mode": ["teacher"]}}),
         "generators in a dataset": (None, {"data": {"dataset": part("traps:Augmented")}}),
         "an optimizer with modes": (None, {"optimizer": {"name": part("traps:TwoModes"), "lr": 0.1}}),

@@ -53,12 +53,14 @@ def test_settings_that_would_have_no_effect_are_refused(settings, words):
         Config.model_validate(with_settings(BASE, settings))
 
 
-def test_a_coupled_loss_is_told_of_whole_batch_which_refuses_what_it_cannot_join(lab):
+def test_whole_batch_refuses_what_it_cannot_join(lab):
     lab.config(CONTRASTIVE | {"train.epochs": 1})
-    assert "Set loss.whole_batch to true" in lab.train(settings={"loss.whole_batch": False}).stderr
+    assert "cannot be cut into shards" in lab.refusal(settings={"loss.whole_batch": False})
     stacked = {"model": part("methods:Stacked"), "loss.name": part("methods:spread")}
     assert "as a pair, and not concatenated" in lab.refusal(settings=stacked)
-    assert "compare them in the loss" in lab.refusal(settings=stacked | {"model": part("methods:Similarities")})
+    assert "Compare rows with each other in the loss" in lab.refusal(
+        settings=stacked | {"model": part("methods:Similarities")}
+    )
 
 
 def test_an_item_without_a_target_is_all_inputs(lab):

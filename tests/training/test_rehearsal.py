@@ -63,6 +63,7 @@ FAULTS = {
     "targets beyond float32": ({"x": X, "y": X[:, 0].astype(float) + 7e7}, {}, "data.normalize_targets"),
     "ordinal logits": (None, model("Base", outputs=2) | loss("ordinal") | {"metrics": []}, "2 outputs for 3 classes"),
     "a warm-up that ends late": (None, model("LateWarmUp"), "changes model.steps"),
+    "a buffer in rounds": (None, model("Usage") | UNSPLIT | {"train.batches_per_round": 2}, "miss all but a round's"),
     "a mean kept from the first call": (None, model("FirstMean"), "kept from the first call"),
 }
 FRAMES = {"signal": (X[:, :5] * 900).astype(np.int16), "age": X[:, 5:], "y": Y}
@@ -104,13 +105,7 @@ CORRECTED = {
     "a model in double precision": (None, model("in_double"), {"train.precision": "float64"}),
 }
 WARNED = {
-    "a coupled loss in the model": (None, model("Contrastive") | OWN_LOSS, 'Sharding changes "loss"'),
-    "a summed loss under noise": (None, model("Variational") | loss("summed"), "It is a sum over the rows"),
-    "a coupled loss in evaluation": (None, UNSPLIT | {"loss": part("objectives:in_batch_negatives")}, "evaluation."),
-    "a buffer in shards": (None, model("Usage"), "updates usage"),
-    "a buffer in rounds": (None, model("Usage") | UNSPLIT | {"train.batches_per_round": 2}, "updates usage"),
-    "a scripted BatchNorm": (None, model("scripted", norm=True), "1.running_mean"),
-    "a clamped count": (VALUES, loss("clamped_count"), "let it be 0"),
+    "rows that are mixed in evaluation": (None, UNSPLIT | model("Centring"), "follow evaluation.shard_size"),
     "noise that stays on": (None, model("Shuffling"), "could not compare"),
 }
 SILENT = {
@@ -186,12 +181,12 @@ def test_a_refused_trial_leaves_the_others_to_train(lab):
 
 
 def test_warnings_outlast_the_scroll(lab):
-    lab.config(model("Usage"))
+    lab.config(model("Shuffling"))
     (warning,) = lab.train(out="run").json["warnings"]
     assert warning in " ".join(lab.command("train", "config.yaml", "--out", "run").stdout.split())
     assert warning in lab.command("verify", "config.yaml", "--threads", 1, "--json").json["warnings"]
     lab.command("report", "run", "--output", "report.html")
-    assert "The forward pass updates usage" in (lab.path / "report.html").read_text()
+    assert "could not compare this trial" in (lab.path / "report.html").read_text()
 
 
 def test_an_item_that_is_a_view_is_copied_without_the_rest_of_the_data():

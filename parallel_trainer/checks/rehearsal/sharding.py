@@ -36,7 +36,7 @@ from parallel_trainer.training.gradients.batch import Disagreement
 from parallel_trainer.training.gradients.whole_batch_loss import HeldOutLoss
 from parallel_trainer.training.passes.pieces import CannotJoin, Piece, is_by_row, joined, piece_of
 from parallel_trainer.training.passes.shard import joins_batch_norm
-from parallel_trainer.training.types.shards import Subset
+from parallel_trainer.training.types.shards import Shard, Subset
 
 _MOST_VALUES = 2**28  # that one call in evaluation may make
 _MOST_ROWS = 8192  # of a shard in evaluation
@@ -96,8 +96,10 @@ def _settle_loss(
     differs, pieces = False, list[Piece]()
     for halves in (batch.halved(), batch.for_evaluation()):
         with WithoutNoise(batch_statistics=True):
-            parts = [plain.step(shard) for shard in halves.shards]
+            whole, parts = plain.step(halves.whole), [plain.step(shard) for shard in halves.shards]
             try:
+                if not config.joins_shards and _reads_more_than_it_is_given(engine, halves.whole, whole):
+                    return
                 pieces = [piece_of(p.output, p.target, len(s.rows)) for p, s in zip(parts, halves.shards, strict=True)]
                 pieces = [Piece(len(halves.whole.rows), pieces[0].form, joined(pieces))]
                 totals = _joined_loss(engine, halves.whole.subset, halves.whole.rows, pieces[0])
@@ -114,6 +116,12 @@ def _settle_loss(
         _set(plain, engine, "loss.whole_batch", True)
     if plain.fold.config.joins_shards and config.loss.max_rows is None:
         findings.settings["loss.max_rows"] = _most_rows_of_loss(engine, batch.whole.rows, pieces[0])
+
+
+def _reads_more_than_it_is_given(engine: EngineModel, shard: Shard, step: Step) -> bool:
+    """Other rows have passed since `step`, and have overwritten anything that the model leaves for the loss."""
+    piece = piece_of(step.output, step.target, len(shard.rows))
+    return bool(differing_terms(_joined_loss(engine, shard.subset, shard.rows, piece), step.totals))
 
 
 def _refusal_to_join(error: Exception) -> str:

@@ -30,7 +30,7 @@ _SHARD = 1_500_000
 _MOST_OVERHEAD = 0.12  # of an uncut batch, on one worker
 _USUAL_SHARDS = 8
 _LEAST_ROWS = 4
-_LARGE_SHARD_ROWS = 64  # past `_USUAL_SHARDS`, no shard is smaller
+_LARGE_SHARD_ROWS = 32  # past `_USUAL_SHARDS`, no shard is smaller
 _MOST_SHARDS = 64
 
 _PRODUCTS = {"matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm"}
@@ -69,7 +69,7 @@ def _work_of(name: str, given: list[Tensor], result: Tensor) -> int:
         return 2 * _HEAVY_CALL + result.numel() * (4 * result.shape[-1] + 4 * len(given[1]))
     if name in _RECURRENT:
         weights = sum(one.numel() for one in given if isinstance(one, torch.nn.Parameter))
-        return _HEAVY_CALL + weights * (4 * _WEIGHT + math.prod(given[0].shape[:-1]))
+        return _HEAVY_CALL + weights * (20 * _WEIGHT + math.prod(given[0].shape[:-1]))
     return _CALL
 
 

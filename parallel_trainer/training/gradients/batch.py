@@ -127,7 +127,7 @@ class Meeting:
                 if call is not None and call.is_tracked and sum(owns) > 1:
                     self._note(call.layer, sum(owns), answer, parts.dtype)
             else:
-                answer = total(parts) / (max(1, sum(owns)) if kind == "gradient sums" else 1)
+                answer = total(parts) / (-max(1, sum(owns)) if kind == "gradient sums" else 1)
             return [[answer.astype(parts.dtype)]] * len(requests)
 
     def added_to(self, found: GradientSum) -> GradientSum:

@@ -23,6 +23,8 @@ from parallel_trainer.training.types.exchange import Answer, Exchange, Request, 
 
 _Result = TypeVar("_Result")
 
+_STATISTICS = "running_mean", "running_var", "num_batches_tracked"  # which no shard writes to
+
 
 class _Abandoned(BaseException):
     """Unwinds a shard that will get no answer. It passes through the user's `except Exception`."""
@@ -83,6 +85,8 @@ class _Thread:
 class Suspender:
     def __init__(self, passes: ShardPasses) -> None:
         self._passes, self._flat_model = passes, passes.flat_model
+        norms, names = set(self._flat_model.batch_norms.layers), self._flat_model.buffers.attributes
+        self._has_other_buffers = any(layer not in norms or name not in _STATISTICS for layer, name in names)
         self._threads: list[_Thread] = []
         self._spare_generators: list[Any] = []
         self.graph_bytes_per_row: float | None = None
@@ -145,8 +149,9 @@ class Suspender:
         """An abandoned shard gets nothing back."""
         model, device = self._flat_model, self._passes.device
         norms, model.batch_norms.shard = model.batch_norms.shard, ShardNorms()
-        restore_buffers = model.buffers.put_aside()
-        gradients = [(one, one.grad) for one in model.parameters if one.grad is not None]
+        restore_buffers = model.buffers.put_aside() if self._has_other_buffers else lambda: None
+        with_gradients = model.parameters if private_api.is_in_backward_pass() else ()
+        gradients = [(one, one.grad) for one in with_gradients if one.grad is not None]
         for parameter, _ in gradients:
             parameter.grad = None
         trainer = trainer_of(model.module) if self._passes.fold.config.model.lightning else None

@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from parallel_trainer.config.schema import Config
 from parallel_trainer.objectives.terms import Term, Totals, add_totals, is_finite, totals_of
 from parallel_trainer.support.seeds import Purpose
 from parallel_trainer.support.transfers import upload
 from parallel_trainer.training.fold.fold import Fold
-from parallel_trainer.training.fold.trial import loss_modules
 from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.passes.forward import Pass, explaining_errors, score
 from parallel_trainer.training.passes.pieces import Form, Piece, is_by_row, joined, put_together, taken_apart
@@ -47,7 +46,7 @@ def shard_objective(done: Pass, rows: int, exchange: Exchange) -> dict[TermGroup
 class BatchLoss(NamedTuple):
     totals: Totals
     answers: list[Answer]  # each shard's share of the gradient by the outputs
-    gradients: dict[int, Tensor]  # of the loss's own parameters, by their number
+    gradients: dict[int, Tensor]  # of the parameters that the loss uses itself, by their number
 
     def added_to(self, found: GradientSum) -> GradientSum:
         found.totals = self.totals
@@ -68,7 +67,7 @@ def batch_loss(fold: Fold, flat_model: FlatModel, batch: Shard, requests: Sequen
     tensors = _on_device(joined(pieces), flat_model)
     trained = [at for at in range(len(tensors)) if any(request.own[2][at] for request in requests)]
     inputs = [tensors[at].requires_grad_() for at in trained]
-    own = _own_parameters(fold, flat_model)
+    own = {at: parameter for at, parameter in enumerate(flat_model.parameters) if parameter.requires_grad}
     fold.seed(Purpose.WHOLE_BATCH, batch.epochs_run, batch.batch)
     with explaining_errors(batch, fold.config):
         copies = [tensor.clone() for tensor in tensors]  # which the loss may overwrite
@@ -150,9 +149,3 @@ def _terms(
     own = fold.row_weights(subset, rows)
     weights = None if own is None else upload(torch.tensor(own, dtype=trial.dtype), flat_model.weights.device)
     return score(trial, flat_model.module, output, target, len(rows), weights, subset)
-
-
-def _own_parameters(fold: Fold, flat_model: FlatModel) -> dict[int, nn.Parameter]:
-    """Return the loss's parameters that are being trained, by their number."""
-    own = {parameter for module in loss_modules(fold.trial, flat_model.module) for parameter in module.parameters()}
-    return {at: one for at, one in enumerate(flat_model.parameters) if one in own and one.requires_grad} if own else {}

@@ -92,15 +92,13 @@ class BatchNorms:
             buffers["num_batches_tracked"] = None
             layer.momentum = 1.0  # a plain assignment, which torch.compile follows
             try:
-                outputs = forward(inputs, *args, **kwargs)
-            finally:
+                return forward(inputs, *args, **kwargs)
+            finally:  # also when a checkpoint ends its second forward pass here, which it does by an exception
                 buffers.update(own)
                 layer.momentum = momentum
-            call = self.shard.calls[number] = self.shard.calls.get(number, 0) + 1
-            count = inputs.numel() // like.numel()
-            if count:
-                self.shard.seen.append(LayerCall(number, call, count, scratch))
-            return outputs
+                call = self.shard.calls[number] = self.shard.calls.get(number, 0) + 1
+                if count := inputs.numel() // like.numel():
+                    self.shard.seen.append(LayerCall(number, call, count, scratch))
 
         return taken_over
 

@@ -58,7 +58,7 @@ class Buffers:
         self._initial = {name: buffer for name, buffer in model.named_buffers() if is_dense(buffer)}
         names = {id(buffer): name for name, buffer in self._initial.items()}
         # Every attribute that holds a buffer, with the buffer's name; None for one that is still empty.
-        self._attributes = {
+        self.attributes = {
             (module, attribute): names.get(id(buffer))
             for module in model.modules()
             for attribute, buffer in private_api.own_buffers(module).items()
@@ -92,7 +92,7 @@ class Buffers:
         self._published_bytes = memory.numpy()
         self._slots = [
             (private_api.own_buffers(module), attribute, self._live.get(name or ""))
-            for (module, attribute), name in self._attributes.items()
+            for (module, attribute), name in self.attributes.items()
         ]
         self._arrays: dict[tuple[nn.Module, str], np.ndarray] = {}
         if publish:
@@ -122,7 +122,7 @@ class Buffers:
 
     def put_aside(self) -> Callable[[], None]:
         """Return a function that gives the model the buffers of this moment again, after other shards."""
-        held, values = [buffers.get(attribute) for buffers, attribute, _ in self._slots], self._private.clone()
+        held, values = [getattr(*owner, None) for owner in self.attributes], self._private.clone()
 
         def restore() -> None:
             self._private.copy_(values)
@@ -142,7 +142,7 @@ class Buffers:
         """Return a function that gives the `changes` of this moment, once the device has caught up."""
         if not self._slots:
             return dict
-        for (buffers, attribute, live), owner in zip(self._slots, self._attributes, strict=True):
+        for (buffers, attribute, live), owner in zip(self._slots, self.attributes, strict=True):
             if attribute not in buffers or buffers[attribute] is not live:
                 self._take_over(*owner)
         if_changed = self._copy.capture()
@@ -156,7 +156,7 @@ class Buffers:
     def published_array(self, module: nn.Module, attribute: str) -> np.ndarray:
         self._revision[0] += 1
         if (module, attribute) not in self._arrays:
-            self._arrays[module, attribute] = self.published[self._attributes[module, attribute] or ""].numpy()
+            self._arrays[module, attribute] = self.published[self.attributes[module, attribute] or ""].numpy()
         return self._arrays[module, attribute]
 
     def _differences(self, live_bytes: np.ndarray | None) -> dict[str, bytes]:
@@ -167,7 +167,7 @@ class Buffers:
 
     def _take_over(self, module: nn.Module, attribute: str) -> None:
         """Copy in a buffer that the model assigned anew, as in `self.count = self.count + 1`."""
-        name, new = self._attributes[module, attribute], getattr(module, attribute, None)
+        name, new = self.attributes[module, attribute], getattr(module, attribute, None)
         if name is not None and new is not None and new.shape == self._live[name].shape:
             self._live[name].copy_(new.detach())
         elif private_api.is_persistent(module, attribute):  # the others are caches, and are made again

@@ -53,9 +53,9 @@ class _Normalise(torch.autograd.Function):
             sums = _sums(g, x, mean, scale, eps) if count else x.new_zeros(2, x.shape[1]).unbind()
             gradients = None, *sums
             if context.needs_input_grad[0]:
-                (means,) = exchange(Request("gradient sums", call, count, [torch.stack(sums)]))
+                (negated_means,) = exchange(Request("gradient sums", call, count, [torch.stack(sums)]))
                 scale = scale if weight is None else scale * weight
-                slope, offset = means.mul(scale).neg_().unbind()
+                slope, offset = negated_means.mul(scale).unbind()
                 correction = _scaled(x, slope, offset, moments, eps)
                 gradients = correction.addcmul_(g, _by_channel(scale, x)), *sums
         needed = context.needs_input_grad

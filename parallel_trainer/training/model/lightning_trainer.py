@@ -1,6 +1,8 @@
 """What a LightningModule finds as its `trainer`, and which of its hooks are not called."""
 
+import dis
 import functools
+import inspect
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -11,7 +13,9 @@ from torch import nn
 from parallel_trainer.config.schema import Config
 from parallel_trainer.runtime.weights import cast
 from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.nested import leaves
 
+_ATTRIBUTE = "parallel_trainer_trainer"
 _CALLED = {"training_step", "validation_step", "configure_optimizers"}
 _HOOK = re.compile(
     r"on_\w+|configure_\w+|\w+_dataloader|(training|validation|test)_(step|epoch)_end|(test|predict|lr_scheduler)_step"
@@ -34,11 +38,15 @@ class Trainer:
     logger, sanity_checking, world_size, global_rank, local_rank, is_global_zero = None, False, 1, 0, 0, True
     accumulate_grad_batches, max_steps, num_devices = 1, -1, 1
 
+    UNTRACEABLE = frozenset(["current_epoch", "global_step", "logged", "names", "left_out", "print"])
+    """What differs from one training shard to the next, or has an effect."""
+
     def __init__(self, max_epochs: int, batches: int) -> None:
         self.max_epochs, self.num_training_batches = max_epochs, batches
         self.estimated_stepping_batches = max_epochs * batches
         self.current_epoch = self.global_step = 0
         self.training = True
+        self.takes_index: dict[str, bool] = {}  # by the name of a step, whether it has a parameter for the batch's
         self.loggers: list[Any] = []
         self.logged: dict[str, Logged] = {}
         self.names: set[str] = set()  # of all that has been logged
@@ -63,6 +71,9 @@ class Trainer:
         else:
             self.left_out.add(name)
 
+    def print(self, *values: Any, **options: Any) -> None:
+        print(*values, **options)
+
     def log_dict(self, dictionary: Mapping[str, Any], *_: Any, **options: Any) -> None:
         for name, value in dictionary.items():
             self.log(name, value, **options)
@@ -82,6 +93,9 @@ def attach_trainer(model: nn.Module, config: Config, dtype: torch.dtype, batches
         )
     cast(model, dtype)  # which it notes as its `dtype`
     trainer = Trainer(config.train.epochs, batches)
+    for step in filter(functools.partial(defines, model), ("training_step", "validation_step")):
+        trainer.takes_index[step] = len(inspect.signature(getattr(model, step)).parameters) > 1
+    vars(model)[_ATTRIBUTE] = trainer
     names = set(in_eval_mode)
     trainer.in_eval_mode = [name for name in in_eval_mode if name.rpartition(".")[0] not in names]
     if in_eval_mode:
@@ -89,7 +103,7 @@ def attach_trainer(model: nn.Module, config: Config, dtype: torch.dtype, batches
     for module in model.modules():
         if callable(getattr(module, "log_dict", None)):
             module.trainer = trainer  # type: ignore[assignment]
-            vars(module).update(log=trainer.log, log_dict=trainer.log_dict, print=print)
+            vars(module).update(log=trainer.log, log_dict=trainer.log_dict, print=trainer.print)
 
 
 def _train_but(model: nn.Module, in_eval_mode: list[nn.Module], mode: bool = True) -> nn.Module:
@@ -100,9 +114,19 @@ def _train_but(model: nn.Module, in_eval_mode: list[nn.Module], mode: bool = Tru
 
 
 def trainer_of(model: nn.Module) -> Trainer:
-    trainer: Any = model.trainer
-    assert isinstance(trainer, Trainer)
+    trainer: Trainer = vars(model)[_ATTRIBUTE]
     return trainer
+
+
+def uses_batch_index(model: Any) -> bool:
+    """Tell whether `training_step` may look at its second argument."""
+    if not trainer_of(model).takes_index["training_step"]:
+        return False
+    code = getattr(model.training_step, "__code__", None)
+    if code is None or code.co_argcount < 3:
+        return True
+    loaded = [one.argval for one in dis.get_instructions(code) if "LOAD_FAST" in one.opname]  # names, or pairs of them
+    return code.co_varnames[2] in {*code.co_cellvars, *(name for _, name in leaves(loaded))}
 
 
 def defines(model: nn.Module, method: str) -> bool:

@@ -127,7 +127,7 @@ def _terms(
     with torch.no_grad():  # for the weights that the terms have without the rows' own, as in `terms_of`
         plain = terms_of(loss(*arguments, weights=torch.ones_like(weights)), rows, None, title)
     pairs = zip(terms, plain, strict=True)
-    return [term._replace(weight=own.weight) if term.is_trained else term for term, own in pairs]
+    return [Term(*term[:2], own.weight, *term[3:]) if term.is_trained else term for term, own in pairs]
 
 
 def precision(trial: Trial, device_type: str, *, caches: bool) -> AbstractContextManager[Any]:

@@ -4,7 +4,6 @@ A torchmetrics object starts anew in each shard, and a fold's states are merged.
 """
 
 import copy
-import inspect
 import math
 import warnings
 from collections.abc import Iterable, Mapping
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from parallel_trainer.config.built_in import LOGGED
+from parallel_trainer.objectives.reading import is_tracing
 from parallel_trainer.objectives.terms import Term, Totals, logged_term, terms_of
 from parallel_trainer.runtime.batches import WHOLE
 from parallel_trainer.support import private_api
@@ -61,12 +61,17 @@ def _called(model: nn.Module, name: str, pair: tuple[Any, Any], shard: Shard) ->
     trainer, step, is_training = trainer_of(model), getattr(model, name), shard.subset == Subset.TRAINING
     trainer.current_epoch, trainer.training, trainer.logged = shard.epoch - 1, is_training, {}
     trainer.global_step = (shard.epoch - is_training) * trainer.num_training_batches + shard.batch
-    for metric in metrics_of(model).values():
-        metric.reset()
+    _reset_metrics(model)
     batch = pair[0][WHOLE] if _is_whole(pair[0]) else list(pair)
-    if len(inspect.signature(step).parameters) > 1:
+    if trainer.takes_index[name]:
         return step(batch, shard.batch if is_training else shard.position)
     return step(batch)
+
+
+def _reset_metrics(model: nn.Module) -> None:
+    """A step that uses one is not traced."""
+    for metric in () if is_tracing() else metrics_of(model).values():
+        metric.reset()
 
 
 def _is_whole(inputs: Any) -> bool:
@@ -94,6 +99,7 @@ def take_logged(model: nn.Module, rows: int, *, merged_later: bool) -> tuple[lis
         value = value.compute() if hasattr(value, "compute") else value
         terms.append(logged_term(name, value.reshape(()) if isinstance(value, Tensor) else value, batch_size or rows))
     trainer.logged = {}
+    _reset_metrics(model)  # which a shard that has begun already may be about to use
     return terms, states
 
 

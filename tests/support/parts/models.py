@@ -119,7 +119,7 @@ class Stateful(nn.Module):
     def __init__(self):
         super().__init__()
         self.norm, self.head = nn.BatchNorm1d(6), nn.Linear(6, 3)
-        for name in ("calls", "first_value", "announcements"):
+        for name in ("calls", "doubled", "announcements"):
             self.register_buffer(name, torch.zeros(()))
         self.epoch = None
 
@@ -130,7 +130,7 @@ class Stateful(nn.Module):
     def forward(self, x):
         if self.training:
             self.calls += 1
-            self.first_value = x[0, 0].clone()
+            self.doubled = 2 * self.calls
         self.norm(2 * x)
         return self.head(self.norm(x)) / self.epoch + 0.01 * self.calls
 

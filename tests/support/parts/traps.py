@@ -49,6 +49,11 @@ class Shuffling(Base):
         return self.head(x + 0.1 * x[:, torch.randperm(6)] * torch.randint(9, x.shape))
 
 
+class Centring(Base):
+    def forward(self, x):
+        return self.head(x - x.mean(0))
+
+
 class Usage(Base):
     def __init__(self):
         super().__init__()

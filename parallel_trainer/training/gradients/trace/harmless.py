@@ -11,7 +11,11 @@ LOOK_UP_ANY_NAME = frozenset(["getattr", "hasattr", "setattr", "__getattribute__
 
 # Their code keeps no state outside the objects that it is given, and reads no value but through an operator.
 _TRUSTED_MODULES = frozenset(
-    "torch torch._tensor torch.jit torch.jit._builtins torch.jit._trace torch._functorch.utils".split()
+    """
+    torch torch._tensor torch.jit torch.jit._builtins torch.jit._trace torch._functorch.utils
+    lightning.pytorch.core.mixins.hparams_mixin lightning.fabric.utilities.data
+    pytorch_lightning.core.mixins.hparams_mixin lightning_fabric.utilities.data
+    """.split()
 )
 _TRUSTED_PACKAGES = tuple(
     f"{name}."

@@ -101,10 +101,10 @@ class Trace:
     outputs: list[View]
 
     def pruned(self) -> Self:
-        """Leave out the steps that neither lead to the outputs nor draw."""
+        """Leave out the steps that make what is never used. Those that draw, exchange or only check stay."""
         needed, kept = {view.block for view in self.outputs}, []
         for step in reversed(self.steps):
-            if step.draws or step.changes & needed:
+            if step.draws or step.exchanges or not step.changes or step.changes & needed:
                 kept.append(step)
                 needed.update(view.block for view in step.reads)
         return replace(self, steps=kept[::-1])
@@ -144,11 +144,12 @@ Program = Callable[..., Steps[list[Tensor]]]
 # These take an operator's arguments as they are, and parse them in a third of the time that the operator takes.
 _BINDINGS = frozenset(
     """
-    _log_softmax _log_softmax_backward_data _softmax _softmax_backward_data add addmm all bmm cat div embedding
+    _log_softmax _log_softmax_backward_data _softmax _softmax_backward_data add addmm all batch_norm_update_stats
+    bmm cat div embedding stack
     empty_strided mm mul native_batch_norm native_layer_norm ne relu sigmoid sub sum tanh
     """.split()
 )
-_METHODS = frozenset(["add_", "bernoulli_", "div_", "fill_", "mul_", "relu_", "zero_"])
+_METHODS = frozenset(["add_", "addcmul_", "bernoulli_", "div_", "fill_", "mul_", "relu_", "rsqrt_", "zero_"])
 _BELOW_AUTOGRAD = "\n with below_autograd():\n  pass"
 
 

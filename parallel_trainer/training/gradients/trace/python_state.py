@@ -26,6 +26,7 @@ from parallel_trainer.support import private_api
 from parallel_trainer.support.user_code import user_file
 from parallel_trainer.training.gradients.trace import harmless
 from parallel_trainer.training.gradients.trace.program import NotTraceable
+from parallel_trainer.training.model.lightning_trainer import Trainer
 
 _MOST_VALUES = 20_000
 
@@ -158,6 +159,9 @@ class PythonState:
             yield from self._of_class(value, where)
         elif isinstance(value, FunctionType):
             yield from self._of_function(value)
+        elif isinstance(value, Trainer):
+            if used := sorted(self.code.names & (Trainer.UNTRACEABLE | harmless.LOOK_UP_ANY_NAME)):
+                raise NotTraceable(f"its step uses {used[0]}")
         elif type(value) in _PARTS:
             yield from ((name, getattr(value, name)) for name in _PARTS[type(value)])
         elif harmless.is_pure(value):

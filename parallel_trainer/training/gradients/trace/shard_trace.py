@@ -123,7 +123,7 @@ def trace_shard(fold: Fold, flat_model: FlatModel, state: PythonState, shard: Sh
     try:
         with _borrowing(flat_model, noisy):
             tracer = Tracer(tensors, lambda: [noisy, *state.tensors])
-            trace = tracer.trace(watched)
+            trace = tracer.trace(watched).pruned()
             torch.set_rng_state(drawn)
             with reading.tracing(), private_api.profiled_calls() as eager_calls:
                 eager = eagerly(made_up)

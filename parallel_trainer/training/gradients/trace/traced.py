@@ -30,6 +30,7 @@ from parallel_trainer.training.gradients.trace.python_state import PythonState
 from parallel_trainer.training.gradients.trace.shard_trace import ShardTrace, described, roots_of, trace_shard
 from parallel_trainer.training.model.batch_norm import captured
 from parallel_trainer.training.model.flat_model import FlatModel
+from parallel_trainer.training.model.lightning_trainer import uses_batch_index
 from parallel_trainer.training.passes.forward import Given, Pass
 from parallel_trainer.training.passes.results import Captured
 from parallel_trainer.training.types import hooks
@@ -54,6 +55,8 @@ def why_not_traced(fold: Fold, flat_model: FlatModel) -> str | None:
         return "traces are for CPUs"
     if fold.config.sequences:
         return "sequences is set"
+    if fold.config.model.lightning and uses_batch_index(flat_model.module):
+        return "its step uses the batch's index"
     return f"it has more than {_MOST_WEIGHTS:,} weights" if len(flat_model.all_weights) > _MOST_WEIGHTS else None
 
 

@@ -88,26 +88,23 @@ class Tracer:
     def exchange(self, request: Request) -> Answer:
         """Note a step that waits for the other shards, in place of those that make up its answer."""
         first, answer = len(self._steps), made_up(request)
-        results = tuple(None if one is None else self._view(one) for one in answer)
-        function = Exchanging(request._replace(values=[]))
-        self._steps[first:] = [Step(function, tuple(map(self._view, request.values)), {}, results)]
+        with _unwatched():
+            given, results = tuple(map(self._view, request.values)), self._with_views(tuple(answer))
+            self._steps[first:] = [Step(Exchanging(request._replace(values=[])), given, {}, results)]
         return answer
 
     def _intercept(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        profiler = sys.getprofile()  # which would look at every call below
-        sys.setprofile(None)
-        try:
-            self.called.append(name_of(operator))
-            given = _whole_numbers_in([*args, *kwargs.values()])
-            self._reveal(map(memory_of, given))
-            result = self._call(operator, args, kwargs)
-            self._hide([*given, *_whole_numbers_in([result])])
-            return result
-        except Exception:
-            self._refusal = f"{operator} raises an error"
-            raise
-        finally:
-            sys.setprofile(profiler)
+        with _unwatched():
+            try:
+                self.called.append(name_of(operator))
+                given = _whole_numbers_in([*args, *kwargs.values()])
+                self._reveal(map(memory_of, given))
+                result = self._call(operator, args, kwargs)
+                self._hide([*given, *_whole_numbers_in([result])])
+                return result
+            except Exception:
+                self._refusal = f"{operator} raises an error"
+                raise
 
     def _call(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name, tags = name_of(operator), operator.tags
@@ -233,6 +230,17 @@ class Tracer:
         name = frame.f_code.co_qualname if frame and frame.f_code is not Tracer.trace.__code__ else "it"
         self._refusal = self._refusal or name + reason.removeprefix("it")
         raise NotTraceable(self._refusal)
+
+
+@contextmanager
+def _unwatched() -> Iterator[None]:
+    """Take away the profiler that `PythonState` watches with, which would look at the tracer's own calls."""
+    profiler = sys.getprofile()
+    sys.setprofile(None)
+    try:
+        yield
+    finally:
+        sys.setprofile(profiler)
 
 
 def memory_of(tensor: Tensor) -> StorageWeakRef:
