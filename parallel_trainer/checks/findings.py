@@ -24,6 +24,7 @@ class Findings:
     returns: str | None = None  # `model.returns`, where the model's last operation settles it
     class_axis: int | None = None  # `model.class_axis`, where outputs have more than two axes
     channels_last: bool = False  # `train.channels_last`
+    has_batch_norm: bool = False
     initial_weights: tuple[str, str] | None = None  # of the user's model and its first gradient: where, and a digest
 
     @classmethod
@@ -41,6 +42,8 @@ class Findings:
         }
         if config.model.returns is None and config.data.task != "regression":
             values["model.returns"] = "logits" if config.model.is_built_in else self.returns
+        if self.has_batch_norm and values.get("train.shard_size", config.train.shard_size) != config.train.batch_size:
+            values["train.batch_norm"] = config.train.batch_norm or "batch"
         return replace(trial, config=config.with_values(values))
 
     def correct(self, key: str, value: Any, reason: str) -> None:

@@ -28,14 +28,14 @@ from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.opened_files import Content
 from parallel_trainer.training.fold.fold import Fold
 from parallel_trainer.training.fold.trial import Trial
+from parallel_trainer.training.model.batch_norm import batch_norm_layers
 from parallel_trainer.training.types import hooks
 
 
 def check_trial(fold: Fold, gpu: str | None = None) -> Findings:
     """Check the trial of a bare fold in this process. What the user's code does to its globals stays."""
     with torch.compiler.set_stance("default") if "torch._dynamo" in sys.modules else nullcontext():
-        if fold.config.model.is_built_in:
-            fold.build_model()  # which checks its arguments
+        built_in = fold.build_model() if fold.config.model.is_built_in else None  # which checks its arguments
         channels_last, findings = suits_channels_last(fold), Findings.of(fold.trial)
         if needs_rehearsal(fold.trial):
             config = fold.config.with_values({"train.channels_last": channels_last})
@@ -45,6 +45,7 @@ def check_trial(fold: Fold, gpu: str | None = None) -> Findings:
             cut = default_cut(PlainModel(own, own.build_model(), None))
             findings.settle("train.shard_size", cut.rows, cut.line)
     findings.channels_last = channels_last
+    findings.has_batch_norm |= built_in is not None and bool(batch_norm_layers(built_in))
     _check_optimizers(fold.trial, findings)
     check_precision(fold.trial, findings)
     for key, message in interpolation_warnings(fold.config.model_dump(exclude_defaults=True)):

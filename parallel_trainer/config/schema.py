@@ -110,8 +110,9 @@ class Train(Section):
     shard_size: int | None = bits(
         None, ge=1, description="Rows that one worker computes at a time. Default: by the model's work for a batch."
     )
-    batch_norm: Literal["batch", "shard"] = bits(
-        "batch", description="What BatchNorm normalises over. `shard` saves memory, and trains another model."
+    batch_norm: Literal["batch", "shard"] | None = bits(
+        None,
+        description="What BatchNorm normalises over. `shard` saves memory, and trains another model. Default: `batch`.",
     )
     batches_per_round: int = bits(1, ge=1, stack="never", description="Batches whose gradients share the same weights.")
     shuffle: bool = bits(True, stack="any", description="`false` takes the training rows in ascending order.")

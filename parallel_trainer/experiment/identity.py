@@ -36,7 +36,18 @@ DATA = f"{DIGEST}the data's values"
 ROWS = f"{DIGEST}the folds' rows"
 
 _FRAMES = f"{DIGEST}the items or frames", f"{DIGEST}the test frames"
-_WHEN_UNSET = {"model.returns": "logits", "model.class_axis": 1, "train.channels_last": False}
+_WHEN_UNSET = {  # in a folder
+    "model.returns": "logits",
+    "model.class_axis": 1,
+    "train.channels_last": False,
+    "train.batch_norm": "shard",
+}
+
+INFERRED = frozenset(
+    {"train.shard_size", "train.batch_norm", "train.channels_last", "evaluation.shard_size"}
+    | {"loss.whole_batch", "loss.max_rows"}
+)
+"""The settings that each release chooses by its own rules, where a config leaves them open."""
 
 
 @dataclass(frozen=True)
@@ -126,12 +137,19 @@ class Identity:
         paths = {"path", "column", "test"} if isinstance(split.test, str) else {"path", "column"}
         return self.run_key | flatten(split.model_dump(exclude=paths, exclude_defaults=True), "split")
 
-    def changes_since(self, old: "Identity") -> list[str]:
+    def changes_since(self, old: "Identity", ignored: Collection[str] = ()) -> list[str]:
         """Return nothing if both are the same experiment."""
         unknown = {key: self.run_key[key] for key in _FRAMES if key in self.run_key}  # to older folders
-        if not differences(unknown | old.run_key, self.run_key):
+        blank = dict.fromkeys(ignored)
+        if not differences(unknown | old.run_key | blank, self.run_key | blank):
             return []
-        return differences(unknown | old.description, self.description)
+        return differences(unknown | old.description | blank, self.description | blank)
+
+    def inferred_otherwise(self, old: "Identity") -> Key:
+        """Return the old values of the `INFERRED` settings that differ, where a config can state them."""
+        values = _WHEN_UNSET | flatten(old.config(1).model_dump(exclude_none=True))
+        keys = sorted(INFERRED & values.keys())
+        return {key: values[key] for key in keys if old.run_key.get(key) != self.run_key.get(key)}
 
     def _bits(self, number: int) -> Key:
         config, trial = self.config(number), self.trial(number)

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from torch import nn
 
+from parallel_trainer.config.keys import format_value
 from parallel_trainer.config.trials import Points
 from parallel_trainer.experiment.experiment import Experiment, Warn
-from parallel_trainer.experiment.identity import Identity, key_hash, late_files
+from parallel_trainer.experiment.identity import INFERRED, Identity, key_hash, late_files
 from parallel_trainer.interface.events import Emit, Notice
 from parallel_trainer.interface.requests import TrainRequest
 from parallel_trainer.parts.object_digest import object_digest
@@ -23,7 +24,7 @@ from parallel_trainer.storage.run import data_digests
 from parallel_trainer.storage.run.code import copy_late_imports
 from parallel_trainer.storage.run.folder import RunFolder
 from parallel_trainer.storage.run.placement import Placement
-from parallel_trainer.storage.run.provenance import changed_packages, git_state, surroundings
+from parallel_trainer.storage.run.provenance import NUMERICS, changed_packages, git_state, surroundings
 from parallel_trainer.storage.run.reads import changed_reads, record_late_reads, todays_reads, write_reads
 from parallel_trainer.storage.run.record import FORMAT, Inputs, Platform, TrialRecord, differences, latest_platform
 from parallel_trainer.support import user_code
@@ -46,7 +47,9 @@ class Matcher:
         if folder.path not in self._changes:
             ours = self.with_late_files(folder)
             is_same = ours is self.identity and folder.record["experiment"] == ours.hash  # without reading it all
-            changes = [] if is_same else ours.changes_since(Identity.of_folder(folder))
+            declared = {key for trial in self.experiment.trials.values() for key in trial.declared}
+            ignored = INFERRED - declared if _is_of_earlier_release(folder) else ()
+            changes = [] if is_same else ours.changes_since(Identity.of_folder(folder), ignored)
             self._changes[folder.path] = changes or self.changed_reads(folder)
         return self._changes[folder.path]
 
@@ -57,6 +60,10 @@ class Matcher:
         """Add today's content of the files that the folder's training imported, and preparing does not."""
         late = late_files(folder, self.identity.files)
         return self.identity.with_files({name: user_code.content(path) for name, path in late.items()})
+
+
+def _is_of_earlier_release(folder: RunFolder) -> bool:
+    return latest_platform(folder.record)["numerics"] != str(NUMERICS)
 
 
 def open_run(experiment: Experiment, request: TrainRequest, platform: Platform, emit: Emit) -> RunFolder:
@@ -125,6 +132,12 @@ def continue_run(folder: RunFolder, experiment: Experiment, platform: Platform, 
                     f"{folder.path} was trained on another platform ({'; '.join(changes)}), so its result could "
                     "not be repeated. Go back to that platform, start again with --fresh, or go on all the same "
                     "with --accept-platform."
+                )
+            if settings := experiment.identity.inferred_otherwise(Identity.of_folder(folder)):
+                options = " ".join(f"--set {key}={format_value(value)}" for key, value in settings.items())
+                raise InputError(
+                    f"An earlier release trained {folder.path} with other defaults, and one run must not mix the two. "
+                    f"To go on as it began, add {options}. Or start again with --fresh."
                 )
             record["platform_changes"].append({"accepted": _now(), "changes": changes, "platform": platform})
         sweep = experiment.checked.sweep.model_dump(exclude_unset=True)

@@ -94,8 +94,8 @@ def test_the_table_the_cause_and_a_warning_are_shown(lab):
     verdicts = [line.split()[-1] for line in shown.splitlines()[2:7]]
     assert verdicts == ["reference", "same", "DIFFERS", "DIFFERS", "DIFFERS"]
     assert 'The module "culprit" (Counting)' in shown
-    lab.config({"loss": part("faults:in_batch_negatives")})
-    assert "in-batch negatives" in lab.command("verify", "config.yaml", "--threads", 1).stdout
+    lab.config({"model": part("traps:Shuffling")})
+    assert "could not compare" in lab.command("verify", "config.yaml", "--threads", 1).stdout
 
 
 def test_bad_input_is_refused_as_train_refuses_it(lab):

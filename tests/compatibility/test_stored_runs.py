@@ -137,7 +137,8 @@ def check_predictions(lab, run, stored):
 
 
 def check_continuing(lab, stored, result):
-    continued = lab.sweep("--accept-platform", out="run", threads=2)
+    as_then = ["--set", "train.batch_norm=shard"] if stored is FIRST else []
+    continued = lab.sweep("--accept-platform", *as_then, out="run", threads=2)
     assert "1 of 2 folds already finished" in continued.stderr
     assert "fold-2 after 4 of" in continued.stderr
     assert continued.json["folds"][0]["fingerprint"] == result["fingerprint"]
@@ -187,7 +188,9 @@ def test_an_older_revision_gets_more_epochs_only_if_the_platform_is_accepted(lab
     SWEEP.unpack(lab.path)
     more = ["--trial", 1, "--epochs", 3]
     assert "numerics" in lab.refusal(*more, out="run")
-    assert lab.train(*more, "--accept-platform", out="run").fold["epochs"] == 3
+    more.append("--accept-platform")
+    assert "add --set train.batch_norm=shard." in lab.refusal(*more, out="run")
+    assert lab.train(*more, "--set", "train.batch_norm=shard", out="run").fold["epochs"] == 3
 
 
 def test_folds_of_an_older_revision_are_never_reused(lab):

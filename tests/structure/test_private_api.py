@@ -44,6 +44,15 @@ def test_a_parameter_can_be_moved_and_its_writes_are_counted():
     assert private_api.write_count(parameter) > before
 
 
+def test_a_thread_knows_its_backward_pass_and_its_function_modes():
+    x, seen = torch.ones(1, requires_grad=True), []
+    x.register_hook(lambda gradient: seen.append(private_api.is_in_backward_pass()))
+    x.sum().backward()
+    assert seen == [True] and not private_api.is_in_backward_pass()
+    with torch.overrides.BaseTorchFunctionMode() as outer, torch.overrides.BaseTorchFunctionMode() as inner:
+        assert private_api.function_modes() == [outer, inner]
+
+
 def test_the_memory_format_of_a_tensor_whose_strides_fit_both():
     weight = torch.zeros(8, 4, 1, 1)
     assert private_api.memory_format(weight) == torch.contiguous_format

@@ -7,6 +7,7 @@ import signal
 from pathlib import Path
 
 from tests.support.lab import after_steps, wait_for
+from tests.support.rehearsals import rehearsing
 
 # While the file "hold" exists, a process dawdles in its second epoch, and leaves its rank and its id.
 DAWDLING_NET = """
@@ -34,13 +35,13 @@ def once(name, action):
 
 
 def on_call(owner, name, count, action):
-    """Return a hook that calls `action`, once in all, at a process's `count`-th call of a function."""
+    """Return a hook that calls `action`, once in all, at a process's `count`-th call of a function in training."""
 
     def hook():
         original, counter = getattr(owner, name), itertools.count(1)
 
         def patched(*args, **kwargs):
-            if next(counter) == count:
+            if not rehearsing.is_set() and next(counter) == count:
                 once("struck", action)
             return original(*args, **kwargs)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from parallel_trainer.support import private_api
+from parallel_trainer.training.model.batch_norm import batch_norm_layers
 from parallel_trainer.training.model.edits import dropout_rates, keep_in_eval_mode
 
 _UNIFORM_OR_NORMAL = {"rand", "rand_like", "uniform_", "randn", "randn_like", "normal_", "exponential_"}
@@ -56,6 +56,5 @@ def silence_dropout(model: nn.Module) -> None:
 
 
 def silence_batch_norm(model: nn.Module) -> None:
-    for layer in model.modules():
-        if isinstance(layer, private_api.batch_norm_class()):
-            keep_in_eval_mode(layer)
+    for layer in batch_norm_layers(model).values():
+        keep_in_eval_mode(layer)

@@ -20,6 +20,7 @@ from parallel_trainer.support.errors import InputError, lacks_memory
 from parallel_trainer.support.text import counted
 from parallel_trainer.training.fold.fold import Fold
 from parallel_trainer.training.fold.trial import Trial
+from parallel_trainer.training.model.batch_norm import batch_norm_layers
 
 # Shards, and rows in each. An odd number of rows is seldom the size of another axis.
 _SMALL_MODEL, _LARGE_MODEL = (4, 7), (2, 3)
@@ -65,7 +66,7 @@ def _compare(fold: Fold, findings: Findings, device: str | None, *, is_cut_down:
     model = fold.build_model()
     if device is not None:  # TF32's rounding would hide differences
         determinism.set_tf32(for_cudnn=False)
-    is_compiled = _run_uncompiled(model)
+    is_compiled, findings.has_batch_norm = _run_uncompiled(model), bool(batch_norm_layers(model))
     built = None if fold.config.model.is_built_in else model_state.weights_digest(model)
     model_state.check_as_built(fold.trial, model, findings)
     limits = _sample_size(fold, model) if is_cut_down else None

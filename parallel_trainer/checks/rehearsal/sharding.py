@@ -190,7 +190,7 @@ def _phases(plain: PlainModel, batch: SampleBatch) -> list[SampleBatch]:
 
 
 def _why_not_cut(plain: PlainModel, engine: EngineModel, batch: SampleBatch) -> str | None:
-    batches, by_batch = _phases(plain, batch), plain.fold.config.train.batch_norm == "batch"
+    batches, by_batch = _phases(plain, batch), plain.fold.config.train.batch_norm != "shard"
     takes_turns = plain.fold.config.joins_shards or joins_batch_norm(engine.fold, engine.flat_model)
     for own in batches if takes_turns else ():
         if reason := _follows_turns(engine, own):

@@ -42,10 +42,13 @@ class ShardNorms:
     calls: dict[int, int] = field(default_factory=dict)
 
 
+def batch_norm_layers(model: nn.Module) -> dict[str, nn.Module]:
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, private_api.batch_norm_class())}
+
+
 class BatchNorms:
     def __init__(self, model: nn.Module) -> None:
-        kind = private_api.batch_norm_class()
-        named = {name: layer for name, layer in model.named_modules() if isinstance(layer, kind)}
+        named = batch_norm_layers(model)
         self.names, self.layers = list(named), list[Any](named.values())
         self.shard = ShardNorms()
         for number, layer in enumerate(self.layers):

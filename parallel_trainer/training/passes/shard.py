@@ -115,7 +115,7 @@ def seed_phase(fold: Fold, shard: Shard) -> None:
 
 
 def joins_batch_norm(fold: Fold, flat_model: FlatModel) -> bool:
-    return bool(flat_model.batch_norms.layers) and fold.config.train.batch_norm == "batch"
+    return bool(flat_model.batch_norms.layers) and fold.config.train.batch_norm != "shard"
 
 
 def use_threads(count: int) -> None:
