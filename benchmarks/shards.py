@@ -4,6 +4,7 @@ python -m benchmarks.shards
 """
 
 import json
+import socket
 import statistics
 import time
 from collections.abc import Callable
@@ -19,17 +20,21 @@ from benchmarks.measuring import Figures, in_turn, print_table, python
 from benchmarks.workloads import BATCH, NORMS, SGD, WORKLOADS, Workload, only_exchanges
 from parallel_trainer.config.loading import ConfigFile, check_config
 from parallel_trainer.data.folds import FoldId
+from parallel_trainer.engine import messages
 from parallel_trainer.engine.devices import build_flat_model
 from parallel_trainer.experiment.experiment import prepare
+from parallel_trainer.processes.channel import Channel
 from parallel_trainer.support.environment import ALL_WORKERS, coordinator_environment
 from parallel_trainer.training.fold.fold import Fold
 from parallel_trainer.training.gradients.batch import batch_gradients
 from parallel_trainer.training.gradients.runner import ShardRunner
 from parallel_trainer.training.model.flat_model import private_memory
-from parallel_trainer.training.types.reduction import Vectors, mean_gradient
+from parallel_trainer.training.types.exchange import Call, Request, Turn
+from parallel_trainer.training.types.reduction import GradientSum, Vectors, mean_gradient
 from parallel_trainer.training.types.shards import Clock, Round
 
-_WARM_UP, _STEPS = 4, 12
+_WARM_UP, _STEPS = 6, 14
+_LINK = Workload(only_exchanges, (10,), 40)
 
 
 def fold_of(workload: Workload, train: dict[str, int]) -> Fold:
@@ -69,11 +74,26 @@ def stepper(fold: Fold) -> Callable[[], Figures]:
     return step
 
 
+def message_seconds() -> float:
+    """What each further worker costs the coordinator in a turn: its shard goes out, and a request comes back."""
+    here, there = map(Channel, socket.socketpair())
+    values, node, seconds = [np.zeros((2, 64), np.float32)], GradientSum.leaf(0, {}), []
+    node.requests = [Request("moments", Call(0, is_tracked=True), BATCH, values)]
+    shard = next(fold_of(_LINK, {"batch_size": BATCH}).rounds(1))[0][0].in_turn(Turn(0, 1, values))
+    for _ in range(1000):
+        there.send(([(0, messages.pack_sum(node))], 0.0, 0.0))
+        started = time.perf_counter()
+        here.send((messages.pack_shards([shard]), [], True))
+        messages.unpack_sum(here.receive()[0][0][1], None)
+        seconds.append(time.perf_counter() - started)
+        there.receive()
+    return statistics.median(seconds)
+
+
 def measure() -> Figures:
     """The two cuts take their steps in turn, in one process, so that they meet the same machine."""
-    link = Workload(only_exchanges, (10,), 40)
-    ends = ours(link, 2, shard_size=BATCH // 2).ends
-    figures = {"link": float(np.diff(ends).min()) / link.batches / (2 * NORMS + 2)}
+    ends = ours(_LINK, 2, shard_size=BATCH // 2).ends
+    figures = {"turn": float(np.diff(ends).min()) / _LINK.batches / (2 * NORMS + 2), "message": message_seconds()}
     folds = {
         name: [fold_of(workload, {"batch_size": BATCH} | cut) for cut in ({"shard_size": BATCH}, {})]
         for name, workload in WORKLOADS.items()
@@ -88,10 +108,11 @@ def measure() -> Figures:
     return figures
 
 
-def projected(own: Figures, link: float, workers: int) -> float:
+def projected(own: Figures, turn: float, message: float, workers: int) -> float:
     """Return the rows per second of so many workers with a shard each, over those of one with whole batches."""
     batches = workers / own["shards"]
-    seconds = own["shard"] + own["serial"] * batches + (workers - 1) * (own["turns"] * link + own["add"])
+    handing_over = own["turns"] * (turn + (workers - 2) * message) + (workers - 1) * own["add"]
+    seconds = own["shard"] + own["serial"] * batches + handing_over
     return batches * own["uncut"] / seconds
 
 
@@ -102,12 +123,14 @@ def run(scratch: Path, repeats: int) -> None:
     for name in WORKLOADS:
         own = {key.rpartition(": ")[2]: value for key, value in figures.items() if key.startswith(f"{name}: ")}
         times = [f"{1000 * own[key]:.2f}" for key in ("shard", "serial")]
-        speeds = [f"{projected(own, figures['link'], count):.1f}×" if own["shards"] > 1 else "" for count in (8, 32)]
+        counts = int(own["shards"]), 8, 32
+        speeds = [f"{projected(own, figures['turn'], figures['message'], count):.1f}×" for count in counts]
+        speeds = speeds if own["shards"] > 1 else [""] * len(counts)
         rows.append([name, f"{own['shards']:.0f}", f"{own['cost']:.2f}×", *times, f"{own['turns']:.0f}", *speeds])
     print_table(
-        ["Model", "Shards", "One worker's time", "Shard, ms", "Serial, ms", "Turns", "8 cores", "32 cores"], rows
+        ["Model", "Shards", "One worker's time", "Shard, ms", "Serial, ms", "Turns", "A core each", "8", "32"], rows
     )
-    print(f"\nA turn takes {1000 * figures['link']:.2f} ms for each further worker.")
+    print(f"\nA turn takes {1e3 * figures['turn']:.2f} ms, and {1e3 * figures['message']:.3f} for each further worker.")
 
 
 if __name__ == "__main__":

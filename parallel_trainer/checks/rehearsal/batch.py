@@ -62,9 +62,10 @@ def with_seeds_by_shard(fold: Fold) -> Fold:
 
 
 def rehearsal_fold(fold: Fold) -> Fold:
-    """Return the fold without autocast, whose rounding would hide differences, and with items that are read once."""
+    """Return the fold with items that are read once, and without autocast or threads, which would round otherwise."""
     train, source = fold.config.train, fold.trial.source
-    train = train.model_copy(update={"precision": "float32"} if train.precision == "bfloat16" else {})
+    precision = "float32" if train.precision == "bfloat16" else train.precision
+    train = train.model_copy(update={"precision": precision, "math_threads": 1})
     source = cast(Source, _FixedItems(source)) if isinstance(source, DatasetSource) else source
     trial = replace(fold.trial, config=fold.config.model_copy(update={"train": train}), source=source)
     return _OneSeedPerBatch(

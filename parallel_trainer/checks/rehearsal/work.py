@@ -22,9 +22,10 @@ from parallel_trainer.support.text import counted
 # those in a millisecond.
 _VALUE = 8  # that a call gives
 _JOINED_VALUE = 100  # of the outputs, which go to the coordinator for the loss and come back
+_NORMED_VALUE = 12  # which joined BatchNorm reads once more
 _WEIGHT = 15  # in each shard, which writes its gradient and has that added
 _CALL = 150_000
-_HEAVY_CALL = 1_000_000  # a convolution, which lays out its weights, or a BatchNorm layer with its two exchanges
+_HEAVY_CALL = 5_000_000  # a convolution, which lays out its weights, or a BatchNorm layer with its two exchanges
 _SHARD = 1_500_000
 
 _MOST_OVERHEAD = 0.12  # of an uncut batch, on one worker
@@ -39,7 +40,7 @@ _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell", "r
 
 class Counter(TorchFunctionMode):
     def __init__(self) -> None:
-        self.work = self.values = 0
+        self.work = self.values = self.normed = 0
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -50,6 +51,7 @@ class Counter(TorchFunctionMode):
         if made and (name.endswith("_") or not is_view) and name != "__get__":
             values = sum(map(Tensor.numel, made))
             self.values += values
+            self.normed += values * (name == "batch_norm")
             self.work += _VALUE * values + _work_of(name, given, made[0])
         return result
 
@@ -64,12 +66,12 @@ def _work_of(name: str, given: list[Tensor], result: Tensor) -> int:
     if name in _PRODUCTS:
         return _CALL + result.numel() * given[-2].shape[-1]
     if name == "scaled_dot_product_attention":
-        return _HEAVY_CALL + 2 * result.numel() * given[1].shape[-2]
+        return 4 * _CALL + 2 * result.numel() * given[1].shape[-2]
     if name == "multi_head_attention_forward":
-        return 2 * _HEAVY_CALL + result.numel() * (4 * result.shape[-1] + 4 * len(given[1]))
+        return 14 * _CALL + result.numel() * (4 * result.shape[-1] + 4 * len(given[1]))
     if name in _RECURRENT:
         weights = sum(one.numel() for one in given if isinstance(one, torch.nn.Parameter))
-        return _HEAVY_CALL + weights * (20 * _WEIGHT + math.prod(given[0].shape[:-1]))
+        return _CALL + weights * (20 * _WEIGHT + math.prod(given[0].shape[:-1]))
     return _CALL
 
 
@@ -83,6 +85,7 @@ class Work(NamedTuple):
     of_row: float
     values: float  # that a row's forward pass makes
     outputs: float  # of a row
+    normed: float  # of those values, by BatchNorm
 
 
 def count_work(plain: PlainModel) -> Work:
@@ -99,7 +102,7 @@ def count_work(plain: PlainModel) -> Work:
         values.append(counter.values)
     weights = sum(one.numel() for one in plain.module.parameters() if one.requires_grad)
     of_shard = _SHARD + _WEIGHT * weights + max(0, 2 * work[0] - work[1])
-    return Work(of_shard, (work[1] - work[0]) / 2, (values[1] - values[0]) / 2, outputs / 4)
+    return Work(of_shard, (work[1] - work[0]) / 2, (values[1] - values[0]) / 2, outputs / 4, counter.normed / 4)
 
 
 class Cut(NamedTuple):
@@ -122,6 +125,8 @@ def default_cut(plain: PlainModel) -> Cut:
     allowed = _MOST_OVERHEAD * (work.of_shard + work.of_row * train.batch_size) - joining
     most = max(_USUAL_SHARDS // train.batches_per_round, min(_MOST_SHARDS, train.batch_size // _LARGE_SHARD_ROWS))
     while 2 * shards <= min(most, train.batch_size // _LEAST_ROWS) and (2 * shards - 1) * work.of_shard <= allowed:
+        if shards == 1:  # BatchNorm's cost is not held against the second shard, which gains the most
+            allowed -= _NORMED_VALUE * work.normed * train.batch_size
         shards *= 2
     if shards == 1:
         return uncut(plain, "smaller ones would cost more than they gain")

@@ -46,6 +46,7 @@ _MOST_SHAPES = 4096
 # A shape is traced once that would have saved what a trace and its first checks cost.
 _SAVED_SECONDS = 0.00025
 _TRACE_SECONDS, _TRACE_PASSES = 0.01, 7
+_EXCHANGING_USES = 4  # eager code is slow to stop and go on, so such a trace pays within a few batches
 
 
 def why_not_traced(fold: Fold, flat_model: FlatModel) -> str | None:
@@ -185,11 +186,11 @@ class Traced:
     def _timed(self, signature: Hashable, shard: Shard, eagerly: Steps[GradientSum]) -> Steps[GradientSum]:
         started, requests = time.perf_counter(), list[Request]()
         node = yield from answered(eagerly, [], requests)
-        seconds = (time.perf_counter() - started) / (shard.shards_in_batch if requests else 1)  # the rest is waiting
+        cost_seconds = _TRACE_SECONDS + _TRACE_PASSES * (time.perf_counter() - started)
         if signature in self._uses or len(self._uses) < _MOST_SHAPES:
             self._uses[signature] += 1
-        saved_seconds = self._uses[signature] * _SAVED_SECONDS * (1 + len(requests))
-        is_wanted = saved_seconds > _TRACE_SECONDS + _TRACE_PASSES * seconds or self._fold.tracing == "at once"
+        is_worth_it = self._uses[signature] >= (_EXCHANGING_USES if requests else cost_seconds / _SAVED_SECONDS)
+        is_wanted = is_worth_it or self._fold.tracing == "at once"
         if is_wanted and signature not in self._compiled and len(self._compiled) + len(self._due) < _MOST_TRACES:
             self._due.add(signature)
         return node
