@@ -28,7 +28,7 @@ def mlp(width):
     return nn.Sequential(*hidden, nn.Linear(width, 32))
 
 def per_row(output, target):
-    return functional.cross_entropy(output, target)
+    return functional.cross_entropy(output, target, reduction="none")
 
 def contrastive(output, target):
     unit, itself = functional.normalize(output), torch.eye(len(output), dtype=torch.bool)
