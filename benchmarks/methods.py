@@ -62,7 +62,7 @@ def timed(scratch: Path, data: str, model: dict, epochs: int, loss: dict) -> Fig
         "model": model,
         "loss": loss,
         "metrics": [],
-        "train": {"epochs": epochs, "batch_size": 128, "shard_size": 32},
+        "train": {"epochs": epochs, "batch_size": 128},
     }
     (scratch / "timed.yaml").write_text(json.dumps(config))
     answer, seconds = python(CLI, "train", "timed.yaml", "--threads", 2, "--fresh", "--json", cwd=scratch)

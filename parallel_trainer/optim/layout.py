@@ -55,6 +55,9 @@ class Layout:
             views.append(part.as_strided((*part.shape[:-1], *form.shape), (*part.stride()[:-1], *form.stride())))
         return views
 
+    def length(self, number: int) -> int:
+        return self._forms[number].numel()
+
     def members(self, mask: int) -> list[int]:
         return [index for index in range(len(self.names)) if mask >> index & 1]
 

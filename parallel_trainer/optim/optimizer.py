@@ -18,6 +18,8 @@ from parallel_trainer.optim.torch_adapter import TorchOptimizerAdapter, closure_
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.nested import group_of, prefixed
 
+_ROUNDING = 256  # in units of the last place
+
 
 class LayerOptimizer(NamedTuple):
     """The optimizer of a layer rule."""
@@ -48,6 +50,8 @@ class Optimizer:
         self._config = config.optimizer
         self._layout = layout
         self.mask = layout.everything if mask is None else mask
+        self.normed_biases: Sequence[tuple[int, int]] = ()
+        """The number of each bias that BatchNorm may subtract again, with that of the BatchNorm's weight."""
         self.factors, groups = factors, grouped(factors)
         self._scaled = [(own.gradient, members) for own, members in groups.items() if own.gradient != 1]
         self._rest = self.mask & ~sum(own.mask for own in of_layers)
@@ -97,6 +101,9 @@ class Optimizer:
     def _prepared(self, result: LossAndGradient) -> LossAndGradient:
         if result.mask & ~self.mask:
             result = result._replace(mask=result.mask & self.mask)
+        for bias, scale in self.normed_biases:
+            if result.mask >> bias & result.mask >> scale & 1:
+                self._drop_rounding(result.gradient, bias, scale)
         if limit := self._config.clip_value:
             for part in self._layout.parts(result.gradient, result.mask):
                 part.clamp_(-limit, limit)
@@ -107,6 +114,13 @@ class Optimizer:
             for part in self._layout.parts(result.gradient, result.mask & mask):
                 part.mul_(factor)
         return result
+
+    def _drop_rounding(self, gradient: Tensor, bias: int, scale: int) -> None:
+        """Such a bias has the gradient 0, but for rounding. Adam would make full steps of that, others for each cut."""
+        by_model, offsets = gradient.view(len(self._layout.copies), -1), self._layout.offsets
+        own, beside = (by_model[:, offsets[at] : offsets[at] + self._layout.length(at)] for at in (bias, scale))
+        limit = beside.abs().amax(1, keepdim=True) * (_ROUNDING * torch.finfo(gradient.dtype).eps)
+        own.masked_fill_(own.abs().amax(1, keepdim=True) < limit, 0)
 
 
 def _following(own: Rates, main: Method, now: Rates) -> Rates:

@@ -75,6 +75,13 @@ def test_fifty_steps_in_shards_of_seven_are_those_of_a_plain_loop(lab, case):
         assert done.fold["metrics"]["loss"] == pytest.approx(loss(reference.eval()(x.double()), y).item(), rel=1e-9)
 
 
+def test_adam_makes_no_steps_of_the_rounding_in_a_bias_before_batch_norm(lab):
+    lab.config(model("mlp") | {"optimizer.lr": 0.02})
+    exact = lab.train(settings={"train.precision": "float64"}).weights
+    for name, values in lab.train().weights.items():
+        np.testing.assert_allclose(values, exact[name], atol=1e-4, err_msg=name)
+
+
 def test_batch_norm_by_shard_is_another_model(lab):
     lab.config(IN_ORDER | model("mlp"))
     whole, joined = lab.train(settings={"train.shard_size": 16}), lab.train()

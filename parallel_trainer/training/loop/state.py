@@ -15,6 +15,7 @@ from parallel_trainer.optim.optimizer import Optimizer
 from parallel_trainer.support.nested import group_of, prefixed
 from parallel_trainer.training.fold.fold import Fold
 from parallel_trainer.training.loop.phases import Phase, phases_of
+from parallel_trainer.training.model.batch_norm import normed_biases
 from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.passes.bptt import RecurrentState
 
@@ -94,6 +95,8 @@ class FoldState(Stepper):
         config = fold.config
         average = Average(config, flat_model.layout, flat_model.weights)
         super().__init__(phases_of(fold, flat_model), average, Progress())
+        for phase in self.phases:
+            phase.optimizer.normed_biases = normed_biases(flat_model.module, flat_model.parameters)
         self.flat_model = flat_model
         self.carried = RecurrentState()
         self.best: Tensors = {}  # the best epoch's weights and buffers, as they were evaluated

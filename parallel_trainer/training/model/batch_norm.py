@@ -46,6 +46,18 @@ def batch_norm_layers(model: nn.Module) -> dict[str, nn.Module]:
     return {name: layer for name, layer in model.named_modules() if isinstance(layer, private_api.batch_norm_class())}
 
 
+def normed_biases(model: nn.Module, parameters: Sequence[Tensor]) -> list[tuple[int, int]]:
+    """Pair the bias of the layer that was made before each BatchNorm with that BatchNorm's weight, by their numbers."""
+    numbers = {id(parameter): at for at, parameter in enumerate(parameters)}
+    layers = [layer for layer in model.modules() if not any(layer.children())]
+    pairs = [
+        (numbers.get(id(getattr(before, "bias", None))), numbers.get(id(norm.weight)))
+        for before, norm in itertools.pairwise(layers)
+        if isinstance(norm, private_api.batch_norm_class())
+    ]
+    return [(bias, scale) for bias, scale in pairs if bias is not None and scale is not None]
+
+
 class BatchNorms:
     def __init__(self, model: nn.Module) -> None:
         named = batch_norm_layers(model)

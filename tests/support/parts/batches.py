@@ -126,7 +126,7 @@ class Base(nn.Module):
         self.first, self.norm, self.head = nn.Linear(6, 64), nn.BatchNorm1d(64), nn.Linear(64, 3)
 
     def hidden(self, x):
-        return self.first(x[:, None].expand(-1, 512, -1)).tanh().mean(1)
+        return self.first(x[:, None].expand(-1, 1024, -1)).tanh().mean(1)
 
     def forward(self, x):
         return self.head(self.norm(self.hidden(x)))
