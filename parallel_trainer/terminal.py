@@ -13,6 +13,7 @@ from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
+from parallel_trainer.config.built_in import LOGGED
 from parallel_trainer.interface.events import (
     Advance,
     Event,
@@ -20,6 +21,7 @@ from parallel_trainer.interface.events import (
     Notice,
     Paused,
     Planned,
+    Printed,
     WithModel,
     describe,
     format_metric,
@@ -69,6 +71,9 @@ class Display:
             self._advance(message)
         elif isinstance(message, Notice):
             self._print(describe(message), "yellow" if message.warning else "")
+        elif isinstance(message, Printed):
+            name = name_fold(message.trial, message.fold, self._plan.several_trials)
+            self._print(f"{name} | {message.text}" if self._plan.folds > 1 else message.text)
         elif isinstance(message, Paused):
             self._end_fold((message.trial, message.fold))
         elif isinstance(message, WithModel):
@@ -108,7 +113,8 @@ class Display:
         since, first_steps = self._first_seen.setdefault(key, (now, step.steps))
         rate = (step.steps - first_steps) / (now - since) if now > since else 0.0
         title = f"{name_fold(*key, self._plan.several_trials)} epoch {step.epoch}/{step.epochs}"
-        detail = f"{rate:.1f} batches/s  loss {format_metric(step.loss)}{self._scores.get(key, '')}"
+        loss = "" if step.loss is None and step.unit == "epochs" else f"  loss {format_metric(step.loss)}"
+        detail = f"{rate:.1f} {step.unit}/s{loss}{self._scores.get(key, '')}"
         self._shares[key] = step.steps / step.total_steps
         if self._bars is None:
             if rate > 0 and self._waited(_QUIET_SECONDS):
@@ -130,7 +136,8 @@ class Display:
             return
         if values := event.history["validation"]:
             name = self._plan.metric if self._plan.metric in values else next(iter(values))
-            self._scores[event.trial, event.label] = f"  validation {name} {format_metric(values[name])}"
+            title = name.removeprefix(LOGGED) if event.history["lr"] is None else f"validation {name}"
+            self._scores[event.trial, event.label] = f"  {title} {format_metric(values[name])}"
         if self._bars is None and (self._plan.folds == 1 or self._waited(_QUIET_SECONDS)):
             self._print(describe(event))
 

@@ -14,6 +14,8 @@ from parallel_trainer.analysis.assessment_files import check_folder, write_files
 from parallel_trainer.analysis.baselines import baselines_of
 from parallel_trainer.analysis.intervals import estimate, estimates, widest
 from parallel_trainer.analysis.subject import Subject
+from parallel_trainer.analysis.table_run import as_a_run
+from parallel_trainer.config.trials import Sweep
 from parallel_trainer.interface.assessment import Assessment, Estimate, HonestScore
 from parallel_trainer.interface.events import Emit
 from parallel_trainer.interface.requests import AssessRequest
@@ -37,8 +39,9 @@ def assess_run(request: AssessRequest, output: Path | None, emit: Emit) -> Asses
     if output is not None:
         check_folder(output)
     goal = None if request.threshold is None else Goal.parse(request.threshold)
-    subject = Subject(request.models, request.metric, emit)
-    found = assessment_of(subject, request, goal)
+    with as_a_run(request, emit) as own:
+        subject = Subject(own.models, own.metric, emit)
+        found = replace(assessment_of(subject, own, goal), run=request.models.run)
     if output is not None:
         write_files(output, found, subject.splits)
     return found
@@ -64,6 +67,7 @@ def assessment_of(subject: Subject, request: AssessRequest, goal: Goal | None) -
         subgroups=subgroups,
         mistakes=diagnostics.mistakes(subject),
         chosen=subject.chosen,
+        noun=subject.noun,
     )
     found = _with_importance(_for_the_task(found, subject), subject, request.importance)
     notes, warnings = [*_notes(subject, found), *subject.notes], [*subject.warnings, *_warnings(subject, found)]
@@ -119,7 +123,8 @@ def _honest_score(subject: Subject, plain: Estimate) -> HonestScore:
         f"The correction picks the best trial on each resample of the {'folds' if found.samples is None else 'rows'}, "
         "and scores it on those that this left out (Tsamardinos et al., 2018)."
     )
-    if subject.run.decisions_file.exists() and not subject.config.split.inner:
+    is_steered = Sweep.model_validate(subject.run.record["sweep"]).tpe or not subject.config.fit  # not by its own logs
+    if subject.run.decisions_file.exists() and is_steered and not subject.config.split.inner:
         subject.warnings.append(
             "The held-out rows proposed or pruned trials, so even the corrected score is somewhat optimistic."
         )

@@ -12,22 +12,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from sklearn.base import clone
 from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import Pipeline
-from sklearn.utils.validation import has_fit_parameter
 
 from parallel_trainer.analysis.compare import corrected_t_test, held_out_share
 from parallel_trainer.analysis.intervals import estimate, estimates
+from parallel_trainer.analysis.other_predictions import other_predictions
 from parallel_trainer.analysis.subject import Subject
 from parallel_trainer.config.sections import REFERENCE, Part
 from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.data.folds import FoldId
 from parallel_trainer.data.inputs import Input
 from parallel_trainer.data.source import Source
+from parallel_trainer.fitting.estimators import fit_estimator, weights_keyword
 from parallel_trainer.interface.assessment import Baseline, Estimate
 from parallel_trainer.parts.loader import BASELINES
 from parallel_trainer.storage.results.bootstrap import scorer_of
@@ -50,7 +50,12 @@ def baselines_of(subject: Subject, wanted: Mapping[str, Any] | None) -> dict[str
     estimators, found = {name: _estimator_of(own, subject) for name, own in given.items()}, {}
     for name, estimator in estimators.items():
         try:
-            found[name] = _assessed(name, subject, _predictions_of(estimator, subject, only_if_quick=wanted is None))
+            if isinstance(estimator, Path):
+                passes, cautions = other_predictions(estimator, subject, subject.metric)
+                subject.warnings += cautions
+            else:
+                passes = _predictions_of(estimator, subject, only_if_quick=wanted is None)
+            found[name] = _assessed(name, subject, passes)
         except _Unsuited as reason:
             found[name] = Baseline(f"There is no {name} baseline, since {reason}.")
     return found
@@ -89,25 +94,29 @@ def _verdict(name: str, subject: Subject, metric: str, difference: Estimate, p: 
     higher, value, low, high = subject.higher_is_better(metric), difference.value, difference.low, difference.high
     if value is None or low is None or high is None or higher is None:
         reason = "is undefined" if value is None else "does not vary" if low is None else "has no known direction"
-        return f"The network cannot be tested against the {name} baseline: their difference in {metric} {reason}."
+        return (
+            f"The {subject.noun} cannot be tested against the {name} baseline: their difference in {metric} {reason}."
+        )
     chance = "" if p is None else ", p < 0.001" if p < 0.001 else f", p = {p:.2g}"
     compared = metric if p is None else f"mean {metric} over the folds"
     evidence = f"(its {compared} is {abs(value):.3g} {'higher' if value > 0 else 'lower'}{chance})"
     if low <= 0 <= high:
-        return f"The network does not beat the {name} baseline by more than noise {evidence}."
+        return f"The {subject.noun} does not beat the {name} baseline by more than noise {evidence}."
     if (value > 0) != higher:
-        return f"The network loses to the {name} baseline {evidence}."
+        return f"The {subject.noun} loses to the {name} baseline {evidence}."
     caveat = f", but these folds chose its {subject.chosen}, which flatters it" if subject.chosen else ""
-    return f"The network beats the {name} baseline {evidence}{caveat}."
+    return f"The {subject.noun} beats the {name} baseline {evidence}{caveat}."
 
 
 def _estimator_of(given: Any, subject: Subject) -> Any:
-    """Return a built-in's name, or the user's own estimator, unfitted."""
+    """Return a built-in's name, the path of another tool's predictions, or the user's own estimator, unfitted."""
+    if isinstance(given, str) and given not in _BUILT_IN and Path(given).is_file():
+        return Path(given)
     if isinstance(given, str) and given not in _BUILT_IN:
         reference = REFERENCE.fullmatch(given)
         if not reference:
             raise InputError(
-                f'"{given}" is no baseline. {suggest(given, _BUILT_IN)} Name your own as file.py:callable.'
+                f'"{given}" is no baseline. {suggest(given, _BUILT_IN)} Or give file.py:callable, or a CSV.'
             )
         is_here = reference[1].endswith(".py") and Path(reference[1]).is_file()
         given = subject.recorded.loader.find(Part(name=str(Path(given).absolute()) if is_here else given), BASELINES)
@@ -167,7 +176,7 @@ def _targets(subject: Subject) -> tuple[np.ndarray, np.ndarray | None]:
 
 def _source(subject: Subject) -> Source:
     try:
-        return subject.source()
+        return subject.encoded_source
     except InputError as error:
         raise _Unsuited(f"the data is not at hand: {' '.join(str(error).split()).rstrip('.')}") from None
 
@@ -187,7 +196,7 @@ def _features(inputs: list[Input], subject: Subject, train: np.ndarray, held_out
     """Return both sides as matrices, with no missing value, categories one-hot, and scaled by the training rows."""
     if not inputs:
         return [np.zeros((len(rows), 1)) for rows in (train, held_out)]
-    data = subject.source().description
+    data = subject.encoded_source.description
     scalings = [entry.fit(train, data.channels, data.weights, normalize=True) for entry in inputs]
     return [
         np.hstack(
@@ -204,46 +213,20 @@ def _features(inputs: list[Input], subject: Subject, train: np.ndarray, held_out
 def _outputs(
     given: Any, subject: Subject, features: list[np.ndarray], y: np.ndarray, weights: np.ndarray | None
 ) -> np.ndarray:
-    """Return probabilities or values. Several labels or values each get a model of their own."""
+    """Return probabilities or values. `y` has classes by their indices."""
     kind, (train, held_out) = subject.scoring.targets, features
-    columns = []
-    for column in y.reshape(len(y), -1).T:
-        is_regression = kind.task == "regression"
-        known = np.isfinite(column) & (is_regression | (column != kind.ignore_index))
-        labels = column[known] if is_regression else column[known].round().astype(np.int64)
-        model = _new(given if is_regression or len(set(labels)) > 1 else "constant", is_regression=is_regression)
-        _fit(model, train[known], labels, None if weights is None else weights[known], subject)
-        if is_regression:
-            columns.append(model.predict(held_out))
-            continue
-        if not hasattr(model, "predict_proba"):
-            raise _Unsuited("it gives no probabilities; wrap it in CalibratedClassifierCV")
-        probabilities = np.zeros((len(held_out), len(kind.classes or (0, 1))))
-        probabilities[:, model.classes_] = model.predict_proba(held_out)
-        if kind.task == "classification":
-            return probabilities
-        columns.append(probabilities[:, 1])
-    return np.stack(columns, axis=1)
-
-
-def _new(given: Any, *, is_regression: bool) -> Any:
+    kind = replace(kind, classes=kind.classes and tuple(range(len(kind.classes))))
     if isinstance(given, str):
         classifiers = DummyClassifier(), LogisticRegression(max_iter=1000), HistGradientBoostingClassifier()
         regressors = DummyRegressor(), Ridge(), HistGradientBoostingRegressor()
-        given = (regressors if is_regression else classifiers)[_BUILT_IN.index(given)]
-    model = clone(given)
-    unseeded = [key for key, value in model.get_params().items() if key.endswith("random_state") and value is None]
-    return model.set_params(**dict.fromkeys(unseeded, 0))
-
-
-def _fit(model: Any, x: np.ndarray, y: np.ndarray, weights: np.ndarray | None, subject: Subject) -> None:
-    name, last = model.steps[-1] if isinstance(model, Pipeline) else (None, model)
-    options = {}
-    if weights is not None and has_fit_parameter(last, "sample_weight"):
-        options[f"{name}__sample_weight" if name else "sample_weight"] = weights
-    elif weights is not None:
-        subject.warnings.append(f"{type(last).__name__} takes no row weights, so it is fitted without them.")
+        given = (regressors if kind.task == "regression" else classifiers)[_BUILT_IN.index(given)]
+    if kind.task != "regression" and not hasattr(given, "predict_proba"):
+        raise _Unsuited("it gives no probabilities; wrap it in CalibratedClassifierCV")
+    name = type(given[-1] if isinstance(given, Pipeline) else given).__name__
+    if weights is not None and weights_keyword(given) is None:
+        subject.warnings.append(f"{name} takes no row weights, so it is fitted without them.")
     with warnings.catch_warnings(record=True) as raised:
-        model.fit(x, y, **options)
+        predict = fit_estimator(given, train, y if kind.task == "regression" else y.round(), weights, kind, 0)
     if any(issubclass(warning.category, ConvergenceWarning) for warning in raised):
-        subject.warnings.append(f"The baseline {type(last).__name__} did not converge, so it may be too weak.")
+        subject.warnings.append(f"The baseline {name} did not converge, so it may be too weak.")
+    return predict(held_out)

@@ -128,8 +128,8 @@ def assessment_charts(found: Assessment) -> Iterator[Drawn]:
     sides = {name: own.metrics[score.metric] for name, own in found.baselines.items() if score.metric in own.metrics}
     if sides:
         with _chart(height=0.8 + 0.3 * len(sides)) as axes:
-            _intervals(axes, {"network": Estimate(score.value, score.low, score.high), **sides}, score.metric)
-            yield Drawn("baselines", "The network and the baselines, with 95% intervals", axes)
+            _intervals(axes, {found.noun: Estimate(score.value, score.low, score.high), **sides}, score.metric)
+            yield Drawn("baselines", f"The {found.noun} and the baselines, with 95% intervals", axes)
     for name, lines in found.curves.items():
         title, across, up, has_diagonal = _CURVES[name]
         with _chart() as axes:

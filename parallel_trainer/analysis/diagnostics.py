@@ -148,6 +148,8 @@ def importance(subject: Subject, metric: str, *, only_if_quick: bool) -> dict[st
 
     That is of the first seed and repeat, on up to `_MOST_ROWS` rows. Raises `InputError` where it does not apply.
     """
+    if subject.config.fit:
+        raise InputError("It needs the models, and those of a fit are not saved.")
     source = None if subject.config.data.dataset or subject.config.sequences else subject.source()
     columns = list(_columns(source)) if isinstance(source, ArraySource) else []
     if len(columns) < 2:

@@ -15,6 +15,8 @@ from parallel_trainer.analysis import charts
 from parallel_trainer.analysis.assess import assessment_of
 from parallel_trainer.analysis.charts import Setting
 from parallel_trainer.analysis.subject import Subject
+from parallel_trainer.analysis.table_run import as_a_run
+from parallel_trainer.config.built_in import LOGGED
 from parallel_trainer.config.keys import format_value
 from parallel_trainer.config.sections import is_object
 from parallel_trainer.config.trials import Distribution, Sweep
@@ -44,11 +46,19 @@ _GROUPS: tuple[Literal["train", "validation"], ...] = ("train", "validation")
 
 
 def write_report(request: AssessRequest, output: Path | None, emit: Emit) -> Path:
-    run, trial = RunFolder.open(request.models.run), request.models.trial
-    output = output or run.path / "report.html"
+    given = request.models.run
+    output = output or (given.with_suffix(".html") if given.is_file() else RunFolder.open(given).path / "report.html")
     if output.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{output} must be a file whose name ends in .html.")
     check_output(output, _is_a_report)
+    with as_a_run(request, emit) as own:
+        page = _page(own, emit, is_of_a_table=own is not request)
+    write_text(output, page)
+    return output
+
+
+def _page(request: AssessRequest, emit: Emit, *, is_of_a_table: bool) -> str:
+    run, trial = RunFolder.open(request.models.run), request.models.trial
     result = with_search_score(run, summarise_folder(run))
     trial = None if trial is None else chosen_trial(run, trial)
     started = {summary.trial: summary for summary in result.trials}
@@ -61,7 +71,7 @@ def write_report(request: AssessRequest, output: Path | None, emit: Emit) -> Pat
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    page = environment.get_template("report.html").render(
+    return environment.get_template("report.html").render(
         record=run.record,
         code=list(code_files(run)),
         result=result,
@@ -75,10 +85,9 @@ def write_report(request: AssessRequest, output: Path | None, emit: Emit) -> Pat
         by_step=_step_curves(run, folds),
         config=run.config_text(trial, epochs),
         command=_command(run, epochs),
+        is_of_a_table=is_of_a_table,
         **assessed,
     )
-    write_text(output, page)
-    return output
 
 
 def _is_a_report(path: Path) -> bool:
@@ -100,6 +109,9 @@ def _curves(run: RunFolder, folds: list[FoldResult]) -> dict[str, str]:
         for name in line[group] or {}
         if name not in line.get("absent", ())
     )
+    if run.config(1).fit:
+        logged = [name for _, name in names if name.startswith(LOGGED)]
+        return {name.removeprefix(LOGGED): charts.learning_curves(histories, "validation", name) for name in logged}
     return {
         f"{name}, {'training' if group == 'train' else scored_on}": charts.learning_curves(histories, group, name)
         for group, name in names
@@ -176,7 +188,12 @@ def _label_counts(scored: ScoredRows) -> Table:
 def _command(run: RunFolder, epochs: int | None) -> str | None:
     """Return the command that trains the run again; None if it came from Python objects."""
     config = run.config(1)
-    names = [str(config.data.path), config.split.path, *(part.name for _, part in config.parts())]
+    names = [
+        str(config.data.path),
+        config.split.path,
+        str(config.split.test),
+        *(part.name for _, part in config.parts()),
+    ]
     if any(map(is_object, filter(None, names))):
         return None
     words = ["parallel-trainer", "sweep", "config.yaml", "--fresh"]

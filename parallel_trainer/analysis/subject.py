@@ -8,6 +8,7 @@ import numpy as np
 
 from parallel_trainer.config.built_in import ONE_CLASS_METRICS, RANKING_METRICS
 from parallel_trainer.config.schema import Config, Metric
+from parallel_trainer.data.loading import load_source
 from parallel_trainer.data.source import Source
 from parallel_trainer.experiment.reopen import RecordedRun
 from parallel_trainer.interface.events import Emit
@@ -103,6 +104,18 @@ class Subject:
         """Load the data, which must be what the run was trained on."""
         number = trial or self.trials[0]
         return self.recorded.sources(number, self.config_of(number), _IF_MOVED)[0]
+
+    @functools.cached_property
+    def encoded_source(self) -> Source:
+        """The data as the trainer would give it to a model, where a fit got it as it was."""
+        source = self.source()
+        if not self.config.fit or self.config.data.dataset:
+            return source
+        return load_source(self.config.model_copy(update={"fit": None}), self.recorded.loader)
+
+    @property
+    def noun(self) -> str:
+        return "model" if self.config.fit else "network"
 
     @functools.cached_property
     def whole(self) -> Predicted:
@@ -214,7 +227,8 @@ class Subject:
             raise InputError("No metric can be computed from the run's saved outputs.")
         if wanted is not None and wanted not in names:
             raise InputError(f'There is no metric "{wanted}" to assess. {suggest(wanted, names)}')
-        twin = _LIKE_THE_LOSS.get(self.config.loss.name if self.config.loss else "")
+        loss = self.scoring.targets.default_loss if self.config.fit else self.config.loss and self.config.loss.name
+        twin = _LIKE_THE_LOSS.get(loss or "")
         likeliest = [name for name in (self.config.evaluation.rank_by or "", twin or "") if name in names]
         ranking = [*likeliest, *names][0]
         return wanted or ranking, ranking

@@ -25,6 +25,8 @@ ConfigLike = PathLike | Mapping[str, Any] | None
 Run = PathLike | RunResult
 Gpus = Iterable[int] | int | str | None
 
+_PARTS = {"model", "fit"}
+
 
 class ExperimentOptions(TypedDict, total=False):
     """What `train`, `sweep` and `verify` all take."""
@@ -33,6 +35,8 @@ class ExperimentOptions(TypedDict, total=False):
     """A factory or class, a built-in name, or an `nn.Module` that every fold starts from a copy of.
 
     It replaces a config's `model` section that has a name, and completes one that has none."""
+    fit: Any
+    """In place of `model`: your own function of a fold, which returns what predicts; or a scikit-learn estimator."""
     data: Any
     """`(x, y)`, `((x1, x2), y)`, a mapping of named arrays, a DataFrame, a file's path, a `Dataset`, or a pair of
     `Dataset`s to train and to validate on."""
@@ -54,11 +58,12 @@ def experiment_request(config: ConfigLike, options: ExperimentOptions, known: ty
     if unknown := options.keys() - known.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}; config keys go in `config` or in `set`")
     objects = Objects()
-    file = config_file(config, objects, built_in=options.get("data") is None)
-    overrides, section = _overrides(options, objects), file.document.get("model")
-    if "model" in options and isinstance(section, Mapping) and "name" not in section:  # it is about that model
-        given = overrides["model"]
-        overrides["model"] = {**section, **(given if isinstance(given, Mapping) else {"name": given})}
+    file = config_file(config, objects, built_in=options.get("data") is None and "fit" not in options)
+    overrides = _overrides(options, objects)
+    for key in options.keys() & _PARTS:
+        section, given = file.document.get(key), overrides[key]
+        if isinstance(section, Mapping) and "name" not in section:  # it is about that part
+            overrides[key] = {**section, **(given if isinstance(given, Mapping) else {"name": given})}
     checked = check_config(file, overrides)
     return train_request(
         checked, trial=options.get("trial"), gpus=options.get("gpus"), objects=objects.named, **choices
@@ -82,7 +87,7 @@ def showing(loud: bool, callbacks: Sequence[Callback] = ()) -> Iterator[Emit]:
 
 
 def _overrides(options: ExperimentOptions, objects: Objects) -> dict[str, Any]:
-    overrides = objects.plain({"model": options["model"]}) if "model" in options else {}
+    overrides = objects.plain({key: value for key, value in options.items() if key in _PARTS})
     groups, splitter = options.get("groups"), options.get("splitter")
     if options.get("data") is not None:
         overrides |= objects.arrays(options["data"], groups)

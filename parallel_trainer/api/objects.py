@@ -17,6 +17,7 @@ PathLike = str | os.PathLike[str]
 
 _CALLED = (
     "model",
+    "fit",
     "loss",
     "metrics",
     "dataset",
@@ -53,6 +54,8 @@ class Objects:
             raise InputError(f"The config is nested more than {yaml_text.MAX_DEPTH} levels deep. Flatten it.")
         if isinstance(value, os.PathLike):
             return os.fspath(Path(value).absolute())
+        if key == "split.test" and (isinstance(value, tuple | Mapping) or getattr(value, "shape", None)):
+            return self._test_rows(value)
         if isinstance(value, Mapping):
             return {name: self.plain(item, f"{key}.{name}".lstrip("."), depth + 1) for name, item in value.items()}
         if isinstance(value, list | tuple | range):
@@ -97,8 +100,15 @@ class Objects:
             arrays |= {} if isinstance(groups, str) else {"groups": groups}
             settings["data.groups"] = groups if isinstance(groups, str) else "groups"
         if arrays:
-            settings["data.path"] = self.add({name: as_array(array) for name, array in arrays.items()}, "arrays")
+            settings["data.path"] = self.add({name: _kept(array) for name, array in arrays.items()}, "arrays")
         return settings
+
+    def _test_rows(self, data: Any) -> str:
+        """Name rows that come as `data` does, or as their inputs alone."""
+        is_whole = is_frame(data) or isinstance(data, tuple | Mapping)
+        name: str = self.arrays(data if is_whole else inputs_by_name(data))["data.path"]
+        self.named["<test rows>"] = self.named.pop(name)
+        return "<test rows>"
 
     def _table(self, data: Any, groups: Any) -> dict[str, Any]:
         """Join a DataFrame, any targets and any groups by position, as scikit-learn does."""
@@ -161,6 +171,14 @@ def as_array(values: Any) -> np.ndarray:
         return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"The data cannot be made an array: {error}. Pad its rows, or use a Dataset.") from None
+
+
+def _kept(values: Any) -> Any:
+    """A tensor or a sparse matrix stays one, for a `fit`."""
+    array = as_array(values)
+    if hasattr(values, "tocsr"):
+        return values.tocsr()
+    return sys.modules["torch"].from_numpy(array) if hasattr(values, "detach") else array
 
 
 def _is_torchs(value: object, kind: str) -> bool:

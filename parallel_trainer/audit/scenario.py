@@ -1,9 +1,11 @@
 """Trains a fold once for `verify`, in a process of its own that loads the user's code and data afresh."""
 
 import math
+import os
+import signal
 from collections.abc import Collection
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -14,11 +16,12 @@ from parallel_trainer.engine.devices import Gpus
 from parallel_trainer.engine.inline import LocalHost
 from parallel_trainer.engine.local import LocalEngine
 from parallel_trainer.execution.driver import drive
+from parallel_trainer.execution.fit_run import FitRun
 from parallel_trainer.execution.fold_run import FoldRun
 from parallel_trainer.execution.local import max_useful_workers
 from parallel_trainer.execution.plan import Job, Plan
 from parallel_trainer.experiment.experiment import check_fold, prepare
-from parallel_trainer.interface.events import Message, Notice
+from parallel_trainer.interface.events import Event, Message, Notice
 from parallel_trainer.interface.requests import TrainRequest
 from parallel_trainer.interface.results import FoldResult
 from parallel_trainer.processes.channel import Channel
@@ -66,6 +69,7 @@ class ScenarioResult:
     notes: list[str] = field(default_factory=list)
     error: TrainerError | None = None
     obstacle: str | None = None  # to tracing or stacking
+    epochs: list[str] = field(default_factory=list)  # the fingerprints of a fit's
 
 
 def run_scenario(
@@ -114,6 +118,9 @@ def _train(context: Context, segment: Segment, folder: Path, detailed: bool, res
     plan = Plan(experiment, RunFolder(folder), tracing=tracing, most_steps=most_steps)
     result.notes, result.max_useful_workers = experiment.notes(job.trial), max_useful_workers(plan, job)
     host = LocalHost(segment.workers, StopRequest(), emit, context.gpus.for_workers(segment.workers))
+    if experiment.trials[job.trial].config.fit:
+        _fit(replace(plan, rung=segment.stop_after), job, host, segment.kill_after, result)
+        return
     jobs = [job]
     if segment.way == "stacked":
         result.obstacle = "stacks are for CPUs" if host.gpus else why_alone(experiment.trials[job.trial])
@@ -146,6 +153,27 @@ def _train(context: Context, segment: Segment, folder: Path, detailed: bool, res
             _note_ending(run, outcome.result, plan, result)
             if segment.way == "traced" and isinstance(run.engine, LoggingEngine) and run.engine.why_not_traced:
                 result.obstacle = about_the_model(run.engine.why_not_traced)
+
+
+def _fit(plan: Plan, job: Job, host: LocalHost, kill_after: int | None, result: ScenarioResult) -> None:
+    """Its steps are its epochs."""
+
+    def emit(message: Message) -> None:
+        nonlocal kill_after
+        if isinstance(message, Event) and message.epoch == kill_after and run.process:
+            kill_after = None
+            os.kill(run.process.pid, signal.SIGKILL)
+        elif isinstance(message, Notice) and not message.warning and not message.text.startswith("Resuming"):
+            result.warnings.append(message.text)
+
+    run = FitRun(plan, job, LocalHost(1, host.stop, emit, host.gpus))
+    outcome, log = run.run(), result.log
+    if outcome.result.error is not None:
+        result.error = (InputError if outcome.bad_input else TrainingError)(outcome.result.error)
+    log.fingerprint, log.steps, result.complete = outcome.result.fingerprint, outcome.result.epochs, True
+    result.epochs = [line["fingerprint"] for line in plan.folder.fold(*job).history()]
+    metrics = [outcome.result.metrics, outcome.result.test_metrics, result.epochs]
+    log.ending = {"data": plan.experiment.identity.hash, "metrics": digest(metrics)}
 
 
 def _note_ending(run: FoldRun, ended: FoldResult, plan: Plan, result: ScenarioResult) -> None:

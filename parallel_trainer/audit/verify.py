@@ -1,5 +1,6 @@
 """`verify`: trains a fold in several ways that must not matter, and finds out why if one does."""
 
+import itertools
 import shutil
 import tempfile
 import time
@@ -45,6 +46,7 @@ def verify_experiment(request: TrainRequest, counts: Sequence[int], full: bool, 
         tempfile.TemporaryDirectory("-verify") as scratch,
     ):
         scenarios = _Scenarios(fork_server, Path(scratch), emit)
+        counts = [1] if request.config.trials[trial - 1].fit else counts  # which is one process
         first = [Segment(counts[0])]
         reference = scenarios.add(counted(counts[0], "worker"), first)
         if reference.error is not None:
@@ -55,12 +57,18 @@ def verify_experiment(request: TrainRequest, counts: Sequence[int], full: bool, 
         for warning in warnings:
             emit(Notice(warning, warning=True))
         failed = []
+        if reference.epochs:
+            time.sleep(1)  # so that a seed from the clock's seconds is another
         for name, segments in _scenarios(counts, reference.log.steps // 2):
             result = scenarios.add(name, segments, reference)
             if not scenarios.scenarios[-1].agrees:
                 failed.append((name, segments, result))
         cause = None
-        if failed:
+        if reference.epochs:
+            cause = (
+                _cause_in_fit(failed[0][0], reference, failed[0][2], failed[0][0].endswith("again")) if failed else None
+            )
+        elif failed:
             name, segments, result = min(failed, key=lambda entry: first_call(reference.log, entry[2].log))
             emit(Notice(f'Training "{name}" and the first scenario again, to look inside their shards.'))
             cause = scenarios.investigate(
@@ -70,6 +78,24 @@ def verify_experiment(request: TrainRequest, counts: Sequence[int], full: bool, 
             cause = scenarios.add_faster("traced", reference) or scenarios.add_faster("stacked", reference)
     fold, steps = (request.folds or [1])[0], reference.log.steps
     return Verification(trial, fold, steps, reference.complete, scenarios.scenarios, cause, warnings)
+
+
+def _cause_in_fit(name: str, reference: ScenarioResult, other: ScenarioResult, is_plain_repeat: bool) -> Cause:
+    if other.error is not None:
+        return Cause(name, "failure", None, f"Training failed: {other.error}", "Run train, and fix what it reports.")
+    if reference.log.ending["data"] != other.log.ending["data"]:
+        return Cause(name, "data", None, "The data differs each time that it is loaded", "Seed it, and sort its files.")
+    pairs = enumerate(itertools.zip_longest(reference.epochs, other.epochs), 1)
+    epoch = next((number for number, (ours, theirs) in pairs if ours != theirs), None)
+    finding = "The fit's logged values or weights differ" if epoch else "The fit's predictions differ"
+    fix = (
+        "Look for the clock, os.urandom, the process id, a generator without a seed, or threads. Seed your own "
+        "generators from fold.seed, and log no times."
+        if is_plain_repeat
+        else "The loop keeps state that a checkpoint does not see, as in a library or in a file outside fold.dir. Keep "
+        "it in a variable, or use range in place of fold.epochs."
+    )
+    return Cause(name, "update", "fit", finding, fix, epoch)
 
 
 def _with_its_trial(request: TrainRequest, emit: Emit) -> tuple[int, TrainRequest]:

@@ -22,6 +22,7 @@ def summarise_data(trial: Trial) -> str:
     data, config = trial.source.description, trial.config
     loss = f"loss {config.loss.name}" if config.loss else "a LightningModule's steps"
     loss = f"phases {listing(phase.name for phase in config.phases)}" if config.phases else loss
+    loss = f"fit {config.fit.name.strip('<>')}" if config.fit else loss
     shapes = " and ".join("×".join(map(str, shape)) or "1" for shape in data.input_shapes)
     if data.input_shapes and len(data.input_shapes[0]) > 1:
         shapes += f", channels {data.channels}"
@@ -59,6 +60,8 @@ def assumptions(trial: Trial) -> Iterator[str]:
             f"The label {targets.ignore_index} leaves {counted(ignored, 'row')} out of the loss and the metrics "
             "(loss.args.ignore_index). If it is a class, list all in data.classes."
         )
+    if config.fit:
+        return
     if config.has_own_steps and not trial.metrics:
         yield "There are no metrics, so the model's forward is not called on held-out rows, and no outputs are kept."
     elif config.model.returns == "raw":

@@ -34,6 +34,8 @@ class Findings:
     def applied_to(self, trial: Trial) -> Trial:
         """Return the trial with what was found, wherever its config leaves that open."""
         config = trial.config
+        if config.fit:
+            return trial
         values: dict[str, object] = {
             "model.returns": config.model.returns,
             "model.class_axis": config.model.class_axis or self.class_axis,

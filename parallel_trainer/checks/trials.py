@@ -34,6 +34,8 @@ from parallel_trainer.training.types import hooks
 
 def check_trial(fold: Fold, gpu: str | None = None) -> Findings:
     """Check the trial of a bare fold in this process. What the user's code does to its globals stays."""
+    if fold.config.fit:
+        return Findings.of(fold.trial)
     with torch.compiler.set_stance("default") if "torch._dynamo" in sys.modules else nullcontext():
         built_in = fold.build_model() if fold.config.model.is_built_in else None  # which checks its arguments
         channels_last, findings = suits_channels_last(fold), Findings.of(fold.trial)
@@ -57,7 +59,7 @@ def check_trial(fold: Fold, gpu: str | None = None) -> Findings:
 
 def check_in_fork(folds: Sequence[Fold], gpu: str | None, *, debug: bool) -> list[Findings]:
     """The user's files that the checks import or read count. With `debug`, a lost fork's work is done here."""
-    if not any(needs_rehearsal(fold.trial) or _runs_other_code(fold.trial) for fold in folds):
+    if all(fold.config.fit or not (needs_rehearsal(fold.trial) or _runs_other_code(fold.trial)) for fold in folds):
         return [check_trial(fold) for fold in folds]
 
     def in_child() -> tuple[list[Findings], dict[Path, tuple[str, bytes]], dict[Path, Content | None]]:

@@ -1,12 +1,27 @@
 """Settings from different sections that cannot work together."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from parallel_trainer.config import built_in
 
 if TYPE_CHECKING:
     from parallel_trainer.config.schema import Config
+
+
+_OF_THE_TRAINERS_DATA = ("encode_labels", "encode_categories", "normalize", "normalize_targets", "transform")
+_USED_BY_FIT = (
+    *("seed", "data", "fit", "metrics", "split", "workers", "callbacks"),
+    *("train.math_threads", "train.portable", "train.strict"),
+    *("evaluation.shard_size", "evaluation.rank_by", "checkpoint.every_seconds"),
+)
+
+
+def is_used_by_fit(key: str) -> bool:
+    def lies_in(sections: Iterable[str]) -> bool:
+        return any(f"{key}.".startswith(f"{section}.") for section in sections)
+
+    return lies_in(_USED_BY_FIT) and not lies_in(f"data.{name}" for name in _OF_THE_TRAINERS_DATA)
 
 
 def conflicts(config: "Config") -> Iterator[str]:

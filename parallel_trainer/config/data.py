@@ -203,7 +203,9 @@ class Split(Section):
     seed: int = location(0, ge=0, lt=2**32, description="Seeds the splits alone; it does not follow `seed`.")
     repeats: int = location(1, ge=1, le=1000, description="Times the split is drawn; fold numbers run on.")
     test: Fraction | str = location(
-        0.0, description="A test set: a fraction of the rows, or a file with the same arrays."
+        0.0,
+        description="A test set: a fraction of the rows, or a file with the same arrays. One without targets gives "
+        "`submission.csv`.",
     )
     inner: Fraction | None = bits(
         None,

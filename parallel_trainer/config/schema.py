@@ -6,10 +6,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from parallel_trainer.config import built_in
-from parallel_trainer.config.conflicts import conflicts
+from parallel_trainer.config.conflicts import conflicts, is_used_by_fit
 from parallel_trainer.config.data import Data, OutputKind, Split
 from parallel_trainer.config.effects import bits, location, operation, scoring
-from parallel_trainer.config.keys import with_settings
+from parallel_trainer.config.keys import flatten, with_settings
 from parallel_trainer.config.optimization import (
     EarlyStopping,
     Init,
@@ -22,6 +22,19 @@ from parallel_trainer.config.optimization import (
 )
 from parallel_trainer.config.sections import Part, Section
 from parallel_trainer.config.sequences import Sampler, Sequences
+from parallel_trainer.support.text import listing
+
+ANY_EPOCHS = 10**9
+"""The `train.epochs` of a `fit`, which decides its own length."""
+
+MODEL_OF_FIT = {"name": "<fit>", "returns": "probabilities"}
+"""Takes the place of `model` beside a `fit`, and says what the stored outputs mean."""
+
+
+class Fit(Part):
+    returns: Literal["probabilities", "logits"] | None = bits(
+        None, description="What a classifier's predictor gives. Default: probabilities; for a module, as is found."
+    )
 
 
 class Model(Part):
@@ -99,7 +112,7 @@ class Metric(Part):
 
 
 class Train(Section):
-    epochs: int = bits(20, ge=1, le=10**9, stack="any", description="Passes over the training rows.")
+    epochs: int = bits(20, ge=1, le=ANY_EPOCHS, stack="any", description="Passes over the training rows.")
     epoch_size: int | None = bits(
         None,
         ge=1,
@@ -213,6 +226,11 @@ class Config(Section):
     seed: int = bits(1, ge=0, stack="any", description="Seeds initial weights, shuffles, dropout and transforms.")
     data: Data = bits()
     model: Model = bits()
+    fit: Fit | None = bits(
+        None,
+        stack="never",
+        description="Your own `f(fold)`, or a scikit-learn estimator, in place of `model`, `loss` and `optimizer`.",
+    )
     loss: Loss | None = bits(None, description="Default: inferred from the targets.")
     metrics: list[Metric] | None = scoring(None, description="Default: `accuracy`, or `rmse` for regression.")
     split: Split = bits(Split(), stack="any")
@@ -243,11 +261,34 @@ class Config(Section):
     def _expand_strategy(cls, document: Any) -> Any:
         return with_strategy(document)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in_for_fit(cls, document: Any) -> Any:
+        if not isinstance(document, dict) or document.get("fit") is None:
+            return document
+        train = document.get("train", {})
+        train = {"epochs": ANY_EPOCHS, **train} if isinstance(train, dict) else train
+        return {"model": MODEL_OF_FIT, **document, "train": train}
+
     @model_validator(mode="after")
     def _check_across_sections(self) -> Self:
-        if found := list(conflicts(self)):
+        if found := self._unused_beside_fit() or list(conflicts(self)):
             raise ValueError(" Also, ".join(found))
         return self
+
+    def _unused_beside_fit(self) -> list[str]:
+        if self.fit is None:
+            return []
+        given = self.model_dump(exclude_defaults=True)
+        unused = [key for key in flatten(given) if not is_used_by_fit(key) and not key.startswith("model.")]
+        unused = [key for key in unused if key != "train.epochs"]
+        unused += ["model"] * (given["model"] != MODEL_OF_FIT) + ["train.epochs"] * (self.train.epochs != ANY_EPOCHS)
+        if not unused:
+            return []
+        return [
+            f"{listing(sorted(unused))} {'have' if len(unused) > 1 else 'has'} no effect beside fit, which does its "
+            "own training. Remove that, or hand it to your function under fit.args."
+        ]
 
     def with_values(self, values: Mapping[str, Any]) -> "Config":
         """Return a checked copy, in which these dotted keys have these values. Keys that were not given stay so."""
@@ -280,7 +321,7 @@ class Config(Section):
     @property
     def depends_on_length(self) -> bool:
         """Whether the first epochs may be others if there are more. A LightningModule can ask for their number."""
-        return self.model.lightning or bool(self.schedule and self.schedule.uses_total)
+        return self.model.lightning or bool(self.fit or (self.schedule and self.schedule.uses_total))
 
     @property
     def chooses_epoch(self) -> bool:
@@ -294,7 +335,8 @@ class Config(Section):
     def parts(self) -> Iterator[tuple[str, Part]]:
         """Yield the parts that shape the result, each with its key."""
         named: dict[str, Part | None] = {
-            "model": self.model,
+            "model": None if self.fit else self.model,
+            "fit": self.fit,
             "loss": self.loss,
             "data.dataset": self.data.dataset,
             "data.validation": self.data.validation,

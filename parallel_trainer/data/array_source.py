@@ -11,6 +11,7 @@ from parallel_trainer.config.schema import Config
 from parallel_trainer.data import row_metadata
 from parallel_trainer.data.formats.cache import FileWatch, fits_in_memory
 from parallel_trainer.data.formats.open import ArrayFile
+from parallel_trainer.data.given import GivenInputs, given_rows
 from parallel_trainer.data.inputs import Inputs
 from parallel_trainer.data.row_hashes import SAMPLE_ROWS, RowHashes, hashes_of
 from parallel_trainer.data.source import Description, Scalings, values_digest
@@ -38,7 +39,8 @@ class ArraySource:
         labelled: bool = True,
     ) -> None:
         data = config.data
-        inputs = Inputs(file, config, other_rows=known is not None)
+        is_as_given = config.fit and not (file.table and file.table.verbatim)  # a folder of images is decoded
+        inputs = (GivenInputs if is_as_given else Inputs)(file, config, other_rows=known is not None)
         self.inputs, self.warnings = inputs.each, inputs.warnings
         self.found = inputs.found
         """The keys of `data` whose values followed from the file."""
@@ -58,6 +60,9 @@ class ArraySource:
         optional = [weights, self._unlabelled, *self._named_targets.values(), *(entry.layout for entry in self.inputs)]
         optional += [np.array(names) for names in (inputs.keywords, list(self._named_targets)) if names]
         arrays = [entry.values for entry in self.inputs]
+        self.given = given_rows(file, config, inputs, labelled=labelled) if config.fit else None
+        """What a `fit` gets."""
+        optional += [np.array(self.given.types)] if self.given else []
         counted_groups = groups if known is None else None  # those of other rows decide nothing
         digest = values_digest(
             *arrays, targets.values, counted_groups, *(array for array in optional if array is not None)
@@ -75,6 +80,7 @@ class ArraySource:
             ids,
             unlabelled=self._unlabelled,
             notes=inputs.notes,
+            has_targets=labelled,
         )
         mapped = sum(array.nbytes for array in arrays if isinstance(array, np.memmap))
         # A map that the system holds in memory is read faster than a thread could be asked to.

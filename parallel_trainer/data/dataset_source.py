@@ -62,8 +62,8 @@ class DatasetSource:
             validation = len(listed[0]) + np.arange(len(held_out))
             self._datasets = {mode: ConcatDataset([own, held_out]) for mode, own in self._datasets.items()}
         self._listed_targets: list[Any] = [getattr(dataset, "targets", None) for dataset in listed]
-        self._has_targets = bool(config.data.target_names)
-        self._collate, self._labelled = collate, labelled and self._has_targets
+        self.has_targets = bool(config.data.target_names)
+        self._collate, self._labelled = collate, labelled and self.has_targets
         self._reseeders = dict.fromkeys((False, True), Reseeder(self._datasets[False], within=collate))
         if self._datasets[True] is not self._datasets[False]:
             self._reseeders[True] = Reseeder(self._datasets[True], within=collate)
@@ -127,13 +127,20 @@ class DatasetSource:
 
     @functools.cached_property
     def _hashes(self) -> ItemHashes:
-        state = self._datasets[False], self._sample_digest, self._has_targets, self._collate is None
+        state = self._datasets[False], self._sample_digest, self.has_targets, self._collate is None
         return hash_items(self._parted, self._rows, self._cache, state)
 
     def _parted(self, row: int) -> tuple[Any, Any]:
         item = self._item(row)
-        has_target = self._has_targets and isinstance(item, tuple | list) and len(item) > 1
+        has_target = self.has_targets and isinstance(item, tuple | list) and len(item) > 1
         return (item[:-1], item[-1]) if has_target else (item, None)
+
+    def dataset(self, *, training: bool) -> Any:
+        return self._datasets[training]
+
+    def reseed(self, seed: int) -> None:
+        for reseeder in self._reseeders.values():
+            reseeder.reseed(seed)
 
     def check_unchanged(self) -> None:
         """What a Dataset reads is its own affair."""
@@ -146,7 +153,7 @@ class DatasetSource:
         self._reseeders[training].reseed(seed)
         with user_code.reading_data():
             items = [dataset[row] for row in rows.tolist()]
-        if not (self._has_targets or self._collate):
+        if not (self.has_targets or self._collate):
             return [(item, 0) for item in items]
         return items if self._labelled or self._collate else list(map(with_target, items))
 

@@ -140,7 +140,7 @@ class Inputs:
             raise InputError("Only a table's columns can be joined into a matrix. Give each keyword one array.", _KEY)
         keywords, inputs = [], []
         for keyword, name in zip(data.keywords or data.input_names, data.input_names, strict=True):
-            _check_role(name, [data.id], [] if isinstance(data.targets, dict) else data.target_names)
+            check_role(name, [data.id], [] if isinstance(data.targets, dict) else data.target_names)
             array = file.read(name, _KEY, preload=data.preload)
             if array.dtype.kind == "U":
                 raise InputError(f'"{name}" holds text. Encode it as numbers, or use data.dataset.', _KEY)
@@ -187,7 +187,7 @@ class Inputs:
             for role in ([data.id], table.expanded(data.target_names))
         ]
         for column in columns:
-            _check_role(column.name, roles[0], [] if isinstance(data.targets, dict) else roles[1])
+            check_role(column.name, roles[0], [] if isinstance(data.targets, dict) else roles[1])
         if len(columns) == 1 and images.lists_images(columns[0]):
             paths = images.image_paths(columns[0], data.images)
             options = self.found["images"] = images.resolve_images(paths, self.found.get("images", data.images))
@@ -314,7 +314,7 @@ def _numbers_and_codes(entry: Input, *, by_keyword: bool) -> list[Input]:
     return [Input(numbers, entry.values[:, ~is_code], "float", {}), codes]
 
 
-def _check_role(name: str, ids: list[Any], targets: list[str]) -> None:
+def check_role(name: str, ids: list[Any], targets: list[str]) -> None:
     if name in ids:
         raise InputError(f'"{name}" is both an input and the id. Name another.', _KEY)
     if name in targets:

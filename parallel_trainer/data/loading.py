@@ -76,21 +76,34 @@ def load_like(
     known: Targets,
     *,
     key: str,
-    labelled: bool = True,
+    labelled: bool | None = True,
 ) -> Source:
-    """Load other rows, such as a test set, as the resolved `config` loaded the training data."""
+    """Load other rows, such as a test set, as the resolved `config` loaded the training data.
+
+    With `labelled` None, they are read with their targets if they have any.
+    """
     if config.sequences:
         if not isinstance(location, Path):
             raise InputError("This run was trained on sequences. Give the path of frame folders, LMDB or HDF5.", key)
         recordings = Recordings(path=str(location.absolute()), labels=config.sequences.labels)
-        videos = SequenceSource(config, loader.folder, recordings, known, labelled=labelled)
+        videos = SequenceSource(config, loader.folder, recordings, known, labelled=labelled is not False)
         return _same_shapes(videos, input_shapes, [0], str(location), key)
     with open_data(config.data, loader, location, key) as file:
         check_positions(file.table, config.data, key)
+        labelled = _has_targets(file, config.data) if labelled is None else labelled
         config = config.model_copy(update={"data": _as_far_as_present(config.data, file, labelled)})
         source = ArraySource(file, config, _collate(config, loader), known, labelled=labelled)
     free = [int(entry.names[0] + LENGTHS in config.data.input_names) for entry in source.inputs]  # of any length
     return _same_shapes(source, input_shapes, free, file.label, key)
+
+
+def _has_targets(file: ArrayFile, data: Data) -> bool:
+    if not data.target_names:  # its loss needs none
+        return True
+    if file.table is None:
+        return any(map(file.has, data.target_names))
+    columns = filter(None, map(file.table.find, file.table.expanded(data.target_names)))
+    return any(not column.missing.all() for column in columns)
 
 
 def _same_shapes(

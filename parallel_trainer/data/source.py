@@ -33,6 +33,7 @@ class Description:
     stored_digest: str | None = None  # of all frames or items, where `digest` covers only some
     unlabelled: np.ndarray | None = None  # rows without a target. They hold another row's, and belong in no split
     notes: Sequence[str] = ()  # on how the file was read
+    has_targets: bool = True  # False for rows that are only to be predicted
 
     @property
     def labelled(self) -> np.ndarray:

@@ -75,27 +75,10 @@ def draw_splits(
     _check_size(split, data, trials)
     rows, test = data.labelled, NO_ROWS
     units, notes = units_of(source, split.group_duplicates)
-    splitter = Splitter(
-        split, data.targets.strata, data.groups, "data.path" if config.sequences else config.data.groups
-    )
-    as_given = splitter
-    if units is not None:
-        splitter = (
-            replace(splitter, originals=units) if data.groups is None else replace(splitter, groups=data.groups[units])
-        )
+    as_given = _splitter(config, data, None)
+    whole = _given_folds(config, source, loader, as_given, rows) if split.kind == "given" else []
     cuts_again = split.inner or split.nested or (isinstance(split.test, float) and split.test)
-    if split.kind == "time_series":
-        splitter = replace(splitter, gap_in_time=split.gap, times=_times(config, data, loader, notes))
-    elif split.kind == "given":
-        whole = _given_folds(config, source, loader, as_given, rows)
-        given = [pair for pair in whole if all(map(len, pair))]
-        splitter = replace(splitter, times=_times(config, data, loader, notes) if split.time else None)
-        splitter = replace(splitter, gap_in_time=_gap_in_time(given, splitter, rows, cuts_again=bool(cuts_again)))
-        if splitter.gap_in_time is not None:
-            splitter = splitter if split.time else replace(splitter, times=_times(config, data, loader, notes))
-            _check_order(given, splitter.times)
-            if cuts_again:
-                notes.append("The given folds follow time, so the splits within them do too (split.ordered).")
+    splitter = _in_time(_splitter(config, data, units), config, data, loader, whole, notes, cuts_again=bool(cuts_again))
     if isinstance(split.test, float) and split.test:
         rows, test = splitter.carve(rows, split.test, seed(_TEST), "split.test")
 
@@ -137,6 +120,48 @@ def draw_splits(
         times = np.arange(data.rows) if splitter.times is None else splitter.times
         units = blocks_in_time(times, sum(len(held_out) for _, held_out in drawn))
     return Splits(folds, test, units, [*notes, *_rare_classes(data, rows, split.folds or 0)])
+
+
+def splitter_within(config: Config, source: Source, loader: PartLoader, splits: Splits) -> Splitter:
+    """Return what cuts a fold's training rows as `splits` were cut."""
+    data, units = source.description, units_of(source, config.split.group_duplicates).first_rows
+    folds = (splits.rows(FoldId(number), with_inner=False) for number in range(1, splits.count + 1))
+    pairs = [(own.train, own.held_out) for own in folds]
+    return _in_time(_splitter(config, data, units), config, data, loader, pairs, [], cuts_again=True)
+
+
+def _splitter(config: Config, data: Description, units: np.ndarray | None) -> Splitter:
+    name = "data.path" if config.sequences else config.data.groups
+    splitter = Splitter(config.split, data.targets.strata, data.groups, name)
+    if units is None:
+        return splitter
+    return replace(splitter, originals=units) if data.groups is None else replace(splitter, groups=data.groups[units])
+
+
+def _in_time(
+    splitter: Splitter,
+    config: Config,
+    data: Description,
+    loader: PartLoader,
+    folds: list[Pair],
+    notes: list[str],
+    *,
+    cuts_again: bool,
+) -> Splitter:
+    """Have the splitter follow time if the split does. `folds` count only if they are given."""
+    split, given = config.split, [pair for pair in folds if all(map(len, pair))]
+    if split.kind == "time_series":
+        return replace(splitter, gap_in_time=split.gap, times=_times(config, data, loader, notes))
+    if split.kind != "given":
+        return splitter
+    splitter = replace(splitter, times=_times(config, data, loader, notes) if split.time else None)
+    splitter = replace(splitter, gap_in_time=_gap_in_time(given, splitter, data.labelled, cuts_again=cuts_again))
+    if splitter.gap_in_time is not None:
+        splitter = splitter if split.time else replace(splitter, times=_times(config, data, loader, notes))
+        _check_order(given, splitter.times)
+        if cuts_again:
+            notes.append("The given folds follow time, so the splits within them do too (split.ordered).")
+    return splitter
 
 
 @contextmanager

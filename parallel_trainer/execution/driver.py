@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 
 from parallel_trainer.engine.inline import Host
+from parallel_trainer.execution.fit_run import FitRun
 from parallel_trainer.execution.fold_run import FoldRun, NewEngine
 from parallel_trainer.execution.plan import Group, Job, Outcome, Plan
 from parallel_trainer.interface.events import Notice
@@ -21,6 +22,9 @@ def train_group(plan: Plan, jobs: Group, host: Host, new_engine: NewEngine) -> I
     def tell_of_leaving(reason: str) -> None:
         host.emit(Notice(f"Some folds go on outside their stack: {about_the_model(reason)}."))
 
+    if plan.trials[jobs[0].trial].config.fit:
+        yield from ((job, FitRun(plan, job, host).run()) for job in jobs)
+        return
     groups = deque([jobs])
     while groups:
         left = list(groups.popleft())

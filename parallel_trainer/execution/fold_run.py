@@ -1,14 +1,14 @@
-"""One try at a fold: takes it up where it was left, saves and reports on its way, and writes its result."""
+"""One try at a fold that the trainer trains: takes it up where it was left, saves, reports, and writes its result."""
 
 import functools
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from typing import Any
 
-from parallel_trainer.engine.cuda.failures import explain_gpu_error
 from parallel_trainer.engine.inline import Host
+from parallel_trainer.execution.fold_try import FoldTry
 from parallel_trainer.execution.plan import Job, Outcome, Plan, too_few_epochs
 from parallel_trainer.experiment.experiment import check_validation_rows
 from parallel_trainer.experiment.warm_start import apply_warm_start
@@ -16,7 +16,6 @@ from parallel_trainer.interface.events import Advance, Notice, WithModel
 from parallel_trainer.interface.results import FoldResult, HistoryLine, StepLine
 from parallel_trainer.objectives.terms import loss_values
 from parallel_trainer.runtime.weights import load_state
-from parallel_trainer.storage.files.arrays import write_arrays
 from parallel_trainer.storage.files.tensors import (
     Weights,
     as_bytes,
@@ -25,17 +24,16 @@ from parallel_trainer.storage.files.tensors import (
     without_frozen,
     write_weights,
 )
-from parallel_trainer.storage.fold.checkpoint import Checkpoints, Saved, epoch_reached
-from parallel_trainer.storage.fold.folder import FoldHeld, StepLog, mark_as_of
-from parallel_trainer.storage.fold.preprocessing import write_preprocessing
+from parallel_trainer.storage.fold.checkpoint import Saved, epoch_reached
+from parallel_trainer.storage.fold.folder import StepLog
 from parallel_trainer.storage.fold.tensorboard import TensorBoard
-from parallel_trainer.storage.results.folds import blank_result, keep_shorter_result, store_result
-from parallel_trainer.support.errors import InputError, MachineError, Stopped, StorageError, picklable_error
+from parallel_trainer.storage.results.folds import blank_result, keep_shorter_result
+from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.nested import group_of
 from parallel_trainer.training.fold.fold import Fold
 from parallel_trainer.training.loop.engine import Engine
 from parallel_trainer.training.loop.epochs import EpochEnd, load_reported, steers_by_scores
-from parallel_trainer.training.loop.evaluate import Evaluation, Scores, score, test_rows
+from parallel_trainer.training.loop.evaluate import Evaluation, Scores, score, test_rows, test_subset
 from parallel_trainer.training.loop.state import FoldState
 from parallel_trainer.training.loop.train import Boundary, Member
 from parallel_trainer.training.passes.metrics import outputs_warning
@@ -47,18 +45,13 @@ _ADVANCE_SECONDS = 0.1
 NewEngine = Callable[[Fold], AbstractContextManager[Engine]]
 
 
-class FoldRun(ExitStack):
-    """It holds the fold's lock and its engine until it is closed. Once it has an `outcome`, nothing else may follow."""
+class FoldRun(FoldTry):
+    """It holds the fold's engine until it is closed."""
 
     def __init__(self, plan: Plan, job: Job, host: Host) -> None:
-        super().__init__()
-        self.job = job
-        self.outcome: Outcome | None = None
+        super().__init__(plan, job, host)
         self.is_ending = False  # its last checkpoint is written, and its model may hold another epoch's weights
-        self._plan, self._host = plan, host
-        self._folder = plan.folder.fold(*job)
-        self._checkpoints, self._steps = Checkpoints(self._folder.path), StepLog(self._folder.steps_file)
-        self._is_locked = False
+        self._steps = StepLog(self._folder.steps_file)
         self._saved_at, self._reported_at = time.monotonic(), 0.0
         self._last: EpochEnd | None = None
         self._board: TensorBoard | None = None
@@ -68,14 +61,8 @@ class FoldRun(ExitStack):
         """Make `member` ready for the loop, unless there is nothing to train."""
         plan = self._plan
         with self._catching_failure():
-            self.enter_context(self._folder.locked(self._wait if plan.waits else None, plan.pid))
-            self._is_locked = True
-            if not plan.needs_training(self.job):  # another command has done that while this one queued
-                self.outcome = Outcome(plan.stored(self.job))
+            if not self._take_up():
                 return
-            if plan.folder.exists():  # a replay trains in a bare one
-                mark_as_of(self._folder, plan.folder.record["experiment"])
-            self.fold = replace(plan.fold(self.job), scratch=self._folder.path)
             self.engine = self.enter_context(new_engine(self.fold))
             if copied := plan.copied_result(self.job):
                 self.outcome = Outcome(self._end_copy(copied))
@@ -121,32 +108,6 @@ class FoldRun(ExitStack):
         if not self._plan.debug:
             self._checkpoints.save(*self.state.export())
         self._saved_at = time.monotonic()
-
-    @contextmanager
-    def _catching_failure(self) -> Iterator[None]:
-        """Make an error that concerns this fold alone its outcome."""
-        try:
-            yield
-        except (Stopped, StorageError):
-            raise
-        except FoldHeld as held:
-            self.outcome = Outcome.failed(self.job, str(held), bad_input=True)._replace(held=True)
-        except Exception as raised:
-            error = explain_gpu_error(raised)
-            if isinstance(error, InputError):
-                located = self._plan.experiment.checked.located(error)
-                self.outcome = Outcome.failed(self.job, str(located), bad_input=True)
-            elif self._plan.debug:
-                raise
-            else:
-                error = picklable_error(error)
-                self.outcome = Outcome.failed(self.job, str(error), by_machine=isinstance(error, MachineError))
-            if self._is_locked and (self._folder.result() or {}).get("status") != "finished":
-                store_result(self._folder, self.outcome.result)  # but never over the result of fewer epochs
-
-    def _wait(self, held: str) -> None:
-        self._host.emit(Notice(f"{held} Waiting for it."))
-        self._host.check()
 
     def _end_if_due(self) -> None:
         if self.outcome is None and (
@@ -270,10 +231,6 @@ class FoldRun(ExitStack):
         self._frozen_files = self._frozen_files or store_frozen(self._plan.folder.path, flat_model)
         return without_frozen(flat_model, self._frozen_files)._replace(seen=self._seen)
 
-    @functools.cached_property
-    def _seen(self) -> str:
-        return self._plan.experiment.seen_by(self.fold).as_text()
-
     def _write_result(self) -> FoldResult:
         fold, folder, state, progress = self.fold, self._folder, self.state, self.state.progress
         epoch = load_reported(fold, state, self.engine)
@@ -285,7 +242,7 @@ class FoldRun(ExitStack):
             best_epoch=progress.best_epoch,
             stopped_early=progress.stopped_early,
             optimistic=steers_by_scores(fold, state) and not len(fold.rows.inner),
-            lacks_a_class=fold.trial.source.description.targets.lacks_a_class(fold.rows.held_out),
+            lacks_a_class=self._lacks_a_class,
             initial_fingerprint=progress.initial_fingerprint,
             reused_from=folder.reused_from,
         )
@@ -326,31 +283,8 @@ class FoldRun(ExitStack):
         """Score the engine's weights, which are those of `epoch`. Give `held_out` if it is known already."""
         fold, engine = self.fold, self.engine
         held_out = held_out or score(fold, engine, Subset.HELD_OUT, fold.rows.held_out, epoch)
-        test = score(fold, engine, Subset.TEST, test_rows(fold, self._plan.experiment.splits.test), epoch)
+        test = score(fold, engine, test_subset(fold.trial), test_rows(fold, self._plan.experiment.splits.test), epoch)
         if either := held_out or test:
             self._warn(outputs_warning(fold.trial.scoring, either.outputs))
         fold.trial.check_data()
         return Scores(held_out, test)
-
-    def _store(self, result: FoldResult, scores: Scores) -> FoldResult:
-        fold, folder = self.fold, self._folder
-        write_preprocessing(folder.preprocessing, fold)
-        if scores.held_out:
-            write_arrays(folder.predictions, _predictions(fold, Subset.HELD_OUT, scores.held_out))
-        if scores.test:
-            write_arrays(folder.test_predictions, _predictions(fold, Subset.TEST, scores.test))
-        store_result(folder, result)
-        return self._plan.stored(self.job)
-
-
-def _predictions(fold: Fold, subset: Subset, scored: Evaluation) -> dict[str, Any]:
-    data = fold.trial.source_of(subset).description
-    return {
-        "rows": scored.rows,
-        "ids": None if data.ids is None else data.ids[scored.rows],
-        "groups": None if data.groups is None or subset == Subset.TEST else data.groups[scored.rows],
-        "weights": fold.row_weights(subset, scored.rows),
-        "outputs": scored.outputs if fold.config.evaluation.outputs else None,
-        "targets": scored.targets,
-        "classes": data.targets.classes,
-    }

@@ -65,7 +65,7 @@ class LocalExecutor:
             if note is not None:
                 self.emit(Notice(note))
             groups, line = group_jobs(plan, jobs, workers, self._why_not_stacked(plan), self.stackable)
-            if len(jobs) > 1:
+            if len(jobs) > 1 and not plan.trials[1].config.fit:
                 self.emit(Notice(line))
 
         host = LocalHost(workers, StopRequest(), self.emit, gpus.for_workers(workers))
@@ -94,7 +94,9 @@ class LocalExecutor:
         """Return the number of workers to start here, and why, if it is not the number asked for."""
         ranks, gpus = self.resources.ranks, self.resources.gpus
         too_few_shards = f"a round has {counted(max(useful.values()), 'shard')}."
-        if gpus.devices or ranks:
+        if plan.trials[1].config.fit:
+            too_few_shards = "a fit is one process, and train.math_threads gives that more threads."
+        elif gpus.devices or ranks:
             train = plan.trials[next(iter(useful)).trial].config.train
             shards = ranks.count if ranks else math.ceil(gpus.workers(self.threads) / len(useful))
             rows = max(1, train.batch_size * train.batches_per_round // shards)
@@ -126,4 +128,6 @@ class LocalExecutor:
 
 def max_useful_workers(plan: Plan, job: Job) -> int:
     """Return the most workers that a fold can feed."""
+    if plan.trials[job.trial].config.fit:
+        return 1
     return sum(map(len, next(plan.experiment.bare_fold(*job).rounds(1))))

@@ -13,7 +13,14 @@ from parallel_trainer.interface.events import Event
 from parallel_trainer.interface.results import FoldResult, HistoryLine
 from parallel_trainer.storage.fold.checkpoint import Checkpoints
 from parallel_trainer.storage.fold.folder import FoldFolder, damaged_files
-from parallel_trainer.storage.results.folds import blank_result, result_folder, result_from, stored_result, up_to
+from parallel_trainer.storage.results.folds import (
+    blank_result,
+    is_of_length,
+    result_folder,
+    result_from,
+    stored_result,
+    up_to,
+)
 from parallel_trainer.storage.run.folder import RunFolder
 from parallel_trainer.support.environment import ALL_WORKERS, EAGER, is_set
 from parallel_trainer.support.errors import InputError
@@ -81,6 +88,8 @@ class Plan:
         return self.rung is not None and self.rung < self.trials[job.trial].config.train.epochs
 
     def is_at_rung(self, job: Job, history: Sequence[HistoryLine]) -> bool:
+        if self.trials[job.trial].config.fit:  # its best line is its last, which comes with the result
+            history = [line for line in history if not line["best"]]
         return self.pauses(job) and up_to(history, self.rung or 0) is not None
 
     def briefing(self, jobs: Sequence[Job]) -> Briefing:
@@ -101,7 +110,7 @@ class Plan:
         if not reuse or not reuse["result"] or (folder.result() or {}).get("status") == "finished":
             return None
         known = replace(result_from(reuse["result"]), trial=job.trial, reused_from=reuse["run"])
-        return known if known.epochs == epochs or (known.stopped_early and known.epochs < epochs) else None
+        return known if is_of_length(known, epochs) else None
 
     def refuse_fewer_epochs(self, job: Job) -> None:
         folder, epochs = self.folder.fold(*job), self.trials[job.trial].config.train.epochs

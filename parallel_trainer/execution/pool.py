@@ -25,7 +25,7 @@ from parallel_trainer.engine.inline import LocalHost
 from parallel_trainer.engine.local import LocalEngine
 from parallel_trainer.execution.driver import train_group
 from parallel_trainer.execution.plan import Group, Job, Outcome, Plan
-from parallel_trainer.interface.events import Advance, Event, Message, Notice, WithModel, name_fold
+from parallel_trainer.interface.events import Advance, Event, Message, Notice, Printed, WithModel, name_fold
 from parallel_trainer.processes.channel import Channel
 from parallel_trainer.processes.fork_server import Child, ForkServer
 from parallel_trainer.processes.supervision import FOLD_TRIES, TICK_SECONDS, Retries, Watchdog
@@ -156,7 +156,7 @@ class Pool:
         elif isinstance(message, TrainerError):
             self._release(runner, healthy=False)
             self._stop_all(message)
-        elif isinstance(message, Notice | Advance | Event | WithModel):
+        elif isinstance(message, Notice | Printed | Advance | Event | WithModel):
             self._emit(message)
 
     def _release(self, runner: _Runner, *, healthy: bool) -> None:

@@ -37,6 +37,7 @@ from parallel_trainer.data.source import Source, seen_in
 from parallel_trainer.data.splits import draw_splits, resolve_split
 from parallel_trainer.experiment.identity import Identity, key_hash
 from parallel_trainer.experiment.warm_start import WarmWeights, load_warm_weights
+from parallel_trainer.fitting.calling import check_fit
 from parallel_trainer.parts.loader import PartLoader
 from parallel_trainer.parts.object_digest import object_digest
 from parallel_trainer.storage.fold import tensorboard
@@ -49,7 +50,7 @@ from parallel_trainer.support.text import counted, listing
 from parallel_trainer.training.fold.fold import Fold
 from parallel_trainer.training.fold.resolving import resolve
 from parallel_trainer.training.fold.trial import Trial, load_trial
-from parallel_trainer.training.loop.evaluate import test_rows
+from parallel_trainer.training.loop.evaluate import test_rows, test_subset
 from parallel_trainer.training.types.shards import Subset
 
 DATASETS = ("data.dataset", "data.validation")
@@ -83,6 +84,8 @@ class Experiment:
         if trial in self.findings and (refusal := self.findings[trial].refusal):
             raise InputError(*refusal)
         bare = self.bare_fold(trial, fold)
+        if bare.config.fit:
+            return bare
         return replace(bare, scalings=bare.trial.source.fit(bare.rows.train))
 
     def bare_fold(self, trial: int, fold: FoldId) -> Fold:
@@ -112,7 +115,8 @@ class Experiment:
         if warm is None:
             return None
         scored = {f"that fold {fold.id} holds out": (trial.source, fold.rows.held_out)}
-        scored["of the test set"] = trial.source_of(Subset.TEST), test_rows(fold, self.splits.test)
+        if test_subset(trial) == Subset.TEST:
+            scored["of the test set"] = trial.source_of(Subset.TEST), test_rows(fold, self.splits.test)
         for name, (source, rows) in scored.items():
             if found := overlap(warm.seen(fold), source, rows, trial.source.row_hashes):
                 fix = (
@@ -281,10 +285,11 @@ class Resolver:
         key = source_key(given)
         source = self._sources[key].source if key in self._sources else load_source(given, loader)
         self._split = self._split or resolve_split(given.split, source.description)
-        is_ranked = checked.sweep.is_adaptive and not given.split.nested
+        # Halving ranks a `fit` by its own logs.
+        is_ranked = (checked.sweep.tpe if given.fit else checked.sweep.is_adaptive) and not given.split.nested
         inner = DEFAULT_INNER if given.chooses_epoch or is_ranked else 0.0
         split = self._split.model_copy(update={"inner": inner if given.split.inner is None else given.split.inner})
-        config = resolve(given, source, loader, split)
+        config = resolve(given, source, loader, split, prunes=bool(checked.sweep.pruning))
         if key not in self._sources:
             self._sources[key] = _with_test_file(config, source, loader)
         if len({own.source.description.rows for own in self._sources.values()}) > 1:
@@ -295,6 +300,8 @@ class Resolver:
             config = resolve(given.with_values({"metrics": []}), source, loader, split)
             trial = load_trial(number, config, source, test_source, loader)
         check_metrics_are_clear(trial)
+        if config.fit:
+            check_fit(trial)
         if config.warm_start and repr(config.warm_start) not in self._warm_weights:
             self._warm_weights[repr(config.warm_start)] = load_warm_weights(config.warm_start, loader.folder)
         return replace(trial, declared=declared, on_gpus=self._on_gpus)
@@ -341,7 +348,7 @@ def _with_test_file(config: Config, source: Source, loader: PartLoader) -> _Sour
     """Refuses a test file that shares rows or groups with the data."""
     test = load_test_source(config, source, loader)
     warnings = [*source.warnings, *(test.warnings if test else ())]
-    if test is not None:
+    if test is not None and test.description.has_targets:
         seen = seen_in(source, source.description.labelled)
         if found := overlap(seen, test, test.description.labelled, source.row_hashes):
             problem, fix = f"The training data has {found} of the test file", "Remove them from one of the two."
@@ -380,12 +387,14 @@ def _check_key(config: Config) -> str:
     train, scoring = config.train.model_dump(exclude={"epochs"}), (config.metrics, config.evaluation)
     rules = [rule.model_dump(exclude={"lr_factor", "gradient_factor", "decay_factor"}) for rule in config.layers]
     stepping = steppers, config.optimizer.args, phases, rules
-    return repr((source_key(config), config.model, train, scoring, config.sampler, stepping, config.split.inner))
+    return repr(
+        (source_key(config), config.model, config.fit, train, scoring, config.sampler, stepping, config.split.inner)
+    )
 
 
 def source_key(config: Config) -> str:
     """Trials share their data wherever the settings that shape it agree."""
-    of_model = config.model.is_built_in, config.model.lightning, config.has_own_steps
+    of_model = config.model.is_built_in, config.model.lightning, config.has_own_steps, bool(config.fit)
     return repr((config.data, config.loss, of_model, config.sequences, config.is_streaming))
 
 
@@ -396,7 +405,7 @@ def load_test_source(config: Config, source: Source, loader: PartLoader) -> Sour
         raise InputError("A test file needs data from arrays. With a Dataset, set a fraction.", "split.test")
     location, data = locate(config.split.test, loader, "split.test"), source.description
     config = with_conventions(config, source.conventions) if isinstance(source, ArraySource) else config
-    return load_like(location, config, loader, data.input_shapes, data.targets, key="split.test")
+    return load_like(location, config, loader, data.input_shapes, data.targets, key="split.test", labelled=None)
 
 
 def check_fold(fold: Fold) -> None:

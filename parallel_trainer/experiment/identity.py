@@ -36,6 +36,7 @@ DATA = f"{DIGEST}the data's values"
 ROWS = f"{DIGEST}the folds' rows"
 
 _FRAMES = f"{DIGEST}the items or frames", f"{DIGEST}the test frames"
+_HOW_ROWS_ARE_CUT = {"kind", "gap", "ordered", "time", "group_duplicates"}
 _WHEN_UNSET = {  # in a folder
     "model.returns": "logits",
     "model.class_axis": 1,
@@ -159,6 +160,8 @@ class Identity:
         key.pop("train.epochs", None)
         if config.depends_on_length:
             key["train.epochs"] = config.train.epochs
+        if config.fit:  # which may cut its training rows again
+            key |= flatten(config.split.model_dump(include=_HOW_ROWS_ARE_CUT, exclude_defaults=True), "split")
         digests = {"the data's values": trial["data"], "the items or frames": trial["frames"]}
         return key | _digests(digests | {"the warm start's weights": trial["warm_start"]})
 

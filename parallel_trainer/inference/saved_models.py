@@ -67,6 +67,12 @@ class SavedModels:
         self._gpus = choose_gpus(request.gpus)  # before the user's code is loaded
         self.recorded = RecordedRun(request, self._emit)
         self.run, self.loader = self.recorded.folder, self.recorded.loader
+        if self.run.config(1).fit:
+            raise InputError(
+                f"{self.run.path} was trained by a fit, whose predictor is not saved. So it cannot be tested again, "
+                "predict or be exported. To score or predict other rows, set split.test to them and sweep again: rows "
+                "without targets give submission.csv. To keep a model, save it in fold.dir, and train --fold all."
+            )
         if problem := self.recorded.changes():
             if not request.accept_platform:
                 raise InputError(f"{problem} Restore that, train again, or go on all the same with --accept-platform.")

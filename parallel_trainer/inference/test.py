@@ -26,7 +26,7 @@ from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import listing
 from parallel_trainer.training.fold.resolving import check_metrics
 from parallel_trainer.training.fold.trial import Trial, load_trial
-from parallel_trainer.training.loop.evaluate import Scores, score, test_rows
+from parallel_trainer.training.loop.evaluate import Scores, score, test_rows, test_subset
 from parallel_trainer.training.passes.metrics import outputs_warning
 from parallel_trainer.training.types.shards import Subset
 
@@ -53,7 +53,7 @@ def test_models(request: ModelRequest, epoch: Epoch, data: NewRows | None, emit:
     for model, fold, engine in saved.on_engines(trial, models, trial.source.description.rows // saved.splits.count):
         rows = saved.splits.folds[model.fold].held_out if data is None else NO_ROWS
         held_out = score(fold, engine, Subset.HELD_OUT, rows, model.epoch)
-        test = score(fold, engine, Subset.TEST, test_rows(fold, saved.splits.test), model.epoch)
+        test = score(fold, engine, test_subset(trial), test_rows(fold, saved.splits.test), model.epoch)
         scored = held_out or test
         if scored and (warning := outputs_warning(trial.scoring, scored.outputs)):
             saved.warn(warning)

@@ -100,6 +100,8 @@ class Assessment:
     """What the held-out rows chose themselves, which flatters `metrics`: the "settings", the "epoch", or both."""
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    noun: str = "network"
+    """What the tables call that which is assessed."""
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `--json` prints."""
@@ -139,14 +141,14 @@ def headline(found: Assessment) -> str:
 
 def data_tables(found: Assessment) -> dict[str, DataTable]:
     """Return the tables that have rows, by the names of their files."""
-    sides = {"network": found.metrics} | {name: own.metrics for name, own in found.baselines.items() if own.metrics}
+    sides = {found.noun: found.metrics} | {name: own.metrics for name, own in found.baselines.items() if own.metrics}
     tests = [
-        {"baseline": name, "metric": own.metric, "network − baseline": own.difference}
+        {"baseline": name, "metric": own.metric, f"{found.noun} − baseline": own.difference}
         | ({} if own.p is None else {"p": own.p})
         for name, own in found.baselines.items()
         if own.difference
     ]
-    caveat = f"; optimistic, since these folds chose the network's {found.chosen}" if found.chosen else ""
+    caveat = f"; optimistic, since these folds chose the {found.noun}'s {found.chosen}" if found.chosen else ""
     title = "Metrics, with 95% intervals"
     if found.positive is not None:
         title += f"; the positive class is {found.positive}"

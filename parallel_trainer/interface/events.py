@@ -19,6 +19,14 @@ class Notice(NamedTuple):
     passing: bool = False  # it is about this command's processes, and not about the result, so it is not kept
 
 
+class Printed(NamedTuple):
+    """A line that a `fit` has printed."""
+
+    trial: int
+    fold: str
+    text: str
+
+
 class Planned(NamedTuple):
     """Training is about to begin."""
 
@@ -44,6 +52,7 @@ class Advance(NamedTuple):
     steps: int
     total_steps: int
     loss: float | None
+    unit: str = "batches"  # that a step is of
 
 
 @dataclass(frozen=True)
@@ -77,7 +86,7 @@ class WithModel(NamedTuple):
     model: bytes  # from a fold, its weights; for the API's caller, the pickled module
 
 
-Message = Notice | Planned | Paused | Advance | Event | WithModel
+Message = Notice | Printed | Planned | Paused | Advance | Event | WithModel
 Emit = Callable[[Message], None]
 Callback = Callable[..., object]
 """`f(event)`, or `f(event, model)`."""
@@ -117,11 +126,11 @@ def describe(message: Notice | Event) -> str:
     name = name_fold(message.trial, message.label, bool(message.settings))
     if line := message.history:
         words = [f"{name} epoch {message.epoch}:", format_metrics(line["train"], "train ")]
-        words += [format_metrics(line["validation"] or {}), f"lr {line['lr']:.3g}"]
+        words += [format_metrics(line["validation"] or {}), "" if line["lr"] is None else f"lr {line['lr']:.3g}"]
         if line["regime"] > 1:
             words.append(f"regime {line['regime']}")
         words.append(_format_seconds(line["seconds"]))
-        if line["best"]:
+        if line["best"] and line["lr"] is not None:
             words.append("*")
         return "  ".join(filter(None, words))
     result = message.result
@@ -139,7 +148,7 @@ def _format_seconds(seconds: Mapping[str, float]) -> str:
     if "step_total" in seconds:
         total, reading, computing = (1000 * seconds[f"step_{name}"] for name in ("total", "reading", "computing"))
         text += f" ({total:.1f} ms a step: {reading:.1f} reading, {computing:.1f} computing)"
-    return f"{text}, {seconds['left']:.0f} s left"
+    return f"{text}, {seconds['left']:.0f} s left" if "left" in seconds else text
 
 
 def format_metrics(values: MetricValues, prefix: str = "") -> str:

@@ -89,9 +89,10 @@ def named_baselines(given: Any) -> dict[str, Any] | None:
     listed = given if isinstance(given, list | tuple) else given.split(",") if isinstance(given, str) else [given]
     named: dict[str, Any] = {}
     for own in (own.strip() if isinstance(own, str) else own for own in listed):
+        own = str(own) if isinstance(own, Path) else own
         name = own.rpartition(":")[2] if isinstance(own, str) else getattr(own, "__name__", type(own).__name__)
         if name != "none":
-            named[f"{name} {len(named) + 1}" if name in named or name == "network" else name] = own
+            named[f"{name} {len(named) + 1}" if name in named or name in ("network", "model") else name] = own
     return named
 
 

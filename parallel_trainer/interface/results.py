@@ -22,7 +22,7 @@ class HistoryLine(TypedDict):
     epoch: int
     regime: int
     steps: int
-    lr: float
+    lr: float | None  # None for a `fit`
     train: MetricValues
     validation: MetricValues | None
     best: bool

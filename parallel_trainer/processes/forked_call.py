@@ -29,8 +29,8 @@ class Fork:
 
     def __init__(self, target: Callable[[Channel], None]) -> None:
         ours, theirs = socket.socketpair()
-        self._pid = os.fork()
-        if self._pid == 0:
+        self.pid = os.fork()
+        if self.pid == 0:
             ours.close()
             _run(target, Channel(theirs))
         theirs.close()
@@ -39,8 +39,8 @@ class Fork:
     def end(self) -> str:
         """Kill the process if it still runs, wait until it is gone, and say how it ended."""
         self.channel.socket.close()
-        os.kill(self._pid, signal.SIGKILL)
-        return describe_exit(os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1]))
+        os.kill(self.pid, signal.SIGKILL)
+        return describe_exit(os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1]))
 
 
 def call_in_fork(function: Callable[[], Result], task: str, timeout_seconds: float | None = None) -> Result:

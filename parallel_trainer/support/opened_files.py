@@ -34,6 +34,9 @@ known: dict[Path, Content | None] = {}
 on_open: Callable[[Path, Content | None], None] | None = None
 """Told of a file that is new to `known`, or differs from it."""
 
+is_exempt: Callable[[Path, bool], bool] | None = None
+"""Asked of each file, and whether it is written. One that is the code's own scratch does not count."""
+
 _listing: list[tuple[str, Version]] | None = None
 
 
@@ -56,6 +59,8 @@ def content_of(path: Path, last: Content | None = None) -> Content | None:
 
 def note(path: Path, *, is_written: bool = False) -> None:
     """Note that the user's code opens a file."""
+    if is_exempt is not None and is_exempt(path, is_written):
+        return
     if is_written:
         note_content(path, None)
     elif (path not in known or known[path]) and (now := content_of(path, known.get(path))):

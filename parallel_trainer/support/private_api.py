@@ -3,9 +3,10 @@
 Torch is imported where it is used, since a Dask worker loads this module and must not load torch.
 """
 
+import ctypes
 import os
 import sys
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
@@ -212,6 +213,13 @@ def global_module_hooks() -> list[Any]:
 def calling_frame() -> FrameType | None:
     """As `inspect.currentframe`, without a call that a profiler would see."""
     return sys._getframe(1)
+
+
+def set_locals(frame: FrameType, values: Mapping[str, Any]) -> None:
+    """Assign to a running function's variables, as a debugger does. Before Python 3.13, `f_locals` is a copy."""
+    frame.f_locals.update(values)
+    if sys.version_info < (3, 13):
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
 
 
 def use_deterministic_algorithms() -> None:

@@ -30,6 +30,7 @@ class Purpose(IntEnum):
     LOSS_WEIGHTS = 18
     BASELINE = 19
     IMPORTANCE = 20
+    FIT = 21
 
 
 def entropy(seed: int, purpose: Purpose, *indices: int) -> int:

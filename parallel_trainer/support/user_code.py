@@ -10,6 +10,7 @@ and to load it, and cached bytecode is used if it holds the hash of the source.
 
 import functools
 import inspect
+import itertools
 import marshal
 import os
 import sys
@@ -21,7 +22,7 @@ from contextlib import contextmanager, suppress
 from importlib.machinery import SourceFileLoader
 from importlib.util import MAGIC_NUMBER, cache_from_source, source_hash
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from parallel_trainer.support import opened_files
@@ -113,6 +114,21 @@ def content(path: Path) -> bytes:
 def user_file(module: object) -> Path | None:
     """Return a module's source file, unless it belongs to Python, to this package or to an installed one."""
     return _user_path(getattr(module, "__dict__", {}).get("__file__"))
+
+
+def users_frames() -> list[FrameType]:
+    """Return the running functions of the user's that have led here, the innermost first."""
+    frames = itertools.dropwhile(_is_ours, (frame for frame, _ in traceback.walk_stack(inspect.currentframe())))
+    return [frame for frame in itertools.takewhile(lambda own: not _is_ours(own), frames) if _is_the_users(frame)]
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_OUR_SOURCE)
+
+
+def _is_the_users(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    return not (_is_installed(file) or file.startswith((_PYTHONS_SOURCE, "<frozen ")))
 
 
 def _user_path(name: object) -> Path | None:
@@ -244,7 +260,7 @@ def _caller_is_the_user() -> bool:
             return is_the_users
         if not is_the_users and (file.startswith("<frozen importlib") or file.endswith(_SHOW_SOURCE)):
             return False
-        is_the_users |= not (_is_installed(file) or file.startswith((_PYTHONS_SOURCE, "<frozen ")))
+        is_the_users |= _is_the_users(frame)
     return False
 
 

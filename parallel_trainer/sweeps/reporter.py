@@ -77,11 +77,12 @@ class ModelCopies:
         """`experiment` gives the one that has all trials so far."""
         self._fold = functools.lru_cache(32)(lambda trial, fold: experiment().fold(trial, fold))
         self._named_files, self._caller_wants_them = experiment().loader.files, caller_wants_them
+        self._has_no_model = bool(experiment().trials[1].config.fit)
 
     def maker(self, event: Event, weights: bytes | None) -> Maker | None:
         """Return None for a fold that has ended without a model."""
         path = event.result and event.result.weights
-        if weights is None and path is None:
+        if (weights is None and path is None) or self._has_no_model:
             return None
 
         def make() -> nn.Module:

@@ -153,16 +153,25 @@ class Sources:
         if self._experiment.checked.sweep.is_adaptive and any(ranking in line.get("absent", ()) for line in history):
             return None
         files = [(path, path.name) for path in (ended.weights, ended.best_weights) if is_finished and path.exists()]
+        if config.fit and is_finished:  # there is no model to predict again with
+            if _test_rows(match.identity, match.trial) != _test_rows(self._ours, trial):
+                return None
+            own = [ended.predictions, ended.test_predictions, ended.output_file, *sorted(ended.users_files.rglob("*"))]
+            files += [(path, str(path.relative_to(ended.path))) for path in own if path.is_file()]
         snapshots = [folder.snapshot(e) for e in folder.snapshot_epochs() if wanted.snapshot_every and e <= epochs]
         files += [(path, str(path.relative_to(folder.path))) for path in snapshots]
         result = ended.result() if is_finished else None
         if result:
             result["metrics"] = change.unchanged(result["metrics"] or {})
-        frozen = {own for path, _ in files if path != ended.best_weights for own in frozen_files(path)}
+        frozen = {own for path, _ in files if path == ended.weights or path in snapshots for own in frozen_files(path)}
         if files and (bool(frozen) > wanted.frozen_once or had.frozen_once < wanted.frozen_once):
             return None
         steps = [line for line in StepLog(folder.steps_file).lines() if every_steps and line["epoch"] <= epochs]
         return FoldCopy(run.path, files, history, result, saved, steps, frozen)
+
+
+def _test_rows(identity: Identity, trial: int) -> tuple[str | None, bytes]:
+    return identity.trial(trial)["test_data"], identity.splits.test.tobytes()
 
 
 def _progress(copy: FoldCopy) -> tuple[bool, int, int]:

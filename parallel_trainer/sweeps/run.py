@@ -16,6 +16,7 @@ from parallel_trainer.parts.loader import PartLoader
 from parallel_trainer.storage.results.folds import drop_replaced_results, mixed_lengths_note
 from parallel_trainer.storage.results.out_of_fold import write_folds, write_nested_out_of_fold, write_out_of_fold
 from parallel_trainer.storage.results.search_score import with_search_score, write_summary
+from parallel_trainer.storage.results.submission import write_submission
 from parallel_trainer.storage.results.summary import best_trial_note, summarise, summarise_search
 from parallel_trainer.storage.run.folder import RunFolder
 from parallel_trainer.support import user_code
@@ -42,6 +43,8 @@ def run_experiment(request: TrainRequest, emit: Emit) -> RunResult:
             )
         if request.scheduler is not None:
             return _run_on_dask(request, reporter)
+        if ranks > 1 and request.config.trials[0].fit:
+            raise InputError("A fit is one process, so torchrun cannot spread it. Use sweep, or --scheduler.", "fit")
         if ranks > 1:
             with torchrun.joined_ranks() as joined:
                 return _run_on_ranks(request, reporter, joined)
@@ -117,11 +120,11 @@ def _run(request: TrainRequest, experiment: Experiment, executor: Executor, repo
         if request.searches:
             reporter.say(f"Run {folder.record['number']}: {folder.path}.")
             decisions = AdaptiveSweep(scheduler).run()
-            _write_summaries(folder, experiment)
+            _write_summaries(folder, experiment, reporter)
             return with_search_score(folder, summarise_search(folder, decisions))
         scheduler.add_trials(points, trials)
         results = _train(scheduler, jobs_of(request, experiment, trials))
-        _write_summaries(folder, experiment)
+        _write_summaries(folder, experiment, reporter)
     if lengths := mixed_lengths_note(folder):
         reporter.say(lengths)
     return with_search_score(folder, summarise(folder, results))
@@ -140,13 +143,16 @@ def _train(scheduler: Scheduler, jobs: list[Job]) -> list[FoldResult]:
     return list((results | {job: outcome.result for job, outcome in outcomes.items()}).values())
 
 
-def _write_summaries(folder: RunFolder, experiment: Experiment) -> None:
+def _write_summaries(folder: RunFolder, experiment: Experiment, reporter: Reporter) -> None:
     if folder.is_writable:
         with folder.locked():
             for trial in folder.trial_numbers:
                 write_out_of_fold(folder, trial, experiment.splits.count)
             if experiment.trials[1].config.split.nested:
                 write_nested_out_of_fold(folder, experiment.splits.count)
+            test = experiment.trials[1].test_source
+            if test and not test.description.has_targets:
+                reporter.say(write_submission(folder, experiment.splits.count))
             if not (path := folder.path / "folds.csv").exists():
                 first = experiment.trials[1]
                 write_folds(path, folder.splits(), first.source.description.ids, first.config.data.id)

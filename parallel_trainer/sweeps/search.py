@@ -21,7 +21,7 @@ from parallel_trainer.interface.events import format_metric, name_fold
 from parallel_trainer.interface.results import HistoryLine
 from parallel_trainer.storage.fold.folder import lacks_history
 from parallel_trainer.storage.results.decisions import Decisions, Entry, SearchRecord, searched_trials
-from parallel_trainer.storage.results.folds import folder_of, latest_score, pruned_result, up_to
+from parallel_trainer.storage.results.folds import folder_of, latest_score, logged_name, pruned_result, up_to
 from parallel_trainer.storage.results.pooling import mean_of, mean_over_folds
 from parallel_trainer.storage.results.summary import seed_groups
 from parallel_trainer.support.errors import InputError, MachineError
@@ -144,11 +144,13 @@ class AdaptiveSweep:
 
     def _pass_rung(self, pruning: Pruning, live: Live, rung: int) -> Live:
         histories = self._histories_at(_jobs([(search, own) for search, own in live if len(own) > 1]), rung)
+        if all(self._has_ended_by(job, rung) for job in histories) and self._plan.trials[1].config.fit:
+            return live  # only now is it known how long a fit is
         passed: Live = []
         for search, entries in live:
             if len(entries) > 1:
                 for entry in entries:
-                    entry.score = mean_of([self._score(job, histories) for job in _jobs([(search, [entry])])])
+                    entry.score = mean_of([self._score_at_rung(job, histories) for job in _jobs([(search, [entry])])])
                 kept = self._ranked(entries)[: pruning.survivors(len(entries))]
                 self._say_rung(search, rung, kept, len(entries))
                 for entry in entries:
@@ -180,11 +182,16 @@ class AdaptiveSweep:
         of_best_epoch = self._plan.trials[job.trial].config.evaluation.report == "best"
         return latest_score(histories.get(job, ()), self._metric, of_best_epoch=of_best_epoch)
 
+    def _score_at_rung(self, job: Job, histories: Mapping[Job, Sequence[HistoryLine]]) -> float | None:
+        if not (self._plan.trials[job.trial].config.fit and (lines := histories.get(job))):
+            return self._score(job, histories)
+        return latest_score(lines, logged_name(lines[-1], self._metric) or "", of_best_epoch=False)
+
     def _drop(self, search: SearchRecord, entry: Entry, rung: int) -> None:
         """An entry that was complete by this rung is not pruned: it has its result."""
         jobs = _jobs([(search, [entry])])
         stored = [self._plan.stored(job) for job in jobs]
-        if all(r.status == "finished" and self._ends_by(job, rung) for job, r in zip(jobs, stored, strict=True)):
+        if all(self._has_ended_by(job, rung) for job in jobs):
             entry.score = self._final_score(jobs)
             return
         entry.pruned_at = rung
@@ -192,9 +199,10 @@ class AdaptiveSweep:
             if self._has_trained and (result := pruned_result(self._folder, *job, rung, own)).status == "pruned":
                 self._scheduler.reporter.emit(self._plan.event(job, result.epochs, result=result))
 
-    def _ends_by(self, job: Job, rung: int) -> bool:
-        """A fold that stops early at the very rung does not: a crash may have come before its result."""
-        return not replace(self._plan, rung=rung).is_at_rung(job, self._folder.fold(*job).history())
+    def _has_ended_by(self, job: Job, rung: int) -> bool:
+        """A fold that stops early at the very rung has not: a crash may have come before its result."""
+        is_at_rung = replace(self._plan, rung=rung).is_at_rung(job, self._folder.fold(*job).history())
+        return not is_at_rung and self._plan.stored(job).status == "finished"
 
     def _ranked(self, entries: list[Entry]) -> list[Entry]:
         """Return those that have a score, the best first. Of equals, the earlier trial wins."""

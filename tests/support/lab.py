@@ -187,7 +187,9 @@ class Done:
             folder = (self.cwd / fold["weights"]).parent
             others = [*folder.glob("*.h5"), *folder.glob("steps.jsonl")]
             files = {path.name: path.read_bytes() for path in [folder / "weights.safetensors", *others]}
-            state = {name: value.tobytes() for name, value in load_file(folder / "checkpoint.safetensors").items()}
+            saved = folder / "checkpoint.safetensors"
+            is_of_a_fit = (folder / "output.log").exists()
+            state = {} if is_of_a_fit else {name: value.tobytes() for name, value in load_file(saved).items()}
             folds.append([fold | {"weights": None, "predictions": None}, files, state, history_of(folder)])
         nested = self.json["nested"] and self.json["nested"] | {"predictions": None}
         return folds, self.json["trials"], self.json["ranking"], nested
@@ -296,6 +298,12 @@ class Lab:
 
     def config(self, settings=None):
         self.write("config.yaml", yaml_text.dump(with_settings(BASE, settings or {})))
+
+    def fit(self, name, settings=None, /, **args):
+        """Have config.yaml name a function of tests/support/parts/fits.py, or any other by its path."""
+        fit = {"name": name if ":" in name else part(f"fits:{name}"), "args": args}
+        document = {"data": BASE["data"], "split": BASE["split"], "fit": fit}
+        self.write("config.yaml", yaml_text.dump(with_settings(document, settings or {})))
 
     def write(self, name, text):
         (self.path / name).write_text(text)

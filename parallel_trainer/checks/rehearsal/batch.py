@@ -67,7 +67,7 @@ def rehearsal_fold(fold: Fold) -> Fold:
     precision = "float32" if train.precision == "bfloat16" else train.precision
     train = train.model_copy(update={"precision": precision, "math_threads": 1})
     source = cast(Source, _FixedItems(source)) if isinstance(source, DatasetSource) else source
-    trial = replace(fold.trial, config=fold.config.model_copy(update={"train": train}), source=source)
+    trial = replace(fold.trial, config=fold.config.model_copy(update={"train": train}), source=source, test_source=None)
     return _OneSeedPerBatch(
         trial, fold.id, fold.rows, source.fit(_spread(fold.rows.train, _FITTED_ROWS)), mean_weight=fold.mean_weight
     )

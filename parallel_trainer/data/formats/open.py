@@ -56,6 +56,8 @@ class ArrayFile:
         self.table = joined_table(tables) if len(tables) > 1 else tables[0] if tables else None
         self._containers = [(label, part) for label, part in parts if not isinstance(part, Table)]
         self._data = data
+        self.objects: Any = None
+        """The DataFrame or the mapping of arrays that was given in Python."""
         self._lengths: dict[str, np.ndarray] = {}
         self.mapped_files: list[str] = []  # the user's own, as opposed to the cache's
 
@@ -158,6 +160,7 @@ def open_arrays(location: Location, key: str, data: Data | None = None) -> Itera
             else:
                 parts = [(str(path), _open(path, key, data, stack)) for path in expand(location)]
             file = ArrayFile(parts, data)
+            file.objects = location if hasattr(location, "columns") or isinstance(location, Mapping) else None
         except InputError as error:
             raise InputError(str(error), error.key or key) from None
         yield file

@@ -61,6 +61,8 @@ class FoldFolder:
         self.preprocessing = path / "preprocessing.json"
         self.history_file = path / "history.jsonl"
         self.steps_file = path / "steps.jsonl"
+        self.users_files = path / "files"  # of a `fit`
+        self.output_file = path / "output.log"  # and what that has printed
 
     @property
     def result_parts(self) -> list[Path]:

@@ -12,6 +12,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
+from parallel_trainer.config.built_in import LOGGED
+from parallel_trainer.config.schema import ANY_EPOCHS
 from parallel_trainer.data.folds import ALL, FoldId
 from parallel_trainer.interface.results import FoldResult, HistoryLine, as_json
 from parallel_trainer.storage.files.atomic import storing, write_json, writing
@@ -62,9 +64,13 @@ def stored_result(run: RunFolder, trial: int, fold: FoldId, epochs: int) -> Fold
         return result
     predictions = folder.predictions if result.metrics is not None else None
     whole = all(path.exists() for path in (folder.weights, folder.preprocessing, predictions) if path)
-    if not whole or not (result.epochs == epochs or (result.stopped_early and result.epochs < epochs)):
+    if not whole or not is_of_length(result, epochs):
         return replace(blank, epochs=result.epochs)
     return replace(result, weights=folder.weights, predictions=predictions)
+
+
+def is_of_length(result: FoldResult, epochs: int) -> bool:
+    return result.epochs == epochs or (result.epochs < epochs and (result.stopped_early or epochs == ANY_EPOCHS))
 
 
 def stored_results(run: RunFolder, trials: Sequence[int], only: FoldId | None = None) -> list[FoldResult]:
@@ -159,6 +165,12 @@ def up_to(history: Sequence[HistoryLine], rung: int) -> Sequence[HistoryLine] | 
 def latest_score(lines: Sequence[HistoryLine], metric: str, *, of_best_epoch: bool) -> float | None:
     scored = [line["validation"] for line in lines if line["validation"] and (line["best"] or not of_best_epoch)]
     return scored[-1].get(metric) if scored else None
+
+
+def logged_name(line: HistoryLine, metric: str) -> str | None:
+    """Return the value in a line of a `fit` by which halving ranks it. One of validation rows goes first."""
+    names = (f"{LOGGED}{prefix}{metric}" for prefix in ("val_", "valid_", ""))
+    return next((name for name in names if name in (line["validation"] or {})), None)
 
 
 def pruned_result(run: RunFolder, trial: int, fold: FoldId, rung: int, stored: FoldResult) -> FoldResult:

@@ -12,6 +12,8 @@ from typing import Any, cast
 from pydantic import ValidationError
 
 from parallel_trainer.config import yaml_text
+from parallel_trainer.config.conflicts import is_used_by_fit
+from parallel_trainer.config.keys import flatten, with_settings
 from parallel_trainer.config.schema import Config
 from parallel_trainer.data.folds import FoldId, Splits
 from parallel_trainer.storage import migrate
@@ -114,6 +116,8 @@ class RunFolder:
     def config_text(self, trial: int, epochs: int | None = None) -> str:
         settings = self.config(trial).model_dump(exclude_none=True)
         settings["train"]["epochs"] = epochs or settings["train"]["epochs"]
+        if "fit" in settings:
+            settings = with_settings({}, {key: own for key, own in flatten(settings).items() if is_used_by_fit(key)})
         return yaml_text.dump(settings)
 
     def warm_start_file(self, digest: str) -> Path:

@@ -17,20 +17,24 @@ from parallel_trainer.support.text import counted, listing, suggest
 from parallel_trainer.training.fold.trial import class_index
 
 
-def resolve(config: Config, source: Source, loader: PartLoader, split: Split) -> Config:
-    """Fill in the defaults that depend on the data or on other settings. `split` is resolved already."""
+def resolve(config: Config, source: Source, loader: PartLoader, split: Split, *, prunes: bool = False) -> Config:
+    """Fill in the defaults that depend on the data or on other settings. `split` is resolved already.
+
+    Halving ranks a `fit` by what that logs, which by default is its loss.
+    """
     targets = source.description.targets
     metrics = _default_metrics(config, targets) if config.metrics is None else config.metrics
     ranking = config.evaluation.rank_by or next((m.title for m in metrics if m.is_built_in or m.better), "loss")
     values: dict[str, Any] = {
         "data": resolve_data(config.data, source).model_dump(exclude_unset=True),
-        "model.args": _default_arguments(config.model, loader, "model") | config.model.args,
         "metrics": [metric.model_dump() for metric in metrics],
         "split": split.model_dump(),
-        "train.shard_size": config.train.shard_size or config.train.batch_size,
-        "evaluation.rank_by": ranking,
+        "evaluation.rank_by": config.evaluation.rank_by or "loss" if config.fit and prunes else ranking,
     }
-    if not config.has_own_steps:
+    if not config.fit:
+        values["model.args"] = _default_arguments(config.model, loader, "model") | config.model.args
+        values["train.shard_size"] = config.train.shard_size or config.train.batch_size
+    if not (config.has_own_steps or config.fit):
         loss = config.loss or Loss(name=targets.default_loss)
         values["loss"] = loss.model_dump() | {"args": _default_arguments(loss, loader, "loss") | loss.args}
         if loss.name in ("mse", "l1", "binary_cross_entropy") and targets.has_missing:
@@ -93,8 +97,13 @@ def _check_positive(config: Config, targets: Targets) -> None:
                 f"data.positive picks one of two classes, but the data has {found}. Remove it.", "data.positive"
             )
         class_index(config.data.positive, targets.classes or ())
-    if config.model.returns not in (None, "raw") and targets.task == "regression":
-        raise InputError("model.returns is for classifiers, but the task is regression. Remove it.", "model.returns")
+    if (
+        config.model.returns not in (None, "raw")
+        and targets.task == "regression"
+        and (not config.fit or config.fit.returns)
+    ):
+        key = "fit.returns" if config.fit else "model.returns"
+        raise InputError(f"{key} is for classifiers, but the task is regression. Remove it.", key)
 
 
 def check_metrics(config: Config, targets: Targets) -> None:

@@ -65,7 +65,7 @@ class Trial:
     config: Config
     source: Source
     test_source: Source | None
-    factory: Function | nn.Module
+    factory: Any  # a model's, or the model; or what `fit` names
     losses: list[Any]  # of each phase, or the only one: a function or `FromModel`. A LightningModule has none
     metrics: list[tuple[Metric, Function]]
     transform: Function | None
@@ -95,7 +95,7 @@ class Trial:
         return torch.float64 if self.config.train.precision == "float64" else torch.float32
 
     def source_of(self, subset: int) -> Source:
-        return self.test_source if subset == Subset.TEST and self.test_source else self.source
+        return self.test_source if subset in (Subset.TEST, Subset.UNLABELLED) and self.test_source else self.source
 
     def check_data(self) -> None:
         for source in filter(None, (self.source, self.test_source)):
@@ -134,8 +134,8 @@ def load_trial(number: int, config: Config, source: Source, test_source: Source 
     def optimizer_code(own: Optimizer, key: str) -> OptimizerCode:
         return OptimizerCode(torch_class(own.part, key), optional(own.constraint, f"{key}.constraint"))
 
-    factory = loader.find(config.model, "model")
-    if not isinstance(factory, nn.Module):
+    factory = loader.find(config.fit, "fit") if config.fit else loader.find(config.model, "model")
+    if not (config.fit or isinstance(factory, nn.Module)):
         check_arguments(factory, config.model, "model", complete=True, supplied="info")
     losses: list[Any] = [loader.function(phase.loss, f"phases.{at}.loss") for at, phase in enumerate(config.phases)]
     if config.loss is not None:

@@ -12,6 +12,7 @@ from parallel_trainer.objectives.terms import Totals, add_totals, is_finite, los
 from parallel_trainer.support.nested import leaves
 from parallel_trainer.support.seeds import Purpose
 from parallel_trainer.training.fold.fold import Fold
+from parallel_trainer.training.fold.trial import Trial
 from parallel_trainer.training.gradients.whole_batch_loss import HeldOutLoss
 from parallel_trainer.training.loop.engine import Engine
 from parallel_trainer.training.model.flat_model import FlatModel
@@ -42,7 +43,7 @@ class Scores(NamedTuple):
             result,
             fingerprint=fingerprint(weights, self.held_out and self.held_out.outputs),
             metrics=self.held_out.metrics if self.held_out else None,
-            test_metrics=self.test.metrics if self.test else None,
+            test_metrics=self.test.metrics or None if self.test else None,
         )
 
 
@@ -102,6 +103,10 @@ def _scored(fold: Fold, engine: Engine, shards: Sequence[Shard]) -> Iterator[Sco
 
 def score(fold: Fold, engine: Engine, subset: Subset, rows: np.ndarray, epoch: int) -> Evaluation | None:
     return evaluate(fold, engine, subset, rows, epoch) if len(rows) else None
+
+
+def test_subset(trial: Trial) -> Subset:
+    return Subset.TEST if trial.source_of(Subset.TEST).description.has_targets else Subset.UNLABELLED
 
 
 def test_rows(fold: Fold, set_aside: np.ndarray) -> np.ndarray:
