@@ -15,6 +15,7 @@ SUITES = (
     "shards",
     "sweeps",
     "search",
+    "own_fit",
     "scaling",
     "memory",
     "methods",

@@ -4,6 +4,7 @@ python examples/run.py [NAME …]
 """
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -49,7 +50,36 @@ def python(folder: str, *arguments: object) -> str:
     return done.stdout
 
 
+def sweep(config: Path, folder: str, out: str, threads: int, *, kill_at: str = "") -> tuple[str | None, str]:
+    """Return the fingerprint and the messages. The command is killed at the first line that has `kill_at`."""
+    command = [sys.executable, HERE.parent / "cli.py", "sweep", config, "--json", "--out", out, f"--threads={threads}"]
+    options = {"cwd": folder, "env": os.environ | {"PARALLEL_TRAINER_ALL_WORKERS": "1"}, "text": True}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options) as process:
+        if kill_at and any(kill_at in line for line in process.stderr):
+            process.kill()
+            return None, ""
+        answer, messages = process.communicate()
+    if process.returncode or kill_at:
+        raise SystemExit(f"{config.name} ended with status {process.returncode}:\n{messages}")
+    return json.loads(answer)["fingerprint"], messages
+
+
+def check_fit(config: Path) -> bool:
+    with tempfile.TemporaryDirectory() as folder:
+        for _ in range(2):
+            sweep(config, folder, "killed", 1, kill_at="  fingerprint ")
+        ways = ("one", 1), ("three", 3), ("killed", 2), ("one", 2)
+        prints, messages = zip(*(sweep(config, folder, *way) for way in ways), strict=True)
+    agree = len(set(prints)) == 1 and "3 of 3 folds already finished" in messages[-1]
+    print(
+        f"{config.stem}: 1 worker, 3 workers, two kills and a second run {'agree' if agree else 'DIFFER'}", flush=True
+    )
+    return agree
+
+
 def check(config: Path) -> bool:
+    if "fit" in YAML().load(config):
+        return check_fit(config)
     with tempfile.TemporaryDirectory() as folder:
         if config.stem == "lightning":
             print(python(folder, config.with_name("classifier.py")), end="")

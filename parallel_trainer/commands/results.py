@@ -142,7 +142,7 @@ _assessing = options.together(
     click.option(
         "--baselines",
         metavar="NAMES",
-        help="constant, linear, boosting or file.py:estimator, with commas; or none. Default: the quick ones.",
+        help="constant, linear, boosting, file.py:estimator or a CSV, with commas; or none. Default: the quick ones.",
     ),
     options.threshold,
     click.option("--by", multiple=True, metavar="COLUMN", help="Give metrics for its subgroups. Repeatable."),
@@ -171,7 +171,7 @@ def _request(
 @click.option("--output", type=options.PATH, metavar="DIR", help="Write charts (SVG, PDF) and tables (CSV, LaTeX).")
 @answering
 def assess(output: Path | None, **choices: Any) -> Answer:
-    """Give intervals, baselines and an honest score, without training."""
+    """Give intervals, baselines and an honest score, without training. RUN may be another tool's CSV."""
     found = call(operations.assess, _request(**choices), output)
     blocks = assessment_blocks(found)
     if output:

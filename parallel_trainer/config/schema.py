@@ -119,7 +119,7 @@ class Train(Section):
         stack="never",
         description="Batches per epoch, from an endless stream. Default: one pass over the rows.",
     )
-    batch_size: int = bits(64, ge=1, description="Rows per optimizer step.")
+    batch_size: int = bits(64, ge=1, description="Rows per optimizer step. A last single row joins the batch before.")
     shard_size: int | None = bits(
         None, ge=1, description="Rows that one worker computes at a time. Default: by the model's work for a batch."
     )

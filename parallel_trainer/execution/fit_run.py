@@ -207,7 +207,7 @@ class FitRun(FoldTry):
         self.fold.trial.check_data()
         folder.result_file.unlink(missing_ok=True)
         folder.write_history(self._epochs.history)
-        if line["validation"]:
+        if line["epoch"]:
             self._emit(self._plan.event(self.job, line["epoch"], history=line))
         write_weights(folder.weights, Weights(weights, seen=self._seen))
         trained = replace(

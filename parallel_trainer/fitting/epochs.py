@@ -84,7 +84,7 @@ class Epochs:
 
     def last_line(self, scores: MetricValues) -> HistoryLine:
         """`scores` are those of the inner rows."""
-        line = self._line()
+        line = self.history.pop() if self._values is None and self.history else self._line()
         self.history.append({**line, "validation": (line["validation"] or {}) | scores, "best": True})
         return self.history[-1]
 
@@ -189,7 +189,7 @@ class Epochs:
             hash_tensors(digest, dense_state(module))
         started, self._epoch_started = self._epoch_started, time.monotonic()
         return {
-            "epoch": len(self.history) + 1,
+            "epoch": len(self.history) + (self._values is not None),  # 0 for a fit that has told of none
             "regime": 1,
             "steps": 0,
             "lr": None,

@@ -300,7 +300,8 @@ class _Writer:
         return ["new", self._numbers[id(value)], *self._new_object(value)]
 
     def _new_object(self, value: Any) -> list[Any]:
-        kind, parts = type(value), _parts(value)
+        kind: Any = type(value)
+        parts = _parts(value)
         if isinstance(value, Tensor) and parts is not None:
             requires_grad = value.requires_grad and value.is_leaf
             return ["tensor", self._own_or_view(value), kind is not Tensor, requires_grad, self._code(parts[1])]

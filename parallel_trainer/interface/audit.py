@@ -148,6 +148,7 @@ def verification_blocks(result: Verification) -> list[Block]:
     ]
     rows[0][-1] = "reference"
     extent = f"all {counted(result.steps, 'step')}" if result.complete else f"the first {result.steps} steps"
+    extent = extent if result.steps else "whole"
     table = Table(f"Fold {result.fold}, {extent}", ["scenario", "fingerprint", "seconds", ""], rows)
     verdict = "Reproducible: every scenario gave the same bits."
     if result.cause is not None:

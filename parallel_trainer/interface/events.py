@@ -140,7 +140,8 @@ def describe(message: Notice | Event) -> str:
     if result.status == "pruned":
         return f"{name} was pruned after epoch {result.epochs}"
     values = filter(None, [format_metrics(result.metrics or {}), format_metrics(result.test_metrics or {}, "test ")])
-    return "  ".join([f"{name} finished after epoch {result.epochs}:", *values, f"fingerprint {result.fingerprint}"])
+    after = f" after epoch {result.epochs}" if result.epochs else ""
+    return "  ".join([f"{name} finished{after}:", *values, f"fingerprint {result.fingerprint}"])
 
 
 def _format_seconds(seconds: Mapping[str, float]) -> str:

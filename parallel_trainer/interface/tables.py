@@ -55,7 +55,9 @@ def fold_table(result: RunResult, trial: TrialResult) -> Table:
     def row(fold: FoldResult) -> list[str]:
         if fold.status != "finished":
             return [fold.label, state_of(fold), *[""] * len(names + test_names), ""]
-        epoch = f"{fold.reported_epoch} of {fold.epochs}" if fold.reported_epoch != fold.epochs else str(fold.epochs)
+        epoch = (
+            f"{fold.reported_epoch} of {fold.epochs}" if fold.reported_epoch != fold.epochs else str(fold.epochs or "")
+        )
         values = [*_cells(names, fold.metrics), *_cells(test_names, fold.test_metrics)]
         return [fold.label, epoch, *values, (fold.fingerprint or "")[:12]]
 

@@ -101,15 +101,19 @@ def test_a_gradient_penalty_passes_through_batch_norm(lab):
 
 BY_DEFAULT = {"train": {"epochs": 1, "batch_size": 64}, "evaluation": {}}
 LIGHTNING = {"model.lightning": True, "optimizer": {}}
+RARELY_LONG = {"dataset": part("batches:one_long_item"), "collate": part("batches:padded")}
 NOT_JOINABLE = {
     "rows that are mixed, behind a gate": (model("Gated"), "a row's output depends on the other rows"),
     "ghost BatchNorm": (model("Ghost"), "shard"),
+    "padding that counts, and is rare": (model("Base") | {"data": RARELY_LONG}, "depends on the other rows"),
     "a buffer": (model("Largest"), "the buffer largest depends on the rows"),
     "an activation in an attribute": (model("Keeping"), "shard"),
     "a draw in an attribute": (model("KeepingADraw"), "keeps something in an attribute"),
 }
 DOUBTFUL = {
     "a layer that is skipped at random": (model("Skipping"), "draws a random number for the whole batch"),
+    "a later epoch": (model("WarmingUp"), "follows the epoch"),
+    "mixup": (model("Base") | {"data.transform": part("batches:mixup")}, "data.transform mixes rows"),
     "a branch": (model("Branching"), "reads a value before a BatchNorm layer"),
     "a count in a step": (model("Step", kind="counted") | LIGHTNING, "may keep from being a plain mean"),
 }
@@ -131,6 +135,7 @@ def test_what_cannot_be_joined_is_not_cut(lab, case):
     ("settings", "reason"),
     [
         (model("scripted"), "shard"),
+        (model("Gated") | {"train.shard_size": 1}, "shard"),
         ({"model": part("traps:Contrastive"), "loss": {"name": "model", "args": {"targets_as": "y"}}}, "in shards and"),
     ],
 )

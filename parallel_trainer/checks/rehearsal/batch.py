@@ -1,7 +1,9 @@
 """The rows of a rehearsal: the start of a fold's first batch, whole and in shards."""
 
 import copy
+import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, fields, replace
@@ -25,6 +27,7 @@ from parallel_trainer.training.types.shards import Shard, Subset
 
 _FITTED_ROWS = 256
 _REPEATED_ROWS = 16
+_MEASURED_ROWS = 256
 _UNREPEATABLE = (
     "with the same seed, so the result would depend on the workers. If it changes its data in place, as x *= 2 does, "
     "clone it first. If it makes a generator as it runs, make that in __init__, or draw from the global generators."
@@ -86,7 +89,7 @@ def sample_batch(fold: Fold, limits: tuple[int, int] | None) -> SampleBatch:
         edges[-1] -= count > 1 and size > 2  # equal shards often have equal weights, which would hide a weighted mean
         whole = _part(whole, slice(edges[-1]))
     if whole.windows is None:
-        whole = whole._replace(rows=_with_rarest_class(fold, whole.rows))
+        whole = whole._replace(rows=_with_largest_item(fold, _with_rarest_class(fold, whole.rows)))
     return SampleBatch(whole, _shards(whole, edges))
 
 
@@ -122,6 +125,15 @@ def _with_rarest_class(fold: Fold, rows: np.ndarray) -> np.ndarray:
     return rows if classes[rarest] in strata[rows] else np.array([fold.rows.train[first[rarest]], *rows[1:]])
 
 
+def _with_largest_item(fold: Fold, rows: np.ndarray) -> np.ndarray:
+    """A collate function may pad each shard to its own longest item, which shows only where those differ."""
+    source = fold.trial.source
+    if not (isinstance(source, _FixedItems) and fold.config.data.collate) or len(rows) < 2:
+        return rows
+    largest = source.largest(tuple(_spread(fold.rows.train, _MEASURED_ROWS).tolist()))
+    return rows if largest in rows else np.array([*rows[:-1], largest])
+
+
 def _spread(rows: np.ndarray, count: int) -> np.ndarray:
     return rows[:: max(1, len(rows) // count)]
 
@@ -132,9 +144,15 @@ class _FixedItems:
     def __init__(self, source: DatasetSource) -> None:
         self._source = source
         self._items: dict[tuple[int, bool], Any] = {}
+        self.largest = functools.cache(lambda rows: max(rows, key=self._size))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._source, name)
+
+    def _size(self, row: int) -> int:
+        item = self._source.fetch(np.array([row]), True, seed_globals(0, Purpose.REHEARSAL, row))[0]
+        sizes = (len(own) if isinstance(own, str) else math.prod(getattr(own, "shape", ())) for _, own in leaves(item))
+        return sum(sizes)
 
     def fetch(self, rows: np.ndarray, training: bool, seed: int) -> list[Any]:
         for row in rows.tolist():

@@ -1,15 +1,20 @@
-"""What a few rows cannot show to be safe to cut. It keeps a batch whole by default, and refuses nothing."""
+"""What a few rows, in the first epoch, cannot show to be safe to cut. It keeps a batch whole by default."""
 
 import random
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import closing
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from parallel_trainer.checks.rehearsal.data_flow import DataFlow, Lineage, tensors_in
-from parallel_trainer.checks.rehearsal.passes import PlainModel
+from parallel_trainer.checks.rehearsal.passes import PlainModel, are_close
+from parallel_trainer.support.seeds import Purpose, seed_globals
+from parallel_trainer.training.fold.fold import Fold
+from parallel_trainer.training.model.lightning_trainer import follows_progress
+from parallel_trainer.training.passes.reader import Reader
 from parallel_trainer.training.types.shards import Shard
 
 _DRAWS = {"rand", "randn", "randint", "bernoulli", "bernoulli_", "uniform_", "normal_", "multinomial"}
@@ -20,10 +25,17 @@ _MEANS = {
     *("margin_ranking_loss", "poisson_nll_loss", "gaussian_nll_loss"),
 }
 _LINEAR = {"add", "radd", "iadd", "sub", "rsub", "neg", "stack", "mean", "sum", "reshape", "squeeze", "float", "to"}
+_WEIGHED_BY_TARGETS = "cross_entropy", "nll_loss"
 _IGNORED = -100
+_TRANSFORMS = 16
 
 
-def doubt_about_cutting(plain: PlainModel, shard: Shard) -> str | None:
+class Doubt(NamedTuple):
+    reason: str
+    is_certain: bool = False  # that some batch will be wrong
+
+
+def doubt_about_cutting(plain: PlainModel, shard: Shard) -> Doubt | None:
     watch, states = _Watch(plain), []
 
     def begin(*pair: Any) -> None:
@@ -33,14 +45,31 @@ def doubt_about_cutting(plain: PlainModel, shard: Shard) -> str | None:
 
     with watch:
         passes = plain.forward(shard, begin)
-    if watch.draws_once or states[-1] != _generator_states():
-        return "the model draws a random number for the whole batch, which each shard would draw anew"
-    if watch.branches:
-        return "the model reads a value before a BatchNorm layer, so shards might reach different layers"
     is_scalar = any(term.is_scalar and term.is_trained for done in passes for term in done.terms)
     if is_scalar and watch.no_mean and not plain.fold.config.joins_shards:
-        return f"the loss is one number, which {watch.no_mean} may keep from being a plain mean over the rows"
+        reason = f"the loss is one number, which {watch.no_mean} may keep from being a plain mean over the rows"
+        return Doubt(reason, watch.no_mean in _WEIGHED_BY_TARGETS)
+    if watch.draws_once or states[-1] != _generator_states():
+        return Doubt("the model draws a random number for the whole batch, which each shard would draw anew")
+    if watch.branches:
+        return Doubt("the model reads a value before a BatchNorm layer, so shards might reach different layers")
+    if hasattr(plain.module, "set_epoch") or (plain.fold.config.model.lightning and follows_progress(plain.module)):
+        return Doubt("the model follows the epoch, and may mix rows in a later one")
     return None
+
+
+def transform_mixes_rows(fold: Fold, shard: Shard) -> bool:
+    """Tell one such as mixup: what it makes of the first row follows the others. It may act only now and then."""
+    if fold.trial.transform is None or shard.windows or len(shard.rows) < 3:
+        return False
+    others = shard._replace(rows=np.array([shard.rows[0], *fold.rows.train[1 - len(shard.rows) :]]))
+    with closing(Reader(fold, torch.device("cpu"))) as reader:
+        for attempt in range(_TRANSFORMS):
+            reads = [reader.read(own, seed_globals(0, Purpose.REHEARSAL, attempt)) for own in (shard, others)]
+            pairs = zip(*map(tensors_in, reads), strict=False)
+            if any(a.ndim and a.shape == b.shape and not are_close(a[0], b[0]) for a, b in pairs):
+                return True
+    return False
 
 
 def _generator_states() -> str:

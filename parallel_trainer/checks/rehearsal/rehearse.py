@@ -72,7 +72,10 @@ def _compare(fold: Fold, findings: Findings, device: str | None, *, is_cut_down:
     limits = _sample_size(fold, model) if is_cut_down else None
     plain, batch = PlainModel(fold, model, device), sample_batch(fold, limits)
     batches = [batch.in_phase(phase) for phase in range(len(fold.config.phases) or 1)]
-    shards = [own.shards[0]._replace(shards_in_batch=1) for own in batches]
+    # BatchNorm refuses a single row that is a whole batch.
+    shards = [
+        (own.shards[0] if len(own.shards[0].rows) > 1 else own.whole)._replace(shards_in_batch=1) for own in batches
+    ]
     try:
         expected = [watched_step(plain, shard, findings) for shard in shards]
     except Exception as error:
@@ -98,9 +101,10 @@ def _compare(fold: Fold, findings: Findings, device: str | None, *, is_cut_down:
     has_scalar = any(step.has_scalar for step in (*expected, evaluated))
     batch = settle_cuts(plain, engine, limits, findings, has_scalar=has_scalar, is_compiled=is_compiled)
     if not (findings.warnings or findings.refusal):
+        apart = ", but for BatchNorm by shard" * (findings.has_batch_norm and fold.config.train.batch_norm == "shard")
         findings.notes.append(
             f"Rehearsal: {counted(batch.whole.rows, 'row')} in {counted(batch.shards, 'shard')} give plain PyTorch's "
-            f"loss, gradients and buffers{' (both uncompiled)' if is_compiled else ''}."
+            f"loss, gradients and buffers{' (both uncompiled)' if is_compiled else ''}{apart}."
         )
 
 

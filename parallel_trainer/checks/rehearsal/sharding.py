@@ -15,7 +15,7 @@ from torch import Tensor
 
 from parallel_trainer.checks.findings import Findings
 from parallel_trainer.checks.rehearsal.batch import SampleBatch, sample_batch, with_seeds_by_shard
-from parallel_trainer.checks.rehearsal.doubts import doubt_about_cutting
+from parallel_trainer.checks.rehearsal.doubts import doubt_about_cutting, transform_mixes_rows
 from parallel_trainer.checks.rehearsal.noise import WithoutNoise, silence_batch_norm, silence_dropout
 from parallel_trainer.checks.rehearsal.passes import (
     EngineModel,
@@ -54,6 +54,7 @@ def settle_cuts(
     is_compiled: bool,
 ) -> SampleBatch:
     """Return the rows that were compared. The models are of no further use."""
+    with_transform = plain.fold
     if limits is not None:  # it is meant to see one shard at a time
         plain.fold = engine.fold = replace(plain.fold, trial=replace(plain.fold.trial, transform=None))
     _fill_zeros(plain, engine)
@@ -62,7 +63,12 @@ def settle_cuts(
     if findings.refusal:
         return batch
     if "train.shard_size" not in findings.declared:
-        batch = _choose_cut(plain, engine, limits, findings, is_compiled=is_compiled) or batch
+        obstacle = None
+        if is_compiled and joins_batch_norm(engine.fold, engine.flat_model):
+            obstacle = "compiled code would have to stop at each BatchNorm layer"
+        elif transform_mixes_rows(with_transform, batch.whole):
+            obstacle = "data.transform mixes rows"
+        batch = _choose_cut(plain, engine, limits, findings, obstacle) or batch
     elif len(batch.shards) > 1:
         _check_given_cut(plain, engine, batch, findings)
     if not plain.fold.config.is_streaming:
@@ -128,8 +134,8 @@ def _refusal_to_join(error: Exception) -> str:
     reason = str(error) if isinstance(error, CannotJoin) else f"the loss then raises {_named(error)}"
     return (
         f"loss.whole_batch joins the shards' outputs and targets along their first axis, but {reason}. Give tensors "
-        "of one shape, with a row for each row of the data: two views as a pair, and not concatenated. Compare rows "
-        "with each other in the loss, and not in the model."
+        "of one shape, with a row for each row of the data: pad all shards to one length, and give two views as a "
+        "pair. Compare rows with each other in the loss, and not in the model."
     )
 
 
@@ -157,7 +163,7 @@ def _rows_that_fit(values_per_row: float) -> int:
 
 
 def _choose_cut(
-    plain: PlainModel, engine: EngineModel, limits: tuple[int, int] | None, findings: Findings, *, is_compiled: bool
+    plain: PlainModel, engine: EngineModel, limits: tuple[int, int] | None, findings: Findings, obstacle: str | None
 ) -> SampleBatch | None:
     """Return the rows that were compared, if the batch is cut."""
     cut, batch = default_cut(plain), None
@@ -165,9 +171,7 @@ def _choose_cut(
         _set(plain, engine, "train.shard_size", cut.rows)
         batch = sample_batch(plain.fold, limits)
         doubts = [doubt_about_cutting(plain, own.whole) for own in _phases(plain, batch)]
-        if is_compiled and joins_batch_norm(engine.fold, engine.flat_model):
-            doubts.append("compiled code would have to stop at each BatchNorm layer")
-        reason = _why_not_cut(plain, engine, batch) or next(filter(None, doubts), None)
+        reason = _why_not_cut(plain, engine, batch) or next((own.reason for own in doubts if own), obstacle)
         if reason is not None:
             cut, batch = uncut(plain, reason), None
     findings.settle("train.shard_size", *cut)
@@ -175,13 +179,15 @@ def _choose_cut(
 
 
 def _check_given_cut(plain: PlainModel, engine: EngineModel, batch: SampleBatch, findings: Findings) -> None:
-    reason = _why_not_cut(plain, engine, batch)
+    doubts = [doubt_about_cutting(plain, own.whole) for own in _phases(plain, batch)]
+    reason = _why_not_cut(plain, engine, batch) or next((own.reason for own in doubts if own and own.is_certain), None)
     if reason == _RANDOM:
         findings.could_not_check(reason)
     elif reason is not None:
         fix = "Remove train.shard_size, and batches stay whole."
-        if reason.startswith('"'):
-            fix += " Or, for a weighted or masked mean, return the pair (sum, weight), whose weights add up."
+        config = plain.fold.config
+        if reason.startswith('"') and not (config.has_built_in_loss or config.joins_shards):
+            fix += " If that is a weighted or masked mean, you can instead return the pair (sum, weight)."
         findings.fault(f"A batch cannot be cut into shards, since {reason}. {fix}", "train.shard_size")
 
 

@@ -86,6 +86,8 @@ class BatchNorms:
             mean, variance = published(layer, "running_mean"), published(layer, "running_var")
             batches = published(layer, "num_batches_tracked")
             batches += 1
+            if not (entries := [entry for entry in entries if entry.values_per_channel]):  # no row came its way
+                continue
             momentum = 1 / batches[..., None] if layer.momentum is None else layer.momentum
             batch_mean, batch_variance = _pooled(entries, mean.dtype)
             mean += momentum * (batch_mean.reshape(mean.shape) - mean)
@@ -112,8 +114,7 @@ class BatchNorms:
                 buffers.update(own)
                 layer.momentum = momentum
                 call = self.shard.calls[number] = self.shard.calls.get(number, 0) + 1
-                if count := inputs.numel() // like.numel():
-                    self.shard.seen.append(LayerCall(number, call, count, scratch))
+                self.shard.seen.append(LayerCall(number, call, inputs.numel() // like.numel(), scratch))
 
         return taken_over
 

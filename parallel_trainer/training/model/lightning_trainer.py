@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from parallel_trainer.config.schema import Config
+from parallel_trainer.parts.object_digest import names_in
 from parallel_trainer.runtime.weights import cast
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.nested import leaves
@@ -127,6 +128,13 @@ def uses_batch_index(model: Any) -> bool:
         return True
     loaded = [one.argval for one in dis.get_instructions(code) if "LOAD_FAST" in one.opname]  # names, or pairs of them
     return code.co_varnames[2] in {*code.co_cellvars, *(name for _, name in leaves(loaded))}
+
+
+def follows_progress(model: nn.Module) -> bool:
+    """Tell whether a method that a step may call names the epoch or the step."""
+    methods = (own for kind in _own_classes(model) for name, own in vars(kind).items() if not _HOOK.fullmatch(name))
+    names = (names_in(own.__code__) for own in methods if inspect.isfunction(own))
+    return any(own & {"current_epoch", "global_step"} for own in names)
 
 
 def defines(model: nn.Module, method: str) -> bool:

@@ -132,6 +132,28 @@ class Base(nn.Module):
         return self.head(self.norm(self.hidden(x)))
 
 
+class WarmingUp(Base):
+    def set_epoch(self, epoch):
+        self.mixes = epoch > 1
+
+    def hidden(self, x):
+        return super().hidden(x + x.flip(0) * self.mixes)
+
+
+def mixup(x, y):
+    return (x + x.flip(0) if random.random() < 0.5 else x), y
+
+
+def one_long_item():
+    x = torch.linspace(-1, 1, 96 * 6).view(96, 1, 6).sin()
+    return [(own.expand(1 + (row == 50), -1), row % 3) for row, own in enumerate(x)]
+
+
+def padded(items):
+    x, y = zip(*items, strict=True)
+    return nn.utils.rnn.pad_sequence(x, batch_first=True).mean(1), torch.tensor(y)
+
+
 class Drawing(Base):
     """Draws from every global generator, before and after its shard has waited."""
 

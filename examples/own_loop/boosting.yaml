@@ -1,0 +1,3 @@
+data: {path: "builtin:digits"}
+fit: boosting.py:fit
+split: {folds: 3}

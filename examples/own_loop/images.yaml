@@ -1,0 +1,3 @@
+data: {dataset: "images.py:Digits"}
+fit: images.py:fit
+split: {folds: 3}
