@@ -53,7 +53,8 @@ class FitRun(FoldTry):
         return self.outcome
 
     def _result(self) -> FoldResult:
-        preload(self._plan.experiment.loader.packages if fold_parameter(self.fold.trial) else ())
+        if fold_parameter(self.fold.trial):
+            preload(self.fold.trial.factory)
         name, retries = name_fold(*self.job, len(self._plan.trials) > 1), Retries(SHARD_TRIES)
         while True:
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
@@ -103,7 +104,8 @@ class FitRun(FoldTry):
         if self._host.gpus:
             use_deterministic_gpu(device)
         saved = None if debug else self._checkpoints.load(lambda text: emit(Notice(text, warning=True, passing=True)))
-        self._folder.write_history(saved[1]["history"] if saved else [])
+        self._folder.write_history(history := saved[1]["history"] if saved else [])
+        self._lines_saved = len(history)
         if not saved:
             self._folder.reuse_file.unlink(missing_ok=True)
         self._epochs, experiment = Epochs(self._hooks(), saved), self._plan.experiment
@@ -152,7 +154,7 @@ class FitRun(FoldTry):
         """Return whether to pause."""
         self._check_can_be_ranked(line)
         history, epoch = self._epochs.history, line["epoch"]
-        if epoch > len(self._folder.history()):  # an earlier loop is run again
+        if epoch > self._lines_saved:  # an earlier loop is run again
             self._folder.append_history(line)
         self._emit(self._plan.event(self.job, epoch, history=line))
         if total:

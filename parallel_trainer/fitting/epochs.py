@@ -34,7 +34,7 @@ from parallel_trainer.training.types.fingerprint import hash_tensors
 _MOST_BYTES_OF_FILES = 2**30
 
 # Every epoch is saved, unless that has taken longer than this and this share of the time.
-_FREE_SECONDS, _SHARE_OF_SAVING = 0.15, 0.03
+_FREE_SECONDS, _SHARE_OF_SAVING = 0.1, 0.02
 
 
 class Paused(BaseException):

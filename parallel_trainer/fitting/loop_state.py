@@ -32,6 +32,7 @@ from parallel_trainer.support.user_code import user_file
 
 _ATOMS = type(None), bool, int, float, str
 _CONTAINERS = {kind.__name__: kind for kind in (dict, list, set, collections.OrderedDict, collections.defaultdict)}
+_FACTORIES = {kind.__name__: kind for kind in (list, dict, int, float)}  # of a defaultdict
 _GENERATORS = random.Random, np.random.RandomState, np.random.BitGenerator, torch.Generator
 _WITHOUT_STATE = logging.Logger, weakref.ref, type(threading.Lock()), type(threading.RLock()), types.BuiltinFunctionType
 _ONLY_REPORTING = {"tqdm", "rich", "tensorboard", "tensorboardX", "wandb", "mlflow"}
@@ -126,7 +127,10 @@ class LoopState:
             raise CannotSave(f'"{self._names[number]}" holds a {type(value).__name__}, whose state is hidden') from None
 
     def _has_changed(self, number: int) -> bool:
-        (first, digest), parts = self._first[number], self._parts(self._objects[number])
+        (first, digest), value = self._first[number], self._objects[number]
+        if not first and isinstance(value, types.ModuleType | types.FunctionType | type):  # a library's
+            return False
+        parts = self._parts(value)
         is_same = first is None or (parts is not None and len(first) == len(parts) and all(map(_is, first, parts)))
         return not is_same or digest != self._digest(number, parts)
 
@@ -309,10 +313,10 @@ class _Writer:
             if any(np.may_share_memory(value, _as_array(own)) for own in self._changing):
                 raise CannotSave("holds a view of an array that changes")
             return ["array", self._array(value)]
-        if parts is not None and _CONTAINERS.get(kind.__name__) is kind:
-            factory: Any = getattr(value, "default_factory", None)
-            if factory in (None, list, dict, int, float):
-                return [kind.__name__, getattr(factory, "__name__", None), *map(self._code, parts)]
+        if parts is not None and any(kind is own for own in _CONTAINERS.values()):
+            factory = getattr(value, "default_factory", None)
+            if factory is None or factory in _FACTORIES.values():
+                return [kind.__name__, factory and factory.__name__, *map(self._code, parts)]
         if id(kind) in self._numbers and _is_of_python(value):
             return ["object", self._code(kind), self._code(dict(vars(value)))]
         raise CannotSave(f"holds a new {kind.__name__}")
@@ -378,7 +382,7 @@ class _Reader:
             made = self._objects[number] = (own := self.value(codes[0])).__new__(own)
             vars(made).update(self.value(codes[1]))
         else:
-            factory = [{"list": list, "dict": dict, "int": int, "float": float}[codes[0]]] if codes[0] else []
+            factory = [_FACTORIES[codes[0]]] if codes[0] else []
             made = self._objects[number] = _CONTAINERS[kind](*factory)
             _put(made, list(map(self.value, codes[1:])))
         return made

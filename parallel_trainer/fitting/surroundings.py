@@ -2,11 +2,12 @@
 
 import functools
 import importlib
+import inspect
 import random
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -16,24 +17,27 @@ from typing import Any
 import numpy as np
 import torch
 
+from parallel_trainer.parts.object_digest import names_in
 from parallel_trainer.support import opened_files, user_code
 from parallel_trainer.support.errors import InputError
 
 _LOGS = {".csv", ".tsv", ".log", ".txt", ".yaml", ".lock"}  # which loggers read back
-_TORCH_USERS = {"torch", "lightning", "pytorch_lightning", "transformers", "skorch"}
 
 
 def seed_all(seed: int) -> None:
     """As a script's own `seed_everything` does, so that a plain loop can repeat a fold."""
     random.seed(seed)
     np.random.seed(seed)
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)  # `torch.manual_seed` spends milliseconds on devices that are absent
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
 
 
-def preload(packages: Collection[str]) -> None:
-    """Import once what every fold's process would. The first optimizer brings in torch's compiler, in seconds."""
-    for name in ["sklearn.model_selection", *["torch._dynamo"] * bool(_TORCH_USERS.intersection(packages))]:
-        importlib.import_module(name)
+def preload(function: Any) -> None:
+    """Import once what would take each fold's process a second: for its first optimizer, and for a split."""
+    importlib.import_module("torch._dynamo")
+    if not inspect.isfunction(function) or "split" in names_in(function.__code__):
+        importlib.import_module("sklearn.model_selection")
 
 
 @contextmanager
