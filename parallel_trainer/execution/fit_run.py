@@ -5,7 +5,7 @@ The fit runs in a process that serves no other fold, so nothing that it leaves b
 
 import functools
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,12 @@ from torch import Tensor, nn
 
 from parallel_trainer.data.dataset_source import DatasetSource
 from parallel_trainer.data.splits import splitter_within
-from parallel_trainer.engine.cuda.determinism import use_deterministic_gpu
+from parallel_trainer.engine.cuda import determinism
 from parallel_trainer.engine.cuda.failures import explain_gpu_error
+from parallel_trainer.engine.inline import Host
 from parallel_trainer.execution.fit_process import FitProcess
 from parallel_trainer.execution.fold_try import FoldTry
-from parallel_trainer.execution.plan import Outcome
+from parallel_trainer.execution.plan import Job, Outcome, Plan
 from parallel_trainer.fitting.calling import call_fit, fold_parameter
 from parallel_trainer.fitting.epochs import Epochs, Hooks, Paused, StartAgain
 from parallel_trainer.fitting.handle import FoldHandle, seed_of
@@ -32,6 +33,8 @@ from parallel_trainer.processes.supervision import SHARD_TRIES, Retries
 from parallel_trainer.runtime.weights import dense_state
 from parallel_trainer.storage.files.arrays import read_arrays
 from parallel_trainer.storage.files.tensors import Weights, read_weights, write_weights
+from parallel_trainer.storage.fold.checkpoint import Checkpoints
+from parallel_trainer.storage.fold.folder import FoldFolder
 from parallel_trainer.storage.results.folds import blank_result, logged_name
 from parallel_trainer.support.errors import InputError, MachineError, StorageError, TrainingError, picklable_error
 from parallel_trainer.training.loop.evaluate import Evaluation, Scores, test_rows
@@ -41,7 +44,11 @@ _ROWS_FOR_A_FINGERPRINT = 64
 
 
 class FitRun(FoldTry):
-    process: FitProcess | None = None
+    def __init__(self, plan: Plan, job: Job, host: Host) -> None:
+        super().__init__(plan, job, host)
+        self.process: FitProcess | None = None
+        self._folder = FoldFolder(self._folder.path.absolute())  # a fit may change the working folder
+        self._checkpoints = Checkpoints(self._folder.path)
 
     def run(self) -> Outcome:
         with self, self._catching_failure():
@@ -79,13 +86,12 @@ class FitRun(FoldTry):
         self._host.emit(message)
         self._host.check()
 
-    def _in_own_process(self, work: Any) -> Any:
+    def _in_own_process(self, work: Callable[[Emit], FoldResult | StartAgain]) -> Any:
         def answer(emit: Emit) -> FoldResult | StartAgain | Exception:
             try:
-                ending: FoldResult | StartAgain = work(emit)
+                return work(emit)
             except Exception as error:
                 return picklable_error(explain_gpu_error(error))
-            return ending
 
         def show(text: str) -> None:
             if fold_parameter(self.fold.trial):  # an estimator's own chatter is only kept
@@ -102,7 +108,7 @@ class FitRun(FoldTry):
         self._emit, fold, debug = emit, self.fold, self._plan.debug
         device = torch.device(self._host.gpus[0] if self._host.gpus else "cpu")
         if self._host.gpus:
-            use_deterministic_gpu(device)
+            determinism.use_deterministic_gpu(device)
         saved = None if debug else self._checkpoints.load(lambda text: emit(Notice(text, warning=True, passing=True)))
         self._folder.write_history(history := saved[1]["history"] if saved else [])
         self._lines_saved = len(history)
@@ -112,7 +118,7 @@ class FitRun(FoldTry):
         splitter = functools.partial(
             splitter_within, fold.config, fold.trial.source, experiment.loader, experiment.splits
         )
-        handle = FoldHandle(fold, splitter, self._epochs, device, self._folder.users_files.absolute())
+        handle = FoldHandle(fold, splitter, self._epochs, device, self._folder.users_files)
         try:
             with own_surroundings(handle.dir, temporary, fold.config.train.math_threads):
                 self._seed()
@@ -128,15 +134,15 @@ class FitRun(FoldTry):
         except (Exception, SystemExit) as error:
             if self._epochs.has_resumed and not isinstance(error, StorageError):
                 return StartAgain(f"it raised {type(error).__name__} after its resume")
-            raise (
-                TrainingError(f"fit called sys.exit({error.code!r}).") if isinstance(error, SystemExit) else error
-            ) from None
+            if isinstance(error, SystemExit):
+                raise TrainingError(f"fit called sys.exit({error.code!r}).") from None
+            raise
         return self._write_result(predicted, weights)
 
     def _hooks(self) -> Hooks:
         config, is_declared = self.fold.config, "checkpoint.every_seconds" in self.fold.trial.declared
         return Hooks(
-            self._folder.users_files.absolute(),
+            self._folder.users_files,
             self._seed,
             self._end_epoch,
             self._tell_of_resume,
@@ -181,11 +187,8 @@ class FitRun(FoldTry):
         """Return the rows, outputs and targets. The held-out rows come first, as they would in a script."""
         fold, trial, found = self.fold, self.fold.trial, {}
         test = test_rows(fold, self._plan.experiment.splits.test)
-        for subset, rows in {
-            Subset.HELD_OUT: fold.rows.held_out,
-            Subset.TEST: test,
-            Subset.INNER: fold.rows.inner,
-        }.items():
+        sides = {Subset.HELD_OUT: fold.rows.held_out, Subset.TEST: test, Subset.INNER: fold.rows.inner}
+        for subset, rows in sides.items():
             if len(rows):
                 found[subset] = rows, predictions(predictor, trial, trial.source_of(subset), rows)
         return {at: (*own, targets_of(trial, trial.source_of(at), own[0])) for at, own in found.items()}

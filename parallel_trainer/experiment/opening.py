@@ -92,6 +92,8 @@ def open_run(experiment: Experiment, request: TrainRequest, platform: Platform, 
 
 def follow_late_files(folder: RunFolder, experiment: Experiment) -> None:
     """From here on, record in the folder what the user's code imports or reads."""
+    if experiment.trials[1].config.fit:  # which may change the working folder
+        folder = RunFolder(folder.path.absolute())
     copy_late_imports(folder)
     record_late_reads(folder, experiment.loader.folder)
 

@@ -22,7 +22,7 @@ import torch
 from torch import nn
 
 from parallel_trainer.config.built_in import LOGGED
-from parallel_trainer.fitting.loop_state import CannotSave, LoopState, as_tensor
+from parallel_trainer.fitting.loop_state import CannotSave, Handle, LoopState, as_tensor
 from parallel_trainer.interface.results import HistoryLine, MetricValues
 from parallel_trainer.runtime.weights import dense_state
 from parallel_trainer.storage.fold.checkpoint import Saved
@@ -79,8 +79,8 @@ class Epochs:
             except (TypeError, ValueError, RuntimeError):
                 raise InputError(f"fold.log was given a {type(value).__name__} as {name}. Give one number.") from None
 
-    def loop(self, count: int, objects: Sequence[Any], ignored: tuple[type, ...]) -> "Loop":
-        return Loop(self._run(count, objects, (*ignored, Loop)), count)
+    def loop(self, count: int, objects: Sequence[Any]) -> "Loop":
+        return Loop(self._run(count, objects), count)
 
     def last_line(self, scores: MetricValues) -> HistoryLine:
         """`scores` are those of the inner rows."""
@@ -88,17 +88,15 @@ class Epochs:
         self.history.append({**line, "validation": (line["validation"] or {}) | scores, "best": True})
         return self.history[-1]
 
-    def _run(self, count: int, objects: Sequence[Any], ignored: tuple[type, ...]) -> Iterator[int]:
+    def _run(self, count: int, objects: Sequence[Any]) -> Iterator[int]:
         if self._is_in_loop:
             raise InputError("fold.epochs was called inside another fold.epochs. Use range for the inner loop.", "fit")
         self._loops, self._is_in_loop = self._loops + 1, True
         try:
             pauses = self._end_line()
-            self._modules, self._total = (
-                [own for own in objects if isinstance(own, nn.Module)],
-                len(self.history) + count,
-            )
-            state = self._state(objects, ignored)
+            self._modules = [own for own in objects if isinstance(own, nn.Module)]
+            self._total = len(self.history) + count
+            state = self._state(objects)
             first = self._resume(state)
             for epoch in range(first, count):
                 if epoch > first:
@@ -112,13 +110,13 @@ class Epochs:
         finally:
             self._is_in_loop = False
 
-    def _state(self, objects: Sequence[Any], ignored: tuple[type, ...]) -> LoopState | None:
+    def _state(self, objects: Sequence[Any]) -> LoopState | None:
         if self._hooks.save is None:
             return None
         try:
             if wrapper := _counting_wrapper():
                 raise CannotSave(f"{wrapper} counts its epochs too")
-            return LoopState(users_frames(), objects, ignored)
+            return LoopState(users_frames(), objects)
         except CannotSave as reason:
             self._cannot_save(reason)
             return None
@@ -201,7 +199,7 @@ class Epochs:
         }
 
 
-class Loop:
+class Loop(Handle):
     """It has a length, for progress bars."""
 
     def __init__(self, epochs: Iterator[int], count: int) -> None:

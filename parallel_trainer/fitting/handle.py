@@ -16,13 +16,14 @@ from parallel_trainer.data.given import rows_of
 from parallel_trainer.data.source import Source
 from parallel_trainer.data.splitter import Splitter
 from parallel_trainer.fitting.epochs import Epochs
+from parallel_trainer.fitting.loop_state import Handle
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.nested import map_leaves
 from parallel_trainer.support.seeds import Purpose, entropy
 from parallel_trainer.training.fold.fold import Fold
 
 
-class Rows:
+class Rows(Handle):
     """Some of a fold's training rows. Each attribute is a copy of its own, which is made when it is first read."""
 
     def __init__(
@@ -56,6 +57,12 @@ class Rows:
     def groups(self) -> np.ndarray | None:
         return rows_of(self._source.description.groups, self._rows)
 
+    def _handed_out(self) -> list[Any]:
+        """Inputs that lie on disk are not read for this."""
+        is_on_disk = any(isinstance(own.values, np.memmap) for own in getattr(self._source, "inputs", ()))
+        inputs = vars(self).get("inputs") if is_on_disk else self.inputs
+        return [self.rows, inputs, self.targets, self.weights, self.groups]
+
     def split(self, share: float, *, seed: int = 0) -> tuple["Rows", "Rows"]:
         """Return the rest, and that `share`: whole groups, the latest rows in time, or as much of each class."""
         if not 0 < share < 1:
@@ -70,7 +77,7 @@ class Rows:
         )
 
 
-class FoldHandle:
+class FoldHandle(Handle):
     def __init__(
         self, fold: Fold, splitter: Callable[[], Splitter], epochs: Epochs, device: torch.device, folder: Path
     ) -> None:
@@ -87,11 +94,14 @@ class FoldHandle:
         """
         if not isinstance(count, Integral) or count < 0:
             raise InputError(f"fold.epochs was given {count!r}. Give the number of epochs first.", "fit")
-        return self._epochs.loop(int(count), objects, ignored=(FoldHandle, Rows))
+        return self._epochs.loop(int(count), objects)
 
     def log(self, **values: Any) -> None:
         """Note numbers for this epoch. Within `epochs` they are averaged; without it, each call is an epoch."""
         self._epochs.log(values)
+
+    def _handed_out(self) -> list[Any]:
+        return [self.train]
 
 
 def seed_of(fold: Fold, *indices: int) -> int:

@@ -43,6 +43,13 @@ class CannotSave(Exception):
     """Its text names a variable, and says why."""
 
 
+class Handle:
+    """An object of ours in the user's hands. Only what it has handed out can change."""
+
+    def _handed_out(self) -> list[Any]:
+        return []
+
+
 class Variables:
     """A running function's local variables."""
 
@@ -51,10 +58,9 @@ class Variables:
 
 
 class LoopState:
-    """Objects of the `ignored` classes are not looked into. Raises `CannotSave`."""
+    """Raises `CannotSave`."""
 
-    def __init__(self, frames: Sequence[types.FrameType], objects: Sequence[Any], ignored: tuple[type, ...]) -> None:
-        self._ignored = ignored
+    def __init__(self, frames: Sequence[types.FrameType], objects: Sequence[Any]) -> None:
         self._objects: list[Any] = []
         self._names: list[str] = []  # of the variable through which each was reached
         self._numbers: dict[int, int] = {}
@@ -99,14 +105,10 @@ class LoopState:
             self._numbers[id(value)] = len(self._objects)
             self._objects.append(value)
             self._names.append(name)
-            parts = self._parts(value)
+            parts = _parts(value)
             self._first.append((parts, self._digest(len(self._objects) - 1, parts)))
             if not isinstance(value, set | frozenset):  # whose order may follow addresses
                 pending += [(name, part) for part in parts[::-1]] if parts else []
-
-    def _parts(self, value: Any) -> list[Any] | None:
-        is_inert = isinstance(value, (*self._ignored, *_WITHOUT_STATE))
-        return [] if is_inert or _ONLY_REPORTING.intersection(type(value).__module__.split(".")) else _parts(value)
 
     def _digest(self, number: int, parts: list[Any] | None) -> Any:
         """Of what an object holds beside its parts."""
@@ -130,7 +132,7 @@ class LoopState:
         (first, digest), value = self._first[number], self._objects[number]
         if not first and isinstance(value, types.ModuleType | types.FunctionType | type):  # a library's
             return False
-        parts = self._parts(value)
+        parts = _parts(value)
         is_same = first is None or (parts is not None and len(first) == len(parts) and all(map(_is, first, parts)))
         return not is_same or digest != self._digest(number, parts)
 
@@ -167,6 +169,10 @@ def _is_of_python(value: Any) -> bool:
 
 def _parts(value: Any) -> list[Any] | None:
     """Return the objects that one refers to, in the form that `_put` takes. None if it cannot be looked into."""
+    if isinstance(value, Handle):
+        return value._handed_out()  # noqa: SLF001
+    if isinstance(value, _WITHOUT_STATE) or _ONLY_REPORTING.intersection(str(type(value).__module__).split(".")):
+        return []
     if isinstance(value, Variables):
         return _flat((name, value.frame.f_locals[name]) for name in value.names if name in value.frame.f_locals)
     if isinstance(value, dict):
@@ -317,7 +323,7 @@ class _Writer:
             factory = getattr(value, "default_factory", None)
             if factory is None or factory in _FACTORIES.values():
                 return [kind.__name__, factory and factory.__name__, *map(self._code, parts)]
-        if id(kind) in self._numbers and _is_of_python(value):
+        if id(kind) in self._numbers and parts and _is_of_python(value) and not isinstance(value, Handle):
             return ["object", self._code(kind), self._code(dict(vars(value)))]
         raise CannotSave(f"holds a new {kind.__name__}")
 

@@ -8,7 +8,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, chdir, contextmanager, suppress
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -48,6 +48,7 @@ def own_surroundings(folder: Path, temporary: Path, threads: int) -> Iterator[No
     folder.mkdir(parents=True)
     with ExitStack() as stack:
         stack.callback(_remove_if_empty, folder)
+        stack.enter_context(chdir(Path.cwd()))
         stack.callback(torch.set_num_threads, 1)
         torch.set_num_threads(threads)
         stack.callback(setattr, tempfile, "tempdir", tempfile.tempdir)

@@ -84,3 +84,9 @@ def test_a_search_on_a_cluster_is_that_of_one_machine(lab, scheduler):
     search = {"method": "tpe", "trials": 3, "wave": 2, "space": {"optimizer.lr": {"log_uniform": [1e-3, 0.1]}}}
     lab.config({"search": search, "pruning": "halving", "split": {"holdout": 0.5}})
     assert lab.sweep("--scheduler", scheduler).bits() == lab.sweep().bits()
+
+
+@slow
+def test_a_fit_on_a_cluster_is_that_of_one_machine(lab, scheduler):
+    lab.fit("looping", {"grid": {"fit.args.lr": [0.03, 1e-5]}, "pruning": "halving", "split": {"holdout": 0.5}})
+    assert lab.sweep("--scheduler", scheduler).bits() == lab.sweep().bits()

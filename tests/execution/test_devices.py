@@ -81,6 +81,13 @@ def test_on_devices_a_batch_is_one_shard_and_the_setting_that_would_use_them_all
     assert "is cut into" in lab.train().stderr
 
 
+def test_a_fit_is_given_its_device(lab):
+    lab.fit("on_its_device")
+    done = lab.sweep("--gpus", "0,1", threads=2, hook=strict_gpus)
+    assert {line.rpartition(" | ")[2] for line in done.stderr.splitlines() if " | " in line} == {"cpu:0", "cpu:1"}
+    assert set((lab.path / "devices.txt").read_text().split()) == {"0", "1"}
+
+
 def test_an_evaluation_waits_no_more_often_for_more_shards(lab):
     def waits(shard_size):
         settings = {"model": part("models:normed"), "evaluation.shard_size": shard_size}

@@ -53,6 +53,12 @@ def test_a_thread_knows_its_backward_pass_and_its_function_modes():
         assert private_api.function_modes() == [outer, inner]
 
 
+def test_a_running_functions_variables_can_be_set():
+    best = 1
+    private_api.set_locals(private_api.calling_frame(), {"best": 2})
+    assert best == 2
+
+
 def test_the_memory_format_of_a_tensor_whose_strides_fit_both():
     weight = torch.zeros(8, 4, 1, 1)
     assert private_api.memory_format(weight) == torch.contiguous_format

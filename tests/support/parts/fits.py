@@ -87,6 +87,7 @@ def looping(fold, lr=0.3, epochs=6, keeps="a copy", workers=0):
         train_epoch(model, loader, optimizer)
         model[0].bias.data += 0.01 * (generator.normal() + count + len(CALLS) + (next(endless) if endless else 0))
         CALLS.append(epoch)
+        valid.inputs[0] += 1
         losses.append(loss_on(model, valid))
         scheduler.step(losses[-1])
         stopper(losses[-1], model)
@@ -133,6 +134,11 @@ def counting(fold):
 def by_the_clock(fold):
     np.random.seed(int(time.time()))
     return shares(fold, noise=9)
+
+
+def on_its_device(fold):
+    print(fold.device)
+    return shares(fold)
 
 
 def chatty(fold):
