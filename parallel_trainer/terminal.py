@@ -136,7 +136,7 @@ class Display:
             return
         if values := event.history["validation"]:
             name = self._plan.metric if self._plan.metric in values else next(iter(values))
-            title = name.removeprefix(LOGGED) if event.history["lr"] is None else f"validation {name}"
+            title = name.removeprefix(LOGGED) if name.startswith(LOGGED) else f"validation {name}"
             self._scores[event.trial, event.label] = f"  {title} {format_metric(values[name])}"
         if self._bars is None and (self._plan.folds == 1 or self._waited(_QUIET_SECONDS)):
             self._print(describe(event))

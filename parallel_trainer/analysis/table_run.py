@@ -67,11 +67,12 @@ def _config_of(path: Path, overrides: Any) -> dict[str, Any]:
         raise InputError(f"{path} has some rows twice, which would count as independent. Keep one seed and repeat.")
     data = {"path": str(path.absolute()), "inputs": inputs, "targets": targets[0] if len(targets) == 1 else targets}
     data |= {key: name for key, name in _ROLES.items() if table.find(name)}
-    if stem == "prediction":
+    if any(table.column(name, "RUN").kind != "number" for name in inputs):
+        raise InputError(f"{path} has predicted classes only. Add a column probability_LABEL for each class.")
+    labels = len(np.unique(table.column(data["targets"], "RUN").cells)) if isinstance(data["targets"], str) else None
+    if stem == "prediction" and labels != 2:
         data["task"] = "regression"
-        if any(table.column(name, "RUN").kind != "number" for name in inputs):
-            raise InputError(f"{path} has predicted classes only. Add a column probability_LABEL for each class.")
-    elif len(targets) == 1 or isinstance(targets, str):
+    elif labels:
         data["task"] = "classification"
     split = {"column": "fold", "group_duplicates": False}
     return {"data": data, "fit": f"{__name__}:given_predictions", "split": split}

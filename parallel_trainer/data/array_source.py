@@ -47,6 +47,8 @@ class ArraySource:
         self.conventions = file.table.conventions if file.table else {}
         self._watch = FileWatch(file.mapped_files)
         rows = len(self.inputs[0].values)
+        self.given = given_rows(file, config, inputs, labelled=labelled) if config.fit else None
+        """What a `fit` gets."""
         self._named_targets: dict[str, np.ndarray] = {}
         self._unlabelled: np.ndarray | None = None
         targets = self._read_targets(file, config, rows, is_new=known is None) if labelled else None
@@ -60,8 +62,6 @@ class ArraySource:
         optional = [weights, self._unlabelled, *self._named_targets.values(), *(entry.layout for entry in self.inputs)]
         optional += [np.array(names) for names in (inputs.keywords, list(self._named_targets)) if names]
         arrays = [entry.values for entry in self.inputs]
-        self.given = given_rows(file, config, inputs, labelled=labelled) if config.fit else None
-        """What a `fit` gets."""
         optional += [np.array(self.given.types)] if self.given else []
         counted_groups = groups if known is None else None  # those of other rows decide nothing
         digest = values_digest(
@@ -180,6 +180,8 @@ class ArraySource:
             targets = Targets(data.task or "regression", (), 1)
         else:
             values, self._unlabelled = row_metadata.read_targets(file, config, rows)
+            if self.given and values.ndim == 1 and values.dtype.kind != "U" and data.task != "regression":
+                values = _as_given(values, np.asarray(self.given.targets), self._unlabelled)
             targets = interpret(values, config)
             if is_new and not (data.classes or (file.table and file.table.verbatim)):
                 _check_classes(targets, config, in_table=file.table is not None)
@@ -190,6 +192,14 @@ class ArraySource:
                 "data.normalize_targets",
             )
         return targets
+
+
+def _as_given(values: np.ndarray, given: np.ndarray, unlabelled: np.ndarray | None) -> np.ndarray:
+    """A fit sorts the labels that it gets, and as text "10" comes before "2"."""
+    first = int(np.setdiff1d(np.arange(len(values)), [] if unlabelled is None else unlabelled)[0])
+    if not isinstance(given.flat[first], str):
+        return values
+    return np.array([own if isinstance(own, str) else given.flat[first] for own in given.flat])
 
 
 def _check_classes(targets: Targets, config: Config, *, in_table: bool) -> None:

@@ -51,10 +51,18 @@ def fold_parameter(trial: Trial) -> str | None:
 
 def call_fit(trial: Trial, fold: FoldHandle) -> Any:
     """Return what predicts."""
-    config, train = trial.config, fold.train
+    config = trial.config
     assert config.fit is not None
     if fold_parameter(trial):
-        return trial.factory(fold, **copy.deepcopy(config.fit.args))
+        predictor = trial.factory(fold, **copy.deepcopy(config.fit.args))
+        if "train" not in vars(fold) and config.train.strict:
+            raise InputError(
+                "fit never looked at fold.train, so whatever it trained on has the held-out rows too. Train on "
+                "fold.train.inputs or fold.train.rows. If it needs no training, set train.strict to false.",
+                "fit",
+            )
+        return predictor
+    train = fold.train
     estimator, kind = estimator_from(trial.factory, config.fit.args), trial.source.description.targets
     return fit_estimator(
         estimator, train.inputs, train.targets, train.weights, kind, fold.seed, config.train.math_threads

@@ -9,6 +9,7 @@ import hashlib
 import inspect
 import json
 import math
+import os
 import statistics
 import time
 import traceback
@@ -131,10 +132,14 @@ class Epochs:
         self.has_resumed = True
         moved = progress["state"].replace(*(json.dumps(own)[1:-1] for own in (progress["folder"], str(folder))))
         state.restore(group_of(tensors, "state"), json.loads(moved))
+        for log in state.logs:
+            log.flush()
         for at, name in enumerate(progress["files"]):
             if (path := (folder / name).resolve()).is_relative_to(folder.resolve()):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(tensors[f"files/{at}"].numpy().tobytes())
+        for log in state.logs:
+            log.seek(0, os.SEEK_END)
         self.history[:] = progress["history"]
         self._hooks.on_resume()
         return int(progress["next"])
@@ -150,6 +155,8 @@ class Epochs:
             return state
         try:
             tensors, entries = state.saved()
+            for log in state.logs:
+                log.flush()
             files = _files_in(hooks.folder)
         except CannotSave as reason:
             self._cannot_save(reason)
@@ -168,7 +175,7 @@ class Epochs:
         raise self.left_by
 
     def _cannot_save(self, reason: CannotSave) -> None:
-        self._hooks.say(f"The loop's state cannot be saved, so a fold that is stopped starts again: {reason}.")
+        self._hooks.say(f"From here on the loop's state cannot be saved, so a stop would cost these epochs: {reason}.")
 
     def _end_line(self) -> bool:
         """Return whether to pause."""

@@ -1,5 +1,6 @@
 """Fits a scikit-learn estimator, for `fit` and for the baselines alike: seeded, on fixed threads, with the weights."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -21,11 +22,9 @@ def is_estimator(value: Any) -> bool:
 
 def estimator_from(given: Any, args: Mapping[str, Any]) -> Any:
     """Return a new estimator from one, from its class or from a function that makes one."""
-    from sklearn.base import clone
-
     if inspect.isclass(given) or not is_estimator(given):
         return given(**args)
-    return clone(given).set_params(**args)
+    return _copy_of(given).set_params(**args)
 
 
 def check_estimator(estimator: Any, kind: Targets, key: str | None = None) -> None:
@@ -53,14 +52,13 @@ def fit_estimator(
 
     Several labels or values each get a model, of the rows that have them, unless the estimator takes all at once.
     """
-    from sklearn.base import clone
     from sklearn.dummy import DummyClassifier
 
     keyword, is_regression = weights_keyword(estimator), kind.task == "regression"
 
     def fitted(rows: np.ndarray, own: Any) -> Any:
         is_constant = not is_regression and len(np.unique(np.asarray(own))) < 2
-        model = _settled(DummyClassifier() if is_constant else clone(estimator), seed, threads)
+        model = _settled(DummyClassifier() if is_constant else _copy_of(estimator), seed, threads)
         options = {keyword: weights[rows]} if weights is not None and keyword and not is_constant else {}
         model.fit(inputs if len(rows) == len(targets) else rows_of(inputs, rows), own, **options)
         return model
@@ -104,6 +102,15 @@ def _by_class(found: Any, labels: Sequence[Any], classes: Sequence[Any]) -> np.n
     probabilities = np.zeros((len(found), len(classes)), np.asarray(found).dtype)
     probabilities[:, columns] = found
     return probabilities
+
+
+def _copy_of(estimator: Any) -> Any:
+    from sklearn.base import clone
+
+    try:
+        return clone(estimator)
+    except RuntimeError:  # CatBoost copies a list of `cat_features`, which `clone` forbids
+        return copy.deepcopy(estimator)
 
 
 def _takes_several_targets(estimator: Any) -> bool:

@@ -84,8 +84,12 @@ class FoldHandle(Handle):
         self.number, self.device, self.dir, self.seed = fold.id.label, device, folder, seed_of(fold)
         self.classes = fold.trial.source.description.targets.classes
         """The labels, in the order of the columns of probabilities."""
-        self.train = Rows(fold.trial.source, fold.rows.train, functools.cache(splitter), self.seed)
+        self._train = Rows(fold.trial.source, fold.rows.train, functools.cache(splitter), self.seed)
         self._epochs = epochs
+
+    @functools.cached_property
+    def train(self) -> Rows:
+        return self._train
 
     def epochs(self, count: int, *objects: object) -> Iterator[int]:
         """Yield 0 to `count - 1`, each epoch with a seed of its own, and after a stop from where it was.
@@ -101,7 +105,7 @@ class FoldHandle(Handle):
         self._epochs.log(values)
 
     def _handed_out(self) -> list[Any]:
-        return [self.train]
+        return [self._train]
 
 
 def seed_of(fold: Fold, *indices: int) -> int:

@@ -79,15 +79,24 @@ class LoopState:
         writer = _Writer(self._objects, self._numbers, changed)
         entries: list[Any] = []
         for number in changed:
+            value = self._objects[number]
             try:
-                entries.append([number, writer.parts_of(self._objects[number])])
+                if self._has_new_hooks(number):
+                    raise CannotSave("has a tensor with a new hook")
+                entries.append([number, writer.parts_of(value)])
             except CannotSave as error:
-                raise CannotSave(f'"{self._names[number]}" {error}') from None
+                raise CannotSave(f'"{writer.variable or self._names[number]}" {error}') from None
         for own in self._variables:
             for name, value in sorted(own.frame.f_locals.items()):
                 if name not in own.names and (code := writer.if_possible(value)) is not None:
                     entries.append([self._numbers[id(own)], [name, *code]])  # to read any other raises an error
         return writer.tensors, entries
+
+    @property
+    def logs(self) -> list[io.IOBase]:
+        """The files that are open to be written."""
+        files = (own for own in self._objects if isinstance(own, io.TextIOWrapper | io.BufferedWriter))
+        return [own for own in files if not own.closed and own.writable() and own.seekable()]
 
     def restore(self, tensors: Mapping[str, Tensor], entries: Iterable[Any]) -> None:
         reader = _Reader(self._objects, tensors)
@@ -114,7 +123,7 @@ class LoopState:
         """Of what an object holds beside its parts."""
         value = self._objects[number]
         if isinstance(value, Tensor) and parts is not None:
-            return object_digest(value.detach())
+            return object_digest(value.detach()), _count_hooks(value)
         if isinstance(value, np.ndarray) and parts is not None:
             return value.flags.writeable and not isinstance(value, np.memmap) and object_digest(value)
         if isinstance(value, _GENERATORS):
@@ -128,6 +137,10 @@ class LoopState:
         except HoldsHandle:
             raise CannotSave(f'"{self._names[number]}" holds a {type(value).__name__}, whose state is hidden') from None
 
+    def _has_new_hooks(self, number: int) -> bool:
+        value, (parts, digest) = self._objects[number], self._first[number]
+        return isinstance(value, Tensor) and parts is not None and _count_hooks(value) != digest[1]
+
     def _has_changed(self, number: int) -> bool:
         (first, digest), value = self._first[number], self._objects[number]
         if not first and isinstance(value, types.ModuleType | types.FunctionType | type):  # a library's
@@ -135,6 +148,10 @@ class LoopState:
         parts = _parts(value)
         is_same = first is None or (parts is not None and len(first) == len(parts) and all(map(_is, first, parts)))
         return not is_same or digest != self._digest(number, parts)
+
+
+def _count_hooks(tensor: Tensor) -> int:
+    return sum(len(own or ()) for own in private_api.tensor_hooks(tensor))
 
 
 def _is(a: Any, b: Any) -> bool:
@@ -264,6 +281,7 @@ class _Writer:
 
     def __init__(self, objects: list[Any], numbers: Mapping[int, int], changed: Iterable[int]) -> None:
         self.tensors: dict[str, Tensor] = {}
+        self.variable: str | None = None  # that is being written
         self._numbers, self._count = dict(numbers), len(objects)
         self._new: list[Any] = []  # numbered after the others, and held so that their ids stay their own
         self._changing = [objects[number] for number in changed if isinstance(objects[number], Tensor | np.ndarray)]
@@ -278,7 +296,14 @@ class _Writer:
             return [self._array(value)]
         if isinstance(value, _GENERATORS):
             return [self._code(_state_of(value))]
-        can_be_put = Variables, dict, list, set, collections.deque, type
+        if isinstance(value, Variables) and parts is not None:
+            codes = []
+            for name, own in _pairs(parts).items():
+                self.variable = name
+                codes += [name, self._code(own)]
+            self.variable = None
+            return codes
+        can_be_put = dict, list, set, collections.deque, type
         if parts is None or not (isinstance(value, can_be_put) or (isinstance(value, types.CellType) and parts)):
             raise CannotSave(f"holds a {type(value).__name__} that has changed")
         return list(map(self._code, parts))

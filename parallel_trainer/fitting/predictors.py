@@ -12,6 +12,7 @@ from parallel_trainer.checks.rehearsal.data_flow import DataFlow, Kind
 from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.data.dataset_source import DatasetSource
 from parallel_trainer.data.source import Source
+from parallel_trainer.data.targets import Targets
 from parallel_trainer.fitting.estimators import predictions_of
 from parallel_trainer.fitting.handle import inputs_of
 from parallel_trainer.objectives.metrics import log_loss
@@ -48,10 +49,12 @@ def predictions(predictor: Any, trial: Trial, source: Source, rows: np.ndarray) 
         outputs, last = _outputs_of_module(predictor, source, cut(rows, trial.config.evaluation.shard_size))
         are_logits = last in (Kind.LINEAR, Kind.LOG_SOFTMAX) or not _are_probabilities(outputs)
         returns = returns or ("logits" if are_logits else None)
-    elif hasattr(predictor, "predict_proba") or not callable(predictor):
-        outputs = _as_array(predictions_of(predictor, inputs_of(source, rows), kind))
+    elif (estimator := _estimator_behind(predictor)) is not None:
+        outputs = _as_array(predictions_of(estimator, inputs_of(source, rows), kind))
     else:
-        outputs = _as_array(predictor(inputs_of(source, rows)))
+        inputs = inputs_of(source, rows)
+        index = inputs.index.copy() if hasattr(inputs, "iloc") else None
+        outputs = _as_array(_in_order(predictor(inputs), index, kind), of_classes=kind.task == "classification")
     _check_shape(outputs, len(rows), trial)
     if not np.isfinite(outputs).all():
         row = rows[np.isfinite(outputs).reshape(len(rows), -1).all(axis=1).argmin()]
@@ -82,6 +85,26 @@ def targets_of(trial: Trial, source: Source, rows: np.ndarray) -> Any:
     shards = cut(rows, trial.config.evaluation.shard_size)
     pieces = [source.assemble(source.fetch(own, False, 0), [], torch.float64)[1] for own in shards]
     return torch.cat(pieces).numpy() if isinstance(pieces[0], Tensor) else None
+
+
+def _estimator_behind(predictor: Any) -> Any:
+    """Its own `predict` or `predict_proba` stands for it, since it knows which class each column is of."""
+    owner = getattr(predictor, "__self__", None)
+    if getattr(predictor, "__name__", "") in ("predict", "predict_proba") and hasattr(owner, "predict_proba"):
+        return owner
+    return predictor if hasattr(predictor, "predict_proba") or not callable(predictor) else None
+
+
+def _in_order(found: Any, index: Any, kind: Targets) -> Any:
+    """A Series or a DataFrame goes by its labels, where those are the rows' and the classes'."""
+    if not hasattr(found, "iloc"):
+        return found
+    is_renumbered = type(found.index).__name__ == "RangeIndex" and found.index.step == 1
+    if index is not None and index.is_unique and not is_renumbered and set(found.index) == set(index):
+        found = found.loc[index]
+    columns = {str(name): name for name in getattr(found, "columns", ())}
+    names = [str(label) for label in kind.classes or ()]
+    return found[[columns[name] for name in names]] if names and columns.keys() == set(names) else found
 
 
 def _outputs_of_module(module: nn.Module, source: Source, shards: list[np.ndarray]) -> tuple[np.ndarray, Kind | None]:
@@ -121,7 +144,7 @@ def _moved(value: Any, like: Tensor) -> Any:
     return value.to(like.device, like.dtype if value.is_floating_point() else None)
 
 
-def _as_array(value: Any) -> np.ndarray:
+def _as_array(value: Any, *, of_classes: bool = False) -> np.ndarray:
     if isinstance(value, Tensor):
         value = value.detach().cpu()
         value = value.float() if value.dtype == torch.bfloat16 else value
@@ -132,6 +155,9 @@ def _as_array(value: Any) -> np.ndarray:
     if array is None or array.dtype.kind not in "biuf":
         found = "text" if array is not None and array.dtype.kind == "U" else f"a {type(value).__name__}"
         message = f"What fit returned gives {found}. It must give one array of probabilities or values."
+        raise InputError(message, "fit")
+    if of_classes and array.dtype.kind != "f" and array.ndim == 1:
+        message = "What fit returned gives classes. It must give probabilities, a column for each of fold.classes."
         raise InputError(message, "fit")
     return array if array.dtype.kind == "f" else array.astype(np.float64)
 

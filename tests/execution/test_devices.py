@@ -74,7 +74,7 @@ def test_every_case_gives_the_cpus_result_on_any_number_of_devices_and_waits_onc
 
 def test_on_devices_a_batch_is_one_shard_and_the_setting_that_would_use_them_all_is_named(lab):
     lab.data(**blobs(96, (1, 32, 32)))
-    lab.config({"model": {"name": "cnn", "args": {"channels": [32, 32]}}, "train": {"batch_size": 32, "epochs": 1}})
+    lab.config({"model": {"name": "cnn", "args": {"channels": [64, 64]}}, "train": {"batch_size": 32, "epochs": 1}})
     done = lab.train("--gpus", "0-3", threads=4, hook=counting_waits)
     assert "one shard of 32 rows, since a GPU" in done.stderr and "set train.shard_size to 8" in done.stderr
     assert len((lab.path / "waits.txt").read_text().splitlines()[1].split()) == 1

@@ -12,6 +12,7 @@ NOT_SAVED = {
     "a generator": '"endless" holds a generator',
     "a count": "enumerate counts its epochs too",
     "a function": "raised UnboundLocalError after its resume",
+    "a hook": "a tensor with a new hook",
     "workers": '"loader" holds a new',
 }
 
@@ -36,7 +37,7 @@ def killed_in(lab, epoch):
 @pytest.mark.parametrize("keeps", SAVED)
 def test_a_kill_costs_one_epoch_and_no_bit(lab, keeps):
     lab.fit("looping", {"checkpoint.every_seconds": 0}, keeps=keeps, workers=2 * (keeps == "a file"))
-    killed_in(lab, 3)
+    assert (killed_in(lab, 3).folder / "files/log.txt").read_text() == "0 1 2 3 4 5 "
     assert epochs_run(lab) == [0, 1, 2, 3, 3, 4, 5]
 
 
@@ -44,7 +45,7 @@ def test_a_kill_costs_one_epoch_and_no_bit(lab, keeps):
 def test_state_that_cannot_be_saved_makes_the_fold_start_again(lab, keeps):
     lab.fit("looping", {"checkpoint.every_seconds": 0}, keeps=keeps, workers=int(keeps == "workers"))
     assert NOT_SAVED[keeps] in killed_in(lab, 3).stderr
-    assert epochs_run(lab)[-6:] == [0, 1, 2, 3, 4, 5]
+    assert epochs_run(lab)[-5:] == [1, 2, 3, 4, 5]
 
 
 @pytest.mark.parametrize("epoch", one_in(2, [5, 1, 3]))

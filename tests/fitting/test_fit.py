@@ -10,8 +10,10 @@ import pandas as pd
 import pytest
 import torch
 from sklearn.ensemble import RandomForestClassifier
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
+import parallel_trainer as pt
 from parallel_trainer.data.folds import FoldId
 from parallel_trainer.storage.run.folder import RunFolder
 from parallel_trainer.support.seeds import Purpose, entropy
@@ -61,6 +63,7 @@ FAULTS = {
     "shares a file": 'fold.dir / "best.pt"',
     "logits": "set fit.returns to logits",
     "NaN": "NaN or infinity for row",
+    "ignores its rows": "never looked at fold.train",
     "nothing": "fit returned nothing",
 }
 
@@ -155,12 +158,30 @@ def test_one_column_is_refused_where_it_may_be_either_class(lab):
     assert "either class" in lab.refusal()
 
 
+def test_columns_and_rows_go_by_their_labels(lab, forked_api):
+    frame = pd.DataFrame(DATA["x"], index=np.arange(96)[::-1] * 2).add_prefix("x")
+    labels = pd.Series(np.array(["1", "2", "10"])[DATA["y"]], index=frame.index)
+
+    def fit(fold, gives):
+        model = LogisticRegression().fit(fold.train.inputs, fold.train.targets)
+        return {
+            "the estimator": model,
+            "its decisions": model.predict,
+            "an array": lambda new: model.predict_proba(new),
+            "a table": lambda new: pd.DataFrame(model.predict_proba(new), new.index, model.classes_).iloc[::-1, ::-1],
+        }[gives]
+
+    config = {"grid": {"fit.args.gives": ["the estimator", "its decisions", "an array", "a table"]}}
+    folds = pt.sweep(config, fit=fit, data=(frame, labels), folds=[1], out=lab.path / "run", threads=1).folds
+    assert len({fold.fingerprint for fold in folds}) == 1 and folds[0].metrics["accuracy"] > 0.7
+
+
 @pytest.mark.parametrize("last", ["Identity", "Sigmoid"])
 def test_a_modules_small_outputs_are_read_by_its_last_layer(lab, last):
     lab.data(**blobs(classes=2))
     code = f"layer = nn.Linear(6, 1); layer.weight.data[:], layer.bias.data[:] = 0, 0.25; return nn.Sequential(layer, nn.{last}())"
     lab.write("small.py", f"from torch import nn\ndef fit(fold): {code}")
-    lab.fit("small.py:fit")
+    lab.fit("small.py:fit", {"train.strict": False})
     np.testing.assert_allclose(lab.train().predictions["outputs"][:, -1], 1 / (1 + np.exp(-0.25)), rtol=1e-6)
 
 

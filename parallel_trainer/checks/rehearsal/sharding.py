@@ -135,7 +135,7 @@ def _refusal_to_join(error: Exception) -> str:
     return (
         f"loss.whole_batch joins the shards' outputs and targets along their first axis, but {reason}. Give tensors "
         "of one shape, with a row for each row of the data: pad all shards to one length, and give two views as a "
-        "pair. Compare rows with each other in the loss, and not in the model."
+        "pair, and not concatenated. Compare rows with each other in the loss, and not in the model."
     )
 
 

@@ -81,12 +81,16 @@ def looping(fold, lr=0.3, epochs=6, keeps="a copy", workers=0):
     scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
     best, losses, stopper = np.inf, [], Stopper()
     endless = (number for number in range(99)) if keeps == "a generator" else None
+    log = (fold.dir / "log.txt").open("w")
     loop = fold.epochs(epochs, model, optimizer, scheduler)
     for count, epoch in enumerate(loop) if keeps == "a count" else ((0, own) for own in loop):
         note("epoch", str(epoch))
         train_epoch(model, loader, optimizer)
         model[0].bias.data += 0.01 * (generator.normal() + count + len(CALLS) + (next(endless) if endless else 0))
         CALLS.append(epoch)
+        log.write(f"{epoch} ")
+        if keeps == "a hook" and epoch == 1:
+            model[0].weight.register_hook(torch.neg)
         valid.inputs[0] += 1
         losses.append(loss_on(model, valid))
         scheduler.step(losses[-1])
@@ -97,6 +101,7 @@ def looping(fold, lr=0.3, epochs=6, keeps="a copy", workers=0):
             unsaved = lambda: 0  # noqa: E731
         fold.log(val_loss=np.mean(losses), loss=0.0)
         strike(epoch)
+    log.close()
     model.load_state_dict(torch.load(fold.dir / "best.pt") if keeps == "a file" else kept)
     model[0].bias.data += unsaved() if keeps == "a function" else 0
     return stopper.model if keeps == "an object" else model
@@ -151,6 +156,8 @@ def faulty(fold, fault):
     """Only its second fold fails."""
     if fold.number != 2:
         return shares(fold)
+    if fault != "ignores its rows":
+        shares(fold)
     if fault == "raises":
         raise ValueError("my own mistake")
     if fault == "hangs":
