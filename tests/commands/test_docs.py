@@ -12,6 +12,7 @@ import pytest
 
 import parallel_trainer as pt
 from tests.support.lab import ROOT
+from tests.support.slow import one_in
 
 DOCS = ROOT / "docs"
 WITH_EXAMPLES = [
@@ -32,7 +33,7 @@ def run_example(name):
     return [step.want for step in example.examples], "".join(report)
 
 
-@pytest.mark.parametrize("name", WITH_EXAMPLES)
+@pytest.mark.parametrize("name", one_in(2, WITH_EXAMPLES))
 def test_the_example_in_a_docstring_runs(lab, forked_api, monkeypatch, name):
     (lab.path / "empty").mkdir()
     monkeypatch.chdir(lab.path / "empty")

@@ -17,7 +17,7 @@ from sklearn.utils.estimator_checks import check_estimator
 from parallel_trainer import TrainerClassifier, TrainerRegressor
 from tests.support.lab import blobs, read_h5
 from tests.support.parts import methods
-from tests.support.slow import one_in
+from tests.support.slow import one_in, slow
 from tests.support.tables import visits
 
 X, Y = blobs().values()
@@ -31,6 +31,7 @@ def in_an_empty_folder(tmp_path_factory, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", one_in(2, [TrainerClassifier, TrainerRegressor]))
+@slow
 def test_scikit_learns_own_checks_pass(kind):
     estimator = kind(
         model_args={"hidden": [16]}, epochs=6, lr=0.03, batch_size=64, settings={"train.precision": "float64"}

@@ -9,6 +9,7 @@ import pytest
 from parallel_trainer.inference import export
 from tests.support.faults import on_call
 from tests.support.lab import crash
+from tests.support.slow import slow
 
 QUICK = "--baselines", "none", "--no-importance"
 MARKING = (
@@ -20,6 +21,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@slow
 def test_assess_removes_only_what_an_earlier_assessment_wrote(lab):
     run, paper = lab.sweep().run, lab.path / "paper"
     lab.command("assess", run, "--output", paper, "--baselines", "constant", "--no-importance")

@@ -57,7 +57,7 @@ def test_every_shipped_config_passes(lab, config):
     assert done.json["warnings"] == []
 
 
-@pytest.mark.parametrize("fault", one_in(3, FAULTS))
+@pytest.mark.parametrize("fault", one_in(5, FAULTS))
 def test_a_fault_is_named(lab, fault):
     settings, expected, cure = FAULTS[fault]
     lab.config({"train.epochs": 1, **settings})
@@ -88,6 +88,7 @@ def test_it_stops_after_100_steps_unless_asked_for_all(lab):
     assert [(found["steps"], found["complete"]) for found in (bounded, full)] == [(100, False), (128, True)]
 
 
+@slow
 def test_the_table_the_cause_and_a_warning_are_shown(lab):
     lab.config({**around("Counting"), "loss": part("faults:in_batch_negatives")})
     shown = lab.command("verify", "config.yaml", "--threads", "1,2", status=1).stdout

@@ -10,7 +10,7 @@ from torch import nn
 
 from parallel_trainer.training.model import onednn_guard
 from tests.support.lab import ROOT, blobs, forked
-from tests.support.slow import one_in
+from tests.support.slow import one_in, slow
 
 NARROW_RESNET = {"name": "resnet", "args": {"channels": [4, 8]}}
 
@@ -65,6 +65,7 @@ def test_only_a_model_whose_layers_could_meet_the_fault_stays_channels_first(lab
 
 
 @pytest.mark.parametrize("settings", one_in(2, [{"train.channels_last": True}, {"data.channels": "last"}]))
+@slow
 def test_a_model_that_is_channels_last_all_the_same_trains_to_the_right_weights(lab, settings):
     data = blobs(192, (3, 8, 8))
     lab.data(**data)

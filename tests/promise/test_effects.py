@@ -18,6 +18,7 @@ from parallel_trainer.experiment.identity import Identity
 from parallel_trainer.storage.run.folder import RunFolder
 from parallel_trainer.support.environment import EAGER
 from tests.support.lab import blobs, part
+from tests.support.slow import one_in
 from tests.support.videos import made, write_h5, write_lmdb
 
 MODEL = {"name": part("traceable:sequential")}
@@ -225,7 +226,7 @@ def trained(lab, way, settings, monkeypatch):
     return done.json["folds"][0]["fingerprint"], "Stacked: " in done.stderr and "outside" not in done.stderr
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", one_in(2, KINDS))
 def test_those_fields_give_one_fingerprint_eager_traced_and_stacked(lab, monkeypatch, kind):
     write, base, changes = KINDS[kind]
     write(lab)

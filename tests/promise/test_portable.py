@@ -9,12 +9,13 @@ import torch
 import parallel_trainer
 from parallel_trainer.support.environment import why_not_portable
 from tests.support.lab import blobs
-from tests.support.slow import ALL_TESTS
+from tests.support.slow import ALL_TESTS, slow
 
 needs_avx2 = pytest.mark.skipif(why_not_portable() is not None, reason="needs x86-64 with AVX2")
 
 
 @needs_avx2
+@slow
 def test_the_api_trains_and_verifies_portably_though_torch_is_loaded(tmp_path):
     class Net(torch.nn.Linear):
         def __init__(self):

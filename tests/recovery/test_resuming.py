@@ -21,14 +21,14 @@ from parallel_trainer.training.gradients.eager import Eager
 from parallel_trainer.training.gradients.runner import ShardRunner
 from tests.support.faults import fill_the_disk, on_call, once, paused, suicide
 from tests.support.lab import ROOT, after_steps, check_no_shared_memory_left, crash, history_of, signal_after, wait_for
-from tests.support.slow import ALL_TESTS, slow
+from tests.support.slow import ALL_TESTS, one_in, slow
 from tools import chaos
 
 ROUNDS = 12
 EVERY_ROUND = {"checkpoint.every_seconds": 0}
 
 
-@pytest.mark.parametrize("last_round", range(1, ROUNDS + 1))
+@pytest.mark.parametrize("last_round", one_in(2, range(1, ROUNDS + 1)))
 def test_resuming_after_any_round_on_other_workers(lab, expected, last_round):
     lab.train(threads=1 + last_round % 3, out="run", hook=signal_after(last_round), status=130)
     assert not (lab.path / "run/trial-1/fold-1/result.json").exists()
@@ -175,7 +175,7 @@ def test_a_kill_at_each_stage_of_each_save(lab, expected):
         assert count > 15
 
 
-@pytest.mark.parametrize("damage", ["cut", "empty", "tensor byte", "header byte", "both"])
+@pytest.mark.parametrize("damage", one_in(2, ["cut", "empty", "tensor byte", "header byte", "both"]))
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(lab, expected, damage):
     lab.train(out="run", settings=EVERY_ROUND, hook=signal_after(7, signal.SIGKILL), status=-9)
     checkpoints = Checkpoints(lab.path / "run/trial-1/fold-1")

@@ -17,7 +17,7 @@ from parallel_trainer.sweeps import tpe
 from tests.support.faults import on_call, suicide
 from tests.support.lab import blobs, crash, history_of, part, read_h5
 from tests.support.ranks import agreed, on_ranks
-from tests.support.slow import one_in
+from tests.support.slow import one_in, slow
 from tests.support.strict_gpu import strict_gpus
 
 pytest.importorskip("optuna")
@@ -112,6 +112,7 @@ def test_rungs_fall_on_evaluated_epochs_before_the_last():
     assert Pruning(name="halving", factor=2).rungs(20, 5) == [5, 10]
 
 
+@slow
 def test_halving_with_regimes_and_early_stopping_is_the_same_whatever_has_been_trained_before(lab):
     stopping = {"patience": 1, "min_delta": 0.05, "regimes": [{"lr": 0.01}]}
     lab.config(SMALL | HALVING | {"early_stopping": stopping, "evaluation.report": "best", "train.epochs": 9})
@@ -135,6 +136,7 @@ def test_a_trial_that_fails_drops_out_but_a_lost_machine_decides_nothing(lab):
     assert lab.sweep(out="run", status=1).bits() == done.bits()
 
 
+@slow
 def test_more_trials_go_on_from_the_saved_proposals(lab):
     lab.config(SMALL | SEARCHES["both"])
     longer = lab.sweep(settings={"search.trials": 10})
@@ -189,6 +191,7 @@ def test_a_nested_search_never_sees_the_rows_that_it_is_scored_on(lab, name):
     assert inside(changed, 1) == inside(done, 1) and inside(changed, 2) != inside(done, 2)
 
 
+@slow
 def test_the_best_trial_can_be_named_wherever_a_trial_can(lab):
     lab.config(SMALL | SEARCHES["both"])
     assert "Run sweep first" in lab.refusal("--trial", "best", out=None)

@@ -52,7 +52,7 @@ PAIRS = {
 }
 
 
-@pytest.mark.parametrize("pair", one_in(4, PAIRS))
+@pytest.mark.parametrize("pair", one_in(7, PAIRS))
 def test_a_stop_just_before_and_just_after_a_regime_change_changes_nothing(lab, pair):
     optimizer, schedule = PAIRS[pair]
     # No later epoch can be better by 100, so the regimes begin after epochs 3 and 3 again.
