@@ -23,7 +23,9 @@ import torch
 from torch import nn
 
 from parallel_trainer.config.built_in import LOGGED
-from parallel_trainer.fitting.loop_state import CannotSave, Handle, LoopState, as_tensor
+from parallel_trainer.fitting.encoding import as_tensor
+from parallel_trainer.fitting.loop_state import LoopState
+from parallel_trainer.fitting.objects import CannotSave, Handle
 from parallel_trainer.interface.results import HistoryLine, MetricValues
 from parallel_trainer.runtime.weights import dense_state
 from parallel_trainer.storage.fold.checkpoint import Saved

@@ -16,7 +16,7 @@ from parallel_trainer.data.given import rows_of
 from parallel_trainer.data.source import Source
 from parallel_trainer.data.splitter import Splitter
 from parallel_trainer.fitting.epochs import Epochs
-from parallel_trainer.fitting.loop_state import Handle
+from parallel_trainer.fitting.objects import Handle
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.nested import map_leaves
 from parallel_trainer.support.seeds import Purpose, entropy

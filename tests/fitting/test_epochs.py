@@ -1,7 +1,6 @@
 """`fold.epochs` resumes to the same bits, or starts again and says why; `fold.log` steers a search."""
 
 import json
-import os
 
 import pytest
 
@@ -19,7 +18,7 @@ NOT_SAVED = {
 
 def epochs_run(lab):
     notes = sorted(lab.path.glob("epoch-*.note"), key=lambda path: int(path.stem.rpartition("-")[2]))
-    found = [int(os.readlink(path)) for path in notes]  # noqa: PTH115
+    found = [int(path.readlink().name) for path in notes]
     for path in notes:
         path.unlink()
     return found

@@ -179,8 +179,14 @@ def test_columns_and_rows_go_by_their_labels(lab, forked_api):
 @pytest.mark.parametrize("last", ["Identity", "Sigmoid"])
 def test_a_modules_small_outputs_are_read_by_its_last_layer(lab, last):
     lab.data(**blobs(classes=2))
-    code = f"layer = nn.Linear(6, 1); layer.weight.data[:], layer.bias.data[:] = 0, 0.25; return nn.Sequential(layer, nn.{last}())"
-    lab.write("small.py", f"from torch import nn\ndef fit(fold): {code}")
+    lab.write(
+        "small.py",
+        "from torch import nn\n"
+        "def fit(fold):\n"
+        "    layer = nn.Linear(6, 1)\n"
+        "    layer.weight.data[:], layer.bias.data[:] = 0, 0.25\n"
+        f"    return nn.Sequential(layer, nn.{last}())\n",
+    )
     lab.fit("small.py:fit", {"train.strict": False})
     np.testing.assert_allclose(lab.train().predictions["outputs"][:, -1], 1 / (1 + np.exp(-0.25)), rtol=1e-6)
 

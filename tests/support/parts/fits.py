@@ -19,7 +19,7 @@ CALLS = []
 
 def note(name, text):
     """By system calls that no hook sees, so that the file is no part of the experiment."""
-    os.symlink(text, f"{name}-{os.getpid()}-{time.monotonic_ns()}.note")
+    Path(f"{name}-{os.getpid()}-{time.monotonic_ns()}.note").symlink_to(text)
 
 
 def strike(moment):
