@@ -19,7 +19,7 @@ KINDS = {
     "complex128": {"model": part("traps:Spectral"), "train.precision": "float64"},
     "sparse and unsaved tensors": {"model": part("traps:Graph")},
     "scripted": {"model": part("traps:scripted")},
-    "observers": {"model": part("traps:quantized")},
+    "observers": {"model": part("traps:quantized"), "train.shard_size": None},
     "noise in evaluation": {"model": part("traps:Variational")},
 }
 IN_THE_TRAINER = """

@@ -54,7 +54,8 @@ def test_every_shipped_config_passes(lab, config):
     trial = ["--trial", 1]
     done = lab.command("verify", *filter(None, [config]), *trial, "--threads", "1,3", "--json", hook=briefly)
     assert done.json["ok"]
-    assert done.json["warnings"] == []
+    is_uncut = config and config.stem in ("chunks", "pose", "toolbox", "video")  # small, and with no shard_size
+    assert [text.partition(",")[0] for text in done.json["warnings"]] == (["A round has 1 shard"] if is_uncut else [])
 
 
 @pytest.mark.parametrize("fault", one_in(5, FAULTS))

@@ -33,6 +33,7 @@ OTHER_KERNELS = [
     "built-in gru, padded",  # it runs over all the padding
     *("transformer, 1 a round", "transformer, 4 a round"),  # a stand-in keeps torch from its fast evaluation
 ]
+CANNOT_BE_CUT = ["scripted", "observers"]
 MUST_WAIT = [
     *(
         "named losses",
@@ -69,7 +70,7 @@ def test_every_case_gives_the_cpus_result_on_any_number_of_devices_and_waits_onc
     exchanges = any(place.startswith("lockstep.py") for place in second_round)  # BatchNorm's moments, or the outputs
     assert len(second_round) == 1 or case in MUST_WAIT or exchanges, second_round
     assert lab.train("--gpus", "0,1", threads=2, hook=strict_gpus).bits() == on_one.bits()
-    assert placed(lab) == [0, 0, 1]  # the coordinator, and its workers
+    assert placed(lab) == ([0] if case in CANNOT_BE_CUT else [0, 0, 1])  # the coordinator, and its workers
 
 
 def test_on_devices_a_batch_is_one_shard_and_the_setting_that_would_use_them_all_is_named(lab):

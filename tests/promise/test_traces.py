@@ -39,7 +39,8 @@ TRACED = {
     | {"train.precision": "float64", "loss": "torch.nn:CrossEntropyLoss", "train.shard_size": 16},
     "gru, frozen": model("Recurrent", kind="GRU") | {"model.frozen": ["head"], "optimizer.name": "sgd"},
     "attention": model("Attending"),
-    "noise and constants, two terms": model("Variational") | {"loss": part("traceable:two_terms")},
+    "noise and constants, two terms": model("Variational")
+    | {"loss": part("traceable:two_terms"), "train.shard_size": None},  # shards that are joined are not stacked
     "bfloat16, layer rules": model("sequential")
     | {"train.precision": "bfloat16", "layers": [{"name": "0", "lr_factor": 2}]},
 }
