@@ -65,9 +65,9 @@ def verify_experiment(request: TrainRequest, counts: Sequence[int], full: bool, 
                 failed.append((name, segments, result))
         cause = None
         if reference.epochs:
-            cause = (
-                _cause_in_fit(failed[0][0], reference, failed[0][2], failed[0][0].endswith("again")) if failed else None
-            )
+            if failed:
+                name, _, result = failed[0]
+                cause = _cause_in_fit(name, reference, result)
         elif failed:
             name, segments, result = min(failed, key=lambda entry: first_call(reference.log, entry[2].log))
             emit(Notice(f'Training "{name}" and the first scenario again, to look inside their shards.'))
@@ -80,7 +80,7 @@ def verify_experiment(request: TrainRequest, counts: Sequence[int], full: bool, 
     return Verification(trial, fold, steps, reference.complete, scenarios.scenarios, cause, warnings)
 
 
-def _cause_in_fit(name: str, reference: ScenarioResult, other: ScenarioResult, is_plain_repeat: bool) -> Cause:
+def _cause_in_fit(name: str, reference: ScenarioResult, other: ScenarioResult) -> Cause:
     if other.error is not None:
         return Cause(name, "failure", None, f"Training failed: {other.error}", "Run train, and fix what it reports.")
     if reference.log.ending["data"] != other.log.ending["data"]:
@@ -91,7 +91,7 @@ def _cause_in_fit(name: str, reference: ScenarioResult, other: ScenarioResult, i
     fix = (
         "Look for the clock, os.urandom, the process id, a generator without a seed, or threads. Seed your own "
         "generators from fold.seed, and log no times."
-        if is_plain_repeat
+        if name.endswith("again")
         else "The loop keeps state that a checkpoint does not see, as in a library or in a file outside fold.dir. Keep "
         "it in a variable, or use range in place of fold.epochs."
     )

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from parallel_trainer.checks.rehearsal.batch import repeated_rows, sample_batch
+from parallel_trainer.checks.rehearsal.data_flow import tensors_in
 from parallel_trainer.checks.rehearsal.passes import PlainModel
 from parallel_trainer.runtime.arrays import cuts
-from parallel_trainer.support.nested import leaves
 from parallel_trainer.support.text import counted
 
 # What each thing costs, forward and backward, in multiply-adds of the forward pass. A core takes about ten million of
@@ -76,8 +76,7 @@ def _work_of(name: str, given: list[Tensor], result: Tensor) -> int:
 
 
 def _tensors(value: Any) -> list[Tensor]:
-    found = (leaf for _, leaf in leaves(value) if isinstance(leaf, Tensor))
-    return [tensor for tensor in found if tensor.layout == torch.strided and not tensor.is_nested]
+    return [tensor for tensor in tensors_in(value) if tensor.layout == torch.strided]
 
 
 class Work(NamedTuple):

@@ -162,13 +162,15 @@ class StackGradients:
                 raise CannotStack from None
             return _node(position, shape.recorded, shape.recorded.form.with_tensors(outputs))
 
+        exchanges = any(shape.recorded.exchanges for shape in fixed)
+        first_batch = _next_batch(members[0]) if exchanges else []
+
         def leaves(batch: int, tensors: Iterable[Sequence[Tensor]]) -> Iterable[Node]:
             shards = (leaf(batch, position, own) for position, own in enumerate(tensors))
-            if not any(shape.recorded.exchanges for shape in fixed):
+            if not exchanges:
                 return (cast(Node, result_of(steps)) for steps in shards)
             return _in_turns(list(shards), Meeting(members[0].fold, members[0].state.flat_model, first_batch))
 
-        first_batch = _next_batch(members[0]) if any(shape.recorded.exchanges for shape in fixed) else []
         return leaves
 
     def check(self, chunk: Chunk, first_batch: Node) -> None:
