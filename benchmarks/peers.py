@@ -23,6 +23,8 @@ WORKS = {
     "digits grid": Work(10, _RATES, 40, 32, "dropout_mlp"),
     "custom forward": Work(10, _RATES, 40, 32, "Residual"),
     "BatchNorm and embeddings": Work(10, _RATES, 40, 32, "Tabular"),
+    "three layers of 256": Work(4, _RATES[:3], 60, 128, "deep_mlp"),
+    "transformer": Work(3, _RATES[2:4], 12, 64, "DigitTransformer"),
     "mnist": Work(5, (1e-3,), 4, 64, "cnn"),
 }
 

@@ -17,7 +17,8 @@ from benchmarks.peers import WORKS
 PEERS = ("loop", "joblib", "skorch", "lightning")
 _OUT_OF_THE_RACE = 1.5  # times the fastest peer's first run; such a peer is not run again
 _BUILT_IN = {"name": "mlp", "args": {"hidden": [64], "dropout": 0.2}}  # the same network as `dropout_mlp`
-_AGAINST_JOBLIB = ("Residual", "Tabular")  # on the same grid with a plain MLP, the other peers are far behind it
+# With a plain MLP, the other peers are far behind it.
+_AGAINST_JOBLIB = ("Residual", "Tabular", "deep_mlp", "DigitTransformer")
 _MOST_BEHIND = 0.015  # in accuracy
 
 

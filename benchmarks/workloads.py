@@ -26,6 +26,11 @@ def dropout_mlp() -> nn.Module:
     return nn.Sequential(nn.Flatten(), nn.Linear(64, 64), nn.ReLU(), nn.Dropout(0.2), nn.Linear(64, 10))
 
 
+def deep_mlp() -> nn.Module:
+    layers = [[nn.Linear(before, 256), nn.ReLU(), nn.Dropout(0.2)] for before in (64, 256, 256)]
+    return nn.Sequential(nn.Flatten(), *layers[0], *layers[1], *layers[2], nn.Linear(256, 10))
+
+
 def searched_mlp(inputs: int, classes: int, hidden: int, dropout: float) -> nn.Module:
     return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Dropout(dropout), nn.Linear(hidden, classes))
 
@@ -105,6 +110,19 @@ class Transformer(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.head(self.body(x).mean(dim=1))
+
+
+class DigitTransformer(nn.Module):
+    """Each pair of pixels is a token."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embed, self.places = nn.Linear(2, 64), nn.Parameter(torch.randn(32, 64))
+        self.body = nn.Sequential(*(nn.TransformerEncoderLayer(64, 4, 128, 0.1, batch_first=True) for _ in range(2)))
+        self.head = nn.Linear(64, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.body(self.embed(x.reshape(-1, 32, 2)) + self.places).mean(dim=1))
 
 
 def only_exchanges() -> nn.Module:

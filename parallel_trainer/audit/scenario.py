@@ -141,11 +141,13 @@ def _train(context: Context, segment: Segment, folder: Path, detailed: bool, res
     runs = [FoldRun(plan, own, host) for own in jobs]
     with closing(ForkServer(plan)) as fork_server, closing(drive(runs, host, new_engine, leave)) as ended:
         try:
-            run = next(run for run in ended if run.job == job)
+            run = next((run for run in ended if run.job == job), None)
         except CannotStack as refusal:
             result.obstacle = about_the_model(str(refusal))
             return
-        if (outcome := run.outcome) is None:
+        if run is None:
+            result.obstacle = "the model is too large to gain from it"
+        elif (outcome := run.outcome) is None:
             result.obstacle = "the model's folds differ in more than their weights"
         elif outcome.result.error is not None:
             result.error = (InputError if outcome.bad_input else TrainingError)(outcome.result.error)

@@ -134,10 +134,8 @@ class Data(Section):
     validation: Part | None = bits(
         None, stack="never", description="Gives a second `Dataset`, to hold out as the only fold."
     )
-    collate: Part | None = bits(None, stack="never", description="Turns one shard's items into `(inputs, target)`.")
-    transform: Transform | None = bits(
-        None, stack="never", description="`f(inputs, target)`, applied to training shards."
-    )
+    collate: Part | None = bits(None, description="Turns one shard's items into `(inputs, target)`.")
+    transform: Transform | None = bits(None, description="`f(inputs, target)`, applied to training shards.")
 
     @field_validator("inputs", "exclude", "targets", "groups", "weights", "id", "categorical", mode="before")
     @classmethod

@@ -33,7 +33,7 @@ class LocalEngine:
         self._host = host
         self._cpus = usable_cpus()
         self._place, self._workers = (0, 0), 1
-        self._isolate = isolate
+        self.isolate = isolate
         self._processes = fork_server and ProcessEngine(
             fold, self.flat_model, self._weights, fork_server, host, self.clock
         )
@@ -58,12 +58,12 @@ class LocalEngine:
             offered, self._place = self._host.workers, place
             self._workers = self._placement.workers(offered) if self._placement else offered
         workers = self._workers
-        if self._processes and (self._isolate or workers > 1):
+        if self._processes and (self.isolate or workers > 1):
             return self._processes.gradients(round_, upcoming, workers, self._own)
         return self._inline.gradients(round_, upcoming)
 
     def evaluate(self, shards: Sequence[Shard]) -> list[Scored]:
-        if self._processes and (self._isolate or self._host.workers > 1):
+        if self._processes and (self.isolate or self._host.workers > 1):
             return self._processes.evaluate(shards, self._host.workers, self._own)
         return self._inline.evaluate(shards)
 

@@ -49,7 +49,7 @@ class LocalExecutor:
     resources: Resources
     threads: int | None
     emit: Emit
-    stackable: set[str] = field(default_factory=set)  # see `group_jobs`
+    tried: dict[str, int | str] = field(default_factory=dict)  # see `group_jobs`
 
     def platform(self) -> dict[str, str]:
         return self.resources.platform
@@ -64,7 +64,7 @@ class LocalExecutor:
         if not all(map(plan.copied_result, jobs)):  # which are only scored
             if note is not None:
                 self.emit(Notice(note))
-            groups, line = group_jobs(plan, jobs, workers, self._why_not_stacked(plan), self.stackable)
+            groups, line = group_jobs(plan, jobs, workers, self._why_not_stacked(plan), self.tried)
             if len(jobs) > 1 and not plan.trials[1].config.fit:
                 self.emit(Notice(line))
 

@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -19,6 +18,7 @@ from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.transfers import upload
 
 _ROUNDING = 1e-3
+_FEW_CLASSES = 32
 
 
 class _ClassWeights(NamedTuple):
@@ -46,16 +46,20 @@ class CrossEntropy:
         output = output_tensor(output)
         if isinstance(target, Tensor) and target.is_floating_point():
             check_unit_range(target, "cross_entropy", "class indices as whole numbers, or probabilities")
+        is_plain = self._is_plain(output, target)
         try:
             weight = None if self._weight is None else self._weight.like(output)
-            total = functional.cross_entropy(
-                output,
-                target,
-                weight,
-                ignore_index=self._ignore_index,
-                reduction=_reduction(weights),
-                label_smoothing=self._smoothing,
-            )
+            if is_plain:
+                total = _cross_entropy(output, target, weight, self._smoothing, is_summed=weights is None)
+            else:
+                total = functional.cross_entropy(
+                    output,
+                    target,
+                    weight,
+                    ignore_index=self._ignore_index,
+                    reduction=_reduction(weights),
+                    label_smoothing=self._smoothing,
+                )
         except (RuntimeError, IndexError, ValueError) as error:
             raise InputError(
                 f"cross_entropy cannot score outputs of shape {tuple(output.shape)} against targets of shape "
@@ -65,8 +69,8 @@ class CrossEntropy:
             ) from None
         if target.is_floating_point():
             return _summed(total, weights, target.numel() // target.shape[1])
-        if weights is None and self._weight is None and can_read(target):  # the usual case, at a third of torch's cost
-            return total, int(np.count_nonzero(target.numpy() != self._ignore_index))
+        if is_plain and self._weight is None:
+            return _summed(total, weights, len(target))
         counts = target.ne(self._ignore_index)
         if weights is not None:
             shares = counts if weight is None else weight[target * counts] * counts
@@ -79,6 +83,28 @@ class CrossEntropy:
             require_in_traces(counts)
             return total, weight_of(self._weight.values.gather(0, target.reshape(-1)))
         return total, weight_of(self._weight.like(output, torch.float64)[target * counts] * counts)
+
+    def _is_plain(self, output: Tensor, target: Tensor) -> bool:
+        """Tell training on a CPU with one class for each row. A trace fails at an ignored row, and leaves that shard."""
+        if not (output.requires_grad and output.is_cpu and isinstance(target, Tensor)) or self._ignore_index >= 0:
+            return False
+        fits = output.ndim == 2 and target.shape == output.shape[:1] and target.dtype == torch.int64
+        fits = fits and (self._weight is None or self._weight.values.shape == output.shape[1:])
+        return fits and not (can_read(target) and target.numpy().min(initial=0) < 0)
+
+
+def _cross_entropy(
+    output: Tensor, target: Tensor, weight: Tensor | None, smoothing: float, *, is_summed: bool
+) -> Tensor:
+    """Made of operators that a stack can batch. With few classes, the vectorised axis is that of the rows."""
+    axis = 0 if output.shape[1] < _FEW_CLASSES else 1
+    logs = (output if axis else output.t()).log_softmax(axis)
+    if weight is not None:
+        logs = logs * weight.unsqueeze(1 - axis)
+    own = logs.gather(axis, target.unsqueeze(axis)).squeeze(axis)
+    if smoothing:
+        own = own * (1 - smoothing) + logs.sum(axis) * (smoothing / output.shape[1])
+    return -(own.sum() if is_summed else own)
 
 
 class BinaryCrossEntropy:

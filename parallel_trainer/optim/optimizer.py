@@ -101,9 +101,7 @@ class Optimizer:
     def _prepared(self, result: LossAndGradient) -> LossAndGradient:
         if result.mask & ~self.mask:
             result = result._replace(mask=result.mask & self.mask)
-        for bias, scale in self.normed_biases:
-            if result.mask >> bias & result.mask >> scale & 1:
-                self._drop_rounding(result.gradient, bias, scale)
+        drop_rounding(result.gradient, result.mask, self._layout, self.normed_biases)
         if limit := self._config.clip_value:
             for part in self._layout.parts(result.gradient, result.mask):
                 part.clamp_(-limit, limit)
@@ -115,12 +113,17 @@ class Optimizer:
                 part.mul_(factor)
         return result
 
-    def _drop_rounding(self, gradient: Tensor, bias: int, scale: int) -> None:
-        """Such a bias has the gradient 0, but for rounding. Adam would make full steps of that, others for each cut."""
-        by_model, offsets = gradient.view(len(self._layout.copies), -1), self._layout.offsets
-        own, beside = (by_model[:, offsets[at] : offsets[at] + self._layout.length(at)] for at in (bias, scale))
-        limit = beside.abs().amax(1, keepdim=True) * (_ROUNDING * torch.finfo(gradient.dtype).eps)
-        own.masked_fill_(own.abs().amax(1, keepdim=True) < limit, 0)
+
+def drop_rounding(gradient: Tensor, mask: int, layout: Layout, normed_biases: Sequence[tuple[int, int]]) -> None:
+    """Such a bias has the gradient 0, but for rounding. Adam would make full steps of that, others for each cut.
+
+    `gradient` may have a row for each of several models.
+    """
+    for pair in normed_biases:
+        if all(mask >> number & 1 for number in pair):
+            own, beside = (gradient.narrow(-1, layout.offsets[number], layout.length(number)) for number in pair)
+            limit = beside.abs().amax(-1, keepdim=True) * (_ROUNDING * torch.finfo(gradient.dtype).eps)
+            own.masked_fill_(own.abs().amax(-1, keepdim=True) < limit, 0)
 
 
 def _following(own: Rates, main: Method, now: Rates) -> Rates:

@@ -99,6 +99,13 @@ def fused_step(rule: str) -> Callable[..., None]:
     return getattr(torch, f"_fused_{rule}_")
 
 
+def safe_softmax(scores: "Tensor", axis: int) -> "Tensor":
+    """Return attention's softmax, which is 0 in a row that is all minus infinity."""
+    import torch
+
+    return torch._safe_softmax(scores, axis)
+
+
 def assert_true(condition: "Tensor") -> None:
     """Raise unless a tensor of one element is true, from within an operator."""
     import torch

@@ -25,12 +25,16 @@ class Purpose(IntEnum):
     INITIALISER = 11
     SAMPLER = 12
     STEP = 13
-    PHASE = 15
+    PASS = 15  # through the model, once a training shard's rows have been read
     WHOLE_BATCH = 16
     LOSS_WEIGHTS = 18
     BASELINE = 19
     IMPORTANCE = 20
     FIT = 21
+
+
+# Torch's generator keeps a seed of 64 bits, and uses the low 32. So the high ones can say what the seed is for.
+_FOR_PASS = 0x70617373
 
 
 def entropy(seed: int, purpose: Purpose, *indices: int) -> int:
@@ -46,17 +50,20 @@ def generator_for(seed: int, purpose: Purpose, *indices: int) -> np.random.Gener
 
 
 def seed_torch(seed: int, purpose: Purpose, *indices: int) -> int:
-    """As `seed_globals`, for code that is known to draw from no global generator but torch's on the CPU."""
+    """Seed torch's generator on the CPU alone, and return the address's entropy."""
     bits = entropy(seed, purpose, *indices)
-    torch.default_generator.manual_seed(bits & 0xFFFFFFFF)
-    return bits >> 96
+    torch.default_generator.manual_seed(bits & 0xFFFFFFFF | (_FOR_PASS << 32 if purpose == Purpose.PASS else 0))
+    return bits
+
+
+def is_seeded_for_pass() -> bool:
+    return torch.default_generator.initial_seed() >> 32 == _FOR_PASS
 
 
 def seed_globals(seed: int, purpose: Purpose, *indices: int) -> int:
     """Seed torch, NumPy and `random` from an address, and return a fourth 32-bit seed for other generators."""
-    bits = entropy(seed, purpose, *indices)
+    bits = seed_torch(seed, purpose, *indices)
     # Each gets bits of its own: all three are Mersenne Twisters, and one seed would correlate them.
-    torch.default_generator.manual_seed(bits & 0xFFFFFFFF)
     np.random.seed(bits >> 32 & 0xFFFFFFFF)
     random.seed(bits >> 64 & 0xFFFFFFFF)
     if torch.cuda.is_initialized():  # a Philox generator, so it may share the others' bits

@@ -56,8 +56,8 @@ class SampleBatch:
 class _OneSeedPerBatch(Fold):
     """A draw that is made once for each call, such as the choice of a branch, falls alike in all shards."""
 
-    def seed(self, purpose: Purpose, *indices: int) -> int:
-        return super().seed(purpose, *(indices[:2] if purpose in (Purpose.TRAINING, Purpose.PHASE) else indices))
+    def address(self, purpose: Purpose, *indices: int) -> tuple[int, Purpose, *tuple[int, ...]]:
+        return super().address(purpose, *(indices[:2] if purpose in (Purpose.TRAINING, Purpose.PASS) else indices))
 
 
 def with_seeds_by_shard(fold: Fold) -> Fold:

@@ -23,7 +23,7 @@ from parallel_trainer.training.model.flat_model import private_memory
 from parallel_trainer.training.model.layer_rules import by_parameter, phase_parameters
 from parallel_trainer.training.passes.bptt import reader_for, unroll
 from parallel_trainer.training.passes.forward import Given, Pass, defers_loss, score, shard_pass
-from parallel_trainer.training.passes.shard import seed_phase
+from parallel_trainer.training.passes.shard import seed_pass
 from parallel_trainer.training.types.reduction import GradientSum, Vectors, add_siblings, add_sums, mean_gradient
 from parallel_trainer.training.types.shards import Clock, Round, Shard, Subset
 
@@ -107,7 +107,7 @@ class PlainModel:
 
         def read(shard: Shard) -> tuple[Any, Any]:
             pair = reader.read(shard, seed)
-            seed_phase(fold, shard)
+            seed_pass(fold, shard)
             if on_read is not None:
                 on_read(*pair)
             return pair

@@ -23,7 +23,7 @@ from parallel_trainer.support.seeds import Purpose, seed_globals
 from parallel_trainer.support.text import listing
 from parallel_trainer.training.fold.batches import Batches, evaluation_shards
 from parallel_trainer.training.fold.trial import Trial, adopt_loss
-from parallel_trainer.training.model import onednn_guard
+from parallel_trainer.training.model import masks, onednn_guard
 from parallel_trainer.training.model.edits import edit_model
 from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.model.layer_rules import by_parameter
@@ -52,8 +52,12 @@ class Fold:
         return self.trial.config
 
     def seed(self, purpose: Purpose, *indices: int) -> int:
-        """Seed the global generators from an address within this fold. The trial is never part of it."""
-        return seed_globals(self.trial.config.seed, purpose, *self.id, *indices)
+        """Seed the global generators from an address within this fold."""
+        return seed_globals(*self.address(purpose, *indices))
+
+    def address(self, purpose: Purpose, *indices: int) -> tuple[int, Purpose, *tuple[int, ...]]:
+        """The trial is never part of it."""
+        return self.trial.config.seed, purpose, *self.id, *indices
 
     def row_weights(self, subset: int, rows: np.ndarray) -> np.ndarray | None:
         """In training their mean is 1, so that a batch can be divided by its rows, as it is without weights."""
@@ -80,6 +84,7 @@ class Fold:
         factory, part = self.trial.factory, self.config.model
         if part.name == "resnet" or not part.is_built_in:  # the other built-ins have no 1×1 convolution
             onednn_guard.install()
+        masks.install()
         extra_seed = self.seed(Purpose.INITIAL_WEIGHTS)
         if isinstance(factory, nn.Module):
             model = copy.deepcopy(factory)

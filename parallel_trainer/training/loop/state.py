@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from parallel_trainer.interface.results import HistoryLine, MetricValues
@@ -52,6 +53,14 @@ class Progress:
         self.steps += 1
         self.batch += 1
         self.phase = 0
+
+    def count_batches(self, terms: Mapping[str, np.ndarray]) -> None:
+        """As `count_batch` for each of several. A term has a row for each, with its sum and its weight."""
+        for name, rows in terms.items():
+            total, weight = np.vstack([self.totals.get(name, (0.0, 0.0)), rows]).cumsum(axis=0)[-1].tolist()
+            self.totals[name] = total, weight
+        self.steps += len(rows)
+        self.batch += len(rows)
 
     def batches_run(self, per_epoch: int) -> int:
         """Count those of epochs that were rolled back too."""

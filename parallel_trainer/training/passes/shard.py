@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from parallel_trainer.support.seeds import Purpose, seed_torch
+from parallel_trainer.support.seeds import Purpose, seed_globals, seed_torch
 from parallel_trainer.support.transfers import upload
 from parallel_trainer.training.fold.fold import Fold, set_epoch_hooks
 from parallel_trainer.training.fold.freezing import always_frozen, refuse_unfrozen
@@ -60,10 +60,9 @@ class ShardPasses:
         return self._given(shard, self._begin(shard))
 
     def given_after_trace(self, shard: Shard) -> Given:
-        """As `given`, for a training shard of the same epoch, if none of the user's code has run since the last."""
+        """As `given`, for a training shard of the same epoch, if no code of the user's runs, or has since the last."""
         self._before_shard(shard)
-        address = *self.fold.id, shard.epochs_run, shard.batch, shard.position
-        return self._given(shard, seed_torch(self.fold.config.seed, Purpose.TRAINING, *address))
+        return self._given(shard, 0)
 
     def resume(self, shard: Shard) -> None:
         """Call it before a shard that has waited goes on."""
@@ -94,13 +93,13 @@ class ShardPasses:
         with explaining_errors(shard, trial.config):
             pair, own = self._read(shard, seed), self.fold.row_weights(shard.subset, shard.rows)
         weights = None if own is None else upload(torch.tensor(own, dtype=trial.dtype), self.device)
-        seed_phase(self.fold, shard)
         return Given(*pair, weights, len(shard.rows))
 
     def _read(self, shard: Shard, seed: int) -> tuple[Any, Any]:
         started = time.perf_counter()
         pair = self.reader.read(shard, seed)
         self._clock.reading += time.perf_counter() - started
+        seed_pass(self.fold, shard)
         return pair
 
     def _refuse_changes(self, versions: list[int]) -> None:
@@ -108,10 +107,11 @@ class ShardPasses:
         refuse_unfrozen(self._always_frozen)
 
 
-def seed_phase(fold: Fold, shard: Shard) -> None:
-    """Each phase draws numbers of its own, once the same rows have been read."""
-    if fold.config.phases and shard.subset == Subset.TRAINING:
-        fold.seed(Purpose.PHASE, shard.epochs_run, shard.batch, shard.position, shard.phase)
+def seed_pass(fold: Fold, shard: Shard) -> None:
+    """What the model draws does not follow what reading has drawn. Phases read the same rows, and share no draw."""
+    if shard.subset == Subset.TRAINING:
+        seed = seed_globals if fold.config.phases else seed_torch
+        seed(*fold.address(Purpose.PASS, shard.epochs_run, shard.batch, shard.position, shard.phase))
 
 
 def joins_batch_norm(fold: Fold, flat_model: FlatModel) -> bool:

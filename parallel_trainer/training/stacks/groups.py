@@ -27,7 +27,6 @@ class StepGroup(Stepper):
         self._layout, self._gradient = self._narrow.repeated(len(members)), gradients.view(-1)
         factors = list(leader.optimizer.factors) * len(members)
         optimizer = Optimizer(config, None, factors, self._layout, weights.view(-1))
-        optimizer.normed_biases = leader.optimizer.normed_biases
         average = Average(config, self._layout, weights.view(-1))
         super().__init__([replace(leader.phases[0], optimizer=optimizer)], average, leader.progress)
         self._method = _method_of(optimizer)

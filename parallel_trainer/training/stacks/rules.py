@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,7 +18,6 @@ Way = Callable[..., Any]
 
 _ATEN = torch.ops.aten
 _NONE, _MEAN = 0, 1  # a loss's reductions
-_RUN = 16
 _TURN_BYTES = 128  # the most that a vectorised loop takes in one turn
 
 
@@ -50,9 +48,6 @@ def candidates(step: Step) -> Iterator[Way]:
         way = _along_axes(step)
         if way is not None:
             yield way
-    elif name == "nll_loss_forward" and step.args[3] != _NONE and step.args[4] < 0:
-        if math.prod(step.reads[1].shape) <= _RUN**2:
-            yield _nll_loss
     elif name in _SUMMED and (name == "mse_loss" or _has_no_remainder(step.reads[:2])):
         yield functools.partial(_summed_loss, operator, _SUMMED[name])
     yield from _WAYS.get(name, ())
@@ -122,27 +117,6 @@ def _addmm(bias: Tensor, left: Tensor, right: Tensor, **scales: Any) -> Tensor:
 
 def _bmm(left: Tensor, right: Tensor) -> Tensor:
     return torch.bmm(left.flatten(0, 1), right.flatten(0, 1))
-
-
-def _nll_loss(logs: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> Any:
-    if (target == ignored).any():  # which changes the order of the sum
-        each = zip(logs, target, [None] * len(logs) if weight is None else weight, strict=True)
-        results = [_ATEN.nll_loss_forward.default(*own, reduction, ignored) for own in each]
-        return tuple(map(torch.stack, zip(*results, strict=True)))
-    losses = logs.gather(2, target[:, :, None])[:, :, 0].neg_()
-    shares = None if weight is None else weight.gather(1, target)
-    total = _cascaded(losses if shares is None else losses.mul_(shares))
-    count = total.new_full(total.shape, target.shape[1]) if shares is None else _cascaded(shares)
-    return total / count if reduction == _MEAN else total, count
-
-
-def _cascaded(values: Tensor) -> Tensor:
-    """Add each row as that kernel does: the first value last, and the others in runs."""
-    rows, runs = values.numpy(), (values.shape[1] - 1) // _RUN
-    padded = np.zeros((len(rows), (runs + 1) * _RUN), rows.dtype)
-    padded[:, : rows.shape[1] - 1] = rows[:, 1:]
-    sums = padded.reshape(len(rows), -1, _RUN).cumsum(axis=2)[:, :, -1]
-    return torch.from_numpy(sums.cumsum(axis=1)[:, -1] + rows[:, 0])
 
 
 def _nll_loss_backward(

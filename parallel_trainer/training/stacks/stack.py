@@ -2,9 +2,8 @@
 
 import functools
 import itertools
-import math
+import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,24 +12,28 @@ from torch import Tensor
 from parallel_trainer.config.effects import settings_of
 from parallel_trainer.objectives.terms import add_totals
 from parallel_trainer.optim.built_in import RULES
+from parallel_trainer.optim.optimizer import drop_rounding
 from parallel_trainer.runtime.arrays import cuts
 from parallel_trainer.support import private_api
-from parallel_trainer.support.nested import leaves
-from parallel_trainer.training.fold.fold import Fold
 from parallel_trainer.training.fold.trial import Trial
 from parallel_trainer.training.loop.train import Member
-from parallel_trainer.training.stacks.gradients import CannotStack, Chunk, Node, StackGradients
+from parallel_trainer.training.stacks.feed import Feed, data_form
+from parallel_trainer.training.stacks.gradients import CannotStack, Chunk, Node, StackGradients, refusing
 from parallel_trainer.training.stacks.groups import RunningStatistics, StepGroup, step_key
+from parallel_trainer.training.stacks.variants import KeptTraces, Variants
 from parallel_trainer.training.types.reduction import add_siblings
 
-_MOST_VALUES = 2**21  # of the data, which each member holds preprocessed
-_MOST_WEIGHTS = 100_000  # past that, arithmetic outweighs dispatch, and a stack outgrows the cache
-_BATCHES_AT_A_TIME = 64
+_MOST_MEMBERS = 32
+_MOST_WEIGHTS = 2**20  # of a member, since the stack holds a copy of its state
+# Of all members: their weights, and what a shard makes. Past these, the cache costs more than the batching saves.
+_STACK_WEIGHTS, _STACK_BYTES = 2**21, 2**25
+_CHUNK_BATCHES, _CHUNK_BYTES = 64, 2**29  # that its shards make, so that a stop does not wait long
+_ARGUMENTS = re.compile(r"(model|loss)\.args\.|model\.dropout")
 
 
 def why_alone(trial: Trial) -> str | None:
     """Return what keeps a trial's folds out of stacks, as far as its config and data tell."""
-    config, data = trial.config, trial.source.description
+    config = trial.config
     for setting in settings_of(config):
         if setting.stack == "never":
             return f"{setting.key} is set"
@@ -40,53 +43,73 @@ def why_alone(trial: Trial) -> str | None:
         return f"the optimizer is {config.optimizer.name}"
     if trial.scheduler:
         return "the schedule is a torch scheduler"
-    if trial.source.slow or data.rows * sum(map(math.prod, data.input_shapes)) > _MOST_VALUES:
-        return f"the inputs stay on disk, or have more than {_MOST_VALUES:,} values"
-    return None
+    return "the inputs stay on disk" if trial.source.slow else None
 
 
 def stack_key(trial: Trial) -> str:
-    """Return what trials must share to be stacked."""
+    """Return what trials must share to be stacked. Whether a fraction, such as a rate, matters is seen in the traces."""
     data = trial.source.description
-    shared = [(setting.key, setting.value) for setting in settings_of(trial.config) if setting.stack == "same"]
+    shared = [
+        (key, value != 0 if type(value) is float and _ARGUMENTS.match(key) else value)
+        for key, value, _, stack in settings_of(trial.config)
+        if stack == "same"
+    ]
     return repr((shared, data.input_shapes, data.targets.outputs, data.weights is None))
 
 
 class StackBuilder:
     """Give it each member as soon as its model is built, and before the next one is. Raises `CannotStack`."""
 
-    def __init__(self) -> None:
+    def __init__(self, kept: KeptTraces) -> None:
+        self._kept = kept
         self._members: list[Member] = []
-        self._gradients: StackGradients | None = None
+        self._has_misfits = False
 
     def add(self, member: Member) -> bool:
-        """Return False for one that differs from the first in more than its weights."""
-        if self._gradients is None:
-            if len(member.state.flat_model.all_weights) > _MOST_WEIGHTS:
-                raise CannotStack(f"it has more than {_MOST_WEIGHTS:,} weights")
-            self._gradients, self._form = StackGradients(member), _data_form(member.fold)
-        elif not self._gradients.fits(member) or _data_form(member.fold) != self._form:
-            return False
+        """Return False for one that differs from the first in more than its weights and its plain numbers."""
+        with refusing():
+            if not self._members:
+                if len(member.state.flat_model.all_weights) > _MOST_WEIGHTS:
+                    raise CannotStack(f"it has more than {_MOST_WEIGHTS:,} weights")
+                self._form = _form(member)
+                self._variants = Variants(member, (stack_key(member.fold.trial), self._form), self._kept)
+            elif _form(member) != self._form or not self._variants.add(member):
+                self._has_misfits = True
+                return False
         self._members.append(member)
         return True
 
+    @property
+    def most_members(self) -> int:
+        """How many like the first a stack gains from."""
+        weights, nbytes = len(self._members[0].state.flat_model.all_weights), self._variants.first_shape.nbytes
+        return max(1, min(_MOST_MEMBERS, _STACK_WEIGHTS // weights, _STACK_BYTES // nbytes))
+
+    @property
+    def is_full(self) -> bool:
+        return bool(self._members) and len(self._members) >= self.most_members
+
     def build(self, on_leaving: Callable[[str], None]) -> "Stack | None":
         """`on_leaving` is told why members leave the stack later."""
-        if len(self._members) == 1:
+        if len(self._members) == 1 and self._has_misfits:
             raise CannotStack("its folds differ in more than their weights")
-        return Stack(self._members, self._gradients, on_leaving) if self._gradients else None
+        return Stack(self._members, self._variants, on_leaving) if self._members else None
+
+
+def _form(member: Member) -> Hashable:
+    """Return what members must share that is in no trace."""
+    flat_model = member.state.flat_model
+    parameters = tuple((one.shape, one.stride()) for one in flat_model.parameters)
+    return parameters, tuple(layer.momentum for layer in flat_model.batch_norms.layers), data_form(member.fold)
 
 
 class Stack:
-    def __init__(self, members: Sequence[Member], gradients: StackGradients, on_leaving: Callable[[str], None]) -> None:
-        self._members, self._source, self._on_leaving = set(members), gradients, on_leaving
+    def __init__(self, members: Sequence[Member], variants: Variants, on_leaving: Callable[[str], None]) -> None:
+        self._members, self._variants, self._on_leaving = set(members), variants, on_leaving
+        self._source = StackGradients(variants, Feed(members, variants))
         self._layout = members[0].state.flat_model.layout
+        self._normed_biases = members[0].state.optimizer.normed_biases
         self._shard_size = members[0].fold.config.train.shard_size or 0
-        folds = {_data_key(member.fold): member.fold for member in members}  # trials share a fold's data
-        each = [gradients.tensors(fold, _preprocessed(fold)) for fold in folds.values()]
-        first_rows = dict(zip(folds, itertools.accumulate((len(own[0]) for own in each), initial=0), strict=False))
-        self._first_row = {member: first_rows[_data_key(member.fold)] for member in members}
-        self._data = [torch.cat(pieces) for pieces in zip(*each, strict=True)]
         self._weights = torch.zeros(len(members), self._layout.size, dtype=self._layout.dtype)
         self._gradients = torch.zeros_like(self._weights)
         self._group = functools.lru_cache(4 * len(members))(self._new_group)
@@ -94,16 +117,16 @@ class Stack:
 
     def take_steps(self, members: Sequence[Member]) -> Iterator[tuple[list[Member], int]]:
         waiting = [member for member in members if member in self._members and member.is_active]
-        if changed := [member for member in waiting if not self._source.still_fits(member)]:
+        if changed := [member for member in waiting if not self._variants.is_unchanged(member)]:
             self._let_go(changed, "its attributes or variables change between epochs")
-        orders = self._orders(waiting)
         while waiting := [member for member in waiting if member in self._members and _next_batches(member)[1] > 0]:
             size = _next_batches(waiting[0])[0]
             alike = [member for member in waiting if _next_batches(member)[0] == size]
-            count = min(_BATCHES_AT_A_TIME, *(_next_batches(member)[1] for member in alike))
-            chunk = Chunk(alike, self._weights[: len(alike)], count, cuts(size, self._shard_size))
+            edges = cuts(size, self._shard_size)
+            most = _CHUNK_BYTES // (self._variants.first_shape.nbytes * len(alike) * (len(edges) - 1))
+            count = min(_CHUNK_BATCHES, max(1, most), *(_next_batches(member)[1] for member in alike))
             try:
-                failed = self._advance(chunk, [orders[member] for member in alike])
+                failed = self._advance(Chunk(alike, self._weights[: len(alike)], count, edges))
             except CannotStack as refusal:
                 failed = alike
                 if refusal.args:
@@ -115,19 +138,7 @@ class Stack:
         self._members.difference_update(members)
         self._on_leaving(reason)
 
-    def _orders(self, members: list[Member]) -> dict[Member, np.ndarray]:
-        """Return each member's rows of the stack's data, in this epoch's order."""
-        shuffles: dict[Hashable, np.ndarray] = {}  # trials that share a seed share them
-        orders = {}
-        for member in members:
-            fold = member.fold
-            key = fold.config.seed, fold.config.train.shuffle, fold.id, member.epochs_run
-            if key not in shuffles:
-                shuffles[key] = fold.batches.shuffled(member.epochs_run)
-            orders[member] = shuffles[key] + self._first_row[member]
-        return orders
-
-    def _advance(self, chunk: Chunk, orders: list[np.ndarray]) -> list[Member]:
+    def _advance(self, chunk: Chunk) -> list[Member]:
         """Take a chunk's steps. Returns the members whose loss was not finite, which are left as they were."""
         members, groups, first = chunk.members, [], 0
         for _, alike in itertools.groupby(members, step_key):
@@ -137,12 +148,12 @@ class Stack:
             first += len(neighbours)
         leaves_of, statistics, totals = self._source.leaves(chunk), RunningStatistics(members), []
 
-        for step, rows in enumerate(_rows(chunk, orders)):
-            nodes = leaves_of(step, (self._gathered(rows[:, a:b]) for a, b in itertools.pairwise(chunk.cuts)))
-            (batch,) = add_siblings(nodes, len(chunk.cuts) - 1, _add)
+        for step in range(chunk.batches):
+            (batch,) = add_siblings(leaves_of(step), len(chunk.cuts) - 1, _add)
             if not step:
                 self._source.check(chunk, batch)
             self._take_mean(batch, len(members))
+            drop_rounding(self._gradients[: len(members)], batch.mask, self._layout, self._normed_biases)
             for group in groups:
                 group.take_batch(batch.mask)
             members[0].state.flat_model.batch_norms.advance(batch.moments, statistics.of)
@@ -158,21 +169,13 @@ class Stack:
         statistics.hand_back(failed)
         for member, own in zip(members, losses, strict=True):
             if member not in failed:
-                for pairs in own.tolist():
-                    member.state.progress.count_batch(dict(zip(totals[0], pairs, strict=True)))
+                member.state.progress.count_batches(dict(zip(totals[0], own.swapaxes(0, 1), strict=True)))
         return failed
 
-    def _gathered(self, rows: Tensor) -> list[Tensor]:
-        flat = rows.reshape(-1)
-        return [tensor.index_select(0, flat).unflatten(0, rows.shape) for tensor in self._data]
-
     def _take_mean(self, batch: Node, count: int) -> None:
-        weight = batch.totals[batch.divisor][1]
-        if isinstance(weight, np.ndarray) and (weight == weight[0]).all():
-            weight = float(weight[0])
+        weight = torch.as_tensor(batch.totals[batch.divisor][1], dtype=self._layout.dtype)
         for gradient, into in zip(batch.gradients, self._gradient_views(count, batch.mask), strict=True):
-            own = weight if isinstance(weight, float) else into.new_tensor(weight).view(-1, *[1] * (into.ndim - 1))
-            torch.div(gradient, own, out=into)
+            torch.div(gradient, weight.view(-1, *[1] * (into.ndim - 1)) if weight.ndim else weight, out=into)
 
     def _new_group(self, members: tuple[Member, ...], first: int) -> StepGroup:
         rows = slice(first, first + len(members))
@@ -183,20 +186,6 @@ class Stack:
         return [views[number] for number in self._layout.members(mask)]
 
 
-def _data_key(fold: Fold) -> Hashable:
-    return id(fold.trial.source), fold.id
-
-
-def _preprocessed(fold: Fold, count: int | None = None) -> tuple[Any, Any]:
-    source = fold.trial.source
-    rows = np.arange(count or source.description.rows)
-    return source.assemble(source.fetch(rows, True, 0), fold.scalings, fold.trial.dtype)
-
-
-def _data_form(fold: Fold) -> Hashable:
-    return tuple((path, tensor.shape, tensor.dtype) for path, tensor in leaves(_preprocessed(fold, 1)))
-
-
 def _next_batches(member: Member) -> tuple[int, int]:
     """Return the size of a member's next batch, and how many of that size it may take in a row."""
     edges, batch = member.fold.batches.cuts, member.state.progress.batch
@@ -205,13 +194,6 @@ def _next_batches(member: Member) -> tuple[int, int]:
     size = edges[batch + 1] - edges[batch]
     count = len(edges) - 1 - batch - (edges[-1] - edges[-2] != size)
     return size, int(min(count, member.steps_allowed))
-
-
-def _rows(chunk: Chunk, orders: list[np.ndarray]) -> Tensor:
-    """Return the rows of the stack's data, as (batch, member, row)."""
-    size, firsts = chunk.cuts[-1], (member.fold.batches.cuts[member.state.progress.batch] for member in chunk.members)
-    own = [order[at : at + chunk.batches * size].reshape(-1, size) for order, at in zip(orders, firsts, strict=True)]
-    return torch.from_numpy(np.stack(own, axis=1))
 
 
 def _add(left: Node, right: Node) -> Node:

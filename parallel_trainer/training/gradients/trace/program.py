@@ -5,6 +5,8 @@ names that are made here.
 """
 
 import functools
+import itertools
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -44,12 +46,31 @@ class View:
         last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
         return 0 if 0 in self.shape else last + 1
 
+    @property
+    def nbytes(self) -> int:
+        return self.extent * self.dtype.itemsize
+
+    @property
+    def flat(self) -> "View":
+        return replace(self, shape=(self.extent,), strides=(1,))
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it has elements, and each between its first and its last is one of its own, once."""
+        axes = sorted((stride, size) for size, stride in zip(self.shape, self.strides, strict=True) if size > 1)
+        return 0 not in self.shape and all(
+            stride == math.prod(size for _, size in axes[:at]) for at, (stride, _) in enumerate(axes)
+        )
+
     def onto(self, tensor: Tensor) -> Tensor:
         """Return this view of the memory that `tensor` lies in."""
         return torch.empty(0, dtype=self.dtype).set_(tensor.untyped_storage(), self.offset, self.shape, self.strides)
 
     def empty(self) -> Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype)
+
+    def allocation(self) -> "Step":
+        return Step(torch.ops.aten.empty_strided.default, (self.shape, self.strides), {"dtype": self.dtype}, self)
 
 
 @dataclass(frozen=True)
@@ -100,6 +121,11 @@ class Trace:
     steps: list[Step]
     outputs: list[View]
 
+    def new_blocks(self) -> Iterator[int]:
+        """Yield numbers that no block has."""
+        views = views_in([self.inputs, [step.results for step in self.steps]])
+        return itertools.count(1 + max([0, *self.outside, *(view.block for view in views)]))
+
     def pruned(self) -> Self:
         """Leave out the steps that make what is never used. Those that draw, exchange or only check stay."""
         needed, kept = {view.block for view in self.outputs}, []
@@ -144,12 +170,12 @@ Program = Callable[..., Steps[list[Tensor]]]
 # These take an operator's arguments as they are, and parse them in a third of the time that the operator takes.
 _BINDINGS = frozenset(
     """
-    _log_softmax _log_softmax_backward_data _softmax _softmax_backward_data add addmm all batch_norm_update_stats
-    bmm cat div embedding stack
-    empty_strided mm mul native_batch_norm native_layer_norm ne relu sigmoid sub sum tanh
+    _log_softmax _log_softmax_backward_data _softmax _softmax_backward_data add addcmul addmm all baddbmm
+    batch_norm_update_stats bmm cat clamp_min div embedding empty_strided gather mm mul native_batch_norm
+    native_layer_norm ne neg relu scatter_add sigmoid stack sub sum tanh
     """.split()
 )
-_METHODS = frozenset(["add_", "addcmul_", "bernoulli_", "div_", "fill_", "mul_", "relu_", "rsqrt_", "zero_"])
+_METHODS = frozenset("add_ addcmul_ bernoulli_ copy_ div_ fill_ mul_ relu_ rsqrt_ scatter_add_ zero_".split())
 _BELOW_AUTOGRAD = "\n with below_autograd():\n  pass"
 
 

@@ -18,12 +18,12 @@ from parallel_trainer.support.environment import EAGER
 from parallel_trainer.support.errors import TrainingError
 from parallel_trainer.training.fold.fold import Fold
 from parallel_trainer.training.gradients.eager import Eager, Nodes
+from parallel_trainer.training.gradients.trace.memory import new_scratch, optimised, writing_to
 from parallel_trainer.training.gradients.trace.program import (
     NotTraceable,
     Program,
     Trace,
     compile_trace,
-    name_of,
     same_bits,
 )
 from parallel_trainer.training.gradients.trace.python_state import PythonState
@@ -102,6 +102,7 @@ class Traced:
         data, train = self._fold.config.data, self._fold.config.train
         self._runs_only_the_model = not (data.dataset or data.collate or data.transform or train.metrics)
         self._is_untouched = False  # no code of the user's has run since a trace, so nothing needs a reset or a look
+        self._scratch = new_scratch()
         self._start_over()
 
     def _start_over(self) -> None:
@@ -202,7 +203,9 @@ class Traced:
         self._state = self._state or PythonState(roots_of(self._fold.trial, self._flat_model))
         traced = trace_shard(self._fold, self._flat_model, self._state, shard, given)
         trace, direct = _writing_into_vector(traced, self._flat_model.parameters)
-        self._compiled[signature] = _Compiled(traced, compile_trace(trace), direct, Checks(_CHECK_EVERY))
+        self._compiled[signature] = _Compiled(
+            traced, compile_trace(optimised(trace, self._scratch)), direct, Checks(_CHECK_EVERY)
+        )
         return self._compiled[signature]
 
     def _run(self, compiled: _Compiled, shard: Shard, given: Given, tensors: list[Tensor]) -> Steps[GradientSum | None]:
@@ -261,17 +264,18 @@ def _keeping_generator(program: Steps[list[Tensor]]) -> Steps[list[Tensor]]:
 
 
 def _writing_into_vector(traced: ShardTrace, parameters: Sequence[Tensor]) -> tuple[Trace, list[int]]:
-    """Have each matrix product that is just a gradient written to its place, which becomes an input."""
+    """Have each result that is just a gradient written to its place, which becomes an input."""
     trace = traced.trace
     direct: list[int] = []
     if len(traced.masks) != 1 or traced.exchanges:  # each waiting shard would hold a vector
         return trace, direct
-    steps, inputs = list(trace.steps), list(trace.inputs)
-    products = {step.results: at for at, step in enumerate(steps) if name_of(step.function) == "mm"}
-    uses = Counter(view.block for view in [*trace.outputs, *(view for step in steps for view in step.reads)])
+    steps, inputs = [[step] for step in trace.steps], list(trace.inputs)
+    makers = {step.results: at for at, step in enumerate(trace.steps)}
+    uses = Counter(view.block for view in [*trace.outputs, *(view for step in trace.steps for view in step.reads)])
     for number, view in traced.gradient_views.items():
-        if view in products and uses[view.block] == 1 and view.strides == parameters[number].stride():
-            steps[products[view]] = replace(steps[products[view]], kwargs={"out": view}, results=None)
+        is_alone = view in makers and uses[view.block] == 1 and view.strides == parameters[number].stride()
+        if is_alone and (writing := writing_to(trace.steps[makers[view]], view)):
+            steps[makers[view]] = writing
             inputs.append(view)
             direct.append(number)
-    return replace(trace, inputs=inputs, steps=steps), direct
+    return replace(trace, inputs=inputs, steps=[step for own in steps for step in own]), direct

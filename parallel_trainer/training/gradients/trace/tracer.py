@@ -115,9 +115,7 @@ class Tracer:
         if name in _FILLS:
             result = operator(*args, **kwargs)
             made = self._new(result)
-            self._steps.append(
-                Step(_ATEN.empty_strided.default, (made.shape, made.strides), {"dtype": made.dtype}, made)
-            )
+            self._steps.append(made.allocation())
             fill = _FILLS[name]
             if fill is not None:
                 function, *more = fill(args)
