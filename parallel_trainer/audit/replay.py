@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -57,10 +58,10 @@ def replay_run(request: ModelRequest, threads: int | None, gpus: GpuChoice, expe
                 name = name_fold(*job, len(run.trial_numbers) > 1)
                 emit(Notice(f"Epoch {message.epoch} of {name} is not the recorded one.", warning=True))
 
-    with tempfile.TemporaryDirectory("-replay") as scratch:
+    executor = LocalExecutor(resources, threads, follow)
+    with tempfile.TemporaryDirectory("-replay") as scratch, closing(executor):
         plan = Plan(experiment, RunFolder(Path(scratch)))
         results: dict[Job, FoldResult] = {}
-        executor = LocalExecutor(resources, threads, follow)
         paused = dict(_replay_pruned(run, plan, executor, pruned, emit))
         emit(Planned(len(jobs), len(run.trial_numbers) > 1))
         for job, outcome in executor.train(plan, jobs):

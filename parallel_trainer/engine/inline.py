@@ -7,6 +7,7 @@ import torch
 
 from parallel_trainer.interface.events import Emit, Message, Notice
 from parallel_trainer.processes.signals import StopRequest
+from parallel_trainer.support.machine import usable_cpus
 from parallel_trainer.training.fold.fold import Fold
 from parallel_trainer.training.gradients.runner import ShardRunner
 from parallel_trainer.training.model.flat_model import FlatModel
@@ -17,6 +18,9 @@ from parallel_trainer.training.types.shards import Clock, Round, Scored, Shard
 class Host(Protocol):
     workers: int
     """How many workers the fold may use now. It can grow while the fold runs."""
+
+    cores: int
+    """How many cores it may use now: those of its workers, and its share of the idle ones."""
 
     gpus: Sequence[str]
     """The device of each of those workers, or nothing on the CPU. The first is the coordinator's too."""
@@ -33,8 +37,10 @@ class Host(Protocol):
 class LocalHost:
     """Hosts a fold in the process that the user started."""
 
-    def __init__(self, workers: int, stop: StopRequest, emit: Emit, gpus: Sequence[str] = ()) -> None:
-        self.workers = workers
+    def __init__(
+        self, workers: int, stop: StopRequest, emit: Emit, gpus: Sequence[str] = (), cores: int | None = None
+    ) -> None:
+        self.workers, self.cores = workers, cores or min(workers, usable_cpus())
         self.gpus = gpus
         self.stop = stop
         self._emit = emit

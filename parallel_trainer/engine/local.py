@@ -16,7 +16,6 @@ from parallel_trainer.engine.workers.shared_memory import SharedFile
 from parallel_trainer.interface.events import Notice
 from parallel_trainer.processes.fork_server import ForkServer
 from parallel_trainer.support.environment import ALL_WORKERS, is_set
-from parallel_trainer.support.machine import usable_cpus
 from parallel_trainer.support.text import counted
 from parallel_trainer.training.fold.fold import Fold
 from parallel_trainer.training.types.reduction import GradientSum
@@ -31,7 +30,6 @@ class LocalEngine:
         self._weights = SharedFile()
         self.flat_model = build_flat_model(fold, host.gpus[0] if host.gpus else None, self._weights.tensor)
         self._host = host
-        self._cpus = usable_cpus()
         self._place, self._workers = (0, 0), 1
         self.isolate = isolate
         self._processes = fork_server and ProcessEngine(
@@ -53,7 +51,7 @@ class LocalEngine:
         self._weights.close()
 
     def gradients(self, round_: Round, upcoming: Round) -> list[GradientSum]:
-        self.flat_model.layout.blocks.threads = min(self._host.workers, self._cpus)
+        self.flat_model.layout.blocks.threads = self._host.cores
         if (place := (round_[0][0].epochs_run, round_[0][0].batch)) != self._place:  # not for a batch's later passes
             offered, self._place = self._host.workers, place
             self._workers = self._placement.workers(offered) if self._placement else offered

@@ -3,7 +3,7 @@
 import os
 import pickle
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from parallel_trainer.data.folds import FoldId
 from parallel_trainer.execution.local import LocalExecutor, local_resources
@@ -42,5 +42,6 @@ def train_fold(
     experiment = extend_run(folder, experiment, points, [trial], lambda warning: None)
     # It waits, since a worker that Dask has given up for lost may still be saving the fold.
     plan = Plan(experiment, folder, rung=rung, waits=True, sends_models=sends_models)
-    ((_, outcome),) = LocalExecutor(resources, request.threads, emit).train(plan, [job])
+    with closing(LocalExecutor(resources, request.threads, emit)) as executor:
+        ((_, outcome),) = executor.train(plan, [job])
     return outcome.result, outcome.bad_input, outcome.by_machine

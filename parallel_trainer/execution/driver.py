@@ -80,7 +80,8 @@ def drive(
             with suppress(CannotStack):
                 builder.add(runs[0].member)
         try:
-            for member, boundary in train(list(training), builder.build(on_leaving if len(runs) > 1 else _ignore)):
+            stack = builder.build(lambda: host.cores, on_leaving if len(runs) > 1 else lambda reason: None)
+            for member, boundary in train(list(training), stack):
                 training[member].handle(boundary)
                 if training[member].outcome is not None:
                     yield training.pop(member)
@@ -104,7 +105,3 @@ def _gains_from_a_stack_of_one(run: FoldRun) -> bool:
     steps_left = train.epochs * fold.batches_per_epoch - run.state.progress.steps
     is_one_shard = (train.shard_size or train.batch_size) >= train.batch_size
     return is_one_shard and steps_left >= _STEPS_THAT_PAY and not (why_alone(fold.trial) or runs_users_code(fold))
-
-
-def _ignore(reason: str) -> None:
-    pass

@@ -6,8 +6,7 @@ CUDA, either of which would keep it from forking. Only under --debug and torchru
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, nullcontext
-from dataclasses import dataclass, field
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from parallel_trainer.engine.devices import Gpus, choose_gpus
@@ -18,11 +17,10 @@ from parallel_trainer.engine.local import LocalEngine
 from parallel_trainer.engine.portable_kernels import pin_portable_kernels
 from parallel_trainer.execution.driver import train_group
 from parallel_trainer.execution.plan import Group, Job, Outcome, Plan
-from parallel_trainer.execution.pool import Pool
+from parallel_trainer.execution.pool import Pool, Runners
 from parallel_trainer.execution.stacking import group_jobs
 from parallel_trainer.interface.events import Emit, Notice
 from parallel_trainer.interface.requests import GpuChoice
-from parallel_trainer.processes.fork_server import ForkServer
 from parallel_trainer.processes.signals import StopRequest
 from parallel_trainer.storage.run.provenance import current_platform
 from parallel_trainer.support.environment import ALL_WORKERS, EAGER, is_set
@@ -44,12 +42,16 @@ def local_resources(wanted: GpuChoice) -> Resources:
     return Resources(current_platform() | gpus.platform, gpus)
 
 
-@dataclass(frozen=True)
 class LocalExecutor:
-    resources: Resources
-    threads: int | None
-    emit: Emit
-    tried: dict[str, int | str] = field(default_factory=dict)  # see `group_jobs`
+    def __init__(self, resources: Resources, threads: int | None, emit: Emit) -> None:
+        self.resources, self.threads, self.emit = resources, threads, emit
+        self._tried: dict[str, int | str] = {}  # see `group_jobs`
+        self._runners: Runners | None = None
+
+    def close(self) -> None:
+        runners, self._runners = self._runners, None
+        if runners is not None:
+            runners.close()
 
     def platform(self) -> dict[str, str]:
         return self.resources.platform
@@ -64,11 +66,12 @@ class LocalExecutor:
         if not all(map(plan.copied_result, jobs)):  # which are only scored
             if note is not None:
                 self.emit(Notice(note))
-            groups, line = group_jobs(plan, jobs, workers, self._why_not_stacked(plan), self.tried)
+            groups, line = group_jobs(plan, jobs, workers, self._why_not_stacked(plan), self._tried)
             if len(jobs) > 1 and not plan.trials[1].config.fit:
                 self.emit(Notice(line))
 
-        host = LocalHost(workers, StopRequest(), self.emit, gpus.for_workers(workers))
+        cores = 1 if plan.debug or ranks else min(gpus.workers(self.threads), usable_cpus())
+        host = LocalHost(workers, StopRequest(), self.emit, gpus.for_workers(workers), cores)
 
         def new_engine(fold: Fold) -> LocalEngine | DistributedEngine:
             return DistributedEngine(fold, host, ranks) if ranks else LocalEngine(fold, host, None)
@@ -78,10 +81,21 @@ class LocalExecutor:
                 for group in groups:
                     yield from train_group(plan, group, host, new_engine)
             else:
-                with closing(ForkServer(plan)) as fork_server:
-                    useful_workers = {group: useful[group[0]] if len(group) == 1 else 1 for group in groups}
-                    yield from Pool(plan, useful_workers, fork_server, host, exclusive_gpus=gpus.exclusive).run()
+                useful_workers = {group: useful[group[0]] if len(group) == 1 else 1 for group in groups}
+                yield from self._in_pool(plan, useful_workers, host)
             host.stop.check()  # a signal that came as the last fold ended
+
+    def _in_pool(self, plan: Plan, useful: Mapping[Group, int], host: LocalHost) -> Iterator[tuple[Job, Outcome]]:
+        """Runners that have come to a rung stay for the next."""
+        if self._runners is None or self._runners.experiment is not plan.experiment:
+            self.close()
+        self._runners, stay = self._runners or Runners(plan), False
+        try:
+            yield from Pool(plan, useful, self._runners, host, exclusive_gpus=self.resources.gpus.exclusive).run()
+            stay = plan.rung is not None
+        finally:
+            if not stay:
+                self.close()
 
     def _why_not_stacked(self, plan: Plan) -> str | None:
         if plan.tracing == "never":

@@ -18,7 +18,7 @@ import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from parallel_trainer.engine.inline import LocalHost
@@ -30,10 +30,12 @@ from parallel_trainer.processes.channel import Channel
 from parallel_trainer.processes.fork_server import Child, ForkServer
 from parallel_trainer.processes.supervision import FOLD_TRIES, TICK_SECONDS, Retries, Watchdog
 from parallel_trainer.support.errors import Stopped, TrainerError
+from parallel_trainer.training.stacks.variants import KeptTraces
 
 
 class _Allocation(NamedTuple):
     workers: int
+    cores: int
     gpus: Sequence[str]
 
 
@@ -46,6 +48,8 @@ class _Assignment(NamedTuple):
     jobs: Group
     allocation: _Allocation
     isolate: bool
+    rung: int | None
+    waits: bool
 
 
 @dataclass(eq=False)
@@ -55,7 +59,24 @@ class _Runner:
     jobs: Group  # that have not ended
     max_useful_workers: int
     slots: list[int]  # one for each of its workers
+    allocation: _Allocation | None = None
     messages: int = 0
+
+
+class Runners:
+    """The fork server of one experiment, and its idle runners. Between a search's rungs they keep their traces."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.experiment, self.fork_server = plan.experiment, ForkServer(plan)
+        self.idle: dict[int, Child] = {}  # by their slot, since a process stays on its GPU
+
+    def end_idle(self) -> None:
+        while self.idle:
+            self.idle.popitem()[1].end()
+
+    def close(self) -> None:
+        self.end_idle()
+        self.fork_server.close()
 
 
 class Pool:
@@ -65,19 +86,19 @@ class Pool:
         self,
         plan: Plan,
         useful_workers: Mapping[Group, int],
-        fork_server: ForkServer,
+        runners: Runners,
         host: LocalHost,
         *,
         exclusive_gpus: bool = False,
     ) -> None:
         self._may_isolate = not exclusive_gpus  # which take one process each
-        self._useful_workers, self._fork_server = useful_workers, fork_server
+        self._plan, self._useful_workers, self._spare = plan, useful_workers, runners
         self._threads, self._gpus, self._stop, self._emit = host.workers, host.gpus, host.stop, host.emit
+        self._cores = host.cores
         self._timeout_seconds = plan.trials[1].config.workers.timeout_seconds
         self._several_trials = len(plan.trials) > 1
         self._queue = deque(useful_workers)
         self._runners: list[_Runner] = []
-        self._idle: dict[int, Child] = {}  # by their slot, since a process stays on its GPU
         self._retries = Retries(FOLD_TRIES)
         self._error: TrainerError | None = None
 
@@ -90,8 +111,8 @@ class Pool:
                 self._assign()
                 yield from self._poll()
         finally:
-            for child in [*self._idle.values(), *(runner.child for runner in self._runners)]:
-                child.end()
+            for runner in self._runners:
+                runner.child.end()
         if self._error is not None:
             raise self._error
 
@@ -99,29 +120,32 @@ class Pool:
         """Give free workers a waiting fold or, if there is none, to the running folds that have the fewest."""
         taken = {slot for runner in self._runners for slot in runner.slots}
         free = deque(slot for slot in range(self._threads) if slot not in taken)
-        before = {runner: len(runner.slots) for runner in self._runners}
+        before = {runner: runner.allocation for runner in self._runners}
         while free and self._queue:
             slot = free.popleft()
-            child = self._idle.pop(slot, None) or self._fork_server.start(_serve)
+            child = self._spare.idle.pop(slot, None) or self._spare.fork_server.start(_serve)
             child.channel.socket.settimeout(self._timeout_seconds)
             jobs = self._queue.popleft()
             self._runners.append(
                 _Runner(child, Watchdog(self._timeout_seconds), jobs, self._useful_workers.get(jobs, 1), [slot])
             )
-        while self._idle:
-            self._idle.popitem()[1].end()
+        if self._plan.rung is None or self._gpus or any(runner.max_useful_workers > 1 for runner in self._runners):
+            self._spare.end_idle()
         while free and (can_grow := [r for r in self._runners if len(r.slots) < r.max_useful_workers]):
             min(can_grow, key=lambda runner: len(runner.slots)).slots.append(free.popleft())
+        idle = max(0, self._cores - sum(len(runner.slots) for runner in self._runners))
         for runner in self._runners:
+            workers, gpus = len(runner.slots), [self._gpus[slot] for slot in runner.slots if self._gpus]
+            runner.allocation = _Allocation(workers, min(self._cores, workers + idle // len(self._runners)), gpus)
             if runner not in before:
                 # After a death, shards go to a process of their own, so that one which crashes can be named.
                 isolate = self._may_isolate and len(runner.jobs) == 1 and self._retries.losses(runner.jobs[0]) > 0
-                _send(runner, _Assignment(runner.jobs, self._allocation(runner), isolate))
-            elif len(runner.slots) != before[runner]:
-                _send(runner, self._allocation(runner))
-
-    def _allocation(self, runner: _Runner) -> _Allocation:
-        return _Allocation(len(runner.slots), [self._gpus[slot] for slot in runner.slots if self._gpus])
+                _send(
+                    runner,
+                    _Assignment(runner.jobs, runner.allocation, isolate, self._plan.rung, self._plan.waits),
+                )
+            elif runner.allocation != before[runner]:
+                _send(runner, runner.allocation)
 
     def _poll(self) -> Iterator[tuple[Job, Outcome]]:
         poller, started = select.poll(), time.monotonic()
@@ -164,7 +188,7 @@ class Pool:
         if self._gpus and not healthy:
             runner.child.end()  # after some errors, CUDA refuses all further work
         else:
-            self._idle[runner.slots[0]] = runner.child
+            self._spare.idle[runner.slots[0]] = runner.child
 
     def _on_death(self, runner: _Runner, cause: str | None = None) -> Iterator[tuple[Job, Outcome]]:
         self._runners.remove(runner)
@@ -198,7 +222,7 @@ def _send(runner: _Runner, message: Any) -> None:
 
 class _RunnerHost:
     def __init__(self, channel: Channel, allocation: _Allocation) -> None:
-        self.workers, self.gpus = allocation
+        self.workers, self.cores, self.gpus = allocation
         self._channel = channel
         self._checked_at = time.monotonic()
 
@@ -216,10 +240,11 @@ class _RunnerHost:
         while self._channel.ready():
             if isinstance(message := self._channel.receive(), Stopped):
                 raise message
-            self.workers, self.gpus = message
+            self.workers, self.cores, self.gpus = message
 
 
 def _serve(channel: Channel, fork_server: ForkServer) -> None:
+    kept = KeptTraces()
     while True:
         assignment = channel.receive()
         if not isinstance(assignment, _Assignment):  # it was meant for a fold that has ended
@@ -227,8 +252,9 @@ def _serve(channel: Channel, fork_server: ForkServer) -> None:
         host = _RunnerHost(channel, assignment.allocation)
         workers_from = fork_server if len(assignment.jobs) == 1 else None
         new_engine = functools.partial(LocalEngine, host=host, fork_server=workers_from, isolate=assignment.isolate)
+        plan = replace(fork_server.context, rung=assignment.rung, waits=assignment.waits)
         try:
-            for job, outcome in train_group(fork_server.context, assignment.jobs, host, new_engine):
+            for job, outcome in train_group(plan, assignment.jobs, host, new_engine, kept):
                 channel.send(_Ended(job, outcome))
         except TrainerError as error:
             channel.send(error)

@@ -85,7 +85,7 @@ class CrossEntropy:
         return total, weight_of(self._weight.like(output, torch.float64)[target * counts] * counts)
 
     def _is_plain(self, output: Tensor, target: Tensor) -> bool:
-        """Tell training on a CPU with one class for each row. A trace fails at an ignored row, and leaves that shard."""
+        """Tell training on a CPU with one class for each row. A trace leaves a shard with an ignored row."""
         if not (output.requires_grad and output.is_cpu and isinstance(target, Tensor)) or self._ignore_index >= 0:
             return False
         fits = output.ndim == 2 and target.shape == output.shape[:1] and target.dtype == torch.int64

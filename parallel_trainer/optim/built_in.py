@@ -19,6 +19,9 @@ from parallel_trainer.support import private_api
 
 Spans = list[Tensor]
 
+_FLUSH_EVERY = 128  # steps
+_MOMENTUM_MARGIN = 2.0**26  # more than a momentum of 0.9 loses in that time
+
 
 class Rule(Protocol):
     @property
@@ -86,7 +89,7 @@ class Adam:
             state[0],
             state[1],
             state[2] if self.amsgrad else [],
-            [torch.scalar_tensor(count, dtype=torch.float32, device=weights[0].device)] * len(weights),
+            [_counter(count, weights[0].device)] * len(weights),
             lr=rates.lr,
             beta1=rates.momentum,
             beta2=self.betas[1],
@@ -95,6 +98,11 @@ class Adam:
             amsgrad=self.amsgrad,
             maximize=False,
         )
+
+
+@functools.lru_cache(maxsize=8)  # the groups of a stack ask for the same
+def _counter(count: int, device: torch.device) -> Tensor:
+    return torch.scalar_tensor(count, dtype=torch.float32, device=device)
 
 
 @dataclass(frozen=True)
@@ -144,21 +152,22 @@ class BuiltInMethod:
     def step(self, result: LossAndGradient, rates: Rates, closure: Closure) -> None:
         parts = self._layout.parts
         masks: dict[int, int] = {}
+        vectors = self._weights, result.gradient, *self.vectors
         for members, count in self.cohorts.items():
             if idle := members & ~result.mask:
                 masks[count] = masks.get(count, 0) | idle
             for factors, group in self._groups.items():
                 if active := members & result.mask & group:
                     masks[count + 1] = masks.get(count + 1, 0) | active
-                    spans = [parts(vector, active) for vector in (self._weights, result.gradient, *self.vectors)]
-                    self._apply(spans, factors.applied(rates), count + 1)
+                    self._apply([parts(vector, active) for vector in vectors], factors.applied(rates), count + 1)
         self.cohorts = {members: count for count, members in masks.items()}
 
     def _apply(self, spans: list[list[Tensor]], rates: Rates, count: int) -> None:
-        if len(spans[0]) == 1:
-            self._layout.blocks.each(functools.partial(_step, self.rule, rates, count), [span for (span,) in spans])
+        if len(spans[0]) == 1 and self._layout.is_long:
+            blockwise = functools.partial(_step_block, self.rule, rates, count)
+            self._layout.blocks.each(blockwise, [span for (span,) in spans])
         else:
-            self.rule.step(spans[0], spans[1], spans[2:], rates, count)
+            _step(self.rule, rates, count, spans)
 
     def forget_momentum(self) -> None:
         if isinstance(self.rule, SGD):
@@ -190,5 +199,15 @@ class BuiltInMethod:
         self.cohorts = {members: count for count, members in masks.items()}
 
 
-def _step(rule: Rule, rates: Rates, count: int, weights: Tensor, gradient: Tensor, *state: Tensor) -> None:
-    rule.step([weights], [gradient], [[slot] for slot in state], rates, count)
+def _step_block(rule: Rule, rates: Rates, count: int, *blocks: Tensor) -> None:
+    _step(rule, rates, count, [[block] for block in blocks])
+
+
+def _step(rule: Rule, rates: Rates, count: int, spans: list[Spans]) -> None:
+    """The state of a weight without a gradient would sink to a denormal number and stay there, and those are slow."""
+    rule.step(spans[0], spans[1], spans[2:], rates, count)
+    if count % _FLUSH_EVERY == 0:
+        for slot, parts in enumerate(spans[2:]):
+            for part in parts:
+                limit = torch.finfo(part.dtype).tiny * (1 if slot else _MOMENTUM_MARGIN)
+                part.masked_fill_(part.abs() < limit, 0)

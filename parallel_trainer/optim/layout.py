@@ -32,7 +32,7 @@ class Layout:
         self.everything = (1 << len(self.names)) - 1  # a mask
         self.size = self.offsets[-1]
         self.nbytes = self.size * dtype.itemsize
-        self.blocks = Blocks()
+        self.blocks, self.is_long = Blocks(), self.size >= _FEWEST_BLOCKS * _BLOCK
         self.copies = [self.everything]  # the mask of each model, where several lie side by side
         self.spans = functools.lru_cache(maxsize=256)(self._spans)
 

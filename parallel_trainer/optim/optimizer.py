@@ -69,7 +69,9 @@ class Optimizer:
         result = self._prepared(result)
         for method, mask in self._of_layers.values():
             method.step(result._replace(mask=result.mask & mask), _following(method.rates, self.method, rates), closure)
-        self.method.step(result._replace(mask=result.mask & self._rest), rates, lambda: self._prepared(closure()))
+        if self._of_layers:
+            result = result._replace(mask=result.mask & self._rest)
+        self.method.step(result, rates, lambda: self._prepared(closure()))
 
     def gradient_norm(self, result: LossAndGradient) -> float:
         return math.hypot(*map(float, _norms(self._layout.parts(result.gradient, result.mask & self.mask))))

@@ -56,9 +56,13 @@ class RateSchedule:
         self._base = base._replace(lr=self._listed[0][1]) if self._listed else base
         self._total = config.train.epochs * batches_per_epoch
         self.scheduler = TorchScheduler(config, base, self._total, torch_class) if torch_class else None
+        changes = config.optimizer.momentum_growth, config.optimizer.decay_until_epoch is not None
+        self._is_constant = not (self._schedule or self.scheduler or any(changes))
 
     def rates(self, steps: int, epoch: int, regime: int) -> Rates:
         """Return the rates for the step after `steps`, when `regime` later regimes have been taken."""
+        if self._is_constant and not regime:
+            return self._base
         optimizer = self._config.optimizer
         lr, momentum, decay = self._base
         if self.scheduler:

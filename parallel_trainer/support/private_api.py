@@ -4,6 +4,7 @@ Torch is imported where it is used, since a Dask worker loads this module and mu
 """
 
 import ctypes
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
@@ -92,6 +93,7 @@ def foreach_sum(lefts: Sequence["Tensor"], rights: Sequence["Tensor"]) -> list["
     return list(torch._foreach_add(lefts, rights))  # type: ignore[call-overload]
 
 
+@functools.cache
 def fused_step(rule: str) -> Callable[..., None]:
     """Return the kernel behind `torch.optim`'s `fused=True`, for "sgd", "adam" or "adamw"."""
     import torch

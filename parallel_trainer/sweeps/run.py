@@ -1,5 +1,7 @@
 """`train` and `sweep`: prepare the experiment, train the folds that are not finished, and sum up."""
 
+from contextlib import closing
+
 from parallel_trainer.checks.assumptions import summarise_data
 from parallel_trainer.engine.distributed.transport import Ranks
 from parallel_trainer.engine.portable_kernels import pin_portable_kernels
@@ -59,7 +61,8 @@ def run_experiment(request: TrainRequest, emit: Emit) -> RunResult:
 def _run_here(request: TrainRequest, reporter: Reporter) -> RunResult:
     resources = local_resources(request.gpus)  # first, so that a refusal does not wait for the data
     experiment = prepare(request.config, request.objects, reporter.warn, resources.gpus.first, debug=request.debug)
-    return _run(request, experiment, LocalExecutor(resources, request.threads, reporter.emit), reporter)
+    with closing(LocalExecutor(resources, request.threads, reporter.emit)) as executor:
+        return _run(request, experiment, executor, reporter)
 
 
 def _run_on_dask(request: TrainRequest, reporter: Reporter) -> RunResult:

@@ -29,9 +29,9 @@ from tests.support.rehearsals import remembering_rehearsals
 
 
 class InlinePool:
-    def __init__(self, plan, groups, fork_server, host, exclusive_gpus):
+    def __init__(self, plan, groups, runners, host, exclusive_gpus):
         assert host.workers == 1
-        self._plan, self._groups, self._host = plan, groups, host
+        self._plan, self._groups, self._host, host.cores = plan, groups, host, 1  # math threads would prevent forks
 
     def run(self):
         for group in self._groups:
@@ -51,7 +51,7 @@ def as_a_command(cwd, out, err, spy):
     with ExitStack() as stack:
         patch = stack.enter_context(pytest.MonkeyPatch.context())
         patch.setattr(local, "Pool", InlinePool)
-        patch.setattr(local, "ForkServer", lambda plan: SimpleNamespace(close=lambda: None))
+        patch.setattr(local, "Runners", lambda plan: SimpleNamespace(experiment=None, close=lambda: None))
         patch.setattr(stacking, "call_in_fork", call_here)
         patch.setattr(trials, "call_in_fork", call_here)
         patch.setattr(experiment, "check_in_fork", remembering_rehearsals(cwd))

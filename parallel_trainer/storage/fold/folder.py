@@ -4,6 +4,7 @@ Only the holder of its lock writes to it. result.json is written last, with the 
 for, so a fold is either finished and whole or known not to be.
 """
 
+import functools
 import hashlib
 import json
 import os
@@ -48,21 +49,27 @@ class FoldHeld(InputError):
     """Another command is training the fold."""
 
 
+def _inside(name: str) -> functools.cached_property[Path]:
+    """A search makes thousands of these folders, and uses few of each one's paths."""
+    return functools.cached_property(lambda folder: folder.path / name)
+
+
 class FoldFolder:
+    identity_file = _inside("identity.json")
+    result_file = _inside("result.json")
+    reuse_file = _inside("reused.json")
+    weights = _inside("weights.safetensors")
+    best_weights = _inside("best.safetensors")
+    predictions = _inside("predictions.h5")
+    test_predictions = _inside("test-predictions.h5")
+    preprocessing = _inside("preprocessing.json")
+    history_file = _inside("history.jsonl")
+    steps_file = _inside("steps.jsonl")
+    users_files = _inside("files")  # of a `fit`
+    output_file = _inside("output.log")  # and what that has printed
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.identity_file = path / "identity.json"
-        self.result_file = path / "result.json"
-        self.reuse_file = path / "reused.json"
-        self.weights = path / "weights.safetensors"
-        self.best_weights = path / "best.safetensors"
-        self.predictions = path / "predictions.h5"
-        self.test_predictions = path / "test-predictions.h5"
-        self.preprocessing = path / "preprocessing.json"
-        self.history_file = path / "history.jsonl"
-        self.steps_file = path / "steps.jsonl"
-        self.users_files = path / "files"  # of a `fit`
-        self.output_file = path / "output.log"  # and what that has printed
 
     @property
     def result_parts(self) -> list[Path]:

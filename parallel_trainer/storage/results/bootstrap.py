@@ -26,7 +26,7 @@ Scorer = Callable[[np.ndarray], Samples]
 
 _MOST_RESAMPLES, _FEWEST_RESAMPLES = 1000, 200
 _MOST_WORK = 2 * 10**8  # values times resamples, past which there are fewer resamples
-_BLOCK_VALUES = 2**21
+_BLOCK_VALUES = 2**17  # that stay in the cache
 
 
 class Resampler:

@@ -30,24 +30,37 @@ class _Stream(threading.local):
         self._bits, self._key = np.random.PCG64(0), torch.empty((), dtype=torch.int64, device="cpu")
         self._state = self._bits.state
 
-    def words(self, count: int) -> np.ndarray:
+    def outcomes(self, count: int, p: float) -> np.ndarray:
         self._state["state"]["state"] = _TO_LIST(self._key.random_())
         self._bits.state = self._state
-        return self._bits.random_raw(count)
+        words = self._bits.random_raw(count // 4 + 2)
+        # The last word rounds the limit up or down, which makes the rate exact.
+        return words.view(np.uint16)[:count] < int(p * _LEVELS + int(words[-1]) / 2**64)
 
 
 _stream = _Stream()
 
 
+def _is_ours(p: float) -> bool:
+    return _LEAST_RATE <= p <= 1 - _LEAST_RATE and is_seeded_for_pass()
+
+
 def draw_mask(mask: Tensor, p: float = 0.5, *, generator: torch.Generator | None = None) -> Tensor:
-    """As `mask.bernoulli_(p)`."""
-    if generator is not None or not _LEAST_RATE <= p <= 1 - _LEAST_RATE or not is_seeded_for_pass():
+    """As `mask.bernoulli_(p)`. The outcomes go to the elements in the order of their memory."""
+    if generator is not None or not _is_ours(p):
         return _TORCHS_OWN.call_boxed(_CPU, mask, p, generator=generator)
-    words = _stream.words(mask.numel() // 4 + 2)
-    # The last word rounds the limit up or down, which makes the rate exact.
-    limit = int(p * _LEVELS + int(words[-1]) / 2**64) - _LEVELS // 2
     strides = mask.stride() if mask.is_contiguous() else torch.empty_like(mask, device="meta").stride()
-    return torch.lt(torch.from_numpy(words.view(np.int16)).as_strided(mask.shape, strides), limit, out=mask)
+    return mask.copy_(
+        torch.from_numpy(_stream.outcomes(mask.numel(), p).view(np.uint8)).as_strided(mask.shape, strides)
+    )
+
+
+def draw_scaled_mask(flat: Tensor, p: float, scale: np.floating) -> None:
+    """As `flat.bernoulli_(p).mul_(scale)`, in one pass."""
+    if _is_ours(p):
+        np.multiply(_stream.outcomes(len(values := flat.numpy()), p), scale, out=values)
+    else:
+        draw_mask(flat, p).mul_(float(scale))
 
 
 @functools.cache  # which also keeps the library, and so its kernel, alive

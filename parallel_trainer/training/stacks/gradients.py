@@ -17,6 +17,7 @@ from parallel_trainer.training.gradients.batch import Meeting, joined_gradients
 from parallel_trainer.training.gradients.trace.memory import optimised
 from parallel_trainer.training.gradients.trace.program import NotTraceable, Program, compile_trace, run_alone, same_bits
 from parallel_trainer.training.gradients.trace.shard_trace import Results, ShardTrace
+from parallel_trainer.training.gradients.trace.threads import on_threads
 from parallel_trainer.training.gradients.trace.traced import Checks
 from parallel_trainer.training.loop.train import Member
 from parallel_trainer.training.stacks.batching import batched, with_numbers
@@ -38,6 +39,7 @@ class Chunk(NamedTuple):
     weights: Tensor  # flat, and stepped in place
     batches: int
     cuts: list[int]  # of a batch into shards
+    cores: int
 
 
 @dataclass(slots=True)
@@ -77,11 +79,13 @@ class StackGradients:
         self._programs: dict[Hashable, Program] = {}
         self._checks: dict[Hashable, Checks] = {}
         self._failures = 0
+        self.threads = 1
+        """The most that its products have been found to gain from."""
 
     def leaves(self, chunk: Chunk) -> Leaves:
         members = chunk.members
         with refusing(), self._failing():
-            shapes = [self._variants.shapes(members, position) for position in range(len(chunk.cuts) - 1)]
+            shapes = [self._variants.shapes(members, chunk.cuts, position) for position in range(len(chunk.cuts) - 1)]
             if any(len({shape.form for shape in own}) > 1 for own in shapes):
                 raise CannotStack("its folds differ in more than their weights")
             inputs = self._feed.inputs(members, chunk.batches, chunk.cuts, [own[0] for own in shapes])
@@ -97,7 +101,7 @@ class StackGradients:
         members, traced, states = chunk.members, shapes[0].traced, self._variants.states
         fixed_of = (shape.fixed_inputs(states[member]) for member, shape in zip(members, shapes, strict=True))
         fixed, noise = list(map(torch.stack, zip(*fixed_of, strict=True))), _noise(members, shapes, position)
-        key = _program_key(shapes)
+        key = _program_key(shapes), chunk.cores
 
         def leaf(batch: int) -> Steps[Node]:
             try:
@@ -117,7 +121,8 @@ class StackGradients:
             trace = batched(trace, tensors, len(shapes))
         if len(self._programs) >= _MOST_PROGRAMS:
             del self._programs[next(iter(self._programs))]
-        self._programs[key] = compile_trace(optimised(trace, self._variants.scratch))
+        trace, threads = on_threads(optimised(trace, self._variants.scratch), chunk.cores)
+        self._programs[key], self.threads = compile_trace(trace), max(self.threads, threads)
         return self._programs[key]
 
     @contextmanager
@@ -136,7 +141,7 @@ class StackGradients:
 
     def check(self, chunk: Chunk, first_batch: Node) -> None:
         """Now and then, compute a member's batch by its own code. At a chunk's first, its weights are the stack's."""
-        key = _program_key(self._variants.shapes(chunk.members, 0)), *chunk.cuts
+        key = _program_key(self._variants.shapes(chunk.members, chunk.cuts, 0)), chunk.cores, *chunk.cuts
         checks = self._checks.setdefault(key, Checks(_CHECK_EVERY))
         at = -checks.uses % len(chunk.members) - 1
         if not checks.is_due():

@@ -30,6 +30,7 @@ class StepGroup(Stepper):
         average = Average(config, self._layout, weights.view(-1))
         super().__init__([replace(leader.phases[0], optimizer=optimizer)], average, leader.progress)
         self._method = _method_of(optimizer)
+        self.may_use_threads = _rounds_alike(members[0]) and not config.optimizer.clip_norm
         wide = weights, *(vector.view_as(weights) for vector in self._method.vectors)
         self._held = [list(rows) for rows in zip(*wide, strict=True)]
         self._own = [[m.state.flat_model.weights, *_method_of(m.state.optimizer).vectors] for m in members]
@@ -62,8 +63,7 @@ class StepGroup(Stepper):
 def step_key(member: Member) -> Hashable:
     """Return what members must share to be in one group."""
     progress, method = member.state.progress, _method_of(member.state.optimizer)
-    # Only the fused kernels are known to round alike in their vector loop and their scalar one.
-    if not isinstance(method.rule, SGD | Adam) or member.state.average.is_wanted:
+    if not _rounds_alike(member):
         return member
     total = member.fold.batches_per_epoch if member.fold.config.schedule else None
     return (
@@ -74,6 +74,11 @@ def step_key(member: Member) -> Hashable:
         tuple(method.cohorts.items()),
         total,
     )
+
+
+def _rounds_alike(member: Member) -> bool:
+    """Whether its step has the same bits wherever the vector is cut. That is known only of the fused kernels."""
+    return isinstance(_method_of(member.state.optimizer).rule, SGD | Adam) and not member.state.average.is_wanted
 
 
 def _method_of(optimizer: Optimizer) -> BuiltInMethod:

@@ -16,6 +16,7 @@ from parallel_trainer.optim.optimizer import drop_rounding
 from parallel_trainer.runtime.arrays import cuts
 from parallel_trainer.support import private_api
 from parallel_trainer.training.fold.trial import Trial
+from parallel_trainer.training.gradients.trace.threads import call_on
 from parallel_trainer.training.loop.train import Member
 from parallel_trainer.training.stacks.feed import Feed, data_form
 from parallel_trainer.training.stacks.gradients import CannotStack, Chunk, Node, StackGradients, refusing
@@ -47,7 +48,7 @@ def why_alone(trial: Trial) -> str | None:
 
 
 def stack_key(trial: Trial) -> str:
-    """Return what trials must share to be stacked. Whether a fraction, such as a rate, matters is seen in the traces."""
+    """Return what trials must share to be stacked. Whether a fraction matters is seen in the traces."""
     data = trial.source.description
     shared = [
         (key, value != 0 if type(value) is float and _ARGUMENTS.match(key) else value)
@@ -89,11 +90,11 @@ class StackBuilder:
     def is_full(self) -> bool:
         return bool(self._members) and len(self._members) >= self.most_members
 
-    def build(self, on_leaving: Callable[[str], None]) -> "Stack | None":
-        """`on_leaving` is told why members leave the stack later."""
+    def build(self, cores: Callable[[], int], on_leaving: Callable[[str], None]) -> "Stack | None":
+        """`cores` says how many it may use now. `on_leaving` is told why members leave the stack later."""
         if len(self._members) == 1 and self._has_misfits:
             raise CannotStack("its folds differ in more than their weights")
-        return Stack(self._members, self._variants, on_leaving) if self._members else None
+        return Stack(self._members, self._variants, cores, on_leaving) if self._members else None
 
 
 def _form(member: Member) -> Hashable:
@@ -104,14 +105,17 @@ def _form(member: Member) -> Hashable:
 
 
 class Stack:
-    def __init__(self, members: Sequence[Member], variants: Variants, on_leaving: Callable[[str], None]) -> None:
+    def __init__(
+        self, members: Sequence[Member], variants: Variants, cores: Callable[[], int], on_leaving: Callable[[str], None]
+    ) -> None:
         self._members, self._variants, self._on_leaving = set(members), variants, on_leaving
+        self._cores = cores
         self._source = StackGradients(variants, Feed(members, variants))
         self._layout = members[0].state.flat_model.layout
         self._normed_biases = members[0].state.optimizer.normed_biases
         self._shard_size = members[0].fold.config.train.shard_size or 0
         self._weights = torch.zeros(len(members), self._layout.size, dtype=self._layout.dtype)
-        self._gradients = torch.zeros_like(self._weights)
+        self._gradients, self._number = torch.zeros_like(self._weights), self._weights.numpy().dtype
         self._group = functools.lru_cache(4 * len(members))(self._new_group)
         self._gradient_views = functools.lru_cache(8)(self._views_of_gradients)
 
@@ -126,7 +130,7 @@ class Stack:
             most = _CHUNK_BYTES // (self._variants.first_shape.nbytes * len(alike) * (len(edges) - 1))
             count = min(_CHUNK_BATCHES, max(1, most), *(_next_batches(member)[1] for member in alike))
             try:
-                failed = self._advance(Chunk(alike, self._weights[: len(alike)], count, edges))
+                failed = self._advance(Chunk(alike, self._weights[: len(alike)], count, edges, self._cores()))
             except CannotStack as refusal:
                 failed = alike
                 if refusal.args:
@@ -147,15 +151,13 @@ class Stack:
             groups[-1].take_over()
             first += len(neighbours)
         leaves_of, statistics, totals = self._source.leaves(chunk), RunningStatistics(members), []
+        may_share = all(group.may_use_threads for group in groups)
 
         for step in range(chunk.batches):
             (batch,) = add_siblings(leaves_of(step), len(chunk.cuts) - 1, _add)
             if not step:
                 self._source.check(chunk, batch)
-            self._take_mean(batch, len(members))
-            drop_rounding(self._gradients[: len(members)], batch.mask, self._layout, self._normed_biases)
-            for group in groups:
-                group.take_batch(batch.mask)
+            call_on(min(chunk.cores, self._source.threads) if may_share else 1, self._step, batch, groups, len(members))
             members[0].state.flat_model.batch_norms.advance(batch.moments, statistics.of)
             totals.append(batch.totals)
 
@@ -172,8 +174,14 @@ class Stack:
                 member.state.progress.count_batches(dict(zip(totals[0], own.swapaxes(0, 1), strict=True)))
         return failed
 
+    def _step(self, batch: Node, groups: list[StepGroup], count: int) -> None:
+        self._take_mean(batch, count)
+        drop_rounding(self._gradients[:count], batch.mask, self._layout, self._normed_biases)
+        for group in groups:
+            group.take_batch(batch.mask)
+
     def _take_mean(self, batch: Node, count: int) -> None:
-        weight = torch.as_tensor(batch.totals[batch.divisor][1], dtype=self._layout.dtype)
+        weight = torch.from_numpy(np.array(batch.totals[batch.divisor][1], self._number))
         for gradient, into in zip(batch.gradients, self._gradient_views(count, batch.mask), strict=True):
             torch.div(gradient, weight.view(-1, *[1] * (into.ndim - 1)) if weight.ndim else weight, out=into)
 

@@ -4,6 +4,7 @@ Variants can share a stack if their traces differ only in plain numbers, such as
 """
 
 import functools
+import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -93,7 +94,7 @@ class Variants:
         self._family.watched = self.states[first]
         self._variants = {first: self._variant_of(first)}
         self._variants[first] |= traced
-        (self.first_shape,) = self.shapes([first], 0)
+        self.first_shape = self._first_shape(first)
         self._first_values = [tensor.detach().clone() for tensor in self.states[first].tensors]
 
     def add(self, member: Member) -> bool:
@@ -108,21 +109,22 @@ class Variants:
         self._variants[member] = self._variant_of(member)
         if self._variants[member] is self._variants[self._leader]:
             return True
-        (shape,) = self.shapes([member], 0)
-        return shape.form == self.first_shape.form
+        return self._first_shape(member).form == self.first_shape.form
 
     def is_unchanged(self, member: Member) -> bool:
         _set_up(member)
         return self.states[member].is_unchanged()
 
-    def shapes(self, members: Sequence[Member], position: int) -> list[Shape]:
-        """Return each member's for a shard of its next batch, which have one size."""
-        shard = next_batch(members[0])[position]
-        size = len(shard.rows), shard.shards_in_batch > 1
+    def shapes(self, members: Sequence[Member], cuts: list[int], position: int) -> list[Shape]:
+        """Return each member's for a shard of its next batch, which has these `cuts`."""
+        size = cuts[position + 1] - cuts[position], len(cuts) > 2
         for member in members:
             if size not in self._variants[member]:
                 self._variants[member][size] = self._trace(member, position)[1]
         return [self._variants[member][size] for member in members]
+
+    def _first_shape(self, member: Member) -> Shape:
+        return self.shapes([member], [0, *itertools.accumulate(len(own.rows) for own in next_batch(member))], 0)[0]
 
     def _variant_of(self, member: Member) -> Variant:
         return self._family.variants.setdefault(tuple(self.states[member].description), {})

@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from parallel_trainer.support import private_api
 from parallel_trainer.training.gradients.trace.program import Step, Trace, View, name_of, views_in
-from parallel_trainer.training.model.masks import draw_mask
+from parallel_trainer.training.model.masks import draw_scaled_mask
 
 _ATEN = torch.ops.aten
 _ARITHMETIC = frozenset("add add_ div div_ mul mul_ sub sub_".split())
@@ -19,14 +20,33 @@ NewBlock = Callable[[], int]
 
 def with_shortcuts(trace: Trace) -> Trace:
     new_block = trace.new_blocks().__next__
-    return replace(trace, steps=[cheaper for step in trace.steps for cheaper in _cheaper(step, new_block)])
+    steps: list[Step] = []
+    for step in trace.steps:
+        if steps and (dropout := _as_dropout(steps[-1], step)):
+            steps[-1] = dropout
+        else:
+            steps += _cheaper(step, new_block)
+    return replace(trace, steps=steps)
+
+
+def _as_dropout(draw: Step, scaling: Step) -> Step | None:
+    """Dropout draws a mask, and then divides it by the rate."""
+    if draw.function is not _ATEN.bernoulli_.float or draw.kwargs:
+        return None
+    mask, rate = (*draw.args, 0.5)[:2]
+    if (
+        name_of(scaling.function) != "div_"
+        or scaling.args != (mask, rate)
+        or not (_takes_a_number(scaling) and mask.is_dense)
+    ):
+        return None
+    number = np.float32 if mask.dtype == torch.float32 else np.float64
+    return replace(draw, function=draw_scaled_mask, args=(mask.flat, rate, number(1) / number(rate)))
 
 
 def _cheaper(step: Step, new_block: NewBlock) -> Iterator[Step]:
     name = name_of(step.function)
-    if step.function is _ATEN.bernoulli_.float:
-        yield replace(step, function=draw_mask)
-    elif name == "_safe_softmax" and len(step.args) == 2 and not step.kwargs:
+    if name == "_safe_softmax" and len(step.args) == 2 and not step.kwargs:
         yield replace(step, function=_safe_softmax)
     elif name in _ARITHMETIC and _takes_a_number(step):
         # Torch would wrap the number in a new tensor, and convert that, at each call.

@@ -43,10 +43,10 @@ _CHECK_EVERY = 1024  # shards
 _MOST_TRACES = 32
 _MOST_SHAPES = 4096
 
-# A shape is traced once that would have saved what a trace and its first checks cost.
-_SAVED_SECONDS = 0.00025
+# A shape is traced if, used as often as so far, that will save what a trace and its first checks cost.
+_SAVED_SECONDS, _SAVED_SHARE = 0.00025, 0.05
 _TRACE_SECONDS, _TRACE_PASSES = 0.01, 7
-_EXCHANGING_USES = 4  # eager code is slow to stop and go on, so such a trace pays within a few batches
+_FEWEST_USES = 4  # which are enough for a shard that exchanges, since eager code is slow to stop and go on
 
 
 def why_not_traced(fold: Fold, flat_model: FlatModel) -> str | None:
@@ -187,11 +187,13 @@ class Traced:
     def _timed(self, signature: Hashable, shard: Shard, eagerly: Steps[GradientSum]) -> Steps[GradientSum]:
         started, requests = time.perf_counter(), list[Request]()
         node = yield from answered(eagerly, [], requests)
-        cost_seconds = _TRACE_SECONDS + _TRACE_PASSES * (time.perf_counter() - started)
+        seconds, fold = time.perf_counter() - started, self._fold
         if signature in self._uses or len(self._uses) < _MOST_SHAPES:
             self._uses[signature] += 1
-        is_worth_it = self._uses[signature] >= (_EXCHANGING_USES if requests else cost_seconds / _SAVED_SECONDS)
-        is_wanted = is_worth_it or self._fold.tracing == "at once"
+        done = (shard.epoch - 1 + (shard.batch + 1) / fold.batches_per_epoch) / fold.config.train.epochs
+        saved = self._uses[signature] * (1 / done - 1) * (_SAVED_SECONDS + _SAVED_SHARE * seconds)
+        pays = bool(requests) or saved > _TRACE_SECONDS + _TRACE_PASSES * seconds
+        is_wanted = (pays and self._uses[signature] >= _FEWEST_USES) or fold.tracing == "at once"
         if is_wanted and signature not in self._compiled and len(self._compiled) + len(self._due) < _MOST_TRACES:
             self._due.add(signature)
         return node
