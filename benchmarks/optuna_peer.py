@@ -59,7 +59,7 @@ def study_in(journal: Path, seed: int) -> optuna.Study:
     return optuna.create_study(
         storage=optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(str(journal))),
         sampler=optuna.samplers.TPESampler(seed=seed, constant_liar=True),
-        pruner=optuna.pruners.HyperbandPruner(PRUNING["min_epochs"], EPOCHS, PRUNING["factor"]),
+        pruner=optuna.pruners.HyperbandPruner(EVERY, EPOCHS, PRUNING["factor"]),
         study_name="benchmark",
         direction="maximize",
         load_if_exists=True,

@@ -6,27 +6,29 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.measuring import Figures, in_turn, print_table, python
-from parallel_trainer.support.environment import coordinator_environment, launched_ranks
+from parallel_trainer.support.environment import ALL_WORKERS, coordinator_environment, launched_ranks
 
 MODEL = "MLP 784-512-256-10"  # for the bytes
 
 
 def run(scratch: Path, repeats: int) -> None:
-    def on_ranks(count: int, job: str) -> Figures:
+    def on_ranks(count: int, job: str, **variables: str) -> Figures:
         arguments = ("-m", "tools.loopback_torchrun", "--nproc-per-node", count, "-m", "benchmarks.ranks", job)
-        return python(*arguments, cwd=scratch, environment=coordinator_environment())[0]
+        # All get the same settings of malloc.
+        return python(*arguments, cwd=scratch, environment={**coordinator_environment(), **variables})[0]
 
-    # Both get the same settings of malloc.
-    medians = in_turn({"DDP": lambda: on_ranks(2, "ddp"), "Ours": lambda: on_ranks(2, "ours")}, repeats)
+    forced = {ALL_WORKERS: "1"}
+    ways = {"DDP": lambda: on_ranks(2, "ddp"), "Ours": lambda: on_ranks(2, "ours")}
+    ddp, ours, on_both = in_turn(ways | {"On both": lambda: on_ranks(2, "ours", **forced)}, repeats).values()
     print_table(
-        ["Rows per second on 2 ranks", "DDP", "Ours", "Ours / DDP"],
+        ["Rows per second on 2 ranks", "DDP", "Ours", "Ours / DDP", "With every round on both"],
         [
-            [model, f"{rate:,.0f}", f"{medians['Ours'][model]:,.0f}", f"{medians['Ours'][model] / rate:.2f}"]
-            for model, rate in medians["DDP"].items()
+            [model, f"{rate:,.0f}", f"{ours[model]:,.0f}", f"{ours[model] / rate:.2f}", f"{on_both[model] / rate:.2f}"]
+            for model, rate in ddp.items()
         ],
     )
     print()
-    rows = [[count, *(f"{value:.2f}" for value in on_ranks(count, "bytes").values())] for count in (2, 4)]
+    rows = [[count, *(f"{value:.2f}" for value in on_ranks(count, "bytes", **forced).values())] for count in (2, 4)]
     rows += [[f"{count}, by the formula", *(f"{value:.2f}" for value in formula(count))] for count in (4, 64)]
     print_table(["Ranks", "Sent by rank 0", "By any other, at most", "By gloo's all-reduce"], rows)
     print(f"\nBytes written to sockets in a round, over the bytes of the weights; {MODEL}, a shard for each rank.")

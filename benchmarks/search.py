@@ -15,7 +15,7 @@ import numpy as np
 from benchmarks.measuring import CLI, Figures, print_table, python
 
 TRIALS, FOLDS, EPOCHS, EVERY, BATCH, SEEDS = 81, 3, 30, 2, 64, (0, 1, 2)
-PRUNING: dict[str, Any] = {"name": "halving", "factor": 3, "min_epochs": 2}
+PRUNING: dict[str, Any] = {"name": "halving", "factor": 3}
 SPACE: dict[str, Any] = {
     "optimizer.lr": {"log_uniform": [1e-4, 1e-1]},
     "optimizer.weight_decay": {"log_uniform": [1e-5, 1e-1]},

@@ -10,9 +10,11 @@ import statistics
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from benchmarks.measuring import CLI, Figures, print_table, python
-from benchmarks.peers import WORKS
+from benchmarks.peers import WORKS, build, load
+from benchmarks.products import product_seconds
 
 PEERS = ("loop", "joblib", "skorch", "lightning")
 _OUT_OF_THE_RACE = 1.5  # times the fastest peer's first run; such a peer is not run again
@@ -51,6 +53,12 @@ def peer(way: str, name: str, scratch: Path, mnist: str | None) -> Figures:
     return {"seconds": seconds, "accuracy": accuracy}
 
 
+def all_products(name: str, mnist: str | None) -> float:
+    work, x = WORKS[name], torch.from_numpy(load(mnist)[0])
+    steps = len(work.rates) * work.epochs * (work.folds - 1) * len(x) / work.batch
+    return steps * product_seconds(build(work), x[: work.batch] / x.max())
+
+
 def race(name: str, scratch: Path, repeats: int) -> list[str]:
     mnist = os.environ["MNIST"] if name == "mnist" else None
     peers = ["joblib"] if WORKS[name].model in _AGAINST_JOBLIB else PEERS
@@ -76,7 +84,8 @@ def race(name: str, scratch: Path, repeats: int) -> list[str]:
     ]
     best = min(seconds[way] for way in peers)
     as_mlp = f" ({best / seconds['mlp']:.2f} as `mlp`)" if "mlp" in seconds else ""
-    return [name, *cells, f"{best / seconds['ours']:.2f}{as_mlp}"]
+    share = all_products(name, mnist) / (2 * seconds["ours"])
+    return [name, *cells, f"{best / seconds['ours']:.2f}{as_mlp}", f"{share:.0%}"]
 
 
 def run(scratch: Path, repeats: int) -> None:
@@ -91,6 +100,7 @@ def run(scratch: Path, repeats: int) -> None:
         "Ours",
         "As `mlp`",
         "Speed-up",
+        "Products",
     ]
     print_table(header, (race(name, scratch, repeats) for name in names))
     print("\n* one run: too far behind to be the fastest peer")

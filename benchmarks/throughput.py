@@ -4,7 +4,11 @@ import functools
 import statistics
 from pathlib import Path
 
+import torch
+
 from benchmarks.measuring import Figures, in_turn, print_table, python, rates_only
+from benchmarks.products import product_seconds
+from benchmarks.workloads import BATCH, WORKLOADS
 from parallel_trainer.support.environment import coordinator_environment
 
 PEERS = {"Loop, 1 thread": ("loop", 1), "Loop, 2 threads": ("loop", 2), "DDP, 2": ("ddp", 2)}
@@ -33,6 +37,7 @@ def run(scratch: Path, repeats: int) -> None:
         relaid = max(medians[peer].get(model, 0) for peer in RELAID)
         accuracies = [medians[way][f"{model}: accuracy"] for way in ways]
         unequal = " (unequal)" * (max(accuracies) - min(accuracies) > _MOST_BEHIND)
+        products = product_seconds(WORKLOADS[model].build(), torch.randn(BATCH, *WORKLOADS[model].shape))
         rows.append(
             [
                 model,
@@ -41,6 +46,7 @@ def run(scratch: Path, repeats: int) -> None:
                 f"{ratios[-1]:.2f}" + f" ({written_out[-1]:.2f} as `mlp`)" * (model in medians["mlp"]),
                 f"{medians[OURS][model] / relaid:.2f}" if relaid else "",
                 f"{min(accuracies):.0%} to {max(accuracies):.0%}{unequal}",
+                f"{products / (2 * BATCH / medians[OURS][model]):.0%}",
             ]
         )
     print_table(
@@ -52,6 +58,7 @@ def run(scratch: Path, repeats: int) -> None:
             "/ best peer",
             "/ best with channels last",
             "Accuracies",
+            "Products",
         ],
         rows,
     )

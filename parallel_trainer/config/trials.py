@@ -7,9 +7,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from parallel_trainer.config.schema import ANY_EPOCHS
 from parallel_trainer.config.sections import Named, Section
 
 MAX_TRIALS = 10_000
+_FIRST_RUNG_IN = 9  # parts of the epochs. Any sooner, a slow start looks like a poor trial
 
 # Trials are compared on the same folds, and these sections govern the run as a whole.
 _SHARED_BY_TRIALS = ("split", "data.groups", "evaluation.rank_by", "callbacks", "checkpoint", "workers", "logging")
@@ -79,11 +81,14 @@ class Search(Section):
 class Pruning(Named):
     name: Literal["halving"] = Field(description="Successive `halving`: only the best trials pass each rung.")
     factor: int = Field(3, ge=2, description="One in this many passes a rung, and the next is this many times as late.")
-    min_epochs: int = Field(1, ge=1, description="The epoch of the first rung.")
+    min_epochs: int | None = Field(
+        None, ge=1, description="The epoch of the first rung. Default: a ninth of the epochs, or 1 for a `fit`."
+    )
 
     def rungs(self, epochs: int, every: int) -> list[int]:
         """Return the epochs before the last at which trials are ranked, each put off to one that is evaluated."""
-        due = (self.min_epochs * self.factor**power for power in range(epochs.bit_length()))
+        first = self.min_epochs or (1 if epochs == ANY_EPOCHS else -(-epochs // _FIRST_RUNG_IN))
+        due = (first * self.factor**power for power in range(epochs.bit_length()))
         evaluated = {-(-epoch // every) * every for epoch in due}
         return sorted(rung for rung in evaluated if rung < epochs)
 

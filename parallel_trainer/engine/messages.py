@@ -26,14 +26,14 @@ class WorkerInit(NamedTuple):
     scalings: Scalings
     nbytes: int
     tracing: Tracing
-    batches: int | None  # of an epoch, which a LightningModule may ask for
+    batches: int | None  # of an epoch
     mean_weight: float
     device: str | None = None
 
     @classmethod
     def of(cls, fold: Fold, flat_model: FlatModel) -> "WorkerInit":
         rows = FoldRows(fold.rows.train[:2], NO_ROWS)  # for lazy layers
-        batches = fold.batches_per_epoch if fold.config.model.lightning else None
+        batches = fold.batches_per_epoch if fold.config.model.lightning or fold.tracing != "never" else None
         return cls(
             fold.trial.number, fold.id, rows, fold.scalings, flat_model.nbytes, fold.tracing, batches, fold.mean_weight
         )

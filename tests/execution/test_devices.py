@@ -16,6 +16,7 @@ from parallel_trainer.engine.cuda import determinism, kernels
 from parallel_trainer.execution import local as resources
 from parallel_trainer.experiment.experiment import prepare
 from parallel_trainer.interface.requests import checked_gpus
+from parallel_trainer.objectives.losses import CrossEntropy
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.training.model import buffers
 from parallel_trainer.training.passes import reader as device_feed
@@ -47,6 +48,12 @@ MUST_WAIT = [
     "video.yaml",  # the number of frames that each branch gets depends on the state
     "shards without a valid target",
 ]
+
+
+@pytest.fixture(autouse=True)
+def torchs_cross_entropy(monkeypatch):
+    """CPUs have a faster form of it, which rounds otherwise."""
+    monkeypatch.setattr(CrossEntropy, "_is_plain", lambda *given: False)
 
 
 def placed(lab):

@@ -8,7 +8,10 @@ import numpy as np
 import pytest
 import torch.distributed
 
+from parallel_trainer.engine import placement
+from parallel_trainer.engine.distributed.engine import _RankWorker
 from parallel_trainer.execution import local as resources
+from parallel_trainer.support.environment import ALL_WORKERS
 from parallel_trainer.training.passes.shard import ShardPasses
 from tests.support.cases import CASES
 from tests.support.lab import ROOT, blobs, part, signal_after
@@ -118,3 +121,16 @@ def test_ranks_meet_after_restarts_that_their_agents_counted_differently(lab):
         return hook
 
     assert agreed(on_ranks(lab, 2, hooks={0: restarted(0), 1: restarted(1)})).bits() == lab.train().bits()
+
+
+def test_rounds_too_small_for_two_ranks_stay_on_the_first_with_the_same_bits(lab, monkeypatch):
+    def slowly():
+        compute = _RankWorker.compute
+        _RankWorker.compute = lambda *given: (time.sleep(0.02), compute(*given))[1]
+
+    monkeypatch.delenv(ALL_WORKERS)
+    monkeypatch.setattr(placement, "_LONG_SECONDS", 60)
+    lab.config({"train": {"epochs": 6, "batch_size": 8, "shard_size": 4}})
+    done = agreed(on_ranks(lab, 2, hooks={1: slowly}))
+    assert "Going on with 1 of 2" in done.stderr
+    assert done.bits() == lab.train().bits()

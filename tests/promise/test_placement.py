@@ -3,11 +3,12 @@
 import os
 import signal
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from parallel_trainer.engine.local import Placement
+from parallel_trainer.engine.placement import Placement
 from parallel_trainer.execution import local
 from parallel_trainer.optim.optimizer import Optimizer
 from parallel_trainer.support.environment import ALL_WORKERS
@@ -33,9 +34,10 @@ def by_cost(monkeypatch):
 def test_the_fastest_number_of_workers_is_kept(monkeypatch, seconds, expected):
     now, said = [0.0], []
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
-    policy = Placement(clock := Clock(), said.append)
-    for _ in range(80):
-        now[0] += seconds[workers := policy.workers(8)] / 1000
+    monkeypatch.delenv(ALL_WORKERS)
+    policy = Placement(clock := Clock(), SimpleNamespace(emit=lambda notice: said.append(notice.text)), is_timed=True)
+    for batch in range(1, 81):
+        now[0] += seconds[workers := policy.workers(8, [[SimpleNamespace(epochs_run=0, batch=batch)]])] / 1000
         clock.waiting = now[0] / 2
     assert workers == expected
     assert [f"{expected} of 8 workers" in text for text in said] == [True] * (expected < 8)

@@ -1,15 +1,22 @@
 """A fold's bits are the same alone and in any stack."""
 
+import itertools
+import os
 import signal
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
+from parallel_trainer.execution import driver, local, stacking
+from parallel_trainer.support.environment import EAGER
+from parallel_trainer.training.gradients.trace import threads
+from parallel_trainer.training.stacks import feed, stack, variants
 from parallel_trainer.training.stacks.stack import Stack
 from tests.support.faults import on_call, suicide
-from tests.support.lab import Spy, blobs, signal_command
+from tests.support.lab import Spy, blobs, part, signal_command
 from tests.support.plain_loop import IN_ORDER, batches_of, distance, plain_loop, start_of
 from tests.support.slow import slow
 
@@ -129,3 +136,132 @@ def test_stacks_follow_what_the_settings_declare(lab):
     lab.sweep(hook=counting_stacks, settings={"grid.train.batch_size": [8, 16]})
     assert stack_sizes(lab) == {3}
     assert "Not stacked: train.batches_per_round is set" in lab.sweep(settings={"train.batches_per_round": 2}).stderr
+
+
+def alone_and_stacked(lab, monkeypatch, **options):
+    with monkeypatch.context() as patch:
+        patch.setenv(EAGER, "1")
+        expected = lab.sweep().bits()
+    done = lab.sweep(hook=counting_stacks, **options)
+    assert done.bits() == expected
+    return done
+
+
+@pytest.mark.parametrize(
+    ("grid", "sizes"),
+    [
+        ({"model.args.dropout": [0.1, 0.5], "model.args.slope": [0.1, 0.3]}, {12}),
+        ({"model.dropout": [0.1, 0.3], "loss.args.label_smoothing": [0.1, 0.2]}, {12}),
+        ({"model.args.dropout": [0.0, 0.1, 0.2]}, {3, 6}),
+        ({"model.args.scale": [0.5, 1.0], "model.args.momentum": [0.1, 0.5]}, {3}),
+    ],
+)
+def test_folds_that_differ_in_plain_numbers_share_a_stack(lab, monkeypatch, grid, sizes):
+    lab.config({"model": part("traceable:leaky"), "loss": "cross_entropy", "train.shard_size": 8, "grid": grid})
+    assert "outside" not in alone_and_stacked(lab, monkeypatch).stderr
+    assert stack_sizes(lab) == sizes
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"data.transform": part("traceable:mixed_up")},
+        {"data.transform": part("pipelines:OwnGenerator"), "train.shard_size": 16},
+        {"data.collate": part("traceable:as_keywords"), "model": {"name": part("models:Named"), "output": "logits"}},
+    ],
+)
+def test_folds_with_transforms_share_a_stack(lab, monkeypatch, settings):
+    lab.data(**blobs(100))
+    lab.config(settings | {"grid": {"optimizer.lr": [0.01, 0.03], "seed": [1, 2]}})
+    assert "outside" not in alone_and_stacked(lab, monkeypatch).stderr
+    assert stack_sizes(lab) == {12}
+
+
+@pytest.mark.parametrize(
+    ("model", "transform", "data"),
+    [
+        ({"name": part("untraceable:remembered")}, "following_the_model", blobs()),
+        ({"name": part("models:Lstm")}, "dropping_a_step", blobs(96, (5, 6))),
+    ],
+)
+def test_a_transform_that_a_stack_cannot_follow_keeps_its_bits(lab, monkeypatch, model, transform, data):
+    lab.data(**data)
+    lab.config({"model": model, "data.transform": part(f"untraceable:{transform}"), "train.strict": False})
+    stderr = alone_and_stacked(lab, monkeypatch).stderr
+    assert "outside their stack" in stderr or "Not stacked" in stderr
+
+
+def test_data_that_is_too_large_to_hold_is_preprocessed_as_it_comes(lab, monkeypatch):
+    lab.data(**DATA, w=1 + DATA["y"])
+    lab.config({"data.normalize": "standard", "data.weights": "w", "grid": {"optimizer.lr": [0.01, 0.03]}})
+    monkeypatch.setattr(feed, "_HELD_VALUES", 0)
+    alone_and_stacked(lab, monkeypatch)
+    assert stack_sizes(lab) == {6}
+
+
+def test_a_stack_that_is_full_leaves_the_rest_to_the_next(lab, monkeypatch):
+    lab.config({"grid": {"optimizer.lr": [0.01, 0.03]}})
+    monkeypatch.setattr(stacking, "_try_models", lambda plan, jobs: 32)
+    monkeypatch.setattr(stack, "_MOST_MEMBERS", 4)
+    alone_and_stacked(lab, monkeypatch)
+    assert stack_sizes(lab) == {4, 2}
+
+
+ONE_SHARD = {"train": {"epochs": 20, "batch_size": 6, "shard_size": 6}}
+
+
+def test_a_single_fold_of_many_steps_is_a_stack_of_one(lab):
+    lab.config({"model": part("traceable:Tabular"), "schedule": "cosine"} | ONE_SHARD)
+    done = lab.train(hook=counting_stacks)
+    assert stack_sizes(lab) == {1}
+    debugged = lab.train("--debug")
+    assert (debugged.fold["fingerprint"], debugged.history) == (done.fold["fingerprint"], done.history)
+
+
+def test_a_single_fold_that_cannot_be_stacked_trains_without_a_word(lab):
+    lab.config({"model": {"name": part("untraceable:Around"), "args": {"what": "branch"}}} | ONE_SHARD)
+    done = lab.train()
+    assert "stack" not in done.stderr
+    assert done.fold["fingerprint"] == lab.train("--debug").fold["fingerprint"]
+
+
+def test_idle_cores_take_part_in_large_products_and_change_no_bit(lab, monkeypatch):
+    def always_faster():
+        threads._timed = lambda call, times=itertools.count(): -next(times)
+        on_call(Stack, "_take_mean", 9, lambda: Path("threads.txt").write_text(str(torch.get_num_threads())))()
+
+    def with_other_bits():
+        always_faster()
+        call_on = threads.call_on
+        threads.call_on = lambda count, *args, **kwargs: call_on(count, *args, **kwargs).mul_(1 + (count > 1))
+
+    monkeypatch.setattr(local, "usable_cpus", lambda: 3)
+    monkeypatch.setattr(driver, "_STEPS_THAT_PAY", 1)
+    lab.config({"model": part("traceable:wide"), "train": {"epochs": 6, "batch_size": 32, "shard_size": 32}})
+    expected = lab.train().bits()
+    for hook, used in ((always_faster, ("1", "3")), (with_other_bits, ("1",))):  # a library may sum otherwise on three
+        assert lab.train(threads=3, hook=hook).bits() == expected
+        assert (lab.path / "threads.txt").read_text() in used
+        (lab.path / "struck").unlink()
+
+
+def test_a_runner_traces_each_model_once_for_all_rungs(lab):
+    def noting_traces():
+        trace_shard = variants.trace_shard
+        variants.trace_shard = lambda *args: (os.write(2, b"tracing in\n"), trace_shard(*args))[1]
+
+    lab.config(
+        {"grid.optimizer.lr": [0.01, 0.02, 0.03, 0.04], "pruning": {"name": "halving", "factor": 2, "min_epochs": 1}}
+    )
+    settings = {"train": {"epochs": 4, "batch_size": 8, "shard_size": 8}, "split.inner": 0}
+    stderr = lab.sweep(hook=noting_traces, settings=settings).stderr
+    assert stderr.count("Stacked") == 3
+    assert stderr.count("tracing in") == 1
+
+
+def test_a_stack_of_one_goes_on_after_a_stop(lab):
+    lab.config({"model": part("traceable:Tabular")} | ONE_SHARD)
+    lab.train(out="run", hook=on_call(Stack, "take_steps", 5, signal_command), status=128 + signal.SIGINT)
+    resumed = lab.train(out="run", threads=2)
+    assert "Resuming" in resumed.stderr
+    assert resumed.bits() == lab.train().bits()

@@ -21,13 +21,16 @@ from parallel_trainer.data.loading import load_source
 from parallel_trainer.models.built_in import _activation_layer
 from parallel_trainer.objectives import losses
 from parallel_trainer.parts.loader import PartLoader
+from parallel_trainer.support.seeds import Purpose, seed_torch
 from parallel_trainer.training.fold.fold import Fold
 from parallel_trainer.training.fold.trial import load_trial
 from parallel_trainer.training.gradients.trace import shard_trace
+from parallel_trainer.training.gradients.trace.memory import new_scratch, optimised
 from parallel_trainer.training.gradients.trace.program import NotTraceable, compile_trace, run_alone, same_bits
 from parallel_trainer.training.gradients.trace.python_state import PythonState
 from parallel_trainer.training.gradients.trace.shard_trace import described, roots_of, trace_shard
 from parallel_trainer.training.gradients.trace.tracer import Tracer
+from parallel_trainer.training.model import masks
 from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.passes.forward import Given, shard_pass, term_groups
 from parallel_trainer.training.stacks.batching import batched, lying_as, parts_of
@@ -90,6 +93,11 @@ def one_value(*, rare):
 
 def once(layer, x):
     return layer(x)
+
+
+def attending_if_positive(layer, x):
+    seen = (x[..., :1] > 0).expand(-1, -1, x.shape[1])
+    return functional.scaled_dot_product_attention(x, x, x, seen, dropout_p=0.1)
 
 
 def distance(output, target):
@@ -222,6 +230,7 @@ def layer_cases():
     yield case("Unfold", (2, 3, 3), 2)
     yield case("Fold", (4, 4), 3, 2)
     yield case("MultiheadAttention", steps, WIDTH, 2, batch_first=True, call=lambda layer, x: layer(x, x, x))
+    yield "attention, with rows that see nothing", Case(shape=steps, call=attending_if_positive)
     yield case("TransformerEncoderLayer", steps, WIDTH, 2, 8, batch_first=True)
     yield case("TransformerDecoderLayer", steps, WIDTH, 2, 8, 0.0, batch_first=True, call=twice)
     yield case("AdaptiveLogSoftmaxWithLoss", flat, WIDTH, WIDTH, [2], call=own_classes)
@@ -327,6 +336,7 @@ class Subject:
         torch.manual_seed(0)
         self.case, self.trial = case, replace(trial, losses=[case.loss])
         self.fold = Fold(self.trial, None, None, [])
+        masks.install()
         self.model = FlatModel(Scaled(case.layer(), case.call), torch.float32)
         self.weights = self.model.weights * (1 + torch.rand(MEMBERS, len(self.model.weights)) / 10)
         self.weights[:, 0] = torch.tensor([0.9, 1.0, 1.1])
@@ -338,7 +348,7 @@ class Subject:
     def _begin(self, member):
         self.model.weights.copy_(self.weights[member])
         self.model.buffers.reset()
-        torch.default_generator.manual_seed(member)
+        seed_torch(member, Purpose.PASS)
 
     def _eagerly(self, member, given):
         self._begin(member)
@@ -363,7 +373,7 @@ class Subject:
                     self._compare(found, own)
 
     def check_alone(self):
-        program = compile_trace(self.traced.trace)
+        program = compile_trace(optimised(self.traced.trace, new_scratch()))
 
         def compute(batch):
             for member, given in enumerate(batch):
@@ -374,19 +384,25 @@ class Subject:
 
     def check_stacked(self):
         parts, outside = parts_of(self.traced), self.traced.trace.outside
-        noise, constants = compile_trace(parts.noise), run_alone(compile_trace(parts.constants)())
+        noise, constants = (
+            compile_trace(optimised(parts.noise, new_scratch())),
+            run_alone(compile_trace(parts.constants)()),
+        )
         fixed = [*constants, *(span.onto(outside[span.block]) for span in parts.spans)]
-        views = [replace(v, shape=(MEMBERS, *v.shape), strides=(v.extent, *v.strides)) for v in parts.main.inputs]
+        views = [
+            replace(v, shape=(MEMBERS, *v.shape), strides=(v.extent, *v.strides)) for v in self.traced.trace.inputs
+        ]
 
         def inputs(batch):
             rows = []
             for member, given in enumerate(batch):
                 self._begin(member)
                 rows.append([*described(given)[1], *run_alone(noise()), *fixed])
-            return list(map(lying_as, views, map(torch.stack, zip(*rows, strict=True))))
+            tensors = list(map(torch.stack, zip(*rows, strict=True)))
+            return [*map(lying_as, views, tensors), *tensors[len(views) :]]
 
         main = replace(parts.main, outside={self.traced.weights: self.weights})
-        program = compile_trace(batched(main, inputs(self.batches[0])))
+        program = compile_trace(optimised(batched(main, inputs(self.batches[0]), MEMBERS), new_scratch()))
         self._each_batch(lambda batch: zip(*run_alone(program(*inputs(batch))), strict=True))
 
 
@@ -402,6 +418,7 @@ MUST_BE_STACKED = (
         "LSTM",
         "GRU",
         "MultiheadAttention",
+        "attention",
         "TransformerEncoderLayer",
     ),
     *("L1Loss", "MSELoss", "HuberLoss", "NLLLoss", "BCEWithLogitsLoss", "residual", "gather", "columns", "topk"),

@@ -149,7 +149,7 @@ def test_code_that_is_more_than_operators_keeps_its_bits_and_its_effects(lab, mo
 def test_what_changes_a_model_from_outside_ends_its_traces(lab, monkeypatch, settings):
     lab.config(settings)
     done = lab.sweep()
-    assert "Not stacked" in done.stderr
+    assert ("outside their stack" if "data.transform" in settings else "Not stacked") in done.stderr
     assert done.bits() == eagerly(monkeypatch, lab.sweep).bits()
 
 

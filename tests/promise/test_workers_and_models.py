@@ -48,7 +48,8 @@ def test_thread_counts_and_hash_seeds_of_the_environment_change_nothing(lab):
 def test_a_transforms_draws_differ_between_generators_shards_epochs_and_folds(lab):
     lab.config({"data.transform": part("pipelines:jitter")})
     lab.sweep(threads=2, hook=lambda: os.environ.update(DRAWS="draws.txt"))
-    draws = [draw for line in (lab.path / "draws.txt").read_text().splitlines() for draw in json.loads(line)]
+    shards = set((lab.path / "draws.txt").read_text().splitlines())  # a stack reads those that it checks twice
+    draws = [draw for line in shards for draw in json.loads(line)]
     assert len(draws) == len(set(draws)) == 3 * (3 * 2 * 16)  # training shards only
 
 

@@ -250,7 +250,7 @@ def test_on_pure_noise_the_winner_of_50_trials_is_corrected_to_chance(lab):
 
 
 def test_a_nested_search_is_assessed_and_compared_by_its_nested_score(lab):
-    lab.config({"train.epochs": 1, "grid": {"optimizer.lr": [0.02, 0.021, 0.022]}})
+    lab.config({"train.epochs": 2, "grid": {"optimizer.lr": [0.02, 0.021, 0.022]}})
     nested, plain = lab.sweep(settings={"split.nested": 2}), lab.sweep()
     single = lab.sweep(settings={"grid": {}, "optimizer.lr": 0})
     score = lab.command("assess", nested.run, "--json", *QUICK).json["score"]

@@ -10,6 +10,7 @@ from parallel_trainer.analysis.intervals import estimates
 from parallel_trainer.config.schema import Config, Metric
 from parallel_trainer.data.targets import Targets
 from parallel_trainer.objectives import metrics as built_in
+from parallel_trainer.objectives.losses import CrossEntropy
 from parallel_trainer.objectives.scored_rows import ScoredRows
 from parallel_trainer.storage.results.bootstrap import Resampler, scorer_of
 from parallel_trainer.storage.results.held_out import Predicted
@@ -184,3 +185,21 @@ def test_frozen_layers_keep_their_statistics_until_they_are_trained(lab, setting
     weights = (lab.check_promise() if "layers" in settings else lab.train()).weights
     assert [weights[f"body.{at}.num_batches_tracked"] for at in (1, 2)] == [batches] * 2
     assert weights["body.1.running_mean"].any() == bool(batches)
+
+
+@pytest.mark.parametrize("classes", [3, 40])
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize("odd", ["", "class weights", "row weights", "class weights, row weights", "an ignored row"])
+def test_the_built_in_cross_entropy_has_torchs_value_and_gradient(classes, smoothing, odd):
+    draw = torch.Generator().manual_seed(0)
+    output = (30 * torch.randn(9, classes, generator=draw, dtype=torch.float64)).requires_grad_()
+    target = torch.randint(classes, (9,), generator=draw)
+    target[4] = -100 if "ignored" in odd else target[4]
+    weight = torch.arange(classes, dtype=torch.float64) if "class" in odd else None
+    rows = torch.rand(9, generator=draw, dtype=torch.float64) if "row weights" in odd else None
+    found, _ = CrossEntropy(None if weight is None else weight.tolist(), label_smoothing=smoothing)(
+        output, target, rows
+    )
+    each = torch.nn.functional.cross_entropy(output, target, weight, reduction="none", label_smoothing=smoothing)
+    expected = (each if rows is None else each * rows).sum()
+    torch.testing.assert_close(*((loss, *torch.autograd.grad(loss, output)) for loss in (found, expected)))

@@ -109,7 +109,8 @@ def test_halving_keeps_the_trials_that_a_full_sweeps_curves_call_for_with_their_
 
 def test_rungs_fall_on_evaluated_epochs_before_the_last():
     assert Pruning(name="halving", min_epochs=2).rungs(54, 1) == [2, 6, 18]
-    assert Pruning(name="halving", factor=2).rungs(20, 5) == [5, 10]
+    assert Pruning(name="halving", factor=2).rungs(20, 5) == [5, 10, 15]
+    assert [Pruning(name="halving").rungs(epochs, 1) for epochs in (5, 30, 81)] == [[1, 3], [4, 12], [9, 27]]
 
 
 @slow

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors import safe_open
+from safetensors.numpy import load_file
 from torch.nn import functional
 
 from parallel_trainer.config.schema import Config
@@ -264,3 +265,16 @@ def test_flip_and_crop_moves_each_image_within_its_padding(channels):
     crops = FlipAndCrop(padding=1)(batch if channels == "first" else batch.movedim(1, 3), None)[0]
     crops = crops if channels == "first" else crops.movedim(3, 1)
     assert {[crop.equal(one) for one in possible].index(True) for crop in crops} == set(range(18))
+
+
+def test_the_momentum_of_a_weight_that_gets_no_gradient_ends_at_zero_and_not_at_a_denormal(lab):
+    x = blobs()["x"]
+    x[:, 0] = np.arange(96) == 0  # so its weights have a gradient in one batch of an epoch
+    lab.data(x=x, y=blobs()["y"], fold=np.where(np.arange(96) < 64, -1, 1))
+    train = {"epochs": 2, "batch_size": 1, "shuffle": False}
+    lab.config(
+        {"split": {"column": "fold"}, "train": train, "optimizer": {"name": "sgd", "lr": 0.01, "momentum": 0.22}}
+    )
+    state = load_file(lab.train().folder / "checkpoint.safetensors")
+    first = next(value for name, value in state.items() if "momentum" in name and value.shape == (8, 6))
+    assert not first[:, 0].any() and first[:, 1:].any()

@@ -56,7 +56,7 @@ class SampleBatch:
 class _OneSeedPerBatch(Fold):
     """A draw that is made once for each call, such as the choice of a branch, falls alike in all shards."""
 
-    def address(self, purpose: Purpose, *indices: int) -> tuple[int, Purpose, *tuple[int, ...]]:
+    def address(self, purpose: Purpose, *indices: int) -> tuple[Any, ...]:
         return super().address(purpose, *(indices[:2] if purpose in (Purpose.TRAINING, Purpose.PASS) else indices))
 
 

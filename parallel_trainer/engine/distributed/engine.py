@@ -11,6 +11,7 @@
     takes the step ◀────────────────────────────── sends that slice
 
 Of two ranks, the second sends its nodes whole along with its reply, which is no more bytes and fewer messages.
+Rank 0 computes while its weights are on their way, and the replies can arrive meanwhile.
 Only rank 0 has an optimizer or writes a file. The others keep nothing from one round to the next.
 """
 
@@ -28,6 +29,7 @@ from parallel_trainer.engine.devices import build_flat_model
 from parallel_trainer.engine.distributed import collectives
 from parallel_trainer.engine.distributed.transport import Ranks, Transfers
 from parallel_trainer.engine.inline import Host, share
+from parallel_trainer.engine.placement import Placement
 from parallel_trainer.optim.layout import Layout
 from parallel_trainer.support.errors import TrainerError, picklable_error
 from parallel_trainer.training.fold.fold import Fold
@@ -120,6 +122,9 @@ class DistributedEngine:
         self._part = _RankWorker(fold, self.flat_model, ranks, self.clock)
         self._sent_buffers: bytes | None = None
         self._add = functools.partial(add_sums, layout=self.flat_model.layout)
+        # Rounds that stay here are interrupted before the other ranks give up waiting.
+        rest_seconds = fold.config.workers.timeout_seconds / 4
+        self._placement = Placement(self.clock, host, is_timed=not ranks.device, most_rest_seconds=rest_seconds)
         ranks.send_objects(dict.fromkeys(ranks.others, messages.WorkerInit.of(fold, self.flat_model)))
         self._their_frozen = set(_raise_first(ranks.recv_objects(ranks.others)))  # digests
 
@@ -130,9 +135,12 @@ class DistributedEngine:
         self._part.runner.close()
 
     def gradients(self, round_: Round, upcoming: Round) -> list[GradientSum]:
+        if (used := self._placement.workers(self._ranks.count, round_)) == 1:
+            self._host.check()
+            return self._part.runner.gradients(round_, upcoming)
         coming = [shard for batch in upcoming for shard in batch] if self._reads_ahead else []
         nodes: dict[int, list[tuple[int, _Node]]] = {batch[0].batch: [] for batch in round_}
-        for rank, results in enumerate(self._compute([shard for batch in round_ for shard in batch], coming)):
+        for rank, results in enumerate(self._compute([shard for batch in round_ for shard in batch], coming, used)):
             for node in results:
                 nodes[node.batch].append((rank, node))
         if self._ranks.count == 2:
@@ -152,9 +160,9 @@ class DistributedEngine:
         return batches
 
     def evaluate(self, shards: Sequence[Shard]) -> list[Scored]:
-        return [scored for results in self._compute(shards, []) for scored in results]
+        return [scored for results in self._compute(shards, [], self._ranks.count) for scored in results]
 
-    def _compute(self, shards: Sequence[Shard], upcoming: Sequence[Shard]) -> list[list[Any]]:
+    def _compute(self, shards: Sequence[Shard], upcoming: Sequence[Shard], used: int) -> list[list[Any]]:
         self._host.check()
         ranks, begins = self._ranks, shards[0].begins
         buffers = self.flat_model.buffers.memory.numpy().tobytes() if begins else self._sent_buffers
@@ -163,15 +171,16 @@ class DistributedEngine:
         with_frozen, self._their_frozen = frozen != self._their_frozen, frozen
 
         def work(rank: int) -> _Work:
-            now, next_ = (messages.pack_shards(share(run, rank, ranks.count)) for run in (shards, upcoming))
+            now, next_ = (messages.pack_shards(share(run, rank, used)) for run in (shards, upcoming))
             return _Work(now, next_, begins, with_buffers, with_frozen)
 
         own = work(0)
-        ranks.send_objects(
-            {rank: work(rank) for rank in ranks.others}, collectives.scattered(ranks, self._part.published(own))
-        )
+        published = collectives.scattered(ranks, self._part.published(own))
+        sent = ranks.start_sending({rank: work(rank) for rank in ranks.others}, published)
+        received = ranks.start_receiving(ranks.others)
         mine, started = self._part.compute(own), time.perf_counter()
-        replies = [mine, *ranks.recv_objects(ranks.others)]
+        sent()
+        replies = [mine, *received()]
         ranks.batch_p2p((), self._part.whole_nodes(replies[1], peer=1))
         self.clock.waiting += time.perf_counter() - started
         return _raise_first(replies)

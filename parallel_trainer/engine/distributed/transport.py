@@ -1,12 +1,13 @@
 """The processes that torchrun starts, and the bytes that pass between them. Nothing here adds anything."""
 
 import datetime
+import functools
 import os
 import pickle
 import signal
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -82,6 +83,10 @@ class Ranks:
 
     def send_objects(self, messages: Mapping[int, Any], then: Transfers = ()) -> None:
         """Send each rank its message and `then`, with no wait between them, these tensors."""
+        self.start_sending(messages, then)()
+
+    def start_sending(self, messages: Mapping[int, Any], then: Transfers) -> Callable[[], None]:
+        """As `send_objects`. Returns the function that waits for the end."""
         sends = []
         for rank, message in messages.items():
             payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
@@ -89,12 +94,20 @@ class Ranks:
             whole = torch.frombuffer(bytearray(content), dtype=torch.uint8)
             pieces = [whole] if len(content) == _FRAME_BYTES else [whole[:_FRAME_BYTES], whole[_FRAME_BYTES:]]
             sends += [(rank, piece) for piece in pieces]
-        self.batch_p2p([*sends, *then], ())
+        return self._start([*sends, *then], ())
 
     def recv_objects(self, ranks: Sequence[int]) -> list[Any]:
         """Return the next message of each of these ranks."""
+        return self.start_receiving(ranks)()
+
+    def start_receiving(self, ranks: Sequence[int]) -> Callable[[], list[Any]]:
+        """Let the next message of each of these ranks arrive. Returns the function that waits for them."""
         frames = [np.empty(_FRAME_BYTES, np.uint8) for _ in ranks]
-        self.batch_p2p((), zip(ranks, map(torch.from_numpy, frames), strict=True))
+        wait = self._start((), zip(ranks, map(torch.from_numpy, frames), strict=True))
+        return functools.partial(self._receive_rest, ranks, frames, wait)
+
+    def _receive_rest(self, ranks: Sequence[int], frames: list[np.ndarray], wait: Callable[[], None]) -> list[Any]:
+        wait()
         sizes = [_HEADER_BYTES + int.from_bytes(frame[:_HEADER_BYTES].tobytes(), "little") for frame in frames]
         rests = [np.empty(max(size - _FRAME_BYTES, 0), np.uint8) for size in sizes]
         if max(sizes, default=0) > _FRAME_BYTES:
@@ -103,6 +116,10 @@ class Ranks:
 
     def batch_p2p(self, sends: Transfers, receipts: Transfers) -> None:
         """Make all these transfers at once, and wait for them. Empty tensors are left out, at both ends."""
+        self._start(sends, receipts)()
+
+    def _start(self, sends: Transfers, receipts: Transfers) -> Callable[[], None]:
+        """Transfers between GPUs are waited for at once."""
         works, on_gpus, gloo = [], [], self._gloo
         with _raising_rank_lost(self._nccl):
             # Gloo is called directly: the checks in dist.isend take longer than a small transfer.
@@ -112,7 +129,13 @@ class Ranks:
                         on_gpus.append(dist.P2POp(function, tensor, rank, self._nccl))
                     elif tensor.numel():
                         works.append(direct([tensor], rank, 0))
-            for work in works + (_started_on_gpus(on_gpus) if on_gpus else []):
+            if on_gpus:
+                self._wait(works + _started_on_gpus(on_gpus))
+        return functools.partial(self._wait, [] if on_gpus else works)
+
+    def _wait(self, works: list[Any]) -> None:
+        with _raising_rank_lost(self._nccl):
+            for work in works:
                 work.wait(datetime.timedelta(seconds=self.timeout_seconds))
 
 

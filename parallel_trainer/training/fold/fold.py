@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -55,7 +55,7 @@ class Fold:
         """Seed the global generators from an address within this fold."""
         return seed_globals(*self.address(purpose, *indices))
 
-    def address(self, purpose: Purpose, *indices: int) -> tuple[int, Purpose, *tuple[int, ...]]:
+    def address(self, purpose: Purpose, *indices: int) -> tuple[Any, ...]:
         """The trial is never part of it."""
         return self.trial.config.seed, purpose, *self.id, *indices
 

@@ -11,6 +11,7 @@ the masks are torch's.
 import functools
 import threading
 import warnings
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,7 +29,7 @@ _TO_LIST = Tensor.tolist  # which a tracer takes away from the user's code
 class _Stream(threading.local):
     def __init__(self) -> None:
         self._bits, self._key = np.random.PCG64(0), torch.empty((), dtype=torch.int64, device="cpu")
-        self._state = self._bits.state
+        self._state: Any = self._bits.state
 
     def outcomes(self, count: int, p: float) -> np.ndarray:
         self._state["state"]["state"] = _TO_LIST(self._key.random_())

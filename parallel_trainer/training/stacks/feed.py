@@ -1,9 +1,10 @@
 """The rows of a stack's next batches. Members that would read the same are read once."""
 
+import gc
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+import weakref
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -27,6 +28,18 @@ ShardInputs = Callable[[int], list[Tensor]]
 
 def runs_users_code(fold: Fold) -> bool:
     return bool(fold.config.data.transform or fold.config.data.collate)
+
+
+def may_read_model(fold: Fold) -> bool:
+    """Whether a transform could reach the model. A stack reads ahead of its steps, and holds many models at once."""
+    if not runs_users_code(fold):
+        return False
+    model = fold.build_model()
+    parts = list(map(weakref.ref, (*model.modules(), *model.parameters())))
+    del model
+    if any(part() is not None for part in parts):
+        gc.collect()
+    return any(part() is not None for part in parts)
 
 
 def data_form(fold: Fold) -> Hashable:
@@ -59,7 +72,7 @@ class Feed:
         readers = dict(zip(keys, members, strict=True))
         places = torch.tensor(list(map(list(readers).index, keys)))
         if runs_users_code(members[0].fold):
-            return self._read_by_shard(list(readers.values()), members, places, batches, shapes)
+            return self._read_by_shard(list(readers.values()), places, batches, shapes)
         rows = np.stack([self._rows(member, batches * cuts[-1]) for member in readers.values()])
         if (tables := self._held) is None:
             tables = _joined([_preprocessed(m.fold, own) for m, own in zip(readers.values(), rows, strict=True)])
@@ -80,38 +93,21 @@ class Feed:
         return self._orders[key][1][batches.cuts[member.state.progress.batch] :][:count]
 
     def _read_by_shard(
-        self, readers: list[Member], members: Sequence[Member], places: Tensor, batches: int, shapes: list[Shape]
+        self, readers: list[Member], places: Tensor, batches: int, shapes: list[Shape]
     ) -> list[ShardInputs]:
         read: list[list[list[Tensor]]] = [[] for _ in shapes]
-        with _hiding_weights(members):
-            for member in readers:
-                progress, runner = member.state.progress, self._variants.runner_of(member)
-                rounds = member.fold.rounds(progress.epoch + 1, progress.batch, member.epochs_run)
-                for shard in (shard for (batch,) in itertools.islice(rounds, batches) for shard in batch):
-                    signature, tensors = described(runner.given(shard))
-                    if signature != shapes[shard.position].signature:
-                        raise NotTraceable("its inputs change their shape between shards")
-                    if not self._variants.states[member].is_unchanged():
-                        raise NotTraceable("its attributes or variables change between shards")
-                    read[shard.position].append(
-                        [View.of(0, one).flat.onto(one.detach()).clone()[None] for one in tensors]
-                    )
+        for member in readers:
+            progress, runner = member.state.progress, self._variants.runner_of(member)
+            rounds = member.fold.rounds(progress.epoch + 1, progress.batch, member.epochs_run)
+            for shard in (shard for (batch,) in itertools.islice(rounds, batches) for shard in batch):
+                signature, tensors = described(runner.given(shard))
+                if signature != shapes[shard.position].signature:
+                    raise NotTraceable("its inputs change their shape between shards")
+                if not self._variants.states[member].is_unchanged():
+                    raise NotTraceable("its attributes or variables change between shards")
+                read[shard.position].append([View.of(0, one).flat.onto(one.detach()).clone()[None] for one in tensors])
         index = (places * batches + torch.arange(batches)[:, None])[..., None]
         return [_gathering(_joined(own), index, []) for own in read]
-
-
-@contextmanager
-def _hiding_weights(members: Sequence[Member]) -> Iterator[None]:
-    """Shards are read ahead of their steps. So a transform that uses the model must fail the stack's first check."""
-    vectors = [member.state.flat_model.weights for member in members]
-    kept = [vector.clone() for vector in vectors]
-    try:
-        for vector in vectors:
-            vector.fill_(math.nan)
-        yield
-    finally:
-        for vector, values in zip(vectors, kept, strict=True):
-            vector.copy_(values)
 
 
 def _gathering(tables: list[Tensor], rows: Tensor, views: list[View]) -> ShardInputs:

@@ -18,7 +18,7 @@ from parallel_trainer.support import private_api
 from parallel_trainer.training.fold.trial import Trial
 from parallel_trainer.training.gradients.trace.threads import call_on
 from parallel_trainer.training.loop.train import Member
-from parallel_trainer.training.stacks.feed import Feed, data_form
+from parallel_trainer.training.stacks.feed import Feed, data_form, may_read_model
 from parallel_trainer.training.stacks.gradients import CannotStack, Chunk, Node, StackGradients, refusing
 from parallel_trainer.training.stacks.groups import RunningStatistics, StepGroup, step_key
 from parallel_trainer.training.stacks.variants import KeptTraces, Variants
@@ -72,6 +72,8 @@ class StackBuilder:
             if not self._members:
                 if len(member.state.flat_model.all_weights) > _MOST_WEIGHTS:
                     raise CannotStack(f"it has more than {_MOST_WEIGHTS:,} weights")
+                if may_read_model(member.fold):
+                    raise CannotStack("it is kept in a variable, where a transform can read it")
                 self._form = _form(member)
                 self._variants = Variants(member, (stack_key(member.fold.trial), self._form), self._kept)
             elif _form(member) != self._form or not self._variants.add(member):

@@ -109,3 +109,24 @@ def focal(output, target, gamma=2.0):
 
 def two_terms(output, target):
     return {"classes": functional.cross_entropy(output, target), "size": output.square().mean(dim=1) / 10}
+
+
+def leaky(dropout=0.2, slope=0.1, scale=1.0, momentum=0.1):
+    """`scale` is of its width."""
+    width = round(16 * scale)
+    layers = nn.Linear(6, width), nn.BatchNorm1d(width, momentum=momentum), nn.LeakyReLU(slope), nn.Dropout(dropout)
+    return nn.Sequential(*layers, nn.Linear(width, 3))
+
+
+def wide():
+    return nn.Sequential(nn.Linear(6, 512), nn.ReLU(), nn.Linear(512, 512), nn.Dropout(0.1), nn.Linear(512, 3))
+
+
+def mixed_up(inputs, target):
+    share, partners = torch.rand(()), torch.randperm(len(inputs))
+    return share * inputs + (1 - share) * inputs[partners], torch.where(share > 0.5, target, target[partners])
+
+
+def as_keywords(items):
+    x, y = map(torch.stack, zip(*items, strict=True))
+    return {"x": x, "scale": x[:, :1].abs()}, y

@@ -199,3 +199,11 @@ def penalised(output, target):
 
 def of_two_kinds(info):
     return nn.Sequential(nn.Linear(6, 8), nn.Tanh() if info.fold == 3 else nn.ReLU(), nn.Linear(8, 3))
+
+
+def following_the_model(inputs, target):
+    return inputs + SEEN[0].weight.detach()[0], target
+
+
+def dropping_a_step(inputs, target):
+    return inputs[:, : int(torch.randint(3, 6, ()))], target

@@ -33,7 +33,7 @@ def _as_dropout(draw: Step, scaling: Step) -> Step | None:
     """Dropout draws a mask, and then divides it by the rate."""
     if draw.function is not _ATEN.bernoulli_.float or draw.kwargs:
         return None
-    mask, rate = (*draw.args, 0.5)[:2]
+    mask, rate = draw.args[0], draw.args[1] if len(draw.args) > 1 else 0.5
     if (
         name_of(scaling.function) != "div_"
         or scaling.args != (mask, rate)
