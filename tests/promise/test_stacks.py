@@ -227,7 +227,8 @@ def test_a_single_fold_that_cannot_be_stacked_trains_without_a_word(lab):
 
 def test_idle_cores_take_part_in_large_products_and_change_no_bit(lab, monkeypatch):
     def always_faster():
-        threads._timed = lambda call, times=itertools.count(): -next(times)
+        times = itertools.count()
+        threads._timed = lambda call: -next(times)
         on_call(Stack, "_take_mean", 9, lambda: Path("threads.txt").write_text(str(torch.get_num_threads())))()
 
     def with_other_bits():
