@@ -20,6 +20,7 @@ SUITES = (
     "memory",
     "methods",
     "assess",
+    "uncertainty",
     "growth",
     "built_in",
     "ranks",

@@ -294,6 +294,8 @@ class Fitted:
     def __init__(self, settings: Mapping[str, Any], objects: Mapping[str, Any]) -> None:
         if unused := [key for key in settings if key.partition(".")[0] in _NEED_A_FOLDER]:
             raise ValueError(f"{unused[0]} has no effect in an estimator. Remove it, or use parallel_trainer.train.")
+        if any(key.startswith("data.preprocess") for key in settings):
+            raise ValueError("data.preprocess is not for an estimator. Put the transformer before it, in a Pipeline.")
         self._folder, self._objects = Path.cwd(), {name: own for name, own in objects.items() if name != _DATA}
         with _as_in_a_worker():
             checked = check_config(ConfigFile("estimator", self._folder, "", {}, "settings"), settings)

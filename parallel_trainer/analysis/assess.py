@@ -9,22 +9,25 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from parallel_trainer.analysis import classifier, diagnostics
+from parallel_trainer.analysis import classifier, diagnostics, uncertainty
 from parallel_trainer.analysis.assessment_files import check_folder, write_files
 from parallel_trainer.analysis.baselines import baselines_of
 from parallel_trainer.analysis.intervals import estimate, estimates, widest
+from parallel_trainer.analysis.mistakes import mistakes, with_inputs
+from parallel_trainer.analysis.per_group import group_predictions, metrics_per_group
+from parallel_trainer.analysis.permutation import permutation_test
 from parallel_trainer.analysis.subject import Subject
 from parallel_trainer.analysis.table_run import as_a_run
 from parallel_trainer.config.trials import Sweep
 from parallel_trainer.interface.assessment import Assessment, Estimate, HonestScore
-from parallel_trainer.interface.events import Emit
+from parallel_trainer.interface.events import Emit, format_metric
 from parallel_trainer.interface.requests import AssessRequest
-from parallel_trainer.objectives.counts import Goal
 from parallel_trainer.storage.results.bootstrap import (
     has_pooled_ranking,
     ranked_titles,
     takes_draws,
 )
+from parallel_trainer.storage.results.description import description
 from parallel_trainer.storage.results.pooling import mean_over_folds
 from parallel_trainer.storage.results.search_score import Corrected, by_folds, by_rows
 from parallel_trainer.support.errors import InputError
@@ -38,20 +41,26 @@ def assess_run(request: AssessRequest, output: Path | None, emit: Emit) -> Asses
     """The run's folder is only read."""
     if output is not None:
         check_folder(output)
-    goal = None if request.threshold is None else Goal.parse(request.threshold)
     with as_a_run(request, emit) as own:
         subject = Subject(own.models, own.metric, emit)
-        found = replace(assessment_of(subject, own, goal), run=request.models.run)
+        found = replace(assessment_of(subject, own), run=request.models.run)
+        found = found if own is request else replace(found, description=None)
     if output is not None:
-        write_files(output, found, subject.splits)
+        if boxed := write_files(output, found, subject):
+            text = f"The font of {listing(boxed)} lacks some letters, and draws boxes for them. Use the SVG files."
+            found = replace(found, warnings=[*found.warnings, text])
     return found
 
 
-def assessment_of(subject: Subject, request: AssessRequest, goal: Goal | None) -> Assessment:
+def assessment_of(subject: Subject, request: AssessRequest) -> Assessment:
     """What was asked for by name comes first, since it may be refused."""
-    threshold = classifier.threshold(subject, goal) if goal else None
+    asked = uncertainty.assessed(subject, request.adjusting)
+    if request.per_group:
+        asked |= {"per_group": metrics_per_group(subject, subject.passes), "groups": group_predictions(subject)}
     subgroups = {column: diagnostics.subgroups(subject, column) for column in request.by}
-    baselines, resampler = baselines_of(subject, request.baselines), subject.resampler
+    if request.permutations:  # before the baselines, whose libraries may start threads, after which no fork is safe
+        asked["permutation_test"] = permutation_test(subject, request.permutations)
+    baselines, resampler = baselines_of(subject, request.baselines, per_group=request.per_group), subject.resampler
     metrics = estimates(resampler, subject.passes, subject.scorer)
     metrics = {subject.metric: metrics[subject.metric]} | metrics
     found = Assessment(
@@ -63,13 +72,14 @@ def assessment_of(subject: Subject, request: AssessRequest, goal: Goal | None) -
         _honest_score(subject, metrics[subject.metric]),
         metrics,
         baselines,
-        threshold=threshold,
         subgroups=subgroups,
-        mistakes=diagnostics.mistakes(subject),
         chosen=subject.chosen,
         noun=subject.noun,
+        description=description(subject.run, subject.trials),
+        **asked,
     )
     found = _with_importance(_for_the_task(found, subject), subject, request.importance)
+    found = replace(found, mistakes=with_inputs(subject, mistakes(subject), list(found.importance)))
     notes, warnings = [*_notes(subject, found), *subject.notes], [*subject.warnings, *_warnings(subject, found)]
     return replace(found, notes=list(dict.fromkeys(notes)), warnings=list(dict.fromkeys(warnings)))
 
@@ -88,6 +98,7 @@ def _for_the_task(found: Assessment, subject: Subject) -> Assessment:
         classes=classifier.by_class(subject, scored),
         calibration=classifier.calibration(scored),
         curves=classifier.curves(subject, scored),
+        roc=classifier.roc_of_all(scored),
     )
 
 
@@ -106,6 +117,9 @@ def _with_importance(found: Assessment, subject: Subject, wanted: bool | None) -
 
 def _honest_score(subject: Subject, plain: Estimate) -> HonestScore:
     metric, ranking = subject.metric, subject.summary.ranking
+    if subject.ensemble:
+        subject.notes.append(subject.ensemble.note)
+        return HonestScore(metric, "ensemble", plain.value, plain.low, plain.high, max(1, len(ranking)))
     if subject.is_nested:
         return HonestScore(metric, "nested", plain.value, plain.low, plain.high, len(ranking))
     if len(subject.rivals) < 2:
@@ -150,7 +164,7 @@ def _notes(subject: Subject, found: Assessment) -> Iterator[str]:
     each_test = [fold.test_metrics or {} for fold in subject.folds]
     test_means = {name: _mean_over_folds(each_test, name) for name in each_test[0]}
     tested = [f"{name} {mean}" for name, mean in test_means.items() if mean]
-    if tested:
+    if tested and not subject.ensemble:
         yield f"These values leave out the test set. On it, the folds' models average {listing(tested)}."
     resampler, units = subject.resampler, "row" if subject.groups is None else "group"
     taken = "within each fold" if subject.scoring.targets.has_events else "on all held-out rows at once"
@@ -167,16 +181,19 @@ def _notes(subject: Subject, found: Assessment) -> Iterator[str]:
     )
     if subject.config.split.kind == "time_series":
         yield "Rows in time depend on their neighbours, so those groups are runs of neighbouring rows."
-    for name in subject.folds[0].metrics or {}:
+    if len(subject.shipped) < len(subject.passes):
+        mean = format_metric(subject.value(subject.shipped, subject.metric))
+        yield f"That is the score of one seed. Their mean, which predict and export give, has {subject.metric} {mean}."
+    for name in {} if subject.ensemble else subject.folds[0].metrics or {}:
         mean, own = mean_over_folds(subject.run, subject.folds, name), found.metrics.get(name)
         if mean is not None and (f"{mean:.3g}" != f"{own.value or 0:.3g}" if own else subject.config.metric_of(name)):
-            yield f"The mean of {name} over the folds, as sweep prints it, is {mean:.3g}."
+            yield f"The mean of {name} over the folds, as sweep prints it, is {format_metric(mean)}."
 
 
 def _mean_over_folds(folds: Sequence[Mapping[str, float | None]], name: str) -> str | None:
     """Return it as text, if every fold has a value."""
     values = [value for value in (fold.get(name) for fold in folds) if value is not None]
-    return f"{statistics.fmean(values):.3g}" if len(values) == len(folds) else None
+    return format_metric(statistics.fmean(values)) if len(values) == len(folds) else None
 
 
 def _warnings(subject: Subject, found: Assessment) -> Iterator[str]:

@@ -2,13 +2,14 @@
 
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import numpy as np
 import xxhash
 
 from parallel_trainer.analysis.charts import assessment_charts, image
-from parallel_trainer.data.folds import Splits
+from parallel_trainer.analysis.subject import Subject
 from parallel_trainer.interface.assessment import (
     Assessment,
     DataTable,
@@ -18,8 +19,7 @@ from parallel_trainer.interface.assessment import (
     score_table,
 )
 from parallel_trainer.interface.tables import Table
-from parallel_trainer.storage.files.atomic import read_json, storing, write_bytes, write_json, write_text
-from parallel_trainer.storage.files.spreadsheets import write_csv
+from parallel_trainer.storage.files.atomic import read_json, storing, write_bytes, write_csv, write_json, write_text
 from parallel_trainer.storage.results.out_of_fold import write_folds
 from parallel_trainer.storage.run.placement import check_output
 from parallel_trainer.support.errors import InputError
@@ -39,10 +39,13 @@ def check_folder(folder: Path) -> None:
         raise InputError(f"{folder} is a file. Give --output a folder.")
 
 
-def write_files(folder: Path, found: Assessment, splits: Splits) -> None:
-    """What an earlier assessment wrote goes, so that no file is of another run. Any other file stays as it is."""
+def write_files(folder: Path, found: Assessment, subject: Subject) -> list[str]:
+    """What an earlier assessment wrote goes, so that no file is of another run. Any other file stays as it is.
+
+    Returns the figures whose font lacks a letter.
+    """
     with tempfile.TemporaryDirectory("-assessment") as scratch:
-        _write(Path(scratch), found, splits)
+        boxed = _write(Path(scratch), found, subject)
         new = {path.name: path.read_bytes() for path in sorted(Path(scratch).iterdir())}
     recorded: dict[str, list[str]] = read_json(folder / _RECORD) if (folder / _RECORD).exists() else {}
     present = {
@@ -73,19 +76,37 @@ def write_files(folder: Path, found: Assessment, splits: Splits) -> None:
     for name, content in new.items():
         write_bytes(folder / name, content)
     write_json(folder / _RECORD, digests)
+    return boxed
 
 
-def _write(folder: Path, found: Assessment, splits: Splits) -> None:
+def _write(folder: Path, found: Assessment, subject: Subject) -> list[str]:
     write_json(folder / "assessment.json", found.to_dict())
     for name, table in ({"score": score_table(found)} | data_tables(found)).items():
         write_csv(folder / f"{name}.csv", _columns(table))
         write_text(folder / f"{name}.tex", latex(table.as_text()))
+    boxed = []
     for name, _, axes in assessment_charts(found):
-        for kind in ("svg", "pdf"):
-            write_bytes(folder / f"{name}.{kind}", image(axes, kind))
+        write_bytes(folder / f"{name}.svg", image(axes, "svg"))
+        with warnings.catch_warnings(record=True, action="always") as raised:
+            write_bytes(folder / f"{name}.pdf", image(axes, "pdf"))
+        if any(str(warning.message).startswith("Glyph") for warning in raised):
+            boxed.append(f"{name}.pdf")
     sentences = (block for block in assessment_blocks(found, sys.maxsize) if isinstance(block, str))
     write_text(folder / "summary.txt", "\n\n".join(sentences) + "\n")
-    write_folds(folder / "folds.csv", splits, None, None)
+    write_folds(folder / "folds.csv", subject.splits, _groups_by_row(subject), None, None)
+    return boxed
+
+
+def _groups_by_row(subject: Subject) -> np.ndarray | None:
+    """Only held-out rows are known, so any other has an empty cell."""
+    whole = subject.whole
+    if whole.groups is None or len(whole.groups) != len(whole.rows):
+        return None
+    groups = np.full(
+        1 + max(side.max(initial=0) for own in subject.splits.folds.values() for side in vars(own).values()), "", object
+    )
+    groups[whole.rows] = whole.groups
+    return groups
 
 
 def _digest(content: bytes) -> str:

@@ -18,9 +18,11 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import Pipeline
 
+from parallel_trainer.analysis.classifier import calibration, roc_of_all
 from parallel_trainer.analysis.compare import corrected_t_test, held_out_share
 from parallel_trainer.analysis.intervals import estimate, estimates
 from parallel_trainer.analysis.other_predictions import other_predictions
+from parallel_trainer.analysis.per_group import metrics_per_group
 from parallel_trainer.analysis.subject import Subject
 from parallel_trainer.config.sections import REFERENCE, Part
 from parallel_trainer.data.array_source import ArraySource
@@ -29,23 +31,26 @@ from parallel_trainer.data.inputs import Input
 from parallel_trainer.data.source import Source
 from parallel_trainer.fitting.estimators import fit_estimator, weights_keyword
 from parallel_trainer.interface.assessment import Baseline, Estimate
+from parallel_trainer.interface.events import format_metric
 from parallel_trainer.parts.loader import BASELINES
 from parallel_trainer.storage.results.bootstrap import scorer_of
-from parallel_trainer.storage.results.held_out import Predicted, passes_of
+from parallel_trainer.storage.results.held_out import Predicted, joined, passes_of
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.seeds import Purpose, seed_globals
-from parallel_trainer.support.text import suggest
+from parallel_trainer.support.text import counted, suggest
 
 _BUILT_IN = ("constant", "linear", "boosting")
 _MOST_VALUES = 2**28  # of the encoded inputs
-_QUICK = {"linear": 10**8, "boosting": 2 * 10**7}  # values times outputs, for a baseline that was not asked for
+# For a baseline that was not asked for: the most work, as values times outputs times folds; and what a tree costs
+# beside its values.
+_QUICK, _TREE = {"linear": 5 * 10**8, "boosting": 12 * 10**7}, 10**6
 
 
 class _Unsuited(Exception):
     """Its text completes "There is no such baseline, since …"."""
 
 
-def baselines_of(subject: Subject, wanted: Mapping[str, Any] | None) -> dict[str, Baseline]:
+def baselines_of(subject: Subject, wanted: Mapping[str, Any] | None, *, per_group: bool) -> dict[str, Baseline]:
     given = {name: name for name in _BUILT_IN} if wanted is None else wanted
     estimators, found = {name: _estimator_of(own, subject) for name, own in given.items()}, {}
     for name, estimator in estimators.items():
@@ -56,6 +61,8 @@ def baselines_of(subject: Subject, wanted: Mapping[str, Any] | None) -> dict[str
             else:
                 passes = _predictions_of(estimator, subject, only_if_quick=wanted is None)
             found[name] = _assessed(name, subject, passes)
+            if per_group:
+                found[name] = replace(found[name], per_group=metrics_per_group(subject, passes))
         except _Unsuited as reason:
             found[name] = Baseline(f"There is no {name} baseline, since {reason}.")
     return found
@@ -74,7 +81,14 @@ def _assessed(name: str, subject: Subject, passes: list[Predicted]) -> Baseline:
         difference = Estimate(mean, *interval or ())
     else:
         difference = _resampled_difference(subject, passes, metric)
-    return Baseline(_verdict(name, subject, metric, difference, p), metrics, metric, difference, t, p)
+    found, scored = (
+        Baseline(_verdict(name, subject, metric, difference, p), metrics, metric, difference, t, p),
+        joined(passes).scored,
+    )
+    if scored is None or scored.task == "regression":
+        return found
+    # A constant's curve would only show how the folds' shares differ.
+    return replace(found, roc=None if name == "constant" else roc_of_all(scored), calibration=calibration(scored))
 
 
 def _resampled_difference(subject: Subject, passes: Sequence[Predicted], metric: str) -> Estimate:
@@ -99,7 +113,7 @@ def _verdict(name: str, subject: Subject, metric: str, difference: Estimate, p: 
         )
     chance = "" if p is None else ", p < 0.001" if p < 0.001 else f", p = {p:.2g}"
     compared = metric if p is None else f"mean {metric} over the folds"
-    evidence = f"(its {compared} is {abs(value):.3g} {'higher' if value > 0 else 'lower'}{chance})"
+    evidence = f"(its {compared} is {format_metric(abs(value))} {'higher' if value > 0 else 'lower'}{chance})"
     if low <= 0 <= high:
         return f"The {subject.noun} does not beat the {name} baseline by more than noise {evidence}."
     if (value > 0) != higher:
@@ -143,8 +157,10 @@ def _predictions_of(estimator: Any, subject: Subject, *, only_if_quick: bool) ->
     values = len(targets) * sum(math.prod(entry.shape) for entry in inputs)
     if values > _MOST_VALUES:
         raise _Unsuited(f"the encoded inputs have {values:,} values, and the limit is {_MOST_VALUES:,}")
-    if only_if_quick and values * (1 if scored.is_binary else kind.outputs) > _QUICK.get(estimator, math.inf):
-        raise _Unsuited(f"it would take long on {values:,} values; --baselines {estimator} fits it all the same")
+    fits = (1 if scored.is_binary else kind.outputs) * len(np.unique(subject.whole.folds))
+    if only_if_quick and fits * (values + (_TREE if estimator == "boosting" else 0)) > _QUICK.get(estimator, math.inf):
+        size = f"{values:,} values, and {counted(kind.outputs, 'output')}"
+        raise _Unsuited(f"it would take long for {size}; --baselines {estimator} fits it all the same")
     folds, returns = [], None if kind.task == "regression" else "probabilities"
     for number in np.unique(subject.whole.folds).tolist():
         own, train = subject.first_pass_of(number), subject.splits.rows(FoldId(number), with_inner=False).train

@@ -1,6 +1,4 @@
-"""What `assess` adds for a classifier: metrics by class, curves, calibration, and a threshold."""
-
-from dataclasses import replace
+"""What `assess` adds for a classifier: metrics by class, curves and calibration."""
 
 import numpy as np
 from scipy.special import logit
@@ -9,15 +7,10 @@ from sklearn.metrics import precision_recall_curve, roc_curve
 
 from parallel_trainer.analysis.intervals import estimate, estimates
 from parallel_trainer.analysis.subject import MANY_CLASSES, Subject
-from parallel_trainer.config.built_in import DECISION_METRICS
-from parallel_trainer.inference.threshold import check_two_classes, chosen_on
-from parallel_trainer.interface.assessment import Calibration, Estimate, Estimates, Lines, Threshold
-from parallel_trainer.objectives.counts import Goal
+from parallel_trainer.interface.assessment import Calibration, Estimate, Estimates, Line, Lines
 from parallel_trainer.objectives.metrics import Weighted, under_roc_curve
 from parallel_trainer.objectives.scored_rows import ScoredRows
-from parallel_trainer.storage.results.bootstrap import Samples, cases_of, scorer_of
-from parallel_trainer.storage.results.held_out import Predicted
-from parallel_trainer.support.errors import InputError
+from parallel_trainer.storage.results.bootstrap import Samples, cases_of
 
 _MOST_LINES, _MOST_POINTS, _BINS = 10, 500, 10
 _BY_CLASS = ("sensitivity", "specificity", "precision", "f1")
@@ -99,34 +92,17 @@ def calibration(scored: ScoredRows) -> Calibration:
     return Calibration(fit.coef_.item(), fit.intercept_.item(), bins)
 
 
-def threshold(subject: Subject, goal: Goal) -> Threshold:
-    check_two_classes(subject.scoring)
-    value = chosen_on(subject.passes, goal)
-    if goal.metric and any(len(np.unique(own.folds)) < 2 for own in subject.passes):
-        raise InputError(
-            "A threshold is scored on folds that did not choose it, so it needs two or more that share no row."
-        )
-    of_decisions = [pair for name in DECISION_METRICS for pair in subject.scoring.metrics if pair[0].name == name]
-    scoring = replace(subject.scoring, metrics=of_decisions)
-    metrics = estimates(
-        subject.resampler, [_thresholded(own, goal) for own in subject.passes], lambda own: scorer_of(own, scoring)
-    )
-    return Threshold(str(goal), value, metrics)
+def roc_of_all(scored: ScoredRows) -> Line | None:
+    """Return one curve: of the positive class, or of all classes or labels together."""
+    columns = [scored.positive] if scored.is_binary else range(scored.width)
+    positive, negative = (np.column_stack(own) for own in zip(*map(scored.sides, columns), strict=True))
+    weights = np.broadcast_to(scored.own_weights[:, None], positive.shape)
+    known = (positive | negative) & (weights > 0)
+    if positive[known].all() or not positive[known].any():
+        return None
+    return _line(*roc_curve(positive[known], scored.estimates[:, columns][known], sample_weight=weights[known])[:2])
 
 
-def _thresholded(predicted: Predicted, goal: Goal) -> Predicted:
-    """Decide each fold's rows by the threshold that the other folds choose."""
-    scored = predicted.scored
-    assert scored is not None and scored.folds is not None
-    scores, truth = scored.estimates[:, scored.positive], scored.truth == scored.positive
-    thresholds = np.empty(len(scores))
-    for fold in np.unique(scored.folds):
-        others = scored.folds != fold
-        thresholds[~others] = goal.choose(scores[others], truth[others], scored.own_weights[others])
-    decisions = np.where(scores >= thresholds, scored.positive, 1 - scored.positive)
-    return replace(predicted, scored=replace(scored, thresholded=decisions))
-
-
-def _line(x: np.ndarray, y: np.ndarray) -> dict[str, list[float]]:
+def _line(x: np.ndarray, y: np.ndarray) -> Line:
     kept = np.unique(np.linspace(0, len(x) - 1, _MOST_POINTS).round().astype(np.int64))
     return {"x": x[kept].tolist(), "y": y[kept].tolist()}

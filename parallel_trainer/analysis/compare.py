@@ -15,6 +15,7 @@ from parallel_trainer.data.folds import FoldId, Splits
 from parallel_trainer.interface.requests import ModelRequest, TrialChoice
 from parallel_trainer.interface.results import Comparison, FoldResult, Side
 from parallel_trainer.storage.files.arrays import read_arrays
+from parallel_trainer.storage.results.ensemble import Chosen, held_out_folds
 from parallel_trainer.storage.results.folds import common_epochs, folder_of, stored_results
 from parallel_trainer.storage.results.pooling import needs_every_class
 from parallel_trainer.storage.results.summary import (
@@ -40,6 +41,7 @@ class _RunScores:
     results: dict[int, dict[int, FoldResult]]  # by seed, then by fold; finished folds only
     is_nested: bool = False  # each fold is of the trial that its nested folds chose
     rivals: int = 0  # if it is a winner that these same folds chose: among how many
+    ensemble: list[int] | None = None  # its trials. `results` are then those of the first
 
     @property
     def folds(self) -> set[int]:
@@ -50,6 +52,14 @@ class _RunScores:
         return sorted({fold.trial for own in self.results.values() for fold in own.values()}) or list(self.results)
 
     def side(self, metric: str, folds: Sequence[int]) -> Side:
+        if self.ensemble:
+            subject = Subject(
+                ModelRequest(self.run.path, trial="ensemble", runs_foreign_code=False), metric, lambda _: None
+            )
+            values = subject.by_fold(subject.passes, metric)
+            if not all(math.isfinite(values[fold]) for fold in folds):
+                raise InputError(f"{metric} is undefined in some folds. Pick another with --metric.")
+            return self.side_of([[values[fold] for fold in folds]])
         scores = [[_value(by_fold[fold], metric, self.run) for fold in folds] for by_fold in self.results.values()]
         return self.side_of(scores)
 
@@ -59,6 +69,8 @@ class _RunScores:
         settings = {} if self.is_nested else settings_without_seed(self.run, self.trials[0])
         spread = std_of([statistics.fmean(row) for row in scores])
         mean = statistics.fmean(by_fold)
+        if self.ensemble:
+            return Side(self.run.path, self.ensemble, {"trial": "ensemble"}, by_fold, mean, None)
         return Side(self.run.path, self.trials, settings, by_fold, mean, spread, self.is_nested, bool(self.rivals))
 
 
@@ -110,7 +122,10 @@ def _with_a_table(run_a: Path, run_b: Path, trial: TrialChoice, metric: str | No
     if not subject.scoring_of([metric], subject.scoring_of_others).metrics:
         raise InputError(f"{metric} takes this model's own outputs. Pick a built-in metric with --metric.")
     passes, assumed = other_predictions(table, subject, metric)
-    by_seed = [subject.by_fold(subject.read(list(own.values())), metric) for own in scores.results.values()]
+    each = (
+        [subject.passes] if scores.ensemble else [subject.read(list(own.values())) for own in scores.results.values()]
+    )
+    by_seed = [subject.by_fold(own, metric) for own in each]
     *ours, theirs = [
         [own[fold] for fold in folds] for own in (*by_seed, subject.by_fold(passes, metric, subject.scoring_of_others))
     ]
@@ -136,6 +151,11 @@ def _comparison(
 def _run_scores(path: Path, trial: TrialChoice, is_one_run: bool) -> _RunScores:
     """A search counts by its nested score, unless a trial is named by its number. Without one, its winner is marked."""
     run = RunFolder.open(path)
+    if trial == "ensemble":
+        trials = list(Chosen(run, trial).members)
+        return _RunScores(
+            run, {trials[0]: {int(own.fold): own for own in held_out_folds(run, trials[:1])}}, ensemble=trials
+        )
     is_search = len(seed_groups(run, run.trial_numbers)) > 1
     if trial is None and is_search and is_one_run:
         count = len(run.trial_numbers)

@@ -1,4 +1,4 @@
-"""What lies behind a model's score: how it does in subgroups, the rows that it gets wrong, and the columns it needs."""
+"""What lies behind a model's score: how it does in subgroups, its errors on values, and the columns that it needs."""
 
 import itertools
 import operator
@@ -14,7 +14,7 @@ from parallel_trainer.analysis.subject import Subject
 from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.data.loading import open_data
 from parallel_trainer.data.row_metadata import check_rows
-from parallel_trainer.inference.saved_models import SavedModels, outputs_of
+from parallel_trainer.inference.saved_models import SavedRun, outputs_of
 from parallel_trainer.interface.assessment import Estimate, Estimates, Lines
 from parallel_trainer.objectives.scored_rows import ScoredRows
 from parallel_trainer.storage.results.bootstrap import has_pooled_ranking, ranked_titles
@@ -24,9 +24,10 @@ from parallel_trainer.support.nested import map_leaves
 from parallel_trainer.support.seeds import Purpose, generator_for
 from parallel_trainer.support.text import listing
 from parallel_trainer.training.fold.fold import Fold
+from parallel_trainer.training.fold.preprocess import given_inputs
 
 _MOST_SUBGROUPS, _FEW_NUMBERS = 50, 12
-_MOST_MISTAKES, _MOST_POINTS = 10, 2000
+_MOST_POINTS = 2000
 _MISSING = "(missing)"
 _REPEATS = 5
 _MOST_ROWS = 5000
@@ -88,36 +89,6 @@ def _labels(subject: Subject, name: str) -> tuple[np.ndarray, list[str]]:
     return np.array([*order, _MISSING])[np.where(missing, -1, places)], [*order, _MISSING]
 
 
-def mistakes(subject: Subject) -> list[dict[str, Any]]:
-    """Return the rows whose truth the model found least likely, or missed by most. Seeds and repeats are averaged."""
-    whole, scored = subject.whole, subject.whole.scored
-    if scored is None or whole.case_rows is None or len(scored.truth) > len(whole.rows):
-        return []
-    _, first, places, counts = np.unique(whole.rows[whole.case_rows], True, True, True)
-    means = np.zeros((len(first), scored.width))
-    np.add.at(means, places, scored.estimates / counts[places, None])
-    truth, cases, names = scored.truth[first], np.arange(len(first)), subject.column_names(scored)
-    if scored.task == "classification":
-        column = means.argmax(axis=1)
-        errors = means[cases, column] * (column != truth)
-    else:
-        distances = np.nan_to_num(np.abs(means - truth))
-        column = distances.argmax(axis=1)
-        errors = distances[cases, column] * ((distances[cases, column] > 0.5) | (scored.task == "regression"))
-    errors, found = errors * (scored.own_weights[first] > 0), []
-    for at in np.argsort(-errors, kind="stable")[: min(_MOST_MISTAKES, np.count_nonzero(errors))]:
-        place, value = whole.case_rows[first[at]], means[at, column[at]].item()
-        row = {"row": whole.rows[place].item()} | ({} if whole.ids is None else {"id": whole.ids[place].item()})
-        if scored.task == "classification":
-            found.append(row | {"true": names[truth[at]], "predicted": names[column[at]], "probability": value})
-        else:
-            if len(names) > 1:
-                row["target"] = names[column[at]]
-            given = "predicted" if scored.task == "regression" else "probability"
-            found.append(row | {"true": truth[at, column[at]].item(), given: value})
-    return found
-
-
 def regression_points(subject: Subject, scored: ScoredRows) -> dict[str, Lines]:
     kept, names = slice(None, None, -(-scored.truth.size // _MOST_POINTS)), subject.column_names(scored)
     columns = zip(names[:10], scored.truth[kept].T, scored.estimates[kept].T, scored.known[kept].T, strict=False)
@@ -150,6 +121,8 @@ def importance(subject: Subject, metric: str, *, only_if_quick: bool) -> dict[st
     """
     if subject.config.fit:
         raise InputError("It needs the models, and those of a fit are not saved.")
+    if subject.ensemble:
+        raise InputError("It is taken for one trial. Name one with --trial.")
     source = None if subject.config.data.dataset or subject.config.sequences else subject.source()
     columns = list(_columns(source)) if isinstance(source, ArraySource) else []
     if len(columns) < 2:
@@ -187,9 +160,10 @@ def _columns(source: ArraySource) -> Iterator[_Column]:
 def _models(subject: Subject, predicted: Predicted) -> Iterator[_Model]:
     trials = {fold.fold: fold.trial for fold in reversed(subject.folds)}
     for number in np.unique(predicted.folds).tolist():
-        saved = SavedModels(replace(subject.request, fold=number, trial=trials[number]), lambda message: None)
-        ((model, fold, module),) = saved.as_modules(subject.source(trials[number]))
-        yield _Model(fold, module, model.epoch, predicted.only(predicted.folds == number))
+        (saved,) = SavedRun(replace(subject.request, fold=number, trial=trials[number]), lambda message: None).trials
+        held_out = predicted.only(predicted.folds == number)
+        ((model, fold, module),) = saved.as_modules(subject.source(trials[number]), held_out.rows)
+        yield _Model(fold, module, model.epoch, held_out)
 
 
 def _predicted(subject: Subject, model: _Model, column: _Column | None, repeat: int) -> Predicted:
@@ -197,9 +171,25 @@ def _predicted(subject: Subject, model: _Model, column: _Column | None, repeat: 
     arrays, targets = fold.trial.source.fetch(rows, False, 0)
     if column is not None:
         order = generator_for(0, Purpose.IMPORTANCE, fold.id.number, repeat).permutation(len(rows))
-        values = arrays[column.array] if column.place is None else arrays[column.array][:, column.place]
-        values[...] = values[order]
+        if fold.trial.transformed:
+            arrays = [
+                fold.trial.transformed.transformer.apply(
+                    _shuffled(given_inputs(fold.trial.source, rows), column, order)
+                )
+            ]
+        else:
+            _shuffled(arrays[column.array], column, order)
     outputs = outputs_of(
         fold, model.module, model.epoch, len(rows), lambda own: map_leaves(operator.itemgetter(own), (arrays, targets))
     )
     return model.held_out.with_outputs(outputs, subject.scoring, fold.config.model.returns)
+
+
+def _shuffled(values: Any, column: _Column, order: np.ndarray) -> Any:
+    """Shuffle a column in place."""
+    if hasattr(values, "iloc"):
+        values[column.name] = values[column.name].take(order).set_axis(values.index)
+    else:
+        own = values if column.place is None else values[:, column.place]
+        own[...] = own[order]
+    return values

@@ -6,7 +6,7 @@ import re
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import jinja2
 import numpy as np
@@ -14,6 +14,7 @@ import numpy as np
 from parallel_trainer.analysis import charts
 from parallel_trainer.analysis.assess import assessment_of
 from parallel_trainer.analysis.charts import Setting
+from parallel_trainer.analysis.mistakes import thumbnails
 from parallel_trainer.analysis.subject import Subject
 from parallel_trainer.analysis.table_run import as_a_run
 from parallel_trainer.config.built_in import LOGGED
@@ -21,15 +22,21 @@ from parallel_trainer.config.keys import format_value
 from parallel_trainer.config.sections import is_object
 from parallel_trainer.config.trials import Distribution, Sweep
 from parallel_trainer.data.folds import FoldId
-from parallel_trainer.interface.assessment import Assessment, calibration_sentence, data_tables, headline
+from parallel_trainer.interface.assessment import (
+    Assessment,
+    calibration_sentence,
+    data_tables,
+    headline,
+    permutation_sentence,
+)
 from parallel_trainer.interface.events import Emit
 from parallel_trainer.interface.requests import AssessRequest
 from parallel_trainer.interface.results import Candidate, FoldResult, RunResult
 from parallel_trainer.interface.tables import Table, fold_table, ranking_table, remarks
-from parallel_trainer.objectives.counts import Goal
 from parallel_trainer.objectives.scored_rows import ScoredRows
 from parallel_trainer.storage.files.atomic import write_text
 from parallel_trainer.storage.fold.folder import StepLog
+from parallel_trainer.storage.results.description import description
 from parallel_trainer.storage.results.folds import common_epochs, folder_of
 from parallel_trainer.storage.results.search_score import with_search_score
 from parallel_trainer.storage.results.summary import chosen_trial, summarise_folder
@@ -42,7 +49,7 @@ _OUR_HEAD = re.compile(rb"img-src data:; style-src 'unsafe-inline'\">\s<title>.*
 _MOST_CLASSES = 40
 _EDGE = 0.1  # of a range
 _LOG_RATIO = 30  # listed values that span more are drawn on a log scale
-_GROUPS: tuple[Literal["train", "validation"], ...] = ("train", "validation")
+_GROUPS: tuple[charts.Group, ...] = ("train", "validation")
 
 
 def write_report(request: AssessRequest, output: Path | None, emit: Emit) -> Path:
@@ -60,7 +67,7 @@ def write_report(request: AssessRequest, output: Path | None, emit: Emit) -> Pat
 def _page(request: AssessRequest, emit: Emit, *, is_of_a_table: bool) -> str:
     run, trial = RunFolder.open(request.models.run), request.models.trial
     result = with_search_score(run, summarise_folder(run))
-    trial = None if trial is None else chosen_trial(run, trial)
+    trial = None if trial in (None, "ensemble") else chosen_trial(run, trial)
     started = {summary.trial: summary for summary in result.trials}
     trial = trial or (result.ranking[0].trials[0] if result.ranking else next(iter(started), 1))
     if trial not in started:
@@ -68,11 +75,13 @@ def _page(request: AssessRequest, emit: Emit, *, is_of_a_table: bool) -> str:
     folds = [fold for fold in result.folds if fold.trial == trial]
     epochs = common_epochs(run, run.trial_numbers)
     assessed = _assessed(request, emit)
+    about = assessed["found"].description if assessed["found"] else description(run, [trial])
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__), autoescape=True, undefined=jinja2.StrictUndefined
     )
     return environment.get_template("report.html").render(
         record=run.record,
+        about=None if is_of_a_table else about,
         code=list(code_files(run)),
         result=result,
         trial=started[trial],
@@ -111,10 +120,15 @@ def _curves(run: RunFolder, folds: list[FoldResult]) -> dict[str, str]:
     )
     if run.config(1).fit:
         logged = [name for _, name in names if name.startswith(LOGGED)]
-        return {name.removeprefix(LOGGED): charts.learning_curves(histories, "validation", name) for name in logged}
+        return {
+            name.removeprefix(LOGGED): charts.learning_curves(histories, name, {"validation": ""}) for name in logged
+        }
+    titles: dict[str, dict[charts.Group, str]] = {}
+    for group, name in names:
+        titles.setdefault(name, {})[group] = "training" if group == "train" else scored_on
     return {
-        f"{name}, {'training' if group == 'train' else scored_on}": charts.learning_curves(histories, group, name)
-        for group, name in names
+        f"{name}, {' and '.join(own.values())}": charts.learning_curves(histories, name, own)
+        for name, own in titles.items()
     }
 
 
@@ -130,12 +144,11 @@ def _step_curves(run: RunFolder, folds: list[FoldResult]) -> dict[str, str]:
 def _assessed(request: AssessRequest, emit: Emit) -> dict[str, Any]:
     """A run that cannot be assessed still gets its report, unless a part of the assessment was asked for."""
     shown: dict[str, Any] = dict.fromkeys(("found", "unassessed", "confusion", "label_counts"))
-    goal = None if request.threshold is None else Goal.parse(request.threshold)
     try:
         subject = Subject(request.models, request.metric, emit)
-        found = assessment_of(subject, request, goal)
+        found = assessment_of(subject, request)
     except InputError as error:
-        if request != AssessRequest(request.models):
+        if request.asks_for_more:
             raise
         return shown | {"unassessed": str(error)}
     first = subject.passes[0].scored
@@ -146,6 +159,8 @@ def _assessed(request: AssessRequest, emit: Emit) -> dict[str, Any]:
     return shown | {
         "found": found,
         "headline": headline(found),
+        "permutation": permutation_sentence(found),
+        "thumbnails": thumbnails(subject, [own["row"] for own in found.mistakes]),
         "calibration": calibration_sentence(found),
         "tables": {
             name: own._replace(rows=own.rows[:_MOST_CLASSES]).as_text() for name, own in data_tables(found).items()

@@ -25,7 +25,7 @@ from parallel_trainer.storage.results.bootstrap import (
     takes_draws,
     values_of,
 )
-from parallel_trainer.storage.results.folds import stored_results
+from parallel_trainer.storage.results.ensemble import Chosen, held_out_folds, mean_by_fold
 from parallel_trainer.storage.results.held_out import Predicted, joined, read_predicted, scoring_of
 from parallel_trainer.storage.results.search_score import groups_of
 from parallel_trainer.storage.results.summary import chosen_trial, nested_choices, pooled_with, summarise_folder
@@ -50,7 +50,7 @@ _LIKE_THE_LOSS = {"cross_entropy": "log_loss", "binary_cross_entropy": "log_loss
 
 
 class Subject:
-    """One trial with its other seeds. If none is named, a search's nested choices, or else its winner."""
+    """One trial with its other seeds, or an ensemble. If none is named, a search's nested choices, or else its winner."""
 
     def __init__(self, request: ModelRequest, metric: str | None, emit: Emit) -> None:
         self.request, self.emit = request, emit
@@ -62,14 +62,17 @@ class Subject:
         self.config_of = functools.cache(self.recorded.config)
         nested = self.summary.nested
         self.is_nested = request.trial in (None, "best") and nested is not None and nested.mean is not None
-        if self.is_nested:
+        self.ensemble = Chosen(self.run, "ensemble", self.config_of) if request.trial == "ensemble" else None
+        if self.ensemble:
+            self.folds = self.ensemble.folds
+        elif self.is_nested:
             self.folds = [fold for _, fold in nested_choices(self.summary)]
         else:
             self.folds = self.folds_of(pooled_with(self.run, self._trial()))
         if not self.folds:
             raise InputError(f"{self.run.path} has no finished fold with held-out rows to assess. Run sweep first.")
-        self.trials = sorted({fold.trial for fold in self.folds})
-        self.passes = self.read(self.folds)
+        self.trials = list(self.ensemble.members) if self.ensemble else sorted({fold.trial for fold in self.folds})
+        self.passes = self.ensemble.held_out() if self.ensemble else self.read(self.folds)
         self.scoring = self._with_metrics(scoring_of(self.config, self.folds[0]), metric)
         self.metric, self.ranking_metric = self._main_metrics(metric)
 
@@ -88,10 +91,18 @@ class Subject:
         """If this is the winner of a search, the candidates that finished, with itself."""
         ranked = [candidate for candidate in self.summary.ranking if candidate.rank]
         is_winner = len(self.summary.ranking) > 1 and ranked and sorted(ranked[0].trials) == self.trials
-        return ranked if is_winner and not self.is_nested else []
+        return ranked if is_winner and not (self.is_nested or self.ensemble) else []
 
     def folds_of(self, trials: Sequence[int]) -> list[FoldResult]:
-        return [fold for fold in stored_results(self.run, trials) if fold.predictions and not fold.nested_fold]
+        return held_out_folds(self.run, trials)
+
+    @functools.cached_property
+    def shipped(self) -> list[Predicted]:
+        """The passes of the model that `predict` and `export` give, in which seeds are averaged."""
+        if self.ensemble or len(self.trials) == 1:
+            return self.passes
+        named = [fold for fold in self.folds if fold.trial == self.request.trial]
+        return mean_by_fold(named or self.folds, self.config_of)
 
     def read(self, folds: Sequence[FoldResult]) -> list[Predicted]:
         first = {fold.trial: fold for fold in reversed(folds)}
@@ -107,15 +118,16 @@ class Subject:
 
     @functools.cached_property
     def encoded_source(self) -> Source:
-        """The data as the trainer would give it to a model, where a fit got it as it was."""
+        """The data as the trainer would give it to a model, where a fit or `data.preprocess` got it as it was."""
         source = self.source()
-        if not self.config.fit or self.config.data.dataset:
+        if not (self.config.fit or self.config.data.preprocess) or self.config.data.dataset:
             return source
-        return load_source(self.config.model_copy(update={"fit": None}), self.recorded.loader)
+        data = self.config.data.model_copy(update={"preprocess": None})
+        return load_source(self.config.model_copy(update={"fit": None, "data": data}), self.recorded.loader)
 
     @property
     def noun(self) -> str:
-        return "model" if self.config.fit else "network"
+        return "ensemble" if self.ensemble else "model" if self.config.fit else "network"
 
     @functools.cached_property
     def whole(self) -> Predicted:

@@ -35,6 +35,8 @@ def as_a_run(request: AssessRequest, emit: Emit) -> Iterator[AssessRequest]:
     if not path.is_file():
         yield request
         return
+    if request.permutations:
+        raise InputError(f"--permutations trains the model again, and {path} has only its predictions.")
     document = with_settings(_config_of(path, request.models.overrides), request.models.overrides)
     config = check_config(ConfigFile(path.stem, Path.cwd(), "", document, str(path)), {})
     with tempfile.TemporaryDirectory() as scratch:

@@ -17,6 +17,7 @@ from parallel_trainer.interface.assessment import Assessment
 from parallel_trainer.interface.audit import Difference, Replay
 from parallel_trainer.interface.housekeeping import Cleaning, RunList
 from parallel_trainer.interface.requests import (
+    Adjusting,
     AssessRequest,
     FoldLabel,
     TrialChoice,
@@ -37,6 +38,13 @@ class AssessOptions(TypedDict, total=False):
     """Names, paths or scikit-learn estimators, in a list or a dict by name. Default: the built-ins that are quick."""
     threshold: str | float | None
     """For two classes: a goal such as "sensitivity=0.9" or "f1", or a probability."""
+    calibrate: bool
+    coverage: float | None
+    """Score what these two do in `predict`, on folds that did not fit them."""
+    per_group: bool
+    """Also pool each group's rows into one prediction, and score those."""
+    permutations: int
+    """Test against chance, by training so many times on shuffled targets."""
     by: str | Iterable[str]
     """Columns to give subgroups of."""
     importance: bool | None
@@ -180,7 +188,9 @@ def _request(run: Run, trial: TrialChoice, options: AssessOptions) -> AssessRequ
         model_request(run, None, trial, 1, options.get("set"), runs_foreign_code=options.get("run_code", False)),
         options.get("metric"),
         named_baselines(options.get("baselines")),
-        options.get("threshold"),
+        Adjusting(options.get("threshold"), options.get("calibrate", False), options.get("coverage")),
         (by,) if isinstance(by, str) else tuple(by),
         options.get("importance"),
+        options.get("per_group", False),
+        options.get("permutations", 0),
     )

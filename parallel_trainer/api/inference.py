@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 from parallel_trainer import operations
 from parallel_trainer.api.arguments import Gpus, Run, model_request
 from parallel_trainer.api.objects import PathLike, inputs_by_name, new_rows
-from parallel_trainer.interface.requests import ExportFormat, FoldLabel, TrialChoice
+from parallel_trainer.interface.requests import Adjusting, ExportFormat, FoldLabel, TrialChoice
 from parallel_trainer.interface.results import Predictions, RunResult
 from parallel_trainer.processes.fresh_interpreter import call_in_subprocess
 from parallel_trainer.support.errors import InputError
@@ -51,6 +51,8 @@ def predict(
     set: Mapping[str, Any] | None = None,
     gpus: Gpus = None,
     threshold: str | float | None = None,
+    calibrate: bool = False,
+    coverage: float | None = None,
     accept_platform: bool = False,
 ) -> Predictions:
     """Predict `data` (a file, arrays, a DataFrame or a Dataset) with one fold's model or the mean of all.
@@ -64,7 +66,7 @@ def predict(
     ((5,), (5, 3))
     """
     request = model_request(run, fold, trial, threads, set, gpus, accept_platform=accept_platform)
-    arguments = request, new_rows(data), output and Path(output), threshold
+    arguments = request, new_rows(data), output and Path(output), Adjusting(threshold, calibrate, coverage)
     return call_in_subprocess(operations.predict, arguments, Display(), portable=request.portable)
 
 
@@ -76,6 +78,8 @@ def export(
     trial: TrialChoice = None,
     format: ExportFormat = "torch",
     threshold: str | float | None = None,
+    calibrate: bool = False,
+    coverage: float | None = None,
     set: Mapping[str, Any] | None = None,
     accept_platform: bool = False,
 ) -> Path:
@@ -93,7 +97,7 @@ def export(
         model_request(run, fold, trial, 1, set, accept_platform=accept_platform),
         Path(output),
         format,
-        threshold,
+        Adjusting(threshold, calibrate, coverage),
     )
     return call_in_subprocess(operations.export, arguments, Display())
 

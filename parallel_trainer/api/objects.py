@@ -24,6 +24,8 @@ _CALLED = (
     "validation",
     "collate",
     "transform",
+    "preprocess",
+    "augment",
     "constraint",
     "callbacks",
     "optimizer",

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from parallel_trainer.audit.diff import differing_keys, parting
-from parallel_trainer.data.folds import FoldId, pick_fold
+from parallel_trainer.data.folds import ALL, FoldId, pick_fold
 from parallel_trainer.execution.local import LocalExecutor, local_resources
 from parallel_trainer.execution.plan import Executor, Job, Plan
 from parallel_trainer.experiment.reopen import RecordedRun
@@ -60,7 +60,7 @@ def replay_run(request: ModelRequest, threads: int | None, gpus: GpuChoice, expe
 
     executor = LocalExecutor(resources, threads, follow)
     with tempfile.TemporaryDirectory("-replay") as scratch, closing(executor):
-        plan = Plan(experiment, RunFolder(Path(scratch)))
+        plan = Plan(experiment, RunFolder(Path(scratch)), final_epochs=_final_epochs(run, stored))
         results: dict[Job, FoldResult] = {}
         paused = dict(_replay_pruned(run, plan, executor, pruned, emit))
         emit(Planned(len(jobs), len(run.trial_numbers) > 1))
@@ -78,6 +78,12 @@ def replay_run(request: ModelRequest, threads: int | None, gpus: GpuChoice, expe
         prints = [replace(result, fingerprint=fold.fingerprint) for result, fold in zip(searched, folds, strict=True)]
         whole = RunResult(run.path, prints, [])
     return Replay(run.path, whole.fingerprint, folds, platform, expected)
+
+
+def _final_epochs(run: RunFolder, stored: Mapping[Job, FoldFolder]) -> dict[int, int]:
+    """A final model that has no best epoch of its own, though its config chooses one, had its length from the folds."""
+    results = {job.trial: folder.result() or {} for job, folder in stored.items() if job.fold == ALL}
+    return {n: own["epochs"] for n, own in results.items() if run.config(n).chooses_epoch and not own.get("best_epoch")}
 
 
 def _job_of(result: FoldResult) -> Job:
@@ -146,8 +152,12 @@ def _compare(job: Job, recorded: FoldFolder, replayed: FoldFolder, result: FoldR
     found = []
     if parted := parting(recorded, replayed, to_the_end=True):
         found.append(f"epoch {parted[0]}: {listing(parted[1])}" if parted[0] else "the initial weights")
-    # Files of weights also say what a warm start had seen, which the run's copy of that does not.
-    if keys := [key for key in differing_keys(stored, replayed.result() or {}) if not key.endswith(".safetensors")]:
+    # Files of weights also say what a warm start had seen, which the run's copy of that does not. A skops file
+    # holds addresses in memory.
+    keys = [
+        key for key in differing_keys(stored, replayed.result() or {}) if not key.endswith((".safetensors", ".skops"))
+    ]
+    if keys:
         found.append(f"result.json: {listing(keys)}")
     if files := list(_changed_files(recorded, replayed)):
         found.append(f"{counted(files, 'file')}: {listing(files)}")

@@ -19,7 +19,7 @@ from parallel_trainer.execution.local import local_resources
 from parallel_trainer.experiment.experiment import prepare
 from parallel_trainer.interface.audit import Cause, Scenario, Verification
 from parallel_trainer.interface.events import Emit, Notice
-from parallel_trainer.interface.requests import TrainRequest
+from parallel_trainer.interface.requests import TrainRequest, pick_trial
 from parallel_trainer.processes.fork_server import ForkServer
 from parallel_trainer.processes.forked_call import call_in_fork
 from parallel_trainer.processes.signals import raising_on_stop_signals
@@ -27,7 +27,7 @@ from parallel_trainer.storage.results.summary import best_trial_note
 from parallel_trainer.support.environment import EAGER
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import counted
-from parallel_trainer.sweeps.trials import requested_trial
+from parallel_trainer.sweeps.trials import requested_trials
 
 STEPS = 100
 """Unless the whole fold is asked for, or is shorter."""
@@ -103,11 +103,14 @@ def _with_its_trial(request: TrainRequest, emit: Emit) -> tuple[int, TrainReques
     if isinstance(request.trial, int) and 1 <= request.trial <= len(request.config.trials):
         return request.trial, request
 
-    def look_up() -> tuple[int, Points]:
-        return requested_trial(request, prepare(request.config, request.objects, lambda warning: None, strict=False))
+    if request.trial == "ensemble":
+        pick_trial(request.trial, 0)
+
+    def look_up() -> tuple[list[int], Points]:
+        return requested_trials(request, prepare(request.config, request.objects, lambda warning: None, strict=False))
 
     try:
-        number, points = call_in_fork(look_up, "looks for the run folder")
+        (number, *_), points = call_in_fork(look_up, "looks for the run folder")
     except InputError as error:
         raise request.config.located(error) from None
     if request.trial == "best":

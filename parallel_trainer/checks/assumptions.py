@@ -60,6 +60,8 @@ def assumptions(trial: Trial) -> Iterator[str]:
             f"The label {targets.ignore_index} leaves {counted(ignored, 'row')} out of the loss and the metrics "
             "(loss.args.ignore_index). If it is a class, list all in data.classes."
         )
+    if config.data.permute_targets is not None:
+        yield "The targets are shuffled, so the scores are those of chance (data.permute_targets)."
     if config.fit:
         return
     if config.has_own_steps and not trial.metrics:
@@ -73,7 +75,7 @@ def assumptions(trial: Trial) -> Iterator[str]:
     if config.model.class_axis:
         axis = "their last axis" if config.model.class_axis == -1 else "axis 1"
         yield f"The outputs' classes are read from {axis} (model.class_axis)."
-    if config.model.is_built_in or not isinstance(trial.source, ArraySource):
+    if config.model.is_built_in or config.data.preprocess or not isinstance(trial.source, ArraySource):
         return
     for entry in trial.source.inputs:
         if entry.is_float and entry.values.dtype == bool:

@@ -25,6 +25,7 @@ class Findings:
     class_axis: int | None = None  # `model.class_axis`, where outputs have more than two axes
     channels_last: bool = False  # `train.channels_last`
     has_batch_norm: bool = False
+    follows_scores: bool = False  # its scheduler does
     initial_weights: tuple[str, str] | None = None  # of the user's model and its first gradient: where, and a digest
 
     @classmethod
@@ -57,6 +58,7 @@ class Findings:
         self.notes.append(f"{reason} ({key}).")
 
     def needs_inner_rows(self) -> None:
+        self.follows_scores = True
         self.correct("split.inner", DEFAULT_INNER, "The scheduler follows a score")
 
     @property

@@ -12,7 +12,9 @@ from pathlib import Path
 
 import torch
 
+from parallel_trainer.checks import preprocess
 from parallel_trainer.checks.assumptions import check_precision
+from parallel_trainer.checks.augmentation import check_augmentation
 from parallel_trainer.checks.channels_last import suits_channels_last
 from parallel_trainer.checks.findings import Findings
 from parallel_trainer.checks.rehearsal.batch import rehearsal_fold
@@ -34,11 +36,17 @@ from parallel_trainer.training.types import hooks
 
 def check_trial(fold: Fold, gpu: str | None = None) -> Findings:
     """Check the trial of a bare fold in this process. What the user's code does to its globals stays."""
-    if fold.config.fit:
-        return Findings.of(fold.trial)
+    findings = Findings.of(fold.trial)
+    if fold.config.data.preprocess:
+        fold = replace(fold, trial=fold.trial.with_inputs(preprocess.tried(fold, findings)))
+    if not findings.ends_the_rehearsal:
+        check_augmentation(fold, findings)
+    if fold.config.fit or findings.ends_the_rehearsal:
+        return findings
+    fold = replace(fold, trial=replace(fold.trial, augmentation=None))
     with torch.compiler.set_stance("default") if "torch._dynamo" in sys.modules else nullcontext():
         built_in = fold.build_model() if fold.config.model.is_built_in else None  # which checks its arguments
-        channels_last, findings = suits_channels_last(fold), Findings.of(fold.trial)
+        channels_last = suits_channels_last(fold)
         if needs_rehearsal(fold.trial):
             config = fold.config.with_values({"train.channels_last": channels_last})
             findings = rehearse(replace(fold, trial=replace(fold.trial, config=config)), gpu)
@@ -59,7 +67,7 @@ def check_trial(fold: Fold, gpu: str | None = None) -> Findings:
 
 def check_in_fork(folds: Sequence[Fold], gpu: str | None, *, debug: bool) -> list[Findings]:
     """The user's files that the checks import or read count. With `debug`, a lost fork's work is done here."""
-    if all(fold.config.fit or not (needs_rehearsal(fold.trial) or _runs_other_code(fold.trial)) for fold in folds):
+    if not any(_runs_users_code(fold.trial) for fold in folds):
         return [check_trial(fold) for fold in folds]
 
     def in_child() -> tuple[list[Findings], dict[Path, tuple[str, bytes]], dict[Path, Content | None]]:
@@ -88,8 +96,10 @@ def check_in_fork(folds: Sequence[Fold], gpu: str | None, *, debug: bool) -> lis
     return findings
 
 
-def _runs_other_code(trial: Trial) -> bool:
-    return trial.runs_code_on_weights or not isinstance(trial.scheduler, type | None)
+def _runs_users_code(trial: Trial) -> bool:
+    if trial.config.data.preprocess or trial.augmentation or trial.config.fit:
+        return bool(trial.config.data.preprocess or trial.augmentation)
+    return needs_rehearsal(trial) or trial.runs_code_on_weights or not isinstance(trial.scheduler, type | None)
 
 
 def _check_optimizers(trial: Trial, findings: Findings) -> None:

@@ -17,14 +17,15 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path)
 
 
-def number_or(word: str) -> Callable[[str], Any]:
-    """Return an option type for a whole number or one word."""
+def number_or(*words: str) -> Callable[[str], Any]:
+    """Return an option type for a whole number or one of these words."""
 
     def convert(text: str) -> Any:
         try:
-            return word if text == word else int(text)
+            return text if text in words else int(text)
         except ValueError:
-            raise click.BadParameter(f'"{text}" is neither a whole number nor "{word}".') from None
+            others = " nor ".join(f'"{word}"' for word in words)
+            raise click.BadParameter(f'"{text}" is neither a whole number nor {others}.') from None
 
     return convert
 
@@ -52,16 +53,30 @@ def _in_its_mode(context: click.Context, parameter: click.Parameter, run: Path) 
     return run
 
 
-TRIAL = number_or("best")
+TRIAL = number_or("best", "ensemble")
 
 config = click.argument("config", type=PATH, required=False)
 run = click.argument("run", type=PATH, callback=_in_its_mode)
 trial = click.option("--trial", type=TRIAL, metavar="N", help="One of several trials: its number, or `best`.")
+trials = click.option(
+    "--trial", type=TRIAL, metavar="N", help="A trial's number; `best`, with all its seeds; or a search's `ensemble`."
+)
 threads = click.option(
     "--threads", "--workers", type=int, metavar="N", help="Worker processes. Default: the CPUs this process may use."
 )
-threshold = click.option(
-    "--threshold", metavar="GOAL", help="For two classes: sensitivity=0.9, specificity=…, precision=…, f1, or a number."
+adjusting = together(
+    click.option(
+        "--threshold",
+        metavar="GOAL",
+        help="For two classes: sensitivity=0.9, specificity=…, precision=…, f1, or a number.",
+    ),
+    click.option("--calibrate", is_flag=True, help="Correct the probabilities by the held-out rows."),
+    click.option(
+        "--coverage",
+        type=float,
+        metavar="SHARE",
+        help="Give intervals, or sets of classes, that hold the truth so often.",
+    ),
 )
 gpus = click.option("--gpus", metavar="0,1", help="GPUs to compute on: 0,1 or 0-3 or all. By default a worker on each.")
 expect = click.option(

@@ -12,6 +12,7 @@ from parallel_trainer.commands.invoke import Answer, answering, call, new_displa
 from parallel_trainer.interface.assessment import assessment_blocks
 from parallel_trainer.interface.housekeeping import format_bytes, run_list_blocks
 from parallel_trainer.interface.requests import (
+    Adjusting,
     AssessRequest,
     ExportFormat,
     ModelRequest,
@@ -31,12 +32,17 @@ _accept_platform = click.option(
 )
 
 
+def _adjusting(choices: dict[str, Any]) -> Adjusting:
+    """Take its options out of a command's."""
+    return Adjusting(choices.pop("threshold"), choices.pop("calibrate"), choices.pop("coverage"))
+
+
 @click.command()
 @options.run
 @_fold
 @click.option("--epoch", type=options.number_or("best"), metavar="E", help="A snapshot's epoch, or `best`.")
 @click.option("--data", type=options.PATH, metavar="DATA", help="Score other rows, given as for predict.")
-@options.trial
+@options.trials
 @options.threads
 @options.gpus
 @_accept_platform
@@ -60,26 +66,26 @@ def test(
 @options.run
 @click.argument("data", type=options.PATH)
 @click.option("--output", type=options.PATH, required=True, metavar="FILE", help="A .csv or .h5 file to write.")
-@options.threshold
+@options.adjusting
 @_fold
-@options.trial
+@options.trials
 @options.threads
 @options.gpus
 @_accept_platform
 @options.overrides
 @answering
-def predict(
-    data: Path, output: Path, threshold: str | None, threads: int | None, gpus: str | None, **choice: Any
-) -> Answer:
+def predict(data: Path, output: Path, threads: int | None, gpus: str | None, **choice: Any) -> Answer:
     """Predict new rows with one fold's model, or the mean of all.
 
     DATA is a file or folder like the run's own. For a run with data.dataset, it is a Dataset named as
     file.py:callable, or a path that the run's own factory is given in place of its old one.
     """
+    adjusting = _adjusting(choice)
     request = ModelRequest(threads=checked_threads(threads), gpus=checked_gpus(gpus), **choice)
 
-    result = call(operations.predict, request, data, output, threshold)
+    result = call(operations.predict, request, data, output, adjusting)
     models = f"the mean of folds {listing(result.folds)}" if len(result.folds) > 1 else f"fold {result.folds[0]}"
+    models += f", of trials {listing(result.trials)}" if len(result.trials) > 1 else ""
     return Answer(result.to_dict(), f"Wrote {counted(result.rows, 'row')} to {output}, from {models}.")
 
 
@@ -93,17 +99,18 @@ def predict(
     default="torch",
     help="PyTorch weights (the default), an ONNX graph, or a folder for from_pretrained.",
 )
-@options.threshold
+@options.adjusting
 @_fold
-@options.trial
+@options.trials
 @_accept_platform
 @options.overrides
 @answering
-def export(output: Path, format_: ExportFormat, threshold: str | None, **choice: Any) -> Answer:
+def export(output: Path, format_: ExportFormat, **choice: Any) -> Answer:
     """Write weights and preprocessing, for use without this package."""
-    call(operations.export, ModelRequest(**choice), output, format_, threshold)
+    adjusting = _adjusting(choice)
+    call(operations.export, ModelRequest(**choice), output, format_, adjusting)
     return Answer(
-        {"run": str(choice["run"]), "output": str(output)}, f"Wrote {output}. Its load.py shows how to use it."
+        {"run": str(choice["run"]), "output": str(output)}, f"Wrote {output}. Its README.md shows how to use it."
     )
 
 
@@ -116,7 +123,7 @@ def export(output: Path, format_: ExportFormat, threshold: str | None, **choice:
     type=options.TRIAL,
     multiple=True,
     metavar="N",
-    help="A number or `best`; once for both sides, or once for each.",
+    help="A number, `best` or `ensemble`; once for both sides, or once for each.",
 )
 @click.option("--metric", metavar="NAME", help="The metric to compare. Default: the one that ranks A's trials.")
 @answering
@@ -137,15 +144,25 @@ def compare(run_a: Path, run_b: Path | None, trials: tuple[TrialChoice, ...], me
 
 
 _assessing = options.together(
-    click.option("--trial", type=options.TRIAL, metavar="N", help="One trial. Default: a search's own result."),
+    click.option(
+        "--trial", type=options.TRIAL, metavar="N", help="One trial, or `ensemble`. Default: a search's own result."
+    ),
     click.option("--metric", metavar="NAME", help="The metric to lead with. Default: the one that ranks trials."),
     click.option(
         "--baselines",
         metavar="NAMES",
         help="constant, linear, boosting, file.py:estimator or a CSV, with commas; or none. Default: the quick ones.",
     ),
-    options.threshold,
+    options.adjusting,
     click.option("--by", multiple=True, metavar="COLUMN", help="Give metrics for its subgroups. Repeatable."),
+    click.option("--per-group", is_flag=True, help="Also pool each group's rows into one prediction, and score those."),
+    click.option(
+        "--permutations",
+        type=int,
+        default=0,
+        metavar="N",
+        help="Test against chance: train N times on shuffled targets.",
+    ),
     click.option("--importance/--no-importance", default=None, help="Permutation importance. Default: if it is quick."),
     click.option(
         "--run-code", is_flag=True, help="Run the folder's metrics and model, though it was not trained here."
@@ -161,6 +178,7 @@ def _request(
     return AssessRequest(
         ModelRequest(run, trial=trial, overrides=overrides, runs_foreign_code=run_code),
         baselines=named_baselines(baselines),
+        adjusting=_adjusting(choices),
         **choices,
     )
 
@@ -171,7 +189,7 @@ def _request(
 @click.option("--output", type=options.PATH, metavar="DIR", help="Write charts (SVG, PDF) and tables (CSV, LaTeX).")
 @answering
 def assess(output: Path | None, **choices: Any) -> Answer:
-    """Give intervals, baselines and an honest score, without training. RUN may be another tool's CSV."""
+    """Give intervals, baselines and an honest score. RUN may be another tool's CSV."""
     found = call(operations.assess, _request(**choices), output)
     blocks = assessment_blocks(found)
     if output:

@@ -76,7 +76,7 @@ _training_options = options.together(
     options.config,
     options.threads,
     options.gpus,
-    options.trial,
+    options.trials,
     options.overrides,
     *(
         click.option(f"--{name.replace('_', '-')}", type=int, metavar="N", help=f"Short for --set {key}=N.")

@@ -46,6 +46,8 @@ def conflicts(config: "Config") -> Iterator[str]:
         yield f"data.validation is the only fold, so split.{key} has no effect. Remove it."
     if config.data.encode_categories == "codes" and config.model.is_built_in:
         yield f"{config.model.name} has no embeddings for category codes. Remove data.encode_categories."
+    if config.data.permute_targets is not None and config.split.is_in_time:
+        yield "rows in time depend on their neighbours, so shuffled targets do not show what chance would score."
     if config.train.drop_last and config.is_endless:
         yield "train.drop_last has no effect on an endless stream, whose batches are all full. Remove it."
     if config.sampler and not config.train.shuffle:
@@ -74,6 +76,8 @@ def _sequence_conflicts(config: "Config") -> Iterator[str]:
     usable = {"path", "task", "classes", "positive", "channels", "normalize", "transform", "cache"}
     for key in sorted(config.data.model_dump(exclude_defaults=True).keys() - usable):
         yield f"data.{key} has no effect on sequences, whose rows are frames and whose groups are videos. Remove it."
+    if config.evaluation.augment:
+        yield "evaluation.augment is for rows that stand alone, and not for sequences. Remove it."
     whole_window = config.model.name in ("mlp", "cnn") and not config.sequences.per_step
     if whole_window and config.sequences.length % min(config.sequences.truncate or 1, config.sequences.length):
         yield f"{config.model.name} takes one number of steps, so sequences.truncate must divide sequences.length."

@@ -25,6 +25,13 @@ class Transform(Part):
     built_in: ClassVar[Mapping[str, str]] = built_in.TRANSFORMS
 
 
+class Preprocess(Part):
+    encoded: bool = bits(
+        False,
+        description="Give it numbers only: text one-hot, and the median for a missing number. Default: if it needs that.",
+    )
+
+
 class TableFormat(Section):
     """How a table is written, for the rare file that is ambiguous."""
 
@@ -109,6 +116,9 @@ class Data(Section):
         description="What the model is given, by array. Default: float, but signed and wide integers stay integers; or "
         "as the rehearsal finds.",
     )
+    preprocess: Preprocess | None = bits(
+        None, description="A scikit-learn transformer, or what gives one. It is fitted on each fold's training rows."
+    )
     normalize: Literal["none", "standard"] = bits(
         "none", stack="any", description="`standard`: zero mean and unit variance, fitted on the fold's training rows."
     )
@@ -116,6 +126,11 @@ class Data(Section):
         "none",
         stack="any",
         description="The same for regression targets. Metrics and predictions stay in the data's units.",
+    )
+    permute_targets: int | None = bits(
+        None,
+        ge=0,
+        description="A seed by which the targets are shuffled, respecting groups, to see what chance scores.",
     )
     channels: Channels | None = bits(
         None, description="The channel axis of inputs with three or more axes. Default: from their shape."
@@ -146,6 +161,10 @@ class Data(Section):
     def _check_source(self) -> Self:
         if self.inputs is not None and (both := set(self.exclude) & set(self.input_names)):
             raise ValueError(f'"{min(both)}" is in both inputs and exclude. Remove it from one.')
+        if self.preprocess and (self.keywords or self.encode_categories == "codes"):
+            raise ValueError(
+                "preprocess gives the model one matrix. Remove encode_categories, or the inputs' keywords."
+            )
         if self.dataset is None:
             if self.validation is not None:
                 raise ValueError("validation goes with data.dataset. For rows in a file, see split.column.")
@@ -153,7 +172,7 @@ class Data(Section):
                 raise ValueError("there is no data. Set data.path to a file, or data.dataset to a Dataset.")
             return self
         unused = ("inputs", "exclude", "input_types", "normalize", "normalize_targets", "preload", "images")
-        for key in (*unused, "encode_labels", "encode_categories"):
+        for key in (*unused, "encode_labels", "encode_categories", "preprocess", "permute_targets"):
             if getattr(self, key) != Data.model_fields[key].default:
                 raise ValueError(f"{key} has no effect on a Dataset, which makes its own items. Remove it.")
         if isinstance(self.targets, dict):
@@ -198,6 +217,10 @@ def _names(value: Any) -> list[str]:
 class Split(Section):
     kind: SplitKind | None = location(None, description="Default: follows from the targets and `data.groups`.")
     folds: int | None = location(None, ge=2, le=10_000, description="The number of folds. Default: 5.")
+    stratify: Names | None = location(
+        None,
+        description="Columns or arrays, of labels or numbers, that each fold gets its share of, beside the classes.",
+    )
     seed: int = location(0, ge=0, lt=2**32, description="Seeds the splits alone; it does not follow `seed`.")
     repeats: int = location(1, ge=1, le=1000, description="Times the split is drawn; fold numbers run on.")
     test: Fraction | str = location(
@@ -240,6 +263,11 @@ class Split(Section):
     def _number_as_name(cls, value: Any) -> Any:
         return _as_names(value)
 
+    @field_validator("stratify", mode="before")
+    @classmethod
+    def _as_a_list(cls, value: Any) -> Any:
+        return _as_names([value] if isinstance(value, str | int) else value)
+
     @model_validator(mode="after")
     def _check_kind(self) -> Self:
         kind = self.kind or self.implied_kind
@@ -248,6 +276,7 @@ class Split(Section):
         ignored = {
             "folds": kind in ("leave_one_group_out", "holdout", "given"),
             "repeats": kind in ("leave_one_group_out", "time_series", "given"),
+            "stratify": kind not in (None, "stratified", "stratified_group", "holdout"),
             "holdout": kind != "holdout",
             "gap": kind != "time_series",
             "ordered": kind != "given",
@@ -259,6 +288,10 @@ class Split(Section):
             if is_ignored and getattr(self, key) != Split.model_fields[key].default:
                 raise ValueError(f"{key} has no effect on a {kind or 'k-fold'} split. Remove it or change kind.")
         return self
+
+    @property
+    def is_in_time(self) -> bool:
+        return bool(self.kind == "time_series" or self.ordered or self.time)
 
     @property
     def implied_kind(self) -> SplitKind | None:

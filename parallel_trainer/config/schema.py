@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from parallel_trainer.config import built_in
 from parallel_trainer.config.conflicts import conflicts, is_used_by_fit
-from parallel_trainer.config.data import Data, OutputKind, Split
+from parallel_trainer.config.data import Data, OutputKind, Split, Transform
 from parallel_trainer.config.effects import bits, location, operation, scoring
 from parallel_trainer.config.keys import flatten, with_settings
 from parallel_trainer.config.optimization import (
@@ -166,6 +166,10 @@ class Train(Section):
         return self
 
 
+class Augment(Transform):
+    times: int = bits(8, ge=1, le=1000, description="The transformed copies that count beside the row itself.")
+
+
 class Evaluation(Section):
     shard_size: int = bits(256, ge=1, description="Rows per shard in evaluation, `test` and `predict`.")
     every: int = bits(1, ge=1, description="Epochs between evaluations. The reported model is always scored.")
@@ -176,6 +180,11 @@ class Evaluation(Section):
         {}, description="Which way logged values improve, as in `{log/val_acc: higher}`, so that they can choose."
     )
     outputs: bool = bits(True, description="`false` keeps no outputs or targets. They are still fingerprinted.")
+    augment: Augment | None = bits(
+        None,
+        description="Predict the mean output over transformed copies: their number, for `data.transform`; or another "
+        "transform.",
+    )
     max_shards: int | None = bits(
         None, ge=1, description="Caps the evaluations between epochs. The reported model is scored on every row."
     )
@@ -263,6 +272,19 @@ class Config(Section):
 
     @model_validator(mode="before")
     @classmethod
+    def _expand_augment(cls, document: Any) -> Any:
+        """A number stands for so many copies by the transform of training."""
+        evaluation, data = (document.get(key) if isinstance(document, dict) else None for key in ("evaluation", "data"))
+        if not (isinstance(evaluation, dict) and isinstance(data, dict) and type(evaluation.get("augment")) is int):
+            return document
+        times, transform = evaluation["augment"], data.get("transform")
+        if times and not transform:
+            raise ValueError("evaluation.augment is a number, but there is no data.transform. Set that, or name one.")
+        part = transform if isinstance(transform, dict) else {"name": transform}
+        return document | {"evaluation": evaluation | {"augment": part | {"times": times} if times else None}}
+
+    @model_validator(mode="before")
+    @classmethod
     def _fill_in_for_fit(cls, document: Any) -> Any:
         if not isinstance(document, dict) or document.get("fit") is None:
             return document
@@ -342,6 +364,8 @@ class Config(Section):
             "data.validation": self.data.validation,
             "data.collate": self.data.collate,
             "data.transform": self.data.transform,
+            "data.preprocess": self.data.preprocess,
+            "evaluation.augment": self.evaluation.augment,
             "optimizer": self.optimizer.part,
             "schedule": self.schedule.part if self.schedule else None,
             "optimizer.constraint": self.optimizer.constraint,

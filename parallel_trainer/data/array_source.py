@@ -1,5 +1,6 @@
 """Data as arrays whose first axis is the row, whether they came from arrays, tables or images."""
 
+import copy
 import functools
 from dataclasses import replace
 from typing import Any
@@ -11,8 +12,8 @@ from parallel_trainer.config.schema import Config
 from parallel_trainer.data import row_metadata
 from parallel_trainer.data.formats.cache import FileWatch, fits_in_memory
 from parallel_trainer.data.formats.open import ArrayFile
-from parallel_trainer.data.given import GivenInputs, given_rows
-from parallel_trainer.data.inputs import Inputs
+from parallel_trainer.data.given import GivenInputs, given_rows, rows_of, with_rows_of
+from parallel_trainer.data.inputs import Input, Inputs
 from parallel_trainer.data.row_hashes import SAMPLE_ROWS, RowHashes, hashes_of
 from parallel_trainer.data.source import Description, Scalings, values_digest
 from parallel_trainer.data.targets import Targets, interpret
@@ -39,7 +40,8 @@ class ArraySource:
         labelled: bool = True,
     ) -> None:
         data = config.data
-        is_as_given = config.fit and not (file.table and file.table.verbatim)  # a folder of images is decoded
+        takes_given = bool(config.fit or data.preprocess)
+        is_as_given = takes_given and not (file.table and file.table.verbatim)  # a folder of images is decoded
         inputs = (GivenInputs if is_as_given else Inputs)(file, config, other_rows=known is not None)
         self.inputs, self.warnings = inputs.each, inputs.warnings
         self.found = inputs.found
@@ -47,8 +49,11 @@ class ArraySource:
         self.conventions = file.table.conventions if file.table else {}
         self._watch = FileWatch(file.mapped_files)
         rows = len(self.inputs[0].values)
-        self.given = given_rows(file, config, inputs, labelled=labelled) if config.fit else None
-        """What a `fit` gets."""
+        self.given = given_rows(file, config, inputs, labelled=labelled) if takes_given else None
+        """What `data.preprocess` gets, or else a `fit`."""
+        self._original: ArraySource | None = None
+        if data.preprocess and len(self.inputs) > 1:
+            raise InputError("data.preprocess takes one table or array. Name one in data.inputs.", "data.preprocess")
         self._named_targets: dict[str, np.ndarray] = {}
         self._unlabelled: np.ndarray | None = None
         targets = self._read_targets(file, config, rows, is_new=known is None) if labelled else None
@@ -98,8 +103,37 @@ class ArraySource:
     def check_unchanged(self) -> None:
         self._watch.check()
 
+    @property
+    def original(self) -> "ArraySource":
+        """The source before `data.preprocess`."""
+        return self._original or self
+
+    def with_input(self, values: np.ndarray) -> "ArraySource":
+        """Return the same rows, with what `data.preprocess` has made of their inputs."""
+        changed, shape = copy.copy(self), values.shape[1:]
+        names = [f"x{at}" for at in range(shape[0])] if values.ndim == 2 else ["x"]
+        changed._original, changed._arrays, changed.slow = self.original, [values], False  # noqa: SLF001
+        changed.inputs = [Input(names, values, "float", {} if values.ndim == 2 else None)]
+        changed._assembly = Assembly(names[:1], ["float"], None)  # noqa: SLF001
+        changed.given = self.given and self.given._replace(inputs=values)
+        is_same = len(shape) == len(self.description.input_shapes[0])
+        channels = self.description.channels if is_same else infer_channels(shape)
+        changed.description = replace(self.description, input_shapes=(shape,), channels=channels)
+        return changed
+
+    def with_targets_of(self, donors: np.ndarray, *, moves_weights: bool) -> "ArraySource":
+        """Return the same inputs, each with the target of the row that `donors` names for it."""
+        changed, data = copy.copy(self), self.description
+        targets = replace(data.targets, values=rows_of(data.targets.values, donors))
+        weights = rows_of(data.weights, donors) if moves_weights else data.weights
+        changed.description = replace(data, targets=targets, weights=weights)
+        changed.given = self.given and self.given._replace(targets=with_rows_of(self.given.targets, donors))
+        return changed
+
     @functools.cached_property
     def row_hashes(self) -> RowHashes:
+        if self._original:
+            return self._original.row_hashes
         rows, padded = self.description.rows, [entry for entry in self.inputs if entry.lengths is not None]
         inputs = [*(entry for entry in self.inputs if entry.lengths is None), *padded]
 
@@ -180,7 +214,13 @@ class ArraySource:
             targets = Targets(data.task or "regression", (), 1)
         else:
             values, self._unlabelled = row_metadata.read_targets(file, config, rows)
-            if self.given and values.ndim == 1 and values.dtype.kind != "U" and data.task != "regression":
+            if (
+                config.fit
+                and self.given
+                and values.ndim == 1
+                and values.dtype.kind != "U"
+                and data.task != "regression"
+            ):
                 values = _as_given(values, np.asarray(self.given.targets), self._unlabelled)
             targets = interpret(values, config)
             if is_new and not (data.classes or (file.table and file.table.verbatim)):

@@ -17,7 +17,6 @@ from parallel_trainer.data import row_metadata
 from parallel_trainer.data.formats.cache import cache_folder
 from parallel_trainer.data.formats.open import ArrayFile
 from parallel_trainer.data.item_hashes import ItemHashes, arrays_in, hash_items
-from parallel_trainer.data.reseeding import Reseeder
 from parallel_trainer.data.row_hashes import RowHashes
 from parallel_trainer.data.source import Description, Scalings, values_digest
 from parallel_trainer.data.targets import Found, Targets, find_targets
@@ -27,6 +26,7 @@ from parallel_trainer.runtime.arrays import plain
 from parallel_trainer.runtime.batches import Collate, stacked, with_target
 from parallel_trainer.runtime.calls import takes
 from parallel_trainer.runtime.preprocessing import infer_channels
+from parallel_trainer.runtime.reseeding import Reseeder
 from parallel_trainer.support import user_code
 from parallel_trainer.support.errors import InputError, loader_refusal
 from parallel_trainer.support.seeds import Purpose, seed_globals

@@ -1,4 +1,4 @@
-"""The data as the user gave it, for a `fit`: arrays in their own type, and a table as a DataFrame.
+"""The data as the user gave it, for a `fit` or `data.preprocess`: arrays in their own type, and a table as a DataFrame.
 
 Text, dates and missing values are the function's own affair. Numbers stand in for them in digests and in the search for
 repeated rows.
@@ -16,6 +16,7 @@ from parallel_trainer.data.formats.open import ArrayFile
 from parallel_trainer.data.inputs import Input, Inputs, check_role, default_columns
 from parallel_trainer.parts.object_digest import object_digest
 from parallel_trainer.runtime.table import Column, Table, column_name
+from parallel_trainer.runtime.transformer import frame_of
 from parallel_trainer.support.errors import InputError
 
 _KEY = "data.inputs"
@@ -49,7 +50,7 @@ class GivenInputs:
         for name in data.input_names:
             check_role(name, [data.id], data.target_names)
             array, lengths = file.read(name, _KEY, preload=data.preload), file.lengths(name)
-            given.append(array if file.objects is None else file.objects[name])
+            given.append(array if file.objects is None or data.preprocess else file.objects[name])
             self.each.append(
                 Input([name], _hashed(array) if array.dtype.kind == "U" else array, "float", None, lengths)
             )
@@ -69,10 +70,12 @@ class GivenInputs:
         for column in columns.values():
             check_role(column.name, [data.id], table.expanded(data.target_names))
         self.found["inputs"] = names
-        if file.objects is not None:
+        if file.objects is not None and not data.preprocess:
             return _columns_of(file.objects, table, [column.name for column in columns.values()])
         texts = [name for name, own in columns.items() if own.kind in ("text", "date") and not table.holds_new_rows]
         self.found["categorical"] = texts = list(dict.fromkeys([*data.categorical, *texts]))
+        if data.preprocess:
+            return frame_of(table, names, texts)
         return pd.DataFrame({name: _typed(column, is_text=name in texts) for name, column in columns.items()})
 
 
@@ -89,6 +92,12 @@ def rows_of(values: Any, rows: np.ndarray) -> Any:
     if isinstance(values, dict):
         return {name: rows_of(own, rows) for name, own in values.items()}
     return None if values is None else values.take(rows) if hasattr(values, "iloc") else values[rows]
+
+
+def with_rows_of(targets: Any, donors: np.ndarray) -> Any:
+    """Return targets in which each row has those of its donor, and keeps its own index."""
+    moved = rows_of(targets, donors)
+    return moved.set_axis(targets.index) if hasattr(targets, "iloc") else moved
 
 
 def _targets(file: ArrayFile, config: Config, rows: int) -> Any:

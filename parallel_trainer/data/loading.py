@@ -15,6 +15,7 @@ from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.data.dataset_source import DatasetSource
 from parallel_trainer.data.formats.open import ArrayFile, Location, open_arrays
 from parallel_trainer.data.inputs import check_positions
+from parallel_trainer.data.permuting import permuted
 from parallel_trainer.data.sequences.source import SequenceSource
 from parallel_trainer.data.source import Source
 from parallel_trainer.data.targets import Targets
@@ -48,7 +49,9 @@ def load_source(config: Config, loader: PartLoader) -> Source:
     if config.data.dataset is not None:
         return DatasetSource(loader, config, opener if config.data.path else None, _collate(config, loader))
     with opener() as file:
-        return ArraySource(file, config, _collate(config, loader))
+        source = ArraySource(file, config, _collate(config, loader))
+    seed = config.data.permute_targets
+    return source if seed is None else permuted(source, seed, config.split.group_duplicates)
 
 
 def resolve_data(data: Data, source: Source) -> Data:

@@ -87,6 +87,15 @@ def read_groups(file: ArrayFile, name: str | None, rows: int) -> np.ndarray | No
     return groups
 
 
+def read_stratum(file: ArrayFile, name: str, rows: int, *, is_label: bool) -> np.ndarray:
+    """Return numbers or text, of which some may be missing."""
+    key = "split.stratify"
+    if not file.table:
+        return read_labels(file, name, rows, key)
+    column = file.table.column(name, key)
+    return column.numbers(key) if column.kind == "number" and not is_label else column.labels().astype(str)
+
+
 def read_ids(file: ArrayFile, name: str | None, rows: int) -> np.ndarray | None:
     if name is not None and file.table:
         ids = file.table.column(name, "data.id").names()

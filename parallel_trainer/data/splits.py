@@ -15,10 +15,11 @@ from parallel_trainer.config.data import Split
 from parallel_trainer.config.schema import Config
 from parallel_trainer.config.sections import is_object
 from parallel_trainer.data.array_source import ArraySource
+from parallel_trainer.data.balancing import strata_of
 from parallel_trainer.data.folds import ALL, NO_ROWS, FoldId, FoldRows, Splits
 from parallel_trainer.data.formats.open import open_arrays
 from parallel_trainer.data.loading import locate, open_data
-from parallel_trainer.data.row_metadata import read_labels
+from parallel_trainer.data.row_metadata import read_labels, read_stratum
 from parallel_trainer.data.source import Description, Source
 from parallel_trainer.data.splitter import Pair, Splitter, default_kind
 from parallel_trainer.data.times import read_times
@@ -31,6 +32,7 @@ from parallel_trainer.support.text import counted, listing
 
 MAX_FITS = 1_000_000
 
+_MOST_STRATIFIED = 1000  # targets
 _TEST, _REPEAT, _INNER, _NESTED = range(4)
 
 
@@ -38,7 +40,7 @@ def resolve_split(split: Split, data: Description) -> Split:
     """Fill in the kind and the number of folds, and check that they suit the data."""
     if data.validation is not None:
         return split.model_copy(update={"kind": "holdout"})
-    strata = data.targets.strata
+    strata = NO_ROWS if split.stratify else data.targets.strata
     kind = split.kind or split.implied_kind or default_kind(strata, data.groups)
     if data.groups is not None and kind in ("kfold", "stratified", "time_series"):
         raise InputError(
@@ -48,9 +50,12 @@ def resolve_split(split: Split, data: Description) -> Split:
         )
     if data.groups is None and "group" in kind:
         raise InputError(f"A {kind} split needs groups. Set data.groups to their array.", "split.kind")
-    if strata is None and "stratified" in kind:
+    if strata is None and "stratified" in kind and not _target_columns(data):
         other = default_kind(None, data.groups)
-        raise InputError(f"A {kind} split needs one class per row. Set split.kind to {other}.", "split.kind")
+        raise InputError(
+            f"A {kind} split needs a few targets for each row. Set split.stratify, or split.kind to {other}.",
+            "split.kind",
+        )
     if kind == "holdout":
         return split.model_copy(update={"kind": kind, "holdout": split.holdout or 0.2})
     counts_itself = kind in ("given", "leave_one_group_out")
@@ -75,10 +80,11 @@ def draw_splits(
     _check_size(split, data, trials)
     rows, test = data.labelled, NO_ROWS
     units, notes = units_of(source, split.group_duplicates)
-    as_given = _splitter(config, data, None)
+    as_given = _splitter(config, data, None, None)
     whole = _given_folds(config, source, loader, as_given, rows) if split.kind == "given" else []
     cuts_again = split.inner or split.nested or (isinstance(split.test, float) and split.test)
-    splitter = _in_time(_splitter(config, data, units), config, data, loader, whole, notes, cuts_again=bool(cuts_again))
+    splitter = _splitter(config, data, units, _balanced(config, data, loader))
+    splitter = _in_time(splitter, config, data, loader, whole, notes, cuts_again=bool(cuts_again))
     if isinstance(split.test, float) and split.test:
         rows, test = splitter.carve(rows, split.test, seed(_TEST), "split.test")
 
@@ -127,15 +133,37 @@ def splitter_within(config: Config, source: Source, loader: PartLoader, splits: 
     data, units = source.description, units_of(source, config.split.group_duplicates).first_rows
     folds = (splits.rows(FoldId(number), with_inner=False) for number in range(1, splits.count + 1))
     pairs = [(own.train, own.held_out) for own in folds]
-    return _in_time(_splitter(config, data, units), config, data, loader, pairs, [], cuts_again=True)
+    splitter = _splitter(config, data, units, _balanced(config, data, loader))
+    return _in_time(splitter, config, data, loader, pairs, [], cuts_again=True)
 
 
-def _splitter(config: Config, data: Description, units: np.ndarray | None) -> Splitter:
+def _splitter(config: Config, data: Description, units: np.ndarray | None, balanced: np.ndarray | None) -> Splitter:
     name = "data.path" if config.sequences else config.data.groups
-    splitter = Splitter(config.split, data.targets.strata, data.groups, name)
+    splitter = Splitter(config.split, data.targets.strata, data.groups, name, balanced=balanced)
     if units is None:
         return splitter
     return replace(splitter, originals=units) if data.groups is None else replace(splitter, groups=data.groups[units])
+
+
+def _balanced(config: Config, data: Description, loader: PartLoader) -> np.ndarray | None:
+    """Return the strata of a split that scikit-learn cannot stratify."""
+    names, classes, key = config.split.stratify, data.targets.strata, "split.stratify"
+    if not names:
+        return strata_of(_target_columns(data)) if classes is None and "stratified" in str(config.split.kind) else None
+    if config.data.path is None or config.sequences:
+        raise InputError(f"{key} names columns or arrays, so data.path must name their file.", key)
+    with open_data(config.data, loader) as file:
+        columns = [read_stratum(file, name, data.rows, is_label=name in config.data.categorical) for name in names]
+    return strata_of(columns if classes is None else [classes.astype(str), *columns])
+
+
+def _target_columns(data: Description) -> list[np.ndarray]:
+    values = data.targets.values
+    return (
+        []
+        if values is None or values.ndim > 2 or values[0].size > _MOST_STRATIFIED
+        else [*values.reshape(data.rows, -1).T]
+    )
 
 
 def _in_time(

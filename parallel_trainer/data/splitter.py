@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from parallel_trainer.config.data import Split
-from parallel_trainer.data import sklearn_preload
+from parallel_trainer.data import balancing, sklearn_preload
 from parallel_trainer.data.sklearn_preload import SplitterSpec
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import counted
@@ -34,6 +34,7 @@ class Splitter:
     originals: np.ndarray | None = None  # without groups: for each row, the one that it is a copy of, or itself
     gap_in_time: int | None = None  # if the split is in time: how many rows to leave out before held-out ones
     times: np.ndarray | None = None  # and when each row was recorded, if more is known than their order
+    balanced: np.ndarray | None = None  # from `strata_of`, if folds are stratified by more than one class
 
     @property
     def units(self) -> np.ndarray | None:
@@ -53,6 +54,9 @@ class Splitter:
             spec = SplitterSpec("TimeSeriesSplit", {"n_splits": count, "gap": self.gap_in_time})
             plain = replace(self, groups=None, originals=None)
             return [self._apart(*pair) for pair in plain.apply(spec, self.in_time(rows), key)]
+        if self.balanced is not None:
+            parts = self._dealt(rows, [1 / count] * count, seed)
+            return [(rows[parts != part], rows[parts == part]) for part in range(count)]
         kind = self.config.kind if self.config.kind in _K_FOLDS else default_kind(self.strata, self.groups)
         return self.apply(
             SplitterSpec(_K_FOLDS[kind], {"n_splits": count, "shuffle": True, "random_state": seed}), rows, key
@@ -66,6 +70,8 @@ class Splitter:
         if self.gap_in_time is not None:
             rows, start = self.in_time(rows), len(rows) - math.ceil(fraction * len(rows))
             return self._apart(np.sort(rows[: max(0, start - self.gap_in_time)]), np.sort(rows[start:]))
+        if self.balanced is not None and (aside := self._dealt(rows, [1 - fraction, fraction], seed) == 1).any():
+            return rows[~aside], rows[aside]
         splitter, distinct = "ShuffleSplit", self._distinct(rows)
         if self.groups is not None:
             splitter = "GroupShuffleSplit"
@@ -116,6 +122,10 @@ class Splitter:
             return np.sort(side if originals is None else rows[np.isin(originals[rows], originals[side])])
 
         return [(with_copies(dealt[train]), with_copies(dealt[held_out])) for train, held_out in found]
+
+    def _dealt(self, rows: np.ndarray, shares: list[float], seed: int) -> np.ndarray:
+        assert self.balanced is not None
+        return balancing.dealt(self.balanced[rows], None if self.units is None else self.units[rows], shares, seed)
 
     def _distinct(self, rows: np.ndarray) -> np.ndarray:
         return rows if self.originals is None else rows[np.unique(self.originals[rows], return_index=True)[1]]

@@ -9,7 +9,7 @@ from parallel_trainer.data.folds import NO_ROWS, FoldId, FoldRows
 from parallel_trainer.data.source import Scalings
 from parallel_trainer.support.errors import TrainingError
 from parallel_trainer.training.fold.fold import Fold, Tracing
-from parallel_trainer.training.fold.trial import Trial
+from parallel_trainer.training.fold.trial import Transformed, Trial
 from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.types.reduction import Gradient, GradientSum, Moments, Vectors
 from parallel_trainer.training.types.shards import Shard
@@ -28,6 +28,7 @@ class WorkerInit(NamedTuple):
     tracing: Tracing
     batches: int | None  # of an epoch
     mean_weight: float
+    transformed: Transformed | None
     device: str | None = None
 
     @classmethod
@@ -35,12 +36,20 @@ class WorkerInit(NamedTuple):
         rows = FoldRows(fold.rows.train[:2], NO_ROWS)  # for lazy layers
         batches = fold.batches_per_epoch if fold.config.model.lightning or fold.tracing != "never" else None
         return cls(
-            fold.trial.number, fold.id, rows, fold.scalings, flat_model.nbytes, fold.tracing, batches, fold.mean_weight
+            fold.trial.number,
+            fold.id,
+            rows,
+            fold.scalings,
+            flat_model.nbytes,
+            fold.tracing,
+            batches,
+            fold.mean_weight,
+            fold.trial.transformed,
         )
 
     def rebuild(self, trials: Mapping[int, Trial]) -> Fold:
         return Fold(
-            trials[self.trial],
+            trials[self.trial].with_inputs(self.transformed),
             self.fold,
             self.rows,
             self.scalings,

@@ -89,7 +89,7 @@ class DaskExecutor:
         self._client.subscribe_topic("all", self._tell_of_lost_worker)
         # A task of its own, so that it is sent once and can be made again if its worker is lost.
         stage = next(self._stages)
-        work = pickled((self._request, plan.briefing(jobs), plan.rung, plan.sends_models))
+        work = pickled((self._request, plan.briefing(jobs), plan.rung, plan.sends_models, plan.final_epochs))
         payload = str(Path.cwd()), list(map(str, sys.path)), work
         shared = self._client.submit(tuple, payload, key=f"{self._topic}-request-{stage}")
         running: dict[Any, Job] = {}

@@ -29,7 +29,7 @@ def train_fold(
     with suppress(OSError):
         os.chdir(working_folder)
     sys.path += [path for path in paths if path not in sys.path]
-    request, (path, points, _), rung, sends_models = pickle.loads(payload)
+    request, (path, points, _), rung, sends_models, final_epochs = pickle.loads(payload)
     folder, job, machine = RunFolder(path), Job(trial, FoldId.parse(fold)), os.uname().nodename
     if not folder.exists():
         raise InputError(f"{machine} cannot see {path}. Give --out a folder that all machines share, by one path.")
@@ -41,7 +41,7 @@ def train_fold(
     continue_run(folder, experiment, resources.platform, accept_platform=request.accept_platform)
     experiment = extend_run(folder, experiment, points, [trial], lambda warning: None)
     # It waits, since a worker that Dask has given up for lost may still be saving the fold.
-    plan = Plan(experiment, folder, rung=rung, waits=True, sends_models=sends_models)
+    plan = Plan(experiment, folder, rung=rung, waits=True, sends_models=sends_models, final_epochs=final_epochs)
     with closing(LocalExecutor(resources, request.threads, emit)) as executor:
         ((_, outcome),) = executor.train(plan, [job])
     return outcome.result, outcome.bad_input, outcome.by_machine

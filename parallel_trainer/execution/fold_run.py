@@ -124,7 +124,10 @@ class FoldRun(FoldTry):
             self._host.emit(Notice(f"The scheduler steps after each {unit} (schedule.per)."))
             self._warn(scheduler.warning)
         keep_shorter_result(self._folder, config.train.epochs)
-        if saved := self._checkpoints.load(self._host.warn):
+        saved = self._checkpoints.load(self._host.warn)
+        if saved and fold.last_epoch and (saved[1]["best_epoch"] or epoch_reached(saved[1]) > fold.last_epoch):
+            saved = None  # it had inner rows, or the folds have chosen anew
+        if saved:
             self._resume(saved)
         else:
             self._begin()
@@ -136,7 +139,7 @@ class FoldRun(FoldTry):
         self._open_board(state.progress.history)
 
     def _resume(self, saved: Saved) -> None:
-        fold, epochs = self.fold, self.fold.config.train.epochs
+        fold, epochs = self.fold, self.fold.epochs
         if (reached := epoch_reached(saved[1])) > epochs:
             raise too_few_epochs(self._folder.path, reached, epochs)
         frozen = self.state.flat_model.frozen
@@ -216,7 +219,7 @@ class FoldRun(FoldTry):
         if now - self._reported_at < _ADVANCE_SECONDS:
             return
         self._reported_at = now
-        fold, progress, epochs = self.fold, self.state.progress, self.fold.config.train.epochs
+        fold, progress, epochs = self.fold, self.state.progress, self.fold.epochs
         total = min(epochs, self._plan.rung or epochs) * fold.batches_per_epoch
         loss = loss_values(progress.totals)["loss"]
         self._host.emit(
@@ -240,8 +243,8 @@ class FoldRun(FoldTry):
             epochs=progress.epoch,
             reported_epoch=epoch,
             best_epoch=progress.best_epoch,
-            stopped_early=progress.stopped_early,
-            optimistic=steers_by_scores(fold, state) and not len(fold.rows.inner),
+            stopped_early=progress.stopped_early or fold.epochs < fold.config.train.epochs,
+            optimistic=steers_by_scores(fold, state) and not (len(fold.rows.inner) or fold.last_epoch),
             lacks_a_class=self._lacks_a_class,
             initial_fingerprint=progress.initial_fingerprint,
             reused_from=folder.reused_from,

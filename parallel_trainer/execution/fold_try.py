@@ -12,6 +12,7 @@ from parallel_trainer.execution.plan import Job, Outcome, Plan
 from parallel_trainer.interface.events import Notice
 from parallel_trainer.interface.results import FoldResult
 from parallel_trainer.storage.files.arrays import write_arrays
+from parallel_trainer.storage.files.atomic import write_bytes
 from parallel_trainer.storage.fold.checkpoint import Checkpoints
 from parallel_trainer.storage.fold.folder import FoldHeld, mark_as_of
 from parallel_trainer.storage.fold.preprocessing import write_preprocessing
@@ -84,6 +85,8 @@ class FoldTry(ExitStack):
     def _store(self, result: FoldResult, scores: Scores) -> FoldResult:
         fold, folder = self.fold, self._folder
         write_preprocessing(folder.preprocessing, fold)
+        if fold.trial.transformed:
+            write_bytes(folder.transformer, fold.trial.transformed.transformer.content)
         if scores.held_out:
             write_arrays(folder.predictions, _predictions(fold, Subset.HELD_OUT, scores.held_out))
         if scores.test:

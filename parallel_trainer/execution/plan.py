@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from parallel_trainer.data.folds import FoldId
+from parallel_trainer.data.folds import ALL, FoldId
 from parallel_trainer.experiment.experiment import Experiment
 from parallel_trainer.interface.events import Event
 from parallel_trainer.interface.results import FoldResult, HistoryLine
@@ -75,13 +75,17 @@ class Plan:
     waits: bool = False  # for a fold that another command holds
     pid: int = field(default_factory=os.getpid)  # of the command, which is the process to stop
     sends_models: bool = False  # with events, for the callbacks that ask for one
+    final_epochs: Mapping[int, int] = field(default_factory=dict)  # by trial: the length that its folds chose
 
     @property
     def trials(self) -> Mapping[int, Trial]:
         return self.experiment.trials
 
     def fold(self, job: Job) -> Fold:
-        return replace(self.experiment.fold(*job), tracing=self.tracing)
+        return replace(self.experiment.fold(*job, self.folder, self.last_epoch(job)), tracing=self.tracing)
+
+    def last_epoch(self, job: Job) -> int | None:
+        return self.final_epochs.get(job.trial) if job.fold == ALL else None
 
     def pauses(self, job: Job) -> bool:
         """A trial that is no longer than the rung simply ends."""
@@ -98,7 +102,12 @@ class Plan:
         )
 
     def stored(self, job: Job) -> FoldResult:
-        return stored_result(self.folder, *job, self.trials[job.trial].config.train.epochs)
+        """A final model is unfinished again once its folds, trained further, have chosen another length."""
+        result = stored_result(self.folder, *job, self.trials[job.trial].config.train.epochs)
+        is_outdated = (
+            result.status == "finished" and not result.best_epoch and self.last_epoch(job) not in (None, result.epochs)
+        )
+        return replace(blank_result(*job), epochs=result.epochs) if is_outdated else result
 
     def result_folder(self, job: Job) -> FoldFolder:
         return result_folder(self.folder, *job, self.trials[job.trial].config.train.epochs)
@@ -123,10 +132,8 @@ class Plan:
             return True
         if (folder := self.result_folder(job)).is_kept:
             return False
-        essential = (
-            None if Checkpoints(folder.path).exist() else [folder.weights, folder.preprocessing, folder.predictions]
-        )
-        return bool(damaged_files(folder, essential))
+        essential = [folder.weights, folder.preprocessing, folder.transformer, folder.predictions]
+        return bool(damaged_files(folder, None if Checkpoints(folder.path).exist() else essential))
 
     def event(self, job: Job, epoch: int, **details: Any) -> Event:
         kind: Any = "fold" if "result" in details else "step" if "step" in details else "epoch"

@@ -33,7 +33,7 @@ from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.data.folds import ALL, NO_ROWS, FoldId, Splits
 from parallel_trainer.data.loading import load_like, load_source, locate, with_conventions
 from parallel_trainer.data.row_hashes import Seen
-from parallel_trainer.data.source import Source, seen_in
+from parallel_trainer.data.source import Source, seen_in, values_digest
 from parallel_trainer.data.splits import draw_splits, resolve_split
 from parallel_trainer.experiment.identity import Identity, key_hash
 from parallel_trainer.experiment.warm_start import WarmWeights, load_warm_weights
@@ -42,14 +42,17 @@ from parallel_trainer.parts.loader import PartLoader
 from parallel_trainer.parts.object_digest import object_digest
 from parallel_trainer.storage.fold import tensorboard
 from parallel_trainer.storage.run.code import code_entries, copy_name, module_file
+from parallel_trainer.storage.run.folder import RunFolder
 from parallel_trainer.storage.run.provenance import current_platform
 from parallel_trainer.storage.run.record import CodeFile, TrialRecord
+from parallel_trainer.storage.run.transformers import fitted_once
 from parallel_trainer.support import user_code
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import counted, listing
 from parallel_trainer.training.fold.fold import Fold
+from parallel_trainer.training.fold.preprocess import fit_transformer, transformed
 from parallel_trainer.training.fold.resolving import resolve
-from parallel_trainer.training.fold.trial import Trial, load_trial
+from parallel_trainer.training.fold.trial import Transformed, Trial, load_trial
 from parallel_trainer.training.loop.evaluate import test_rows, test_subset
 from parallel_trainer.training.types.shards import Subset
 
@@ -79,18 +82,36 @@ class Experiment:
         new = sorted(set(numbers) - self.trials.keys())
         return self.resolver.add(longer, new, warn)
 
-    def fold(self, trial: int, fold: FoldId) -> Fold:
-        """Raises the refusal of the trial's rehearsal, so that the other trials can go on."""
+    def fold(self, trial: int, fold: FoldId, run: RunFolder | None = None, last_epoch: int | None = None) -> Fold:
+        """Raises the refusal of the trial's rehearsal, so that the other trials can go on.
+
+        A fitted `data.preprocess` is shared through `run`. `last_epoch` is for a final model.
+        """
         if trial in self.findings and (refusal := self.findings[trial].refusal):
             raise InputError(*refusal)
-        bare = self.bare_fold(trial, fold)
-        if bare.config.fit:
-            return bare
-        return replace(bare, scalings=bare.trial.source.fit(bare.rows.train))
+        own = self.bare_fold(trial, fold, last_epoch)
+        if own.config.data.preprocess:
+            own = replace(own, trial=own.trial.with_inputs(self._transformed(own, run)))
+        return own if own.config.fit else replace(own, scalings=own.trial.source.fit(own.rows.train))
 
-    def bare_fold(self, trial: int, fold: FoldId) -> Fold:
+    def bare_fold(self, trial: int, fold: FoldId, last_epoch: int | None = None) -> Fold:
         """Return a fold without its preprocessing: enough to count its batches and shards."""
-        return _bare_fold(self.trials[trial], self.splits, fold)
+        return _bare_fold(self.trials[trial], self.splits, fold, last_epoch)
+
+    def _transformed(self, fold: Fold, run: RunFolder | None) -> Transformed:
+        trial, rows = fold.trial, fold.rows
+        fit = functools.partial(fit_transformer, trial, fold.id, rows.train)
+        key = key_hash([repr(trial.config.data), trial.source.description.digest, fold.id, values_digest(rows.train)])
+        transformer, values = fitted_once(run, key, fit) if run else fit()
+        return transformed(trial, transformer, [rows.inner, rows.held_out, self.splits.test], (rows.train, values))
+
+    def folds_choose_length(self, trial: int) -> bool:
+        """Whether the trial's final model trains for as long as its folds found best.
+
+        Where scores steer more than the length, it keeps inner rows instead.
+        """
+        config = self.trials[trial].config
+        return config.chooses_epoch and not config.regimes and not self.findings[trial].follows_scores
 
     def notes(self, number: int) -> list[str]:
         """Say what was inferred for a trial, and what its rehearsal confirmed."""
@@ -356,9 +377,11 @@ def _with_test_file(config: Config, source: Source, loader: PartLoader) -> _Sour
     return _Sources(source, test, list(dict.fromkeys(warnings)))
 
 
-def _bare_fold(trial: Trial, splits: Splits, fold: FoldId) -> Fold:
-    rows, weights = splits.rows(fold, with_inner=bool(trial.config.split.inner)), trial.source.description.weights
-    return Fold(trial, fold, rows, [], mean_weight=1.0 if weights is None else float(weights[rows.train].mean()) or 1.0)
+def _bare_fold(trial: Trial, splits: Splits, fold: FoldId, last_epoch: int | None = None) -> Fold:
+    rows = splits.rows(fold, with_inner=bool(trial.config.split.inner) and last_epoch is None)
+    weights = trial.source.description.weights
+    mean_weight = 1.0 if weights is None else float(weights[rows.train].mean()) or 1.0
+    return Fold(trial, fold, rows, [], mean_weight=mean_weight, last_epoch=last_epoch)
 
 
 def _has_binary_loss(config: Config, loader: PartLoader) -> bool:
@@ -388,14 +411,25 @@ def _check_key(config: Config) -> str:
     rules = [rule.model_dump(exclude={"lr_factor", "gradient_factor", "decay_factor"}) for rule in config.layers]
     stepping = steppers, config.optimizer.args, phases, rules
     return repr(
-        (source_key(config), config.model, config.fit, train, scoring, config.sampler, stepping, config.split.inner)
+        (
+            source_key(config),
+            config.data.preprocess,
+            config.model,
+            config.fit,
+            train,
+            scoring,
+            config.sampler,
+            stepping,
+            config.split.inner,
+        )
     )
 
 
 def source_key(config: Config) -> str:
     """Trials share their data wherever the settings that shape it agree."""
     of_model = config.model.is_built_in, config.model.lightning, config.has_own_steps, bool(config.fit)
-    return repr((config.data, config.loss, of_model, config.sequences, config.is_streaming))
+    data = config.data.model_dump(exclude={"preprocess"}), bool(config.data.preprocess)
+    return repr((data, config.loss, of_model, config.sequences, config.is_streaming))
 
 
 def load_test_source(config: Config, source: Source, loader: PartLoader) -> Source | None:
@@ -423,10 +457,10 @@ def check_fold(fold: Fold) -> None:
 def check_validation_rows(fold: Fold, *, steers: bool) -> None:
     """`steers` says whether scores on validation rows choose the epoch or the rate."""
     config = fold.config
-    if steers and fold.id == ALL and not len(fold.rows.inner):
+    if steers and fold.id == ALL and not (len(fold.rows.inner) or fold.last_epoch):
         raise InputError(
-            "Fold all holds no row out, so nothing can choose its epoch. Set split.inner above 0, or fix train.epochs "
-            "and remove early_stopping, evaluation.report and any scheduler that follows a score.",
+            "Fold all holds no row out, so no score can steer it. Set split.inner above 0, or remove the regimes and "
+            "any scheduler that follows a score.",
             "split.inner",
         )
     if steers and config.evaluation.every > config.train.epochs:

@@ -36,7 +36,7 @@ DATA = f"{DIGEST}the data's values"
 ROWS = f"{DIGEST}the folds' rows"
 
 _FRAMES = f"{DIGEST}the items or frames", f"{DIGEST}the test frames"
-_HOW_ROWS_ARE_CUT = {"kind", "gap", "ordered", "time", "group_duplicates"}
+_HOW_ROWS_ARE_CUT = {"kind", "stratify", "gap", "ordered", "time", "group_duplicates"}
 _WHEN_UNSET = {  # in a folder
     "model.returns": "logits",
     "model.class_axis": 1,

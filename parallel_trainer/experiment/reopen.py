@@ -45,8 +45,8 @@ class RecordedRun:
     def __init__(self, request: ModelRequest, emit: Emit, *, copies_only: bool = False) -> None:
         torch.set_num_threads(1)
         self.folder = RunFolder.open(request.run)
-        self._is_trusted = request.runs_foreign_code or _was_trained_here(self.folder)
-        if self._is_trusted:
+        self.is_trusted = request.runs_foreign_code or _was_trained_here(self.folder)
+        if self.is_trusted:
             self.loader = _loader(self.folder, request, emit, copies_only=copies_only)
         else:
             given = [own for _, own in leaves(dict(request.overrides)) if isinstance(own, str)]
@@ -64,7 +64,7 @@ class RecordedRun:
 
     def config(self, number: int) -> Config:
         """Return a trial's config, with the request's overrides, and with nothing that writes logs."""
-        safe = {} if self._is_trusted else {"data.allow_pickle": False, "data.cache": True}
+        safe = {} if self.is_trusted else {"data.allow_pickle": False, "data.cache": True}
         config = _with_overrides(self.folder.config(number).with_values({"logging": {}, **safe}), self._request)
         for key, part in config.parts():
             if key in self._request.overrides and key not in DATASETS and not self._is_recorded(number, key, part):

@@ -4,14 +4,9 @@ import copy
 import inspect
 from typing import Any
 
-from parallel_trainer.fitting.estimators import (
-    check_estimator,
-    estimator_from,
-    fit_estimator,
-    is_estimator,
-    weights_keyword,
-)
+from parallel_trainer.fitting.estimators import check_estimator, fit_estimator, weights_keyword
 from parallel_trainer.fitting.handle import FoldHandle
+from parallel_trainer.parts.estimators import estimator_from, is_estimator
 from parallel_trainer.parts.loader import check_arguments
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.training.fold.trial import Trial

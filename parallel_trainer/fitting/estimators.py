@@ -1,30 +1,16 @@
 """Fits a scikit-learn estimator, for `fit` and for the baselines alike: seeded, on fixed threads, with the weights."""
 
-import copy
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from parallel_trainer.data.given import rows_of
 from parallel_trainer.data.targets import Targets
+from parallel_trainer.parts.estimators import copy_of, is_estimator, settled
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import listing
-
-_SEEDS = "random_state", "random_seed"
-_THREADS = "n_jobs", "thread_count"
-
-
-def is_estimator(value: Any) -> bool:
-    return hasattr(value, "fit") and hasattr(value, "get_params")
-
-
-def estimator_from(given: Any, args: Mapping[str, Any]) -> Any:
-    """Return a new estimator from one, from its class or from a function that makes one."""
-    if inspect.isclass(given) or not is_estimator(given):
-        return given(**args)
-    return _copy_of(given).set_params(**args)
 
 
 def check_estimator(estimator: Any, kind: Targets, key: str | None = None) -> None:
@@ -58,7 +44,7 @@ def fit_estimator(
 
     def fitted(rows: np.ndarray, own: Any) -> Any:
         is_constant = not is_regression and len(np.unique(np.asarray(own))) < 2
-        model = _settled(DummyClassifier() if is_constant else _copy_of(estimator), seed, threads)
+        model = settled(DummyClassifier() if is_constant else copy_of(estimator), seed, threads)
         options = {keyword: weights[rows]} if weights is not None and keyword and not is_constant else {}
         model.fit(inputs if len(rows) == len(targets) else rows_of(inputs, rows), own, **options)
         return model
@@ -104,35 +90,7 @@ def _by_class(found: Any, labels: Sequence[Any], classes: Sequence[Any]) -> np.n
     return probabilities
 
 
-def _copy_of(estimator: Any) -> Any:
-    from sklearn.base import clone
-
-    try:
-        return clone(estimator)
-    except RuntimeError:  # CatBoost copies a list of `cat_features`, which `clone` forbids
-        return copy.deepcopy(estimator)
-
-
 def _takes_several_targets(estimator: Any) -> bool:
     from sklearn.utils import get_tags
 
     return hasattr(estimator, "__sklearn_tags__") and bool(get_tags(estimator).target_tags.multi_output)
-
-
-def _settled(estimator: Any, seed: int, threads: int) -> Any:
-    """Fill in the seeds that are unset, and the threads that would follow the machine, of every part."""
-    for part in [estimator, *filter(is_estimator, estimator.get_params().values())]:
-        if inspect.isclass(part):
-            continue
-        given = part.get_params(deep=False)
-        names = {*given, *inspect.signature(type(part)).parameters}  # CatBoost lists only those that are set
-        if all(given.get(name) is None for name in _SEEDS):
-            part.set_params(**dict.fromkeys([name for name in _SEEDS if name in names][:1], seed))
-        for name in names.intersection(_THREADS):
-            # For scikit-learn itself, None is one thread.
-            is_one = given.get(name) is None and type(part).__module__.startswith("sklearn.")
-            if (given.get(name) or -1) < 0 and not is_one:
-                part.set_params(**{name: threads})
-        if "allow_writing_files" in names and given.get("allow_writing_files") is None:
-            part.set_params(allow_writing_files=False)  # all folds would share one folder
-    return estimator

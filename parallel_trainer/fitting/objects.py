@@ -15,10 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from parallel_trainer.parts.object_digest import is_installed
 from parallel_trainer.runtime.weights import is_dense
 from parallel_trainer.support import private_api
-from parallel_trainer.support.user_code import user_file
+from parallel_trainer.support.user_code import is_installed, user_file
 
 ATOMS = type(None), bool, int, float, str
 GENERATORS = random.Random, np.random.RandomState, np.random.BitGenerator, torch.Generator

@@ -17,9 +17,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from parallel_trainer.parts.object_digest import names_in
 from parallel_trainer.support import opened_files, user_code
 from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.user_code import names_in
 
 _LOGS = {".csv", ".tsv", ".log", ".txt", ".yaml", ".lock"}  # which loggers read back
 

@@ -12,12 +12,13 @@ from parallel_trainer.config.effects import Effect, fields_with
 from parallel_trainer.config.sections import Part, is_object
 from parallel_trainer.config.sequences import Sequences
 from parallel_trainer.data.loading import with_conventions
+from parallel_trainer.inference.adjusting import adjustments_of, sentences_on
 from parallel_trainer.inference.export_formats import write_onnx, write_pretrained
 from parallel_trainer.inference.export_proof import PACKAGE, prove
-from parallel_trainer.inference.saved_models import SavedModels, targets_as
-from parallel_trainer.inference.threshold import threshold_of
+from parallel_trainer.inference.export_readme import readme, requirements
+from parallel_trainer.inference.saved_models import SavedModel, SavedModels, SavedRun, targets_as
 from parallel_trainer.interface.events import Emit, Notice
-from parallel_trainer.interface.requests import ExportFormat, ModelRequest
+from parallel_trainer.interface.requests import Adjusting, ExportFormat, ModelRequest
 from parallel_trainer.models.built_in import source_code
 from parallel_trainer.runtime.info import stored_info
 from parallel_trainer.storage.files.atomic import read_json, write_bytes, write_json, write_text, writing_folder
@@ -33,37 +34,58 @@ CARRIED = ("support", "runtime", "config", "data", "models")
 
 _ROOT = Path(__file__).parents[1]
 _PUBLIC_NAMES = f"from {PACKAGE}.models.corrective import *\nfrom {PACKAGE}.runtime.info import ModelInfo\n"
-_NOT_FOR_READING = {"path", "dataset", "collate", "transform", "cache"}
+_NOT_FOR_READING = {"path", "dataset", "collate", "transform", "cache", "permute_targets"}
 
 
-def export_models(
-    request: ModelRequest, output: Path, format_: ExportFormat, goal: str | float | None, emit: Emit
-) -> Path:
-    saved = SavedModels(request, emit)
+def export_models(request: ModelRequest, output: Path, format_: ExportFormat, adjusting: Adjusting, emit: Emit) -> Path:
+    saved = SavedRun(request, emit)
     check_output(output, lambda path: False)
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"{output} is not an empty folder. Choose another --output.")
     if output.resolve() == Path.cwd():
         raise InputError("An export takes the place of its folder, which cannot be this one. Name one within it.")
     with writing_folder(output) as folder:
-        _export(saved, folder, format_, goal, emit)
+        _export(saved, folder, format_, adjusting, emit)
     return output
 
 
-def _export(saved: SavedModels, output: Path, format_: ExportFormat, goal: str | float | None, emit: Emit) -> None:
-    entries = {"threshold": threshold_of(saved, goal, emit)} | _WRITERS[format_](saved, output)
-    for model in saved.models:
-        write_bytes(output / f"fold-{model.fold}" / "preprocessing.json", model.folder.preprocessing.read_bytes())
-    write_json(output / "export.json", _manifest(saved) | _export_code(saved, output, format_) | entries)
+def _export(saved: SavedRun, output: Path, format_: ExportFormat, adjusting: Adjusting, emit: Emit) -> None:
+    """Several trials each have a folder, and an entry in export.json's `trials`."""
+    adjustments, first = adjustments_of(saved, adjusting, emit), saved.trials[0]
+    built_in: dict[str, str] = {}
+    manifests = [
+        _export_trial(own, output, f"trial-{own.number}" if len(saved.trials) > 1 else "", format_, built_in)
+        for own in saved.trials
+    ]
+    write_json(
+        output / "export.json", (manifests[0] if len(manifests) == 1 else {"trials": manifests}) | dict(adjustments)
+    )
     _write_runtime(output)
-    parts = {"model": saved.config.model if format_ == "torch" else None, "collate": saved.config.data.collate}
-    if objects := [name for name, part in parts.items() if part and is_object(part.name)]:
+    sentences = sentences_on(adjustments, adjusting, first.preprocessing.targets.classes or ())
+    write_text(output / "README.md", readme(saved, sentences))
+    write_text(output / "requirements.txt", requirements(saved, format_))
+    configs = [own.config for own in saved.trials]
+    if any(config.evaluation.augment and is_object(config.evaluation.augment.name) for config in configs):
+        raise InputError("evaluation.augment was a Python object, which an export cannot hold. Put it in a module.")
+    parts = {"model": [c.model for c in configs if format_ == "torch"], "collate": [c.data.collate for c in configs]}
+    if objects := [name for name, own in parts.items() if any(part and is_object(part.name) for part in own)]:
         saved.warn(
             f"The run was given its {' and its '.join(objects)} as a Python object, so the export lacks that code and "
             f"is unproven. Pass {' and '.join(f'{name}=' for name in objects)} to load.py's functions."
         )
-    elif proof := prove(saved, output, format_):
+    elif proof := prove(saved, output, format_, adjustments):
         emit(Notice(proof))
+
+
+def _export_trial(
+    saved: SavedModels, output: Path, folder: str, format_: ExportFormat, built_in: dict[str, str]
+) -> dict[str, Any]:
+    """Return its manifest. `built_in` has the module of each built-in model's code that is written so far."""
+    entries = {"folder": folder, "weight": saved.weight} | _WRITERS[format_](saved, output / folder)
+    for model in saved.models:
+        for path in filter(Path.exists, (model.folder.preprocessing, model.folder.transformer)):
+            write_bytes(output / folder / f"fold-{model.fold}" / path.name, path.read_bytes())
+    return _manifest(saved) | _export_code(saved, output, format_, built_in) | entries
 
 
 def _write_weights(saved: SavedModels, output: Path) -> dict[str, Any]:
@@ -101,19 +123,26 @@ def _manifest(saved: SavedModels) -> dict[str, Any]:
     }
 
 
-def _export_code(saved: SavedModels, output: Path, format_: ExportFormat) -> dict[str, Any]:
-    """Write the model and the collate function into `code`, and return their import paths and arguments."""
-    model, collate = saved.config.model, saved.config.data.collate
-    parts = [collate] if format_ == "onnx" else [model, collate]
+def _export_code(saved: SavedModels, output: Path, format_: ExportFormat, built_in: dict[str, str]) -> dict[str, Any]:
+    """Write what predicting calls into `code`, and return the parts' import paths and arguments."""
+    config, model = saved.config, saved.config.model
+    collate, augment = config.data.collate, config.evaluation.augment
+    parts = [None if format_ == "onnx" else model, collate, augment, config.data.preprocess]
     is_needed = any(part and not part.is_built_in and not is_object(part.name) for part in parts)
     files = {name: (saved.run.code / name).read_bytes() for name in code_files(saved.run)} if is_needed else {}
     for name, content in (_files_beside_the_code(saved) | files if is_needed else {}).items():
         write_bytes(output / "code" / name, content)
-    if model.is_built_in and format_ == "torch":
-        write_text(output / "code" / "exported_model.py", _built_in_as_code(saved))
+    modules = {}
+    for own in saved.models if model.is_built_in and format_ == "torch" else ():  # whose widths may differ
+        code = _built_in_as_code(saved, own)
+        if code not in built_in:
+            built_in[code] = f"exported_model_{len(built_in) + 1}" if built_in else "exported_model"
+            write_text(output / "code" / f"{built_in[code]}.py", code)
+        modules[str(own.fold)] = built_in[code]
     return {
-        **({"factory": "exported_model:build", "args": {}} if model.is_built_in else _reference(saved, model)),
+        **({"built_in": modules} if model.is_built_in else _reference(saved, model)),
         "collate": collate and _reference(saved, collate),
+        "augment": augment and _reference(saved, augment) | {"times": augment.times},
         "stands_in_for": PACKAGE if any(PACKAGE.encode() in content for content in files.values()) else None,
     }
 
@@ -134,15 +163,16 @@ def _files_beside_the_code(saved: SavedModels) -> dict[str, bytes]:
     }
 
 
-def _built_in_as_code(saved: SavedModels) -> str:
-    model, first = saved.config.model, saved.models[0]
-    info = stored_info(read_json(first.folder.preprocessing), first.fold.label)
+def _built_in_as_code(saved: SavedModels, own: SavedModel) -> str:
+    model, info = saved.config.model, stored_info(read_json(own.folder.preprocessing), own.fold.label)
     return source_code(saved.loader.find(model, "model")(info, **model.args))
 
 
 def _reference(saved: SavedModels, part: Part) -> dict[str, Any]:
     if is_object(part.name):
         return {"factory": None, "args": {}}
+    if part.is_built_in:  # relative to the export's copy of this package
+        return {"factory": part.built_in[part.name].removeprefix(PACKAGE), "args": part.args}
     location, _, attribute = part.name.rpartition(":")
     for name, entry in saved.run.record["code"].items():
         if location in entry["named"]:

@@ -51,9 +51,9 @@ def write_onnx(saved: SavedModels, output: Path) -> dict[str, Any]:
     if config.sequences:
         raise InputError("An ONNX graph cannot hold the windows and the state of `sequences`. Leave --format out.")
     sample = sample_rows(saved)
-    for model, fold, module in saved.as_modules(sample.source):
-        fetched = sample.source.fetch(sample.rows[:_TRACED_ROWS], False, 0)
-        inputs = sample.source.assemble(fetched, fold.scalings, fold.trial.dtype)[0]
+    for model, fold, module in saved.as_modules(sample.source, sample.rows):
+        fetched = fold.trial.source.fetch(sample.rows[:_TRACED_ROWS], False, 0)
+        inputs = fold.trial.source.assemble(fetched, fold.scalings, fold.trial.dtype)[0]
         if others := [leaf for _, leaf in leaves(inputs) if not isinstance(leaf, Tensor)]:
             message = f"ONNX takes only tensors, but the model is given a {type(others[0]).__name__}."
             raise InputError(f"{message} Leave --format out.")
@@ -91,7 +91,8 @@ def write_pretrained(saved: SavedModels, output: Path) -> dict[str, Any]:
     collate, classes = saved.config.data.collate, saved.preprocessing.targets.classes
     held = getattr(saved.loader.function(collate, "data.collate"), "__dict__", {}) if collate else {}
     processors = [value for value in held.values() if _can_save(value)]  # such as a tokenizer
-    for model, _, module in saved.as_modules(sample_rows(saved).source):
+    sample = sample_rows(saved)
+    for model, _, module in saved.as_modules(sample.source, sample.rows):
         if not _can_save(module):
             raise InputError(
                 f"--format huggingface needs a model that has save_pretrained, and a {type(module).__name__} has none. "

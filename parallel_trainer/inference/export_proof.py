@@ -13,12 +13,15 @@ from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.data.loading import load_source
 from parallel_trainer.data.sequences.source import SequenceSource
 from parallel_trainer.data.source import Source
-from parallel_trainer.inference.predict import predict_source
-from parallel_trainer.inference.saved_models import SavedModels
+from parallel_trainer.experiment.experiment import source_key
+from parallel_trainer.inference.predict import predict_sources
+from parallel_trainer.inference.saved_models import SavedModels, SavedRun
 from parallel_trainer.interface.requests import ExportFormat
+from parallel_trainer.runtime.adjustments import Adjustments
 from parallel_trainer.runtime.preprocessing import Categories, Encoding, Scaling
 from parallel_trainer.support.errors import InputError, TrainerError
 from parallel_trainer.support.nested import leaves
+from parallel_trainer.training.fold.preprocess import given_inputs
 
 PACKAGE = __name__.partition(".")[0]
 
@@ -49,22 +52,28 @@ class Sample(NamedTuple):
     kind: str = "training"
 
 
-def prove(saved: SavedModels, output: Path, format_: ExportFormat) -> str | None:
+def prove(saved: SavedRun, output: Path, format_: ExportFormat, adjustments: Adjustments) -> str | None:
     """Return a sentence on the proof, or None after a warning that there is none. Raises if the two disagree."""
     try:
-        sample = sample_rows(saved)
+        first = saved.trials[0]
+        alike = {source_key(own.config): own for own in reversed(saved.trials)}
+        samples = {key: sample_rows(own) for key, own in alike.items()}
+        sample = samples[source_key(first.config)]
+        if len(samples) > 1 and sample.kind == "random":
+            raise InputError("The training data is not at hand.")
         arguments = pickle.dumps(sample.arguments)
     except (InputError, pickle.PicklingError, TypeError, AttributeError) as error:
         reason = str(error).partition("\n")[0]
         saved.warn(f"The export is unproven, for want of sample rows. Compare it with predict yourself. {reason}")
         return None
-    expected = predict_source(saved, sample.source, sample.rows)
-    predictions, probabilities = _run(output, saved.models[0].fold.label, arguments)
+    sources = [samples[source_key(own.config)].source for own in saved.trials]
+    expected = predict_sources(saved, sources, sample.rows, adjustments)
+    predictions, probabilities = _run(output, first.models[0].fold.label, arguments)
     ours = dict(leaves(expected.get("probabilities", expected["predictions"])))
     theirs = dict(leaves(predictions if probabilities is None else probabilities))
     for name, values in ours.items():
         found = theirs.get(name, np.zeros(0))[: len(values)]
-        tolerance = _TOLERANCES[saved.config.train.precision] * np.abs(values[np.isfinite(values)]).max(initial=1)
+        tolerance = _TOLERANCES[first.config.train.precision] * np.abs(values[np.isfinite(values)]).max(initial=1)
         if found.shape != values.shape or not np.allclose(found, values, rtol=0, atol=tolerance, equal_nan=True):
             distance = np.abs(found - values).max() if found.shape == values.shape else np.inf
             raise TrainerError(
@@ -99,13 +108,20 @@ def sample_rows(saved: SavedModels) -> Sample:
     rows = np.unique(np.linspace(0, source.description.rows - 1, _ROWS).astype(np.int64))
     if isinstance(source, SequenceSource):
         return _first_frames(saved, source)
+    if saved.config.data.preprocess:
+        given = given_inputs(source, rows)
+        return Sample(
+            [{name: own.to_numpy() for name, own in given.items()} if hasattr(given, "iloc") else given], source, rows
+        )
     if isinstance(source, ArraySource):
-        arrays = [
+        arrays: list[Any] = [
             entry.values[rows]
             if entry.categories is None
             else _columns(entry.names, entry.categories, entry.values[rows])
             for entry in source.inputs
         ]
+        if all(isinstance(own, dict) for own in arrays):
+            arrays = [{name: column for own in arrays for name, column in own.items()}]
         return Sample(arrays, source, rows)
     items, data = source.fetch(rows, False, 0), saved.config.data
     items = items if data.target_names or data.collate else [inputs for inputs, _ in items]

@@ -1,6 +1,5 @@
 """`predict`: one fold's model, or the mean of all, on rows that need no targets."""
 
-import csv
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +9,17 @@ import numpy as np
 from parallel_trainer.config.schema import Config
 from parallel_trainer.data.formats.open import expand
 from parallel_trainer.data.source import Source
+from parallel_trainer.inference.adjusting import adjustments_of
 from parallel_trainer.inference.new_data import NewRows
-from parallel_trainer.inference.saved_models import SavedModels, unscored
-from parallel_trainer.inference.threshold import threshold_of
+from parallel_trainer.inference.saved_models import SavedRun, unscored
 from parallel_trainer.interface.events import Emit
-from parallel_trainer.interface.requests import ModelRequest
+from parallel_trainer.interface.requests import Adjusting, ModelRequest
 from parallel_trainer.interface.results import Predictions
-from parallel_trainer.runtime.estimates import MeanPrediction
+from parallel_trainer.runtime.adjustments import Adjustments
+from parallel_trainer.runtime.columns import as_columns, holds_predictions
+from parallel_trainer.runtime.mean import MeanPrediction
 from parallel_trainer.storage.files.arrays import write_arrays
-from parallel_trainer.storage.files.spreadsheets import write_csv
-from parallel_trainer.storage.results.out_of_fold import as_columns, is_of_predictions
+from parallel_trainer.storage.files.atomic import write_csv
 from parallel_trainer.storage.run.placement import check_output
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.training.fold.trial import load_trial
@@ -27,41 +27,47 @@ from parallel_trainer.training.loop.evaluate import evaluate
 from parallel_trainer.training.passes.metrics import outputs_warning
 from parallel_trainer.training.types.shards import Subset
 
+_ARRAYS = {"rows", "predictions", "probabilities", "classes", "ids", "low", "high", "sets"}
+
 
 def predict_rows(
-    request: ModelRequest, data: NewRows, output: Path | None, goal: str | float | None, emit: Emit
+    request: ModelRequest, data: NewRows, output: Path | None, adjusting: Adjusting, emit: Emit
 ) -> Predictions:
-    saved = SavedModels(request, emit)
+    saved = SavedRun(request, emit)
+    first = saved.trials[0]
     if output is not None:
-        _check_output(output, [data, *(saved.loader.folder / path for path in _data_paths(saved.config))])
-    source = saved.other_rows(data, labelled=False)
-    rows = np.arange(source.description.rows)
-    arrays = predict_source(saved, source, rows, threshold_of(saved, goal, emit))
-    arrays["ids"] = source.description.ids
+        _check_output(output, [data, *(saved.loader.folder / path for path in _data_paths(first.config))])
+    sources = [saved.other_rows(data, own, labelled=False) for own in saved.trials]
+    rows = np.arange(sources[0].description.rows)
+    arrays = predict_sources(saved, sources, rows, adjustments_of(saved, adjusting, emit))
+    arrays["ids"] = sources[0].description.ids
     if output is not None and output.suffix.lower() == ".csv":
-        columns = as_columns({"rows": rows, **arrays}, saved.config.data)
+        columns = as_columns({"rows": rows, **arrays}, first.config.data.target_names, first.config.data.id)
         if columns is None:
             raise InputError("These predictions have too many values per row for CSV. Write them to an .h5 file.")
         write_csv(output, columns)
     elif output is not None:
         write_arrays(output, {"rows": rows, **arrays})
-    folds = [model.fold.label for model in saved.models]
-    return Predictions(saved.run.path, saved.number, folds, output, len(rows), **arrays, warnings=saved.warnings)
+    folds, trials = [model.fold.label for model in first.models], {own.number: own.weight for own in saved.trials}
+    return Predictions(
+        saved.run.path, first.number, folds, output, len(rows), **arrays, warnings=saved.warnings, trials=trials
+    )
 
 
-def predict_source(
-    saved: SavedModels, source: Source, rows: np.ndarray, threshold: dict[str, Any] | None = None
+def predict_sources(
+    saved: SavedRun, sources: list[Source], rows: np.ndarray, adjustments: Adjustments
 ) -> dict[str, Any]:
-    """Return `predictions` and, unless the task is regression, `probabilities` and `classes`."""
-    trial = load_trial(saved.number, unscored(saved.config), source, None, saved.loader)
-    targets = saved.preprocessing.targets
-    mean = MeanPrediction(targets.task, saved.config.model.returns, saved.config.model.class_axis)
-    for model, fold, engine in saved.on_engines(trial, saved.models, len(rows)):
-        outputs = evaluate(fold, engine, Subset.UNLABELLED, rows, model.epoch).outputs
-        mean.add(outputs)
-        if warning := outputs_warning(trial.scoring, outputs):
-            saved.warn(warning)
-    return mean.labelled(targets.classes, targets.shape, threshold)
+    """Return what `adjusted` does. `sources` has the rows as each trial reads them."""
+    targets = saved.trials[0].preprocessing.targets
+    mean = MeanPrediction(targets.task)
+    for own, source in zip(saved.trials, sources, strict=True):
+        trial, meaning = load_trial(own.number, unscored(own.config), source, None, saved.loader), own.config.model
+        for model, fold, engine in own.on_engines(trial, own.models, lambda model: [rows]):
+            outputs = evaluate(fold, engine, Subset.UNLABELLED, rows, model.epoch).outputs
+            mean.add(outputs, meaning.returns, meaning.class_axis, own.weight / len(own.models))
+            if warning := outputs_warning(trial.scoring, outputs):
+                saved.warn(warning)
+    return mean.labelled(targets.classes, targets.shape, adjustments)
 
 
 def _data_paths(config: Config) -> list[str]:
@@ -79,6 +85,5 @@ def _check_output(output: Path, inputs: list[NewRows]) -> None:
 def _holds_predictions(path: Path) -> bool:
     if h5py.is_hdf5(path):
         with h5py.File(path, locking=False) as file:
-            return {"rows", "predictions"} <= set(file) <= {"rows", "predictions", "probabilities", "classes", "ids"}
-    with path.open(encoding="utf-8-sig", errors="replace") as text:
-        return is_of_predictions(next(csv.reader([text.readline(2**16)])))
+            return {"rows", "predictions"} <= set(file) <= _ARRAYS
+    return holds_predictions(path)

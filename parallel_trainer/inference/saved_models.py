@@ -20,6 +20,7 @@ from parallel_trainer.data.source import Source
 from parallel_trainer.engine.devices import choose_gpus
 from parallel_trainer.engine.inline import LocalHost
 from parallel_trainer.engine.local import LocalEngine
+from parallel_trainer.experiment.experiment import source_key
 from parallel_trainer.experiment.reopen import RecordedRun
 from parallel_trainer.inference.new_data import NewRows, load_new_rows
 from parallel_trainer.interface.events import Emit, Message, Notice
@@ -30,18 +31,21 @@ from parallel_trainer.processes.signals import StopRequest
 from parallel_trainer.runtime.arrays import cut
 from parallel_trainer.runtime.predicting import Predictor
 from parallel_trainer.runtime.preprocessing import Scaling, doubtful_values
+from parallel_trainer.runtime.transformer import Transformer
 from parallel_trainer.runtime.weights import load_state
 from parallel_trainer.storage.files.tensors import read_weights
 from parallel_trainer.storage.fold.folder import KEPT_FIX, FoldFolder, damaged_files
 from parallel_trainer.storage.fold.preprocessing import read_preprocessing
+from parallel_trainer.storage.results.ensemble import Chosen, Members
 from parallel_trainer.storage.results.folds import folder_of, stored_results
-from parallel_trainer.storage.results.summary import best_trial_note, chosen_trial
+from parallel_trainer.storage.results.summary import best_trial_note
 from parallel_trainer.storage.run.provenance import current_platform
 from parallel_trainer.storage.run.record import differences
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.seeds import Purpose
 from parallel_trainer.support.text import listing
 from parallel_trainer.training.fold.fold import Fold
+from parallel_trainer.training.fold.preprocess import transformed
 from parallel_trainer.training.fold.trial import Trial, load_trial
 from parallel_trainer.training.types.shards import Subset
 
@@ -58,14 +62,14 @@ class SavedModel:
         return folder_of(self.result)
 
 
-class SavedModels:
-    """The finished folds of one trial that a request picks."""
+class SavedRun:
+    """The saved models that a request picks: the finished folds of one trial, of its seeds, or of an ensemble."""
 
     def __init__(self, request: ModelRequest, emit: Emit) -> None:
         self.warnings: list[str] = []
-        self._show = emit
-        self._gpus = choose_gpus(request.gpus)  # before the user's code is loaded
-        self.recorded = RecordedRun(request, self._emit)
+        self.request, self._show = request, emit
+        self.gpus = choose_gpus(request.gpus)  # before the user's code is loaded
+        self.recorded = RecordedRun(request, self.emit)
         self.run, self.loader = self.recorded.folder, self.recorded.loader
         if self.run.config(1).fit:
             raise InputError(
@@ -77,28 +81,66 @@ class SavedModels:
             if not request.accept_platform:
                 raise InputError(f"{problem} Restore that, train again, or go on all the same with --accept-platform.")
             self.warn(problem)
-        self.number = chosen_trial(self.run, request.trial)
+        self.chosen, self.is_ensemble = (
+            Chosen(self.run, request.trial, self.recorded.config),
+            request.trial == "ensemble",
+        )
+        members, self.splits = self.chosen.members, self.run.splits()
         if request.trial == "best":
-            emit(Notice(best_trial_note(self.number, self.run.settings(self.number))))
-        self.config = _without_training_parts(self.recorded.config(self.number))
-        self.splits = self.run.splits()
-        self._request = request
-        self.models = self._pick()
-        self.preprocessing = read_preprocessing(self.models[0].folder.preprocessing)
-        if changes := differences(self.run.record["platform"], current_platform() | self._gpus.platform):
-            self._emit(
-                Notice(f"The platform is not the run's ({'; '.join(changes)}), so last digits may differ.", True)
-            )
+            first = next(iter(members))
+            emit(Notice(best_trial_note(first, self.run.settings(first))))
+        if len(members) > 1 or self.is_ensemble:
+            emit(Notice(self.chosen.note))
+        self.trials = self._trained(members)
+        self._new_rows: dict[str, Source] = {}
+        if changes := differences(self.run.record["platform"], current_platform() | self.gpus.platform):
+            self.warn(f"The platform is not the run's ({'; '.join(changes)}), so last digits may differ.")
+
+    def _trained(self, members: Members) -> list["SavedModels"]:
+        """An ensemble needs all its members. Of seeds, those will do that are trained."""
+        trials, missing = [], {}
+        for number, weight in members.items():
+            try:
+                trials.append(SavedModels(self, number, weight))
+            except _NotTrained as error:
+                missing[number] = error
+        if missing and (self.is_ensemble or not trials):
+            raise InputError(str(next(iter(missing.values()))))
+        if missing:
+            self.warn(f"Of the seeds, only trials {listing(own.number for own in trials)} have such a model so far.")
+        return trials
+
+    def other_rows(self, location: NewRows, saved: "SavedModels", *, labelled: bool) -> Source:
+        """Read other rows for one trial, and only once for all that read them alike."""
+        if (key := source_key(saved.config)) not in self._new_rows:
+            self._new_rows[key] = saved.other_rows(location, labelled=labelled)
+        return self._new_rows[key]
 
     def warn(self, text: str) -> None:
-        self._emit(Notice(text, warning=True))
+        self.emit(Notice(text, warning=True))
 
-    def _emit(self, message: Message) -> None:
+    def emit(self, message: Message) -> None:
         if isinstance(message, Notice) and message.warning and not message.passing:
             if message.text in self.warnings:
                 return
             self.warnings.append(message.text)
         self._show(message)
+
+
+class _NotTrained(InputError):
+    pass
+
+
+class SavedModels:
+    """The finished folds of one trial. `weight` is that of them all, in the mean."""
+
+    def __init__(self, whole: SavedRun, number: int, weight: float) -> None:
+        self.number, self.weight = number, weight
+        self.run, self.loader, self.splits, self.warn = whole.run, whole.loader, whole.splits, whole.warn
+        self._request, self._gpus, self._emit = whole.request, whole.gpus, whole.emit
+        self.config = _without_training_parts(whole.recorded.config(number))
+        self.models = self._pick()
+        self.preprocessing = read_preprocessing(self.models[0].folder.preprocessing)
 
     def other_rows(self, location: NewRows, *, labelled: bool) -> Source:
         request, config, known = self._request, self.config, self.preprocessing
@@ -109,9 +151,10 @@ class SavedModels:
         return source
 
     def on_engines(
-        self, trial: Trial, models: list[SavedModel], rows: int
+        self, trial: Trial, models: list[SavedModel], subsets: Callable[[SavedModel], list[np.ndarray]]
     ) -> Iterator[tuple[SavedModel, Fold, LocalEngine]]:
-        """Yield each model on an engine, with its own fold's preprocessing, to score about `rows` rows."""
+        """Yield each model on an engine, with its own fold's preprocessing, to score these rows and any test file."""
+        rows = sum(map(len, subsets(models[0]))) + (trial.test_source.description.rows if trial.test_source else 0)
         offered = 1 if self._gpus.exclusive else self._gpus.workers(self._request.threads)
         threads = max(1, min(offered, rows // self.config.evaluation.shard_size))
         host = LocalHost(threads, StopRequest(), self._emit, self._gpus.for_workers(threads))
@@ -119,22 +162,25 @@ class SavedModels:
             context = SimpleNamespace(trials={trial.number: trial})
             fork_server = stack.enter_context(closing(ForkServer(context))) if threads > 1 else None
             for model in models:
-                fold = self._fold(trial, model)
+                fold = self._fold(trial, model, subsets(model))
                 with LocalEngine(fold, host, fork_server) as engine:
                     engine.flat_model.edit(functools.partial(_load, model.weights))
                     yield model, fold, engine
 
-    def as_modules(self, source: Source) -> Iterator[tuple[SavedModel, Fold, nn.Module]]:
-        """Yield each model as an ordinary module, with its fold over the rows of `source`."""
+    def as_modules(self, source: Source, rows: np.ndarray) -> Iterator[tuple[SavedModel, Fold, nn.Module]]:
+        """Yield each model as an ordinary module, with its fold over these rows of `source`."""
         trial = load_trial(self.number, unscored(self.config), source, None, self.loader)
         for model in self.models:
-            fold = self._fold(trial, model)
+            fold = self._fold(trial, model, [rows])
             with _fitting(model.weights):
                 module = fold.trained_model(read_weights(model.weights), model.epoch)
             yield model, fold, module
 
-    def _fold(self, trial: Trial, model: SavedModel) -> Fold:
+    def _fold(self, trial: Trial, model: SavedModel, subsets: list[np.ndarray]) -> Fold:
         sample = np.arange(min(2, trial.source.description.rows))  # for lazy layers
+        if self.config.data.preprocess:
+            subsets = subsets if any(map(len, subsets)) else [sample]
+            trial = trial.with_inputs(transformed(trial, Transformer(model.folder.transformer.read_bytes()), subsets))
         return Fold(
             trial, model.fold, FoldRows(sample, NO_ROWS), read_preprocessing(model.folder.preprocessing).scalings
         )
@@ -154,13 +200,15 @@ class SavedModels:
             fix = "Train it first."
             if self.run.decisions_file.exists():
                 fix = f"If it was pruned, sweep --trial {self.number} trains it on."
-            raise InputError(f"{self.run.path} has {which}{of_trial}. {fix}{others}")
+            raise _NotTrained(f"{self.run.path} has {which}{of_trial}. {fix}{others}")
         if self._request.fold is None and chosen != [ALL] and len(chosen) < self.splits.count:
             self._emit(
                 Notice(f"Only {len(chosen)} of {self.splits.count} folds are finished: {listing(chosen)}.", True)
             )
         folders = {fold: folder_of(finished[fold]) for fold in chosen}
-        if damaged := [path for f in folders.values() for path in damaged_files(f, [f.weights, f.preprocessing])]:
+        if damaged := [
+            path for f in folders.values() for path in damaged_files(f, [f.weights, f.preprocessing, f.transformer])
+        ]:
             fix = "Run the command that trained the run again, which repairs it."
             raise InputError(
                 f"Damaged: {listing(damaged)}. {KEPT_FIX if FoldFolder(damaged[0].parent).is_kept else fix}"
@@ -215,6 +263,7 @@ def outputs_of(fold: Fold, module: nn.Module, epoch: int, rows: int, fetch: Call
         config.model.output,
         targets_as(config),
         scaling if config.data.normalize_targets != "none" and isinstance(scaling, Scaling) else None,
+        augmentation=fold.trial.augmentation,
     )
     shards = cut(np.arange(rows), config.evaluation.shard_size)
     return predictor.outputs(shards, lambda shard: source.assemble(fetch(shard), fold.scalings, fold.trial.dtype)[0])

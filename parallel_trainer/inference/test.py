@@ -2,10 +2,12 @@
 
 import functools
 import operator
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 from pydantic import ValidationError
 
 from parallel_trainer.checks.leaks import overlap, refuse_overlap
@@ -15,19 +17,23 @@ from parallel_trainer.data.folds import NO_ROWS
 from parallel_trainer.data.row_hashes import Seen
 from parallel_trainer.data.source import Source
 from parallel_trainer.inference.new_data import NewRows
-from parallel_trainer.inference.saved_models import SavedModel, SavedModels
+from parallel_trainer.inference.saved_models import SavedModel, SavedModels, SavedRun
 from parallel_trainer.interface.events import Emit
 from parallel_trainer.interface.requests import ModelRequest
-from parallel_trainer.interface.results import RunResult
+from parallel_trainer.interface.results import MeanScores, MetricValues, RunResult
 from parallel_trainer.parts.loader import PartLoader
+from parallel_trainer.runtime.mean import MeanPrediction
 from parallel_trainer.storage.files.tensors import read_seen
+from parallel_trainer.storage.results.pooling import mean_of
 from parallel_trainer.storage.results.summary import summarise
 from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.seeds import Purpose
 from parallel_trainer.support.text import listing
+from parallel_trainer.training.fold.fold import Fold
 from parallel_trainer.training.fold.resolving import check_metrics
 from parallel_trainer.training.fold.trial import Trial, load_trial
-from parallel_trainer.training.loop.evaluate import Scores, score, test_rows, test_subset
-from parallel_trainer.training.passes.metrics import outputs_warning
+from parallel_trainer.training.loop.evaluate import Evaluation, Scores, score, test_rows, test_subset
+from parallel_trainer.training.passes.metrics import metric_values, outputs_warning, shard_scores
 from parallel_trainer.training.types.shards import Subset
 
 Epoch = int | Literal["best"] | None
@@ -38,37 +44,76 @@ _IF_MOVED = "If it has moved, add --set data.path=FILE. To score other rows, use
 def test_models(request: ModelRequest, epoch: Epoch, data: NewRows | None, emit: Emit) -> RunResult:
     """Score each fold's held-out rows and the test set or, if `data` is given, that as the test set."""
     others = {key: value for key, value in request.overrides.items() if key != "metrics"}
-    saved = SavedModels(replace(request, overrides=others), emit)
-    models = [_at_epoch(saved, model, epoch) for model in saved.models]
-    config = saved.config.model_copy(update={"metrics": []}) if "metrics" in request.overrides else saved.config
-    if data is None:
-        trial = saved.recorded.trial(saved.number, config, _IF_MOVED)
-    else:
-        source = saved.other_rows(data, labelled=True)
-        _check_unseen(saved, models, source)
-        trial = load_trial(saved.number, config, source, source, saved.loader)
-    if "metrics" in request.overrides:
-        trial = _with_metrics(trial, request.overrides["metrics"], saved.loader)
-    results = []
-    for model, fold, engine in saved.on_engines(trial, models, trial.source.description.rows // saved.splits.count):
-        rows = saved.splits.folds[model.fold].held_out if data is None else NO_ROWS
-        held_out = score(fold, engine, Subset.HELD_OUT, rows, model.epoch)
-        test = score(fold, engine, test_subset(trial), test_rows(fold, saved.splits.test), model.epoch)
-        scored = held_out or test
-        if scored and (warning := outputs_warning(trial.scoring, scored.outputs)):
-            saved.warn(warning)
-        results.append(
-            replace(
-                Scores(held_out, test).added_to(model.result, engine.flat_model.state_dict()),
-                weights=model.weights,
-                predictions=None,
-                lacks_a_class=model.result.lacks_a_class and data is None,
-                reported_epoch=model.epoch,
-                optimistic=model.result.optimistic or (epoch == "best" and not saved.config.split.inner),
+    saved = SavedRun(replace(request, overrides=others), emit)
+    results, held_out, tested = [], dict[int | str, _Mean](), _Mean()
+    for own in saved.trials:
+        models = [_at_epoch(own, model, epoch) for model in own.models]
+        trial = _trial(saved, own, models, data, request.overrides)
+
+        def subsets(model: SavedModel) -> list[np.ndarray]:
+            return [saved.splits.folds[model.fold].held_out, saved.splits.test] if data is None else [NO_ROWS]
+
+        for model, fold, engine in own.on_engines(trial, models, subsets):
+            scores = Scores(
+                score(fold, engine, Subset.HELD_OUT, subsets(model)[0], model.epoch),
+                score(fold, engine, test_subset(trial), test_rows(fold, saved.splits.test), model.epoch),
             )
-        )
+            scored = scores.held_out or scores.test
+            if scored and (warning := outputs_warning(trial.scoring, scored.outputs)):
+                saved.warn(warning)
+            tested.add(fold, Subset.TEST, scores.test, own.weight / len(models))
+            if len(saved.trials) > 1 and not saved.is_ensemble:  # whose weights these rows have chosen
+                held_out.setdefault(model.fold.label, _Mean()).add(fold, Subset.HELD_OUT, scores.held_out, own.weight)
+            results.append(
+                replace(
+                    scores.added_to(model.result, engine.flat_model.state_dict()),
+                    weights=model.weights,
+                    predictions=None,
+                    lacks_a_class=model.result.lacks_a_class and data is None,
+                    reported_epoch=model.epoch,
+                    optimistic=model.result.optimistic or (epoch == "best" and not own.config.split.inner),
+                )
+            )
     summary = summarise(saved.run, results)
-    return replace(summary, warnings=sorted({*summary.warnings, *saved.warnings}))
+    by_fold = [metrics for mean in held_out.values() if (metrics := mean.metrics())]
+    over_folds = {name: mean_of([own.get(name) for own in by_fold]) for name in by_fold[0]} if by_fold else None
+    mean = MeanScores(len(results), over_folds, tested.metrics()) if len(results) > 1 else None
+    return replace(summary, warnings=sorted({*summary.warnings, *saved.warnings}), mean=mean)
+
+
+def _trial(
+    saved: SavedRun, own: SavedModels, models: list[SavedModel], data: NewRows | None, overrides: Mapping[str, Any]
+) -> Trial:
+    config = own.config.model_copy(update={"metrics": []}) if "metrics" in overrides else own.config
+    if data is None:
+        trial = saved.recorded.trial(own.number, config, _IF_MOVED)
+    else:
+        source = saved.other_rows(data, own, labelled=True)
+        _check_unseen(own, models, source)
+        trial = load_trial(own.number, config, source, source, saved.loader)
+    return _with_metrics(trial, overrides["metrics"], saved.loader) if "metrics" in overrides else trial
+
+
+class _Mean:
+    """Several models' mean on the same rows, if their outputs and targets are kept and fit in memory."""
+
+    def __init__(self) -> None:
+        self._first: tuple[Fold, Subset, Evaluation] | None = None
+
+    def add(self, fold: Fold, subset: Subset, scored: Evaluation | None, weight: float) -> None:
+        if scored and scored.targets is not None and type(scored.outputs) is np.ndarray:
+            if self._first is None:
+                self._first, self._mean = (fold, subset, scored), MeanPrediction(fold.trial.scoring.targets.task)
+            self._mean.add(scored.outputs, fold.config.model.returns, fold.config.model.class_axis, weight)
+
+    def metrics(self) -> MetricValues | None:
+        if self._first is None:
+            return None
+        (fold, subset, scored), outputs = self._first, self._mean.outputs
+        scoring, weights = fold.trial.scoring, fold.row_weights(subset, scored.rows)
+        fold.seed(Purpose.METRICS, 0, subset)
+        sums = shard_scores(scoring, outputs, scored.targets, len(scored.rows), weights)
+        return metric_values(scoring, sums, outputs, scored.targets, weights) or None
 
 
 def _check_unseen(saved: SavedModels, models: list[SavedModel], source: Source) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from parallel_trainer.interface.events import format_metric
 from parallel_trainer.interface.results import as_json
 from parallel_trainer.interface.tables import Block, Table, as_html
 from parallel_trainer.support.text import counted
@@ -23,8 +24,10 @@ class Estimate:
 
 Estimates = dict[str, Estimate]
 
-Lines = dict[str, dict[str, list[float]]]
-"""The `x` and `y` of each line of a chart, by its name."""
+Line = dict[str, list[float]]
+"""The `x` and `y` of a line in a chart."""
+
+Lines = dict[str, Line]
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class HonestScore:
     """The score to report, which no choice among trials has flattered."""
 
     metric: str
-    method: Literal["cross-validation", "nested", "bootstrap correction"]
+    method: Literal["cross-validation", "nested", "bootstrap correction", "ensemble"]
     value: float | None
     low: float | None
     high: float | None
@@ -40,6 +43,15 @@ class HonestScore:
     """That it was chosen from."""
     plain: float | None = None
     """The winner's score on the folds that chose it."""
+
+
+@dataclass(frozen=True)
+class Calibration:
+    slope: float | None
+    """Of the truth on the log-odds. Below 1, the model is too sure of itself."""
+    intercept: float | None
+    bins: list[dict[str, float]]
+    """For each tenth that has rows: their mean `predicted` probability, the `observed` share, and their `weight`."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +65,9 @@ class Baseline:
     """The network minus the baseline, as a mean over the folds, with the corrected test's interval."""
     t: float | None = None
     p: float | None = None
+    per_group: Estimates = field(default_factory=dict)
+    roc: Line | None = None
+    calibration: Calibration | None = None
 
 
 @dataclass(frozen=True)
@@ -65,12 +80,31 @@ class Threshold:
 
 
 @dataclass(frozen=True)
-class Calibration:
-    slope: float | None
-    """Of the truth on the log-odds. Below 1, the model is too sure of itself."""
-    intercept: float | None
-    bins: list[dict[str, float]]
-    """For each tenth that has rows: their mean `predicted` probability, the `observed` share, and their `weight`."""
+class Calibrated:
+    """Each fold's probabilities are corrected as the other folds say."""
+
+    before: Estimates
+    metrics: Estimates
+    calibration: Calibration
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """Each fold's intervals or sets are those that the other folds give."""
+
+    goal: float
+    covered: Estimate
+    size: Estimate
+    """The mean width of an interval, or number of classes in a set."""
+
+
+@dataclass(frozen=True)
+class PermutationTest:
+    metric: str
+    value: float
+    p: float
+    shuffled: list[float | None]
+    """The score with each shuffle of the targets."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +136,17 @@ class Assessment:
     warnings: list[str] = field(default_factory=list)
     noun: str = "network"
     """What the tables call that which is assessed."""
+    description: str | None = None
+    """What is predicted, from which data, and by which model."""
+    roc: Line | None = None
+    """Of the positive class, or of all classes together."""
+    calibrated: Calibrated | None = None
+    coverage: Coverage | None = None
+    per_group: Estimates = field(default_factory=dict)
+    """The metrics of `groups`."""
+    groups: list[dict[str, Any]] = field(default_factory=list)
+    """Each group's one prediction."""
+    permutation_test: PermutationTest | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `--json` prints."""
@@ -127,16 +172,29 @@ class DataTable(NamedTuple):
 
 def headline(found: Assessment) -> str:
     score = found.score
-    text = f"{score.metric} {_number(score.value)}"
+    text = f"{score.metric} {format_metric(score.value)}"
     if score.low is not None:
-        text += f" (95% interval {_number(score.low)} to {_number(score.high)})"
+        text += f" (95% interval {format_metric(score.low)} to {format_metric(score.high)})"
     text += f", on {counted(found.rows, 'held-out row')}."
     if score.method == "nested":
         return f"{text} This is the nested score of the search, which chose among {score.trials} trials in each fold."
+    if score.method == "ensemble":
+        return f"{text} This is the score of an ensemble from {counted(score.trials, 'trial')}, on folds that did not choose it."
     if score.method == "bootstrap correction":
-        winner = f"the best of {score.trials} trials, which scored {_number(score.plain)}"
+        winner = f"the best of {score.trials} trials, which scored {format_metric(score.plain)}"
         return f"{text} This is corrected for picking {winner}."
     return text
+
+
+def permutation_sentence(found: Assessment) -> str | None:
+    if (test := found.permutation_test) is None:
+        return None
+    count, known = len(test.shuffled), [own for own in test.shuffled if own is not None]
+    chance = f", and {test.metric} was {format_metric(sum(known) / len(known))} on average" if known else ""
+    return (
+        f"Of {counted(count, 'run')} on shuffled targets, {round(test.p * (count + 1)) - 1} scored as well{chance}: "
+        f"p = {test.p:.2g}."
+    )
 
 
 def data_tables(found: Assessment) -> dict[str, DataTable]:
@@ -162,16 +220,40 @@ def data_tables(found: Assessment) -> dict[str, DataTable]:
         "baselines": DataTable(test + caveat, tests),
         "classes": _by("By class", "class", found.classes),
     }
+    if found.per_group:
+        pooled = {found.noun: found.per_group} | {
+            n: own.per_group for n, own in found.baselines.items() if own.per_group
+        }
+        rows = [{"metric": name, **{k: own.get(name, "") for k, own in pooled.items()}} for name in found.per_group]
+        tables["per-group"] = DataTable(
+            f"With one prediction for each of {counted(found.groups, 'group')}{caveat}", rows
+        )
+        tables["groups"] = DataTable("Each group's prediction", found.groups)
+    if calibrated := found.calibrated:
+        rows = [
+            {"metric": name, "before": calibrated.before[name], "after": own}
+            for name, own in calibrated.metrics.items()
+        ]
+        tables["calibrated"] = DataTable("Calibration, on folds that did not fit it", rows)
+    if coverage := found.coverage:
+        kind, size = ("sets", "classes in a set") if found.classes else ("intervals", "width")
+        row = {"goal": coverage.goal, "covered": coverage.covered, size: coverage.size}
+        tables["coverage"] = DataTable(f"Conformal {kind}, on folds that did not fit them", [row])
     if found.threshold:
         goal, value, metrics = found.threshold.goal, found.threshold.value, found.threshold.metrics
         rows = [{"metric": name, "on folds that did not choose it": own} for name, own in metrics.items()]
-        tables["threshold"] = DataTable(f"A threshold of {value:.4g}, for {goal}", rows)
+        tables["threshold"] = DataTable(f"A threshold of {format_metric(value)}, for {goal}", rows)
     for number, (column, groups) in enumerate(found.subgroups.items(), 1):
         tables[f"subgroups-{number}"] = _by(f"By {column}", f"{column} is", groups)
     title = f"How much worse {found.importance_metric} gets when a column is shuffled"
     tables["importance"] = DataTable(title, [{"column": name, **own} for name, own in found.importance.items()])
-    tables["mistakes"] = DataTable("The rows that the model gets most wrong", found.mistakes)
+    mistakes = [own | ({"inputs": _inputs(own["inputs"])} if "inputs" in own else {}) for own in found.mistakes]
+    tables["mistakes"] = DataTable("The rows that the model gets most wrong", mistakes)
     return {name: table for name, table in tables.items() if table.rows}
+
+
+def _inputs(cells: dict[str, str]) -> str:
+    return "; ".join(f"{name}: {cell or '(missing)'}" for name, cell in cells.items())
 
 
 def score_table(found: Assessment) -> DataTable:
@@ -183,22 +265,31 @@ def score_table(found: Assessment) -> DataTable:
 
 
 def calibration_sentence(found: Assessment) -> str | None:
-    if found.calibration is None or not (bins := found.calibration.bins):
+    if found.calibration is None or not found.calibration.bins:
         return None
-    total, slope = sum(own["weight"] for own in bins), found.calibration.slope
-    predicted, observed = (sum(own[side] * own["weight"] for own in bins) / total for side in ("predicted", "observed"))
-    on_average = (
-        f"The predicted probability is {_number(predicted)} on average, and the observed share {_number(observed)}."
-    )
+    slope, (predicted, observed) = found.calibration.slope, _averages(found.calibration)
+    on_average = f"The predicted probability is {predicted} on average, and the observed share {observed}."
+    if found.calibrated:
+        on_average += " Once calibrated, they are {} and {}.".format(*_averages(found.calibrated.calibration))
     if slope is None:
         return on_average
-    brier = f", and the Brier score {_number(found.metrics['brier'].value)}" if "brier" in found.metrics else ""
+    brier = f", and the Brier score {format_metric(found.metrics['brier'].value)}" if "brier" in found.metrics else ""
     meaning = "A slope below 1 means too sure, above 1 too timid, and near 0 that the probabilities tell nothing."
-    return f"{on_average} The calibration slope is {slope:.2f}{brier}. {meaning}"
+    return f"{on_average} The calibration slope is {format_metric(slope)}{brier}. {meaning}"
+
+
+def _averages(calibration: Calibration) -> list[str]:
+    total = sum(own["weight"] for own in calibration.bins)
+    sides = "predicted", "observed"
+    return [format_metric(sum(own[side] * own["weight"] for own in calibration.bins) / total) for side in sides]
 
 
 def assessment_blocks(found: Assessment, most_rows: int = 15) -> list[Block]:
-    lead = [headline(found), *(own.verdict for own in found.baselines.values())]
+    lead = [
+        headline(found),
+        *filter(None, [permutation_sentence(found)]),
+        *(own.verdict for own in found.baselines.values()),
+    ]
     blocks: list[Block] = ["\n".join([*lead, *(f"Warning: {warning}" for warning in found.warnings)])]
     for table in data_tables(found).values():
         blocks.append(table._replace(rows=table.rows[:most_rows]).as_text())
@@ -214,14 +305,6 @@ def _by(title: str, heading: str, groups: dict[str, Estimates]) -> DataTable:
 
 def _cell(value: object) -> str:
     if isinstance(value, Estimate):
-        interval = f" ({_number(value.low)} to {_number(value.high)})" if value.low is not None else ""
-        return _number(value.value) + interval
-    return _number(value) if isinstance(value, float | None) else str(value)
-
-
-def _number(value: float | None) -> str:
-    if value is None:
-        return "undefined"
-    if 1e3 <= abs(value) < 1e9:
-        return f"{value:,.0f}"
-    return f"{value:.3f}" if value == 0 or 0.01 <= abs(value) < 10 else f"{value:.{4 if abs(value) > 1 else 2}g}"
+        interval = f" ({format_metric(value.low)} to {format_metric(value.high)})" if value.low is not None else ""
+        return format_metric(value.value) + interval
+    return format_metric(value) if isinstance(value, float | None) else str(value)

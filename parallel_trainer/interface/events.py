@@ -159,5 +159,14 @@ def format_metrics(values: MetricValues, prefix: str = "") -> str:
 def format_metric(value: float | None, spread: float | None = None) -> str:
     if value is None:
         return "undefined"
-    form = ".4f" if value == 0 or 1e-3 <= abs(value) < 1e5 else ".3e"
+    size = abs(value)
+    form = (
+        ".4f"
+        if value == 0 or 1e-3 <= size < 10
+        else ".2f"
+        if 10 <= size < 1e3
+        else ",.0f"
+        if 1e3 <= size < 1e9
+        else ".3e"
+    )
     return f"{value:{form}}" if spread is None else f"{value:{form}} ± {spread:{form}}"

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Integral
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -16,12 +16,12 @@ from parallel_trainer.support.errors import InputError
 MAX_THREADS = 1024
 
 FoldLabel = int | Literal["all"]
-TrialChoice = int | Literal["best"] | None
+TrialChoice = int | Literal["best", "ensemble"] | None
 GpuChoice = Sequence[int] | Literal["all"] | None
 
 Threads = TypeVar("Threads", int, int | None)
 
-_MOST_LISTED = 1_000_000
+_MOST_LISTED, _MOST_PERMUTATIONS = 1_000_000, 100_000
 ExportFormat = Literal["torch", "onnx", "huggingface"]
 
 
@@ -73,13 +73,47 @@ class ModelRequest:
 
 
 @dataclass(frozen=True)
+class Adjusting:
+    """What is to be fitted on held-out rows, and done to predictions last."""
+
+    threshold: str | float | None = None
+    calibrate: bool = False
+    coverage: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.coverage is not None and not (isinstance(self.coverage, Real) and 0 < self.coverage < 1):
+            raise InputError(f"--coverage is {self.coverage}, but must lie between 0 and 1, as 0.9 does.")
+
+    @property
+    def is_fitted(self) -> bool:
+        """A threshold that is a plain number is not."""
+        return bool(self.calibrate or self.coverage or re.match(r"\s*[A-Za-z]", str(self.threshold or "")))
+
+    def __str__(self) -> str:
+        given = {"--calibrate": self.calibrate, "--threshold": self.threshold is not None, "--coverage": self.coverage}
+        return " with ".join(flag for flag, value in given.items() if value)
+
+
+@dataclass(frozen=True)
 class AssessRequest:
     models: ModelRequest  # without a trial, a search is assessed as a whole
     metric: str | None = None
     baselines: Mapping[str, Any] | None = None  # by name: a name, a path or an estimator. None: those that are quick
-    threshold: str | float | None = None
+    adjusting: Adjusting = Adjusting()
     by: Sequence[str] = ()
     importance: bool | None = None  # None: if it is quick
+    per_group: bool = False
+    permutations: int = 0
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.permutations, Integral) and 0 <= self.permutations <= _MOST_PERMUTATIONS):
+            raise InputError(f"--permutations is {self.permutations}, but must be from 0 to {_MOST_PERMUTATIONS:,}.")
+
+    @property
+    def asks_for_more(self) -> bool:
+        """Whether it names any part of an assessment. To switch one off is not to ask for it."""
+        named = self.metric, self.baselines, self.by, self.importance, self.per_group, self.permutations
+        return any(named) or self.adjusting != Adjusting() or self.models.trial == "ensemble"
 
 
 def named_baselines(given: Any) -> dict[str, Any] | None:
@@ -146,7 +180,9 @@ def number_list(text: str) -> list[int]:
     return numbers
 
 
-def pick_trial(trial: int | None, count: int) -> int:
+def pick_trial(trial: int | str | None, count: int) -> int:
+    if trial == "ensemble":
+        raise InputError("An ensemble is several trials, and this command takes one. Give --trial a number, or best.")
     if trial is None and count > 1:
         raise InputError(f"There are {count} trials. Pick one with --trial, from 1 to {count}, or best.")
     if trial is not None and not (isinstance(trial, Integral) and 1 <= trial <= count):
@@ -160,7 +196,7 @@ def train_request(
     _check_portable(config, on_gpus=gpus is not None)
     if trial is None and not sweep:
         trial = pick_trial(None, config.sweep.count)
-    elif trial is not None and trial != "best" and not config.sweep.tpe:  # TPE's trials are in its run folder
+    elif trial not in (None, "best", "ensemble") and not config.sweep.tpe:  # TPE's trials are in its run folder
         trial = pick_trial(trial, config.sweep.count)
     if trial is None and config.sweep.is_adaptive and options.get("folds") is not None:
         raise InputError("This search ranks its trials by all their folds. Leave --folds out, or add --trial.")

@@ -132,6 +132,16 @@ class SearchScore:
 
 
 @dataclass(frozen=True)
+class MeanScores:
+    """Of the mean of several models, which is what `predict` and `export` give."""
+
+    models: int
+    metrics: MetricValues | None
+    """On the held-out rows, where each fold has several seeds: the mean over the folds."""
+    test_metrics: MetricValues | None
+
+
+@dataclass(frozen=True)
 class RunResult:
     run: Path
     folds: list[FoldResult]
@@ -143,6 +153,8 @@ class RunResult:
     """About the results: all that are kept with the run."""
     score: SearchScore | None = None
     """Of a search: the one to report."""
+    mean: MeanScores | None = None
+    """From `test`."""
 
     @property
     def ok(self) -> bool:
@@ -202,6 +214,7 @@ def as_json(result: Any) -> dict[str, Any]:
 class Predictions:
     run: Path
     trial: int
+    """The first of `trials`."""
     folds: list[int | Literal["all"]]
     """The folds whose probabilities or values were averaged."""
     output: Path | None
@@ -215,6 +228,12 @@ class Predictions:
     ids: "np.ndarray | None" = None
     """Each row's `data.id`, where the rows came with one."""
     warnings: list[str] = field(default_factory=list)
+    trials: dict[int, float] = field(default_factory=dict)
+    """Those that were averaged, each with its weight."""
+    low: "np.ndarray | None" = None
+    high: "np.ndarray | None" = None
+    sets: "np.ndarray | None" = None
+    """With `coverage`: for each of `classes`, whether it is in the row's set. Values have `low` and `high`."""
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `--json` prints."""
@@ -222,6 +241,7 @@ class Predictions:
         return {
             "run": str(self.run),
             "trial": self.trial,
+            "trials": self.trials,
             "folds": self.folds,
             "rows": self.rows,
             "output": output,

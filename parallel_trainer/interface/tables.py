@@ -99,7 +99,7 @@ def comparison_blocks(comparison: Comparison) -> list[Block]:
             letter,
             f"{side.run} {format_settings(side.settings)}".strip(),
             _side_score(side),
-            "" if side.nested or not side.trials else str(len(side.trials)),
+            "" if side.nested or not side.trials or "ensemble" in side.settings.values() else str(len(side.trials)),
             "" if side.seed_std is None else format_metric(side.seed_std),
         ]
         for letter, side in (("A", comparison.a), ("B", comparison.b))
@@ -149,6 +149,11 @@ def remarks(result: RunResult) -> Iterator[str]:
         yield "These scores are optimistic: the held-out fold chose the epoch. Remove split.inner: 0 to avoid that."
     if pooled := dict.fromkeys(name for trial in result.trials for name in trial.pooled):
         yield f"Some folds cannot define {listing(pooled)}, so in place of the mean is the value on all held-out rows."
+    if result.mean and result.mean.metrics:
+        yield f"With each fold's seeds as one model, the held-out rows give: {format_metrics(result.mean.metrics)}"
+    if result.mean and result.mean.test_metrics:
+        scores = format_metrics(result.mean.test_metrics)
+        yield f"The mean of the {result.mean.models} models, which predict and export give, has on the test rows: {scores}"
     if result.nested:
         score = format_metric(result.nested.mean, result.nested.std)
         yield f"Nested cross-validation gives the search an unbiased {result.nested.metric} of {score}."
@@ -157,7 +162,7 @@ def remarks(result: RunResult) -> Iterator[str]:
     elif result.score and result.score.method == "bootstrap correction":
         metric, value = result.score.metric, format_metric(result.score.value)
         yield f"The search's {metric} is {value}. Report that: the winner's own is flattered by having been picked."
-    elif len(result.ranking) > 1:
+    elif len(result.ranking) > 1 and not result.mean:
         yield "The winner's score is optimistic, since these folds chose it. split.nested gives an unbiased one."
 
 

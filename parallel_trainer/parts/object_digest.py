@@ -4,7 +4,6 @@ It follows code, closures and the globals that the code names, and leaves out wh
 sessions of Python: file names, line numbers and addresses. So an edit makes a new experiment and a rerun does not.
 """
 
-import sys
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +12,7 @@ import numpy as np
 import torch
 import xxhash
 
-from parallel_trainer.support.user_code import content, user_file
+from parallel_trainer.support.user_code import content, is_installed, names_in, user_file
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, type(Ellipsis))
 _CLASS_NOISE = {"__dict__", "__weakref__", "__module__", "__firstlineno__", "__slotnames__", "_abc_impl"}
@@ -118,15 +117,3 @@ def packages_of(value: object) -> set[str]:
         for own in (*kinds, *functions, *named)
     )
     return {name.partition(".")[0] for name in modules if isinstance(name, str)}
-
-
-def is_installed(item: type | types.FunctionType) -> bool:
-    """Tell whether a class or function belongs to Python, to this package or to an installed one."""
-    module = sys.modules.get(item.__module__)
-    return item.__module__ != "__main__" and module is not None and user_file(module) is None
-
-
-def names_in(code: types.CodeType) -> set[str]:
-    """Return the globals and attributes that code names, with those of the functions inside it."""
-    inner = (names_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return set(code.co_names).union(*inner)

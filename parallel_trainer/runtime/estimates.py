@@ -1,12 +1,11 @@
-"""What a model's raw outputs mean: probabilities and decisions, or values; and the mean of several models'."""
+"""What a model's raw outputs mean: probabilities and decisions, or values."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from parallel_trainer.support.errors import InputError
-from parallel_trainer.support.nested import as_dicts, leaves
 
 _ROUNDING = 1e-2  # that bfloat16 may leave on a probability
 
@@ -68,36 +67,18 @@ def labelled(values: np.ndarray, task: str, classes: Sequence[Any] | None, shape
     return {"predictions": labels[decisions(values, task)], "probabilities": values, "classes": labels}
 
 
-class MeanPrediction:
-    """The mean of several models' estimates. Only the user's loss knows what a dict means, so that is averaged raw."""
-
-    def __init__(self, task: str, returns: str | None, class_axis: int | None) -> None:
-        self._task, self._returns, self._class_axis = read_as(task, returns), returns, class_axis
-        self._totals: dict[str, np.ndarray] = {}
-        self._count = 0
-
-    def add(self, outputs: Any) -> None:
-        outputs = classes_first(outputs, self._class_axis)
-        self._last = outputs if isinstance(outputs, dict) else estimates(outputs, self._task, self._returns)
-        self._count += 1
-        for path, array in leaves(self._last):
-            self._totals[path] = self._totals[path] + array if path in self._totals else array.astype(np.float64)
-
-    def labelled(
-        self, classes: Sequence[Any] | None, shape: Sequence[int], threshold: Mapping[str, Any] | None = None
-    ) -> dict[str, Any]:
-        """`threshold` has the index of the `positive` one of two classes, and the `value` from which it is given."""
-        means = (
-            array if path.endswith(("/offsets", "/shapes")) else self._totals[path] / self._count  # a ragged layout
-            for path, array in leaves(self._last)
-        )
-        mean = as_dicts(lambda array: None if array is None else next(means), self._last)
-        found = {"predictions": mean} if isinstance(mean, dict) else labelled(mean, self._task, classes, shape)
-        if threshold is not None:
-            positive = threshold["positive"]
-            is_positive = found["probabilities"][:, positive] >= threshold["value"]
-            found["predictions"] = found["classes"][np.where(is_positive, positive, 1 - positive)]
-        return found
+def as_outputs(values: np.ndarray, task: str, returns: str | None, shape: Sequence[int]) -> np.ndarray:
+    """Undo `estimates`, for outputs of this shape."""
+    if task == "regression":
+        return values.reshape(shape)
+    is_single = task == "classification" and values.size != np.prod(shape)  # the output for the second class
+    chances, others = (values[:, 1], values[:, 0]) if is_single else (values, 1 - values)
+    if returns == "probabilities":
+        return chances.reshape(shape)
+    tiny = np.finfo(np.float64).tiny
+    logs = np.log(chances.clip(min=tiny))
+    are_odds = returns != "log_probabilities" and (is_single or task == "multilabel")
+    return (logs - np.log(others.clip(min=tiny)) if are_odds else logs).reshape(shape)
 
 
 def probabilities_warning(outputs: Any, task: str, returns: str | None) -> str | None:

@@ -19,25 +19,36 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from parallel_trainer.runtime.augmenting import Augmentation
 from parallel_trainer.runtime.batches import Collate, dtype_of
 from parallel_trainer.runtime.calls import bound, takes
-from parallel_trainer.runtime.estimates import MeanPrediction
 from parallel_trainer.runtime.info import stored_info
+from parallel_trainer.runtime.mean import MeanPrediction
 from parallel_trainer.runtime.predicting import Predictor
 from parallel_trainer.runtime.preprocessing import Json, Scaling, from_entry
-from parallel_trainer.runtime.rows import ReadFile, rows_of
+from parallel_trainer.runtime.rows import ReadFile, Rows, rows_of
+from parallel_trainer.runtime.transformer import FILE as TRANSFORMER_FILE
+from parallel_trainer.runtime.transformer import Transformer
 from parallel_trainer.runtime.weights import cast, force_restarts, from_stored, restored, to_channels_last
 from parallel_trainer.runtime.windows import Windowing
+from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.nested import leaves
 from parallel_trainer.support.seeds import Purpose, seed_globals
+from parallel_trainer.support.text import listing
 
 OUTPUT = "output"
 """The name of an ONNX graph's output, or the first part of its outputs' names."""
 
-_OPTIONAL = {"images": None, "sequences": None, "target_scaling": None, "per_step_outputs": False}  # in format 1
+_OPTIONAL = {
+    "images": None,
+    "sequences": None,
+    "target_scaling": None,
+    "per_step_outputs": False,
+    "before_preprocess": None,
+}
 
 
-class ExportedModels:
+class Export:
     def __init__(self, folder: Path, read_file: ReadFile) -> None:
         self._folder, self._read_file = folder, read_file
 
@@ -45,12 +56,51 @@ class ExportedModels:
     def _manifest(self) -> Json:
         return dict(json.loads((self._folder / "export.json").read_bytes()))
 
+    @functools.cached_property
+    def trials(self) -> list["ExportedTrial"]:
+        return [
+            ExportedTrial(self._folder, own, self._read_file) for own in self._manifest.get("trials", [self._manifest])
+        ]
+
+    def trial(self, number: int | None) -> "ExportedTrial":
+        for own in self.trials:
+            if number in (None, own.manifest["trial"]):
+                return own
+        raise InputError(f"The export has the trials {listing(own.manifest['trial'] for own in self.trials)}.")
+
+    def predict(self, given: Sequence[Any], model: nn.Module | None, collate: Collate | None) -> tuple[Json, int]:
+        """Return what `adjusted` does, and the number of rows."""
+        first = self.trials[0].preprocessing(self.trials[0].manifest["folds"][0])
+        mean, read = MeanPrediction(first["task"]), dict[str, Rows]()
+        with _callers_generators_kept():
+            for own in self.trials:
+                key = repr([own.manifest[name] for name in ("data", "sequences", "collate")])
+                read[key] = rows = read.get(key) or own.rows(given, collate)
+                own.add_to(mean, rows, model)
+        return mean.labelled(first["classes"], first["target_shape"], self._manifest), sum(map(len, rows.shards(2**30)))
+
+
+class ExportedTrial:
+    def __init__(self, export: Path, manifest: Json, read_file: ReadFile) -> None:
+        self._code, self._folder = export / "code", export / manifest["folder"]
+        self.manifest, self._read_file = manifest, read_file
+
     def preprocessing(self, fold: int | str) -> Json:
-        return {**_OPTIONAL, **json.loads((self._folder / f"fold-{fold}" / "preprocessing.json").read_bytes())}
+        """Return the content of its file, with the number of the `trial`, and any fitted `transformer`."""
+        folder = self._folder / f"fold-{fold}"
+        found = {
+            **_OPTIONAL,
+            **json.loads((folder / "preprocessing.json").read_bytes()),
+            "trial": self.manifest["trial"],
+        }
+        if found["before_preprocess"]:
+            self._use_code()
+            found["transformer"] = Transformer((folder / TRANSFORMER_FILE).read_bytes())
+        return found
 
     def load(self, fold: int | str, model: nn.Module | None, preprocessing: Json) -> nn.Module:
-        folder, format_ = self._folder / f"fold-{fold}", self._manifest.get("format")
-        dtype, epoch = dtype_of(preprocessing["precision"]), self._manifest["epochs"][str(fold)]
+        folder, format_ = self._folder / f"fold-{fold}", self.manifest.get("format")
+        dtype, epoch = dtype_of(preprocessing["precision"]), self.manifest["epochs"][str(fold)]
         if format_ == "onnx":
             return OnnxModel(folder / "model.onnx")
         with _callers_generators_kept(), torch.no_grad():
@@ -60,32 +110,32 @@ class ExportedModels:
                 return model.eval()
             weights = from_stored(load_file(folder / "weights.safetensors"))
             model = self._build(fold, preprocessing) if model is None else model
-            if self._manifest["channels_last"]:
+            if self.manifest["channels_last"]:
                 to_channels_last(model)
             if steps := (preprocessing["sequences"] or {}).get("reinitialise_every"):
                 force_restarts(model, steps)
             return restored(model, weights, dtype, epoch, functools.partial(self._seed, fold))
 
     def prepare(self, given: Sequence[Any], preprocessing: Json) -> list[Any] | dict[str, Any]:
-        rows = rows_of(given, preprocessing, self._manifest, self._collate(None), self._read_file)
-        inputs = rows.inputs(preprocessing)(np.concatenate(rows.shards(self._manifest["shard_size"])))
+        rows = rows_of(given, preprocessing, self.manifest, self._collate(None), self._read_file)
+        with _callers_generators_kept():
+            inputs = rows.inputs(preprocessing)(np.concatenate(rows.shards(self.manifest["shard_size"])))
         return inputs if isinstance(inputs, dict) else list(inputs) if isinstance(inputs, tuple) else [inputs]
 
-    def predict(self, given: Sequence[Any], model: nn.Module | None, collate: Collate | None) -> tuple[Any, Any]:
-        manifest = self._manifest
-        by_fold = {fold: self.preprocessing(fold) for fold in manifest["folds"]}
-        first = next(iter(by_fold.values()))
-        mean = MeanPrediction(first["task"], manifest["returns"], manifest["class_axis"])
-        with _callers_generators_kept():
-            rows = rows_of(given, first, manifest, self._collate(collate), self._read_file)
-            for fold, own in by_fold.items():
-                predictor = self._predictor(fold, self.load(fold, model, own), own)
-                mean.add(predictor.outputs(rows.shards(manifest["shard_size"]), rows.inputs(own)))
-        found = mean.labelled(first["classes"], first["target_shape"], manifest.get("threshold"))
-        return found["predictions"], found.get("probabilities")
+    def rows(self, given: Sequence[Any], collate: Collate | None) -> Rows:
+        first = self.preprocessing(self.manifest["folds"][0])
+        return rows_of(given, first, self.manifest, self._collate(collate), self._read_file)
+
+    def add_to(self, mean: MeanPrediction, rows: Rows, model: nn.Module | None) -> None:
+        manifest = self.manifest
+        for fold in manifest["folds"]:
+            own = self.preprocessing(fold)
+            predictor = self._predictor(fold, self.load(fold, model, own), own)
+            outputs = predictor.outputs(rows.shards(manifest["shard_size"]), rows.inputs(own))
+            mean.add(outputs, manifest["returns"], manifest["class_axis"], manifest["weight"] / len(manifest["folds"]))
 
     def _predictor(self, fold: int | str, model: nn.Module, preprocessing: Json) -> Predictor:
-        manifest, sequences = self._manifest, preprocessing["sequences"]
+        manifest, sequences = self.manifest, preprocessing["sequences"]
         scaling = preprocessing["target_scaling"] and from_entry(preprocessing["target_scaling"])
         return Predictor(
             model,
@@ -96,12 +146,22 @@ class ExportedModels:
             scaling if isinstance(scaling, Scaling) else None,
             Windowing(**sequences) if sequences else None,
             len(preprocessing["target_shape"]),
+            self._augmentation(preprocessing),
         )
 
+    def _augmentation(self, preprocessing: Json) -> Augmentation | None:
+        if not (part := self.manifest["augment"]):
+            return None
+        transform, dtype = bound(self._find(part["factory"]), part["args"]), dtype_of(preprocessing["precision"])
+        return Augmentation(transform, part["times"], preprocessing["task"], preprocessing["target_shape"], dtype)
+
     def _build(self, fold: int | str, preprocessing: Json) -> nn.Module:
-        if self._manifest["factory"] is None:
+        if "built_in" in self.manifest:
+            built: nn.Module = self._find(f"{self.manifest['built_in'][str(fold)]}:build")()
+            return built
+        if self.manifest["factory"] is None:
             raise ValueError("The model's code was not exported. Pass an instance as `model`.")
-        factory, arguments = self._find(self._manifest["factory"]), dict(self._manifest["args"])
+        factory, arguments = self._find(self.manifest["factory"]), dict(self.manifest["args"])
         if isinstance(factory, nn.Module):
             return copy.deepcopy(factory)
         if takes(factory, "info"):
@@ -112,7 +172,7 @@ class ExportedModels:
 
     def _from_pretrained(self, folder: Path) -> nn.Module:
         """An adapter goes on top of the base that it names, which gets the saved config for the size of its head."""
-        classes, arguments = self._manifest["pretrained"], [str(folder)]
+        classes, arguments = self.manifest["pretrained"], [str(folder)]
         if classes["base"]:
             base = self._find(classes["base"])
             name = json.loads((folder / "adapter_config.json").read_bytes())["base_model_name_or_path"]
@@ -121,7 +181,7 @@ class ExportedModels:
         return model
 
     def _collate(self, given: Collate | None) -> Collate | None:
-        part = self._manifest["collate"]
+        part = self.manifest["collate"]
         if given is not None or part is None:
             return given
         if part["factory"] is None:
@@ -130,18 +190,21 @@ class ExportedModels:
             return bound(self._find(part["factory"]), part["args"])
 
     def _find(self, reference: str) -> Any:
-        code, (module, _, name) = self._folder / "code", reference.partition(":")
-        sys.path[:] = [str(code), *(entry for entry in sys.path if entry != str(code))]
-        for path in code.glob("*.py"):  # another export may have used the same names
+        module, _, name = reference.partition(":")
+        self._use_code()
+        seed_globals(0, Purpose.IMPORT)
+        return functools.reduce(getattr, name.split("."), importlib.import_module(module, __name__.partition(".")[0]))
+
+    def _use_code(self) -> None:
+        sys.path[:] = [str(self._code), *(entry for entry in sys.path if entry != str(self._code))]
+        for path in self._code.glob("*.py"):  # another export may have used the same names
             if getattr(sys.modules.get(path.stem), "__file__", str(path)) != str(path):
                 del sys.modules[path.stem]
-        if self._manifest["stands_in_for"]:
-            _stand_in(self._manifest["stands_in_for"])
-        seed_globals(0, Purpose.IMPORT)
-        return functools.reduce(getattr, name.split("."), importlib.import_module(module))
+        if self.manifest["stands_in_for"]:
+            _stand_in(self.manifest["stands_in_for"])
 
     def _seed(self, fold: int | str, purpose: Purpose, *indices: int) -> None:
-        seed_globals(self._manifest["seed"], purpose, 0 if fold == "all" else int(fold), 0, *indices)
+        seed_globals(self.manifest["seed"], purpose, 0 if fold == "all" else int(fold), 0, *indices)
 
 
 def _stand_in(package: str) -> None:

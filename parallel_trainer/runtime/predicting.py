@@ -4,6 +4,7 @@ A shard's outputs depend on the weights, its rows and its address alone. So they
 any number of workers, which call the same `model_output` on the same shards.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from parallel_trainer.runtime.augmenting import Augmentation
 from parallel_trainer.runtime.calls import Field, model_output, pick, step_through, takes
 from parallel_trainer.runtime.preprocessing import Scaling
 from parallel_trainer.runtime.weights import is_dense
@@ -30,6 +32,7 @@ class Predictor(NamedTuple):
     target_scaling: Scaling | None = None
     windowing: Windowing | None = None  # for a model of sequences
     target_axes: int = 0  # of one frame's target
+    augmentation: Augmentation | None = None
 
     def outputs(self, shards: Iterable[np.ndarray], read: Callable[[np.ndarray], Any]) -> Any:
         """Return arrays in the data's units. `read` turns a shard's row numbers into the model's inputs."""
@@ -44,7 +47,8 @@ class Predictor(NamedTuple):
 
     def _output(self, inputs: Any, rows: int) -> Any:
         if self.windowing is None:
-            return model_output(self.model, inputs, self.field, self.targets_as)
+            predict = functools.partial(model_output, self.model, field=self.field, targets_as=self.targets_as)
+            return self.augmentation.mean(predict, inputs, rows) if self.augmentation else predict(inputs)
         if not self.windowing.streaming:  # a window for each row, which it ends on
             return self._by_step(self.windowing, [inputs])[-1][:, -1]
         chunks = self._by_step(self.windowing, inputs.split(1))  # one video's windows, and padding after its end

@@ -17,6 +17,7 @@ from parallel_trainer.runtime.arrays import LENGTHS, check_finite, cut, dense, o
 from parallel_trainer.runtime.batches import Assembly, Collate, as_pair, collated, dtype_of, stacked, with_target
 from parallel_trainer.runtime.preprocessing import Json, doubtful_values, from_entry
 from parallel_trainer.runtime.table import Table, category_indices, frame_table, named_table
+from parallel_trainer.runtime.transformer import frame_of
 from parallel_trainer.runtime.windows import CENTRE, Cutter, Windowing, cropped
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import listing
@@ -48,7 +49,12 @@ def rows_of(
             raise InputError("This run's rows came from a Dataset. Build one from the path, and give that.")
         return _Items(given, collate, has_targets=manifest["data"].get("targets") != [])
     given = list(map(dense, given))
-    if is_path or (preprocessing["images"] and hasattr(given[0], "columns")):
+    is_a_file = is_path or (preprocessing["images"] and hasattr(given[0], "columns"))
+    if before := preprocessing["before_preprocess"]:
+        return _Transformed(
+            read_file(given[0], manifest)[0] if is_a_file else _as_given(given[0], before, manifest), before, collate
+        )
+    if is_a_file:
         arrays = read_file(given[0], manifest)
     else:
         arrays = _from_memory(given, entries, manifest)
@@ -81,6 +87,31 @@ class _Arrays:
             return collated(self._collate, (inputs, torch.zeros(len(rows), dtype=torch.int64)), len(rows), dtype)[0]
 
         return read
+
+
+class _Transformed:
+    """A DataFrame or an array, which goes through each fold's `data.preprocess` first."""
+
+    def __init__(self, values: Any, entry: Json, collate: Collate | None) -> None:
+        self._values, self._collate = values, collate
+        if "columns" in entry:
+            numbers = [np.zeros(len(values)) if own["text"] else values[own["name"]] for own in entry["columns"]]
+            warn(doubtful_values([np.column_stack(numbers)], [entry]))
+
+    def shards(self, size: int) -> list[np.ndarray]:
+        return cut(np.arange(len(self._values)), size)
+
+    def inputs(self, preprocessing: Json) -> Callable[[np.ndarray], Any]:
+        return _Arrays([preprocessing["transformer"].apply(self._values.copy())], self._collate).inputs(preprocessing)
+
+
+def _as_given(given: Any, entry: Json, manifest: Json) -> Any:
+    if "columns" not in entry:
+        return np.asarray(given[entry["name"]] if isinstance(given, Mapping) else given)
+    names = [own["name"] for own in entry["columns"]]
+    return frame_of(
+        _table(given, entry["columns"], manifest), names, [own["name"] for own in entry["columns"] if own["text"]]
+    )
 
 
 class _Items:

@@ -31,6 +31,8 @@ class Purpose(IntEnum):
     BASELINE = 19
     IMPORTANCE = 20
     FIT = 21
+    PREPROCESS = 22
+    PERMUTATION = 23
 
 
 # Torch's generator keeps a seed of 64 bits, and uses the low 32. So the high ones can say what the seed is for.

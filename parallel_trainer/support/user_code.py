@@ -22,7 +22,7 @@ from contextlib import contextmanager, suppress
 from importlib.machinery import SourceFileLoader
 from importlib.util import MAGIC_NUMBER, cache_from_source, source_hash
 from pathlib import Path
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from parallel_trainer.support import opened_files
@@ -275,3 +275,15 @@ def _caller_is_a_package() -> bool:
         if not Path(file).resolve().is_relative_to(_STANDARD_LIBRARY):
             break
     return False
+
+
+def is_installed(item: type | FunctionType) -> bool:
+    """Tell whether a class or function belongs to Python, to this package or to an installed one."""
+    module = sys.modules.get(item.__module__)
+    return item.__module__ != "__main__" and module is not None and user_file(module) is None
+
+
+def names_in(code: CodeType) -> set[str]:
+    """Return the globals and attributes that code names, with those of the functions inside it."""
+    inner = (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return set(code.co_names).union(*inner)

@@ -11,7 +11,7 @@ import cloudpickle
 from torch import nn
 
 from parallel_trainer.data.folds import FoldId
-from parallel_trainer.experiment.experiment import Experiment
+from parallel_trainer.execution.plan import Job, Plan
 from parallel_trainer.interface.events import Callback, Emit, Event, Message, Notice, WithModel, call_back, describe
 from parallel_trainer.processes.fresh_interpreter import pickled
 from parallel_trainer.storage.files.tensors import from_bytes, read_weights
@@ -73,11 +73,11 @@ Maker = Callable[[], nn.Module]
 
 
 class ModelCopies:
-    def __init__(self, experiment: Callable[[], Experiment], caller_wants_them: bool) -> None:
-        """`experiment` gives the one that has all trials so far."""
-        self._fold = functools.lru_cache(32)(lambda trial, fold: experiment().fold(trial, fold))
-        self._named_files, self._caller_wants_them = experiment().loader.files, caller_wants_them
-        self._has_no_model = bool(experiment().trials[1].config.fit)
+    def __init__(self, plan: Callable[[], Plan], caller_wants_them: bool) -> None:
+        """`plan` gives the one that has all trials so far."""
+        self._fold = functools.lru_cache(32)(lambda trial, fold: plan().fold(Job(trial, fold)))
+        self._named_files, self._caller_wants_them = plan().experiment.loader.files, caller_wants_them
+        self._has_no_model = bool(plan().trials[1].config.fit)
 
     def maker(self, event: Event, weights: bytes | None) -> Maker | None:
         """Return None for a fold that has ended without a model."""

@@ -16,7 +16,12 @@ from parallel_trainer.interface.requests import TrainRequest
 from parallel_trainer.interface.results import FoldResult, RunResult
 from parallel_trainer.parts.loader import PartLoader
 from parallel_trainer.storage.results.folds import drop_replaced_results, mixed_lengths_note
-from parallel_trainer.storage.results.out_of_fold import write_folds, write_nested_out_of_fold, write_out_of_fold
+from parallel_trainer.storage.results.out_of_fold import (
+    write_folds,
+    write_mean_out_of_fold,
+    write_nested_out_of_fold,
+    write_out_of_fold,
+)
 from parallel_trainer.storage.results.search_score import with_search_score, write_summary
 from parallel_trainer.storage.results.submission import write_submission
 from parallel_trainer.storage.results.summary import best_trial_note, summarise, summarise_search
@@ -24,12 +29,13 @@ from parallel_trainer.storage.run.folder import RunFolder
 from parallel_trainer.support import user_code
 from parallel_trainer.support.environment import is_portable, launched_ranks
 from parallel_trainer.support.errors import InputError, TrainerError, picklable_error
-from parallel_trainer.support.text import counted
+from parallel_trainer.support.text import counted, listing
 from parallel_trainer.sweeps import tpe
+from parallel_trainer.sweeps.final_model import choose_final_epochs
 from parallel_trainer.sweeps.reporter import ModelCopies, Reporter
 from parallel_trainer.sweeps.scheduling import Scheduler, check_trials, jobs_of
 from parallel_trainer.sweeps.search import AdaptiveSweep
-from parallel_trainer.sweeps.trials import requested_trial
+from parallel_trainer.sweeps.trials import requested_trials
 from parallel_trainer.training.fold.fold import Tracing
 
 
@@ -90,10 +96,12 @@ def _run(request: TrainRequest, experiment: Experiment, executor: Executor, repo
     platform, sweep = executor.platform(), experiment.checked.sweep
     trials, points = list(experiment.trials), experiment.checked.points
     if request.trial is not None:
-        number, points = requested_trial(request, experiment)
-        trials = [number]
+        trials, points = requested_trials(request, experiment)
         if request.trial == "best":
-            reporter.say(best_trial_note(number, points[number - 1]))
+            reporter.say(best_trial_note(trials[0], points[trials[0] - 1]))
+        if len(trials) > 1:
+            reporter.say(f"The mean of trials {listing(trials, limit=100)} is the model, so each of them is trained.")
+        trials = sorted(trials)
     elif sweep.tpe:
         tpe.check_installed()
     prepared = [number for number in trials if number in experiment.trials] or [1]
@@ -119,7 +127,7 @@ def _run(request: TrainRequest, experiment: Experiment, executor: Executor, repo
     plan = Plan(experiment, folder, request.debug, tracing, sends_models=sends_models)
     with Scheduler(request, plan, executor, platform, reporter) as scheduler:
         if sends_models:
-            reporter.copies = ModelCopies(lambda: scheduler.plan.experiment, request.caller_wants_models)
+            reporter.copies = ModelCopies(lambda: scheduler.plan, request.caller_wants_models)
         if request.searches:
             reporter.say(f"Run {folder.record['number']}: {folder.path}.")
             decisions = AdaptiveSweep(scheduler).run()
@@ -134,6 +142,7 @@ def _run(request: TrainRequest, experiment: Experiment, executor: Executor, repo
 
 
 def _train(scheduler: Scheduler, jobs: list[Job]) -> list[FoldResult]:
+    choose_final_epochs(scheduler, jobs)
     folder, waiting = scheduler.plan.folder, scheduler.waiting(jobs)
     results = {job: scheduler.plan.stored(job) for job in jobs}
     if waiting:
@@ -151,13 +160,14 @@ def _write_summaries(folder: RunFolder, experiment: Experiment, reporter: Report
         with folder.locked():
             for trial in folder.trial_numbers:
                 write_out_of_fold(folder, trial, experiment.splits.count)
+            write_mean_out_of_fold(folder, experiment.splits.count)
             if experiment.trials[1].config.split.nested:
                 write_nested_out_of_fold(folder, experiment.splits.count)
             test = experiment.trials[1].test_source
             if test and not test.description.has_targets:
                 reporter.say(write_submission(folder, experiment.splits.count))
             if not (path := folder.path / "folds.csv").exists():
-                first = experiment.trials[1]
-                write_folds(path, folder.splits(), first.source.description.ids, first.config.data.id)
+                data = experiment.trials[1].source.description
+                write_folds(path, folder.splits(), data.groups, data.ids, experiment.trials[1].config.data.id)
             drop_replaced_results(folder)
             write_summary(folder)

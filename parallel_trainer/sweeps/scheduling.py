@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from parallel_trainer.config.trials import Points
-from parallel_trainer.data.folds import FoldId, pick_fold
+from parallel_trainer.data.folds import ALL, FoldId, pick_fold
 from parallel_trainer.execution.plan import Executor, Job, Outcome, Plan
 from parallel_trainer.experiment.experiment import Experiment, Warn, check_fold
 from parallel_trainer.experiment.opening import continue_run, extend_run
@@ -25,6 +25,7 @@ from parallel_trainer.storage.fold.folder import (
     mark_as_of,
     refuse_foreign,
 )
+from parallel_trainer.storage.run.transformers import forget_transformers
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.locks import LEASE_SECONDS, has_flock, shared_lock
 from parallel_trainer.support.text import counted, listing
@@ -44,7 +45,8 @@ def jobs_of(request: TrainRequest, experiment: Experiment, trials: Iterable[int]
 def check_trials(request: TrainRequest, experiment: Experiment, trials: Iterable[int], warn: Warn) -> list[str]:
     """Refuse trials whose folds cannot be trained, and return what there is to say about the others."""
     for job in jobs_of(request, experiment, trials):
-        fold = experiment.bare_fold(*job)
+        is_final = job.fold == ALL and experiment.folds_choose_length(job.trial)
+        fold = experiment.bare_fold(*job, last_epoch=1 if is_final else None)
         check_fold(fold)
         if request.searches:
             _check_can_be_ranked(fold, prunes=experiment.checked.sweep.pruning is not None)
@@ -84,6 +86,7 @@ class Scheduler(ExitStack):
         self._request, self._executor, self._platform = request, executor, platform
         self._sources: Sources | None = None
         self._has_reused = False
+        self.callback(forget_transformers, plan.folder)
 
     def add_trials(self, points: Points, trials: Iterable[int], after: str = "") -> None:
         known = self.plan.experiment
@@ -162,7 +165,7 @@ class Scheduler(ExitStack):
 
     def _copy(self, jobs: Sequence[Job], sources: Sources) -> None:
         copied: dict[Path, list[tuple[int, bool]]] = {}  # each fold's trial, and whether it is finished
-        for job in jobs:
+        for job in (job for job in jobs if not self.plan.last_epoch(job)):  # whose length is in no key
             if not _has_begun(folder := self.plan.folder.fold(*job)) and (copy := sources.copy_of(*job)):
                 with suppress(FoldHeld, FileNotFoundError), folder.locked():  # the other run may just have been deleted
                     if not _has_begun(folder):
@@ -204,7 +207,7 @@ class Scheduler(ExitStack):
         """Folds that other commands hold come last, so that two sweeps share the work."""
         held = []
         for job, outcome in self._executor.train(plan, jobs):
-            if outcome.held and self._request.sweep:
+            if outcome.held and (self._request.sweep or len(jobs) > 1):
                 held.append(job)
             else:
                 yield job, outcome

@@ -8,6 +8,7 @@ import runpy
 import shlex
 from concurrent.futures import ProcessPoolExecutor
 
+import pandas as pd
 import pytest
 
 import parallel_trainer as pt
@@ -50,9 +51,11 @@ def test_the_tutorial_runs(lab):
             lab.python("-c", text)
         else:
             for line in text.splitlines():
-                assert "Warning" not in lab.command(*shlex.split(line)[1:]).stderr
+                program, *words = shlex.split(line)
+                assert "Warning" not in (lab.python if program == "python" else lab.command)(*words).stderr
     assert (lab.path / "net/report.html").exists()
-    assert "malignant" in (lab.path / "predictions.csv").read_text()
+    for name in ("predictions.csv", "theirs.csv"):
+        assert list(pd.read_csv(lab.path / name).prediction) == ["malignant"] * 5
 
 
 def test_the_config_reference_is_made_from_the_schema():

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from parallel_trainer.data.reseeding import Reseeder
+from parallel_trainer.runtime.reseeding import Reseeder
 
 GLOBAL = np.random.default_rng()
 

@@ -213,6 +213,14 @@ CASES = (
             {"x": np.tile(VALUES["x"][:48], (2, 1)), "y": np.where(VALUES["y"] > 2, np.nan, VALUES["y"])},
             {"data.normalize_targets": "standard", "evaluation.report": "best"},
         ),
+        "fitted preprocessing, stratified on a number": (
+            blobs() | {"age": np.arange(96.0)},
+            {"data.preprocess": part("steps:Centred"), "split.stratify": "age", "evaluation.report": "best"},
+        ),
+        "test-time augmentation, shuffled targets": (
+            None,
+            {"evaluation.augment": {"name": part("pipelines:OwnGenerator"), "times": 2}, "data.permute_targets": 1},
+        ),
         "frozen statistics": (None, {"model": {"name": part("traps:Backbone"), "frozen": ["body"]}}),
         "a LightningModule with a layer in eval mode": (None, LIGHTNING | {"model.name": part("lit:PartlyInEval")}),
         "extra state": (None, {"model": part("traps:Tempered")}),

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 
 from parallel_trainer.checks.findings import Findings
 from parallel_trainer.checks.rehearsal.passes import PlainModel, Step
-from parallel_trainer.parts.object_digest import is_installed, object_digest
+from parallel_trainer.parts.object_digest import object_digest
 from parallel_trainer.runtime.weights import is_dense
 from parallel_trainer.support import private_api
 from parallel_trainer.support.text import listing
+from parallel_trainer.support.user_code import is_installed
 from parallel_trainer.training.fold.freezing import frozen_note
 from parallel_trainer.training.fold.trial import Trial, loss_modules, losses_of
 from parallel_trainer.training.loop.lightning import monitors_validation

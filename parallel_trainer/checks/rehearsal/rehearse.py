@@ -34,7 +34,7 @@ class _FailsAnyway(Exception):
 def needs_rehearsal(trial: Trial) -> bool:
     """The built-in parts are compared with PyTorch by the tests."""
     keys = ("model", "loss", "phases", "metrics", "data")
-    parts = [part for key, part in trial.config.parts() if key.startswith(keys)]
+    parts = [part for key, part in trial.config.parts() if key.startswith(keys) and key != "data.preprocess"]
     return bool(trial.config.model.frozen) or not all(part.is_built_in for part in parts)
 
 

@@ -4,11 +4,14 @@ import errno
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
+
+from parallel_trainer.runtime.columns import write_columns
 from parallel_trainer.support.errors import InputError, StorageError
 
 _FIXES: dict[int | None, str] = {
@@ -80,6 +83,11 @@ def writing_folder(path: Path) -> Iterator[Path]:
 
 def write_text(path: Path, text: str) -> None:
     write_bytes(path, text.encode(errors="backslashreplace"))
+
+
+def write_csv(path: Path, columns: Mapping[str, np.ndarray]) -> None:
+    with writing(path) as file:
+        write_columns(file, columns)
 
 
 def write_json(path: Path, value: Any) -> None:

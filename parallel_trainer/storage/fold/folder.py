@@ -18,6 +18,7 @@ import xxhash
 from filelock import Timeout
 
 from parallel_trainer.interface.results import HistoryLine, StepLine
+from parallel_trainer.runtime.transformer import FILE as TRANSFORMER_FILE
 from parallel_trainer.storage import migrate
 from parallel_trainer.storage.files.atomic import (
     as_lines,
@@ -63,6 +64,7 @@ class FoldFolder:
     predictions = _inside("predictions.h5")
     test_predictions = _inside("test-predictions.h5")
     preprocessing = _inside("preprocessing.json")
+    transformer = _inside(TRANSFORMER_FILE)
     history_file = _inside("history.jsonl")
     steps_file = _inside("steps.jsonl")
     users_files = _inside("files")  # of a `fit`
@@ -74,8 +76,8 @@ class FoldFolder:
     @property
     def result_parts(self) -> list[Path]:
         """The files that result.json speaks for, as far as they exist."""
-        files = (self.weights, self.best_weights, self.preprocessing, self.predictions, self.test_predictions)
-        return [path for path in files if path.exists()]
+        model = self.weights, self.best_weights, self.preprocessing, self.transformer
+        return [path for path in (*model, self.predictions, self.test_predictions) if path.exists()]
 
     @contextmanager
     def locked(self, while_held: Callable[[str], None] | None = None, pid: int | None = None) -> Iterator[None]:

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from parallel_trainer.data.array_source import ArraySource
+from parallel_trainer.data.inputs import Input
 from parallel_trainer.data.source import Scalings
 from parallel_trainer.data.targets import Targets
-from parallel_trainer.runtime.preprocessing import Encoding, as_entry, from_entry, training_range
+from parallel_trainer.runtime.preprocessing import as_entry, from_entry, training_range
 from parallel_trainer.storage import migrate
 from parallel_trainer.storage.files.atomic import read_json, write_json
 from parallel_trainer.training.fold.fold import Fold
@@ -28,6 +29,8 @@ _OF_SEQUENCES = {
 
 @dataclass(frozen=True)
 class Preprocessing:
+    """`input_shapes` and `inputs` are those of new rows: with `data.preprocess`, what that takes."""
+
     input_shapes: tuple[tuple[int, ...], ...]
     scalings: Scalings
     targets: Targets
@@ -36,18 +39,15 @@ class Preprocessing:
 
     @property
     def from_table(self) -> bool:
-        return any(isinstance(scaling, Encoding) for scaling in self.scalings)
+        return any("columns" in entry for entry in self.inputs)
 
 
 def write_preprocessing(path: Path, fold: Fold) -> None:
     data, source, description = fold.config.data, fold.trial.source, fold.trial.source.description
-    inputs = [
-        {"name": name, "type": kind, **as_entry(scaling)}
-        for (name, kind), scaling in zip(data.input_types.items(), fold.scalings, strict=False)  # a Dataset has none
+    inputs = [  # a Dataset has none
+        {"name": own.names[0], "type": own.type, **as_entry(scaling), "range": _range(own, fold)}
+        for own, scaling in zip(source.inputs if isinstance(source, ArraySource) else [], fold.scalings, strict=False)
     ]
-    if isinstance(source, ArraySource):
-        for entry, own in zip(inputs, source.inputs, strict=False):
-            entry["range"] = training_range(own.values, fold.rows.train, by_column=own.categories is not None)
     sequences = fold.config.sequences and fold.config.sequences.model_dump(include=_OF_SEQUENCES)
     if sequences:
         inputs = [{"name": "frames", "type": "float", **as_entry(fold.scalings[0])}]
@@ -71,16 +71,33 @@ def write_preprocessing(path: Path, fold: Fold) -> None:
         "outputs": targets.outputs,
         "ignore_index": targets.ignore_index,
     }
+    if data.preprocess and isinstance(source, ArraySource):
+        content["before_preprocess"] = _given_input(source.original, fold)
     write_json(path, content)
+
+
+def _range(own: Input, fold: Fold) -> list[list[float]]:
+    return training_range(own.values, fold.rows.train, by_column=own.categories is not None)
+
+
+def _given_input(source: ArraySource, fold: Fold) -> dict[str, Any]:
+    """Return the entry of what `data.preprocess` takes."""
+    own, texts = source.inputs[0], fold.config.data.categorical
+    entry: dict[str, Any] = {"name": own.names[0], "type": "float", "shape": own.shape}
+    if own.categories is None:
+        return entry
+    ranges = [[0, 0] if name in texts else ends for name, ends in zip(own.names, _range(own, fold), strict=True)]
+    return entry | {"columns": [{"name": name, "text": name in texts} for name in own.names], "range": ranges}
 
 
 def read_preprocessing(path: Path) -> Preprocessing:
     content = migrate.preprocessing(read_json(path))
     classes = content["classes"] and tuple(content["classes"])
+    given = content.get("before_preprocess")
     return Preprocessing(
-        tuple(map(tuple, content["input_shapes"])),
+        tuple(map(tuple, [given["shape"]] if given else content["input_shapes"])),
         [from_entry(entry) for entry in [*content["inputs"], content["target_scaling"]] if entry],
         Targets(content["task"], tuple(content["target_shape"]), content["outputs"], classes, content["ignore_index"]),
-        content["inputs"],
+        [given] if given else content["inputs"],
         content["table"],
     )

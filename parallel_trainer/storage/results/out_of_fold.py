@@ -4,7 +4,6 @@ They are in row order and in the user's own labels. They follow from the folds' 
 or out of date is written again. Outputs that are too large for memory are handled in blocks, with the same result.
 """
 
-import re
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -14,47 +13,60 @@ import h5py
 import numpy as np
 import xxhash
 
-from parallel_trainer.config.data import Data
 from parallel_trainer.config.schema import Config, Model
 from parallel_trainer.data.folds import FoldId, Splits
 from parallel_trainer.data.targets import Targets
 from parallel_trainer.interface.results import FoldResult
 from parallel_trainer.runtime.arrays import row_blocks
+from parallel_trainer.runtime.columns import as_columns
 from parallel_trainer.runtime.estimates import classes_first, estimates, labelled, read_as
+from parallel_trainer.runtime.mean import MeanPrediction
 from parallel_trainer.runtime.predicting import join
 from parallel_trainer.storage.files.arrays import read_arrays, write_arrays
-from parallel_trainer.storage.files.atomic import storing
-from parallel_trainer.storage.files.spreadsheets import write_csv
+from parallel_trainer.storage.files.atomic import storing, write_csv
 from parallel_trainer.storage.fold.preprocessing import read_preprocessing
-from parallel_trainer.storage.results.folds import folder_of, stored_results
+from parallel_trainer.storage.results.ensemble import held_out_folds
+from parallel_trainer.storage.results.folds import folder_of
 from parallel_trainer.storage.results.summary import summarise_folder
 from parallel_trainer.storage.run.folder import RunFolder
 from parallel_trainer.support.nested import leaves, map_leaves
 from parallel_trainer.training.types.spool import Spool, release
 
 _MOST_BYTES = 64 * 2**20
-_COPIED = ("rows", "outputs", "targets", "ids", "weights")
-_HEADINGS = {
-    "rows": "row",
-    "folds": "fold",
-    "trials": "trial",
-    "weights": "weight",
-    "targets": "target",
-    "predictions": "prediction",
-    "probabilities": "probability",
-}
+_COPIED = ("rows", "outputs", "targets", "ids", "groups", "weights")
 _NEVER_HELD_OUT = -1  # as in scikit-learn's PredefinedSplit
 
 
 def write_out_of_fold(run: RunFolder, trial: int, fold_count: int) -> None:
     """Write out-of-fold.h5, and .csv where a row fits a line, once all of a trial's folds are finished."""
     path = run.trial_path(trial) / "out-of-fold.h5"
-    folds = [result for result in stored_results(run, [trial]) if result.predictions and not result.nested_fold]
+    folds = held_out_folds(run, [trial])
     if len(folds) < fold_count:
         return
     epochs = max(fold.epochs for fold in folds)
     if not _is_current(path, "epochs", epochs):
-        _write(path, folds, run.config(trial), {"epochs": epochs})
+        _write(path, _gathered(folds, path.parent), folds[0], run.config(trial), {"epochs": epochs})
+
+
+def write_mean_out_of_fold(run: RunFolder, fold_count: int) -> None:
+    """Write the same files in the run's own folder, for the mean of the leading trial's seeds, if it has several."""
+    if not any("seed" in run.settings(trial) for trial in run.trial_numbers):
+        return
+    path, ranking = run.path / "out-of-fold.h5", summarise_folder(run).ranking
+    each = [held_out_folds(run, [trial]) for trial in ranking[0].trials] if ranking and ranking[0].rank else []
+    chosen = _digest([fold for own in each for fold in own])
+    if _is_current(path, "chosen", chosen):
+        return
+    _remove(path)
+    if len(each) < 2 or any(len(own) < fold_count for own in each):
+        return
+    config, arrays = run.config(each[0][0].trial), None
+    mean = MeanPrediction(read_preprocessing(folder_of(each[0][0]).preprocessing).targets.task)
+    for folds in each:
+        if (arrays := gather(folds)) is None or arrays.get("outputs") is None:
+            return
+        mean.add(arrays["outputs"], config.model.returns, config.model.class_axis)
+    _write(path, arrays and arrays | {"outputs": mean.outputs}, each[0][0], config, {"chosen": chosen})
 
 
 def write_nested_out_of_fold(run: RunFolder, fold_count: int) -> None:
@@ -68,30 +80,47 @@ def write_nested_out_of_fold(run: RunFolder, fold_count: int) -> None:
     folds = [finished[place] for place in places if place in finished]
     configs = [run.config(trial) for trial in sorted({fold.trial for fold in folds})]
     meanings = {repr((c.model.returns, c.model.class_axis, c.data.task, c.data.classes)) for c in configs}
-    chosen = xxhash.xxh3_128_hexdigest(repr([(fold.trial, fold.fingerprint) for fold in folds]).encode())
-    if not _is_current(path, "chosen", chosen):
-        with storing(path):
-            path.unlink(missing_ok=True)
-            path.with_suffix(".csv").unlink(missing_ok=True)
-            if len(folds) == len(places) and len({fold.fold for fold in folds}) == fold_count and len(meanings) == 1:
+    if not _is_current(path, "chosen", chosen := _digest(folds)):
+        _remove(path)
+        if len(folds) == len(places) and len({fold.fold for fold in folds}) == fold_count and len(meanings) == 1:
+            with storing(path):
                 path.parent.mkdir(exist_ok=True)
-                _write(path, folds, configs[0], {"chosen": chosen}, with_trials=True)
+            _write(path, _gathered(folds, path.parent), folds[0], configs[0], {"chosen": chosen}, with_trials=True)
+
+
+def _digest(folds: Sequence[FoldResult]) -> str:
+    return xxhash.xxh3_128_hexdigest(repr([(fold.trial, fold.fingerprint) for fold in folds]).encode())
+
+
+def _remove(path: Path) -> None:
+    with storing(path):
+        path.unlink(missing_ok=True)
+        path.with_suffix(".csv").unlink(missing_ok=True)
+
+
+def _gathered(folds: Sequence[FoldResult], scratch: Path) -> dict[str, Any] | None:
+    return gather(folds) or _gather_row_by_row(folds, scratch)
 
 
 def _write(
-    path: Path, folds: list[FoldResult], config: Config, attributes: dict[str, Any], *, with_trials: bool = False
+    path: Path,
+    arrays: dict[str, Any] | None,
+    first: FoldResult,
+    config: Config,
+    attributes: dict[str, Any],
+    *,
+    with_trials: bool = False,
 ) -> None:
-    arrays = gather(folds) or _gather_row_by_row(folds, path.parent)
     if arrays is None:
         return
     if not with_trials:
         del arrays["trials"]
     columns = None
     if isinstance(arrays.get("outputs"), np.ndarray):
-        targets = read_preprocessing(folder_of(folds[0]).preprocessing).targets
+        targets = read_preprocessing(folder_of(first).preprocessing).targets
         arrays |= _labelled(arrays["outputs"], targets, config.model, path.parent)
         truth = target_labels(arrays["targets"], targets) if isinstance(arrays["targets"], np.ndarray) else None
-        columns = as_columns(arrays | {"targets": truth}, config.data)
+        columns = as_columns(arrays | {"targets": truth}, config.data.target_names, config.data.id)
         if columns:
             write_csv(path.with_suffix(".csv"), columns)
     size = {"csv_bytes": path.with_suffix(".csv").stat().st_size} if columns else {}
@@ -156,7 +185,7 @@ def _gather_row_by_row(folds: Sequence[FoldResult], scratch: Path) -> dict[str, 
             return None
         short = {
             name: np.concatenate([_whole(file[name]) for file in files])[order]
-            for name in ("rows", "ids", "weights")
+            for name in ("rows", "ids", "groups", "weights")
             if name in files[0]
         }
     origins = {"folds": [fold.fold for fold in folds], "trials": [fold.trial for fold in folds]}
@@ -187,37 +216,9 @@ def target_labels(values: np.ndarray, targets: Targets) -> np.ndarray:
     return np.array([labels.get(value, value) for value in values.tolist()])
 
 
-def is_of_predictions(names: list[str]) -> bool:
-    """Tell the columns that `predict` writes, of which the first may be an id. An out-of-fold table has more."""
-    others = [name for name in names if not re.fullmatch("row_?|(prediction|probability)([_/].*)?", name)]
-    return (
-        any(name.startswith("prediction") for name in names)
-        and {"row", "row_"} & set(names) != set()
-        and others in ([], names[:1])
-    )
-
-
-def as_columns(arrays: dict[str, Any], data: Data) -> dict[str, np.ndarray] | None:
-    """Spread arrays over named columns; None if a row is more than a short vector."""
-    columns: dict[str, np.ndarray] = {}
-    for name, heading in _HEADINGS.items():
-        for title, array in leaves(arrays.get(name), heading):
-            too_deep = name == "probabilities" and array.ndim > 2
-            if len(array) != len(arrays["rows"]) or array[0].size > 10_000 or too_deep:
-                return None
-            table = array.reshape(len(array), -1)
-            labels = data.target_names if len(data.target_names) == table.shape[1] else range(table.shape[1])
-            labels = arrays["classes"] if name == "probabilities" and "classes" in arrays else labels
-            titles = [title] if table.shape[1] == 1 else [f"{title}_{label}" for label in labels]
-            columns |= dict(zip(titles, table.T, strict=False))
-    if arrays.get("ids") is None:
-        return columns
-    name = data.id or "id"  # frames have ids of their own
-    # The id keeps the user's name even where that is one of ours, such as "row".
-    return {name: arrays["ids"]} | {f"{t}_" if t == name else t: column for t, column in columns.items()}
-
-
-def write_folds(path: Path, splits: Splits, ids: np.ndarray | None, id_name: str | None) -> None:
+def write_folds(
+    path: Path, splits: Splits, groups: np.ndarray | None, ids: np.ndarray | None, id_name: str | None
+) -> None:
     """Write folds.csv, for another tool to be scored on the same folds.
 
     A row has a line for each fold that holds it out, and that fold trains on all other rows that are listed. Where it
@@ -233,6 +234,8 @@ def write_folds(path: Path, splits: Splits, ids: np.ndarray | None, id_name: str
     rows, numbers = np.r_[held_out, others], np.r_[numbers, np.full(len(others), _NEVER_HELD_OUT)]
     order = np.argsort(rows, kind="stable")
     columns = {"row": rows[order], "fold": numbers[order]}
+    if groups is not None:
+        columns["group"] = groups[rows[order]]
     if ids is not None:
         columns[f"{id_name}_" if id_name in columns else id_name or "id"] = ids[rows[order]]
     if any(sum(map(len, vars(own).values())) < is_used.sum() for own in folds.values()):

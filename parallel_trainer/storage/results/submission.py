@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from parallel_trainer.runtime.estimates import MeanPrediction
+from parallel_trainer.runtime.columns import as_columns
+from parallel_trainer.runtime.mean import MeanPrediction
 from parallel_trainer.storage.files.arrays import read_arrays, write_arrays
-from parallel_trainer.storage.files.spreadsheets import write_csv
+from parallel_trainer.storage.files.atomic import write_csv
 from parallel_trainer.storage.fold.preprocessing import read_preprocessing
 from parallel_trainer.storage.results.folds import folder_of
-from parallel_trainer.storage.results.out_of_fold import as_columns
 from parallel_trainer.storage.results.summary import pooled_with, summarise_folder
 from parallel_trainer.storage.run.folder import RunFolder
 from parallel_trainer.support.text import counted, listing
@@ -22,15 +22,15 @@ def write_submission(run: RunFolder, fold_count: int) -> str:
     if len(folds) < fold_count * len(trials):
         return "The test set has no targets. Once all folds are finished, their mean prediction is in submission.csv."
     config, targets = run.config(leader), read_preprocessing(folder_of(folds[0]).preprocessing).targets
-    mean = MeanPrediction(targets.task, config.model.returns, config.model.class_axis)
+    mean = MeanPrediction(targets.task)
     for fold in folds:
         stored = read_arrays(folder_of(fold).test_predictions)
         if "outputs" not in stored:
             return "The test set has no targets, and the run keeps no outputs, so there is no submission.csv."
-        mean.add(stored["outputs"])
+        mean.add(stored["outputs"], config.model.returns, config.model.class_axis)
     arrays = {"rows": np.asarray(stored["rows"]), "ids": stored.get("ids")}
     arrays |= mean.labelled(targets.classes, targets.shape)
-    columns, path = as_columns(arrays, config.data), run.path / "submission.csv"
+    columns, path = as_columns(arrays, config.data.target_names, config.data.id), run.path / "submission.csv"
     if columns:
         write_csv(path, columns)
     else:

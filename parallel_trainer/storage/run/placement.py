@@ -14,8 +14,8 @@ from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.locks import file_lock
 
 _OUR_NAMES = re.compile(
-    r"(run|search|summary|warnings)\.json|config\.yaml|(splits|data-digests)\.h5|folds\.csv|reads\.jsonl|log\.txt|git\.diff"
-    r"|(late-)?code|frozen|nested|warm-start|trial-\d+"
+    r"(run|search|summary|warnings)\.json|config\.yaml|(splits|data-digests)\.h5|folds\.csv|out-of-fold\.(csv|h5)|reads\.jsonl|log\.txt"
+    r"|git\.diff|(late-)?code|frozen|nested|warm-start|trial-\d+"
 )
 
 

@@ -46,6 +46,11 @@ class Fold:
     tracing: Tracing = "never"
     known_batches: int | None = None  # of an epoch, in a worker, which lacks the rows to count them
     mean_weight: float = 1.0  # of the training rows
+    last_epoch: int | None = None  # of a final model whose length the other folds chose. Its schedule stays theirs
+
+    @property
+    def epochs(self) -> int:
+        return self.last_epoch or self.config.train.epochs
 
     @property
     def config(self) -> Config:

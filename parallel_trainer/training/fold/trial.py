@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -23,7 +24,9 @@ from parallel_trainer.data.targets import Targets
 from parallel_trainer.objectives.conventions import as_metric, check_argument_order
 from parallel_trainer.optim.torch_adapter import requires_closure
 from parallel_trainer.parts.loader import PartLoader, check_arguments
+from parallel_trainer.runtime.augmenting import Augmentation
 from parallel_trainer.runtime.calls import takes
+from parallel_trainer.runtime.transformer import Transformer
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import listing
 from parallel_trainer.training.types.shards import Subset
@@ -36,6 +39,14 @@ class OptimizerCode(NamedTuple):
 
     torch_class: Any  # if it is named by its path
     constraint: Function | None
+
+
+class Transformed(NamedTuple):
+    """A fold's fitted `data.preprocess`, and what that gives for the rows of the data, and of any test file."""
+
+    transformer: Transformer
+    values: np.ndarray
+    test_values: np.ndarray | None
 
 
 @dataclass(frozen=True)
@@ -72,6 +83,9 @@ class Trial:
     optimizers: list[OptimizerCode]  # of each phase, or the only one
     layer_optimizers: dict[int, Any]  # by the number of the rule: the class, if it is named by its path
     scheduler: Any
+    preprocess: Any = None  # a transformer, or what makes one
+    augmentation: Augmentation | None = None
+    transformed: Transformed | None = None  # if it is one fold's, and its sources give these inputs
     new_loss: Callable[[], Any] | None = None  # if the loss has parameters, since each model then needs its own
     declared: frozenset[str] = frozenset()  # the keys that the user's config sets
     on_gpus: bool = False
@@ -96,6 +110,15 @@ class Trial:
 
     def source_of(self, subset: int) -> Source:
         return self.test_source if subset in (Subset.TEST, Subset.UNLABELLED) and self.test_source else self.source
+
+    def with_inputs(self, transformed: Transformed | None) -> "Trial":
+        def changed(source: Any, values: np.ndarray | None) -> Any:
+            return source and source.with_input(values)
+
+        if transformed is None:
+            return self
+        source, test = changed(self.source, transformed.values), changed(self.test_source, transformed.test_values)
+        return replace(self, source=source, test_source=test, transformed=transformed)
 
     def check_data(self) -> None:
         for source in filter(None, (self.source, self.test_source)):
@@ -158,7 +181,13 @@ def load_trial(number: int, config: Config, source: Source, test_source: Source 
         [optimizer_code(own, key) for key, own in (optimizers or {"optimizer": config.optimizer}).items()],
         {at: torch_class(own.part, f"layers.{at}.optimizer") for at, own in rules.items()},
         torch_class(config.schedule.part if config.schedule else None, "schedule"),
+        config.data.preprocess and loader.find_for_saved(config.data.preprocess, "data.preprocess"),
     )
+    if augment := config.evaluation.augment:
+        transform, targets = loader.function(augment, "evaluation.augment"), source.description.targets
+        trial = replace(
+            trial, augmentation=Augmentation(transform, augment.times, targets.task, targets.shape, trial.dtype)
+        )
     return _with_loss_modules(trial, loader)
 
 

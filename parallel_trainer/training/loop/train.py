@@ -47,7 +47,7 @@ class Member:
 
     @property
     def is_trained(self) -> bool:
-        return self.state.progress.is_trained(self.fold.config.train.epochs)
+        return self.state.progress.is_trained(self.fold.epochs)
 
     @property
     def steps_allowed(self) -> float:
@@ -102,7 +102,7 @@ def _finish_epoch(member: Member) -> Iterator[Boundary]:
     if not member.is_active:
         return
     evaluation = validate(fold, state, engine, epoch)
-    timer.end_epoch(progress.seconds, fold.config.train.epochs - epoch)
+    timer.end_epoch(progress.seconds, fold.epochs - epoch)
     yield end_epoch(fold, state, epoch, evaluation)
 
 

@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 from parallel_trainer.config.schema import Config
-from parallel_trainer.parts.object_digest import names_in
 from parallel_trainer.runtime.weights import cast
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.nested import leaves
+from parallel_trainer.support.user_code import names_in
 
 _ATTRIBUTE = "parallel_trainer_trainer"
 _CALLED = {"training_step", "validation_step", "configure_optimizers"}

@@ -3,6 +3,7 @@
 An error from the user's code keeps its traceback, and gains notes: the shard, and any setting that fixes it.
 """
 
+import functools
 import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -46,8 +47,7 @@ def shard_pass(fold: Fold, model: nn.Module, given: Given, shard: Shard) -> Pass
     """Take a shard through the model and its loss, its phase's loss, or a LightningModule's step."""
     trial, config = fold.trial, fold.config
     if shard.subset == Subset.UNLABELLED:
-        targets_as = trial.loss.targets_as if isinstance(trial.loss, FromModel) else None
-        return Pass(model_output(model, given.inputs, config.model.output, targets_as), given.target, [])
+        return Pass(_predicted(trial, model, given), given.target, [])
     if not config.has_own_steps:
         return _forward(trial, model, given, shard)
     if shard.subset == Subset.TRAINING:
@@ -56,7 +56,7 @@ def shard_pass(fold: Fold, model: nn.Module, given: Given, shard: Shard) -> Pass
         return Pass(None, given.target, lightning.training_terms(model, given[:2], given.rows, shard))
     output, terms, unscored = None, [], None
     if trial.metrics:
-        output = model_output(model, given.inputs, config.model.output)
+        output = _predicted(trial, model, given)
     if config.phases:
         with torch.enable_grad():  # for a gradient penalty
             found = (
@@ -68,6 +68,12 @@ def shard_pass(fold: Fold, model: nn.Module, given: Given, shard: Shard) -> Pass
     return Pass(output, given.target, terms, unscored=unscored)
 
 
+def _predicted(trial: Trial, model: nn.Module, given: Given) -> Any:
+    targets_as = trial.loss.targets_as if isinstance(trial.loss, FromModel) else None
+    predict = functools.partial(model_output, model, field=trial.config.model.output, targets_as=targets_as)
+    return trial.augmentation.mean(predict, given.inputs, given.rows) if trial.augmentation else predict(given.inputs)
+
+
 def defers_loss(config: Config, shard: Shard) -> bool:
     """Whether the loss is left until the other shards' outputs are there."""
     return config.joins_shards and (shard.shards_in_batch > 1 or shard.subset != Subset.TRAINING)
@@ -75,8 +81,10 @@ def defers_loss(config: Config, shard: Shard) -> bool:
 
 def _forward(trial: Trial, model: nn.Module, given: Given, shard: Shard) -> Pass:
     (inputs, target, weights, rows), loss, field, subset = given, trial.loss, trial.config.model.output, shard.subset
+    is_augmented = trial.augmentation is not None and subset != Subset.TRAINING
+    mean = _predicted(trial, model, given) if is_augmented else None
     if not isinstance(loss, FromModel):
-        output = pick(call(model, inputs), field, "model.output")
+        output = mean if is_augmented else pick(call(model, inputs), field, "model.output")
         is_scored = not defers_loss(trial.config, shard)
         return Pass(output, target, score(trial, model, output, target, rows, weights, subset) if is_scored else [])
     whole = call(model, inputs, **({loss.targets_as: target} if loss.targets_as else {}))
@@ -84,7 +92,7 @@ def _forward(trial: Trial, model: nn.Module, given: Given, shard: Shard) -> Pass
         return Pass(None, target, terms_of(whole, rows, weights, is_training=True))
     value = pick(whole, loss.field, "loss.args.field") if loss.field is not None else {}
     return Pass(
-        pick(whole, field, "model.output"),
+        mean if is_augmented else pick(whole, field, "model.output"),
         target,
         terms_of(value, rows, weights, is_training=subset == Subset.TRAINING),
     )

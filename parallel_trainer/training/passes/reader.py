@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from parallel_trainer.data.array_source import ArraySource
-from parallel_trainer.data.reseeding import Reseeder
 from parallel_trainer.runtime.batches import as_pair
+from parallel_trainer.runtime.reseeding import Reseeder
 from parallel_trainer.support.nested import map_leaves
 from parallel_trainer.support.transfers import upload
 from parallel_trainer.training.fold.fold import Fold

@@ -6,6 +6,7 @@ import math
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -128,7 +129,13 @@ def _joined(each: list[list[Tensor]]) -> list[Tensor]:
 
 
 def _data_key(fold: Fold) -> Hashable:
-    return id(fold.trial.source), fold.id, fold.rows.train.tobytes()
+    source: Any = fold.trial.source
+    return (
+        id(getattr(source, "original", source)),
+        fold.id,
+        fold.rows.train.tobytes(),
+        repr(fold.config.data.preprocess),
+    )
 
 
 def _preprocessed(fold: Fold, rows: np.ndarray) -> list[Tensor]:

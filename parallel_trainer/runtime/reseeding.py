@@ -17,8 +17,7 @@ from typing import cast
 import numpy as np
 import torch
 
-from parallel_trainer.parts.object_digest import is_installed, names_in
-from parallel_trainer.support.user_code import user_file
+from parallel_trainer.support.user_code import is_installed, names_in, user_file
 
 _SEEDING_METHODS = ("set_random_seed", "set_random_state")  # Albumentations' and MONAI's
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
