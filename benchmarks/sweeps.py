@@ -22,6 +22,7 @@ _BUILT_IN = {"name": "mlp", "args": {"hidden": [64], "dropout": 0.2}}  # the sam
 # With a plain MLP, the other peers are far behind it.
 _AGAINST_JOBLIB = ("Residual", "Tabular", "deep_mlp", "DigitTransformer")
 _MOST_BEHIND = 0.015  # in accuracy
+_LEAST_ROWS = 256  # whose products are timed at once, since those of fewer are mostly the cost of a call
 
 
 def config_of(name: str, scratch: Path, mnist: str | None, *, built_in: bool = False) -> Path:
@@ -56,7 +57,8 @@ def peer(way: str, name: str, scratch: Path, mnist: str | None) -> Figures:
 def all_products(name: str, mnist: str | None) -> float:
     work, x = WORKS[name], torch.from_numpy(load(mnist)[0])
     steps = len(work.rates) * work.epochs * (work.folds - 1) * len(x) / work.batch
-    return steps * product_seconds(build(work), x[: work.batch] / x.max())
+    batches = max(1, _LEAST_ROWS // work.batch)
+    return steps * product_seconds(build(work), x[: work.batch * batches] / x.max()) / batches
 
 
 def race(name: str, scratch: Path, repeats: int) -> list[str]:

@@ -1,6 +1,7 @@
 """Coverage and calibration on fresh rows, beside MAPIE; and an ensemble's score and permutation tests on pure noise.
 
-TABLES names a folder with churn.csv, abalone.csv and insurance.csv (see docs/results.md). Without it, only the noise runs.
+TABLES names a folder with churn.csv, abalone.csv and insurance.csv (see benchmarks/tables.py).
+Without it, only the noise runs.
 """
 
 import os

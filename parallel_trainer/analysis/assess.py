@@ -45,10 +45,9 @@ def assess_run(request: AssessRequest, output: Path | None, emit: Emit) -> Asses
         subject = Subject(own.models, own.metric, emit)
         found = replace(assessment_of(subject, own), run=request.models.run)
         found = found if own is request else replace(found, description=None)
-    if output is not None:
-        if boxed := write_files(output, found, subject):
-            text = f"The font of {listing(boxed)} lacks some letters, and draws boxes for them. Use the SVG files."
-            found = replace(found, warnings=[*found.warnings, text])
+    if output is not None and (boxed := write_files(output, found, subject)):
+        text = f"The font of {listing(boxed)} lacks some letters, and draws boxes for them. Use the SVG files."
+        found = replace(found, warnings=[*found.warnings, text])
     return found
 
 
@@ -182,8 +181,8 @@ def _notes(subject: Subject, found: Assessment) -> Iterator[str]:
     if subject.config.split.kind == "time_series":
         yield "Rows in time depend on their neighbours, so those groups are runs of neighbouring rows."
     if len(subject.shipped) < len(subject.passes):
-        mean = format_metric(subject.value(subject.shipped, subject.metric))
-        yield f"That is the score of one seed. Their mean, which predict and export give, has {subject.metric} {mean}."
+        score = format_metric(subject.value(subject.shipped, subject.metric))
+        yield f"That is the score of one seed. Their mean, which predict and export give, has {subject.metric} {score}."
     for name in {} if subject.ensemble else subject.folds[0].metrics or {}:
         mean, own = mean_over_folds(subject.run, subject.folds, name), found.metrics.get(name)
         if mean is not None and (f"{mean:.3g}" != f"{own.value or 0:.3g}" if own else subject.config.metric_of(name)):

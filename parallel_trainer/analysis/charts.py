@@ -3,7 +3,6 @@
 import base64
 import io
 import itertools
-import os
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -69,7 +68,7 @@ class Drawn(NamedTuple):
 
 
 def learning_curves(histories: Mapping[str, list[HistoryLine]], name: str, groups: Mapping[Group, str]) -> str:
-    """Draw one value of the history against the epoch, with a colour for each fold. `groups` says what each is called."""
+    """Draw one value of the history against the epoch, with a colour for each fold. `groups` has their titles."""
     with _chart() as axes:
         named = {}
         for (fold, lines), group in itertools.product(histories.items(), groups):
@@ -141,7 +140,8 @@ def score_by_setting(setting: Setting, ranking: Sequence[Candidate]) -> str:
 
 def _told_apart(names: list[str]) -> list[str]:
     """Shorten names by what they all begin with. Any that would still look alike are numbered."""
-    shared = re.sub(r"\w*$", "", os.path.commonprefix(names)) if max(map(len, names)) > _MOST_LETTERS else ""
+    alike = itertools.takewhile(lambda letters: len(set(letters)) == 1, zip(*names, strict=False))
+    shared = re.sub(r"\w*$", "", names[0][: len(list(alike))]) if max(map(len, names)) > _MOST_LETTERS else ""
     labels = [_short_label(f"…{name.removeprefix(shared)}" if shared else name) for name in names]
     return labels if len(set(labels)) == len(labels) else [f"{at}: {label}" for at, label in enumerate(labels, 1)]
 

@@ -85,7 +85,7 @@ def _score(subject: Subject, seed: int, out: Path) -> float:
 def _overrides(subject: Subject) -> dict[str, Any]:
     """Those that made the run, and where its data lies now. Nothing is told to callbacks, or logged."""
     run, config = subject.run, subject.config
-    overrides = run.record["overrides"] | {"callbacks": [], "logging": {}}
+    overrides: dict[str, Any] = run.record["overrides"] | {"callbacks": [], "logging": {}}
     overrides |= {"data.path": config.data.path} if "data.path" in subject.request.overrides else {}
     epochs = common_epochs(run, run.trial_numbers)
     return overrides | ({"train.epochs": epochs} if epochs and not config.fit else {})

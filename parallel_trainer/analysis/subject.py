@@ -50,7 +50,7 @@ _LIKE_THE_LOSS = {"cross_entropy": "log_loss", "binary_cross_entropy": "log_loss
 
 
 class Subject:
-    """One trial with its other seeds, or an ensemble. If none is named, a search's nested choices, or else its winner."""
+    """One trial with its other seeds, or an ensemble. By default a search's nested choices, or else its winner."""
 
     def __init__(self, request: ModelRequest, metric: str | None, emit: Emit) -> None:
         self.request, self.emit = request, emit

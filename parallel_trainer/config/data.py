@@ -28,7 +28,7 @@ class Transform(Part):
 class Preprocess(Part):
     encoded: bool = bits(
         False,
-        description="Give it numbers only: text one-hot, and the median for a missing number. Default: if it needs that.",
+        description="Give it text one-hot, and the median for a missing number. Default: if it needs that.",
     )
 
 

@@ -1,7 +1,7 @@
 """Stratifies by several labels or by numbers: deals rows, or whole groups, so that each fold gets its share of each.
 
-As in iterative stratification (Sechidis et al., 2011), those with the rarest value go first, each to the fold that lacks
-it most.
+As in iterative stratification (Sechidis et al., 2011), those with the rarest value go first, each to the fold that
+lacks it most.
 """
 
 from collections.abc import Sequence

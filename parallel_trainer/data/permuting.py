@@ -1,4 +1,4 @@
-"""`data.permute_targets`: gives each row another's target, in a way that would change nothing if inputs told nothing."""
+"""`data.permute_targets`: gives each row another's target, in a way that keeps what rows have in common."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from parallel_trainer.support.seeds import Purpose, generator_for
 
 
 def permuted(source: ArraySource, seed: int, group_duplicates: bool | None) -> ArraySource:
-    """Where each group has one target, the groups exchange theirs. Otherwise the rows of a group do, among themselves."""
+    """Where each group has one target, the groups exchange theirs. Otherwise targets move within their group."""
     data = source.description
     if data.targets.values is None:
         raise InputError("data.permute_targets needs one array or matrix of targets.", "data.permute_targets")

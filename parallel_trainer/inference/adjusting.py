@@ -152,6 +152,5 @@ def _quantile(errors: np.ndarray, weights: np.ndarray, coverage: float) -> float
         raise InputError(
             f"--coverage {coverage:g} needs {needed:,} held-out rows to go by, and there are {len(errors):,}. Lower it."
         )
-    return float(
-        errors[order[min(np.searchsorted(np.cumsum(weights[order] / weights.mean()), wanted), len(order) - 1)]]
-    )
+    place = int(np.searchsorted(np.cumsum(weights[order] / weights.mean()), wanted))
+    return float(errors[order[min(place, len(order) - 1)]])

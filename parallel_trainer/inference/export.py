@@ -67,7 +67,10 @@ def _export(saved: SavedRun, output: Path, format_: ExportFormat, adjusting: Adj
     configs = [own.config for own in saved.trials]
     if any(config.evaluation.augment and is_object(config.evaluation.augment.name) for config in configs):
         raise InputError("evaluation.augment was a Python object, which an export cannot hold. Put it in a module.")
-    parts = {"model": [c.model for c in configs if format_ == "torch"], "collate": [c.data.collate for c in configs]}
+    parts: dict[str, list[Part | None]] = {
+        "model": [c.model for c in configs if format_ == "torch"],
+        "collate": [c.data.collate for c in configs],
+    }
     if objects := [name for name, own in parts.items() if any(part and is_object(part.name) for part in own)]:
         saved.warn(
             f"The run was given its {' and its '.join(objects)} as a Python object, so the export lacks that code and "

@@ -112,7 +112,8 @@ def _scores(saved: SavedRun) -> Iterator[str]:
         for scoring in scorings:
             scores |= values_of(passes, [scorer_of(own, scoring) for own in passes])
     scores = {name: value for name, value in scores.items() if name != "loss"} or scores
-    yield f"On the held-out rows of {counted({fold.fold for fold in folds}, 'fold')}, before any calibration or threshold:"
+    count = counted({fold.fold for fold in folds}, "fold")
+    yield f"On the held-out rows of {count}, before any calibration or threshold:"
     yield "\n".join(f"- {_text(name)}: {format_metric(value)}" for name, value in scores.items())
     summary = with_search_score(run, summarise_folder(run))
     if summary.score and not saved.is_ensemble and saved.trials[0].number in summary.ranking[0].trials:

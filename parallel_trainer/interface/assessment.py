@@ -179,7 +179,8 @@ def headline(found: Assessment) -> str:
     if score.method == "nested":
         return f"{text} This is the nested score of the search, which chose among {score.trials} trials in each fold."
     if score.method == "ensemble":
-        return f"{text} This is the score of an ensemble from {counted(score.trials, 'trial')}, on folds that did not choose it."
+        trials = counted(score.trials, "trial")
+        return f"{text} This is the score of an ensemble from {trials}, on folds that did not choose it."
     if score.method == "bootstrap correction":
         winner = f"the best of {score.trials} trials, which scored {format_metric(score.plain)}"
         return f"{text} This is corrected for picking {winner}."

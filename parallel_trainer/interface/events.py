@@ -12,6 +12,8 @@ from typing import Any, Literal, NamedTuple
 from parallel_trainer.interface.results import FoldResult, HistoryLine, MetricValues, StepLine
 from parallel_trainer.support import user_code
 
+_FORMS = (1e9, ".3e"), (1e3, ",.0f"), (10, ".2f"), (1e-3, ".4f"), (0, ".3e")  # of a score, by its size
+
 
 class Notice(NamedTuple):
     text: str
@@ -159,14 +161,5 @@ def format_metrics(values: MetricValues, prefix: str = "") -> str:
 def format_metric(value: float | None, spread: float | None = None) -> str:
     if value is None:
         return "undefined"
-    size = abs(value)
-    form = (
-        ".4f"
-        if value == 0 or 1e-3 <= size < 10
-        else ".2f"
-        if 10 <= size < 1e3
-        else ",.0f"
-        if 1e3 <= size < 1e9
-        else ".3e"
-    )
+    form = next(form for least, form in _FORMS if (abs(value) or 1) >= least or not least)
     return f"{value:{form}}" if spread is None else f"{value:{form}} ± {spread:{form}}"

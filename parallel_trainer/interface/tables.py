@@ -153,7 +153,7 @@ def remarks(result: RunResult) -> Iterator[str]:
         yield f"With each fold's seeds as one model, the held-out rows give: {format_metrics(result.mean.metrics)}"
     if result.mean and result.mean.test_metrics:
         scores = format_metrics(result.mean.test_metrics)
-        yield f"The mean of the {result.mean.models} models, which predict and export give, has on the test rows: {scores}"
+        yield f"The mean of the {result.mean.models} models, as in predict, has on the test rows: {scores}"
     if result.nested:
         score = format_metric(result.nested.mean, result.nested.std)
         yield f"Nested cross-validation gives the search an unbiased {result.nested.metric} of {score}."

@@ -54,10 +54,7 @@ def rows_of(
         return _Transformed(
             read_file(given[0], manifest)[0] if is_a_file else _as_given(given[0], before, manifest), before, collate
         )
-    if is_a_file:
-        arrays = read_file(given[0], manifest)
-    else:
-        arrays = _from_memory(given, entries, manifest)
+    arrays = read_file(given[0], manifest) if is_a_file else _from_memory(given, entries, manifest)
     warn([*_other_shapes(arrays, preprocessing), *doubtful_values(arrays, entries)])
     return _Arrays(arrays, collate)
 

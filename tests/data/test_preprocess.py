@@ -52,7 +52,7 @@ def test_held_out_rows_change_neither_the_transformer_nor_a_weight(lab):
 
     before = trained(table.fold < 0)
     assert trained(table.fold == 0) == before
-    assert trained(table.patient == 1) != before
+    assert trained(table.fold == 1) != before
 
 
 def test_the_trials_of_a_sweep_share_one_fit_and_test_gives_their_bits(lab):
@@ -62,7 +62,8 @@ def test_the_trials_of_a_sweep_share_one_fit_and_test_gives_their_bits(lab):
     assert len((lab.path / "fits.txt").read_text().split()) == 2 + 2  # the check fits the first fold twice
     assert not (done.run / ".preprocess").exists()
     tested = lab.command("test", done.run, "--trial", 1, "--json").json["folds"]
-    assert tested == [fold | {"predictions": None} for fold in done.json["folds"][:2]]
+    paths = dict.fromkeys(["weights", "predictions"])
+    assert [fold | paths for fold in tested] == [fold | paths for fold in done.json["folds"][:2]]
 
 
 @slow

@@ -94,7 +94,8 @@ def _means(folds: Sequence[FoldResult], config_of: ConfigOf) -> dict[int, _Piece
     by_fold: dict[int, list[_Piece]] = {}
     for fold in sorted(folds, key=lambda fold: fold.fold):
         scoring = scoring_of(config_of(fold.trial), fold)
-        by_fold.setdefault(int(fold.fold), []).append(_Piece(*read_predicted([fold], {fold.trial: scoring}), scoring))
+        (predicted,) = read_predicted([fold], {fold.trial: scoring})
+        by_fold.setdefault(int(fold.fold), []).append(_Piece(predicted, scoring))
     return {number: _mean(pieces, [1.0] * len(pieces)) for number, pieces in by_fold.items()}
 
 

@@ -51,7 +51,7 @@ def transformed(
     """Transform these sets of rows, and any test file. `training` has rows, and their values. Other rows are zeros."""
     pieces = [(rows, transformer.apply(given_inputs(trial.source, rows))) for rows in subsets if len(rows)]
     test = trial.test_source
-    test_values = test and transformer.apply(given_inputs(test, np.arange(test.description.rows)))
+    test_values = transformer.apply(given_inputs(test, np.arange(test.description.rows))) if test else None
     pieces += [(training[0], training[1])] if training else []
     shapes = {own.shape[1:] for own in [*(values for _, values in pieces), test_values] if own is not None}
     if len(shapes) > 1:
