@@ -87,7 +87,7 @@ _one_at_a_time = threading.RLock()  # threads share the generators that are seed
 
 
 class _Trainer(BaseEstimator):
-    """Trains a PyTorch model on one thread, to the bits that `train --fold all` gives for the same settings.
+    """Trains a PyTorch model on one thread, without `patience` to the bits of `train --fold all`.
 
     `model` is a built-in name, a class or factory, or a module to start from, and `model_args` its keyword arguments;
     `set_params` also takes one of them as `model_args__<name>`. `normalize` standardises the inputs, and a regression's

@@ -40,6 +40,7 @@ from parallel_trainer.experiment.warm_start import WarmWeights, load_warm_weight
 from parallel_trainer.fitting.calling import check_fit
 from parallel_trainer.parts.loader import PartLoader
 from parallel_trainer.parts.object_digest import object_digest
+from parallel_trainer.runtime.transformer import skops_io
 from parallel_trainer.storage.fold import tensorboard
 from parallel_trainer.storage.run.code import code_entries, copy_name, module_file
 from parallel_trainer.storage.run.folder import RunFolder
@@ -321,6 +322,8 @@ class Resolver:
             config = resolve(given.with_values({"metrics": []}), source, loader, split)
             trial = load_trial(number, config, source, test_source, loader)
         check_metrics_are_clear(trial)
+        if config.data.preprocess:
+            skops_io()  # once, for all the processes that are forked from this one
         if config.fit:
             check_fit(trial)
         if config.warm_start and repr(config.warm_start) not in self._warm_weights:

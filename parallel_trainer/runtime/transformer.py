@@ -2,8 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,12 +22,12 @@ class Transformer(NamedTuple):
 
     @classmethod
     def of(cls, steps: list[Any]) -> "Transformer":
-        return cls(_skops().dumps(steps))
+        return cls(skops_io().dumps(steps))
 
     @property
     def named_code(self) -> list[str]:
         """The classes and functions in it that skops does not know."""
-        return list(_skops().get_untrusted_types(data=self.content))
+        return list(skops_io().get_untrusted_types(data=self.content))
 
     def check(self) -> None:
         """Raise if it cannot be loaded."""
@@ -47,10 +46,11 @@ class Transformer(NamedTuple):
 
 @functools.lru_cache(16)
 def _steps(transformer: Transformer) -> list[Any]:
-    return list(_skops().loads(transformer.content, trusted=transformer.named_code))
+    return list(skops_io().loads(transformer.content, trusted=transformer.named_code))
 
 
-def _skops() -> Any:
+def skops_io() -> Any:
+    """Its import takes seconds."""
     try:
         import skops.io
     except ImportError:
@@ -58,13 +58,16 @@ def _skops() -> Any:
     return skops.io
 
 
-@contextmanager
-def on_one_thread() -> Iterator[None]:
-    import sklearn  # noqa: F401  # first, since only libraries that are loaded can be limited
-    from threadpoolctl import threadpool_limits
+def on_one_thread() -> Any:
+    return _thread_pools().limit(limits=1)
 
-    with threadpool_limits(1):
-        yield
+
+@functools.cache
+def _thread_pools() -> Any:
+    import sklearn  # noqa: F401  # first, since only libraries that are loaded are found
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
 
 
 def as_numbers(output: Any, rows: int) -> np.ndarray:

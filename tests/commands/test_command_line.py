@@ -77,7 +77,7 @@ def no_workers():
         ([], {"evaluation.monitor": "f1"}, "not among the metrics"),
         ([], {"metrics": [part("objectives:margins")], "evaluation.monitor": "margins/mean"}, "better: higher"),
         ([], {"train": {"batch_size": 500, "drop_last": True}}, "fewer than one batch"),
-        (["--fold", "all"], {"evaluation.report": "best", "split.inner": 0}, "Set split.inner"),
+        (["--fold", "all"], {"early_stopping.regimes": [{"lr": 0.001}], "split.inner": 0}, "Set split.inner"),
     ],
 )
 def test_bad_input_is_refused_before_any_worker_starts(lab, arguments, settings, words):

@@ -10,7 +10,9 @@ from scipy import stats
 from sklearn.metrics import confusion_matrix
 
 import parallel_trainer.analysis.report  # noqa: F401  # so that each command need not import matplotlib
+from parallel_trainer.analysis.charts import Setting, score_by_setting
 from parallel_trainer.analysis.compare import corrected_t_test
+from parallel_trainer.interface.results import Candidate
 from tests.support.lab import blobs, part, read_h5
 
 
@@ -90,13 +92,16 @@ def test_the_report_is_one_page_in_which_users_text_stays_text(lab):
         page.texts
     )
     assert page.texts.index("Metrics") > next(at for at, text in enumerate(page.texts) if "corrected for" in text)
-    curves = [{"$x^$ [/red]", axis} for axis in ("sensitivity", "recall")]
-    assessed = [{"network", "linear"}, *curves, {"observed share"}, {"x[0]"}]
-    # Then the score against the setting, training loss, held-out loss, and the metric.
+    assert page.texts.index("Metrics") > next(
+        at for at, text in enumerate(page.texts) if "predicts y (one of $x" in text
+    )
+    curves = [{"$x^$ [/red]", "sensitivity", "linear"}, {"$x^$ [/red]", "recall"}]
+    assessed = [{"network", "linear"}, *curves, {"observed share", "boosting"}, {"x[0]"}]
+    # Then the score against the setting, the training and held-out loss, and the metric.
     for link, words in zip(
-        page.links, [*assessed, {"optimizer.lr", "winner"}, *[{"fold 1", "fold 2", "fold 3"}] * 3], strict=True
+        page.links, [*assessed, {"optimizer.lr", "winner"}, *[{"fold 1", "fold 2", "fold 3"}] * 2], strict=True
     ):
-        assert ("fold all" in base64.b64decode(link.partition(",")[2]).decode()) == (link == page.links[-3])
+        assert ("fold all" in base64.b64decode(link.partition(",")[2]).decode()) == (link == page.links[-2])
         chart = ElementTree.fromstring(base64.b64decode(link.removeprefix("data:image/svg+xml;base64,")))
         assert words <= set(chart.itertext())
     joined = read_h5(done.run / "trial-2/out-of-fold.h5")
@@ -115,7 +120,7 @@ def test_the_report_is_one_page_in_which_users_text_stays_text(lab):
         (
             blobs()["y"],
             {"model": part("models:Named"), "loss": part("objectives:named"), "metrics": []},
-            "loss/masked, held out",
+            "loss/masked, training and held out",
         ),
     ],
 )
@@ -123,3 +128,27 @@ def test_the_report_suits_the_task(lab, targets, settings, heading):
     lab.data(x=blobs()["x"], y=targets)
     lab.command("report", lab.train(settings=settings).run, "--output", "page.html")
     assert heading in Page(lab.path / "page.html").texts
+
+
+def test_mistakes_show_their_images_and_asking_for_less_is_no_request(lab):
+    lab.data(**blobs(96, (6, 6)) | {"y": np.arange(96) // 32})
+    less = "--baselines", "none", "--no-importance", "--output", "page.html"
+    lab.command("report", lab.train().run, *less)
+    assert sum(link.startswith("data:image/png") for link in Page(lab.path / "page.html").links) == 10
+    lab.command("report", lab.train("--fold", "all").run, *less)
+    assert "has no assessment" in Page(lab.path / "page.html").html
+
+
+@pytest.mark.parametrize(
+    ("setting", "count"),
+    [
+        (Setting("model", [f"architectures/models/of_the_paper.py:{size}" for size in "abc"], None, False, True), 3),
+        (Setting("lr", [2e-3, 3e-3, 7e-3], (1.5e-3, 8e-3), True, False), 2),
+        (Setting("lr", [2e-3, 3e-3, 7e-3], (1e-3, 3e-2), True, False), 2),
+    ],
+)
+def test_a_setting_has_ticks_that_tell_its_values_apart(setting, count):
+    chart = score_by_setting(setting, [Candidate(rank, [rank], {}, "loss", 0.1, None, None) for rank in (1, 2, 3)])
+    drawn = ElementTree.fromstring(base64.b64decode(chart.partition(",")[2]))
+    ticks = ["".join(own.itertext()).strip() for own in drawn.iter() if own.get("id", "").startswith("xtick")]
+    assert len(set(filter(None, ticks))) >= count

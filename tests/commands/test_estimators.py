@@ -53,7 +53,6 @@ def test_a_fit_has_the_bits_of_the_final_fold_and_leaves_the_generators_alone(la
         batch_size=16,
         optimizer="adam",
         lr=0.01,
-        patience=1,
         settings=settings,
     )
     found = estimator.fit(inputs, table.outcome, table.weight).predict_proba(inputs)
@@ -65,13 +64,21 @@ def test_a_fit_has_the_bits_of_the_final_fold_and_leaves_the_generators_alone(la
         "weights": "weight",
         "normalize": "standard",
     }
-    stopping = {"early_stopping.patience": 1, "evaluation": {"report": "best"}, "split.inner": 0.1}
-    lab.config({"data": data, "train.epochs": 5, **stopping})
+    lab.config({"data": data, "train.epochs": 5})
     done = lab.train("--fold", "all", threads=3)
     assert all((done.weights[name] == value.numpy()).all() for name, value in estimator.module_.state_dict().items())
     lab.command("predict", done.run, "visits.csv", "--output", "predicted.h5")
     assert (found == read_h5(lab.path / "predicted.h5")["probabilities"]).all()
     assert (pickle.loads(pickle.dumps(estimator)).predict_proba(inputs) == found).all()
+
+
+def test_patience_reports_the_best_epoch_on_rows_that_are_set_aside():
+    x, y = np.random.default_rng(0).normal(size=(100, 4)), np.arange(100) % 2
+    stopped = TrainerClassifier(epochs=40, lr=0.03, patience=2, validation_fraction=0.2).fit(x, y)
+    best = min(stopped.history_, key=lambda line: line["validation"]["loss"])["epoch"]
+    assert len(stopped.history_) == best + 2 < 40
+    shorter = TrainerClassifier(epochs=best, lr=0.03, patience=40, validation_fraction=0.2).fit(x, y)
+    assert (shorter.predict_proba(x) == stopped.predict_proba(x)).all()
 
 
 def test_it_is_searched_within_a_pipeline_to_one_result_on_any_number_of_jobs():

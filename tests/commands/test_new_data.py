@@ -13,7 +13,7 @@ from parallel_trainer.config.keys import with_settings
 from parallel_trainer.config.schema import Config
 from parallel_trainer.data.loading import load_source
 from parallel_trainer.inference.predict import predict_rows
-from parallel_trainer.interface.requests import ModelRequest
+from parallel_trainer.interface.requests import Adjusting, ModelRequest
 from parallel_trainer.parts.loader import PartLoader
 from parallel_trainer.support.errors import InputError
 from tests.support.lab import blobs, read_h5
@@ -31,7 +31,7 @@ def first_ten():
 
 
 def predicted(run, data):
-    return predict_rows(ModelRequest(run), new_rows(data), None, None, print)
+    return predict_rows(ModelRequest(run), new_rows(data), None, Adjusting(), print)
 
 
 def test_a_dataset_run_takes_a_path_a_callable_or_an_object(lab):

@@ -135,7 +135,7 @@ print(json.dumps(answers))
 def test_exported_models_predict_alike_without_this_package(lab):
     def without_proof():
         """It would start an interpreter for each export. One checks them all below."""
-        export.prove = lambda saved, output, format_: None
+        export.prove = lambda *arguments: None
 
     for name, (data, settings) in EXPORTS.items():
         np.savez(lab.path / f"{name}.npz", **data)

@@ -84,7 +84,7 @@ def test_the_code_of_a_folder_from_elsewhere_runs_only_if_asked(lab):
     has_run, found = assessed("copy")
     assert not has_run and not assessed("copy", command="report")[0]
     assert "accuracy_score" in found["metrics"] and "hits" not in found["metrics"]
-    assert f"hits over the folds, as sweep prints it, is {done.json['trials'][0]['mean']['hits']:.3g}" in " ".join(
+    assert f"hits over the folds, as sweep prints it, is {done.json['trials'][0]['mean']['hits']:.4f}" in " ".join(
         found["notes"]
     )
     assert "hits" in assessed("copy", "--run-code")[1]["metrics"]

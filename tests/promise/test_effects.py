@@ -203,7 +203,7 @@ DRAWN = [
     {"kind": "kfold", "folds": 2, "repeats": 2},
     {"kind": "time_series", "folds": 2, "gap": 3},
     {"holdout": 0.4},
-    {"folds": 2, "stratify": ["fold"]},
+    {"folds": 2, "stratify": ["y"]},
 ]
 
 
