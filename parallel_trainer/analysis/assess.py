@@ -118,7 +118,9 @@ def _honest_score(subject: Subject, plain: Estimate) -> HonestScore:
     metric, ranking = subject.metric, subject.summary.ranking
     if subject.ensemble:
         subject.notes.append(subject.ensemble.note)
-        return HonestScore(metric, "ensemble", plain.value, plain.low, plain.high, max(1, len(ranking)))
+        return HonestScore(
+            metric, "ensemble", plain.value, plain.low, plain.high, max(1, sum(bool(own.rank) for own in ranking))
+        )
     if subject.is_nested:
         return HonestScore(metric, "nested", plain.value, plain.low, plain.high, len(ranking))
     if len(subject.rivals) < 2:
@@ -168,7 +170,7 @@ def _notes(subject: Subject, found: Assessment) -> Iterator[str]:
     resampler, units = subject.resampler, "row" if subject.groups is None else "group"
     taken = "within each fold" if subject.scoring.targets.has_events else "on all held-out rows at once"
     if len(subject.passes) > 1:
-        taken += ", and averaged over seeds and repeats"
+        taken += ", for each seed and repeat, and then averaged"
     ranked = ranked_titles(subject.scoring)
     if ranked and not has_pooled_ranking(subject.passes):
         taken += f". The exception is {' and '.join(ranked)}: each fold's model has a scale of its own, so the folds' "
@@ -182,7 +184,7 @@ def _notes(subject: Subject, found: Assessment) -> Iterator[str]:
         yield "Rows in time depend on their neighbours, so those groups are runs of neighbouring rows."
     if len(subject.shipped) < len(subject.passes):
         score = format_metric(subject.value(subject.shipped, subject.metric))
-        yield f"That is the score of one seed. Their mean, which predict and export give, has {subject.metric} {score}."
+        yield f"The mean of the seeds' predictions, which predict and export give, has {subject.metric} {score}."
     for name in {} if subject.ensemble else subject.folds[0].metrics or {}:
         mean, own = mean_over_folds(subject.run, subject.folds, name), found.metrics.get(name)
         if mean is not None and (f"{mean:.3g}" != f"{own.value or 0:.3g}" if own else subject.config.metric_of(name)):

@@ -20,6 +20,7 @@ from parallel_trainer.storage.results.held_out import Predicted, joined
 from parallel_trainer.support.errors import InputError
 
 _OF_PROBABILITIES = ("log_loss", "brier", "accuracy")
+_MOST_TARGETS = 20  # that each get a line
 
 
 class _CrossFitted(NamedTuple):
@@ -52,7 +53,10 @@ def assessed(subject: Subject, wanted: Adjusting) -> dict[str, Any]:
         means = {
             name: estimate(value, samples[name], resampler.units) for name, value in values_of(after, scorers).items()
         }
-        found["coverage"] = Coverage(wanted.coverage, means["covered"], means["size"])
+        scored = subject.whole.scored
+        names = subject.column_names(scored) if scored and "size/0" in means else []
+        by_target = {name: {key: means[f"{key}/{at}"] for key in ("covered", "size")} for at, name in enumerate(names)}
+        found["coverage"] = Coverage(wanted.coverage, means["covered"], means["size"], by_target)
     return found
 
 
@@ -87,7 +91,15 @@ def _applied(scored: ScoredRows | None, adjustments: Adjustments) -> dict[str, n
     if scored.task == "regression":
         is_inside = (found["low"] <= scored.truth) & (scored.truth <= found["high"])
         covered = is_inside.sum(axis=1) / scored.known.sum(axis=1).clip(min=1)
-        return {"estimates": scored.estimates, "covered": covered, "size": (found["high"] - found["low"]).mean(axis=1)}
+        widths = found["high"] - found["low"]
+        values = {"estimates": scored.estimates, "covered": covered, "size": widths.mean(axis=1)}
+        for at in range(scored.width if 1 < scored.width <= _MOST_TARGETS else 0):
+            share = is_inside[:, at].sum() / max(1, scored.known[:, at].sum())  # which a missing target counts as
+            values |= {
+                f"covered/{at}": np.where(scored.known[:, at], is_inside[:, at], share),
+                f"size/{at}": widths[:, at],
+            }
+        return values
     values = {"estimates": found["probabilities"], "decisions": found["predictions"]}
     if "sets" in found:
         sets = found["sets"].astype(np.float64)

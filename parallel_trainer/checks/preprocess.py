@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from parallel_trainer.checks.findings import Findings
-from parallel_trainer.runtime.transformer import KEY
+from parallel_trainer.runtime.transformer import KEY, TransformError, cause_of
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.training.fold.fold import Fold
 from parallel_trainer.training.fold.preprocess import fit_transformer, given_inputs, has_text_or_gaps, transformed
@@ -18,17 +18,17 @@ def tried(fold: Fold, findings: Findings) -> Transformed | None:
     """Return None after a correction or a refusal."""
     try:
         return _fitted(fold, findings)
-    except InputError as error:
-        findings.refuse(str(error), error.key or KEY)
     except Exception as error:
-        cause = (
-            f"{type(error).__name__}: {str(error).strip().splitlines()[0].rstrip('.')}" if str(error) else repr(error)
-        )
-        if isinstance(error, ValueError | TypeError) and _takes_encoded_columns(fold, findings):
+        cause = error.__cause__ if isinstance(error, TransformError) else error
+        if isinstance(cause, ValueError | TypeError) and _takes_encoded_columns(fold, findings):
             reason = f"{KEY} takes only numbers, so it gets text one-hot, and the median where a number is missing"
             findings.correct(f"{KEY}.encoded", True, reason)
+        elif isinstance(error, InputError):
+            findings.refuse(str(error), error.key or KEY)
         else:
-            findings.refuse(f"{KEY} fails on fold {fold.id}, with {cause}. Correct it, or its arguments.", KEY)
+            findings.refuse(
+                f"{KEY} fails on fold {fold.id}, with {cause_of(error)}. Correct it, or its arguments.", KEY
+            )
     return None
 
 

@@ -219,7 +219,7 @@ class Split(Section):
     folds: int | None = location(None, ge=2, le=10_000, description="The number of folds. Default: 5.")
     stratify: Names | None = location(
         None,
-        description="Columns or arrays, of labels or numbers, that each fold gets its share of, beside the classes.",
+        description="Columns or arrays, of labels or numbers, that each fold gets its share of, beside the targets.",
     )
     seed: int = location(0, ge=0, lt=2**32, description="Seeds the splits alone; it does not follow `seed`.")
     repeats: int = location(1, ge=1, le=1000, description="Times the split is drawn; fold numbers run on.")

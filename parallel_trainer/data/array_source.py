@@ -86,6 +86,7 @@ class ArraySource:
             unlabelled=self._unlabelled,
             notes=inputs.notes,
             has_targets=labelled,
+            group_codes=row_metadata.read_group_codes(file, data.groups),
         )
         mapped = sum(array.nbytes for array in arrays if isinstance(array, np.memmap))
         # A map that the system holds in memory is read faster than a thread could be asked to.

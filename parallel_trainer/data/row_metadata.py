@@ -87,6 +87,11 @@ def read_groups(file: ArrayFile, name: str | None, rows: int) -> np.ndarray | No
     return groups
 
 
+def read_group_codes(file: ArrayFile, name: str | None) -> np.ndarray | None:
+    column = file.table.column(name, "data.groups") if name and file.table else None
+    return column.names() if column and column.holds_codes else None
+
+
 def read_stratum(file: ArrayFile, name: str, rows: int, *, is_label: bool) -> np.ndarray:
     """Return numbers or text, of which some may be missing."""
     key = "split.stratify"

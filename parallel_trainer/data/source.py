@@ -34,6 +34,12 @@ class Description:
     unlabelled: np.ndarray | None = None  # rows without a target. They hold another row's, and belong in no split
     notes: Sequence[str] = ()  # on how the file was read
     has_targets: bool = True  # False for rows that are only to be predicted
+    group_codes: np.ndarray | None = None  # such as "007", where `groups` has their numbers
+
+    @property
+    def group_names(self) -> np.ndarray | None:
+        """The groups as the user wrote them."""
+        return self.groups if self.group_codes is None else self.group_codes
 
     @property
     def labelled(self) -> np.ndarray:

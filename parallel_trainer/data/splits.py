@@ -15,7 +15,7 @@ from parallel_trainer.config.data import Split
 from parallel_trainer.config.schema import Config
 from parallel_trainer.config.sections import is_object
 from parallel_trainer.data.array_source import ArraySource
-from parallel_trainer.data.balancing import strata_of
+from parallel_trainer.data.balancing import Strata, strata_of
 from parallel_trainer.data.folds import ALL, NO_ROWS, FoldId, FoldRows, Splits
 from parallel_trainer.data.formats.open import open_arrays
 from parallel_trainer.data.loading import locate, open_data
@@ -137,7 +137,7 @@ def splitter_within(config: Config, source: Source, loader: PartLoader, splits: 
     return _in_time(splitter, config, data, loader, pairs, [], cuts_again=True)
 
 
-def _splitter(config: Config, data: Description, units: np.ndarray | None, balanced: np.ndarray | None) -> Splitter:
+def _splitter(config: Config, data: Description, units: np.ndarray | None, balanced: Strata | None) -> Splitter:
     name = "data.path" if config.sequences else config.data.groups
     splitter = Splitter(config.split, data.targets.strata, data.groups, name, balanced=balanced)
     if units is None:
@@ -145,16 +145,18 @@ def _splitter(config: Config, data: Description, units: np.ndarray | None, balan
     return replace(splitter, originals=units) if data.groups is None else replace(splitter, groups=data.groups[units])
 
 
-def _balanced(config: Config, data: Description, loader: PartLoader) -> np.ndarray | None:
+def _balanced(config: Config, data: Description, loader: PartLoader) -> Strata | None:
     """Return the strata of a split that scikit-learn cannot stratify."""
     names, classes, key = config.split.stratify, data.targets.strata, "split.stratify"
     if not names:
-        return strata_of(_target_columns(data)) if classes is None and "stratified" in str(config.split.kind) else None
+        return (
+            strata_of(_target_columns(data), []) if classes is None and "stratified" in str(config.split.kind) else None
+        )
     if config.data.path is None or config.sequences:
         raise InputError(f"{key} names columns or arrays, so data.path must name their file.", key)
     with open_data(config.data, loader) as file:
         columns = [read_stratum(file, name, data.rows, is_label=name in config.data.categorical) for name in names]
-    return strata_of(columns if classes is None else [classes.astype(str), *columns])
+    return strata_of(_target_columns(data) if classes is None else [classes.astype(str)], columns)
 
 
 def _target_columns(data: Description) -> list[np.ndarray]:

@@ -34,7 +34,7 @@ class Splitter:
     originals: np.ndarray | None = None  # without groups: for each row, the one that it is a copy of, or itself
     gap_in_time: int | None = None  # if the split is in time: how many rows to leave out before held-out ones
     times: np.ndarray | None = None  # and when each row was recorded, if more is known than their order
-    balanced: np.ndarray | None = None  # from `strata_of`, if folds are stratified by more than one class
+    balanced: balancing.Strata | None = None  # if folds are stratified by more than one class
 
     @property
     def units(self) -> np.ndarray | None:
@@ -125,7 +125,7 @@ class Splitter:
 
     def _dealt(self, rows: np.ndarray, shares: list[float], seed: int) -> np.ndarray:
         assert self.balanced is not None
-        return balancing.dealt(self.balanced[rows], None if self.units is None else self.units[rows], shares, seed)
+        return balancing.dealt(self.balanced.of(rows), None if self.units is None else self.units[rows], shares, seed)
 
     def _distinct(self, rows: np.ndarray) -> np.ndarray:
         return rows if self.originals is None else rows[np.unique(self.originals[rows], return_index=True)[1]]

@@ -100,7 +100,7 @@ def _predictions(fold: Fold, subset: Subset, scored: Evaluation) -> dict[str, An
     return {
         "rows": scored.rows,
         "ids": None if data.ids is None else data.ids[scored.rows],
-        "groups": None if data.groups is None or subset == Subset.TEST else data.groups[scored.rows],
+        "groups": None if data.group_names is None or subset == Subset.TEST else data.group_names[scored.rows],
         "weights": fold.row_weights(subset, scored.rows),
         "outputs": scored.outputs if fold.config.evaluation.outputs else None,
         "targets": scored.targets,

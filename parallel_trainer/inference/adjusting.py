@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from parallel_trainer.config.schema import Config
 from parallel_trainer.inference.saved_models import SavedRun
 from parallel_trainer.interface.events import Emit, Notice, format_metric
 from parallel_trainer.interface.requests import Adjusting
@@ -18,10 +19,11 @@ from parallel_trainer.runtime.adjustments import Adjustments, calibrated, log_sc
 from parallel_trainer.runtime.estimates import estimates
 from parallel_trainer.storage.results.held_out import joined, scoring_of
 from parallel_trainer.support.errors import InputError
-from parallel_trainer.support.text import listing
 from parallel_trainer.training.fold.trial import Scoring
 
 _PULL = 0.1  # towards no change, in rows. It keeps the fit finite where a line parts the classes
+_NO_SKILL = 0.05  # a calibration's scale
+_MOST_NAMED = 8
 
 
 def check_adjusting(wanted: Adjusting, scoring: Scoring) -> None:
@@ -74,13 +76,15 @@ def adjustments_of(saved: SavedRun, wanted: Adjusting, emit: Emit) -> Adjustment
         found = {"threshold": {"positive": scoring.positive, "value": Goal.parse(wanted.threshold).level}}
     else:
         found = {}
-    for sentence in sentences_on(found, wanted, scoring.targets.classes or ()):
+    for sentence in sentences_on(found, wanted, first.config, scoring.targets.classes or ()):
         emit(Notice(sentence))
     return found
 
 
-def sentences_on(found: Adjustments, wanted: Adjusting, classes: tuple[Any, ...]) -> list[str]:
+def sentences_on(found: Adjustments, wanted: Adjusting, config: Config, classes: tuple[Any, ...]) -> list[str]:
     sentences = ["The probabilities are calibrated on the held-out rows."] if "calibration" in found else []
+    if sentences and max(found["calibration"]["scale"]) < _NO_SKILL:
+        sentences.append("There they told next to nothing, so now every row gets about the same.")
     if threshold := found.get("threshold"):
         goal = Goal.parse(wanted.threshold or 0)
         origin = f", which gives {goal} on the held-out rows" if goal.metric else ""
@@ -88,9 +92,15 @@ def sentences_on(found: Adjustments, wanted: Adjusting, classes: tuple[Any, ...]
         sentences.append(f"A row is {label!r} from a probability of {threshold['value']:.4g}{origin}.")
     if conformal := found.get("conformal"):
         if "radius" in conformal:
-            rule = f"low and high are the prediction ± {listing(map(format_metric, conformal['radius']))}"
+            radii, names = list(map(format_metric, conformal["radius"])), config.data.target_names
+            radii = (
+                [f"{own} for {name}" for own, name in zip(radii, names, strict=True)]
+                if len(names) == len(radii) > 1
+                else radii
+            )
+            rule = f"The interval from low to high is the prediction ± {', and ± '.join(radii[:_MOST_NAMED])}"
         else:
-            rule = f"set has each class with a probability of at least {format_metric(conformal['least'])}"
+            rule = f"A row's set lists the classes whose probability is at least {format_metric(conformal['least'])}"
         sentences.append(
             f"{rule}. That holds the truth for {100 * conformal['coverage']:g}% of rows like the held-out ones."
         )

@@ -61,7 +61,7 @@ def _export(saved: SavedRun, output: Path, format_: ExportFormat, adjusting: Adj
         output / "export.json", (manifests[0] if len(manifests) == 1 else {"trials": manifests}) | dict(adjustments)
     )
     _write_runtime(output)
-    sentences = sentences_on(adjustments, adjusting, first.preprocessing.targets.classes or ())
+    sentences = sentences_on(adjustments, adjusting, first.config, first.preprocessing.targets.classes or ())
     write_text(output / "README.md", readme(saved, sentences))
     write_text(output / "requirements.txt", requirements(saved, format_))
     configs = [own.config for own in saved.trials]
@@ -130,8 +130,8 @@ def _export_code(saved: SavedModels, output: Path, format_: ExportFormat, built_
     """Write what predicting calls into `code`, and return the parts' import paths and arguments."""
     config, model = saved.config, saved.config.model
     collate, augment = config.data.collate, config.evaluation.augment
-    parts = [None if format_ == "onnx" else model, collate, augment, config.data.preprocess]
-    is_needed = any(part and not part.is_built_in and not is_object(part.name) for part in parts)
+    parts = [None if format_ == "onnx" else model, collate, augment]
+    is_needed = config.data.preprocess or any(part and not (part.is_built_in or is_object(part.name)) for part in parts)
     files = {name: (saved.run.code / name).read_bytes() for name in code_files(saved.run)} if is_needed else {}
     for name, content in (_files_beside_the_code(saved) | files if is_needed else {}).items():
         write_bytes(output / "code" / name, content)

@@ -1,5 +1,6 @@
 """An export's README.md and requirements.txt, for someone who has nothing else."""
 
+import platform
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -7,12 +8,12 @@ from importlib import metadata
 from pathlib import Path
 
 from parallel_trainer.inference.saved_models import SavedModels, SavedRun
-from parallel_trainer.interface.events import format_metric
+from parallel_trainer.interface.events import format_metric, format_metrics
 from parallel_trainer.interface.requests import ExportFormat
 from parallel_trainer.storage.results.bootstrap import scorer_of, values_of
 from parallel_trainer.storage.results.description import description
 from parallel_trainer.storage.results.held_out import library_scoring
-from parallel_trainer.storage.results.pooling import mean_over_folds
+from parallel_trainer.storage.results.pooling import mean_of, mean_over_folds
 from parallel_trainer.storage.results.search_score import with_search_score
 from parallel_trainer.storage.results.summary import summarise_folder
 from parallel_trainer.support.errors import InputError
@@ -52,26 +53,33 @@ def requirements(saved: SavedRun, format_: ExportFormat) -> str:
 
 
 def readme(saved: SavedRun, adjustments: list[str]) -> str:
-    first, models = saved.trials[0], sum(len(own.models) for own in saved.trials)
-    trained = "on all rows" if first.models[0].fold.label == "all" else "each on one fold's training rows"
-    made = (
-        f"It is the mean of {models} models, trained {trained}."
-        if models > 1
-        else f"It was trained {trained.removeprefix('each ')}."
-    )
+    first = saved.trials[0]
+    command = [] if first.config.data.dataset else [f"python load.py {_example(first)} --output predictions.csv"]
+    has_classes = first.preprocessing.targets.task != "regression"
     blocks = [
         f"# {_text(saved.run.record['name'])}",
-        _text(" ".join([description(saved.run, [own.number for own in saved.trials]), made, *adjustments])),
+        _text(" ".join([description(saved.run, [own.number for own in saved.trials]), *_making(saved), *adjustments])),
         "## Run it",
-        "```sh\npip install -r requirements.txt\n"
-        + ("" if first.config.data.dataset else f"python load.py {_example(first)} --output predictions.csv\n")
-        + "```",
-        "From Python, call `predict` of `load.py`, whose first lines show how.",
+        "\n".join(
+            ["```sh", f"pip install -r requirements.txt  # with Python {platform.python_version()}", *command, "```"]
+        ),
+        f"Each line of the output has the number of its `row`, from 0, any id, and the `prediction`"
+        f"{', and then each `probability`' if has_classes else ''}. From Python, call `predict` of `load.py`, whose "
+        "first lines show how.",
         *_inputs(first),
         "## How well it predicts",
         *_scores(saved),
     ]
     return "\n\n".join(blocks) + "\n"
+
+
+def _making(saved: SavedRun) -> Iterator[str]:
+    first, models = saved.trials[0], sum(len(own.models) for own in saved.trials)
+    rows = "all rows" if first.models[0].fold.label == "all" else "a fold's training rows"
+    mean = "weighted mean" if len({own.weight for own in saved.trials}) > 1 else "mean"
+    yield f"It is the {mean} of {models} models, each from {rows}." if models > 1 else f"It was trained on {rows}."
+    if augment := first.config.evaluation.augment:
+        yield f"It averages over each row and {augment.times} randomly transformed copies."
 
 
 def _example(saved: SavedModels) -> str:
@@ -85,8 +93,8 @@ def _inputs(saved: SavedModels) -> Iterator[str]:
         if "columns" not in entry:
             lines.append(f"{entry['name']}: an array whose rows have the shape {shape}")
         for column, ends in zip(entry.get("columns", ()), entry.get("range") or [None] * _MOST_COLUMNS, strict=False):
-            if "categories" in column:
-                lines.append(f"{column['name']}: one of {listing(filter(None, column['categories']))}")
+            if labels := column.get("categories") or column.get("labels"):
+                lines.append(f"{column['name']}: one of {listing(filter(None, labels), limit=30)}")
             else:
                 seen = f", from {ends[0]:g} to {ends[1]:g} in training" if ends else ""
                 lines.append(f"{column['name']}: {'text' if column.get('text') else 'a number' + seen}")
@@ -96,7 +104,7 @@ def _inputs(saved: SavedModels) -> Iterator[str]:
     if len(lines) > _MOST_COLUMNS:
         yield f"preprocessing.json lists the other {len(lines) - _MOST_COLUMNS:,}."
     if known.from_table:
-        yield "Other columns are passed over, and a cell may be empty."
+        yield "Other columns are passed over" + ("." if saved.config.data.preprocess else ", and a cell may be empty.")
 
 
 def _scores(saved: SavedRun) -> Iterator[str]:
@@ -115,6 +123,11 @@ def _scores(saved: SavedRun) -> Iterator[str]:
     count = counted({fold.fold for fold in folds}, "fold")
     yield f"On the held-out rows of {count}, before any calibration or threshold:"
     yield "\n".join(f"- {_text(name)}: {format_metric(value)}" for name, value in scores.items())
+    tested = {
+        name: mean_of([(fold.test_metrics or {}).get(name) for fold in folds]) for name in folds[0].test_metrics or {}
+    }
+    if tested and not saved.is_ensemble:
+        yield _text(f"On the test set, the folds' models average: {format_metrics(tested)}.")
     summary = with_search_score(run, summarise_folder(run))
     if summary.score and not saved.is_ensemble and saved.trials[0].number in summary.ranking[0].trials:
         score = summary.score

@@ -31,7 +31,7 @@ from parallel_trainer.processes.signals import StopRequest
 from parallel_trainer.runtime.arrays import cut
 from parallel_trainer.runtime.predicting import Predictor
 from parallel_trainer.runtime.preprocessing import Scaling, doubtful_values
-from parallel_trainer.runtime.transformer import Transformer
+from parallel_trainer.runtime.transformer import Transformer, unknown_labels
 from parallel_trainer.runtime.weights import load_state
 from parallel_trainer.storage.files.tensors import read_weights
 from parallel_trainer.storage.fold.folder import KEPT_FIX, FoldFolder, damaged_files
@@ -146,7 +146,9 @@ class SavedModels:
         request, config, known = self._request, self.config, self.preprocessing
         source = load_new_rows(location, config, self.loader, known, request.overrides, labelled=labelled)
         arrays = [entry.values for entry in source.inputs] if isinstance(source, ArraySource) else []
-        for warning in [*source.warnings, *doubtful_values(arrays, known.inputs)]:
+        given = source.given if isinstance(source, ArraySource) else None
+        unknown = unknown_labels(given.inputs, known.inputs[0]) if given else ()
+        for warning in [*source.warnings, *unknown, *doubtful_values(arrays, known.inputs)]:
             self.warn(warning)
         return source
 

@@ -96,6 +96,8 @@ class Coverage:
     covered: Estimate
     size: Estimate
     """The mean width of an interval, or number of classes in a set."""
+    by_target: dict[str, Estimates] = field(default_factory=dict)
+    """Of several targets, each one's `covered` and `size`."""
 
 
 @dataclass(frozen=True)
@@ -238,8 +240,12 @@ def data_tables(found: Assessment) -> dict[str, DataTable]:
         tables["calibrated"] = DataTable("Calibration, on folds that did not fit it", rows)
     if coverage := found.coverage:
         kind, size = ("sets", "classes in a set") if found.classes else ("intervals", "width")
-        row = {"goal": coverage.goal, "covered": coverage.covered, size: coverage.size}
-        tables["coverage"] = DataTable(f"Conformal {kind}, on folds that did not fit them", [row])
+        goal_row: dict[str, Any] = {"goal": coverage.goal, "covered": coverage.covered, size: coverage.size}
+        rows = [
+            {"target": name, **goal_row, "covered": own["covered"], size: own["size"]}
+            for name, own in coverage.by_target.items()
+        ]
+        tables["coverage"] = DataTable(f"Conformal {kind}, on folds that did not fit them", rows or [goal_row])
     if found.threshold:
         goal, value, metrics = found.threshold.goal, found.threshold.value, found.threshold.metrics
         rows = [{"metric": name, "on folds that did not choose it": own} for name, own in metrics.items()]

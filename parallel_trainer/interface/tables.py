@@ -81,16 +81,22 @@ def state_of(fold: FoldResult) -> str:
 
 def run_blocks(result: RunResult) -> list[Block]:
     """Return the ranking, if there is one, and the folds of the leading trial."""
+    if result.mean or all(fold.fold == "all" for fold in result.folds):  # which are one model, and no rivals
+        return [*(fold_table(result, trial) for trial in result.trials), _facts(result)]
     blocks: list[Block] = [ranking_table(result, _MOST_PRUNED)] if len(result.trials) > 1 else []
     unlisted = sum(bool(candidate.pruned_at) for candidate in result.ranking) - _MOST_PRUNED
     if unlisted > 0:
         blocks.append(f"{unlisted} more were pruned. `report` lists them all.")
     leader = result.ranking[0].trials[0] if result.ranking else result.trials[0].trial
     blocks.append(fold_table(result, next(trial for trial in result.trials if trial.trial == leader)))
+    return [*blocks, _facts(result)]
+
+
+def _facts(result: RunResult) -> str:
     facts = [*remarks(result), f"Run folder:  {result.run}"]
     if result.fingerprint:
         facts.append(f"Fingerprint: {result.fingerprint}")
-    return [*blocks, "\n".join(facts)]
+    return "\n".join(facts)
 
 
 def comparison_blocks(comparison: Comparison) -> list[Block]:
@@ -162,7 +168,7 @@ def remarks(result: RunResult) -> Iterator[str]:
     elif result.score and result.score.method == "bootstrap correction":
         metric, value = result.score.metric, format_metric(result.score.value)
         yield f"The search's {metric} is {value}. Report that: the winner's own is flattered by having been picked."
-    elif len(result.ranking) > 1 and not result.mean:
+    elif len(result.ranking) > 1 and result.ranking[0].rank and not result.mean:
         yield "The winner's score is optimistic, since these folds chose it. split.nested gives an unbiased one."
 
 

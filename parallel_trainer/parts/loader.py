@@ -92,8 +92,10 @@ class PartLoader:
 
     def find_for_saved(self, part: Part, key: str) -> Any:
         """As `find`, for a part that is saved with its fold. One that was an object need not be given again."""
-        is_absent = is_object(part.name) and part.name not in self.objects
-        return None if is_absent and self._only is None else self.find(part, key)
+        if is_object(part.name) and part.name not in self.objects and self._only is None:
+            _add_to_path(self.folder)  # for the modules of its classes
+            return None
+        return self.find(part, key)
 
     def function(self, part: Part, key: str) -> Callable[..., Any]:
         """Return a part that is called with data, with its `args`."""

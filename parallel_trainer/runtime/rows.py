@@ -17,7 +17,7 @@ from parallel_trainer.runtime.arrays import LENGTHS, check_finite, cut, dense, o
 from parallel_trainer.runtime.batches import Assembly, Collate, as_pair, collated, dtype_of, stacked, with_target
 from parallel_trainer.runtime.preprocessing import Json, doubtful_values, from_entry
 from parallel_trainer.runtime.table import Table, category_indices, frame_table, named_table
-from parallel_trainer.runtime.transformer import frame_of
+from parallel_trainer.runtime.transformer import frame_of, unknown_labels
 from parallel_trainer.runtime.windows import CENTRE, Cutter, Windowing, cropped
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import listing
@@ -93,7 +93,7 @@ class _Transformed:
         self._values, self._collate = values, collate
         if "columns" in entry:
             numbers = [np.zeros(len(values)) if own["text"] else values[own["name"]] for own in entry["columns"]]
-            warn(doubtful_values([np.column_stack(numbers)], [entry]))
+            warn([*unknown_labels(values, entry), *doubtful_values([np.column_stack(numbers)], [entry])])
 
     def shards(self, size: int) -> list[np.ndarray]:
         return cut(np.arange(len(self._values)), size)

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from parallel_trainer.runtime.arrays import dense
 from parallel_trainer.runtime.table import MAX_CELLS, MAX_COLUMNS, Table
 from parallel_trainer.support.errors import InputError, missing_extra
 from parallel_trainer.support.seeds import Purpose, seed_globals
+from parallel_trainer.support.text import counted, listing
 
 FILE, KEY = "preprocess.skops", "data.preprocess"
 
@@ -38,10 +39,25 @@ class Transformer(NamedTuple):
         with on_one_thread():
             steps = copy.deepcopy(_steps(self))
             seed_globals(0, Purpose.PREPROCESS)
-            rows = len(values)
-            for step in steps:
-                values = step.transform(values)
-        return as_numbers(values, rows)
+            try:
+                output = functools.reduce(lambda own, step: step.transform(own), steps, values)
+            except Exception as error:
+                raise TransformError(_failure(error, values), KEY) from error
+        return as_numbers(output, len(values))
+
+
+class TransformError(InputError):
+    """Its cause is what the transformer has raised."""
+
+
+def _failure(error: Exception, values: Any) -> str:
+    empty = [f'"{name}"' for name, own in values.items() if own.isna().any()] if hasattr(values, "iloc") else []
+    fix = f"Some cells of {listing(empty)} are empty: fill them in, or give it an imputer." if empty else "Check them."
+    return f"{KEY} fails on some rows, with {cause_of(error)}. {fix}"
+
+
+def cause_of(error: BaseException) -> str:
+    return ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]]).rstrip(".")
 
 
 @functools.lru_cache(16)
@@ -96,3 +112,10 @@ def frame_of(table: Table, names: Sequence[str], texts: Collection[str]) -> Any:
         return column.numbers("data.inputs")
 
     return pd.DataFrame({name: cells(name) for name in names})
+
+
+def unknown_labels(values: Any, entry: Mapping[str, Any]) -> Iterator[str]:
+    """Yield warnings about new rows. `entry` is `before_preprocess`, of preprocessing.json."""
+    for column in (own for own in entry.get("columns", ()) if "labels" in own):
+        if unknown := [f'"{text}"' for text in sorted(set(values[column["name"]].dropna()) - set(column["labels"]))]:
+            yield f'Column "{column["name"]}" has {counted(unknown, "unknown label")}: {listing(unknown)}.'

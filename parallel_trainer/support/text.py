@@ -26,7 +26,7 @@ def listing(items: Iterable[object], *, limit: int = 8) -> str:
 def counted(items: int | Sized, noun: str) -> str:
     """Return "1 row" or "2 rows"."""
     count = len(items) if isinstance(items, Sized) else items
-    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith(("s", "ch")) else "s")
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith(("s", "tch", "rch")) else "s")
 
 
 def plain_text(text: str) -> str:

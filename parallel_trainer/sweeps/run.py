@@ -168,6 +168,6 @@ def _write_summaries(folder: RunFolder, experiment: Experiment, reporter: Report
                 reporter.say(write_submission(folder, experiment.splits.count))
             if not (path := folder.path / "folds.csv").exists():
                 data = experiment.trials[1].source.description
-                write_folds(path, folder.splits(), data.groups, data.ids, experiment.trials[1].config.data.id)
+                write_folds(path, folder.splits(), data.group_names, data.ids, experiment.trials[1].config.data.id)
             drop_replaced_results(folder)
             write_summary(folder)

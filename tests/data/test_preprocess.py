@@ -85,12 +85,13 @@ def test_an_export_of_seeds_with_a_calibration_writes_what_predict_does(lab, pre
     settings = {"data.preprocess": preprocess, "grid.seed": [1, 2], "split.folds": 2, "train.epochs": 2, "model": "mlp"}
     lab.config(VISITS | settings)
     run, flags = lab.sweep().run, ("--calibrate", "--coverage", 0.8)
-    lab.command("predict", run, "new.csv", "--output", "ours.csv", *flags)
+    assert '"south"' in lab.command("predict", run, "new.csv", "--output", "ours.csv", *flags).stderr
     assert "agrees with predict" in lab.command("export", run, "--output", "exported", *flags).stderr
-    lab.python("exported/load.py", "new.csv", "--output", "theirs.csv")
+    assert '"south"' in lab.python("exported/load.py", "new.csv", "--output", "theirs.csv").stderr
     assert (lab.path / "theirs.csv").read_text() == (lab.path / "ours.csv").read_text()
     assert list(pd.read_csv(lab.path / "ours.csv")) == "visit row prediction probability_no probability_yes set".split()
-    found = runpy.run_path(str(lab.path / "exported/load.py"))["predict_all"](new)
+    with pytest.warns(UserWarning, match="south"):
+        found = runpy.run_path(str(lab.path / "exported/load.py"))["predict_all"](new)
     lab.command("predict", run, "new.csv", "--output", "ours.h5", *flags)
     assert found["probabilities"].tolist() == read_h5(lab.path / "ours.h5")["probabilities"].tolist()
     readme = (lab.path / "exported/README.md").read_text()

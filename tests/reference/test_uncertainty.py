@@ -81,11 +81,14 @@ def study(signal):
 
 
 def test_a_study_by_subjects_has_its_groups_one_prediction_for_each_and_a_permutation_test(lab):
-    lab.data(**study(2.5))
-    lab.fit("sklearn.linear_model:LogisticRegression", {"data.groups": "subject", "split.folds": 2})
+    data, names = study(2.5), [f"{number:03d}" for number in study(0)["subject"]]
+    pd.DataFrame(data["x"]).add_prefix("x").assign(y=data["y"], subject=names).to_csv(lab.path / "t.csv", index=False)
+    lab.fit(
+        "sklearn.linear_model:LogisticRegression", {"data": {"path": "t.csv", "groups": "subject"}, "split.folds": 2}
+    )
     run = lab.sweep().run
-    table = pd.read_csv(run / "trial-1/out-of-fold.csv")
-    assert list(table.group) == list(pd.read_csv(run / "folds.csv").group) == list(study(0)["subject"])
+    table, folds = (pd.read_csv(run / name, dtype={"group": str}) for name in ("trial-1/out-of-fold.csv", "folds.csv"))
+    assert list(table.group) == list(folds.group) == names
     flags = "--per-group", "--permutations", 3, "--calibrate", "--coverage", 0.9, "--baselines", "constant"
     found = lab.command("assess", run, *flags, "--json", hook=lambda: None).json
     means = table.groupby("group").mean()
@@ -113,11 +116,19 @@ def test_targets_are_exchanged_among_groups_or_else_within_them(tmp_path, by_gro
 def test_folds_get_their_share_of_rare_labels_and_of_each_tenth_of_a_number(size):
     draw, groups = np.random.default_rng(0), np.arange(1000) // size
     labels, number = draw.random((1000, 8)) < np.geomspace(0.015, 0.4, 8), draw.lognormal(size=1000)
-    folds = dealt(strata_of([*labels.T, number]), groups, [0.2] * 5, 0)
+    folds = dealt(strata_of([*labels.T, number], []), groups, [0.2] * 5, 0)
     members = np.column_stack([labels, number > np.quantile(number, 0.9), np.ones(1000)])
     counts = np.array([members[folds == fold].sum(axis=0) for fold in range(5)])
     assert (np.ptp(counts, axis=0) <= 1 + size + counts.mean(axis=0) / 20).all()
     assert (folds == folds[::size].repeat(size)).all()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_ten_subjects_of_any_size_give_each_fold_both_classes(seed):
+    draw = np.random.default_rng(seed)
+    subjects = np.arange(10).repeat(draw.integers(12, 45, 10))
+    folds = dealt(strata_of([subjects % 2], [draw.integers(2, size=10)[subjects]]), subjects, [0.2] * 5, seed)
+    assert [sorted(set(subjects[folds == fold] % 2)) for fold in range(5)] == [[0, 1]] * 5
 
 
 def test_a_sweep_is_stratified_on_a_number(lab):

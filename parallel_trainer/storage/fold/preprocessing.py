@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from parallel_trainer.data.array_source import ArraySource
-from parallel_trainer.data.inputs import Input
+from parallel_trainer.data.inputs import MAX_CATEGORIES, Input
 from parallel_trainer.data.source import Scalings
 from parallel_trainer.data.targets import Targets
 from parallel_trainer.runtime.preprocessing import as_entry, from_entry, training_range
@@ -87,7 +87,12 @@ def _given_input(source: ArraySource, fold: Fold) -> dict[str, Any]:
     if own.categories is None:
         return entry
     ranges = [[0, 0] if name in texts else ends for name, ends in zip(own.names, _range(own, fold), strict=True)]
-    return entry | {"columns": [{"name": name, "text": name in texts} for name in own.names], "range": ranges}
+    columns: list[dict[str, Any]] = [{"name": name, "text": name in texts} for name in own.names]
+    for column in (column for column in columns if column["text"]):
+        labels = sorted(set(source.given.inputs[column["name"]].dropna())) if source.given else []
+        if len(labels) <= min(MAX_CATEGORIES, source.description.rows // 2):  # and so no names or free text
+            column["labels"] = labels
+    return entry | {"columns": columns, "range": ranges}
 
 
 def read_preprocessing(path: Path) -> Preprocessing:

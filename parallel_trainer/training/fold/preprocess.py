@@ -124,7 +124,7 @@ def _saved(steps: list[Any]) -> Transformer:
     except Exception as error:
         raise InputError(
             f"{KEY} cannot be saved without pickle ({type(error).__name__}: {error}). Its functions and classes must "
-            "have names at the top level of a file: a lambda, or one inside a function or a notebook, has none.",
+            "be importable: move a lambda, or one of the running script or a notebook, to the top level of a module.",
             KEY,
         ) from None
     return transformer
