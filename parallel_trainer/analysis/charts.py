@@ -134,7 +134,7 @@ def score_by_setting(setting: Setting, ranking: Sequence[Candidate]) -> str:
             axes.xaxis.set_major_formatter("{x:g}")
             axes.xaxis.set_minor_formatter(NullFormatter())
         axes.set(xlabel=plain_text(setting.key), ylabel=plain_text(ranking[0].metric))
-        axes.legend(frameon=False, fontsize=7)
+        axes.legend(**_BESIDE)
         return embedded(axes)
 
 
