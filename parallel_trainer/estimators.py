@@ -33,6 +33,7 @@ from parallel_trainer.data.loading import load_like
 from parallel_trainer.data.splits import draw_splits
 from parallel_trainer.engine.inline import LocalHost
 from parallel_trainer.engine.local import LocalEngine
+from parallel_trainer.execution.bags import with_bags
 from parallel_trainer.execution.driver import train_group
 from parallel_trainer.execution.plan import Job, Plan
 from parallel_trainer.experiment.experiment import Experiment, Resolver, Warn, check_fold
@@ -43,10 +44,11 @@ from parallel_trainer.processes.fresh_interpreter import callers_state_kept
 from parallel_trainer.processes.signals import StopRequest
 from parallel_trainer.runtime.arrays import dense
 from parallel_trainer.runtime.cells import as_text
-from parallel_trainer.runtime.estimates import classes_first, estimates
+from parallel_trainer.runtime.mean import MeanPrediction
 from parallel_trainer.runtime.table import column_name
 from parallel_trainer.runtime.weights import dense_state
 from parallel_trainer.storage.files.tensors import read_weights
+from parallel_trainer.storage.results.folds import folder_of
 from parallel_trainer.storage.run.folder import RunFolder
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.training.fold.fold import Fold
@@ -135,8 +137,9 @@ class _Trainer(BaseEstimator):
 
     @property
     def module_(self) -> nn.Module | None:
-        """The trained model. After unpickling it is None until the first prediction."""
-        return self.fitted_.module
+        """The trained model, or a list of a bag's. After unpickling it is None until the first prediction."""
+        modules = self.fitted_.modules
+        return (modules[0] if len(modules) == 1 else nn.ModuleList(modules)) if modules else None
 
     @property
     def history_(self) -> list[HistoryLine]:
@@ -300,46 +303,61 @@ class Fitted:
         with _as_in_a_worker():
             checked = check_config(ConfigFile("estimator", self._folder, "", {}, "settings"), settings)
             experiment = _experiment(checked, PartLoader(self._folder, objects, tracks=False))
-            fold = experiment.fold(1, ALL)
+            folds = [experiment.fold(1, own) for own in experiment.members(1, ALL)]
             self._train(experiment)
-            self.module: nn.Module | None = fold.trained_model(self._weights, self._epoch)
-        self.config, self._scalings, description = fold.config, fold.scalings, fold.trial.source.description
+            self.modules = [fold.trained_model(*own) for fold, own in zip(folds, self._trained, strict=True)]
+        self.config, self._scalings = folds[0].config, {fold.id: fold.scalings for fold in folds}
+        description = folds[0].trial.source.description
         self._shapes, self._targets = description.input_shapes, replace(description.targets, values=None)
 
     def estimates(self, data: Any) -> np.ndarray:
         """Return probabilities or values, for rows in the form of `_DATA`."""
         with _as_in_a_worker():
-            fold = self._over(data)
-            self.module = self.module if self.module is not None else fold.trained_model(self._weights, self._epoch)
-            source, model = fold.trial.source, self.config.model
-            outputs = outputs_of(
-                fold, self.module, self._epoch, source.description.rows, lambda rows: source.fetch(rows, False, 0)
-            )
-            return estimates(classes_first(outputs, model.class_axis), self._targets.task, model.returns)
+            folds, mean, model = self._over(data), MeanPrediction(self._targets.task), self.config.model
+            self.modules = self.modules or [
+                fold.trained_model(*own) for fold, own in zip(folds, self._trained, strict=True)
+            ]
+            source = folds[0].trial.source
+            for fold, module, (_, epoch) in zip(folds, self.modules, self._trained, strict=True):
+                outputs = outputs_of(
+                    fold, module, epoch, source.description.rows, lambda rows: source.fetch(rows, False, 0)
+                )
+                mean.add(outputs, model.returns, model.class_axis)
+            if isinstance(mean.values, dict):
+                raise InputError("The model must give one array. Set model.output to pick it.")
+            return np.asarray(mean.values)
 
     def __getstate__(self) -> dict[str, Any]:
         """Not every module can be pickled, so it is built again when it is next needed."""
-        return vars(self) | {
-            "module": None,
-            "_weights": self._weights if self.module is None else dense_state(self.module),
-        }
+        current = [
+            (dense_state(module), epoch) for module, (_, epoch) in zip(self.modules, self._trained, strict=False)
+        ]
+        return vars(self) | {"modules": [], "_trained": current or self._trained}
 
     def _train(self, experiment: Experiment) -> None:
-        host = LocalHost(1, StopRequest(), lambda message: None)
+        host, job = LocalHost(1, StopRequest(), lambda message: None), Job(1, ALL)
         with tempfile.TemporaryDirectory("-estimator") as folder:
             plan = Plan(experiment, RunFolder(Path(folder)), debug=True)
-            ((job, outcome),) = train_group(plan, (Job(1, ALL),), host, lambda fold: LocalEngine(fold, host, None))
-            if outcome.result.weights is None:
-                raise InputError(outcome.result.error or "")
-            self._weights = {name: tensor.clone() for name, tensor in read_weights(outcome.result.weights).items()}
-            self._epoch, self.history = outcome.result.reported_epoch or 0, plan.folder.fold(*job).history()
+            members = plan.members(job)
+            ended = train_group(plan, tuple(members), host, lambda fold: LocalEngine(fold, host, None))
+            outcomes = dict(with_bags(plan, [job], members, ended))
+            if outcomes[job].result.error:
+                raise InputError(outcomes[job].result.error)
+            self._trained: list[tuple[Mapping[str, torch.Tensor], int]] = [
+                (
+                    {name: one.clone() for name, one in read_weights(folder_of(result).weights).items()},
+                    result.reported_epoch or 0,
+                )
+                for result in (outcomes[member].result for member in members)
+            ]
+            self.history = plan.folder.fold(*job).history()
 
-    def _over(self, data: Any) -> Fold:
+    def _over(self, data: Any) -> list[Fold]:
         loader, config = PartLoader(self._folder, self._objects, tracks=False), unscored(self.config)
         source = load_like(data, config, loader, self._shapes, self._targets, key="X", labelled=False)
         _warn(*source.warnings)
-        rows = np.arange(source.description.rows)
-        return Fold(load_trial(1, config, source, None, loader), ALL, FoldRows(rows[:2], rows), self._scalings)
+        rows, trial = np.arange(source.description.rows), load_trial(1, config, source, None, loader)
+        return [Fold(trial, own, FoldRows(rows[:2], rows), scalings) for own, scalings in self._scalings.items()]
 
 
 def _experiment(checked: CheckedConfig, loader: PartLoader) -> Experiment:
@@ -347,14 +365,14 @@ def _experiment(checked: CheckedConfig, loader: PartLoader) -> Experiment:
 
     def draw(drafts: list[Trial], warn: Warn) -> Splits:
         (draft,) = drafts
-        rows = FoldRows(draft.source.description.labelled, NO_ROWS)
+        folds = {ALL: FoldRows(draft.source.description.labelled, NO_ROWS)}
         if draft.config.split.inner:
-            rows = draw_splits(draft.config, draft.source, loader, warn).folds[ALL]
-        return Splits({ALL: rows}, NO_ROWS)
+            folds = draw_splits(draft.config, draft.source, loader, warn).folds
+        return Splits({fold: rows for fold, rows in folds.items() if fold.bag == ALL}, NO_ROWS)
 
     resolver = Resolver(loader, lambda folds: list(map(check_trial, folds)))
     experiment = resolver.add(Experiment(checked, loader, {}, Splits({}, NO_ROWS)), [1], _warn, draw)
-    check_fold(experiment.bare_fold(1, ALL))
+    check_fold(experiment.bare_fold(1, experiment.members(1, ALL)[0]))
     return experiment
 
 

@@ -116,12 +116,16 @@ def _size(folder: Path) -> int:
 
 def clean_run(path: Path, dry_run: bool, emit: Emit) -> Cleaning:
     run = RunFolder.open(path)
-    folders = {(t, fold): run.fold(t, fold) for t in run.trial_numbers for fold in run.started_folds(t)}
+    folders = {
+        (t, fold): run.fold(t, fold) for t in run.trial_numbers for fold in run.started_folds(t, with_members=True)
+    }
     if not dry_run and (is_in_use(run) or any(folder.is_held for folder in folders.values())):
         raise InputError(f"{path} is being trained. Clean it once that has ended.")
     pruned = _pruned(run)
     saved = {place: folder for place, folder in folders.items() if _spare_files(folder)}
-    ended = [folder for place, folder in saved.items() if _has_ended(folder, is_pruned=place in pruned)]
+    ended = [
+        folder for place, folder in saved.items() if _has_ended(folder, is_pruned=(place[0], place[1].bag) in pruned)
+    ]
     files = [file for folder in ended for file in _spare_files(folder)]
     size = sum(file.stat().st_size for file in files)
     if files:

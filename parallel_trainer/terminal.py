@@ -123,7 +123,7 @@ class Display:
                 )
             return
         if key not in self._tasks and len(self._tasks) < _MOST_BARS:
-            place = step.trial, *(int(number) for number in step.fold.split(".") if number != "all")
+            place = step.trial, *map(int, re.findall(r"\d+", step.fold))
             self._tasks[key] = self._bars.add_task(
                 title, total=step.total_steps, completed=step.steps, detail="", place=place
             )

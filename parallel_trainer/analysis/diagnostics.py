@@ -14,9 +14,10 @@ from parallel_trainer.analysis.subject import Subject
 from parallel_trainer.data.array_source import ArraySource
 from parallel_trainer.data.loading import open_data
 from parallel_trainer.data.row_metadata import check_rows
-from parallel_trainer.inference.saved_models import SavedRun, outputs_of
+from parallel_trainer.inference.saved_models import SavedModel, SavedRun, outputs_of
 from parallel_trainer.interface.assessment import Estimate, Estimates, Lines
 from parallel_trainer.objectives.scored_rows import ScoredRows
+from parallel_trainer.runtime.mean import MeanPrediction
 from parallel_trainer.storage.results.bootstrap import has_pooled_ranking, ranked_titles
 from parallel_trainer.storage.results.held_out import Predicted, joined
 from parallel_trainer.support.errors import InputError
@@ -108,9 +109,7 @@ class _Column(NamedTuple):
 
 
 class _Model(NamedTuple):
-    fold: Fold
-    module: nn.Module
-    epoch: int
+    members: list[tuple[SavedModel, Fold, nn.Module]]  # of a bag, or the fold alone
     held_out: Predicted
 
 
@@ -132,7 +131,11 @@ def importance(subject: Subject, metric: str, *, only_if_quick: bool) -> dict[st
     first = subject.passes[0]
     kept = generator_for(0, Purpose.IMPORTANCE).permutation(len(first.rows)) < _MOST_ROWS
     models = list(_models(subject, first.only(kept)))
-    work = sum(weights.numel() for weights in models[0].module.parameters()) * int(kept.sum()) * len(columns)
+    work = (
+        sum(weights.numel() for *_, module in models[0].members for weights in module.parameters())
+        * int(kept.sum())
+        * len(columns)
+    )
     if only_if_quick and work > _QUICK_WORK:
         raise InputError("It would take long for so large a model. --importance computes it all the same.")
 
@@ -162,12 +165,19 @@ def _models(subject: Subject, predicted: Predicted) -> Iterator[_Model]:
     for number in np.unique(predicted.folds).tolist():
         (saved,) = SavedRun(replace(subject.request, fold=number, trial=trials[number]), lambda message: None).trials
         held_out = predicted.only(predicted.folds == number)
-        ((model, fold, module),) = saved.as_modules(subject.source(trials[number]), held_out.rows)
-        yield _Model(fold, module, model.epoch, held_out)
+        yield _Model(list(saved.as_modules(subject.source(trials[number]), held_out.rows)), held_out)
 
 
 def _predicted(subject: Subject, model: _Model, column: _Column | None, repeat: int) -> Predicted:
-    fold, rows = model.fold, model.held_out.rows
+    mean = MeanPrediction(subject.scoring.targets.task)
+    for saved, fold, module in model.members:
+        outputs = _outputs(fold, module, saved.epoch, model.held_out.rows, column, repeat)
+        mean.add(outputs, fold.config.model.returns, fold.config.model.class_axis)
+    outputs = mean.outputs if len(model.members) > 1 else outputs
+    return model.held_out.with_outputs(outputs, subject.scoring, fold.config.model.returns)
+
+
+def _outputs(fold: Fold, module: nn.Module, epoch: int, rows: np.ndarray, column: _Column | None, repeat: int) -> Any:
     arrays, targets = fold.trial.source.fetch(rows, False, 0)
     if column is not None:
         order = generator_for(0, Purpose.IMPORTANCE, fold.id.number, repeat).permutation(len(rows))
@@ -179,10 +189,9 @@ def _predicted(subject: Subject, model: _Model, column: _Column | None, repeat: 
             ]
         else:
             _shuffled(arrays[column.array], column, order)
-    outputs = outputs_of(
-        fold, model.module, model.epoch, len(rows), lambda own: map_leaves(operator.itemgetter(own), (arrays, targets))
+    return outputs_of(
+        fold, module, epoch, len(rows), lambda own: map_leaves(operator.itemgetter(own), (arrays, targets))
     )
-    return model.held_out.with_outputs(outputs, subject.scoring, fold.config.model.returns)
 
 
 def _shuffled(values: Any, column: _Column, order: np.ndarray) -> Any:

@@ -39,8 +39,8 @@ def diff_runs(a: Path, b: Path, fold: FoldLabel | None, trial: TrialChoice, emit
     folds = [
         _fold(number, started, *(run.fold(number, started) for run in runs))
         for number in trials
-        for started in runs[0].started_folds(number)
-        if started in runs[1].started_folds(number) and wanted in (None, started)
+        for started in runs[0].started_folds(number, with_members=True)
+        if started in runs[1].started_folds(number, with_members=True) and wanted in (None, started.bag)
     ]
     if wanted is not None and not folds:
         raise InputError(f"Fold {wanted} has not been trained in both runs. Train it, or leave --fold out.")

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from parallel_trainer.audit.diff import differing_keys, parting
 from parallel_trainer.data.folds import ALL, FoldId, pick_fold
+from parallel_trainer.execution.bags import with_bags
 from parallel_trainer.execution.local import LocalExecutor, local_resources
-from parallel_trainer.execution.plan import Executor, Job, Plan
+from parallel_trainer.execution.plan import Executor, Job, Outcome, Plan
 from parallel_trainer.experiment.reopen import RecordedRun
 from parallel_trainer.interface.audit import Replay, ReplayedFold
 from parallel_trainer.interface.events import Emit, Event, Message, Notice, Paused, Planned, name_fold
@@ -53,6 +54,8 @@ def replay_run(request: ModelRequest, threads: int | None, gpus: GpuChoice, expe
         emit(message)
         if isinstance(message, Event) and message.history:
             job = Job(message.trial, FoldId.parse(message.label))
+            if job not in unwarned:  # a member
+                unwarned[job] = iter(run.fold(*job).history())
             if differing_keys(next(unwarned[job], {}), message.history):
                 unwarned[job] = iter(())
                 name = name_fold(*job, len(run.trial_numbers) > 1)
@@ -63,11 +66,14 @@ def replay_run(request: ModelRequest, threads: int | None, gpus: GpuChoice, expe
         plan = Plan(experiment, RunFolder(Path(scratch)), final_epochs=_final_epochs(run, stored))
         results: dict[Job, FoldResult] = {}
         paused = dict(_replay_pruned(run, plan, executor, pruned, emit))
-        emit(Planned(len(jobs), len(run.trial_numbers) > 1))
-        for job, outcome in executor.train(plan, jobs):
+        for job, outcome in _trained(plan, executor, jobs, emit):
             results[job] = outcome.result
             emit(plan.event(job, outcome.result.epochs, result=outcome.result))
         folds = [_compare(job, stored[job], plan.folder.fold(*job), results[job]) for job in jobs]
+        for job, fold in zip(jobs, folds, strict=True):
+            for own in plan.members(job) if plan.is_bag(job) else ():
+                changed = _changed_files(run.fold(*own), plan.folder.fold(*own))
+                fold.differences.extend(f"member {own.fold.member}: {name}" for name in changed)
     outer, nested = ([results[job] for job in jobs if bool(job.fold.nested) == kind] for kind in (False, True))
     whole = RunResult(run.path, outer, [], nested_folds=nested)
     for job in _misstated(run, results, whole.fingerprint):
@@ -78,6 +84,16 @@ def replay_run(request: ModelRequest, threads: int | None, gpus: GpuChoice, expe
         prints = [replace(result, fingerprint=fold.fingerprint) for result, fold in zip(searched, folds, strict=True)]
         whole = RunResult(run.path, prints, [])
     return Replay(run.path, whole.fingerprint, folds, platform, expected)
+
+
+def _trained(plan: Plan, executor: Executor, jobs: list[Job], emit: Emit) -> Iterator[tuple[Job, Outcome]]:
+    members = [own for job in jobs for own in plan.members(job)]
+    emit(Planned(len(members), len(plan.experiment.checked.points) > 1))
+    for job, outcome in with_bags(plan, jobs, set(members), executor.train(plan, members)):
+        if job.fold.member:
+            emit(Paused(job.trial, str(job.fold)))
+        else:
+            yield job, outcome
 
 
 def _final_epochs(run: RunFolder, stored: Mapping[Job, FoldFolder]) -> dict[int, int]:
@@ -102,8 +118,7 @@ def _replay_pruned(
 ) -> Iterator[tuple[Job, ReplayedFold]]:
     for rung in sorted({result.epochs for result in pruned.values()}):
         jobs = [job for job, result in pruned.items() if result.epochs == rung]
-        emit(Planned(len(jobs), several_trials=True))
-        for job, _ in executor.train(replace(plan, rung=rung), jobs):
+        for job, _ in _trained(replace(plan, rung=rung), executor, jobs, emit):
             emit(Paused(job.trial, str(job.fold)))
             replayed, known = plan.folder.fold(*job), pruned[job].fingerprint
             parted = parting(run.fold(*job), replayed, to_the_end=False)

@@ -111,7 +111,8 @@ def _train(context: Context, segment: Segment, folder: Path, detailed: bool, res
             result.warnings.append(message.text)
 
     experiment = prepare(request.config, request.objects, result.warnings.append, context.gpus.first, strict=False)
-    job = Job(context.trial, pick_fold((request.folds or [1])[0], experiment.splits.count))
+    fold = pick_fold((request.folds or [1])[0], experiment.splits.count)
+    job = Job(context.trial, experiment.members(context.trial, fold)[0])  # one member stands for a bag
     check_fold(experiment.bare_fold(*job))
     most_steps = min(limit for limit in (segment.stop_after, context.most_steps, math.inf) if limit is not None)
     tracing: Tracing = "at once" if segment.way == "traced" else "never"
@@ -125,7 +126,8 @@ def _train(context: Context, segment: Segment, folder: Path, detailed: bool, res
     if segment.way == "stacked":
         result.obstacle = "stacks are for CPUs" if host.gpus else why_alone(experiment.trials[job.trial])
         # It goes last, since the first member is the one that is traced.
-        jobs[:0] = [Job(job.trial, other) for other in experiment.splits.folds if other != job.fold][:_COMPANIONS]
+        alike = [other for other in experiment.splits.folds if bool(other.member) == bool(job.fold.member)]
+        jobs[:0] = [Job(job.trial, other) for other in alike if other != job.fold][:_COMPANIONS]
     if result.obstacle is not None:
         return
 

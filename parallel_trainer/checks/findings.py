@@ -30,7 +30,8 @@ class Findings:
 
     @classmethod
     def of(cls, trial: Trial) -> "Findings":
-        return cls(trial.declared, trial.config.train.strict)
+        """A bag's members have their inner rows already."""
+        return cls(trial.declared | ({"split.inner"} if trial.config.split.bag else set()), trial.config.train.strict)
 
     def applied_to(self, trial: Trial) -> Trial:
         """Return the trial with what was found, wherever its config leaves that open."""

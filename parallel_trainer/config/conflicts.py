@@ -52,6 +52,10 @@ def conflicts(config: "Config") -> Iterator[str]:
         yield "train.drop_last has no effect on an endless stream, whose batches are all full. Remove it."
     if config.sampler and not config.train.shuffle:
         yield "train.shuffle has no effect beside a sampler, which decides the order. Remove it."
+    if config.split.bag and config.fit:
+        yield "split.bag is for a model that the trainer trains. A fit can bag its own, with fold.train.split."
+    if config.split.bag and not config.evaluation.outputs:
+        yield "split.bag averages the members' outputs, but evaluation.outputs is false. Remove one of them."
     joined = [metric.title for metric in config.metrics or [] if not metric.is_per_row]
     if joined and not config.evaluation.outputs:
         yield f"{joined[0]} needs all the outputs, but evaluation.outputs is false. Use a metric with per_row: true."
@@ -63,7 +67,7 @@ def conflicts(config: "Config") -> Iterator[str]:
 def _chosen_split_key(config: "Config") -> str | None:
     """Return a key of `split` that a given validation set leaves without effect."""
     chosen = config.split.model_dump(
-        exclude={"seed", "test", "inner", "nested", "group_duplicates", "allow_overlap"}, exclude_defaults=True
+        exclude={"seed", "test", "inner", "bag", "nested", "group_duplicates", "allow_overlap"}, exclude_defaults=True
     )
     return None if chosen in ({}, {"kind": "holdout"}) else min(chosen)
 

@@ -233,6 +233,13 @@ class Split(Section):
         description=f"The share of each fold's training rows that is set aside for scores to choose by. Default: "
         f"{DEFAULT_INNER} if they choose anything. With 0, the held-out rows choose, and the score is optimistic.",
     )
+    bag: int | None = bits(
+        None,
+        ge=2,
+        le=100,
+        description="Make each fold the mean of so many models, each of which chooses its epoch on another part of the "
+        "training rows.",
+    )
     nested: int | None = location(
         None, ge=2, le=100, description="Folds within each fold that pick the trial (nested cross-validation)."
     )
@@ -273,6 +280,8 @@ class Split(Section):
         kind = self.kind or self.implied_kind
         if kind == "given" and (self.column is None) == (self.path is None):
             raise ValueError("given folds come from split.column or from split.path. Set one of them.")
+        if self.bag and self.inner not in (None, 1 / self.bag):
+            raise ValueError("the members of a bag have their own inner rows. Remove split.inner, or split.bag.")
         ignored = {
             "folds": kind in ("leave_one_group_out", "holdout", "given"),
             "repeats": kind in ("leave_one_group_out", "time_series", "given"),

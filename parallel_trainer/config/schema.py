@@ -342,8 +342,11 @@ class Config(Section):
 
     @property
     def depends_on_length(self) -> bool:
-        """Whether the first epochs may be others if there are more. A LightningModule can ask for their number."""
-        return self.model.lightning or bool(self.fit or (self.schedule and self.schedule.uses_total))
+        """Whether the first epochs may be others if there are more. A LightningModule can ask for their number.
+
+        A bag counts as such, since its members end at different epochs.
+        """
+        return self.model.lightning or bool(self.fit or self.split.bag or (self.schedule and self.schedule.uses_total))
 
     @property
     def chooses_epoch(self) -> bool:

@@ -1,5 +1,6 @@
 """Folds as arrays of row numbers, each in ascending order."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -7,26 +8,43 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.text import fold_name
 
 NO_ROWS = np.zeros(0, dtype=np.int64)
 
 
 class FoldId(NamedTuple):
-    """Fold 0 is the final model, trained on every row. `nested` numbers the folds within a fold."""
+    """Fold 0 is the final model, trained on every row. `nested` numbers the folds within a fold, and `member` a bag's."""
 
     number: int
     nested: int = 0
+    member: int = 0
 
     @property
     def label(self) -> int | Literal["all"]:
         return self.number or "all"
 
+    @property
+    def bag(self) -> "FoldId":
+        """The fold that it is a member of, or itself."""
+        return self._replace(member=0)
+
+    @property
+    def address(self) -> tuple[int, ...]:
+        """Its part in the address of a random stream."""
+        return self if self.member else self[:2]
+
+    @property
+    def folder_name(self) -> str:
+        return f"fold-{self}".replace(" ", "-")
+
     def __str__(self) -> str:
-        return f"{self.number}.{self.nested}" if self.nested else str(self.label)
+        return fold_name(self.label, self.nested, self.member)
 
     @classmethod
     def parse(cls, text: str) -> "FoldId":
-        return ALL if text == "all" else cls(*map(int, text.split(".")))
+        fold, _, member = text.replace("-", " ").partition(" member ")
+        return (ALL if fold == "all" else cls(*map(int, fold.split("."))))._replace(member=int(member or 0))
 
 
 ALL = FoldId(0)
@@ -51,6 +69,11 @@ class Splits:
     def count(self) -> int:
         """The number of ordinary folds, over all repeats."""
         return max(fold.number for fold in self.folds)
+
+    def members(self, fold: FoldId) -> list[FoldId]:
+        """Return those that a trial which bags has for this fold."""
+        each = (fold._replace(member=number) for number in itertools.count(1))
+        return list(itertools.takewhile(self.folds.__contains__, each))
 
     def rows(self, fold: FoldId, *, with_inner: bool) -> FoldRows:
         """A trial in which scores choose nothing trains on the inner rows too."""

@@ -33,7 +33,7 @@ from parallel_trainer.support.text import counted, listing
 MAX_FITS = 1_000_000
 
 _MOST_STRATIFIED = 1000  # targets
-_TEST, _REPEAT, _INNER, _NESTED = range(4)
+_TEST, _REPEAT, _INNER, _NESTED, _MEMBERS = range(5)
 
 
 def resolve_split(split: Split, data: Description) -> Split:
@@ -82,7 +82,7 @@ def draw_splits(
     units, notes = units_of(source, split.group_duplicates)
     as_given = _splitter(config, data, None, None)
     whole = _given_folds(config, source, loader, as_given, rows) if split.kind == "given" else []
-    cuts_again = split.inner or split.nested or (isinstance(split.test, float) and split.test)
+    cuts_again = split.inner or split.bag or split.nested or (isinstance(split.test, float) and split.test)
     splitter = _splitter(config, data, units, _balanced(config, data, loader))
     splitter = _in_time(splitter, config, data, loader, whole, notes, cuts_again=bool(cuts_again))
     if isinstance(split.test, float) and split.test:
@@ -118,14 +118,22 @@ def draw_splits(
         _check_fold(fold, train, held_out, data.groups)
         folds[fold] = FoldRows(train, held_out)
         if split.inner and (inner_of_all or fold != ALL):
-            state = seed(_INNER, *fold)
+            state = seed(_INNER, *fold.address)
             rest, inner = splitter.with_two_classes(*splitter.carve(train, split.inner, state, "split.inner"), state)
-            _check_fold(fold, rest, inner, data.groups)
-            folds[fold] = FoldRows(rest, held_out, inner, train[~np.isin(train, np.concatenate([rest, inner]))])
+            folds[fold] = _with_inner(fold, FoldRows(train, held_out), rest, inner, data)
+        if split.bag:
+            for number, pair in enumerate(splitter.members(train, split.bag, seed(_MEMBERS, *fold.address)), 1):
+                member = fold._replace(member=number)
+                folds[member] = _with_inner(member, FoldRows(train, held_out), *pair, data)
     if splitter.gap_in_time is not None and data.groups is None:
         times = np.arange(data.rows) if splitter.times is None else splitter.times
         units = blocks_in_time(times, sum(len(held_out) for _, held_out in drawn))
     return Splits(folds, test, units, [*notes, *_rare_classes(data, rows, split.folds or 0)])
+
+
+def _with_inner(fold: FoldId, whole: FoldRows, rest: np.ndarray, inner: np.ndarray, data: Description) -> FoldRows:
+    _check_fold(fold, rest, inner, data.groups)
+    return FoldRows(rest, whole.held_out, inner, whole.train[~np.isin(whole.train, np.concatenate([rest, inner]))])
 
 
 def splitter_within(config: Config, source: Source, loader: PartLoader, splits: Splits) -> Splitter:
@@ -229,7 +237,7 @@ def _times(config: Config, data: Description, loader: PartLoader, notes: list[st
 
 def _check_size(split: Split, data: Description, trials: int) -> None:
     groups = len(np.unique(data.groups)) if split.kind == "leave_one_group_out" and data.groups is not None else 1
-    folds = (split.folds or groups) * split.repeats * (1 + (split.nested or 0))
+    folds = (split.folds or groups) * split.repeats * (1 + (split.nested or 0)) * (1 + (split.bag or 0))
     fix = "Use fewer folds, repeats, nested folds or trials."
     if folds * trials > MAX_FITS:
         raise InputError(f"This is {folds * trials:,} fits in all, and the limit is {MAX_FITS:,}. {fix}", "split")

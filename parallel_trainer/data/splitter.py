@@ -62,6 +62,15 @@ class Splitter:
             SplitterSpec(_K_FOLDS[kind], {"n_splits": count, "shuffle": True, "random_state": seed}), rows, key
         )
 
+    def members(self, rows: np.ndarray, count: int, seed: int) -> list[Pair]:
+        """Return a bag's training and inner rows. In time, each has a part of the later half, and trains on all before."""
+        if self.gap_in_time is None:
+            return [self.with_two_classes(*pair, seed) for pair in self.folds(rows, count, seed, "split.bag")]
+        pairs = [self.carve(rows, 1 / (2 * count), seed, "split.bag")]
+        for taken in range(1, count):
+            pairs.append(self.carve(pairs[-1][0], 1 / (2 * count - taken), seed, "split.bag"))
+        return pairs
+
     def one_group_out(self, rows: np.ndarray) -> list[Pair]:
         return self.apply(SplitterSpec("LeaveOneGroupOut", {}), rows, "split.kind")
 

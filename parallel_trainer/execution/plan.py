@@ -84,6 +84,13 @@ class Plan:
     def fold(self, job: Job) -> Fold:
         return replace(self.experiment.fold(*job, self.folder, self.last_epoch(job)), tracing=self.tracing)
 
+    def is_bag(self, job: Job) -> bool:
+        return bool(self.trials[job.trial].config.split.bag) and not job.fold.member
+
+    def members(self, job: Job) -> list[Job]:
+        """Return what is trained for a job: the members of a bag, or else itself."""
+        return [Job(job.trial, own) for own in self.experiment.members(*job)]
+
     def last_epoch(self, job: Job) -> int | None:
         return self.final_epochs.get(job.trial) if job.fold == ALL else None
 
@@ -132,15 +139,16 @@ class Plan:
             return True
         if (folder := self.result_folder(job)).is_kept:
             return False
+        if self.is_bag(job):  # whose files follow from its members'
+            return bool(damaged_files(folder))
         essential = [folder.weights, folder.preprocessing, folder.transformer, folder.predictions]
         return bool(damaged_files(folder, None if Checkpoints(folder.path).exist() else essential))
 
     def event(self, job: Job, epoch: int, **details: Any) -> Event:
         kind: Any = "fold" if "result" in details else "step" if "step" in details else "epoch"
         settings = self.experiment.checked.points[job.trial - 1]
-        return Event(
-            kind, self.folder.path, job.trial, job.fold.label, job.fold.nested or None, settings, epoch, **details
-        )
+        place = job.trial, job.fold.label, job.fold.nested or None
+        return Event(kind, self.folder.path, *place, settings, epoch, member=job.fold.member or None, **details)
 
 
 class Executor(Protocol):

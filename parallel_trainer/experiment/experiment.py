@@ -99,6 +99,9 @@ class Experiment:
         """Return a fold without its preprocessing: enough to count its batches and shards."""
         return _bare_fold(self.trials[trial], self.splits, fold, last_epoch)
 
+    def members(self, trial: int, fold: FoldId) -> list[FoldId]:
+        return _members(self.trials[trial], self.splits, fold)
+
     def _transformed(self, fold: Fold, run: RunFolder | None) -> Transformed:
         trial, rows = fold.trial, fold.rows
         fit = functools.partial(fit_transformer, trial, fold.id, rows.train)
@@ -109,16 +112,25 @@ class Experiment:
     def folds_choose_length(self, trial: int) -> bool:
         """Whether the trial's final model trains for as long as its folds found best.
 
-        Where scores steer more than the length, it keeps inner rows instead.
+        A bag needs no such length. Where scores steer more than the length, it keeps inner rows instead.
         """
         config = self.trials[trial].config
-        return config.chooses_epoch and not config.regimes and not self.findings[trial].follows_scores
+        return (
+            config.chooses_epoch
+            and not (config.split.bag or config.regimes)
+            and not self.findings[trial].follows_scores
+        )
 
     def notes(self, number: int) -> list[str]:
         """Say what was inferred for a trial, and what its rehearsal confirmed."""
         trial = self.trials[number]
         notes = [*assumptions(trial), *self.splits.notes]
-        if trial.config.split.inner and "split.inner" not in trial.declared:
+        if trial.config.split.bag:
+            notes.append(
+                f"Each fold is the mean of {trial.config.split.bag} members, which each choose their epoch on another "
+                "part of its training rows (split.bag)."
+            )
+        elif trial.config.split.inner and "split.inner" not in trial.declared:
             notes.append(
                 f"Scores choose something here, so {trial.config.split.inner:.0%} of each fold's training rows are set "
                 "aside for them, and the held-out rows choose nothing (split.inner)."
@@ -218,12 +230,20 @@ def prepare(
                 loader.find(part, key)
         if drafts[0].config.logging.tensorboard:
             tensorboard.check_installed()
-        inner = max(draft.config.split.inner or 0 for draft in drafts)
+        plain = [draft for draft in drafts if not draft.config.split.bag]
+        inner = max((draft.config.split.inner or 0 for draft in plain), default=0)
         if checked.sweep.tpe and "split.inner" not in drafts[0].declared:  # a later trial may need them
             inner = DEFAULT_INNER
         # A search ranks no final model, so that has inner rows only where its own training needs them.
-        of_all = any(draft.config.chooses_epoch or resolver.has_given_inner(draft) for draft in drafts)
-        config = drafts[0].config.with_values({"split.inner": inner})
+        of_all = any(draft.config.chooses_epoch or resolver.has_given_inner(draft) for draft in plain)
+        # The members that TPE may need are drawn now, with all other rows.
+        later = [
+            resolver.bag_of(checked.config_of(point), drafts[0].source) for point in checked.sweep.extreme_points()
+        ]
+        bag = max(own or 0 for own in [*(draft.config.split.bag for draft in drafts), *later])
+        config = drafts[0].config.model_copy(
+            update={"split": drafts[0].config.split.model_copy(update={"inner": inner, "bag": bag or None})}
+        )
         splits = draw_splits(config, drafts[0].source, loader, warn, checked.sweep.count, inner_of_all=of_all)
         sklearn_preload.stop()
         return splits
@@ -292,6 +312,9 @@ class Resolver:
         self._give_warnings(experiment, list(trials), warn)
         return experiment
 
+    def bag_of(self, given: Config, source: Source) -> int | None:
+        return given.split.bag
+
     def has_given_inner(self, trial: Trial) -> bool:
         return "split.inner" in {*trial.declared, *self._corrections.get(trial.number, ())}
 
@@ -310,7 +333,8 @@ class Resolver:
         # Halving ranks a `fit` by its own logs.
         is_ranked = (checked.sweep.tpe if given.fit else checked.sweep.is_adaptive) and not given.split.nested
         inner = DEFAULT_INNER if given.chooses_epoch or is_ranked else 0.0
-        split = self._split.model_copy(update={"inner": inner if given.split.inner is None else given.split.inner})
+        inner = 1 / given.split.bag if given.split.bag else inner if given.split.inner is None else given.split.inner
+        split = self._split.model_copy(update={"inner": inner, "bag": given.split.bag})
         config = resolve(given, source, loader, split, prunes=bool(checked.sweep.pruning))
         if key not in self._sources:
             self._sources[key] = _with_test_file(config, source, loader)
@@ -331,10 +355,10 @@ class Resolver:
         return replace(trial, declared=declared, on_gpus=self._on_gpus)
 
     def _checked(self, drafts: list[Trial], splits: Splits) -> dict[int, Findings]:
-        first = next((fold for fold in splits.folds if fold != ALL), ALL)
+        first = next((fold for fold in splits.folds if fold.number), ALL)
         keys = {draft.number: _check_key(draft.config) + repr(sorted(draft.declared)) for draft in drafts}
         unchecked = {keys[draft.number]: draft for draft in drafts[::-1] if keys[draft.number] not in self._findings}
-        folds = [_bare_fold(draft, splits, first) for draft in unchecked.values()]
+        folds = [_bare_fold(draft, splits, _members(draft, splits, first)[0]) for draft in unchecked.values()]
         self._findings |= zip(unchecked, self._check(folds), strict=True)
         return {number: self._findings[key] for number, key in keys.items()}
 
@@ -378,6 +402,10 @@ def _with_test_file(config: Config, source: Source, loader: PartLoader) -> _Sour
             problem, fix = f"The training data has {found} of the test file", "Remove them from one of the two."
             warnings.append(refuse_overlap(config, problem, fix, "split.test"))
     return _Sources(source, test, list(dict.fromkeys(warnings)))
+
+
+def _members(trial: Trial, splits: Splits, fold: FoldId) -> list[FoldId]:
+    return splits.members(fold) if trial.config.split.bag and not fold.member else [fold]
 
 
 def _bare_fold(trial: Trial, splits: Splits, fold: FoldId, last_epoch: int | None = None) -> Fold:

@@ -303,7 +303,11 @@ def _refuse_orphans(folder: RunFolder, experiment: str) -> None:
 
 def _clear_if_untrained(folder: RunFolder, changes: list[str]) -> None:
     """Let a corrected experiment take over a folder where every fold failed before it had anything to keep."""
-    folds = [folder.fold(trial, fold) for trial in folder.trial_numbers for fold in folder.started_folds(trial)]
+    folds = [
+        folder.fold(trial, fold)
+        for trial in folder.trial_numbers
+        for fold in folder.started_folds(trial, with_members=True)
+    ]
     if not folds or not all(
         (fold.result() or {}).get("status") == "failed" and not fold.history() and not Checkpoints(fold.path).exist()
         for fold in folds

@@ -47,7 +47,7 @@ class WarmWeights:
 
     def seen(self, fold: Fold) -> Seen:
         """Return what the weights that this fold starts from were trained on, as far as that is known."""
-        path = self.files.get(_ANY_FOLD) or self.files.get(str(fold.id))
+        path = self.files.get(_ANY_FOLD) or self.files.get(str(fold.id)) or self.files.get(str(fold.id.bag))
         return (path and (read_seen(path) or _seen_by_its_run(path, fold.trial))) or Seen()
 
     @functools.cached_property
@@ -89,7 +89,9 @@ def _seen_by_its_run(path: Path, trial: Trial) -> Seen | None:
 def apply_warm_start(fold: Fold, state: FoldState, warm: WarmWeights) -> None:
     config = fold.config.warm_start
     assert config is not None
-    tensors = group_of(warm.tensors, _ANY_FOLD) or group_of(warm.tensors, str(fold.id))
+    tensors = next(filter(None, (group_of(warm.tensors, str(own)) for own in (_ANY_FOLD, fold.id, fold.id.bag))), None)
+    if not tensors and group_of(warm.tensors, str(fold.id._replace(member=1))):
+        raise InputError(f"The folds of {config.path} are bags. Give this run the same split.bag.", _KEY)
     if not tensors:
         raise InputError(f"{config.path} has no finished fold {fold.id}. Train it, or set warm_start.fold.", _KEY)
     own, given = state.flat_model.state_dict(), group_of(tensors, "model")
@@ -179,9 +181,12 @@ def _from_run(run: RunFolder, config: WarmStart) -> WarmWeights:
     if (config.trial is None and count > 1) or (config.trial or 1) > count:
         raise InputError(f"Set warm_start.trial to one of {run.path}'s trials, 1 to {count}.", "warm_start")
     trial = config.trial or 1
-    folds = (
-        {_ANY_FOLD: FoldId.parse(str(config.fold))} if config.fold else {str(f): f for f in run.started_folds(trial)}
-    )
+    is_bagged = bool(run.config(trial).split.bag)
+    if config.fold and is_bagged:
+        message = f"Fold {config.fold} of {run.path} is a bag. Set warm_start.path to one member's weights.safetensors."
+        raise InputError(message, "warm_start.fold")
+    started = [fold for fold in run.started_folds(trial, with_members=True) if fold.member or not is_bagged]
+    folds = {_ANY_FOLD: FoldId.parse(str(config.fold))} if config.fold else {str(fold): fold for fold in started}
     tensors: dict[str, Tensor] = {}
     files = {}
     for label, fold in folds.items():

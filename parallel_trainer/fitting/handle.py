@@ -110,7 +110,7 @@ class FoldHandle(Handle):
 
 def seed_of(fold: Fold, *indices: int) -> int:
     """It fits the seeds of every library."""
-    return entropy(fold.config.seed, Purpose.FIT, *fold.id, *indices) % 2**31
+    return entropy(fold.config.seed, Purpose.FIT, *fold.id.address, *indices) % 2**31
 
 
 def inputs_of(source: Source, rows: np.ndarray) -> Any:

@@ -87,13 +87,17 @@ def _export_trial(
     entries = {"folder": folder, "weight": saved.weight} | _WRITERS[format_](saved, output / folder)
     for model in saved.models:
         for path in filter(Path.exists, (model.folder.preprocessing, model.folder.transformer)):
-            write_bytes(output / folder / f"fold-{model.fold}" / path.name, path.read_bytes())
+            write_bytes(output / folder / model.fold.folder_name / path.name, path.read_bytes())
     return _manifest(saved) | _export_code(saved, output, format_, built_in) | entries
+
+
+def _name(model: SavedModel) -> str:
+    return model.fold.folder_name.removeprefix("fold-")
 
 
 def _write_weights(saved: SavedModels, output: Path) -> dict[str, Any]:
     for model in saved.models:
-        path = output / f"fold-{model.fold}" / model.weights.name
+        path = output / model.fold.folder_name / model.weights.name
         write_tensors(path, {k: v for k, v in read_weights(model.weights).items() if not k.startswith(OF_THE_LOSS)})
     return {}
 
@@ -107,7 +111,8 @@ def _manifest(saved: SavedModels) -> dict[str, Any]:
     return {
         "experiment": saved.run.record["experiment"],
         "trial": saved.number,
-        "folds": [model.fold.label for model in saved.models],
+        "folds": saved.folds,
+        "members": config.split.bag,
         "fingerprints": [model.result.fingerprint for model in saved.models],
         "output": config.model.output,
         "returns": config.model.returns,
@@ -115,7 +120,7 @@ def _manifest(saved: SavedModels) -> dict[str, Any]:
         "channels_last": bool(config.train.channels_last),
         "targets_as": targets_as(config),
         "seed": config.seed,
-        "epochs": {str(model.fold): model.epoch for model in saved.models},
+        "epochs": {_name(model): model.epoch for model in saved.models},
         "subset": Subset.UNLABELLED.value,
         "shard_size": config.evaluation.shard_size,
         "data": config.data.model_dump(mode="json", exclude=_NOT_FOR_READING, exclude_defaults=True),
@@ -141,7 +146,7 @@ def _export_code(saved: SavedModels, output: Path, format_: ExportFormat, built_
         if code not in built_in:
             built_in[code] = f"exported_model_{len(built_in) + 1}" if built_in else "exported_model"
             write_text(output / "code" / f"{built_in[code]}.py", code)
-        modules[str(own.fold)] = built_in[code]
+        modules[_name(own)] = built_in[code]
     return {
         **({"built_in": modules} if model.is_built_in else _reference(saved, model)),
         "collate": collate and _reference(saved, collate),

@@ -59,7 +59,7 @@ def write_onnx(saved: SavedModels, output: Path) -> dict[str, Any]:
             raise InputError(f"{message} Leave --format out.")
         graph = _Graph(module, inputs, config).eval()
         program = _traced(graph, named_inputs(inputs))
-        path = output / f"fold-{model.fold}" / "model.onnx"
+        path = output / model.fold.folder_name / "model.onnx"
         with storing(path):
             path.parent.mkdir(parents=True)
             program.save(path)
@@ -108,7 +108,7 @@ def write_pretrained(saved: SavedModels, output: Path) -> dict[str, Any]:
             and getattr(getattr(base, "config", None), "num_labels", None) == len(classes)
         ):
             base.config.id2label, base.config.label2id = dict(enumerate(classes)), {c: i for i, c in enumerate(classes)}
-        folder = output / f"fold-{model.fold}"
+        folder = output / model.fold.folder_name
         with storing(folder):
             for savable in [whole, *processors]:
                 savable.save_pretrained(folder)

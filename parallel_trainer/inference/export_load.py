@@ -42,13 +42,16 @@ def _readers() -> Any:
 _EXPORT = Export(HERE, lambda location, manifest: _readers().read_file(location, manifest))
 
 
-def load(fold: int | str, model: nn.Module | None = None, trial: int | None = None) -> tuple[nn.Module, dict[str, Any]]:
+def load(
+    fold: int | str, model: nn.Module | None = None, trial: int | None = None, member: int = 1
+) -> tuple[nn.Module, dict[str, Any]]:
     """Return a fold's model in evaluation mode, and its preprocessing. `model` is an instance to load into.
 
-    Where the export is the mean of several trials, `trial` picks one. The default is the first.
+    Where the export is the mean of several trials, `trial` picks one; and `member`, where a fold is a bag.
     """
-    preprocessing = _EXPORT.trial(trial).preprocessing(fold)
-    return _EXPORT.trial(trial).load(fold, model, preprocessing), preprocessing
+    own = _EXPORT.trial(trial)
+    preprocessing = own.preprocessing(name := own.name(fold, member))
+    return own.load(name, model, preprocessing), preprocessing
 
 
 def prepare(arrays: Sequence[Any], preprocessing: dict[str, Any]) -> list[Any] | dict[str, Any]:

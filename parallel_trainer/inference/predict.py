@@ -48,7 +48,7 @@ def predict_rows(
         write_csv(output, columns)
     elif output is not None:
         write_arrays(output, {"rows": rows, **arrays})
-    folds, trials = [model.fold.label for model in first.models], {own.number: own.weight for own in saved.trials}
+    folds, trials = first.folds, {own.number: own.weight for own in saved.trials}
     return Predictions(
         saved.run.path, first.number, folds, output, len(rows), **arrays, warnings=saved.warnings, trials=trials
     )

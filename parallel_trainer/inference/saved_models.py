@@ -37,7 +37,7 @@ from parallel_trainer.storage.files.tensors import read_weights
 from parallel_trainer.storage.fold.folder import KEPT_FIX, FoldFolder, damaged_files
 from parallel_trainer.storage.fold.preprocessing import read_preprocessing
 from parallel_trainer.storage.results.ensemble import Chosen, Members
-from parallel_trainer.storage.results.folds import folder_of, stored_results
+from parallel_trainer.storage.results.folds import folder_of, stored_result, stored_results
 from parallel_trainer.storage.results.summary import best_trial_note
 from parallel_trainer.storage.run.provenance import current_platform
 from parallel_trainer.storage.run.record import differences
@@ -132,7 +132,7 @@ class _NotTrained(InputError):
 
 
 class SavedModels:
-    """The finished folds of one trial. `weight` is that of them all, in the mean."""
+    """The finished folds of one trial, or their members. `weight` is that of them all, in the mean."""
 
     def __init__(self, whole: SavedRun, number: int, weight: float) -> None:
         self.number, self.weight = number, weight
@@ -140,6 +140,7 @@ class SavedModels:
         self._request, self._gpus, self._emit = whole.request, whole.gpus, whole.emit
         self.config = _without_training_parts(whole.recorded.config(number))
         self.models = self._pick()
+        self.folds = list(dict.fromkeys(model.fold.label for model in self.models))
         self.preprocessing = read_preprocessing(self.models[0].folder.preprocessing)
 
     def other_rows(self, location: NewRows, *, labelled: bool) -> Source:
@@ -207,6 +208,13 @@ class SavedModels:
             self._emit(
                 Notice(f"Only {len(chosen)} of {self.splits.count} folds are finished: {listing(chosen)}.", True)
             )
+        if self.config.split.bag:
+            chosen = [member for fold in chosen for member in self.splits.members(fold)]
+            finished = {own: stored_result(self.run, self.number, own, self.config.train.epochs) for own in chosen}
+            if lost := [own for own, result in finished.items() if result.status != "finished"]:
+                raise InputError(
+                    f"Fold {lost[0]} is missing. Run the command that trained the run again, which repairs it."
+                )
         folders = {fold: folder_of(finished[fold]) for fold in chosen}
         if damaged := [
             path for f in folders.values() for path in damaged_files(f, [f.weights, f.preprocessing, f.transformer])

@@ -1,8 +1,9 @@
 """`test`: scores saved models, without training and without writing anything."""
 
 import functools
+import itertools
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -11,29 +12,29 @@ import numpy as np
 from pydantic import ValidationError
 
 from parallel_trainer.checks.leaks import overlap, refuse_overlap
+from parallel_trainer.config.built_in import LOGGED
 from parallel_trainer.config.loading import explain
 from parallel_trainer.config.schema import Config
 from parallel_trainer.data.folds import NO_ROWS
 from parallel_trainer.data.row_hashes import Seen
 from parallel_trainer.data.source import Source
+from parallel_trainer.execution.bags import bag_result
 from parallel_trainer.inference.new_data import NewRows
 from parallel_trainer.inference.saved_models import SavedModel, SavedModels, SavedRun
 from parallel_trainer.interface.events import Emit
 from parallel_trainer.interface.requests import ModelRequest
-from parallel_trainer.interface.results import MeanScores, MetricValues, RunResult
+from parallel_trainer.interface.results import FoldResult, MeanScores, MetricValues, RunResult
 from parallel_trainer.parts.loader import PartLoader
-from parallel_trainer.runtime.mean import MeanPrediction
 from parallel_trainer.storage.files.tensors import read_seen
 from parallel_trainer.storage.results.pooling import mean_of
 from parallel_trainer.storage.results.summary import summarise
 from parallel_trainer.support.errors import InputError
-from parallel_trainer.support.seeds import Purpose
 from parallel_trainer.support.text import listing
 from parallel_trainer.training.fold.fold import Fold
 from parallel_trainer.training.fold.resolving import check_metrics
 from parallel_trainer.training.fold.trial import Trial, load_trial
-from parallel_trainer.training.loop.evaluate import Evaluation, Scores, score, test_rows, test_subset
-from parallel_trainer.training.passes.metrics import metric_values, outputs_warning, shard_scores
+from parallel_trainer.training.loop.evaluate import Evaluation, MeanEvaluation, Scores, score, test_rows, test_subset
+from parallel_trainer.training.passes.metrics import outputs_warning
 from parallel_trainer.training.types.shards import Subset
 
 Epoch = int | Literal["best"] | None
@@ -45,40 +46,67 @@ def test_models(request: ModelRequest, epoch: Epoch, data: NewRows | None, emit:
     """Score each fold's held-out rows and the test set or, if `data` is given, that as the test set."""
     others = {key: value for key, value in request.overrides.items() if key != "metrics"}
     saved = SavedRun(replace(request, overrides=others), emit)
-    results, held_out, tested = [], dict[int | str, _Mean](), _Mean()
+    results, held_out, tested = [], dict[int | str, MeanEvaluation](), MeanEvaluation()
     for own in saved.trials:
         models = [_at_epoch(own, model, epoch) for model in own.models]
-        trial = _trial(saved, own, models, data, request.overrides)
-
-        def subsets(model: SavedModel) -> list[np.ndarray]:
-            return [saved.splits.folds[model.fold].held_out, saved.splits.test] if data is None else [NO_ROWS]
-
-        for model, fold, engine in own.on_engines(trial, models, subsets):
-            scores = Scores(
-                score(fold, engine, Subset.HELD_OUT, subsets(model)[0], model.epoch),
-                score(fold, engine, test_subset(trial), test_rows(fold, saved.splits.test), model.epoch),
-            )
-            scored = scores.held_out or scores.test
-            if scored and (warning := outputs_warning(trial.scoring, scored.outputs)):
-                saved.warn(warning)
-            tested.add(fold, Subset.TEST, scores.test, own.weight / len(models))
-            if len(saved.trials) > 1 and not saved.is_ensemble:  # whose weights these rows have chosen
-                held_out.setdefault(model.fold.label, _Mean()).add(fold, Subset.HELD_OUT, scores.held_out, own.weight)
-            results.append(
-                replace(
-                    scores.added_to(model.result, engine.flat_model.state_dict()),
-                    weights=model.weights,
-                    predictions=None,
-                    lacks_a_class=model.result.lacks_a_class and data is None,
-                    reported_epoch=model.epoch,
-                    optimistic=model.result.optimistic or (epoch == "best" and not own.config.split.inner),
+        each = _scored(saved, own, _trial(saved, own, models, data, request.overrides), models, is_new=data is not None)
+        for label, members in itertools.groupby(each, lambda scored: scored[0].id.label):
+            bag, ended = (MeanEvaluation(), MeanEvaluation()), []
+            for fold, result, scores in members:
+                ended.append(
+                    replace(result, optimistic=result.optimistic or (epoch == "best" and not own.config.split.inner))
                 )
+                if _can_be_averaged(scores.test):
+                    tested.add(fold, Subset.TEST, scores.test, own.weight / len(models))
+                if len(saved.trials) > 1 and not saved.is_ensemble and _can_be_averaged(scores.held_out):
+                    held_out.setdefault(label, MeanEvaluation()).add(fold, Subset.HELD_OUT, scores.held_out)
+                if fold.id.member:
+                    bag[0].add(fold, Subset.HELD_OUT, scores.held_out)
+                    bag[1].add(fold, Subset.TEST, scores.test)
+            results.append(
+                bag_result(ended, Scores(*(mean.evaluation() for mean in bag))) if fold.id.member else ended[0]
             )
-    summary = summarise(saved.run, results)
-    by_fold = [metrics for mean in held_out.values() if (metrics := mean.metrics())]
+    summary, count = summarise(saved.run, results), sum(len(own.models) for own in saved.trials)
+    by_fold = list(filter(None, map(_metrics, held_out.values())))
     over_folds = {name: mean_of([own.get(name) for own in by_fold]) for name in by_fold[0]} if by_fold else None
-    mean = MeanScores(len(results), over_folds, tested.metrics()) if len(results) > 1 else None
+    mean = MeanScores(count, over_folds, _metrics(tested)) if len(results) > 1 else None
     return replace(summary, warnings=sorted({*summary.warnings, *saved.warnings}), mean=mean)
+
+
+def _scored(
+    saved: SavedRun, own: SavedModels, trial: Trial, models: list[SavedModel], *, is_new: bool
+) -> Iterator[tuple[Fold, FoldResult, Scores]]:
+    def subsets(model: SavedModel) -> list[np.ndarray]:
+        return [NO_ROWS] if is_new else [saved.splits.folds[model.fold].held_out, saved.splits.test]
+
+    for model, fold, engine in own.on_engines(trial, models, subsets):
+        scores = Scores(
+            score(fold, engine, Subset.HELD_OUT, subsets(model)[0], model.epoch),
+            score(fold, engine, test_subset(trial), test_rows(fold, saved.splits.test), model.epoch),
+        )
+        either = scores.held_out or scores.test
+        if either and (warning := outputs_warning(trial.scoring, either.outputs)):
+            saved.warn(warning)
+        result = replace(
+            scores.added_to(model.result, engine.flat_model.state_dict()),
+            weights=model.weights,
+            predictions=None,
+            lacks_a_class=model.result.lacks_a_class and not is_new,
+            reported_epoch=model.epoch,
+        )
+        yield fold, result, scores
+
+
+def _can_be_averaged(scored: Evaluation | None) -> bool:
+    """Its targets are kept, and its outputs are one array in memory."""
+    return scored is not None and scored.targets is not None and type(scored.outputs) is np.ndarray
+
+
+def _metrics(mean: MeanEvaluation) -> MetricValues | None:
+    """Leave out the losses, which are the single models'."""
+    scored = mean.evaluation()
+    found = scored.metrics if scored else {}
+    return {name: value for name, value in found.items() if not f"{name}/".startswith(("loss/", LOGGED))} or None
 
 
 def _trial(
@@ -92,28 +120,6 @@ def _trial(
         _check_unseen(own, models, source)
         trial = load_trial(own.number, config, source, source, saved.loader)
     return _with_metrics(trial, overrides["metrics"], saved.loader) if "metrics" in overrides else trial
-
-
-class _Mean:
-    """Several models' mean on the same rows, if their outputs and targets are kept and fit in memory."""
-
-    def __init__(self) -> None:
-        self._first: tuple[Fold, Subset, Evaluation] | None = None
-
-    def add(self, fold: Fold, subset: Subset, scored: Evaluation | None, weight: float) -> None:
-        if scored and scored.targets is not None and type(scored.outputs) is np.ndarray:
-            if self._first is None:
-                self._first, self._mean = (fold, subset, scored), MeanPrediction(fold.trial.scoring.targets.task)
-            self._mean.add(scored.outputs, fold.config.model.returns, fold.config.model.class_axis, weight)
-
-    def metrics(self) -> MetricValues | None:
-        if self._first is None:
-            return None
-        (fold, subset, scored), outputs = self._first, self._mean.outputs
-        scoring, weights = fold.trial.scoring, fold.row_weights(subset, scored.rows)
-        fold.seed(Purpose.METRICS, 0, subset)
-        sums = shard_scores(scoring, outputs, scored.targets, len(scored.rows), weights)
-        return metric_values(scoring, sums, outputs, scored.targets, weights) or None
 
 
 def _check_unseen(saved: SavedModels, models: list[SavedModel], source: Source) -> None:

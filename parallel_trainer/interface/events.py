@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from parallel_trainer.interface.results import FoldResult, HistoryLine, MetricValues, StepLine
 from parallel_trainer.support import user_code
+from parallel_trainer.support.text import fold_name
 
 _FORMS = (1e9, ".3e"), (1e3, ",.0f"), (10, ".2f"), (1e-3, ".4f"), (0, ".3e")  # of a score, by its size
 
@@ -38,7 +39,7 @@ class Planned(NamedTuple):
 
 
 class Paused(NamedTuple):
-    """A fold has reached a rung, and waits to be ranked."""
+    """A fold waits: at a rung to be ranked, or as a member for the rest of its bag."""
 
     trial: int
     fold: str
@@ -75,10 +76,12 @@ class Event:
     """After a fold."""
     step: StepLine | None = None
     """With `logging.every_steps`: a line of steps.jsonl."""
+    member: int | None = None
+    """With `split.bag`, the one whose epoch or step it is."""
 
     @property
     def label(self) -> str:
-        return f"{self.fold}.{self.nested_fold}" if self.nested_fold else str(self.fold)
+        return fold_name(self.fold, self.nested_fold, self.member)
 
 
 class WithModel(NamedTuple):

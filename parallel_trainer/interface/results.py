@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict
 
+from parallel_trainer.support.text import fold_name
+
 if TYPE_CHECKING:
     import numpy as np
     import pandas
@@ -64,10 +66,12 @@ class FoldResult:
     """The run folder that trained this fold, or its first epochs, if that is another."""
     activity: Literal["running", "waiting", "stopped"] | None = None
     """Of an unfinished fold, as `inspect` finds it. It is waiting while a command trains other folds of the run."""
+    member: int | None = None
+    """Only a member of a bag has a number."""
 
     @property
     def label(self) -> str:
-        return f"{self.fold}.{self.nested_fold}" if self.nested_fold else str(self.fold)
+        return fold_name(self.fold, self.nested_fold, self.member)
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,7 @@ class Export:
 
     def predict(self, given: Sequence[Any], model: nn.Module | None, collate: Collate | None) -> tuple[Json, int]:
         """Return what `adjusted` does, and the number of rows."""
-        first = self.trials[0].preprocessing(self.trials[0].manifest["folds"][0])
+        first = self.trials[0].preprocessing(self.trials[0].models[0])
         mean, read = MeanPrediction(first["task"]), dict[str, Rows]()
         with _callers_generators_kept():
             for own in self.trials:
@@ -84,6 +84,12 @@ class ExportedTrial:
     def __init__(self, export: Path, manifest: Json, read_file: ReadFile) -> None:
         self._code, self._folder = export / "code", export / manifest["folder"]
         self.manifest, self._read_file = manifest, read_file
+        members = range(1, (manifest["members"] or 1) + 1)
+        self.models = [self.name(fold, member) for fold in manifest["folds"] for member in members]
+
+    def name(self, fold: int | str, member: int) -> str:
+        """Return what the other methods take as a `fold`: the end of its folder's name."""
+        return f"{fold}-member-{member}" if self.manifest["members"] else str(fold)
 
     def preprocessing(self, fold: int | str) -> Json:
         """Return the content of its file, with the number of the `trial`, and any fitted `transformer`."""
@@ -123,16 +129,16 @@ class ExportedTrial:
         return inputs if isinstance(inputs, dict) else list(inputs) if isinstance(inputs, tuple) else [inputs]
 
     def rows(self, given: Sequence[Any], collate: Collate | None) -> Rows:
-        first = self.preprocessing(self.manifest["folds"][0])
+        first = self.preprocessing(self.models[0])
         return rows_of(given, first, self.manifest, self._collate(collate), self._read_file)
 
     def add_to(self, mean: MeanPrediction, rows: Rows, model: nn.Module | None) -> None:
         manifest = self.manifest
-        for fold in manifest["folds"]:
+        for fold in self.models:
             own = self.preprocessing(fold)
             predictor = self._predictor(fold, self.load(fold, model, own), own)
             outputs = predictor.outputs(rows.shards(manifest["shard_size"]), rows.inputs(own))
-            mean.add(outputs, manifest["returns"], manifest["class_axis"], manifest["weight"] / len(manifest["folds"]))
+            mean.add(outputs, manifest["returns"], manifest["class_axis"], manifest["weight"] / len(self.models))
 
     def _predictor(self, fold: int | str, model: nn.Module, preprocessing: Json) -> Predictor:
         manifest, sequences = self.manifest, preprocessing["sequences"]
@@ -165,7 +171,7 @@ class ExportedTrial:
         if isinstance(factory, nn.Module):
             return copy.deepcopy(factory)
         if takes(factory, "info"):
-            arguments["info"] = stored_info(preprocessing, fold)
+            arguments["info"] = stored_info(preprocessing, str(fold).partition("-")[0])
         self._seed(fold, Purpose.INITIAL_WEIGHTS)  # for what is drawn at random and is in no weights file
         model: nn.Module = factory(**arguments)
         return model
@@ -204,7 +210,8 @@ class ExportedTrial:
             _stand_in(self.manifest["stands_in_for"])
 
     def _seed(self, fold: int | str, purpose: Purpose, *indices: int) -> None:
-        seed_globals(self.manifest["seed"], purpose, 0 if fold == "all" else int(fold), 0, *indices)
+        number, *member = (0 if own == "all" else int(own) for own in str(fold).split("-member-"))
+        seed_globals(self.manifest["seed"], purpose, number, 0, *member, *indices)
 
 
 def _stand_in(package: str) -> None:

@@ -32,3 +32,8 @@ def counted(items: int | Sized, noun: str) -> str:
 def plain_text(text: str) -> str:
     """Return text without colour codes and control characters, which a terminal would act on."""
     return _ESCAPES.sub("", text)
+
+
+def fold_name(label: object, nested: int | None, member: int | None) -> str:
+    """Return "3", "3.2" for a nested fold, or "3 member 1"."""
+    return f"{label}{f'.{nested}' if nested else ''}{f' member {member}' if member else ''}"

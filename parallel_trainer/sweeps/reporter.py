@@ -77,12 +77,17 @@ class ModelCopies:
         """`plan` gives the one that has all trials so far."""
         self._fold = functools.lru_cache(32)(lambda trial, fold: plan().fold(Job(trial, fold)))
         self._named_files, self._caller_wants_them = plan().experiment.loader.files, caller_wants_them
+        self._is_bag: Callable[[Job], bool] = lambda job: plan().is_bag(job)
         self._has_no_model = bool(plan().trials[1].config.fit)
 
     def maker(self, event: Event, weights: bytes | None) -> Maker | None:
-        """Return None for a fold that has ended without a model."""
+        """Return None for a fold that has ended without a model, or with several."""
         path = event.result and event.result.weights
-        if (weights is None and path is None) or self._has_no_model:
+        if (
+            (weights is None and path is None)
+            or self._has_no_model
+            or self._is_bag(Job(event.trial, FoldId.parse(event.label)))
+        ):
             return None
 
         def make() -> nn.Module:

@@ -9,6 +9,7 @@ import numpy as np
 
 from parallel_trainer.config.trials import Points
 from parallel_trainer.data.folds import ALL, FoldId, pick_fold
+from parallel_trainer.execution.bags import with_bags
 from parallel_trainer.execution.plan import Executor, Job, Outcome, Plan
 from parallel_trainer.experiment.experiment import Experiment, Warn, check_fold
 from parallel_trainer.experiment.opening import continue_run, extend_run
@@ -38,13 +39,15 @@ def jobs_of(request: TrainRequest, experiment: Experiment, trials: Iterable[int]
     splits = experiment.splits
     labels = range(1, splits.count + 1) if request.folds is None else request.folds
     chosen = {pick_fold(label, splits.count) for label in labels}
-    folds = sorted(fold for fold in splits.folds if (FoldId(fold.number) if request.sweep else fold) in chosen)
+    folds = sorted(
+        fold for fold in splits.folds if not fold.member and (FoldId(fold.number) if request.sweep else fold) in chosen
+    )
     return [Job(trial, fold) for trial in trials for fold in folds]
 
 
 def check_trials(request: TrainRequest, experiment: Experiment, trials: Iterable[int], warn: Warn) -> list[str]:
     """Refuse trials whose folds cannot be trained, and return what there is to say about the others."""
-    for job in jobs_of(request, experiment, trials):
+    for job in (Job(n, own) for n, fold in jobs_of(request, experiment, trials) for own in experiment.members(n, fold)):
         is_final = job.fold == ALL and experiment.folds_choose_length(job.trial)
         fold = experiment.bare_fold(*job, last_epoch=1 if is_final else None)
         check_fold(fold)
@@ -121,10 +124,14 @@ class Scheduler(ExitStack):
 
     def advance(self, jobs: Sequence[Job], rung: int | None = None) -> dict[Job, Outcome]:
         """Work on jobs that are `waiting`. One that needed no more than a copy has no outcome."""
-        outcomes = self._reuse(jobs, self.begin())
-        left = [job for job in jobs if job not in outcomes and not self._is_at(job, rung)]
-        outcomes |= self._run(left, replace(self.plan, rung=rung))
-        return outcomes
+        plan = replace(self.plan, rung=rung)
+        trained = [
+            own for job in jobs for own in (self.waiting(plan.members(job), rung) if plan.is_bag(job) else [job])
+        ]
+        outcomes = self._reuse(trained, self.begin())
+        left = [job for job in trained if job not in outcomes and not self._is_at(job, rung)]
+        outcomes |= self._run(left, plan, [job for job in jobs if plan.is_bag(job)])
+        return {job: outcome for job, outcome in outcomes.items() if not job.fold.member}
 
     def _is_at(self, job: Job, rung: int | None) -> bool:
         return rung is not None and replace(self.plan, rung=rung).is_at_rung(job, self.plan.folder.fold(*job).history())
@@ -135,7 +142,8 @@ class Scheduler(ExitStack):
         if self._is_at(job, rung):
             return plan.copied_result(job) is not None
         if not (damaged := damaged_files(plan.result_folder(job))):
-            return plan.stored(job).status != "finished"
+            members = plan.members(job) if plan.is_bag(job) else []
+            return plan.stored(job).status != "finished" or any(self._is_to_do(own, None) for own in members)
         is_repaired = plan.needs_training(job)
         fix = "Making that again." if is_repaired else "Without its checkpoint, only training anew would repair that."
         fix = KEPT_FIX if plan.result_folder(job).is_kept else fix
@@ -174,7 +182,8 @@ class Scheduler(ExitStack):
                         copied.setdefault(copy.run, []).append((job.trial, copy.result is not None))
         for run, folds in copied.items():
             finished, trials = sum(is_finished for _, is_finished in folds), sorted({trial for trial, _ in folds})
-            counts = {"finished fold": finished, "checkpoint": len(folds) - finished}
+            noun = "member" if any(job.fold.member for job in jobs) else "fold"
+            counts = {f"finished {noun}": finished, "checkpoint": len(folds) - finished}
             what = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
             whose = f", for {'trials' if len(trials) > 1 else 'trial'} {listing(trials)}"
             whose = whose if len(self.plan.trials) > 1 else ""
@@ -184,16 +193,17 @@ class Scheduler(ExitStack):
             for place in self._request.reuse:
                 self.reporter.say(f"Nothing is reused from {place}: {sources.why_nothing_from(place)}.")
 
-    def _run(self, jobs: list[Job], plan: Plan) -> dict[Job, Outcome]:
+    def _run(self, jobs: list[Job], plan: Plan, bags: Sequence[Job] = ()) -> dict[Job, Outcome]:
         outcomes: dict[Job, Outcome] = {}
-        if not jobs:
-            return outcomes
-        self.reporter.emit(Planned(len(jobs), len(plan.trials) > 1, plan.trials[1].config.evaluation.rank_by or "loss"))
-        for job, outcome in self._outcomes(jobs, plan):
+        if jobs:
+            self.reporter.emit(
+                Planned(len(jobs), len(plan.trials) > 1, plan.trials[1].config.evaluation.rank_by or "loss")
+            )
+        for job, outcome in with_bags(plan, bags, set(jobs), self._outcomes(jobs, plan) if jobs else ()):
             outcomes[job] = outcome
             if outcome.bad_input and (not self._request.sweep or self._refuses_all(outcomes)):
                 raise InputError(outcome.result.error or "")
-            is_paused = outcome.result.status == "unfinished"
+            is_paused = outcome.result.status == "unfinished" or job.fold.member
             event = plan.event(job, outcome.result.epochs, result=outcome.result)
             self.reporter.emit(Paused(job.trial, str(job.fold)) if is_paused else event)
         return outcomes
@@ -201,7 +211,9 @@ class Scheduler(ExitStack):
     def _refuses_all(self, outcomes: dict[Job, Outcome]) -> bool:
         trials = self.plan.trials if self._request.trial is None else {job.trial for job in outcomes}
         everything = len(trials) * len(jobs_of(self._request, self.plan.experiment, [1]))
-        return len(outcomes) >= everything and all(o.bad_input for o in outcomes.values())
+        return sum(not job.fold.member for job in outcomes) >= everything and all(
+            o.bad_input for o in outcomes.values()
+        )
 
     def _outcomes(self, jobs: list[Job], plan: Plan) -> Iterator[tuple[Job, Outcome]]:
         """Folds that other commands hold come last, so that two sweeps share the work."""

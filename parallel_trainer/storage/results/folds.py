@@ -27,7 +27,7 @@ _STORED = [field.name for field in fields(FoldResult) if field.name not in ("wei
 
 
 def blank_result(trial: int, fold: FoldId) -> FoldResult:
-    return FoldResult(trial, fold.label, "unfinished", nested_fold=fold.nested or None)
+    return FoldResult(trial, fold.label, "unfinished", nested_fold=fold.nested or None, member=fold.member or None)
 
 
 def result_from(content: Mapping[str, Any]) -> FoldResult:

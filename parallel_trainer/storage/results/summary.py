@@ -61,12 +61,12 @@ def current_summary(run: RunFolder) -> RunResult:
     def current(fold: FoldResult) -> FoldResult:
         if fold.status != "unfinished":
             return fold
-        folder = run.fold(fold.trial, FoldId.parse(fold.label))
-        history = folder.history()
-        epochs = history[-1]["epoch"] if history else 0
-        return replace(
-            fold, epochs=epochs, activity="running" if folder.is_held else "waiting" if is_waiting else "stopped"
-        )
+        own = FoldId.parse(fold.label)
+        members = [other for other in run.started_folds(fold.trial, with_members=True) if other.bag == own]
+        folders = [run.fold(fold.trial, other) for other in members or [own]]
+        epochs = max((line["epoch"] for folder in folders for line in folder.history()[-1:]), default=0)
+        is_held = any(folder.is_held for folder in folders)
+        return replace(fold, epochs=epochs, activity="running" if is_held else "waiting" if is_waiting else "stopped")
 
     return replace(
         summary, folds=list(map(current, summary.folds)), nested_folds=list(map(current, summary.nested_folds))

@@ -127,11 +127,13 @@ class RunFolder:
         return read_splits(self.splits_file)
 
     def fold(self, trial: int, fold: FoldId) -> FoldFolder:
-        return FoldFolder(self.trial_path(trial) / f"fold-{fold}")
+        return FoldFolder(self.trial_path(trial) / fold.folder_name)
 
-    def started_folds(self, trial: int) -> list[FoldId]:
+    def started_folds(self, trial: int, *, with_members: bool = False) -> list[FoldId]:
+        """A bag has started once one of its members has."""
         names = (path.name.removeprefix("fold-") for path in self.trial_path(trial).glob("fold-*"))
-        return sorted(FoldId.parse(name) for name in names if re.fullmatch(r"all|\d+(\.\d+)?", name))
+        folds = {FoldId.parse(name) for name in names if re.fullmatch(r"(all|\d+(\.\d+)?)(-member-\d+)?", name)}
+        return sorted({fold.bag for fold in folds} | (folds if with_members else set()))
 
     def log(self, message: str) -> None:
         """Append to the log. A failure is left for the next checkpoint to report."""

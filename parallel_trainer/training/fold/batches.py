@@ -44,7 +44,9 @@ class Batches:
         """Return the rows in the order of one pass."""
         if not self._config.train.shuffle:
             return self._rows
-        return generator_for(self._config.seed, Purpose.SHUFFLE, *self._fold, epochs_run).permutation(self._rows)
+        return generator_for(self._config.seed, Purpose.SHUFFLE, *self._fold.address, epochs_run).permutation(
+            self._rows
+        )
 
     def rounds(self, epoch: int, first_batch: int, epochs_run: int) -> Iterator[Round]:
         round_ = []
@@ -98,7 +100,7 @@ class Batches:
         )
 
     def _rng(self) -> np.random.Generator:
-        return generator_for(self._config.seed, Purpose.SAMPLER, *self._fold)
+        return generator_for(self._config.seed, Purpose.SAMPLER, *self._fold.address)
 
 
 def evaluation_shards(trial: Trial, subset: Subset, rows: np.ndarray, epoch: int) -> list[Shard]:

@@ -62,7 +62,7 @@ class Fold:
 
     def address(self, purpose: Purpose, *indices: int) -> tuple[Any, ...]:
         """The trial is never part of it."""
-        return self.trial.config.seed, purpose, *self.id, *indices
+        return self.trial.config.seed, purpose, *self.id.address, *indices
 
     def row_weights(self, subset: int, rows: np.ndarray) -> np.ndarray | None:
         """In training their mean is 1, so that a batch can be divided by its rows, as it is without weights."""

@@ -31,7 +31,7 @@ def fit_transformer(trial: Trial, fold: FoldId, rows: np.ndarray) -> Fitted:
     part, targets = trial.config.data.preprocess, trial.source.description.targets
     assert part is not None
     with on_one_thread():
-        seed = seed_globals(0, Purpose.PREPROCESS, *fold) % 2**31
+        seed = seed_globals(0, Purpose.PREPROCESS, *fold.address) % 2**31
         own, values, steps = settled(_new_transformer(trial), seed, 1), given_inputs(trial.source, rows), []
         if part.encoded:
             steps.append(_encoder(values, fills=True))

@@ -31,6 +31,8 @@ def resolve(config: Config, source: Source, loader: PartLoader, split: Split, *,
         "split": split.model_dump(),
         "evaluation.rank_by": config.evaluation.rank_by or "loss" if config.fit and prunes else ranking,
     }
+    if split.bag and "report" not in config.evaluation.model_fields_set:
+        values["evaluation.report"] = "best"
     if not config.fit:
         values["model.args"] = _default_arguments(config.model, loader, "model") | config.model.args
         values["train.shard_size"] = config.train.shard_size or config.train.batch_size

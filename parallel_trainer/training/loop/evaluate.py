@@ -1,5 +1,6 @@
 """Scores rows: every row once, in shards of a fixed size, joined in row order."""
 
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from parallel_trainer.interface.results import FoldResult, MetricValues
 from parallel_trainer.objectives.terms import Totals, add_totals, is_finite, loss_values
+from parallel_trainer.runtime.mean import MeanPrediction
 from parallel_trainer.support.nested import leaves
 from parallel_trainer.support.seeds import Purpose
 from parallel_trainer.training.fold.fold import Fold
@@ -17,7 +19,7 @@ from parallel_trainer.training.gradients.whole_batch_loss import HeldOutLoss
 from parallel_trainer.training.loop.engine import Engine
 from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.passes.lightning import merged_metrics
-from parallel_trainer.training.passes.metrics import metric_values
+from parallel_trainer.training.passes.metrics import metric_values, shard_scores
 from parallel_trainer.training.passes.pieces import Piece
 from parallel_trainer.training.types.fingerprint import fingerprint
 from parallel_trainer.training.types.shards import Scored, Shard, Subset, diverged
@@ -45,6 +47,38 @@ class Scores(NamedTuple):
             metrics=self.held_out.metrics if self.held_out else None,
             test_metrics=self.test.metrics or None if self.test else None,
         )
+
+
+class MeanEvaluation:
+    """Several models' mean on the same rows. The loss, and any logged value, is the mean of the models' own."""
+
+    def __init__(self) -> None:
+        self._each: list[MetricValues] = []
+
+    def add(self, fold: Fold, subset: Subset, scored: Evaluation | None, weight: float = 1.0) -> None:
+        if scored is None:
+            return
+        if not self._each:
+            self._first, self._mean = (fold, subset, scored), MeanPrediction(fold.trial.scoring.targets.task)
+        self._each.append(scored.metrics)
+        if scored.outputs is not None:
+            self._mean.add(scored.outputs, fold.config.model.returns, fold.config.model.class_axis, weight)
+
+    def evaluation(self) -> Evaluation | None:
+        if not self._each:
+            return None
+        fold, subset, first = self._first
+        values = {
+            name: [own.get(name) for own in self._each] for name in first.metrics if not fold.config.metric_of(name)
+        }
+        metrics: MetricValues = {name: None if None in own else statistics.fmean(own) for name, own in values.items()}  # type: ignore[arg-type]
+        outputs = None if first.outputs is None else self._mean.outputs
+        if outputs is not None and first.targets is not None:
+            scoring, weights = fold.trial.scoring, fold.row_weights(subset, first.rows)
+            fold.seed(Purpose.METRICS, 0, subset)
+            sums = shard_scores(scoring, outputs, first.targets, len(first.rows), weights)
+            metrics |= metric_values(scoring, sums, outputs, first.targets, weights)
+        return Evaluation(first.rows, outputs, first.targets, metrics)
 
 
 def evaluate(
