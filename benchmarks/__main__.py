@@ -21,6 +21,7 @@ SUITES = (
     "methods",
     "assess",
     "uncertainty",
+    "tables",
     "growth",
     "built_in",
     "ranks",

@@ -95,6 +95,8 @@ class _Trainer(BaseEstimator):
     `set_params` also takes one of them as `model_args__<name>`. `normalize` standardises the inputs, and a regression's
     targets. With `patience`, a share `validation_fraction` of the rows picks the epoch. `settings` holds any other
     config keys, such as `{"schedule": "cosine"}`. A DataFrame may have text columns and missing values.
+
+    `epochs`, `batch_size` and `lr` are 30, 32 and 0.001 unless given, but the model `"table"` has its own defaults.
     """
 
     def __init__(
@@ -103,10 +105,10 @@ class _Trainer(BaseEstimator):
         *,
         model_args: Mapping[str, Any] | None = None,
         loss: Any = None,
-        epochs: int = 30,
-        batch_size: int = 32,
+        epochs: int | None = None,
+        batch_size: int | None = None,
         optimizer: Any = "adamw",
-        lr: float = 1e-3,
+        lr: float | None = None,
         weight_decay: float | None = None,
         normalize: bool = True,
         patience: int | None = None,
@@ -182,11 +184,16 @@ class _Trainer(BaseEstimator):
             "loss": self.loss,
             "metrics": [],
             "data.normalize": "standard" if self.normalize else "none",
-            "train": {"epochs": self.epochs, "batch_size": self.batch_size, "channels_last": False},
-            "optimizer": {"name": self.optimizer, "lr": self.lr, "weight_decay": self.weight_decay},
+            "train.epochs": self.epochs,
+            "train.batch_size": self.batch_size,
+            "train.channels_last": False,
+            "optimizer.name": self.optimizer,
+            "optimizer.lr": self.lr,
+            "optimizer.weight_decay": self.weight_decay,
             **(stopping | {"split.inner": self.validation_fraction} if self.patience is not None else {}),
         }
-        return dict(objects.plain({key: value for key, value in given.items() if value is not None}))
+        defaults = {} if self.model == "table" else {"train.epochs": 30, "train.batch_size": 32, "optimizer.lr": 1e-3}
+        return dict(objects.plain(defaults | {key: value for key, value in given.items() if value is not None}))
 
     def _checked(self, X: Any, *, reset: bool) -> Any:
         """A DataFrame stays one, for the trainer's own handling of text and missing values."""

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 MODELS = {
     "mlp": "parallel_trainer.models.built_in:mlp",
+    "table": "parallel_trainer.models.built_in:table",
     "cnn": "parallel_trainer.models.built_in:cnn",
     "resnet": "parallel_trainer.models.built_in:resnet",
     "lstm": "parallel_trainer.models.built_in:lstm",

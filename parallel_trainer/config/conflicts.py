@@ -44,8 +44,11 @@ def conflicts(config: "Config") -> Iterator[str]:
         yield f"evaluation.better is for logged values. Write log/{others[0]}, or set that metric's own `better`."
     if config.data.validation and (key := _chosen_split_key(config)):
         yield f"data.validation is the only fold, so split.{key} has no effect. Remove it."
-    if config.data.encode_categories == "codes" and config.model.is_built_in:
-        yield f"{config.model.name} has no embeddings for category codes. Remove data.encode_categories."
+    if config.model.is_built_in and config.model.name != "table":
+        if config.data.encode_categories == "codes":
+            yield f"{config.model.name} has no embeddings for category codes. Remove data.encode_categories."
+        if config.data.missing == "nan":
+            yield f"{config.model.name} cannot take missing values. Remove data.missing, or use the model `table`."
     if config.data.permute_targets is not None and config.split.is_in_time:
         yield "rows in time depend on their neighbours, so shuffled targets do not show what chance would score."
     if config.train.drop_last and config.is_endless:

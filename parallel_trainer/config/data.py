@@ -111,6 +111,11 @@ class Data(Section):
     encode_categories: Literal["one_hot", "codes"] = bits(
         "one_hot", description="`codes` gives the model a second argument of integers for embeddings; 0 is unknown."
     )
+    missing: Literal["median", "nan"] = bits(
+        "median",
+        description="What the model gets for a table's missing number. `nan` holds for the columns in which a training "
+        "row lacks one.",
+    )
     input_types: dict[str, InputType] = location(
         {},
         description="What the model is given, by array. Default: float, but signed and wide integers stay integers; or "

@@ -94,7 +94,7 @@ class ArraySource:
         self._arrays = list(map(np.asarray, arrays))
         self._assembly = Assembly([i.names[0] for i in self.inputs], [i.type for i in self.inputs], inputs.keywords)
         self._gives_labels = not data.encode_labels and _check_labels(targets)
-        self._normalize = data.normalize != "none"
+        self._normalize, self._keeps_nan = data.normalize != "none", data.missing == "nan"
         self._scale_targets = data.normalize_targets != "none"
         self._collate = collate
         self.rounds_targets = (
@@ -149,7 +149,7 @@ class ArraySource:
     def fit(self, rows: np.ndarray) -> Scalings:
         self._watch.check()
         data, values = self.description, self.description.targets.values
-        scalings = [entry.fit(rows, data.channels, data.weights, normalize=self._normalize) for entry in self.inputs]
+        scalings = [entry.fit(rows, data.channels, data.weights, normalize=self._normalize, keeps_nan=self._keeps_nan) for entry in self.inputs]
         if self._scale_targets and values is not None:
             weights = None if data.weights is None else data.weights[rows]
             scalings.append(fit_target_scaling(values[rows].reshape(len(rows), -1), weights))

@@ -62,13 +62,13 @@ class Input:
         return np.array([len(self.categories.get(name, ())) for name in self.names]) if self.categories else None
 
     def fit(
-        self, rows: np.ndarray, channels: Channels, weights: np.ndarray | None, *, normalize: bool
+        self, rows: np.ndarray, channels: Channels, weights: np.ndarray | None, *, normalize: bool, keeps_nan: bool = False
     ) -> Scaling | Encoding | None:
         """`weights` are those of all rows."""
         weights, scales = None if weights is None else weights[rows], normalize and self.is_float
         if self.categories is not None:
             return fit_encoding(
-                self.values[rows], self.names, self.categories, weights, normalize=scales, as_codes=self.as_codes
+                self.values[rows], self.names, self.categories, weights, normalize=scales, as_codes=self.as_codes, keeps_nan=keeps_nan
             )
         if not scales:
             return None
@@ -101,7 +101,7 @@ class Inputs:
 
     def __init__(self, file: ArrayFile, config: Config, *, other_rows: bool) -> None:
         self._file, self._data, self._other_rows = file, config.data, other_rows
-        self._fold_column = config.split.column
+        self._fold_column, self._is_built_in = config.split.column, config.model.is_built_in
         self.found: dict[str, Any] = {}
         self.warnings: list[str] = list(file.table.remarks) if file.table else []
         self.notes: list[str] = []
@@ -129,7 +129,7 @@ class Inputs:
 
     def _from_arrays(self) -> tuple[list[str] | None, list[Input]]:
         data, file = self._data, self._file
-        for key in ("exclude", "categorical", "encode_categories"):
+        for key in ("exclude", "categorical", *([] if self._is_built_in else ["encode_categories"])):
             if getattr(data, key) not in ([], {}, "one_hot"):
                 message = f"data.{key} names columns, but {file.label} holds arrays. Remove it, or set data.table.name."
                 raise InputError(message, f"data.{key}")
@@ -169,7 +169,7 @@ class Inputs:
         inputs = [self._read_columns(table, names) for names in groups if names]
         self.found["categorical"] = {n: labels for entry in inputs for n, labels in (entry.categories or {}).items()}
         if data.encode_categories == "codes":
-            if not self.found["categorical"]:
+            if not self.found["categorical"] and not self._is_built_in:
                 message = (
                     "data.encode_categories is codes, but no column has categories. List them in data.categorical."
                 )

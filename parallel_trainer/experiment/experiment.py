@@ -36,6 +36,7 @@ from parallel_trainer.data.row_hashes import Seen
 from parallel_trainer.data.source import Source, seen_in, values_digest
 from parallel_trainer.data.splits import draw_splits, resolve_split
 from parallel_trainer.experiment.identity import Identity, key_hash
+from parallel_trainer.experiment.recipe import with_table_inputs, with_table_training
 from parallel_trainer.experiment.warm_start import WarmWeights, load_warm_weights
 from parallel_trainer.fitting.calling import check_fit
 from parallel_trainer.parts.loader import PartLoader
@@ -237,10 +238,9 @@ def prepare(
         # A search ranks no final model, so that has inner rows only where its own training needs them.
         of_all = any(draft.config.chooses_epoch or resolver.has_given_inner(draft) for draft in plain)
         # The members that TPE may need are drawn now, with all other rows.
-        later = [
-            resolver.bag_of(checked.config_of(point), drafts[0].source) for point in checked.sweep.extreme_points()
-        ]
-        bag = max(own or 0 for own in [*(draft.config.split.bag for draft in drafts), *later])
+        data = drafts[0].source.description
+        later = [with_table_training(checked.config_of(point), data) for point in checked.sweep.extreme_points()]
+        bag = max(own.split.bag or 0 for own in [*(draft.config for draft in drafts), *later])
         config = drafts[0].config.model_copy(
             update={"split": drafts[0].config.split.model_copy(update={"inner": inner, "bag": bag or None})}
         )
@@ -271,6 +271,7 @@ class Resolver:
         self._loader, self._check, self._strict, self._on_gpus = loader, check, strict, on_gpus
         self._split: Split | None = None
         self._sources: dict[str, _Sources] = {}
+        self._loaded: dict[str, Source] = {}  # while trials are added
         self._warm_weights: dict[str, WarmWeights] = {}
         self._findings: dict[str, Findings] = {}
         self._corrections: dict[int, dict[str, Correction]] = {}  # by trial
@@ -307,13 +308,11 @@ class Resolver:
         )
         used = {id(trial.source) for trial in experiment.trials.values()}
         self._sources = {key: own for key, own in self._sources.items() if id(own.source) in used}
+        self._loaded.clear()
         for warning in of_splits:
             warn(warning)
         self._give_warnings(experiment, list(trials), warn)
         return experiment
-
-    def bag_of(self, given: Config, source: Source) -> int | None:
-        return given.split.bag
 
     def has_given_inner(self, trial: Trial) -> bool:
         return "split.inner" in {*trial.declared, *self._corrections.get(trial.number, ())}
@@ -327,8 +326,9 @@ class Resolver:
         given = _corrected(
             given if self._strict else given.with_values({"train.strict": False}), self._corrections.get(number, {})
         )
-        key = source_key(given)
-        source = self._sources[key].source if key in self._sources else load_source(given, loader)
+        given = with_table_inputs(given)
+        given = with_table_training(given, self._source(given).description)
+        key, source = source_key(given), self._source(given)
         self._split = self._split or resolve_split(given.split, source.description)
         # Halving ranks a `fit` by its own logs.
         is_ranked = (checked.sweep.tpe if given.fit else checked.sweep.is_adaptive) and not given.split.nested
@@ -353,6 +353,12 @@ class Resolver:
         if config.warm_start and repr(config.warm_start) not in self._warm_weights:
             self._warm_weights[repr(config.warm_start)] = load_warm_weights(config.warm_start, loader.folder)
         return replace(trial, declared=declared, on_gpus=self._on_gpus)
+
+    def _source(self, config: Config) -> Source:
+        key = source_key(config)
+        if key not in self._sources and key not in self._loaded:
+            self._loaded[key] = load_source(config, self._loader)
+        return self._sources[key].source if key in self._sources else self._loaded[key]
 
     def _checked(self, drafts: list[Trial], splits: Splits) -> dict[int, Findings]:
         first = next((fold for fold in splits.folds if fold.number), ALL)

@@ -87,6 +87,76 @@ def mlp(
     return nn.Sequential(*layers, nn.Linear(width, info.outputs))
 
 
+class NumberEmbedding(nn.Module):
+    """Gives each standardised number, and `size` learnt piecewise-linear functions of it (Gorishniy et al. 2022).
+
+    Outliers are clipped smoothly (Holzmüller et al. 2024), and NaN has a learnt embedding of its own.
+    """
+
+    slopes: Tensor
+    offsets: Tensor
+
+    def __init__(self, columns: int, pieces: int, size: int) -> None:
+        super().__init__()
+        edges = torch.special.ndtri((torch.arange(pieces + 1.0) + 0.5) / (pieces + 1))  # the normal's quantiles
+        self.register_buffer("slopes", 1 / edges.diff())
+        self.register_buffer("offsets", -edges[:-1] / edges.diff() - 0.5)
+        self.heights = nn.Parameter(torch.empty(columns, pieces, size).uniform_(-0.3, 0.3) / pieces**0.5)
+        self.missing = nn.Parameter(torch.empty(columns, 1, size).uniform_(-1, 1))
+
+    def forward(self, numbers: Tensor) -> Tensor:
+        is_missing = numbers.isnan()
+        numbers = numbers.masked_fill(is_missing, 0).clamp(-1e4, 1e4)
+        numbers = numbers * (1 + (numbers / 3).square()).rsqrt()
+        ramps = torch.addcmul(self.offsets, numbers.t().unsqueeze(2), self.slopes).clamp(-0.5, 0.5)
+        embedded = torch.bmm(ramps, self.heights) + is_missing.t().unsqueeze(2) * self.missing
+        return torch.cat([numbers, embedded.transpose(0, 1).flatten(1)], 1)
+
+
+class Table(nn.Module):
+    """An MLP on embeddings of numbers and of category codes, each with a learnt scale."""
+
+    first_codes: Tensor
+
+    def __init__(
+        self, numbers: int, categories: list[int], pieces: int, hidden: list[int], dropout: float, outputs: int
+    ) -> None:
+        super().__init__()
+        self.arguments = numbers, categories, pieces, hidden, dropout, outputs
+        self.numbers = NumberEmbedding(numbers, pieces, 3) if numbers else None
+        self.categories = nn.Embedding(sum(categories), 8) if categories else None
+        if self.categories is not None:
+            self.register_buffer("first_codes", torch.tensor([0, *categories[:-1]]).cumsum(0))
+            with torch.no_grad():
+                self.categories.weight.mul_(0.1)[self.first_codes] = 0  # no training row has an unknown category
+        width = 4 * numbers + 8 * len(categories)
+        self.scales = nn.Parameter(torch.zeros(width))
+        self.layers = nn.Sequential()
+        for size in hidden:
+            self.layers.extend([nn.Linear(width, size), nn.ReLU(), *([nn.Dropout(dropout)] if dropout else [])])
+            width = size
+        self.layers.append(nn.Linear(width, outputs))
+
+    def forward(self, x: Tensor, codes: Tensor | None = None) -> Tensor:
+        """Without any column of numbers, `x` is the codes."""
+        parts = [] if self.numbers is None else [self.numbers(x.reshape(x.shape[0], -1))]
+        if self.categories is not None:
+            parts.append(self.categories((x if codes is None else codes) + self.first_codes).flatten(1))
+        return self.layers(torch.cat(parts, 1) * (1 + self.scales))
+
+
+def table(info: ModelInfo, hidden: Sequence[int] = (96, 96), dropout: float = 0.0, pieces: int = 24) -> nn.Module:
+    sizes = list(info.categories.values())
+    has_codes = bool(sizes) and min(sizes) > 1 and info.input_shapes[-1] == (len(sizes),)  # one-hot would be wider
+    if has_codes and len(info.input_shapes) <= 2:
+        numbers = sum(map(math.prod, info.input_shapes[:-1]))
+    else:
+        numbers, sizes = math.prod(_only_input(info, "table")), []
+    _dropout_layers(dropout)
+    (pieces,) = _checked_sizes([pieces], "pieces")
+    return Table(numbers, sizes, pieces, _checked_sizes(hidden, "hidden", at_least=0), dropout, info.outputs)
+
+
 def cnn(
     info: ModelInfo,
     channels: Sequence[int] = (16, 32),

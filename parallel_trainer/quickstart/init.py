@@ -37,7 +37,17 @@ _COMMENTS = {
     "data.normalize": "fitted on each fold's training rows",
     "data.normalize_targets": "scores and predictions stay in the data's units",
     "data.images": "height and width",
+    "evaluation": "the epoch that is best on a part of each fold's training rows",
 }
+_BATCH_SIZE, _MOST_EMBEDDED = 64, 200  # rows; columns
+_SEARCH = """\
+# To search, remove the next five #, and use the result with `--trial ensemble`.
+# search:
+#   trials: 12
+#   space:
+#     optimizer.lr: {log_uniform: [0.003, 0.03]}
+#     model.args: {choice: []}
+"""
 
 
 def write_first_config(
@@ -99,35 +109,32 @@ def _design(source: ArraySource, keys: dict[str, Any], roles: Roles) -> tuple[di
     if images := source.found.get("images"):
         shrink = min(1, 64 / max(images.size))
         keys["images"] = {"size": [max(1, round(side * shrink)) for side in images.size]}
-    model, batch_size, steps = _model(source.inputs, keys["images"]["size"] if images else first.shape, data.rows)
     if first.values.dtype.kind == "i" and first.values.ndim == 2 and first.categories is None:
         roles.warnings.append(
             f'"{first.names[0]}" is taken as measurements. If it holds token ids, choose a model with an embedding.'
         )
-    epochs = round(steps * batch_size / (0.8 * data.rows))
-    document = {
-        "data": keys,
-        "model": model,
-        "metrics": _metrics(data),
-        "split": _split(data),
-        "train": {"epochs": min(100, max(epochs, 8)), "batch_size": batch_size},
-        "optimizer": {"name": "adamw", "lr": 0.003},
-        "schedule": {"name": "cosine", "warmup": 0.05},
-    }
+    shape = keys["images"]["size"] if images else first.values.shape[1:]
+    document = {"data": keys, "model": "table", "metrics": _metrics(data), "split": _split(data)}
+    if len(source.inputs) > 1 or len(shape) > 1 or math.prod(shape) > _MOST_EMBEDDED:
+        document["model"], steps = _model(source.inputs, shape)
+        document |= {
+            "train": {"epochs": min(100, max(round(steps * _BATCH_SIZE / (0.8 * data.rows)), 8)), "batch_size": _BATCH_SIZE},
+            "optimizer": {"name": "adamw", "lr": 0.003},
+            "schedule": {"name": "cosine", "warmup": 0.05},
+            "evaluation": {"report": "best"},
+        }
     return document, _COMMENTS
 
 
-def _model(inputs: list[Input], shape: Sequence[int], rows: int) -> tuple[dict[str, Any], int, int]:
-    """Return a model, the size of its batches, and about how many steps it needs."""
+def _model(inputs: list[Input], shape: Sequence[int]) -> tuple[dict[str, Any], int]:
+    """Return a model, and about how many steps it needs."""
     if len(inputs) == 2 and inputs[1].shape == ():  # sequences and their lengths
-        return {"name": "lstm"}, 64, 1000
+        return {"name": "lstm"}, 1000
     if len(shape) > 1:
         halvings = math.ceil(math.log2(max(shape) / 7))
         widths = [16, 32, 64, 64, 64, 64][: max(2, halvings)]
-        return {"name": "cnn", "args": {"channels": widths, "dropout": 0.25}}, 64, 500
-    hidden = [64, 32] if math.prod(shape) < 200 else [256, 64]
-    batch_size = 32 if rows < 2000 else 128 if rows < 100_000 else 512
-    return {"name": "mlp", "args": {"hidden": hidden, "dropout": 0.1}}, batch_size, 600
+        return {"name": "cnn", "args": {"channels": widths, "dropout": 0.25}}, 500
+    return {"name": "mlp", "args": {"hidden": [256, 64], "dropout": 0.1}}, 600
 
 
 def _metrics(data: Description) -> list[str]:
@@ -167,7 +174,8 @@ def _text(document: Mapping[str, Any], comments: Mapping[str, str], roles: Roles
     lines = ["# Written by `parallel-trainer init`. Train it with `parallel-trainer sweep`."]
     lines += ["# " + "".join(c if c.isprintable() else " " for c in sentence) for sentence in said]
     lines += ["data:", *(f"  {line(f'data.{key}', value)}" for key, value in document["data"].items())]
-    return "\n".join([*lines, *(line(key, value) for key, value in document.items() if key != "data"), ""])
+    lines += [line(key, value) for key, value in document.items() if key != "data"]
+    return "\n".join([*lines, _SEARCH if document["model"] == "table" and "search" not in document else ""])
 
 
 def _flow(value: Any) -> str:

@@ -117,6 +117,7 @@ class Encoding:
     scaling: Scaling | None  # of the columns of numbers
     seen: np.ndarray  # for each category of each column: whether a training row has it
     unused: np.ndarray  # for each column of numbers: whether the training rows have no two values in it
+    kept: np.ndarray  # for each column of numbers: whether a missing value stays NaN
     as_codes: bool = False  # all its columns are categories, and each becomes its index plus 1, or 0 if it is unknown
 
     def apply(self, rows: np.ndarray) -> np.ndarray:
@@ -125,7 +126,8 @@ class Encoding:
             codes = rows.astype(np.int64)
             return np.where((codes >= 0) & self.seen[first + codes], codes + 1, 0)
         values = rows[:, numbers] if self.categories else rows
-        values = np.where(np.isnan(values) | self.unused, self.fill, values)  # the weights of these are still random
+        is_filled = (np.isnan(values) & ~self.kept) | self.unused  # an unused column's weights are still random
+        values = np.where(is_filled, self.fill, values)
         values = self.scaling.apply(values) if self.scaling else values
         if not self.categories:
             return values
@@ -158,6 +160,7 @@ def fit_encoding(
     *,
     normalize: bool,
     as_codes: bool = False,
+    keeps_nan: bool = False,
 ) -> Encoding:
     """Fit on a fold's training rows. A missing value takes the column's median, or 0 if the column is empty."""
     if weights is not None:
@@ -171,8 +174,9 @@ def fit_encoding(
         for at, name in enumerate(columns)
         if name in categories
     ]
-    unused = (filled == fill).all(axis=0)
-    return Encoding(columns, categories, fill, scaling, np.concatenate([np.zeros(0, bool), *seen]), unused, as_codes)
+    kept = keeps_nan & np.isnan(numbers).any(axis=0) & ~np.isnan(numbers).all(axis=0)
+    unused = (filled == fill).all(axis=0) & ~kept
+    return Encoding(columns, categories, fill, scaling, np.concatenate([np.zeros(0, bool), *seen]), unused, kept, as_codes)
 
 
 def _medians(numbers: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
@@ -214,16 +218,18 @@ def from_entry(entry: Json) -> Scaling | Encoding | None:
         scaling,
         np.array(seen, bool),
         np.array([column.get("unused", False) for column in columns if "fill" in column], bool),
+        np.array([column.get("nan", False) for column in columns if "fill" in column], bool),
         entry.get("codes", False),
     )
 
 
 def _columns(encoding: Encoding) -> list[Json]:
-    fills, seen, unused = (iter(own.tolist()) for own in (encoding.fill, encoding.seen, encoding.unused))
+    fills, seen = iter(encoding.fill.tolist()), iter(encoding.seen.tolist())
+    marks = {"unused": iter(encoding.unused), "nan": iter(encoding.kept)}
     return [
         {"name": name, "categories": labels, "unseen": [label for label in labels if not next(seen)]}
         if (labels := encoding.categories.get(name))
-        else {"name": name, "fill": next(fills), **({"unused": True} if next(unused) else {})}
+        else {"name": name, "fill": next(fills), **{mark: True for mark, own in marks.items() if next(own)}}
         for name in encoding.columns
     ]
 

@@ -257,7 +257,7 @@ def with_order(base, change):
 def test_a_split_counts_by_its_rows_however_they_were_drawn(lab, monkeypatch, split):
     lab.config({"model": MODEL, "split": split})
     drawn = lab.sweep()
-    rows = RunFolder(drawn.run).splits().folds[1, 0]
+    rows = RunFolder(drawn.run).splits().folds[1, 0, 0]
     np.savez(lab.path / "folds.npz", train_idx=rows.train, test_idx=rows.held_out)
     given = {"model": MODEL, "split": {"path": "folds.npz"}}
     for way in ("eager", "traced"):

@@ -187,9 +187,10 @@ class Done:
             folder = (self.cwd / fold["weights"]).parent
             others = [*folder.glob("*.h5"), *folder.glob("steps.jsonl")]
             files = {path.name: path.read_bytes() for path in [folder / "weights.safetensors", *others]}
-            saved = folder / "checkpoint.safetensors"
             is_of_a_fit = (folder / "output.log").exists()
-            state = {} if is_of_a_fit else {name: value.tobytes() for name, value in load_file(saved).items()}
+            members = sorted(folder.parent.glob(f"{folder.name}-member-*"))
+            checkpoints = [] if is_of_a_fit else [own / "checkpoint.safetensors" for own in members or [folder]]
+            state = [{name: value.tobytes() for name, value in load_file(own).items()} for own in checkpoints]
             folds.append([fold | {"weights": None, "predictions": None}, files, state, history_of(folder)])
         nested = self.json["nested"] and self.json["nested"] | {"predictions": None}
         return folds, self.json["trials"], self.json["ranking"], nested

@@ -1,0 +1,52 @@
+"""How the built-in model `table` is fed and trained, wherever its config does not say otherwise."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from parallel_trainer.config.keys import are_related, flatten
+from parallel_trainer.config.schema import Config
+from parallel_trainer.data.source import Description
+
+_SHARE_TRAINED_ON = 0.8 * 0.8  # by a member of one of five folds
+_EPOCHS_AVERAGED = 2
+
+
+def with_table_inputs(config: Config) -> Config:
+    """Set what decides how the data is read."""
+    if config.model.name != "table" or config.data.dataset is not None:
+        return config
+    raw = {} if config.data.preprocess or config.data.keywords else {"data.encode_categories": "codes", "data.missing": "nan"}
+    return _where_open(config, {"data.normalize": "standard", **raw})
+
+
+def with_table_training(config: Config, data: Description) -> Config:
+    """Set what follows from the table's size and its targets."""
+    if config.model.name != "table":
+        return config
+    rows = _SHARE_TRAINED_ON * data.rows
+    config = _where_open(config, {"train.batch_size": min(512, max(32, 2 ** round(math.log2(2 * math.sqrt(rows)))))})
+    steps = math.ceil(rows / config.train.batch_size)
+    values: dict[str, Any] = {
+        "train.epochs": 200,
+        "train.ema": round(1 - 1 / (_EPOCHS_AVERAGED * steps), 6),
+        "early_stopping.patience": 10,
+        "evaluation.report": "best",
+    }
+    if config.optimizer.name == "adamw":
+        values |= {"optimizer.lr": 0.01, "optimizer.betas": [0.9, 0.95], "optimizer.weight_decay": 0.02}
+    is_of_values = data.targets.task == "regression" and data.targets.values is not None and not data.targets.has_events
+    if is_of_values and config.data.dataset is None and (config.loss is None or config.loss.name in ("mse", "l1")):
+        values["data.normalize_targets"] = "standard"
+    if config.split.inner is None and config.evaluation.outputs:
+        units = data.rows if data.groups is None else len(np.unique(data.groups))
+        values["split.bag"] = max(2, min(5, units // 2))
+    return _where_open(config, values)
+
+
+def _where_open(config: Config, values: Mapping[str, Any]) -> Config:
+    """A key that is given as null is not open."""
+    given = flatten(config.model_dump(exclude_unset=True))
+    return config.with_values({k: v for k, v in values.items() if not any(are_related(k, own) for own in given)})
