@@ -95,7 +95,9 @@ def _compare(name: str, scratch: Path) -> dict[str, _Result]:
     if "SEARCH" in os.environ:
         config.write_text(re.sub(r"(?m)^# (?=search:|evaluation:|  )", "", config.read_text()))
         _, seconds = _timed(CLI, "sweep", config, "--out", scratch / f"{name}-search", "--json", cwd=scratch)
-        assessed, _ = python(CLI, "assess", f"{name}-search", "--trial", "ensemble", "--baselines", "none", "--json", cwd=scratch)
+        assessed, _ = python(
+            CLI, "assess", f"{name}-search", "--trial", "ensemble", "--baselines", "none", "--json", cwd=scratch
+        )
         found["search and ensemble"] = _Result(assessed["score"]["value"], seconds)
     print(name, found, file=sys.stderr, flush=True)
     return found
@@ -125,7 +127,9 @@ def run(scratch: Path, repeats: int) -> None:
     sides = list(found[names[0]])
     ratios = {name: [own[side].error / own["catboost"].error for side in sides] for name, own in found.items()}
     rows = [[name, *(f"{ratio:.3f}" for ratio in own)] for name, own in ratios.items()]
-    rows.append(["Geometric mean", *(f"{statistics.geometric_mean(own):.3f}" for own in zip(*ratios.values(), strict=True))])
+    rows.append(
+        ["Geometric mean", *(f"{statistics.geometric_mean(own):.3f}" for own in zip(*ratios.values(), strict=True))]
+    )
     rows.append(["CPU seconds", *(f"{sum(own[side].cpu_seconds for own in found.values()):.0f}" for side in sides)])
     print_table(["Error over CatBoost's", *sides], rows)
 

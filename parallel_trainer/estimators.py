@@ -348,8 +348,8 @@ class Fitted:
             members = plan.members(job)
             ended = train_group(plan, tuple(members), host, lambda fold: LocalEngine(fold, host, None))
             outcomes = dict(with_bags(plan, [job], members, ended))
-            if outcomes[job].result.error:
-                raise InputError(outcomes[job].result.error)
+            if error := outcomes[job].result.error:
+                raise InputError(error)
             self._trained: list[tuple[Mapping[str, torch.Tensor], int]] = [
                 (
                     {name: one.clone() for name, one in read_weights(folder_of(result).weights).items()},

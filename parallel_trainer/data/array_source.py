@@ -149,7 +149,10 @@ class ArraySource:
     def fit(self, rows: np.ndarray) -> Scalings:
         self._watch.check()
         data, values = self.description, self.description.targets.values
-        scalings = [entry.fit(rows, data.channels, data.weights, normalize=self._normalize, keeps_nan=self._keeps_nan) for entry in self.inputs]
+        scalings = [
+            entry.fit(rows, data.channels, data.weights, normalize=self._normalize, keeps_nan=self._keeps_nan)
+            for entry in self.inputs
+        ]
         if self._scale_targets and values is not None:
             weights = None if data.weights is None else data.weights[rows]
             scalings.append(fit_target_scaling(values[rows].reshape(len(rows), -1), weights))

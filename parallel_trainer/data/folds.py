@@ -14,7 +14,7 @@ NO_ROWS = np.zeros(0, dtype=np.int64)
 
 
 class FoldId(NamedTuple):
-    """Fold 0 is the final model, trained on every row. `nested` numbers the folds within a fold, and `member` a bag's."""
+    """Fold 0 is the final model, of every row. `nested` numbers the folds within a fold, and `member` a bag's."""
 
     number: int
     nested: int = 0

@@ -62,13 +62,25 @@ class Input:
         return np.array([len(self.categories.get(name, ())) for name in self.names]) if self.categories else None
 
     def fit(
-        self, rows: np.ndarray, channels: Channels, weights: np.ndarray | None, *, normalize: bool, keeps_nan: bool = False
+        self,
+        rows: np.ndarray,
+        channels: Channels,
+        weights: np.ndarray | None,
+        *,
+        normalize: bool,
+        keeps_nan: bool = False,
     ) -> Scaling | Encoding | None:
         """`weights` are those of all rows."""
         weights, scales = None if weights is None else weights[rows], normalize and self.is_float
         if self.categories is not None:
             return fit_encoding(
-                self.values[rows], self.names, self.categories, weights, normalize=scales, as_codes=self.as_codes, keeps_nan=keeps_nan
+                self.values[rows],
+                self.names,
+                self.categories,
+                weights,
+                normalize=scales,
+                as_codes=self.as_codes,
+                keeps_nan=keeps_nan,
             )
         if not scales:
             return None

@@ -63,7 +63,7 @@ class Splitter:
         )
 
     def members(self, rows: np.ndarray, count: int, seed: int) -> list[Pair]:
-        """Return a bag's training and inner rows. In time, each has a part of the later half, and trains on all before."""
+        """Return each member's training and inner rows. In time, the inner rows share out the later half."""
         if self.gap_in_time is None:
             return [self.with_two_classes(*pair, seed) for pair in self.folds(rows, count, seed, "split.bag")]
         pairs = [self.carve(rows, 1 / (2 * count), seed, "split.bag")]

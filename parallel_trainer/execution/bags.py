@@ -55,7 +55,7 @@ def bag_result(members: Sequence[FoldResult], scores: Scores) -> FoldResult:
         stopped_early=all(own.stopped_early for own in members),
         fingerprint=_together(own.fingerprint for own in members),
         initial_fingerprint=_together(own.initial_fingerprint for own in members),
-        metrics=scores.held_out and scores.held_out.metrics,
+        metrics=scores.held_out.metrics if scores.held_out else None,
         test_metrics=(scores.test and scores.test.metrics) or None,
     )
 

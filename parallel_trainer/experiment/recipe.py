@@ -18,7 +18,11 @@ def with_table_inputs(config: Config) -> Config:
     """Set what decides how the data is read."""
     if config.model.name != "table" or config.data.dataset is not None:
         return config
-    raw = {} if config.data.preprocess or config.data.keywords else {"data.encode_categories": "codes", "data.missing": "nan"}
+    raw = (
+        {}
+        if config.data.preprocess or config.data.keywords
+        else {"data.encode_categories": "codes", "data.missing": "nan"}
+    )
     return _where_open(config, {"data.normalize": "standard", **raw})
 
 

@@ -41,12 +41,15 @@ _COMMENTS = {
 }
 _BATCH_SIZE, _MOST_EMBEDDED = 64, 200  # rows; columns
 _SEARCH = """\
-# To search, remove the next five #, and use the result with `--trial ensemble`.
+# For a search, uncomment these lines. Then give `--trial ensemble` to assess, predict and export.
+# evaluation: {rank_by: %s}
 # search:
 #   trials: 12
 #   space:
 #     optimizer.lr: {log_uniform: [0.003, 0.03]}
-#     model.args: {choice: []}
+#     model.args.hidden: {choice: [[96, 96], [192, 192, 192]]}
+#     model.args.dropout: {choice: [0, 0.2]}
+#     model.args.pieces: {choice: [4, 24, 96]}
 """
 
 
@@ -118,7 +121,10 @@ def _design(source: ArraySource, keys: dict[str, Any], roles: Roles) -> tuple[di
     if len(source.inputs) > 1 or len(shape) > 1 or math.prod(shape) > _MOST_EMBEDDED:
         document["model"], steps = _model(source.inputs, shape)
         document |= {
-            "train": {"epochs": min(100, max(round(steps * _BATCH_SIZE / (0.8 * data.rows)), 8)), "batch_size": _BATCH_SIZE},
+            "train": {
+                "epochs": min(100, max(round(steps * _BATCH_SIZE / (0.8 * data.rows)), 8)),
+                "batch_size": _BATCH_SIZE,
+            },
             "optimizer": {"name": "adamw", "lr": 0.003},
             "schedule": {"name": "cosine", "warmup": 0.05},
             "evaluation": {"report": "best"},
@@ -147,7 +153,7 @@ def _metrics(data: Description) -> list[str]:
         metrics.append("balanced_accuracy")
     if len(counts) == 2:
         metrics.append("roc_auc")
-    return metrics
+    return [*metrics, "log_loss"]
 
 
 def _split(data: Description) -> dict[str, Any]:
@@ -175,7 +181,9 @@ def _text(document: Mapping[str, Any], comments: Mapping[str, str], roles: Roles
     lines += ["# " + "".join(c if c.isprintable() else " " for c in sentence) for sentence in said]
     lines += ["data:", *(f"  {line(f'data.{key}', value)}" for key, value in document["data"].items())]
     lines += [line(key, value) for key, value in document.items() if key != "data"]
-    return "\n".join([*lines, _SEARCH if document["model"] == "table" and "search" not in document else ""])
+    offers_search = document["model"] == "table" and not document.keys() & {"search", "grid", "evaluation"}
+    ranking = next((name for name in ("log_loss", "rmse") if name in document["metrics"]), "loss")
+    return "\n".join([*lines, _SEARCH % ranking if offers_search else ""])
 
 
 def _flow(value: Any) -> str:

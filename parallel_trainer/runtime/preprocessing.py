@@ -176,7 +176,9 @@ def fit_encoding(
     ]
     kept = keeps_nan & np.isnan(numbers).any(axis=0) & ~np.isnan(numbers).all(axis=0)
     unused = (filled == fill).all(axis=0) & ~kept
-    return Encoding(columns, categories, fill, scaling, np.concatenate([np.zeros(0, bool), *seen]), unused, kept, as_codes)
+    return Encoding(
+        columns, categories, fill, scaling, np.concatenate([np.zeros(0, bool), *seen]), unused, kept, as_codes
+    )
 
 
 def _medians(numbers: np.ndarray, weights: np.ndarray | None) -> np.ndarray:

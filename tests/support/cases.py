@@ -222,7 +222,10 @@ CASES = (
             {"evaluation.augment": {"name": part("pipelines:OwnGenerator"), "times": 2}, "data.permute_targets": 1},
         ),
         "a bag": (None, {"split.bag": 3, "train.epochs": 4, "optimizer.lr": 0.3, "early_stopping.patience": 1}),
-        "the model for tables": (VALUES, {"model": {"name": "table", "args": {"hidden": [8], "dropout": 0.1}}, "split.bag": 2}),
+        "the model for tables": (
+            VALUES,
+            {"model": {"name": "table", "args": {"hidden": [8], "dropout": 0.1}}, "split.bag": 2},
+        ),
         "frozen statistics": (None, {"model": {"name": part("traps:Backbone"), "frozen": ["body"]}}),
         "a LightningModule with a layer in eval mode": (None, LIGHTNING | {"model.name": part("lit:PartlyInEval")}),
         "extra state": (None, {"model": part("traps:Tempered")}),

@@ -60,7 +60,8 @@ def test_a_fold_is_the_mean_of_its_members_in_every_command(lab):
     assert read_h5(run / "trial-1/out-of-fold.h5")["probabilities"][rows] == pytest.approx(mean, abs=1e-6)
     assert pt.predict(run, blobs()["x"], fold=1).probabilities[rows] == pytest.approx(mean, abs=1e-6)
     assert pt.test(run).folds[0].metrics["log_loss"] == pytest.approx(first["metrics"]["log_loss"], 1e-6)
-    assert lab.sweep("--eager").bits() == done.bits()
+    alone = lab.train("--debug")
+    assert (alone.fold["fingerprint"], alone.history) == (first["fingerprint"], history_of(run / "trial-1/fold-1"))
     assert lab.command("replay", run, "--threads", 1, "--json").json["fingerprint"] == done.json["fingerprint"]
     lab.command("report", run)
 

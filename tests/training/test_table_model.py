@@ -56,7 +56,9 @@ def test_a_missing_value_is_information_also_in_the_export(lab):
 
 def test_the_config_overrides_what_the_model_implies(lab):
     data = {"targets": "cost", "inputs": ["ward"], "task": "regression"}
-    configured(lab, data, train={"epochs": 12, "ema": None}, split={"folds": 2, "inner": 0.2, "group_duplicates": False})
+    configured(
+        lab, data, train={"epochs": 12, "ema": None}, split={"folds": 2, "inner": 0.2, "group_duplicates": False}
+    )
     done = lab.train()
     used = json.loads((done.run / "trial-1/config.json").read_text())
     assert (used["train"]["ema"], used["split"]["bag"], used["optimizer"]["betas"]) == (None, None, [0.9, 0.95])

@@ -99,6 +99,8 @@ class Fold:
         torch.set_num_threads(1)  # the factory may have asked for more
         if not isinstance(model, nn.Module):
             raise InputError(f"{part.name} must give an nn.Module, but gave a {type(model).__name__}.", "model")
+        if part.name == "table":
+            self._start_at_class_shares(model.layers[-1])  # type: ignore[index, arg-type]
         in_eval_mode = [name for name, layer in model.named_modules() if model.training and not layer.training]
         if any(map(nn.parameter.is_lazy, itertools.chain(model.parameters(), model.buffers()))):
             self._materialise(model, extra_seed)
@@ -131,6 +133,13 @@ class Fold:
             tuple(name for entry in tables for name in entry.names),
             {name: len(labels) + entry.as_codes for entry in tables for name, labels in entry.categories.items()},
         )
+
+    def _start_at_class_shares(self, head: nn.Linear) -> None:
+        """Otherwise the first steps bend all layers to learn them, which costs up to a tenth in log loss."""
+        targets = self.trial.source.description.targets
+        if targets.task == "classification" and targets.strata is not None and head.out_features > 1:
+            counts = (targets.strata[self.rows.train, None] == np.arange(head.out_features)).sum(axis=0) + 1
+            head.bias.data.copy_(torch.from_numpy(np.log(counts / counts.sum())))
 
     def _materialise(self, model: nn.Module, seed: int) -> None:
         """Run two rows through lazy layers, which then know their sizes."""
