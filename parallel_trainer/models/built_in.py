@@ -109,7 +109,8 @@ class NumberEmbedding(nn.Module):
         numbers = numbers.masked_fill(is_missing, 0).clamp(-1e4, 1e4)
         numbers = numbers * (1 + (numbers / 3).square()).rsqrt()
         ramps = torch.addcmul(self.offsets, numbers.t().unsqueeze(2), self.slopes).clamp(-0.5, 0.5)
-        embedded = torch.bmm(ramps, self.heights) + is_missing.t().unsqueeze(2) * self.missing
+        # The factor lets the heights learn faster than the layers.
+        embedded = torch.bmm(ramps, self.heights * 3) + is_missing.t().unsqueeze(2) * self.missing
         return torch.cat([numbers, embedded.transpose(0, 1).flatten(1)], 1)
 
 

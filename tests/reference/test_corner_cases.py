@@ -165,8 +165,8 @@ def test_assess_says_what_sweep_printed_and_how_far_probabilities_are_off(lab):
     done = lab.sweep(settings={"metrics": ["accuracy", "mcc"], "loss": loss})
     said = " ".join(lab.command("assess", done.run, *QUICK[:-1]).stdout.split())
     chance = read_h5(done.run / "trial-1/out-of-fold.h5")["probabilities"][:, 1].mean()
-    assert f"is {chance:.3f} on average, and the observed share 0.333" in said
-    assert f"mcc over the folds, as sweep prints it, is {done.json['trials'][0]['mean']['mcc']:.3g}" in said
+    assert f"is {chance:.4f} on average, and the observed share 0.3333" in said
+    assert f"mcc over the folds, as sweep prints it, is {done.json['trials'][0]['mean']['mcc']:.4f}" in said
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def configured(lab, data, **settings):
 def test_a_number_is_embedded_by_interpolating_between_the_normals_quantiles():
     layer, x = NumberEmbedding(2, 6, 3), torch.tensor([[-50.0, 0.3], [1.2, torch.nan], [0.0, 1e30]])
     layer.missing.data.fill_(7)
-    found, heights = layer(x).detach().numpy(), layer.heights.detach().double().numpy()
+    found, heights = layer(x).detach().numpy(), 3 * layer.heights.detach().double().numpy()
     known = np.nan_to_num(x.double().numpy())
     clipped, edges = known / np.sqrt(1 + (known / 3) ** 2), norm.ppf((np.arange(7) + 0.5) / 7)
     assert found[:, :2] == pytest.approx(clipped, abs=1e-5)
