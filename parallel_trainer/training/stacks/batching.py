@@ -157,6 +157,7 @@ def batched(trace: Trace, inputs: Sequence[Tensor], count: int) -> Trace:
             step = replace(step, function=_first_that_agrees(ways, alone, step, blocks) if ways else alone)
         steps.append(step)
         _take(step, step.function, blocks)
+    blocks.clear()
     tracer = Tracer(inputs, lambda: list(trace.outside.values()))
 
     def run() -> list[Tensor]:
@@ -224,8 +225,9 @@ def _sample(block: Tensor, starts: random.Random) -> Tensor:
     """Return all of a block's memory: random if it holds floats. Indices stay, but none marks a row as ignored."""
     whole = torch.empty(0, dtype=block.dtype).set_(block.untyped_storage())
     if block.is_floating_point():
-        start = starts.randrange(_SAMPLED_VALUES)
-        return torch.from_numpy(np.resize(np.roll(_samples(), start), len(whole))).to(block.dtype, copy=True)
+        samples = torch.from_numpy(np.roll(_samples(), starts.randrange(_SAMPLED_VALUES))).to(block.dtype)
+        repeated = torch.empty(-(-len(whole) // _SAMPLED_VALUES), _SAMPLED_VALUES, dtype=block.dtype)
+        return repeated.copy_(samples).view(-1)[: len(whole)] if len(repeated) > 1 else samples[: len(whole)].clone()
     return whole.clamp(min=0) if block.dtype == torch.int64 else whole
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from parallel_trainer.support.environment import return_free_memory
 from parallel_trainer.support.errors import Stopped
 from parallel_trainer.support.seeds import Purpose, seed_torch
 from parallel_trainer.training.gradients.batch import Meeting, joined_gradients
@@ -123,6 +124,7 @@ class StackGradients:
             del self._programs[next(iter(self._programs))]
         trace, threads = on_threads(optimised(trace, self._variants.scratch), chunk.cores)
         self._programs[key], self.threads = compile_trace(trace), max(self.threads, threads)
+        return_free_memory()  # the probes have held every step's result at once
         return self._programs[key]
 
     @contextmanager

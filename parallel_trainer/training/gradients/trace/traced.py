@@ -102,7 +102,7 @@ class Traced:
         data, train = self._fold.config.data, self._fold.config.train
         self._runs_only_the_model = not (data.dataset or data.collate or data.transform or train.metrics)
         self._is_untouched = False  # no code of the user's has run since a trace, so nothing needs a reset or a look
-        self._scratch = new_scratch()
+        self._scratch = functools.cache(new_scratch)  # the members of a stack never need their own
         self._start_over()
 
     def _start_over(self) -> None:
@@ -206,7 +206,7 @@ class Traced:
         traced = trace_shard(self._fold, self._flat_model, self._state, shard, given)
         trace, direct = _writing_into_vector(traced, self._flat_model.parameters)
         self._compiled[signature] = _Compiled(
-            traced, compile_trace(optimised(trace, self._scratch)), direct, Checks(_CHECK_EVERY)
+            traced, compile_trace(optimised(trace, self._scratch())), direct, Checks(_CHECK_EVERY)
         )
         return self._compiled[signature]
 
