@@ -37,7 +37,6 @@ _COMMENTS = {
     "data.normalize": "fitted on each fold's training rows",
     "data.normalize_targets": "scores and predictions stay in the data's units",
     "data.images": "height and width",
-    "evaluation": "the epoch that is best on a part of each fold's training rows",
 }
 _BATCH_SIZE, _MOST_EMBEDDED = 64, 200  # rows; columns
 _SEARCH = """\
@@ -127,7 +126,6 @@ def _design(source: ArraySource, keys: dict[str, Any], roles: Roles) -> tuple[di
             },
             "optimizer": {"name": "adamw", "lr": 0.003},
             "schedule": {"name": "cosine", "warmup": 0.05},
-            "evaluation": {"report": "best"},
         }
     return document, _COMMENTS
 

@@ -11,8 +11,10 @@ import pytest
 
 from parallel_trainer.processes.fork_server import ForkServer
 from tests.support.lab import ROOT, blobs, part
+from tests.support.slow import slow
 
 
+@slow
 def test_the_built_in_experiment_reaches_97_percent_on_fold_3(lab):
     done = lab.command("train", "--fold", 3, "--threads", 8, "--json")
     assert done.fold["metrics"]["accuracy"] >= 0.97

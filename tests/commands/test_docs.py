@@ -34,7 +34,7 @@ def run_example(name):
     return [step.want for step in example.examples], "".join(report)
 
 
-@pytest.mark.parametrize("name", one_in(2, WITH_EXAMPLES))
+@pytest.mark.parametrize("name", one_in(4, WITH_EXAMPLES))
 def test_the_example_in_a_docstring_runs(lab, forked_api, monkeypatch, name):
     (lab.path / "empty").mkdir()
     monkeypatch.chdir(lab.path / "empty")

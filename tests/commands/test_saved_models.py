@@ -11,6 +11,7 @@ from scipy.special import softmax
 
 from parallel_trainer.inference import export
 from tests.support.lab import PARTS, blobs, part, read_h5
+from tests.support.slow import slow
 
 X, Y = blobs().values()
 LABELS = np.array(["ant", "bee", "cow"])
@@ -132,6 +133,7 @@ print(json.dumps(answers))
 """
 
 
+@slow
 def test_exported_models_predict_alike_without_this_package(lab):
     def without_proof():
         """It would start an interpreter for each export. One checks them all below."""

@@ -46,7 +46,7 @@ def verified(lab, *more, **options):
     return lab.command("verify", "config.yaml", "--json", "--threads", "1,2", *more, **options).json
 
 
-@pytest.mark.parametrize("config", one_in(3, SHIPPED), ids=lambda path: path.stem if path else "built in")
+@pytest.mark.parametrize("config", one_in(6, SHIPPED), ids=lambda path: path.stem if path else "built in")
 def test_every_shipped_config_passes(lab, config):
     def briefly():
         verify.STEPS = 6
@@ -58,7 +58,7 @@ def test_every_shipped_config_passes(lab, config):
     assert [text.partition(",")[0] for text in done.json["warnings"]] == (["A round has 1 shard"] if is_uncut else [])
 
 
-@pytest.mark.parametrize("fault", one_in(5, FAULTS))
+@pytest.mark.parametrize("fault", one_in(10, FAULTS))
 def test_a_fault_is_named(lab, fault):
     settings, expected, cure = FAULTS[fault]
     lab.config({"train.epochs": 1, **settings})

@@ -63,7 +63,7 @@ def placed(lab):
     return numbers
 
 
-@pytest.mark.parametrize("case", one_in(15, GPU_CASES))
+@pytest.mark.parametrize("case", one_in(30, GPU_CASES))
 def test_every_case_gives_the_cpus_result_on_any_number_of_devices_and_waits_once_a_round(lab, case):
     GPU_CASES[case](lab)
     on_cpu, on_one = lab.train(), lab.train("--gpus", "3", hook=counting_waits)

@@ -15,7 +15,7 @@ from parallel_trainer.training.gradients.eager import Eager
 from parallel_trainer.training.passes.shard import ShardPasses
 from tests.support.faults import fill_the_disk, on_call, pause, suicide
 from tests.support.lab import after_steps, blobs, part, read_h5, signal_after, wait_for
-from tests.support.slow import ALL_TESTS
+from tests.support.slow import ALL_TESTS, slow
 
 GRID = {"model": part("models:Noisy"), "grid": {"optimizer.lr": [0.01, 0.03], "seed": [1, 2]}}
 
@@ -139,6 +139,7 @@ def test_seeds_are_pooled_and_ranked_as_one(lab):
         assert entry["seed_std"] == pytest.approx(losses[index].mean(1).std(ddof=1))
 
 
+@slow
 def test_nested_folds_choose_a_trial_for_each_fold(lab):
     search = {"trials": 3, "space": {"optimizer.lr": {"log_uniform": [0.01, 1]}}}
     lab.config({"model": GRID["model"], "split.nested": 2, "search": search, "evaluation.rank_by": "loss"})

@@ -227,7 +227,7 @@ def trained(lab, way, settings, monkeypatch):
     return done.json["folds"][0]["fingerprint"], "Stacked: " in done.stderr and "outside" not in done.stderr
 
 
-@pytest.mark.parametrize("kind", one_in(2, KINDS))
+@pytest.mark.parametrize("kind", one_in(4, KINDS))
 def test_those_fields_give_one_fingerprint_eager_traced_and_stacked(lab, monkeypatch, kind):
     write, base, changes = KINDS[kind]
     write(lab)

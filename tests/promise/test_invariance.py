@@ -4,9 +4,10 @@ import pytest
 
 from tests.support.cases import CASES, IMAGES, use_case
 from tests.support.lab import part
+from tests.support.slow import one_in
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", one_in(2, CASES))
 def test_any_number_of_workers_and_a_resume_give_the_same_bits(lab, case):
     use_case(lab, case)
     lab.check_promise()

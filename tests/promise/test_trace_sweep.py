@@ -35,6 +35,7 @@ from parallel_trainer.training.model.flat_model import FlatModel
 from parallel_trainer.training.passes.forward import Given, shard_pass, term_groups
 from parallel_trainer.training.stacks.batching import batched, lying_as, parts_of
 from parallel_trainer.training.types.shards import Shard, Subset
+from tests.support.slow import one_in
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -426,7 +427,7 @@ MUST_BE_STACKED = (
 )
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", one_in(2, CASES))
 def test_it_is_refused_or_has_the_eager_bits(trial, name):
     try:
         subject = Subject(trial, CASES[name])

@@ -105,7 +105,7 @@ def eagerly(monkeypatch, command, *more, **options):
         return command(*more, **options)
 
 
-@pytest.mark.parametrize("case", one_in(2, TRACED))
+@pytest.mark.parametrize("case", one_in(4, TRACED))
 def test_traced_and_stacked_folds_have_the_eager_bits(lab, monkeypatch, case):
     lab.data(**DATA)
     lab.config({"grid": {"optimizer.lr": [0.01, 0.03]}, "train.shard_size": 8} | TRACED[case])
@@ -118,7 +118,7 @@ def test_traced_and_stacked_folds_have_the_eager_bits(lab, monkeypatch, case):
     assert count_of(lab.path / "noted.txt") >= 6
 
 
-@pytest.mark.parametrize("what", one_in(2, EAGER_ONLY))
+@pytest.mark.parametrize("what", one_in(4, EAGER_ONLY))
 def test_code_that_is_more_than_operators_keeps_its_bits_and_its_effects(lab, monkeypatch, what):
     def effects(done):
         return done.bits(), done.stderr.count("called\n"), count_of(lab.path / "calls.txt")

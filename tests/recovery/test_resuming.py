@@ -28,7 +28,7 @@ ROUNDS = 12
 EVERY_ROUND = {"checkpoint.every_seconds": 0}
 
 
-@pytest.mark.parametrize("last_round", one_in(2, range(1, ROUNDS + 1)))
+@pytest.mark.parametrize("last_round", one_in(4, range(1, ROUNDS + 1)))
 def test_resuming_after_any_round_on_other_workers(lab, expected, last_round):
     lab.train(threads=1 + last_round % 3, out="run", hook=signal_after(last_round), status=130)
     assert not (lab.path / "run/trial-1/fold-1/result.json").exists()

@@ -11,6 +11,7 @@ from torch.nn import functional
 from tests.support.lab import blobs, part
 from tests.support.parts import models, objectives
 from tests.support.plain_loop import IN_ORDER, batches_of, distance, plain_loop, start_of
+from tests.support.slow import one_in
 
 PLAIN = {**IN_ORDER, "model": part("models:plain"), "train.shard_size": 3}
 SGD = {"name": "sgd", "lr": 0.1}
@@ -112,7 +113,7 @@ LOSSES = {
 }
 
 
-@pytest.mark.parametrize("case", LOSSES)
+@pytest.mark.parametrize("case", one_in(2, LOSSES))
 def test_each_loss_gives_the_unsplit_gradient_and_value(lab, case):
     targets, loss, reference = LOSSES[case]
     lab.data(x=blobs()["x"], y=targets)

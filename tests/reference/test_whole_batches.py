@@ -57,7 +57,7 @@ def as_a_mean(loss):
     return mean
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", one_in(3, CASES))
 def test_fifty_steps_in_shards_of_seven_are_those_of_a_plain_loop(lab, case):
     data, name, args, loss = CASES[case]
     lab.data(**data or blobs(150))

@@ -60,7 +60,7 @@ def frames(lab):
     return images, labels
 
 
-@pytest.mark.parametrize("sampler", one_in(3, SAMPLERS), ids=lambda sampler: sampler["name"])
+@pytest.mark.parametrize("sampler", one_in(6, SAMPLERS), ids=lambda sampler: sampler["name"])
 def test_every_sampler_keeps_the_promise_when_killed_or_stopped_within_a_video(lab, sampler):
     write_recordings(lab)
     lab.config(
