@@ -129,7 +129,7 @@ class Experiment:
         if trial.config.split.bag:
             notes.append(
                 f"Each fold is the mean of {trial.config.split.bag} members, which each choose their epoch on another "
-                "part of its training rows (split.bag)."
+                "part of its training rows (split.bag). Metrics score that mean; the loss is the members' average."
             )
         elif trial.config.split.inner and "split.inner" not in trial.declared:
             notes.append(
