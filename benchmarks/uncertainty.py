@@ -1,6 +1,6 @@
 """Coverage and calibration on fresh rows, beside MAPIE; and an ensemble's score and permutation tests on pure noise.
 
-TABLES names a folder with churn.csv, abalone.csv and insurance.csv (see benchmarks/tables.py).
+TABLES names a folder with churn.csv, abalone.csv and insurance.csv (docs/tables.md has their sources).
 Without it, only the noise runs.
 """
 
