@@ -113,7 +113,8 @@ class Inputs:
 
     def __init__(self, file: ArrayFile, config: Config, *, other_rows: bool) -> None:
         self._file, self._data, self._other_rows = file, config.data, other_rows
-        self._fold_column, self._is_built_in = config.split.column, config.model.is_built_in
+        self._fold_column = config.split.column
+        self._embeds = config.model.name == "table"  # which is given codes, whether or not there are categories
         self.found: dict[str, Any] = {}
         self.warnings: list[str] = list(file.table.remarks) if file.table else []
         self.notes: list[str] = []
@@ -141,7 +142,7 @@ class Inputs:
 
     def _from_arrays(self) -> tuple[list[str] | None, list[Input]]:
         data, file = self._data, self._file
-        for key in ("exclude", "categorical", *([] if self._is_built_in else ["encode_categories"])):
+        for key in ("exclude", "categorical", *([] if self._embeds else ["encode_categories"])):
             if getattr(data, key) not in ([], {}, "one_hot"):
                 message = f"data.{key} names columns, but {file.label} holds arrays. Remove it, or set data.table.name."
                 raise InputError(message, f"data.{key}")
@@ -181,7 +182,7 @@ class Inputs:
         inputs = [self._read_columns(table, names) for names in groups if names]
         self.found["categorical"] = {n: labels for entry in inputs for n, labels in (entry.categories or {}).items()}
         if data.encode_categories == "codes":
-            if not self.found["categorical"] and not self._is_built_in:
+            if not self.found["categorical"] and not self._embeds:
                 message = (
                     "data.encode_categories is codes, but no column has categories. List them in data.categorical."
                 )

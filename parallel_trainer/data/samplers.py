@@ -24,7 +24,8 @@ Item = TypeVar("Item")
 
 def batch_cuts(rows: int, config: Train) -> list[int]:
     """Return the boundaries of an epoch's batches."""
-    return cuts(rows - rows % config.batch_size if config.drop_last else rows, config.batch_size)
+    short = rows % config.batch_size if config.drop_last and rows > config.batch_size else 0
+    return cuts(rows - short, config.batch_size)
 
 
 class Stream(Generic[Item]):

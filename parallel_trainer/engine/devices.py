@@ -98,7 +98,7 @@ def build_flat_model(
     """Build and `flatten` the model. The process is set up after the factory too, which may have changed that."""
     if device is not None:
         determinism.use_deterministic_gpu(torch.device(device))  # for a factory that draws on the GPU
-    model = fold.build_model()
+    model = fold.build_model(to_train=True)
     pin_portable_kernels()
     if device is not None:
         determinism.use_deterministic_gpu(torch.device(device))

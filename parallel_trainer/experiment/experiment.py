@@ -332,8 +332,9 @@ class Resolver:
         self._split = self._split or resolve_split(given.split, source.description)
         # Halving ranks a `fit` by its own logs.
         is_ranked = (checked.sweep.tpe if given.fit else checked.sweep.is_adaptive) and not given.split.nested
-        inner = DEFAULT_INNER if given.chooses_epoch or is_ranked else 0.0
-        inner = 1 / given.split.bag if given.split.bag else inner if given.split.inner is None else given.split.inner
+        inner = 1 / given.split.bag if given.split.bag else given.split.inner
+        if inner is None:
+            inner = DEFAULT_INNER if given.chooses_epoch or is_ranked else 0.0
         split = self._split.model_copy(update={"inner": inner, "bag": given.split.bag})
         config = resolve(given, source, loader, split, prunes=bool(checked.sweep.pruning))
         if key not in self._sources:
@@ -464,7 +465,8 @@ def _check_key(config: Config) -> str:
 
 def source_key(config: Config) -> str:
     """Trials share their data wherever the settings that shape it agree."""
-    of_model = config.model.is_built_in, config.model.lightning, config.has_own_steps, bool(config.fit)
+    kind = config.model.is_built_in, config.model.name == "table"
+    of_model = kind, config.model.lightning, config.has_own_steps, bool(config.fit)
     data = config.data.model_dump(exclude={"preprocess"}), bool(config.data.preprocess)
     return repr((data, config.loss, of_model, config.sequences, config.is_streaming))
 
@@ -482,7 +484,8 @@ def load_test_source(config: Config, source: Source, loader: PartLoader) -> Sour
 def check_fold(fold: Fold) -> None:
     """Refuse a fold that cannot be trained as configured."""
     config = fold.config
-    if not fold.batches_per_epoch:
+    is_asked = config.train.drop_last and "train.drop_last" in fold.trial.declared
+    if is_asked and len(fold.rows.train) < config.train.batch_size:
         raise InputError(
             f"Fold {fold.id} has {counted(fold.rows.train, 'training row')}, fewer than one batch, and "
             "train.drop_last would drop them all. Lower train.batch_size.",

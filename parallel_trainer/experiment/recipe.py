@@ -12,6 +12,7 @@ from parallel_trainer.data.source import Description
 
 _SHARE_TRAINED_ON = 0.8 * 0.8  # by a member of one of five folds
 _EPOCHS_AVERAGED = 2
+_FEW_ROWS, _MANY_ROWS = 1000, 10_000
 
 
 def with_table_inputs(config: Config) -> Config:
@@ -36,9 +37,11 @@ def with_table_training(config: Config, data: Description) -> Config:
     values: dict[str, Any] = {
         "train.epochs": 200,
         "train.ema": round(1 - 1 / (_EPOCHS_AVERAGED * steps), 6),
-        "early_stopping.patience": 10,
+        "early_stopping.patience": 10 if data.targets.task == "regression" and data.rows < _MANY_ROWS else 6,
         "evaluation.report": "best",
     }
+    if config.train.shuffle and not config.is_endless:  # a step on a few rows is as long as any, and mostly noise
+        values["train.drop_last"] = True
     if config.optimizer.name == "adamw":
         values |= {"optimizer.lr": 0.01, "optimizer.betas": [0.9, 0.95], "optimizer.weight_decay": 0.02}
     is_of_values = data.targets.task == "regression" and data.targets.values is not None and not data.targets.has_events
@@ -46,7 +49,7 @@ def with_table_training(config: Config, data: Description) -> Config:
         values["data.normalize_targets"] = "standard"
     if config.split.inner is None and config.evaluation.outputs:
         units = data.rows if data.groups is None else len(np.unique(data.groups))
-        values["split.bag"] = max(2, min(5, units // 2))
+        values["split.bag"] = max(2, min(8 if data.rows < _FEW_ROWS else 5, units // 2))
     return _where_open(config, values)
 
 

@@ -95,27 +95,43 @@ class NumberEmbedding(nn.Module):
 
     slopes: Tensor
     offsets: Tensor
+    discreteness: Tensor
 
     def __init__(self, columns: int, pieces: int, size: int) -> None:
         super().__init__()
-        edges = torch.special.ndtri((torch.arange(pieces + 1.0) + 0.5) / (pieces + 1))  # the normal's quantiles
-        self.register_buffer("slopes", 1 / edges.diff())
-        self.register_buffer("offsets", -edges[:-1] / edges.diff() - 0.5)
-        self.heights = nn.Parameter(torch.empty(columns, pieces, size).uniform_(-0.3, 0.3) / pieces**0.5)
+        self.register_buffer("slopes", torch.zeros(columns, 1, pieces))
+        self.register_buffer("offsets", torch.zeros(columns, 1, pieces))
+        self.register_buffer("discreteness", torch.zeros(columns, 1, 1))
+        self.rises = nn.Parameter(torch.empty(columns, pieces, size).uniform_(-0.3, 0.3) / pieces**0.5)
+        self.bumps = nn.Parameter(torch.zeros(columns, pieces + 1, size))
         self.missing = nn.Parameter(torch.empty(columns, 1, size).uniform_(-1, 1))
+
+    def place_knots(self, numbers: Tensor) -> None:
+        """Give each piece an equal share of a column's distinct values, so that values which repeat are told apart."""
+        pieces = self.slopes.shape[2]
+        for at, column in enumerate(numbers.t()):
+            values = column[column.isfinite()].unique()
+            if len(values) > 1:
+                places = torch.arange(pieces + 1) * (len(values) - 1) / pieces
+                below = places.long().clamp(max=len(values) - 2)
+                knots = values[below] + values.diff()[below] * (places - below)
+                self.slopes[at] = torch.where(knots.diff() > 1e-9, 1 / knots.diff(), 0)
+                self.offsets[at] = -knots[:-1] * self.slopes[at] - 0.5
+                self.discreteness[at] = min(1, pieces / len(values))
 
     def forward(self, numbers: Tensor) -> Tensor:
         is_missing = numbers.isnan()
         numbers = numbers.masked_fill(is_missing, 0).clamp(-1e4, 1e4)
-        numbers = numbers * (1 + (numbers / 3).square()).rsqrt()
-        ramps = torch.addcmul(self.offsets, numbers.t().unsqueeze(2), self.slopes).clamp(-0.5, 0.5)
-        # The factor lets the heights learn faster than the layers.
-        embedded = torch.bmm(ramps, self.heights * 3) + is_missing.t().unsqueeze(2) * self.missing
-        return torch.cat([numbers, embedded.transpose(0, 1).flatten(1)], 1)
+        ramps = (numbers.t().contiguous().unsqueeze(2) * self.slopes).add_(self.offsets).clamp_(-0.5, 0.5)
+        # A rise moves all that lies beyond its piece. A bump moves one knot, which would overfit a continuous column.
+        heights = self.rises + self.bumps.diff(dim=1) * self.discreteness
+        embedded = torch.bmm(ramps, heights * 3) + is_missing.t().unsqueeze(2) * self.missing  # 3: to learn faster
+        clipped = numbers * (1 + (numbers / 3).square()).rsqrt()
+        return torch.cat([clipped.unsqueeze(2), embedded.transpose(0, 1)], 2)
 
 
 class Table(nn.Module):
-    """An MLP on embeddings of numbers and of category codes, each with a learnt scale."""
+    """An MLP on embeddings of numbers and of category codes, with a learnt scale for each column."""
 
     first_codes: Tensor
 
@@ -131,22 +147,30 @@ class Table(nn.Module):
             with torch.no_grad():
                 self.categories.weight.mul_(0.1)[self.first_codes] = 0  # no training row has an unknown category
         width = 4 * numbers + 8 * len(categories)
-        self.scales = nn.Parameter(torch.zeros(width))
+        self.scales = nn.Parameter(torch.zeros(numbers + len(categories), 1))
         self.layers = nn.Sequential()
         for size in hidden:
             self.layers.extend([nn.Linear(width, size), nn.ReLU(), *([nn.Dropout(dropout)] if dropout else [])])
             width = size
         self.layers.append(nn.Linear(width, outputs))
 
+    def start_from(self, x: Tensor, class_counts: Tensor | None) -> None:
+        """Suit the initial weights to some training rows. Learning the classes' shares would bend all layers."""
+        if self.numbers is not None:
+            self.numbers.place_knots(x.reshape(x.shape[0], -1))
+        if class_counts is not None:
+            self.layers[-1].bias = nn.Parameter((class_counts / class_counts.sum()).log())
+
     def forward(self, x: Tensor, codes: Tensor | None = None) -> Tensor:
         """Without any column of numbers, `x` is the codes."""
         parts = [] if self.numbers is None else [self.numbers(x.reshape(x.shape[0], -1))]
         if self.categories is not None:
-            parts.append(self.categories((x if codes is None else codes) + self.first_codes).flatten(1))
-        return self.layers(torch.cat(parts, 1) * (1 + self.scales))
+            parts.append(self.categories((x if codes is None else codes) + self.first_codes))
+        scales = (1 + 10 * self.scales).split([part.shape[1] for part in parts])  # 10: to learn faster
+        return self.layers(torch.cat([(part * scale).flatten(1) for part, scale in zip(parts, scales, strict=True)], 1))
 
 
-def table(info: ModelInfo, hidden: Sequence[int] = (96, 96), dropout: float = 0.0, pieces: int = 24) -> nn.Module:
+def table(info: ModelInfo, hidden: Sequence[int] = (96, 96), dropout: float = 0.0, pieces: int = 32) -> nn.Module:
     sizes = list(info.categories.values())
     has_codes = bool(sizes) and min(sizes) > 1 and info.input_shapes[-1] == (len(sizes),)  # one-hot would be wider
     if has_codes and len(info.input_shapes) <= 2:

@@ -1,6 +1,6 @@
 """An average of the weights over steps, which is evaluated and saved in their place."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -25,8 +25,15 @@ class Average:
     def is_wanted(self) -> bool:
         return bool(self._decay or self._first_epoch)
 
-    def take_over(self, other: "Average") -> None:
-        self.vector, self.count = None if other.vector is None else other.vector.clone(), other.count
+    def join(self, others: Sequence["Average"]) -> None:
+        """Become these side by side. They have taken equally many steps."""
+        vectors = [other.vector for other in others if other.vector is not None]
+        self.vector, self.count = torch.cat(vectors) if vectors else None, others[0].count
+
+    def take_part(self, joined: "Average", number: int) -> None:
+        size = len(self._weights)
+        self.vector = None if joined.vector is None else joined.vector[number * size :][:size].clone()
+        self.count = joined.count
 
     def before_step(self) -> None:
         if self._decay and self.vector is None:
@@ -38,7 +45,8 @@ class Average:
             self.count += 1
             if self.vector is None:
                 self.vector = self._weights.clone()
-            self.vector.lerp_(self._weights, 1 - self._decay if self._decay else 1 / self.count)
+            # Unlike `lerp_`, these round alike wherever a vector is cut.
+            self.vector += (self._weights - self.vector).mul_(1 - self._decay if self._decay else 1 / self.count)
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:

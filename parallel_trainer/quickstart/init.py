@@ -38,7 +38,7 @@ _COMMENTS = {
     "data.normalize_targets": "scores and predictions stay in the data's units",
     "data.images": "height and width",
 }
-_BATCH_SIZE, _MOST_EMBEDDED = 64, 200  # rows; columns
+_MOST_EMBEDDED = 200  # columns
 _SEARCH = """\
 # For a search, uncomment these lines. Then give `--trial ensemble` to assess, predict and export.
 # evaluation: {rank_by: %s}
@@ -48,7 +48,7 @@ _SEARCH = """\
 #     optimizer.lr: {log_uniform: [0.003, 0.03]}
 #     model.args.hidden: {choice: [[96, 96], [192, 192, 192]]}
 #     model.args.dropout: {choice: [0, 0.2]}
-#     model.args.pieces: {choice: [4, 24, 96]}
+#     model.args.pieces: {choice: [4, 32, 96]}
 """
 
 
@@ -69,7 +69,7 @@ def write_first_config(
     gc.collect()
     source = load_source(checked({"data": keys, "model": "mlp"}).trials[0], PartLoader(folder))
     assert isinstance(source, ArraySource)
-    document, comments = _design(source, keys, roles)
+    document = _design(source, keys, roles)
     gc.collect()  # a table and its columns hold each other
     experiment = prepare(checked(document), {}, roles.warnings.append)
     roles.warnings = list(dict.fromkeys(roles.warnings))
@@ -77,7 +77,7 @@ def write_first_config(
         roles.warnings.append(
             f'"{name}" alone gives the target away. If it will not be known at prediction, list it in data.exclude.'
         )
-    text = _text(with_settings(document, overrides), comments, roles)
+    text = _text(with_settings(document, overrides), roles)
     if output.exists() and (output.is_dir() or output.read_bytes() != text.encode()):
         raise InputError(f"{output} exists already, and would be lost. Remove it, or choose another --output.")
     write_text(output, text)
@@ -95,8 +95,7 @@ def _roles(data: Path, settings: Data) -> Roles:
         return guess_roles(file, settings)
 
 
-def _design(source: ArraySource, keys: dict[str, Any], roles: Roles) -> tuple[dict[str, Any], dict[str, str]]:
-    """Return the config, and a comment for some of its keys."""
+def _design(source: ArraySource, keys: dict[str, Any], roles: Roles) -> dict[str, Any]:
     data, first = source.description, source.inputs[0]
     keys = {**keys, "task": data.targets.task, "normalize": "standard"}
     if data.targets.task == "regression":
@@ -118,27 +117,28 @@ def _design(source: ArraySource, keys: dict[str, Any], roles: Roles) -> tuple[di
     shape = keys["images"]["size"] if images else first.values.shape[1:]
     document = {"data": keys, "model": "table", "metrics": _metrics(data), "split": _split(data)}
     if len(source.inputs) > 1 or len(shape) > 1 or math.prod(shape) > _MOST_EMBEDDED:
-        document["model"], steps = _model(source.inputs, shape)
+        document["model"], batch_size, steps = _model(source.inputs, shape, data.rows)
+        epochs = min(100, max(round(steps * batch_size / (0.8 * data.rows)), 8))
         document |= {
-            "train": {
-                "epochs": min(100, max(round(steps * _BATCH_SIZE / (0.8 * data.rows)), 8)),
-                "batch_size": _BATCH_SIZE,
-            },
+            "train": {"epochs": epochs, "batch_size": batch_size},
+            "early_stopping": {"patience": max(5, epochs // 3)},
+            "evaluation": {"report": "best"},
             "optimizer": {"name": "adamw", "lr": 0.003},
             "schedule": {"name": "cosine", "warmup": 0.05},
         }
-    return document, _COMMENTS
+    return document
 
 
-def _model(inputs: list[Input], shape: Sequence[int]) -> tuple[dict[str, Any], int]:
-    """Return a model, and about how many steps it needs."""
+def _model(inputs: list[Input], shape: Sequence[int], rows: int) -> tuple[dict[str, Any], int, int]:
+    """Return a model, the size of its batches, and about how many steps it needs."""
     if len(inputs) == 2 and inputs[1].shape == ():  # sequences and their lengths
-        return {"name": "lstm"}, 1000
+        return {"name": "lstm"}, 64, 1000
     if len(shape) > 1:
         halvings = math.ceil(math.log2(max(shape) / 7))
         widths = [16, 32, 64, 64, 64, 64][: max(2, halvings)]
-        return {"name": "cnn", "args": {"channels": widths, "dropout": 0.25}}, 500
-    return {"name": "mlp", "args": {"hidden": [256, 64], "dropout": 0.1}}, 600
+        return {"name": "cnn", "args": {"channels": widths, "dropout": 0.25}}, 64, 500
+    batch_size = 32 if rows < 2000 else 128 if rows < 100_000 else 512
+    return {"name": "mlp", "args": {"hidden": [256, 64], "dropout": 0.1}}, batch_size, 600
 
 
 def _metrics(data: Description) -> list[str]:
@@ -169,9 +169,9 @@ def _as_seen_from(data: Path, folder: Path) -> str:
     return str(data.absolute()) if relative.startswith("../../") or not folder.exists() else relative
 
 
-def _text(document: Mapping[str, Any], comments: Mapping[str, str], roles: Roles) -> str:
+def _text(document: Mapping[str, Any], roles: Roles) -> str:
     def line(key: str, value: Any) -> str:
-        comment = f"  # {comments[key]}" if key in comments else ""
+        comment = f"  # {_COMMENTS[key]}" if key in _COMMENTS else ""
         return f"{key.rpartition('.')[2]}: {_flow(value)}{comment}"
 
     said = [*roles.notes, *(f"Warning: {warning}" for warning in roles.warnings)]

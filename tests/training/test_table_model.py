@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from scipy.stats import norm
 
 import parallel_trainer as pt
 from parallel_trainer.models.built_in import NumberEmbedding
@@ -26,23 +25,26 @@ def configured(lab, data, **settings):
     lab.write("config.yaml", json.dumps(config))
 
 
-def test_a_number_is_embedded_by_interpolating_between_the_normals_quantiles():
-    layer, x = NumberEmbedding(2, 6, 3), torch.tensor([[-50.0, 0.3], [1.2, torch.nan], [0.0, 1e30]])
+def test_a_number_is_embedded_by_interpolating_between_quantiles_of_the_distinct_values():
+    trained = torch.stack([torch.tensor([0.0] * 90 + [0.1, 0.2, 3, 9, torch.nan] * 2), torch.linspace(-2, 2, 100)], 1)
+    layer, x = NumberEmbedding(2, 6, 3), torch.tensor([[-50.0, 0.3], [0.15, torch.nan], [4.0, 1e30]])
+    layer.place_knots(trained)
     layer.missing.data.fill_(7)
-    found, heights = layer(x).detach().numpy(), 3 * layer.heights.detach().double().numpy()
-    known = np.nan_to_num(x.double().numpy())
-    clipped, edges = known / np.sqrt(1 + (known / 3) ** 2), norm.ppf((np.arange(7) + 0.5) / 7)
-    assert found[:, :2] == pytest.approx(clipped, abs=1e-5)
+    layer.bumps.data.normal_(generator=torch.Generator().manual_seed(0))
+    found, known = layer(x).detach().numpy(), np.nan_to_num(x.double().numpy())
+    assert found[..., 0] == pytest.approx(known / np.sqrt(1 + (known / 3) ** 2), abs=1e-5)
     for column, size in np.ndindex(2, 3):
-        levels = np.cumsum([0, *heights[column, :, size]]) - heights[column, :, size].sum() / 2
-        expected = np.interp(clipped[:, column], edges, levels) + 7 * x[:, column].isnan().numpy()
-        assert found[:, 2 + 3 * column + size] == pytest.approx(expected, abs=1e-5)
+        knots = np.nanquantile(np.unique(trained[:, column]), np.linspace(0, 1, 7))
+        rises, bumps = (own[column, :, size].detach().double().numpy() for own in (layer.rises, layer.bumps))
+        levels = 3 * (np.cumsum([0, *rises]) + bumps * (1, 6 / 100)[column])
+        expected = np.interp(known[:, column], knots, levels - (levels[0] + levels[-1]) / 2)
+        assert found[:, column, 1 + size] == pytest.approx(expected + 7 * x[:, column].isnan().numpy(), abs=1e-4)
 
 
 def test_a_missing_value_is_information_also_in_the_export(lab):
     configured(lab, {"targets": "label", "exclude": ["cost"]}, train={"epochs": 6})
     done = lab.sweep()
-    assert "Stacked: 10 of 10" in done.stderr
+    assert "Stacked: 16 of 16" in done.stderr
     assert all(fold["metrics"]["accuracy"] > 0.95 for fold in done.json["folds"])
     new = visits(20, 1)
     new.loc[0, "ward"], new.loc[1, "age"] = "never seen", np.nan
@@ -57,7 +59,7 @@ def test_a_missing_value_is_information_also_in_the_export(lab):
 def test_the_config_overrides_what_the_model_implies(lab):
     data = {"targets": "cost", "inputs": ["ward"], "task": "regression"}
     configured(
-        lab, data, train={"epochs": 12, "ema": None}, split={"folds": 2, "inner": 0.2, "group_duplicates": False}
+        lab, data, train={"epochs": 12, "ema": None, "drop_last": False}, split={"folds": 2, "inner": 0.2, "group_duplicates": False}
     )
     done = lab.train()
     used = json.loads((done.run / "trial-1/config.json").read_text())
@@ -69,6 +71,6 @@ def test_the_config_overrides_what_the_model_implies(lab):
 def test_the_estimators_take_it_by_name():
     known, new = visits(), visits(30, 1)
     classifier = pt.TrainerClassifier("table", epochs=4).fit(known[["test", "age", "ward"]], known.label)
-    assert len(classifier.module_) == 5 and classifier.score(new[["test", "age", "ward"]], new.label) > 0.9
+    assert len(classifier.module_) == 8 and classifier.score(new[["test", "age", "ward"]], new.label) > 0.9
     x = known[["age", "cost"]].to_numpy()
     assert pt.TrainerRegressor("table", epochs=8).fit(x, known.age).score(x, known.age) > 0.9

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from parallel_trainer.config.schema import Config
 from parallel_trainer.data.folds import FoldId, FoldRows
 from parallel_trainer.data.source import Scalings
+from parallel_trainer.models.built_in import Table
 from parallel_trainer.runtime.calls import call, step_through, takes
 from parallel_trainer.runtime.info import ModelInfo
 from parallel_trainer.runtime.weights import restored
@@ -33,6 +34,8 @@ from parallel_trainer.training.types.shards import Round, Shard, Subset
 
 Tracing = Literal["never", "when it pays", "at once"]
 """When training shards are traced. It does not change the result."""
+
+_SAMPLED_ROWS = 8192
 
 
 @dataclass(frozen=True)
@@ -84,8 +87,8 @@ class Fold:
     def evaluation_shards(self, subset: Subset, rows: np.ndarray, epoch: int) -> list[Shard]:
         return evaluation_shards(self.trial, subset, rows, epoch)
 
-    def build_model(self) -> nn.Module:
-        """Return the model with its initial weights: the same in every process."""
+    def build_model(self, *, to_train: bool = False) -> nn.Module:
+        """Return the model with its initial weights. Only `to_train` suits those of `table` to the training rows."""
         factory, part = self.trial.factory, self.config.model
         if part.name == "resnet" or not part.is_built_in:  # the other built-ins have no 1×1 convolution
             onednn_guard.install()
@@ -99,8 +102,8 @@ class Fold:
         torch.set_num_threads(1)  # the factory may have asked for more
         if not isinstance(model, nn.Module):
             raise InputError(f"{part.name} must give an nn.Module, but gave a {type(model).__name__}.", "model")
-        if part.name == "table":
-            self._start_at_class_shares(model.layers[-1])  # type: ignore[index, arg-type]
+        if to_train and isinstance(model, Table):
+            model.start_from(self._first_input(extra_seed), self._class_counts())
         in_eval_mode = [name for name, layer in model.named_modules() if model.training and not layer.training]
         if any(map(nn.parameter.is_lazy, itertools.chain(model.parameters(), model.buffers()))):
             self._materialise(model, extra_seed)
@@ -134,17 +137,28 @@ class Fold:
             {name: len(labels) + entry.as_codes for entry in tables for name, labels in entry.categories.items()},
         )
 
-    def _start_at_class_shares(self, head: nn.Linear) -> None:
-        """Otherwise the first steps bend all layers to learn them, which costs up to a tenth in log loss."""
+    def _class_counts(self) -> Tensor | None:
+        """Return each output's number of training rows, plus one."""
         targets = self.trial.source.description.targets
-        if targets.task == "classification" and targets.strata is not None and head.out_features > 1:
-            counts = (targets.strata[self.rows.train, None] == np.arange(head.out_features)).sum(axis=0) + 1
-            head.bias.data.copy_(torch.from_numpy(np.log(counts / counts.sum())))
+        if targets.task != "classification" or targets.strata is None:
+            return None
+        return torch.from_numpy((targets.strata[self.rows.train, None] == np.arange(targets.outputs)).sum(axis=0) + 1)
+
+    def _first_input(self, seed: int) -> Tensor:
+        inputs = self._inputs(self.rows.train[:: 1 + len(self.rows.train) // _SAMPLED_ROWS], seed)
+        return (
+            inputs
+            if isinstance(inputs, Tensor)
+            else next(iter(inputs.values() if isinstance(inputs, dict) else inputs))
+        )
+
+    def _inputs(self, rows: np.ndarray, seed: int) -> Any:
+        source = self.trial.source
+        return source.assemble(source.fetch(rows, False, seed), self.scalings, torch.float32)[0]
 
     def _materialise(self, model: nn.Module, seed: int) -> None:
         """Run two rows through lazy layers, which then know their sizes."""
-        source = self.trial.source
-        inputs, _ = source.assemble(source.fetch(self.rows.train[:2], False, seed), self.scalings, torch.float32)
+        inputs = self._inputs(self.rows.train[:2], seed)
         self.seed(Purpose.INITIAL_WEIGHTS, 1)
         with torch.no_grad():
             if sequences := self.config.sequences:

@@ -41,7 +41,7 @@ class StepGroup(Stepper):
             private_api.foreach_copy(held, own)
         cohorts = _method_of(leader.optimizer).cohorts
         self._method.cohorts = {self._layout.in_every_copy(mask): count for mask, count in cohorts.items()}
-        self.average.take_over(leader.average)
+        self.average.join([member.state.average for member in self._members])
         self.progress = replace(leader.progress)
 
     def take_batch(self, mask: int) -> None:
@@ -52,11 +52,11 @@ class StepGroup(Stepper):
 
     def hand_back(self, failed: Sequence[Member]) -> None:
         cohorts = {mask & self._narrow.everything: count for mask, count in self._method.cohorts.items()}
-        for member, held, own in zip(self._members, self._held, self._own, strict=True):
+        for number, (member, held, own) in enumerate(zip(self._members, self._held, self._own, strict=True)):
             if member not in failed:
                 private_api.foreach_copy(own, held)
                 _method_of(member.state.optimizer).cohorts = cohorts
-                member.state.average.take_over(self.average)
+                member.state.average.take_part(self.average, number)
                 member.state.progress.lr = self.progress.lr
 
 
@@ -71,6 +71,7 @@ def step_key(member: Member) -> Hashable:
         progress.epoch,
         progress.steps,
         progress.regime,
+        member.state.average.count,
         tuple(method.cohorts.items()),
         total,
     )
@@ -78,7 +79,7 @@ def step_key(member: Member) -> Hashable:
 
 def _rounds_alike(member: Member) -> bool:
     """Whether its step has the same bits wherever the vector is cut. That is known only of the fused kernels."""
-    return isinstance(_method_of(member.state.optimizer).rule, SGD | Adam) and not member.state.average.is_wanted
+    return isinstance(_method_of(member.state.optimizer).rule, SGD | Adam)
 
 
 def _method_of(optimizer: Optimizer) -> BuiltInMethod:
