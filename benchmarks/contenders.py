@@ -1,6 +1,6 @@
 """Trains every workload in one way, and prints rows per second.
 
-python -m benchmarks.contenders ours|loop|ddp N [channels_last|built_in]
+python -m benchmarks.contenders ours|portable|loop|ddp N [channels_last|built_in]
 
 `threads` in place of `ours` takes whole batches on N math threads.
 """
@@ -58,6 +58,7 @@ def ours(
     gpus: list[int] | None = None,
     built_in: bool = False,
     math_threads: int = 1,
+    portable: bool = False,
 ) -> Trained:
     from parallel_trainer.interface.events import Event, Message
 
@@ -69,6 +70,7 @@ def ours(
         "evaluation": {"every": epochs + 1},
         "optimizer": {"name": "sgd", **SGD},
     }
+    document["train"]["portable"] = portable
     if built_in:
         document["model"] = {"name": "mlp", "args": {"hidden": list(workload.hidden)}}
     ends, accuracies = [], []
@@ -134,6 +136,8 @@ if __name__ == "__main__":
     way, count, only = sys.argv[1], int(sys.argv[2]), "".join(sys.argv[3:])
     if way == "ours":
         report(lambda workload: ours(workload, count, built_in=bool(only)), only=only)
+    elif way == "portable":
+        report(lambda workload: ours(workload, count, portable=True))
     elif way == "threads":
         report(lambda workload: ours(workload, 1, shard_size=BATCH, math_threads=count), only="resnet")
     elif way == "loop":

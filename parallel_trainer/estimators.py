@@ -24,6 +24,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import nn
 
+from parallel_trainer import exact
 from parallel_trainer.api.objects import Objects, is_frame
 from parallel_trainer.checks.trials import check_trial
 from parallel_trainer.config.keys import are_related
@@ -38,6 +39,7 @@ from parallel_trainer.execution.driver import train_group
 from parallel_trainer.execution.plan import Job, Plan
 from parallel_trainer.experiment.experiment import Experiment, Resolver, Warn, check_fold
 from parallel_trainer.inference.saved_models import outputs_of, unscored
+from parallel_trainer.interface.requests import check_portable
 from parallel_trainer.interface.results import HistoryLine
 from parallel_trainer.parts.loader import PartLoader
 from parallel_trainer.processes.fresh_interpreter import callers_state_kept
@@ -309,6 +311,8 @@ class Fitted:
         self._folder, self._objects = Path.cwd(), {name: own for name, own in objects.items() if name != _DATA}
         with _as_in_a_worker():
             checked = check_config(ConfigFile("estimator", self._folder, "", {}, "settings"), settings)
+            check_portable(checked, on_gpus=False)
+            exact.switch(checked.trials[0].train.portable)
             experiment = _experiment(checked, PartLoader(self._folder, objects, tracks=False))
             folds = [experiment.fold(1, own) for own in experiment.members(1, ALL)]
             self._train(experiment)
@@ -320,6 +324,7 @@ class Fitted:
     def estimates(self, data: Any) -> np.ndarray:
         """Return probabilities or values, for rows in the form of `_DATA`."""
         with _as_in_a_worker():
+            exact.switch(self.config.train.portable)
             folds, mean, model = self._over(data), MeanPrediction(self._targets.task), self.config.model
             self.modules = self.modules or [
                 fold.trained_model(*own) for fold, own in zip(folds, self._trained, strict=True)

@@ -177,7 +177,7 @@ def replay(
     request = model_request(run, fold, trial, 1, {**(set or {}), **({} if data is None else {"data": data})})
     arguments = replay_arguments(request, threads, gpus, expect)
     with showing(progress) as emit:
-        return call_in_subprocess(operations.replay, arguments, emit, portable=request.portable)
+        return call_in_subprocess(operations.replay, arguments, emit)
 
 
 def _request(run: Run, trial: TrialChoice, options: AssessOptions) -> AssessRequest:

@@ -37,7 +37,7 @@ def test(
     request = model_request(run, fold, trial, threads, set, gpus, accept_platform=accept_platform)
     if isinstance(data, tuple):
         data = (*inputs_by_name(data[0]).values(), *data[1:])
-    return call_in_subprocess(operations.test, (request, epoch, new_rows(data)), Display(), portable=request.portable)
+    return call_in_subprocess(operations.test, (request, epoch, new_rows(data)), Display())
 
 
 def predict(
@@ -67,7 +67,7 @@ def predict(
     """
     request = model_request(run, fold, trial, threads, set, gpus, accept_platform=accept_platform)
     arguments = request, new_rows(data), output and Path(output), Adjusting(threshold, calibrate, coverage)
-    return call_in_subprocess(operations.predict, arguments, Display(), portable=request.portable)
+    return call_in_subprocess(operations.predict, arguments, Display())
 
 
 def export(

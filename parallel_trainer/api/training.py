@@ -1,6 +1,5 @@
 """The public functions that train: from a first config, through folds and sweeps, to a check of the promise."""
 
-import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -128,7 +127,7 @@ def verify(
     counts = checked_counts([threads] if isinstance(threads, int) else threads)
     request = experiment_request(config, options, ExperimentOptions, folds=[fold], sweep=False, threads=None)
     with showing(options.get("progress", True)) as emit:
-        return call_in_subprocess(operations.verify, (request, counts, full), emit, portable=request.portable)
+        return call_in_subprocess(operations.verify, (request, counts, full), emit)
 
 
 def _train(config: ConfigLike, options: TrainOptions, **choices: Any) -> RunResult:
@@ -148,7 +147,7 @@ def _train(config: ConfigLike, options: TrainOptions, **choices: Any) -> RunResu
         **choices,
     )
     call: Callable[..., RunResult]
-    call = call_in_process if request.debug else functools.partial(call_in_subprocess, portable=request.portable)
+    call = call_in_process if request.debug else call_in_subprocess
     with showing(options.get("progress", True), callbacks) as emit:
         result = call(operations.train, (request,), emit)
     if not request.sweep and not result.ok:

@@ -24,6 +24,7 @@ from parallel_trainer.storage.results.decisions import read_decisions
 from parallel_trainer.storage.results.folds import common_epochs, folder_of, pruned_result, stored_results
 from parallel_trainer.storage.results.summary import chosen_trial
 from parallel_trainer.storage.run.folder import RunFolder
+from parallel_trainer.storage.run.provenance import is_portable
 from parallel_trainer.storage.run.record import differences
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import counted, listing
@@ -34,8 +35,9 @@ _IF_MOVED = "If it has moved, give its place with --data PATH."
 
 def replay_run(request: ModelRequest, threads: int | None, gpus: GpuChoice, expected: str | None, emit: Emit) -> Replay:
     """The run's folder is only read."""
-    resources, recorded = local_resources(gpus), RecordedRun(request, emit, copies_only=True)
+    recorded = RecordedRun(request, emit, copies_only=True)
     run = recorded.folder
+    resources = local_resources(gpus, is_portable(run.record["platform"]))
     stored, epochs = _finished_folds(run, request)
     searched = _searched_folds(run, request)
     pruned = {_job_of(result): result for result in searched if result.status == "pruned"}

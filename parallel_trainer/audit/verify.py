@@ -37,7 +37,7 @@ _PROBED_ROUNDS = 100  # on each side of the first difference: a fault that comes
 
 def verify_experiment(request: TrainRequest, counts: Sequence[int], full: bool, emit: Emit) -> Verification:
     """Raises if the first scenario cannot be trained. Another's failure is part of the result."""
-    gpus = local_resources(request.gpus).gpus
+    gpus = local_resources(request.gpus, request.portable).gpus
     trial, request = _with_its_trial(request, emit)
     context = Context(request, trial, gpus, None if full else STEPS)
     with (

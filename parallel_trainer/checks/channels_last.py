@@ -26,7 +26,9 @@ def suits_channels_last(fold: Fold) -> bool:
     if given is not None:
         return given
     # An optimizer or a constraint of the user's may call .view on a weight.
-    if trial.runs_code_on_weights or all(len(shape) < 2 for shape in trial.source.description.input_shapes):
+    if trial.runs_code_on_weights or fold.config.train.portable:  # whose kernels gain nothing
+        return False
+    if all(len(shape) < 2 for shape in trial.source.description.input_shapes):
         return False
     if trial.config.model.is_built_in:
         return _has_suitable_layers(fold, fold.build_model())

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 import click
 
 from parallel_trainer.processes.signals import STOP_SIGNALS, exit_immediately
-from parallel_trainer.support.environment import PORTABLE, is_portable, launched_ranks
+from parallel_trainer.support.environment import launched_ranks
 from parallel_trainer.support.errors import Stopped, TrainerError, picklable_error
 from parallel_trainer.support.text import plain_text
 
@@ -86,23 +86,12 @@ def answering(command: Callable[..., Answer]) -> Callable[..., int]:
     return run
 
 
-def enter_portable_mode() -> bool:
-    """Put this process in portable mode. False if it is too late for that."""
-    if not {"numpy", "torch"} & sys.modules.keys():
-        os.environ.update(PORTABLE)
-    return is_portable()
-
-
-def call(operation: Callable[[], Callable[..., Result]], *arguments: Any, portable: bool = False) -> Result:
+def call(operation: Callable[[], Callable[..., Result]], *arguments: Any) -> Result:
     """Run one of `operations`, and show its progress."""
-    in_this_process = not portable or enter_portable_mode()
-
-    from parallel_trainer.processes.fresh_interpreter import call_in_subprocess, load
+    from parallel_trainer.processes.fresh_interpreter import load
 
     with new_display() as display:
-        if in_this_process:
-            return load(operation)(*arguments, display)
-        return call_in_subprocess(operation, arguments, display, portable=True)
+        return load(operation)(*arguments, display)
 
 
 def new_display() -> "Display":

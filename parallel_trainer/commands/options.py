@@ -7,9 +7,8 @@ from typing import Any, TypeVar
 
 import click
 
-from parallel_trainer.commands.invoke import enter_portable_mode
 from parallel_trainer.config.loading import parse_overrides
-from parallel_trainer.interface.requests import FoldLabel, was_portable
+from parallel_trainer.interface.requests import FoldLabel
 from parallel_trainer.support.errors import InputError
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -46,17 +45,10 @@ def _overrides(context: click.Context, parameter: click.Parameter, words: tuple[
         raise click.UsageError(str(error)) from None
 
 
-def _in_its_mode(context: click.Context, parameter: click.Parameter, run: Path) -> Path:
-    """A portable run's models give their recorded outputs only in portable mode."""
-    if was_portable(run):
-        enter_portable_mode()
-    return run
-
-
 TRIAL = number_or("best", "ensemble")
 
 config = click.argument("config", type=PATH, required=False)
-run = click.argument("run", type=PATH, callback=_in_its_mode)
+run = click.argument("run", type=PATH)
 trial = click.option("--trial", type=TRIAL, metavar="N", help="One of several trials: its number, or `best`.")
 trials = click.option(
     "--trial", type=TRIAL, metavar="N", help="A trial's number; `best`, with all its seeds; or a search's `ensemble`."

@@ -125,7 +125,7 @@ def _run(config: Path | None, overrides: dict[str, Any], expect: str | None, **a
             raise InputError(f"--{name.replace('_', '-')} and --set {key} disagree. Give one of them.")
     expected = checked_fingerprint(expect)
     request = train_request(check_config(read_config(config), overrides), **arguments)
-    result = call(operations.train, request, portable=request.portable)
+    result = call(operations.train, request)
     if complaint := unexpected(result.fingerprint, expected):
         print(complaint, file=sys.stderr)
     checked = {"expected": expected, "as_expected": not complaint} if expected else {}
@@ -156,7 +156,7 @@ def verify(
     """
     counts, checked = checked_counts(threads), check_config(read_config(config), overrides)
     request = train_request(checked, sweep=False, folds=[fold], threads=None, **choice)
-    result = call(operations.verify, request, counts, full, portable=request.portable)
+    result = call(operations.verify, request, counts, full)
     return Answer(result.to_dict(), blocks_text(verification_blocks(result)), result.ok)
 
 
@@ -192,5 +192,5 @@ def replay(data: Path | None, threads: int | None, gpus: str | None, expect: str
     """
     choice["overrides"] |= {"data.path": str(data.absolute())} if data else {}
     arguments = replay_arguments(ModelRequest(**choice), threads, gpus, expect)
-    result = call(operations.replay, *arguments, portable=arguments[0].portable)
+    result = call(operations.replay, *arguments)
     return Answer(result.to_dict(), blocks_text(replay_blocks(result)), result.ok)

@@ -149,7 +149,7 @@ class Train(Section):
         stack="never",
         description="Threads within each shard, on any machine. Another number gives other bits.",
     )
-    portable: bool = bits(False, description="The same bits on any x86-64 CPU with AVX2, at a cost in speed.")
+    portable: bool = bits(False, description="The same bits on any CPU and build of PyTorch, at a cost in speed.")
     strict: bool = operation(
         True, description="`false` trains code in which the rehearsal has found a fault, with a warning."
     )

@@ -19,6 +19,7 @@ import numpy as np
 import torch
 import xxhash
 
+from parallel_trainer import exact
 from parallel_trainer.data.row_hashes import as_float32
 from parallel_trainer.parts.object_digest import HoldsHandle, object_digest
 from parallel_trainer.processes.forked_call import Fork
@@ -53,7 +54,7 @@ def hash_items(read: Read, rows: int, cache: Path | None, state: object) -> Item
     if rows <= _FIRST_ROWS:
         return parts[0].hashes
     is_slow = (time.perf_counter() - started) * rows / _FIRST_ROWS > _WORTH_FORKING_SECONDS
-    entry = _entry(cache, state) if cache and parts[0].files else None
+    entry = _entry(cache, (state, exact.is_on())) if cache and parts[0].files else None
     if entry and (cached := _cached(entry)):
         return cached
     # Forks would share their place in a file that stays open.

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from parallel_trainer.engine.cuda import determinism
 from parallel_trainer.engine.cuda.determinism import adapt_recurrent_layers
-from parallel_trainer.engine.portable_kernels import pin_portable_kernels
 from parallel_trainer.interface.requests import MAX_THREADS
 from parallel_trainer.processes.forked_call import call_in_fork
 from parallel_trainer.support import private_api
@@ -99,7 +98,6 @@ def build_flat_model(
     if device is not None:
         determinism.use_deterministic_gpu(torch.device(device))  # for a factory that draws on the GPU
     model = fold.build_model(to_train=True)
-    pin_portable_kernels()
     if device is not None:
         determinism.use_deterministic_gpu(torch.device(device))
     flat_model = flatten(fold, model, device, allocate, open_weights, publish=publish)

@@ -74,7 +74,8 @@ class DaskExecutor:
         """Return the platform of the workers, which this machine need not share."""
         if not self._client.nthreads():
             self._emit(Notice(f"Waiting for a worker to join {self._request.scheduler}."))
-        future = self._submit("platform", dask_task.worker_platform, self._request.gpus, retries=FOLD_TRIES - 1)
+        wanted = self._request.gpus, self._request.portable
+        future = self._submit("platform", dask_task.worker_platform, *wanted, retries=FOLD_TRIES - 1)
         try:
             answer = future.result()
         except Exception as error:
@@ -127,7 +128,7 @@ class DaskExecutor:
             self._inbox.put(Notice(text, warning=True, passing=True))
 
     def _submit(self, name: str, operation: Operation[Any], *arguments: Any, **options: Any) -> Any:
-        task = (self._topic, self._request.portable, operation, *arguments)
+        task = (self._topic, operation, *arguments)
         return self._client.submit(dask_task.call, *task, key=f"{self._topic}-{name}", **options)
 
     def _next_ending(self, plan: Plan, stop: StopRequest) -> Any:

@@ -17,8 +17,8 @@ from parallel_trainer.storage.run.folder import RunFolder
 from parallel_trainer.support.errors import InputError
 
 
-def worker_platform(gpus: GpuChoice, emit: Emit) -> dict[str, str]:
-    return local_resources(gpus).platform
+def worker_platform(gpus: GpuChoice, portable: bool, emit: Emit) -> dict[str, str]:
+    return local_resources(gpus, portable).platform
 
 
 def train_fold(
@@ -33,7 +33,7 @@ def train_fold(
     folder, job, machine = RunFolder(path), Job(trial, FoldId.parse(fold)), os.uname().nodename
     if not folder.exists():
         raise InputError(f"{machine} cannot see {path}. Give --out a folder that all machines share, by one path.")
-    resources = local_resources(request.gpus)
+    resources = local_resources(request.gpus, request.portable)
     experiment = prepare(request.config, request.objects, lambda warning: None, on_gpus=request.gpus is not None)
     if changes := "; ".join(Matcher(experiment).changes_since(folder)):
         raise InputError(f"{machine} finds another experiment: {changes}. Leave its files alone while a sweep runs.")

@@ -14,7 +14,7 @@ from parallel_trainer.support.errors import Stopped, TrainerError
 _ADVANCE_SECONDS = 1.0  # every message passes through the scheduler
 
 
-def call(topic: str, portable: bool, operation: Operation[Any], *arguments: Any) -> Any:
+def call(topic: str, operation: Operation[Any], *arguments: Any) -> Any:
     """Call an operation in a fresh interpreter, and publish its messages under `topic`. Our errors are returned."""
     from distributed import get_worker
 
@@ -32,7 +32,7 @@ def call(topic: str, portable: bool, operation: Operation[Any], *arguments: Any)
         worker.log_event(topic, pickle.dumps(message))
 
     try:
-        return call_in_subprocess(operation, arguments, emit, portable=portable)
+        return call_in_subprocess(operation, arguments, emit)
     except TrainerError as error:
         return error
 

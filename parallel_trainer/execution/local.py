@@ -9,12 +9,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple
 
+from parallel_trainer import exact
 from parallel_trainer.engine.devices import Gpus, choose_gpus
 from parallel_trainer.engine.distributed.engine import DistributedEngine
 from parallel_trainer.engine.distributed.transport import Ranks
 from parallel_trainer.engine.inline import LocalHost
 from parallel_trainer.engine.local import LocalEngine
-from parallel_trainer.engine.portable_kernels import pin_portable_kernels
 from parallel_trainer.execution.driver import train_group
 from parallel_trainer.execution.plan import Group, Job, Outcome, Plan
 from parallel_trainer.execution.pool import Pool, Runners
@@ -24,6 +24,7 @@ from parallel_trainer.interface.requests import GpuChoice
 from parallel_trainer.processes.signals import StopRequest
 from parallel_trainer.storage.run.provenance import current_platform
 from parallel_trainer.support.environment import ALL_WORKERS, EAGER, is_set
+from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.machine import usable_cpus
 from parallel_trainer.support.text import counted
 from parallel_trainer.training.fold.fold import Fold
@@ -35,9 +36,11 @@ class Resources(NamedTuple):
     ranks: Ranks | None = None
 
 
-def local_resources(wanted: GpuChoice) -> Resources:
+def local_resources(wanted: GpuChoice, portable: bool) -> Resources:
     """Call it before the user's code is loaded, which may compute too."""
-    pin_portable_kernels()
+    if portable and wanted is not None:
+        raise InputError("This run has train.portable, which has not been tried on a GPU. Leave --gpus out.")
+    exact.switch(portable)
     gpus = choose_gpus(wanted)
     return Resources(current_platform() | gpus.platform, gpus)
 

@@ -43,7 +43,7 @@ def prepare_on_every_rank(
     """Raises on every rank if any could not prepare, or has other data, code, settings or hardware."""
     found: dict[str, Any] | TrainerError
     try:
-        resources = local_resources(request.gpus)
+        resources = local_resources(request.gpus, request.portable)
         device = _own_gpu(resources)
         experiment = prepare(request.config, request.objects, warn, device)
         found = experiment.identity.run_key | resources.platform

@@ -158,6 +158,8 @@ class Identity:
         key = {name: value for name, value in key.items() if (name, value) not in _WHEN_UNSET.items()}
         key["data.input_types"] = list(config.data.input_types.values())  # without the names of the arrays
         key.pop("train.epochs", None)
+        if config.train.portable and not config.fit:
+            key.pop("train.math_threads", None)
         if config.depends_on_length:
             key["train.epochs"] = config.train.epochs
         if config.fit:  # which may cut its training rows again

@@ -43,7 +43,8 @@ def with_table_training(config: Config, data: Description) -> Config:
     if config.train.shuffle and not config.is_endless:  # a step on a few rows is as long as any, and mostly noise
         values["train.drop_last"] = True
     if config.optimizer.name == "adamw":
-        values |= {"optimizer.lr": 0.01, "optimizer.betas": [0.9, 0.95], "optimizer.weight_decay": 0.02}
+        decay = 0.3 if data.rows < _FEW_ROWS else 0.02
+        values |= {"optimizer.lr": 0.01, "optimizer.betas": [0.9, 0.95], "optimizer.weight_decay": decay}
     is_of_values = data.targets.task == "regression" and data.targets.values is not None and not data.targets.has_events
     if is_of_values and config.data.dataset is None and (config.loss is None or config.loss.name in ("mse", "l1")):
         values["data.normalize_targets"] = "standard"

@@ -9,6 +9,7 @@ import torch
 from pydantic import ValidationError
 from torch import nn
 
+from parallel_trainer import exact
 from parallel_trainer.config.data import TableFormat
 from parallel_trainer.config.effects import Effect, fields_with
 from parallel_trainer.config.loading import CheckedConfig, ConfigFile, explain
@@ -27,7 +28,7 @@ from parallel_trainer.parts.object_digest import object_digest
 from parallel_trainer.storage.files.tensors import read_tensors
 from parallel_trainer.storage.run.code import code_files
 from parallel_trainer.storage.run.folder import RunFolder
-from parallel_trainer.storage.run.provenance import changed_packages
+from parallel_trainer.storage.run.provenance import changed_packages, is_portable
 from parallel_trainer.storage.run.reads import changed_reads
 from parallel_trainer.support import user_code
 from parallel_trainer.support.errors import InputError
@@ -45,6 +46,7 @@ class RecordedRun:
     def __init__(self, request: ModelRequest, emit: Emit, *, copies_only: bool = False) -> None:
         torch.set_num_threads(1)
         self.folder = RunFolder.open(request.run)
+        exact.switch(is_portable(self.folder.record["platform"]) and request.gpus is None)
         self.is_trusted = request.runs_foreign_code or _was_trained_here(self.folder)
         if self.is_trusted:
             self.loader = _loader(self.folder, request, emit, copies_only=copies_only)

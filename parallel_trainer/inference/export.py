@@ -7,6 +7,7 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
+from parallel_trainer import exact
 from parallel_trainer.config.built_in import OF_THE_LOSS
 from parallel_trainer.config.effects import Effect, fields_with
 from parallel_trainer.config.sections import Part, is_object
@@ -52,6 +53,7 @@ def export_models(request: ModelRequest, output: Path, format_: ExportFormat, ad
 def _export(saved: SavedRun, output: Path, format_: ExportFormat, adjusting: Adjusting, emit: Emit) -> None:
     """Several trials each have a folder, and an entry in export.json's `trials`."""
     adjustments, first = adjustments_of(saved, adjusting, emit), saved.trials[0]
+    exact.switch(False)  # an export computes as plain PyTorch does
     built_in: dict[str, str] = {}
     manifests = [
         _export_trial(own, output, f"trial-{own.number}" if len(saved.trials) > 1 else "", format_, built_in)

@@ -1,6 +1,5 @@
 """What a command asks for. Importing this module is cheap, so that a mistake never waits for torch."""
 
-import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from parallel_trainer.config.loading import CheckedConfig
-from parallel_trainer.support.environment import launched_ranks, why_not_portable
+from parallel_trainer.support.environment import launched_ranks
 from parallel_trainer.support.errors import InputError
 
 MAX_THREADS = 1024
@@ -66,10 +65,6 @@ class ModelRequest:
     gpus: GpuChoice = None
     accept_platform: bool = False  # though a package or a file that the user's code needs has changed
     runs_foreign_code: bool = True  # that of a folder which was not trained here
-
-    @property
-    def portable(self) -> bool:
-        return was_portable(self.run)
 
 
 @dataclass(frozen=True)
@@ -130,14 +125,6 @@ def named_baselines(given: Any) -> dict[str, Any] | None:
     return named
 
 
-def was_portable(run: Path) -> bool:
-    """Tell whether a run was trained in portable mode, and this machine can do the same."""
-    try:
-        return json.loads((run / "trial-1/config.json").read_bytes())["train"]["portable"] and not why_not_portable()
-    except (OSError, ValueError, LookupError, TypeError):  # whoever opens the folder will say what is wrong
-        return False
-
-
 def checked_threads(threads: Threads) -> Threads:
     if threads is not None and (type(threads) is not int or not 1 <= threads <= MAX_THREADS):
         raise InputError(f"--threads is {threads}, but must be from 1 to {MAX_THREADS}.")
@@ -193,7 +180,7 @@ def pick_trial(trial: int | str | None, count: int) -> int:
 def train_request(
     config: CheckedConfig, *, sweep: bool, trial: TrialChoice, threads: int | None, gpus: Any = None, **options: Any
 ) -> TrainRequest:
-    _check_portable(config, on_gpus=gpus is not None)
+    check_portable(config, on_gpus=gpus is not None)
     if trial is None and not sweep:
         trial = pick_trial(None, config.sweep.count)
     elif trial not in (None, "best", "ensemble") and not config.sweep.tpe:  # TPE's trials are in its run folder
@@ -224,14 +211,18 @@ def replay_arguments(
     return request, checked_threads(threads), checked_gpus(gpus), checked_fingerprint(expect)
 
 
-def _check_portable(config: CheckedConfig, *, on_gpus: bool) -> None:
-    wanted = {trial.train.portable for trial in [*config.trials, *map(config.config_of, config.sweep.extreme_points())]}
-    if len(wanted) > 1:
+def check_portable(config: CheckedConfig, *, on_gpus: bool) -> None:
+    trials = [*config.trials, *map(config.config_of, config.sweep.extreme_points())]
+    if not any(trial.train.portable for trial in trials):
+        return
+    if not all(trial.train.portable for trial in trials):
         message = "train.portable holds for a whole process, so it cannot vary. Run one sweep for each value."
-    elif True in wanted and on_gpus:
-        message = "train.portable is for CPUs: each model of GPU gives its own bits. Remove it, or leave --gpus out."
-    elif True in wanted and (reason := why_not_portable()):
-        message = f"train.portable needs Linux on an x86-64 CPU with AVX2 and FMA, but {reason}. Remove it."
+    elif on_gpus:
+        message = "train.portable has not been tried on a GPU. Remove it, or leave --gpus out."
+    elif any(trial.train.precision != "float32" for trial in trials):
+        message = "train.portable computes in float32. Remove it, or train.precision."
+    elif any(trial.optimizer.name == "cg" for trial in trials):
+        message = "The optimizer cg is SciPy's, whose bits follow the CPU. Use lbfgs, or remove train.portable."
     else:
         return
     raise config.located(InputError(message, "train.portable"))

@@ -104,7 +104,7 @@ class NumberEmbedding(nn.Module):
         self.register_buffer("discreteness", torch.zeros(columns, 1, 1))
         self.rises = nn.Parameter(torch.empty(columns, pieces, size).uniform_(-0.3, 0.3) / pieces**0.5)
         self.bumps = nn.Parameter(torch.zeros(columns, pieces + 1, size))
-        self.missing = nn.Parameter(torch.empty(columns, 1, size).uniform_(-1, 1))
+        self.missing = nn.Parameter(torch.empty(columns, 1, size).uniform_(-0.2, 0.2))
 
     def place_knots(self, numbers: Tensor) -> None:
         """Give each piece an equal share of a column's distinct values, so that values which repeat are told apart."""
@@ -145,7 +145,7 @@ class Table(nn.Module):
         if self.categories is not None:
             self.register_buffer("first_codes", torch.tensor([0, *categories[:-1]]).cumsum(0))
             with torch.no_grad():
-                self.categories.weight.mul_(0.1)[self.first_codes] = 0  # no training row has an unknown category
+                self.categories.weight.mul_(0.01)[self.first_codes] = 0  # no training row has an unknown category
         width = 4 * numbers + 8 * len(categories)
         self.scales = nn.Parameter(torch.zeros(numbers + len(categories), 1))
         self.layers = nn.Sequential()
@@ -166,7 +166,7 @@ class Table(nn.Module):
         parts = [] if self.numbers is None else [self.numbers(x.reshape(x.shape[0], -1))]
         if self.categories is not None:
             parts.append(self.categories((x if codes is None else codes) + self.first_codes))
-        scales = (1 + 10 * self.scales).split([part.shape[1] for part in parts])  # 10: to learn faster
+        scales = (1 + 15 * self.scales).split([part.shape[1] for part in parts])  # 15: to learn faster
         return self.layers(torch.cat([(part * scale).flatten(1) for part, scale in zip(parts, scales, strict=True)], 1))
 
 

@@ -27,6 +27,8 @@ def mean_of_defined(values: np.ndarray, weights: np.ndarray | float = 1.0) -> np
 
 def weighted_sums(weights: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Add up `values` (cases, …) under each weighting. Not by BLAS, whose rounding may depend on its threads."""
+    if len(weights) == 1:  # in training. The order of einsum's additions follows the CPU
+        return (np.moveaxis(values, 0, -1) * weights[0]).sum(axis=-1)[None]
     return np.einsum("wc,c...->w...", weights, values)
 
 

@@ -17,6 +17,7 @@ import numpy as np
 
 from parallel_trainer.objectives.counts import ROUNDING, Counts, mean_of_defined, share, weighted_sums
 from parallel_trainer.objectives.scored_rows import ScoredRows
+from parallel_trainer.support import elementary
 from parallel_trainer.support.errors import InputError
 
 
@@ -166,7 +167,7 @@ def roc_auc(cases: Weighted) -> np.ndarray:
 
 def under_roc_curve(curve: Counts) -> np.ndarray:
     """By trapezoids, so that ties count half."""
-    twice = np.einsum("wt,wt->w", np.diff(curve.alarms), curve.hits[:, 1:] + curve.hits[:, :-1])
+    twice = (np.diff(curve.alarms) * (curve.hits[:, 1:] + curve.hits[:, :-1])).sum(axis=1)
     return share(twice, 2 * (curve.positives * curve.negatives)[:, 0])
 
 
@@ -204,7 +205,7 @@ def _mean_over_labels(values: np.ndarray, scored: ScoredRows) -> np.ndarray:
 
 
 def _log(probabilities: np.ndarray) -> np.ndarray:
-    return np.log(probabilities.clip(min=np.finfo(np.float64).eps))
+    return elementary.log(probabilities.clip(min=np.finfo(np.float64).eps))
 
 
 def _precisions(cases: Weighted, curve: Counts) -> np.ndarray:

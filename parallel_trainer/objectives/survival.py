@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from parallel_trainer.objectives.losses import output_tensor
+from parallel_trainer.support import elementary
 from parallel_trainer.support.errors import InputError
 
 
@@ -27,7 +28,7 @@ class Cox:
         dead = np.flatnonzero(events)
         tie = np.searchsorted(starts, dead, side="right") - 1  # of each event, the run of equal times that holds it
         counts = np.bincount(tie)[tie]
-        weighted = risks + torch.from_numpy(np.log(shares))
+        weighted = risks + torch.from_numpy(elementary.log(shares))
         at_risk = weighted.logcumsumexp(0)[np.r_[starts[1:], len(times)][tie] - 1]
         if self._is_efron:  # the k-th of d tied events finds k/d of them gone
             tied = risks.new_zeros(len(starts)).index_add(0, torch.from_numpy(tie), (weighted[dead] - at_risk).exp())
@@ -47,7 +48,7 @@ def concordance(outputs: Tensor, targets: Tensor, weights: Tensor | None = None)
     right = 0.0
     for level in range(len(ranks).bit_length()):  # a run of rows from 0 is at most one block of each size
         keys = (np.arange(len(ranks)) >> level) * len(ranks) + ranks
-        order = np.argsort(keys)
+        order = np.argsort(keys, kind="stable")
         keys, below = keys[order], np.r_[0, shares[order].cumsum()]
         asking = (outlived >> level) % 2 == 1
         block = (outlived[asking] >> level) - 1

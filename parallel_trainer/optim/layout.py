@@ -11,6 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
+from parallel_trainer import exact
+
 # In elements. Every parameter starts on a cache line, so kernels take the same path in every process.
 _ALIGNMENT = 16
 
@@ -99,8 +101,12 @@ class Blocks:
             for block in blocks[share::count]:
                 function(*block)
 
+        def helping(share: int) -> None:
+            with exact.in_this_thread():
+                work(share)
+
         self._helpers = self._helpers or ThreadPoolExecutor(_MOST_THREADS - 1, "update", torch.set_num_threads, (1,))
-        others = [self._helpers.submit(work, share) for share in range(1, count)]
+        others = [self._helpers.submit(helping, share) for share in range(1, count)]
         work(0)
         for other in others:
             other.result()

@@ -74,7 +74,7 @@ class Optimizer:
         self.method.step(result, rates, lambda: self._prepared(closure()))
 
     def gradient_norm(self, result: LossAndGradient) -> float:
-        return math.hypot(*map(float, _norms(self._layout.parts(result.gradient, result.mask & self.mask))))
+        return _joined(_norms(self._layout.parts(result.gradient, result.mask & self.mask)))
 
     def evaluating(self) -> AbstractContextManager[Any]:
         """Within it, the weights are those that the optimizer wants to be evaluated."""
@@ -139,13 +139,18 @@ def _norms(parts: Sequence[Tensor]) -> list[Tensor]:
     return [torch.linalg.vector_norm(part, dtype=torch.float64) for part in parts]
 
 
+def _joined(norms: Sequence[Tensor]) -> float:
+    """The last bit of `math.hypot` differs between Python's versions."""
+    return math.sqrt(math.fsum(own * own for own in map(float, norms)))
+
+
 def _clip_norm(parts: Sequence[Tensor], limit: float) -> None:
     norms = _norms(parts)
     factor: Tensor | float
     if norms and not norms[0].is_cpu:  # reading the norm would wait for the GPU
         factor = (limit / (torch.linalg.vector_norm(torch.stack(norms)) + 1e-6)).nan_to_num(1).clamp(max=1)
     else:
-        factor = limit / (math.hypot(*map(float, norms)) + 1e-6)
+        factor = limit / (_joined(norms) + 1e-6)
         if factor >= 1 or math.isnan(factor):
             return
     for part in parts:

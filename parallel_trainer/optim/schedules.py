@@ -19,6 +19,7 @@ from parallel_trainer.interface.results import MetricValues
 from parallel_trainer.optim.method import Rates
 from parallel_trainer.optim.torch_adapter import rates_of
 from parallel_trainer.optim.torch_state import pack, unpack
+from parallel_trainer.support.elementary import half_cosine, power
 from parallel_trainer.support.errors import InputError
 
 _MOST_MOMENTUM = 0.999999
@@ -35,14 +36,14 @@ class _Place(NamedTuple):
 
 _FACTORS: dict[str, Callable[[_Place, Schedule], float]] = {
     "linear": lambda at, _: 1.0 - at.share,
-    "cosine": lambda at, _: (1.0 + math.cos(math.pi * at.share)) / 2,
+    "cosine": lambda at, _: half_cosine(at.share),
     "inv": lambda at, _: 1 / (1 + at.n * at.gamma),
-    "step": lambda at, _: at.gamma ** (at.n // at.size),
-    "estep": lambda at, _: at.gamma ** ((at.e - 1) // at.size),
-    "expep": lambda at, _: at.gamma ** ((at.e - 1) / at.size),
-    "poly": lambda at, _: max(0.0, 1 - at.n / at.size) ** at.gamma,
-    "milestones": lambda at, own: at.gamma ** sum(at.e >= epoch for epoch in own.milestones or ()),
-    "fractions": lambda at, own: at.gamma ** sum((at.e - 1) / at.epochs >= share for share in own.fractions or ()),
+    "step": lambda at, _: power(at.gamma, at.n // at.size),
+    "estep": lambda at, _: power(at.gamma, (at.e - 1) // at.size),
+    "expep": lambda at, _: power(at.gamma, (at.e - 1) / at.size),
+    "poly": lambda at, _: power(max(0.0, 1 - at.n / at.size), at.gamma),
+    "milestones": lambda at, own: power(at.gamma, sum(at.e >= epoch for epoch in own.milestones or ())),
+    "fractions": lambda at, own: power(at.gamma, sum((at.e - 1) / at.epochs >= share for share in own.fractions or ())),
 }
 
 

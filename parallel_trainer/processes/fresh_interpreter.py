@@ -62,9 +62,7 @@ def pickled(arguments: tuple[Any, ...]) -> bytes:
         ) from None
 
 
-def call_in_subprocess(
-    operation: Operation[Result], arguments: tuple[Any, ...], emit: Emit, *, portable: bool = False
-) -> Result:
+def call_in_subprocess(operation: Operation[Result], arguments: tuple[Any, ...], emit: Emit) -> Result:
     """Return `operation()(*arguments, emit)`.
 
     If `emit` raises `Stopped`, the function is told to stop, as by Ctrl-C.
@@ -75,7 +73,7 @@ def call_in_subprocess(
         # In a session of its own, so that a Ctrl-C reaches it once, from here.
         process = subprocess.Popen(
             [sys.executable, "-c", _START, str(theirs.fileno()), *map(str, sys.path)],
-            env=coordinator_environment(portable=portable),
+            env=coordinator_environment(),
             stdin=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],
             start_new_session=True,
@@ -142,6 +140,8 @@ def load(operation: Operation[Result]) -> Callable[..., Result]:
 def callers_state_kept() -> Iterator[None]:
     import torch
 
+    from parallel_trainer import exact
+
     threads, dtype, path = torch.get_num_threads(), torch.get_default_dtype(), list(sys.path)
     states = torch.get_rng_state(), np.random.get_state(), random.getstate()
     of_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []  # which addresses seed too
@@ -150,6 +150,7 @@ def callers_state_kept() -> Iterator[None]:
         with torch.enable_grad(), torch.autograd.set_multithreading_enabled(torch.autograd.is_multithreading_enabled()):
             yield
     finally:
+        exact.switch(False)
         torch.set_num_threads(threads)
         torch.set_default_dtype(dtype)
         sys.path[:] = path

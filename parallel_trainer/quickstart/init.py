@@ -43,12 +43,13 @@ _SEARCH = """\
 # For a search, uncomment these lines. Then give `--trial ensemble` to assess, predict and export.
 # evaluation: {rank_by: %s}
 # search:
-#   trials: 12
+#   trials: 8
 #   space:
-#     optimizer.lr: {log_uniform: [0.003, 0.03]}
-#     model.args.hidden: {choice: [[96, 96], [192, 192, 192]]}
-#     model.args.dropout: {choice: [0, 0.2]}
-#     model.args.pieces: {choice: [4, 32, 96]}
+#     optimizer.lr: {log_uniform: [0.004, 0.03]}
+#     optimizer.weight_decay: {log_uniform: [0.01, 0.5]}
+#     model.args.hidden: {choice: [[96, 96], [64, 64, 64], [192]]}
+#     model.args.dropout: {choice: [0, 0.15]}
+#     model.args.pieces: {choice: [2, 8, 32, 64]}
 """
 
 

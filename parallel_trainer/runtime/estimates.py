@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from parallel_trainer.support import elementary
 from parallel_trainer.support.errors import InputError
 
 _ROUNDING = 1e-2  # that bfloat16 may leave on a probability
@@ -37,12 +38,12 @@ def estimates(outputs: Any, task: str, returns: str | None) -> np.ndarray:
     if task == "classification" and values.ndim == 1:
         values = values[:, None]
     if returns in ("probabilities", "log_probabilities"):
-        return _from_probabilities(np.exp(values) if returns == "log_probabilities" else values, task, returns)
+        return _from_probabilities(elementary.exp(values) if returns == "log_probabilities" else values, task, returns)
     if task == "multilabel":
         return _sigmoid(values)
     if values.shape[1] == 1:
         return _sigmoid(np.concatenate([-values, values], axis=1))
-    shares = np.exp(values - values.max(axis=1, keepdims=True))
+    shares = elementary.exp(values - values.max(axis=1, keepdims=True))
     return shares / shares.sum(axis=1, keepdims=True)
 
 
@@ -76,9 +77,9 @@ def as_outputs(values: np.ndarray, task: str, returns: str | None, shape: Sequen
     if returns == "probabilities":
         return chances.reshape(shape)
     tiny = np.finfo(np.float64).tiny
-    logs = np.log(chances.clip(min=tiny))
+    logs = elementary.log(chances.clip(min=tiny))
     are_odds = returns != "log_probabilities" and (is_single or task == "multilabel")
-    return (logs - np.log(others.clip(min=tiny)) if are_odds else logs).reshape(shape)
+    return (logs - elementary.log(others.clip(min=tiny)) if are_odds else logs).reshape(shape)
 
 
 def probabilities_warning(outputs: Any, task: str, returns: str | None) -> str | None:
@@ -109,5 +110,4 @@ def _from_probabilities(values: np.ndarray, task: str, returns: str) -> np.ndarr
 
 def _sigmoid(logits: np.ndarray) -> np.ndarray:
     """Not SciPy's, whose import costs more than a small fold."""
-    with np.errstate(over="ignore"):
-        return 1 / (1 + np.exp(-logits))
+    return 1 / (1 + elementary.exp(-logits))

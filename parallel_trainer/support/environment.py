@@ -2,10 +2,8 @@
 
 import ctypes
 import os
-import platform
 import signal
 import sys
-from pathlib import Path
 
 # Math libraries sum in an order that depends on their thread count, and user code that walks a set of
 # strings depends on the hash seed.
@@ -18,17 +16,6 @@ PINNED = {
     "MKL_DYNAMIC": "FALSE",
     "OMP_THREAD_LIMIT": "1024",
     "PYTHONHASHSEED": "0",
-}
-
-# Each math library is held to the code that every x86-64 CPU with AVX2 runs alike. NumPy passes over the names
-# that belong to its other versions.
-PORTABLE = {
-    "PARALLEL_TRAINER_PORTABLE": "1",
-    "ATEN_CPU_CAPABILITY": "avx2",
-    "MKL_CBWR": "COMPATIBLE",
-    "OPENBLAS_CORETYPE": "Haswell",
-    "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512F AVX512CD AVX512_KNL AVX512_KNM AVX512_SKX AVX512_CLX AVX512_CNL "
-    "AVX512_ICL AVX512_SPR",
 }
 
 # By default glibc hands each large activation back to the kernel, and faults it in again a shard later.
@@ -49,26 +36,13 @@ ALL_WORKERS = "PARALLEL_TRAINER_ALL_WORKERS"
 _PR_SET_PDEATHSIG = 1
 
 
-def coordinator_environment(*, portable: bool = False) -> dict[str, str]:
+def coordinator_environment() -> dict[str, str]:
     """Return the environment variables that a coordinator must be started with."""
-    return {**_TUNING, **os.environ, **PINNED, **(PORTABLE if portable else {})}
+    return {**_TUNING, **os.environ, **PINNED}
 
 
 def is_set(switch: str) -> bool:
     return os.environ.get(switch, "") not in ("", "0")
-
-
-def is_portable() -> bool:
-    """Tell whether this process was put in portable mode before it loaded torch and NumPy."""
-    return PORTABLE.items() <= os.environ.items()
-
-
-def why_not_portable() -> str | None:
-    """Return what keeps this machine from portable mode, if anything does."""
-    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
-        return f"this is {platform.system()} on {platform.machine()}"
-    lacking = {"avx2", "fma"} - set(Path("/proc/cpuinfo").read_text().split())
-    return f"this CPU has no {min(lacking).upper()}" if lacking else None
 
 
 def launched_ranks() -> tuple[int, int]:

@@ -130,6 +130,13 @@ def intercept_operators(handler: Callable[[Any, tuple[Any, ...], dict[str, Any]]
     return Intercepting()
 
 
+def without_interception() -> Any:
+    """Return a context in which no handler of `intercept_operators` gets a call."""
+    import torch
+
+    return torch._C._DisableTorchDispatch()
+
+
 def is_in_backward_pass() -> bool:
     import torch
 

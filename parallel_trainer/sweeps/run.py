@@ -2,9 +2,9 @@
 
 from contextlib import closing
 
+from parallel_trainer import exact
 from parallel_trainer.checks.assumptions import summarise_data
 from parallel_trainer.engine.distributed.transport import Ranks
-from parallel_trainer.engine.portable_kernels import pin_portable_kernels
 from parallel_trainer.execution import torchrun
 from parallel_trainer.execution.dask_cluster import DaskExecutor
 from parallel_trainer.execution.local import LocalExecutor, local_resources
@@ -27,7 +27,7 @@ from parallel_trainer.storage.results.submission import write_submission
 from parallel_trainer.storage.results.summary import best_trial_note, summarise, summarise_search
 from parallel_trainer.storage.run.folder import RunFolder
 from parallel_trainer.support import user_code
-from parallel_trainer.support.environment import is_portable, launched_ranks
+from parallel_trainer.support.environment import launched_ranks
 from parallel_trainer.support.errors import InputError, TrainerError, picklable_error
 from parallel_trainer.support.text import counted, listing
 from parallel_trainer.sweeps import tpe
@@ -44,11 +44,6 @@ def run_experiment(request: TrainRequest, emit: Emit) -> RunResult:
     rank, ranks = launched_ranks()
     reporter = Reporter(emit if rank == 0 else lambda message: None)
     try:
-        if request.portable and not is_portable():
-            raise InputError(
-                "train.portable must be set up before torch and NumPy load, so it cannot train in the caller's "
-                "process. Leave debug=True out, or use --debug on the command line."
-            )
         if request.scheduler is not None:
             return _run_on_dask(request, reporter)
         if ranks > 1 and request.config.trials[0].fit:
@@ -65,14 +60,14 @@ def run_experiment(request: TrainRequest, emit: Emit) -> RunResult:
 
 
 def _run_here(request: TrainRequest, reporter: Reporter) -> RunResult:
-    resources = local_resources(request.gpus)  # first, so that a refusal does not wait for the data
+    resources = local_resources(request.gpus, request.portable)  # first, so that a refusal does not wait for the data
     experiment = prepare(request.config, request.objects, reporter.warn, resources.gpus.first, debug=request.debug)
     with closing(LocalExecutor(resources, request.threads, reporter.emit)) as executor:
         return _run(request, experiment, executor, reporter)
 
 
 def _run_on_dask(request: TrainRequest, reporter: Reporter) -> RunResult:
-    pin_portable_kernels()
+    exact.switch(request.portable)
     experiment = prepare(request.config, request.objects, reporter.warn, on_gpus=request.gpus is not None)
     with DaskExecutor(request, reporter.emit) as executor:
         return _run(request, experiment, executor, reporter)

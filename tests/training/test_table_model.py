@@ -59,7 +59,10 @@ def test_a_missing_value_is_information_also_in_the_export(lab):
 def test_the_config_overrides_what_the_model_implies(lab):
     data = {"targets": "cost", "inputs": ["ward"], "task": "regression"}
     configured(
-        lab, data, train={"epochs": 12, "ema": None, "drop_last": False}, split={"folds": 2, "inner": 0.2, "group_duplicates": False}
+        lab,
+        data,
+        train={"epochs": 12, "ema": None, "drop_last": False},
+        split={"folds": 2, "inner": 0.2, "group_duplicates": False},
     )
     done = lab.train()
     used = json.loads((done.run / "trial-1/config.json").read_text())

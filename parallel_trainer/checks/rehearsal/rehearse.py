@@ -50,6 +50,8 @@ def rehearse(fold: Fold, gpu: str | None) -> Findings:
             cause = error.__cause__ if isinstance(error, _FailsAnyway) else error
             if isinstance(cause, Exception) and lacks_memory(cause) and is_cut_down:
                 raise cause from None  # with more memory, it might have inferred other settings
+            if isinstance(cause, InputError) and cause.key == "train.portable":
+                raise cause from None
             if findings.ends_the_rehearsal:
                 break
             if isinstance(error, InputError | _FailsAnyway):

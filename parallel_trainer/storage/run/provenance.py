@@ -5,16 +5,16 @@ import os
 import platform
 import re
 import subprocess
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
 import torch
 
+from parallel_trainer import exact
 from parallel_trainer.storage.run.record import GitState, RunRecord, Surroundings
 from parallel_trainer.support import private_api
-from parallel_trainer.support.environment import is_portable
 
 NUMERICS = 2
 """The numerics revision: this package's own part of the platform. It rises with each release that changes any bits."""
@@ -31,11 +31,16 @@ _VARIABLES = (
 
 def current_platform() -> dict[str, str]:
     """Return all that the promise counts as the platform."""
+    if exact.is_on():
+        return {"numerics": str(NUMERICS), "arithmetic": "portable", **_versions()}
     found = {"numerics": str(NUMERICS), "torch": str(torch.__version__), **_versions()}
     found |= {"machine": platform.machine(), "cpu": _cpu(), "kernels": torch.backends.cpu.get_cpu_capability()}
-    if is_portable():
-        return found | {"cpu": "any with AVX2 (portable mode)"}
     return found | {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+
+
+def is_portable(recorded: Mapping[str, str]) -> bool:
+    """Tell the platform of a run that has the arithmetic of `train.portable`."""
+    return "arithmetic" in recorded
 
 
 @functools.cache

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from parallel_trainer import exact
 from parallel_trainer.support import private_api
 from parallel_trainer.training.model.batch_norm import ShardNorms
 from parallel_trainer.training.model.lightning_trainer import trainer_of
@@ -124,7 +125,7 @@ class Suspender:
             torch.cuda.set_device(device)
         # A GPU's backward passes would share one thread, on which the first to wait would hold up the others.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-        for mode in modes:
+        for mode in [exact.in_this_thread(), *modes]:
             stack.enter_context(mode)
 
     def _measure_graph(self, stack: ExitStack) -> dict[int, int] | None:

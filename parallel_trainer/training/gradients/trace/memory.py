@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from parallel_trainer.support import private_api
-from parallel_trainer.training.gradients.trace.program import Step, Trace, View, name_of, with_views
+from parallel_trainer.training.gradients.trace.program import Step, Trace, View, name_of, with_exact_steps, with_views
 from parallel_trainer.training.gradients.trace.shortcuts import with_shortcuts
 
 _ATEN = torch.ops.aten
@@ -86,7 +86,7 @@ class _Memory:
 
 def optimised(trace: Trace, scratch: Tensor) -> Trace:
     """Return a trace with the same bits, which is only fit to be compiled."""
-    return _reusing_memory(with_shortcuts(trace), scratch)
+    return _reusing_memory(with_shortcuts(with_exact_steps(trace)), scratch)
 
 
 def _reusing_memory(trace: Trace, scratch: Tensor) -> Trace:

@@ -9,12 +9,14 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from parallel_trainer import exact
 from parallel_trainer.support import private_api
 from parallel_trainer.training.types.exchange import Answer, Request, Steps
 
@@ -190,9 +192,26 @@ def run_alone(steps: Steps[list[Tensor]]) -> list[Tensor]:
         return outputs
 
 
+def with_exact_steps(trace: Trace) -> Trace:
+    """In portable mode, have the steps call their rules, so that nothing need intercept them."""
+
+    def changed(step: Step) -> Step:
+        rule = exact.replacement(step.function, step.kwargs) if name_of(step.function) else None
+        return replace(step, function=rule) if rule else step
+
+    return replace(trace, steps=list(map(changed, trace.steps))) if exact.is_on() else trace
+
+
+@contextmanager
+def _unheard() -> Iterator[None]:
+    with private_api.without_interception(), private_api.below_autograd():
+        yield
+
+
 def compile_trace(trace: Trace) -> Program:
     """The function takes tensors that lie as `trace.inputs` do. It frees each block after its last use."""
-    names: dict[str, Any] = {"below_autograd": private_api.below_autograd}
+    names: dict[str, Any] = {"below_autograd": _unheard if exact.is_on() else private_api.below_autograd}
+    trace = with_exact_steps(trace)
     held = {view.block: view for view in trace.inputs}
 
     def constant(value: Any) -> str:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
+from parallel_trainer import exact
 from parallel_trainer.objectives import reading
 from parallel_trainer.objectives.losses import FromModel
 from parallel_trainer.objectives.terms import Term
@@ -127,7 +128,8 @@ def trace_shard(fold: Fold, flat_model: FlatModel, state: PythonState, shard: Sh
             torch.set_rng_state(drawn)
             with reading.tracing(), private_api.profiled_calls() as eager_calls:
                 eager = eagerly(made_up)
-        require_same_kernels(eager_calls, tracer.called)
+        if not exact.is_on():  # which listens to eager code too, so that has no other path
+            require_same_kernels(eager_calls, tracer.called)
         expected = [*eager.tensors(), torch.get_rng_state()]
         torch.set_rng_state(drawn)
         if not same_bits([*run_alone(compile_trace(trace)(*tensors)), torch.get_rng_state()], expected):

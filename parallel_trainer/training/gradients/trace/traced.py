@@ -25,6 +25,7 @@ from parallel_trainer.training.gradients.trace.program import (
     Trace,
     compile_trace,
     same_bits,
+    with_exact_steps,
 )
 from parallel_trainer.training.gradients.trace.python_state import PythonState
 from parallel_trainer.training.gradients.trace.shard_trace import ShardTrace, described, roots_of, trace_shard
@@ -267,7 +268,7 @@ def _keeping_generator(program: Steps[list[Tensor]]) -> Steps[list[Tensor]]:
 
 def _writing_into_vector(traced: ShardTrace, parameters: Sequence[Tensor]) -> tuple[Trace, list[int]]:
     """Have each result that is just a gradient written to its place, which becomes an input."""
-    trace = traced.trace
+    trace = with_exact_steps(traced.trace)
     direct: list[int] = []
     if len(traced.masks) != 1 or traced.exchanges:  # each waiting shard would hold a vector
         return trace, direct
