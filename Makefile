@@ -58,5 +58,8 @@ examples: install
 gpu-check:
 	$(PYTHON) -m tools.gpu_check
 
+# Needs root on Debian 12, the first time.
+PLATFORMS ?= build/platforms
 portable-check: install
-	$(BIN)/python -m tools.portable_check
+	tools/other_platforms.sh $(PLATFORMS) $(BIN)/python
+	$(BIN)/python -m tools.portable_check $(PLATFORMS)

@@ -1,102 +1,137 @@
-"""Trains natively and on two emulated CPUs: portable mode must give the same bits, and the default mode others.
+"""Shows that portable runs have their stored fingerprints on other kernels, threads, versions of torch and CPUs.
 
-python -m tools.portable_check      (needs qemu-x86_64, from Debian's qemu-user; takes some minutes)
+python -m tools.portable_check FOLDER [PLATFORM …]      FOLDER is that of tools/other_platforms.sh
 """
 
-import functools
 import json
-import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
-import psutil
+import numpy as np
 
-from parallel_trainer.config.built_in import LINE_SEARCHES, OPTIMIZERS
-from parallel_trainer.support.environment import coordinator_environment, why_not_portable
-from tests.support.lab import ROOT, Lab, blobs, part
+from parallel_trainer.config import yaml_text
+from parallel_trainer.config.keys import with_settings
+from parallel_trainer.support.environment import coordinator_environment
+from tests.support.lab import BASE, ROOT
+from tests.support.portable_cases import MODELS, STORED, arrays
 
-EMULATOR = "qemu-x86_64"
-CPUS = ("native", "Haswell", "EPYC-Rome")
-
-# 104 steps on 128 rows, with preprocessing, a schedule, and a metric that picks the reported epoch.
-COMMON = {
-    "data.normalize": "standard",
-    "model": part("portable:mlp"),
-    "train": {"epochs": 13, "batch_size": 16, "shard_size": 8},
-    "schedule": {"name": "cosine", "warmup": 0.1},
-    "metrics": ["log_loss", "roc_auc"],
-    "evaluation": {"monitor": "log_loss", "report": "best"},
+SSE_ALONE = {
+    "ATEN_CPU_CAPABILITY": "default",
+    "GLIBC_TUNABLES": "glibc.cpu.hwcaps=-AVX,-AVX2,-FMA,-FMA4,-AVX512F",
+    "MKL_CBWR": "COMPATIBLE",
+    "NPY_DISABLE_CPU_FEATURES": "X86_V3 X86_V4 AVX512_ICL AVX512_SPR",
+    "ONEDNN_MAX_CPU_ISA": "SSE41",
+    "OPENBLAS_CORETYPE": "Nehalem",
 }
-MODELS = {"model": [part(f"portable:{name}") for name in ("mlp", "cnn", "Lstm", "Transformer")] + ["mlp", "cnn"]}
-SWEEPS = {
-    "default": ({}, {"model": MODELS["model"][:2]}),  # oneDNN's LSTM crashes the emulator
-    "portable": ({"train.portable": True}, MODELS),
-    "portable, by optimizer": (
-        {"train.portable": True, "schedule": None},
-        {"optimizer": [{"name": name, **({"max_iter": 2} if name in LINE_SEARCHES else {})} for name in OPTIMIZERS]},
-    ),
-    "portable, by precision": (
-        {"train.portable": True, "model": part("portable:cnn"), "optimizer.clip_norm": 0.5},
-        {"train.precision": ["float32", "float64", "bfloat16"]},
-    ),
-}
+IDENTIFY = (
+    "import platform, torch; print(platform.machine(), torch.__version__, torch.backends.cpu.get_cpu_capability())"
+)
 
 
-def fingerprints(lab, cpu):
-    """Return each trial's settings and fingerprint, having seen that every worker was emulated too."""
-    emulator = [] if cpu == "native" else [EMULATOR, "-cpu", cpu]
-    arguments = map(str, lab.arguments("sweep", "--folds", 1, "--fresh", threads=2, out=cpu))
-    answer, log = lab.path / f"{cpu}.json", lab.path / f"{cpu}.log"
-    # With its environment in place the program does not start itself again, which would leave the emulator.
-    with answer.open("w") as out, log.open("w") as err:
-        command = [*emulator, sys.executable, ROOT / "cli.py", *arguments]
-        process = psutil.Popen(command, cwd=lab.path, env=coordinator_environment(), stdout=out, stderr=err)
-        programs = {}
-        while process.poll() is None:
-            time.sleep(0.2)
-            with suppress(psutil.Error):
-                family = [process, *process.children(recursive=True)]
-                programs |= {member.pid: Path(name).name for member in family if (name := member.exe())}
-    if process.returncode:
-        raise SystemExit(f"{subprocess.list2cmdline(command)} failed:\n{log.read_text()}")
-    ours = [name for name in programs.values() if name == EMULATOR or "python" in name]  # not git or uname
-    if emulator and (len(ours) < 4 or set(ours) != {EMULATOR}):
-        raise SystemExit(f"The coordinator, the fork server and two workers should be emulated, but ran {ours}.")
-    result = json.loads(answer.read_text())
+class Platform(NamedTuple):
+    python: tuple = (sys.executable,)
+    variables: dict = {}  # noqa: RUF012
+    options: tuple = ()
+
+    def start(self, *arguments, cwd):
+        # With its environment in place the program does not start itself again, which would leave the emulator.
+        environment = coordinator_environment() | self.variables
+        command = [*map(str, self.python), *map(str, arguments)]
+        return subprocess.Popen(
+            command, cwd=cwd, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+        )
+
+    def training(self, name, out, cwd, *more):
+        options = "--fold", 1, "--threads", 1, "--json", "--out", out, *self.options, *more
+        return self.start(ROOT / "cli.py", "train", f"{name}.yaml", *options, cwd=cwd)
+
+
+def platforms(folder):
+    system = folder / "arm-system"
     return {
-        label(*trial["settings"].values()): fold["fingerprint"]
-        for trial, fold in zip(result["trials"], result["folds"], strict=True)
+        "own": Platform(),
+        "sse": Platform(variables=SSE_ALONE),
+        "threads": Platform(options=("--set", "train.math_threads=3")),
+        **{own.name: Platform(variables={"PYTHONPATH": str(own)}) for own in sorted(folder.glob("torch-*"))},
+        "arm": Platform(
+            ("qemu-aarch64-static", "-cpu", "neoverse-n1", "-L", system, system / "usr/bin/python3.11"),
+            {"PYTHONHOME": str(system / "usr"), "PYTHONPATH": f"{folder}/arm-torch:{folder}/arm-packages"},
+        ),
     }
 
 
-def label(setting):
-    return Path(setting["name"] if isinstance(setting, dict) else setting).name
+def printed(process):
+    out, errors = process.communicate()
+    if process.returncode:
+        raise SystemExit(f"{process.args} failed:\n{errors}")
+    return out
 
 
-def main():
-    if reason := why_not_portable() or (not shutil.which(EMULATOR) and f"{EMULATOR} is not installed"):
-        return f"Not run: {reason}."
-    print(f"{'':42}" + "".join(f"{cpu:14}" for cpu in CPUS))
-    failed = False
-    with tempfile.TemporaryDirectory() as scratch, Lab(Path(scratch)) as lab:
-        lab.data(**blobs(192, (1, 6, 6)))
-        for name, (settings, grid) in SWEEPS.items():
-            lab.config({**COMMON, **settings, "grid": grid})
-            with ThreadPoolExecutor() as threads:
-                found = list(threads.map(functools.partial(fingerprints, lab), CPUS))
-            for trial in found[0]:
-                prints = [each[trial] for each in found]
-                same = len(set(prints)) == 1
-                failed |= same != (name != "default")
-                row = "".join(f"{each[:12]:14}" for each in prints)
-                print(f"{f'{name}: {trial}':42}{row}{'same' if same else 'differ'}", flush=True)
-    return "Failed: portable mode must give the same bits, and the default mode must not." if failed else 0
+def fingerprint(process):
+    return json.loads(printed(process))["fingerprint"]
+
+
+def report(what, found, expected):
+    print(f"  {what:12} {found[:12]}  {'same' if found == expected else f'DIFFERS from {expected[:12]}'}", flush=True)
+    return found == expected
+
+
+def check(label, platform, scratch):
+    print(f"{label}: {printed(platform.start('-c', IDENTIFY, cwd=ROOT)).strip()}")
+    rules = json.loads(printed(platform.start("-m", "tests.support.exact_cases", cwd=ROOT)))
+    stored = json.loads((ROOT / "tests/stored/exact-rules.json").read_text())
+    differing = [name for name in stored if rules[name] != stored[name]]
+    print(f"  {len(stored) - len(differing)} of {len(stored)} rules have their stored bits", *differing, sep="; ")
+    found = [
+        report(name, fingerprint(platform.training(name, f"{label}-{name}", scratch)), STORED[name]) for name in MODELS
+    ]
+    return all(found) and not differing
+
+
+def relay(chosen, scratch):
+    """Each platform trains a part of one fold and is stopped. The first then ends it."""
+    history = scratch / "relay/trial-1/fold-1/history.jsonl"
+
+    def epochs():
+        return history.read_text().count("\n") if history.exists() else 0
+
+    print("One fold, stopped on each platform and resumed on the next:")
+    for label, platform in chosen.items():
+        before, process = (
+            epochs(),
+            platform.training("ResNet-8", "relay", scratch, "--set", "checkpoint.every_seconds=0"),
+        )
+        while epochs() == before and process.poll() is None:
+            time.sleep(0.005)
+        process.send_signal(signal.SIGINT)
+        errors = process.communicate()[1]
+        if process.returncode != 128 + signal.SIGINT or epochs() == before:
+            raise SystemExit(f"{label} was not stopped on the way:\n{errors}")
+        print(f"  {label} to epoch {epochs()}", flush=True)
+    return report("ResNet-8", fingerprint(Platform().training("ResNet-8", "relay", scratch)), STORED["ResNet-8"])
+
+
+def main(folder, *labels):
+    every = platforms(Path(folder).absolute())
+    chosen = {label: every[label] for label in labels or every}
+    with tempfile.TemporaryDirectory() as temporary:
+        scratch = Path(temporary)
+        np.savez(scratch / "data.npz", **arrays())
+        for name, settings in MODELS.items():
+            (scratch / f"{name}.yaml").write_text(yaml_text.dump(with_settings(BASE, settings)))
+        plain = [
+            fingerprint(every[label].training("MLP", f"plain-{label}", scratch, "--set", "train.portable=false"))
+            for label in ("own", "sse")
+        ]
+        print(f"Without train.portable, the MLP has {plain[0][:12]} here, and {plain[1][:12]} on SSE alone.")
+        passed = [plain[0] != plain[1], *(check(*own, scratch) for own in chosen.items()), relay(chosen, scratch)]
+    return 0 if all(passed) else "Failed: portable runs must have the stored bits, and plain runs must differ."
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(*sys.argv[1:]))

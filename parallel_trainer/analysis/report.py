@@ -43,6 +43,7 @@ from parallel_trainer.storage.results.summary import chosen_trial, summarise_fol
 from parallel_trainer.storage.run.code import code_files
 from parallel_trainer.storage.run.folder import RunFolder
 from parallel_trainer.storage.run.placement import check_output
+from parallel_trainer.storage.run.provenance import is_portable
 from parallel_trainer.support.errors import InputError
 
 _OUR_HEAD = re.compile(rb"img-src data:; style-src 'unsafe-inline'\">\s<title>.*, run \d+</title>")
@@ -93,7 +94,8 @@ def _page(request: AssessRequest, emit: Emit, *, is_of_a_table: bool) -> str:
         curves=_curves(run, folds),
         by_step=_step_curves(run, folds),
         config=run.config_text(trial, epochs),
-        command=_command(run, epochs),
+        command=(command := _command(run, epochs)),
+        replay=command and is_portable(run.record["platform"]) and _replay_command(run, result),
         is_of_a_table=is_of_a_table,
         **assessed,
     )
@@ -216,6 +218,11 @@ def _command(run: RunFolder, epochs: int | None) -> str | None:
     for key, value in (run.record["overrides"] | shorter).items():
         words += ["--set", f"{key}={json.dumps(value, ensure_ascii=False)}"]
     return shlex.join(words)
+
+
+def _replay_command(run: RunFolder, result: RunResult) -> str:
+    expected = ["--expect", result.fingerprint] if result.fingerprint else []
+    return shlex.join(["parallel-trainer", "replay", run.path.resolve().name, *expected])
 
 
 def _varied_settings(run: RunFolder, ranking: list[Candidate]) -> Iterator[Setting]:

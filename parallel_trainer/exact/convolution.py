@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parallel_trainer.exact.products import Bilinear
+from parallel_trainer.exact.products import Bilinear, largest
 from parallel_trainer.exact.rules import aten, rule
 from parallel_trainer.exact.sums import total
 
-_PLACES_IN_A_TURN = 4096  # of all its rows: the terms of a weight's gradient, and what keeps a turn in the cache
+_PLACES_IN_A_TURN = 4096  # of all its rows, which are the terms of a weight's gradient
+_UNFOLDED_VALUES = 2**17
 
 
 def _grouped(x: Tensor, groups: int) -> Tensor:
@@ -37,8 +38,8 @@ def _through_weight(
         shapes.append(result.shape[1:])
         return _grouped(result, groups)
 
-    def as_matrices(sizes: Tensor, of_rows: Tensor, of_channels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return sizes.amax(3), of_rows.squeeze(3), of_channels.view(groups, -1)
+    def as_matrices(results: Tensor, of_rows: Tensor, of_channels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return largest(results.abs(), [3]).squeeze(3), of_rows.squeeze(3), of_channels.view(groups, -1)
 
     kernel = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
     exact = Bilinear(on_groups, ((2, 3), (summed, 3)), kernel.shape[summed] * kernel.shape[3], as_matrices)
@@ -58,7 +59,9 @@ def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any)
 
 
 def _forward(settings: Sequence[Any], x: Tensor, weight: Tensor) -> Tensor:
-    return torch.convolution(x, weight, None, *settings)
+    """Torch unfolds all rows before it multiplies any, which would leave the cache."""
+    rows = max(1, _UNFOLDED_VALUES // (x[0].numel() * math.prod(weight.shape[2:])))
+    return torch.cat([torch.convolution(own, weight, None, *settings) for own in x.split(rows)])
 
 
 @rule("convolution_backward")
@@ -79,8 +82,8 @@ def _backward(
         found: Tensor = backward(own, given, own.new_empty(weight.shape), None, *how, [False, True, False])[1]
         return found.reshape(groups, len(weight) // groups, weight.shape[1], -1)
 
-    def as_matrices(sizes: Tensor, of_first: Tensor, of_second: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return sizes.amax(3), of_first[0], of_second[0].mT
+    def as_matrices(results: Tensor, of_first: Tensor, of_second: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return largest(results.abs(), [3]).squeeze(3), of_first[0], of_second[0].mT
 
     of_input = _through_weight(to_input, gradient, weight, groups, 2 if is_transposed else 1) if wanted[0] else None
     of_weight = None

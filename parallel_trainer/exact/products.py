@@ -34,8 +34,8 @@ _TINY = torch.finfo(torch.float32).tiny
 class Bilinear:
     """A function each of whose results is a sum of at most `terms` products, of one element from each operand.
 
-    `axes` are those of each operand along which one result's elements lie. `as_matrices` arranges the results'
-    magnitudes and both operands' scales like a matrix product's: (…, rows, columns), (…, rows, 1), (…, 1, columns).
+    `axes` are those of each operand along which one result's elements lie. `as_matrices` arranges the results, or
+    the largest of them, and both operands' scales like a matrix product's: (…, rows, columns), (…, rows, 1), (…, 1, columns).
     """
 
     function: Callable[[Tensor, Tensor], Tensor]
@@ -51,9 +51,9 @@ class Bilinear:
             result = self._in_pieces(a, b, 2)
         else:
             result = self.function(left.double(), right.double()).float().add_(0.0)  # a kernel may give 0 or -0
-        sizes, row_scales, column_scales = self.as_matrices(result.abs(), left_scale, right_scale)
+        results, row_scales, column_scales = self.as_matrices(result, left_scale, right_scale)
         least = row_scales * (_LEAST_SHARE * math.sqrt(self.terms))
-        is_kept = sizes.div_(column_scales.clamp_min(_TINY)).amax(-1, True) >= least
+        is_kept = largest((results / column_scales.clamp_min(_TINY)).abs_(), [-1]) >= least
         if array(is_kept).all():
             return result
         return torch.where(
@@ -78,13 +78,19 @@ class Bilinear:
         return result.to(a.dtype).add_(0.0)
 
 
+def largest(sizes: Tensor, axes: Sequence[int]) -> Tensor:
+    """The bits of magnitudes are in their order, with NaN last, and whole numbers are compared faster."""
+    whole = sizes.view(torch.int32 if sizes.itemsize == 4 else torch.int64)
+    return whole.amax(list(axes), True).view(sizes.dtype)
+
+
 def _on_grid(x: Tensor, axes: Sequence[int], bits: int) -> tuple[Tensor, Tensor]:
     """Return `x` as whole multiples of a unit, none above 2**bits of them; and its largest magnitudes.
 
     Adding a larger number rounds off the low bits. The thousandth keeps what rounds up within the bound.
     """
     sizes = x.abs()
-    scale = sizes.amax(list(axes), True)
+    scale = largest(sizes, axes)
     shift = scale * (2.0 ** (_PRECISIONS[x.dtype] - bits) * 1.001 + 1)
     return torch.add(x, shift, out=sizes).sub_(shift), scale
 

@@ -58,7 +58,9 @@ def _reduced(x: Tensor, axes: Axes, keepdim: bool, combine: np.ufunc) -> Tensor:
         for axis in merged:
             values = _folded(values, axis, combine)
     left = [1 if axis in chosen else size for axis, size in enumerate(x.shape) if keepdim or axis not in chosen]
-    return torch.from_numpy(values.reshape(left)).clone(memory_format=torch.contiguous_format)
+    result = torch.empty(left, dtype=x.dtype)
+    array(result)[...] = values.reshape(left)
+    return result
 
 
 @rule("sum")

@@ -1,60 +1,103 @@
-"""Portable mode on this machine, and the checks in the Python API. `make portable-check` tries other CPUs."""
+"""Portable runs on this machine, whose bits were stored on another. `make portable-check` tries other platforms."""
 
 import json
 import platform
+import shutil
 
 import pytest
 import torch
 
 import parallel_trainer
-from parallel_trainer.support.environment import why_not_portable
-from tests.support.lab import blobs
-from tests.support.slow import ALL_TESTS, slow
+from tests.support.lab import ROOT, Spy, blobs, part
+from tests.support.portable_cases import MODELS, STORED, arrays
+from tests.support.slow import one_in, slow
 
-needs_avx2 = pytest.mark.skipif(why_not_portable() is not None, reason="needs x86-64 with AVX2")
+PORTABLE = {"train.portable": True}
+RECIPES = {
+    "toolbox": {"train.batch_size": 256},
+    "regimes": {},
+    "chunks": {"train.epoch_size": 2, "train.batch_size": 32},
+    "pose": {"train.batch_size": 32},
+    "video": {"train.epoch_size": 3},
+}
 
 
-@needs_avx2
-@slow
-def test_the_api_trains_and_verifies_portably_though_torch_is_loaded(tmp_path):
-    class Net(torch.nn.Linear):
-        def __init__(self):
-            super().__init__(6, 3)
-            self.check_stand_ins()
+@pytest.mark.parametrize("name", one_in(3, MODELS))
+def test_a_model_has_its_stored_fingerprint(lab, name):
+    lab.data(**arrays())
+    lab.config(MODELS[name])
+    done = lab.train()
+    assert (
+        done.history[-1]["steps"] >= 100 and done.history[-1]["train"]["loss"] < done.history[0]["train"]["loss"] * 0.8
+    )
+    assert done.json["fingerprint"] == STORED[name]
 
-        def check_stand_ins(self):
-            import numpy as np
 
-            x = torch.rand(40, 50, dtype=torch.float64).T
-            roots, into = torch.from_numpy(np.sqrt(x.numpy())), torch.empty(0, dtype=x.dtype)
-            forms = [x.sqrt(), x.clone().sqrt_(), torch.sqrt(x, out=into), x**0.5, x.clone().pow_(0.5)]
-            assert all(torch.equal(form, roots) for form in forms)
-            assert torch.equal(x**2, x * x)
-            assert torch.tensor([4, 9]).sqrt().tolist() == [2.0, 3.0]
-            assert torch.autograd.gradcheck(lambda x: x.sqrt().acos() + x**0.5, x[0, :3].clone().requires_grad_())
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipe_has_its_stored_fingerprint(lab, name):
+    settings = {**PORTABLE, "train.epochs": 1, **RECIPES[name]}
+    words = [word for key, value in settings.items() for word in ("--set", f"{key}={json.dumps(value)}")]
+    done = lab.command("train", ROOT / f"configs/{name}.yaml", "--threads", 1, "--json", *words)
+    assert done.json["fingerprint"] == STORED[name]
 
-        def forward(self, x):
-            assert (torch.backends.cpu.get_cpu_capability(), torch.backends.mkldnn.enabled) == ("AVX2", False)
-            return super().forward(x).square().add(1).sqrt()
 
-    config = {"train": {"epochs": 1, "batch_size": 16, "shard_size": 4, "portable": True}}
-    given = {"model": Net, "data": tuple(blobs().values()), "progress": False}
-    trained = parallel_trainer.train(config, out=tmp_path / "run", threads=1, **given)
-    assert "portable" in json.loads((trained.run / "run.json").read_text())["platform"]["cpu"]
-    if ALL_TESTS:
-        verified = parallel_trainer.verify(config, threads=[1, 2], **given)
-        assert verified.ok
-        assert verified.scenarios[0].fingerprint == trained.fingerprint
-        replayed = parallel_trainer.replay(trained, data=given["data"], set={"model": Net}, expect=trained.fingerprint)
-        assert (replayed.ok, replayed.platform) == (True, [])
-    assert torch.backends.mkldnn.enabled
-    with pytest.raises(parallel_trainer.InputError, match="debug=True"):
-        parallel_trainer.train(config, debug=True, **given)
+def another_machine(patch):
+    patch.setattr(platform, "machine", lambda: "aarch64")
+    patch.setattr(torch, "__version__", "2.99.0")
+
+
+def test_a_run_goes_on_is_reused_and_replays_on_another_machine(lab):
+    lab.config(PORTABLE)
+    whole, elsewhere = lab.train(out="whole"), Spy(another_machine)
+    replayed = lab.command("replay", "whole", "--threads", 1, "--json", hook=elsewhere).json
+    assert (replayed["fingerprint"], replayed["platform"]) == (whole.json["fingerprint"], [])
+    assert "--gpus" in lab.command("replay", "whole", "--threads", 1, "--gpus", 0, status=2).stderr
+    shutil.rmtree(lab.path / "whole")
+    lab.train(out="begun", settings={"train.epochs": 1})
+    ended = lab.train(out="begun", hook=elsewhere, settings={"train.math_threads": 3})
+    assert "Resuming" in ended.stderr and ended.json["fingerprint"] == whole.json["fingerprint"]
+    lab.train(out=None)
+    assert lab.train(out=None, hook=elsewhere, settings={"metrics": ["f1"]}).fold["reused_from"]
+
+
+def test_the_saved_models_give_their_recorded_outputs_and_the_report_says_how_to_replay(lab):
+    lab.config(PORTABLE)
+    done = lab.sweep()
+    assert "Stacked: 3 of 3" in done.stderr
+    assert (
+        lab.command("test", done.run, "--json").json["folds"][0]["fingerprint"] == done.json["folds"][0]["fingerprint"]
+    )
+    assert lab.train().fold["fingerprint"] == done.json["folds"][0]["fingerprint"]
+    assert "agrees with predict" in lab.command("export", done.run, "--output", "exported").stderr
+    lab.command("report", done.run, "--output", "report.html")
+    assert f"replay {done.run.name} --expect {done.json['fingerprint']}" in (lab.path / "report.html").read_text()
+
+
+def test_an_operator_without_an_exact_form_is_refused_before_training(lab):
+    settings = {**PORTABLE, "model": part("portable:Spectral"), "train.strict": False}
+    assert 'The layer "1" (Spectrum) calls _fft_r2c' in lab.refusal(settings=settings, out="refused")
+    assert not (lab.path / "refused").exists()
 
 
 def test_portable_mode_is_refused_where_it_cannot_hold(lab):
-    portable = {"train.portable": True}
-    elsewhere = lab.refusal(settings=portable, hook=lambda: setattr(platform, "machine", lambda: "aarch64"))
-    assert "on aarch64" in elsewhere
-    assert "--gpus" in lab.refusal("--gpus", "0", settings=portable)
+    assert "--gpus" in lab.refusal("--gpus", "0", settings=PORTABLE)
+    assert "float32" in lab.refusal(settings={**PORTABLE, "train.precision": "bfloat16"})
+    assert "lbfgs" in lab.refusal(settings={**PORTABLE, "optimizer": {"name": "cg"}})
     assert "cannot vary" in lab.refusal(command="sweep", settings={"grid.train.portable": [False, True]})
+
+
+def test_an_estimator_is_portable_and_leaves_the_callers_torch_as_it_was():
+    x, y = arrays()["x"][:, 0, 0], arrays()["y"]
+    fitted = parallel_trainer.TrainerClassifier("table", epochs=2, settings=PORTABLE | {"split.bag": 2}).fit(x, y)
+    assert fitted.predict_proba(x)[0, 0].hex() == STORED["table"]
+    assert torch.fft.rfft(torch.ones(2)).tolist() == [2, 0]
+
+
+@slow
+def test_the_api_trains_portably_in_its_own_process_and_in_another(tmp_path):
+    config = {"train": {"epochs": 1, "batch_size": 16, "shard_size": 4, "portable": True}}
+    given = {"model": "mlp", "data": tuple(blobs().values()), "progress": False}
+    here = parallel_trainer.train(config, out=tmp_path / "here", debug=True, **given)
+    assert torch.backends.mkldnn.enabled
+    assert parallel_trainer.train(config, out=tmp_path / "there", threads=2, **given).fingerprint == here.fingerprint
+    assert parallel_trainer.verify(config, threads=[1, 2], **given).ok

@@ -74,6 +74,8 @@ FEATURES = {
     ]
     for batches in (1, 4)
 } | {
+    "portable cnn": (IMAGES, {"model": part("models:cnn"), "train.portable": True, "train.epochs": 1}),
+    "portable transformer": (SEQUENCES, {"model": part("models:Transformer"), "train.portable": True}),
     "BatchNorm by shard": (None, {"model": part("models:normed"), "train.batch_norm": "shard"}),
     "noise and sleeps": (blobs(192), {**LONG, "model": part("models:Noisy")}),
     "built-in cnn, normalised": (IMAGES, {"model": "cnn", "data.normalize": "standard"}),

@@ -45,7 +45,7 @@ _MOST_TRACES = 32
 _MOST_SHAPES = 4096
 
 # A shape is traced if, used as often as so far, that will save what a trace and its first checks cost.
-_SAVED_SECONDS, _SAVED_SHARE = 0.00025, 0.05
+_SAVED_SECONDS, _SAVED_SHARE, _SAVED_IF_PORTABLE = 0.00025, 0.05, 0.25
 _TRACE_SECONDS, _TRACE_PASSES = 0.01, 7
 _FEWEST_USES = 4  # which are enough for a shard that exchanges, since eager code is slow to stop and go on
 
@@ -192,7 +192,8 @@ class Traced:
         if signature in self._uses or len(self._uses) < _MOST_SHAPES:
             self._uses[signature] += 1
         done = (shard.epoch - 1 + (shard.batch + 1) / fold.batches_per_epoch) / fold.config.train.epochs
-        saved = self._uses[signature] * (1 / done - 1) * (_SAVED_SECONDS + _SAVED_SHARE * seconds)
+        share = _SAVED_IF_PORTABLE if fold.config.train.portable else _SAVED_SHARE
+        saved = self._uses[signature] * (1 / done - 1) * (_SAVED_SECONDS + share * seconds)
         pays = bool(requests) or saved > _TRACE_SECONDS + _TRACE_PASSES * seconds
         is_wanted = (pays and self._uses[signature] >= _FEWEST_USES) or fold.tracing == "at once"
         if is_wanted and signature not in self._compiled and len(self._compiled) + len(self._due) < _MOST_TRACES:
