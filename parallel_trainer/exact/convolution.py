@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parallel_trainer.exact.products import Bilinear, largest
+from parallel_trainer.exact.products import Bilinear, Reach
 from parallel_trainer.exact.rules import aten, rule
 from parallel_trainer.exact.sums import total
 
-_PLACES_IN_A_TURN = 4096  # of all its rows, which are the terms of a weight's gradient
+_PLACES_IN_A_TURN = 4096  # of all its rows. More would leave the cache, and make a weight's gradient a longer sum
 _UNFOLDED_VALUES = 2**17
 
 
@@ -39,10 +39,10 @@ def _through_weight(
         return _grouped(result, groups)
 
     def as_matrices(results: Tensor, of_rows: Tensor, of_channels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return largest(results.abs(), [3]).squeeze(3), of_rows.squeeze(3), of_channels.view(groups, -1)
+        return results.abs().amax(3), of_rows.squeeze(3), of_channels.view(groups, -1)
 
     kernel = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
-    exact = Bilinear(on_groups, ((2, 3), (summed, 3)), kernel.shape[summed] * kernel.shape[3], as_matrices)
+    exact = Bilinear(on_groups, (Reach([2], kernel.shape[3]), Reach([summed, 3])), as_matrices)
     turns = [exact(_grouped(own, groups), kernel) for own in x.split(_rows_in_a_turn(x))]
     return torch.cat(turns).view(len(x), *shapes[0])
 
@@ -83,14 +83,14 @@ def _backward(
         return found.reshape(groups, len(weight) // groups, weight.shape[1], -1)
 
     def as_matrices(results: Tensor, of_first: Tensor, of_second: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return largest(results.abs(), [3]).squeeze(3), of_first[0], of_second[0].mT
+        return results.abs().amax(3), of_first[0], of_second[0].mT
 
     of_input = _through_weight(to_input, gradient, weight, groups, 2 if is_transposed else 1) if wanted[0] else None
     of_weight = None
     if wanted[1]:
         pair = (x, gradient) if is_transposed else (gradient, x)  # in the order of the weight's axes
-        rows = min(len(x), _rows_in_a_turn(pair[0]))
-        exact = Bilinear(to_weight, ((0, 3), (0, 3)), rows * math.prod(pair[0].shape[2:]), as_matrices)
+        rows = _rows_in_a_turn(pair[0])
+        exact = Bilinear(to_weight, (Reach([0, 3]), Reach([0, 3])), as_matrices)
         turns = map(exact, *(_grouped(own, groups).split(rows) for own in pair))
         of_weight = functools.reduce(Tensor.add_, map(Tensor.double, turns)).to(x.dtype).reshape(weight.shape)
     return of_input, of_weight, total(gradient, [0, *range(2, x.ndim)]) if wanted[2] else None

@@ -1,19 +1,20 @@
 """Matrix products that are exact, so that no kernel's order of additions can matter.
 
-Each row of the left operand and each column of the right one is rounded onto a binary grid, 21 to 23 bits below its
-largest element. All products and partial sums of a result then fit into float64, where the ordinary kernel is exact.
+Each row of the left operand and each column of the right one is rounded onto a binary grid, about 26 bits below its
+Euclidean norm. By the Cauchy-Schwarz inequality, no partial sum of a result then needs more than float64's 53 bits, so
+the ordinary kernel makes no error.
 
-The grid costs about as much accuracy as float32's own additions would, unless large elements meet only small ones.
-That shows as a row of results far below its operands' scale. Such a row is computed from as many pieces, each on a
-finer grid, as it takes to lose nothing.
+The grid costs about as much accuracy as float32's own additions would, unless large elements meet only small ones, or
+the sums are very long. Both show as a row of results far below its operands' norms. Such a row is computed from as
+many pieces, each on a finer grid, as it takes to lose nothing.
 """
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,98 +23,101 @@ from parallel_trainer.exact.functions import sqrt
 from parallel_trainer.exact.rules import NoExactForm, array, rule
 from parallel_trainer.exact.sums import total
 
-_PRECISIONS = {torch.float32: 24, torch.float64: 53}
-_MOST_BITS = 23
-_MOST_TERMS = 1024  # of a matrix product. More are taken in turns, since the grid would be coarser
-_MOST_TERMS_IN_ONE_PIECE = 2**14
-_LEAST_SHARE = 2.0**-6  # that a row's largest result must have, of its operands' scales times √terms
-_TINY = torch.finfo(torch.float32).tiny
+_BITS = 27, 26  # of the two operands
+_HEADROOM = 2.0247  # a power of two below this many norms is above the norm, also once the elements are rounded
+_DOUBT = 1e-6  # far more than the order of a sum of squares can change
+_EXPONENT = 0x7FF << 52
+_LEAST_SHARE = 2.0**-9  # that a row's largest result must have, of its operands' scales
+_SAMPLE = 32  # of a row's results, among which a large one is nearly always found
+
+
+def _as_they_are(results: Tensor, of_rows: Tensor, of_columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return results.abs(), of_rows, of_columns[..., : results.shape[-1]]
+
+
+@dataclass(frozen=True)
+class Reach:
+    """The elements of an operand that one result uses: all along `axes`, at up to `places` places of the last axis."""
+
+    axes: Sequence[int]
+    places: int = 0  # none: the last axis is like any other
+
+    def norms(self, squares: Tensor, add: Callable[..., Tensor]) -> np.ndarray:
+        """Return the largest that their norm can be."""
+        sums = add(squares, self.axes, True)
+        return np.sqrt(array(sums.amax(-1, True).mul_(self.places) if self.places else sums))
 
 
 @dataclass(frozen=True)
 class Bilinear:
-    """A function each of whose results is a sum of at most `terms` products, of one element from each operand.
+    """A function each of whose results is a sum of products, of one element from each operand.
 
-    `axes` are those of each operand along which one result's elements lie. `as_matrices` arranges the results, or
-    the largest of them, and both operands' scales like a matrix product's: (…, rows, columns), (…, rows, 1), (…, 1, columns).
+    `as_matrices` arranges the results' magnitudes and both operands' scales like a matrix product's:
+    (…, rows, columns), (…, rows, 1), (…, 1, columns).
     """
 
     function: Callable[[Tensor, Tensor], Tensor]
-    axes: tuple[Sequence[int], Sequence[int]]
-    terms: int
-    as_matrices: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]] = lambda *given: given
+    reaches: tuple[Reach, Reach]
+    as_matrices: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]] = _as_they_are
 
     def __call__(self, a: Tensor, b: Tensor) -> Tensor:
-        if a.dtype == torch.float64:
-            return self._in_pieces(a, b)
-        (left, left_scale), (right, right_scale) = map(_on_grid, (a, b), self.axes, self._bits)
-        if self.terms > _MOST_TERMS_IN_ONE_PIECE:
-            result = self._in_pieces(a, b, 2)
-        else:
-            result = self.function(left.double(), right.double()).float().add_(0.0)  # a kernel may give 0 or -0
-        results, row_scales, column_scales = self.as_matrices(result, left_scale, right_scale)
-        least = row_scales * (_LEAST_SHARE * math.sqrt(self.terms))
-        is_kept = largest((results / column_scales.clamp_min(_TINY)).abs_(), [-1]) >= least
-        if array(is_kept).all():
+        if a.dtype != torch.float32:
+            raise NoExactForm("float64 numbers")
+        (left, of_left), (right, of_right) = map(_on_grid, (a.double(), b.double()), self.reaches, _BITS)
+        result = self.function(left, right)
+        tries = (self._is_accurate(own, of_left, of_right) for own in (result[..., :_SAMPLE], result))
+        if not any((rows := own).all() for own in tries):
+            kept = torch.from_numpy(rows).view(*rows.shape, *[1] * (result.ndim - rows.ndim))
+            result = torch.where(kept, result, self._in_pieces(a.double(), b.double()))
+        return result.float().add_(0.0)  # a kernel may give 0 or -0
+
+    def _is_accurate(self, results: Tensor, of_left: Tensor, of_right: Tensor) -> np.ndarray:
+        sizes, of_rows, of_columns = self.as_matrices(results, of_left, of_right)
+        return array(sizes.div_(of_columns + 1e-300).amax(-1, True)) >= array(of_rows) * _LEAST_SHARE
+
+    def _in_pieces(self, a: Tensor, b: Tensor) -> Tensor:
+        pieces = map(_pieces, (a.nan_to_num(0, 0, 0), b.nan_to_num(0, 0, 0)), self.reaches, _BITS)
+        result = functools.reduce(Tensor.add_, itertools.starmap(self.function, itertools.product(*pieces)))
+        if all(np.isfinite(array(own)).all() for own in (a, b)):
             return result
-        return torch.where(
-            is_kept.view(*is_kept.shape, *[1] * (result.ndim - is_kept.ndim)), result, self._in_pieces(a, b)
-        )
-
-    @property
-    def _bits(self) -> tuple[int, int]:
-        both = 53 - (self.terms - 1).bit_length()
-        return min(_MOST_BITS, both - both // 2), min(_MOST_BITS, both // 2)
-
-    def _in_pieces(self, a: Tensor, b: Tensor, most: int | None = None) -> Tensor:
-        wide = a.double(), b.double()
-        lefts, rights = (
-            list(itertools.islice(_pieces(own.nan_to_num(0, 0, 0), axes, bits), most))
-            for own, axes, bits in zip(wide, self.axes, self._bits, strict=True)
-        )
-        result = functools.reduce(Tensor.add_, itertools.starmap(self.function, itertools.product(lefts, rights)))
-        if not all(array(own.isfinite()).all() for own in wide):  # which results are infinite or NaN has no order
-            plain = self.function(*wide)
-            result = torch.where(plain.isfinite(), result, plain)
-        return result.to(a.dtype).add_(0.0)
+        plain = self.function(a, b)  # which of its results are infinite or NaN does not follow the order
+        return torch.where(plain.isfinite(), result, plain)
 
 
-def largest(sizes: Tensor, axes: Sequence[int]) -> Tensor:
-    """The bits of magnitudes are in their order, with NaN last, and whole numbers are compared faster."""
-    whole = sizes.view(torch.int32 if sizes.itemsize == 4 else torch.int64)
-    return whole.amax(list(axes), True).view(sizes.dtype)
+def _on_grid(x: Tensor, reach: Reach, bits: int) -> tuple[Tensor, Tensor]:
+    """Round float64 in place, to multiples of its scale over 2**bits. The scale is a power of two above the norm."""
+    squares = x * x
+    norms = reach.norms(squares, torch.sum)
+    scale = _power_of_two_below(norms * (_HEADROOM - _DOUBT))
+    if (scale != _power_of_two_below(norms * (_HEADROOM + _DOUBT))).any():
+        scale = _power_of_two_below(reach.norms(squares, total) * _HEADROOM)
+    shift = torch.from_numpy(scale * (1.5 * 2.0 ** (52 - bits)))  # adding it rounds off the low bits
+    return x.add_(shift).sub_(shift), torch.from_numpy(scale)
 
 
-def _on_grid(x: Tensor, axes: Sequence[int], bits: int) -> tuple[Tensor, Tensor]:
-    """Return `x` as whole multiples of a unit, none above 2**bits of them; and its largest magnitudes.
-
-    Adding a larger number rounds off the low bits. The thousandth keeps what rounds up within the bound.
-    """
-    sizes = x.abs()
-    scale = largest(sizes, axes)
-    shift = scale * (2.0 ** (_PRECISIONS[x.dtype] - bits) * 1.001 + 1)
-    return torch.add(x, shift, out=sizes).sub_(shift), scale
+def _power_of_two_below(x: np.ndarray) -> np.ndarray:
+    return (x.view(np.int64) & _EXPONENT).view(np.float64)
 
 
-def _pieces(rest: Tensor, axes: Sequence[int], bits: int) -> Iterator[Tensor]:
+def _pieces(rest: Tensor, reach: Reach, bits: int) -> Iterator[Tensor]:
     """Yield tensors on grids, which add up to a finite one."""
     while True:
-        yield (piece := _on_grid(rest, axes, bits)[0])
-        if not array((rest := rest - piece).abs() > 0).any():
+        yield (piece := _on_grid(rest.clone(), reach, bits)[0])
+        if not array(rest.sub_(piece)).any():
             return
+
+
+_ROWS_AND_COLUMNS = Reach([-1]), Reach([-2])
 
 
 @rule("mm bmm")
 def product(a: Tensor, b: Tensor) -> Tensor:
-    terms, function = a.shape[-1], torch.mm if a.ndim == 2 else torch.bmm
-    if a.dtype != b.dtype or b.shape[-2:-1] != (terms,) or not (a.numel() and b.numel()):
+    function = torch.mm if a.ndim == 2 else torch.bmm
+    if a.dtype != b.dtype or b.shape[-2:-1] != a.shape[-1:] or not (a.numel() and b.numel()):
         return function(a, b)  # which gives torch's own error, or zeros
-    if b.shape[-1] == 1:
+    if b.shape[-1] == 1:  # a single result is often small by chance
         return total(a.double() * b.mT, -1, True).to(a.dtype)
-    if terms > _MOST_TERMS:
-        turns = map(product, a.split(_MOST_TERMS, -1), b.split(_MOST_TERMS, -2))
-        return functools.reduce(Tensor.add_, map(Tensor.double, turns)).to(a.dtype)
-    return Bilinear(function, ((-1,), (-2,)), terms)(a, b)
+    return Bilinear(function, _ROWS_AND_COLUMNS)(a, b)
 
 
 @rule("mv")
@@ -149,4 +153,4 @@ def _qr(a: Tensor, mode: str = "reduced") -> tuple[Tensor, Tensor]:
         row.div_(sqrt(total(row * row)))
         rows[at + 1 :] -= total(rows[at + 1 :] * row, 1, True) * row
     q = rows.t().to(a.dtype)
-    return q, product(q.t(), a).triu_()
+    return q, product(q.t().float(), a.float()).triu_().to(a.dtype)

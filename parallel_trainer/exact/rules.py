@@ -25,8 +25,8 @@ ONE_ANSWER = frozenset(
     new_empty_strided new_full new_ones new_zeros nonzero ones ones_like pixel_shuffle pixel_unshuffle reciprocal
     reflection_pad1d reflection_pad2d reflection_pad3d remainder repeat replication_pad1d replication_pad2d
     replication_pad3d resize resize_as roll rot90 round scalar_tensor searchsorted select_backward select_scatter set
-    sgn sign slice_backward slice_scatter softshrink softshrink_backward stack take threshold threshold_backward tril
-    triu trunc unique_consecutive unique_dim unsafe_split unsafe_split_with_sizes where zero zeros zeros_like
+    sgn sign signbit slice_backward slice_scatter softshrink softshrink_backward stack take threshold threshold_backward
+    tril triu trunc unique_consecutive unique_dim unsafe_split unsafe_split_with_sizes where zero zeros zeros_like
     """.split()
 )
 """They move, choose or compare values, or round once."""

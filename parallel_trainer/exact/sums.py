@@ -129,6 +129,12 @@ def norm(
     return power(total(power(x.abs(), order), axes, keepdim, dtype=kind), 1 / order)
 
 
+@rule("renorm")
+def _renorm(x: Tensor, order: float, axis: int, limit: float) -> Tensor:
+    norms = norm(x, order, [own for own in range(x.ndim) if own != axis % x.ndim], True)
+    return x * torch.where(norms > limit, limit / (norms + 1e-7), 1)
+
+
 def _running(combine: np.ufunc, x: Tensor, axis: int, dtype: torch.dtype | None) -> Tensor:
     """NumPy's `accumulate` goes from one element to the next."""
     with np.errstate(all="ignore"):

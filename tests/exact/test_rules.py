@@ -1,5 +1,6 @@
 """The rules of portable arithmetic, against float64, against exact fractions, and against their stored bits."""
 
+import itertools
 import json
 import math
 import threading
@@ -87,18 +88,26 @@ def test_the_bits_are_the_stored_ones_on_any_number_of_threads():
         torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize("terms", [2, 128, 512, 1024])
-def test_a_product_on_the_grid_is_exact_even_if_every_term_is_the_largest(terms):
-    for top in (1 - 2**-24, 1.0, 0.999, 0.75, 1e-41):
-        a = torch.full((2, terms), top) * (1 - bell_shaped((2, terms), 0).abs() * 2**-20)
-        a[1] *= -1
-        bits = products.Bilinear(torch.mm, ((), ()), terms)._bits
-        left, right = (products._on_grid(a, [1], own)[0].double() for own in bits)
-        for row, column in np.ndindex(2, 2):
-            true = sum(
-                Fraction(x) * Fraction(y) for x, y in zip(left[row].tolist(), right[column].tolist(), strict=True)
-            )
-            assert Fraction((left @ right.T)[row, column].item()) == true
+@pytest.mark.parametrize("terms", [1, 2, 1000])
+def test_a_product_on_the_grid_is_exact_even_for_parallel_vectors_of_the_largest_norm(terms):
+    for norm in (1, 2 / products._HEADROOM * (1 - 1e-5), 2 / products._HEADROOM, 1e-41, 1e38):
+        x = bell_shaped((1, terms), 0).abs().double()
+        left, right = (
+            products._on_grid(x * (norm / x.norm()), products.Reach([1]), bits)[0][0] for bits in products._BITS
+        )
+        partial_sums = itertools.accumulate(Fraction(a) * Fraction(b) for a, b in np.transpose([left, right]).tolist())
+        assert list(map(Fraction, (left * right).cumsum(0).tolist())) == list(partial_sums)
+
+
+def test_the_order_of_a_sum_of_squares_does_not_choose_the_grid():
+    x = bell_shaped((1, 999), 0).double()
+    for step in range(-4, 5):
+        at_the_edge = x * (2 / products._HEADROOM * (1 + step * 2.0**-52) / x.norm())
+        by_columns = at_the_edge.repeat(40, 1).T.contiguous()
+        assert (
+            products._on_grid(at_the_edge, products.Reach([1]), 26)[1]
+            == products._on_grid(by_columns, products.Reach([0]), 26)[1][0, 0]
+        )
 
 
 @pytest.mark.parametrize(

@@ -85,6 +85,7 @@ REDUCTIONS = {
     "long sum": (lambda x: (x + 3).sum(1), (2, 300_001)),
     "nansum": (lambda x: x.nansum(0), ROWS),
     "prod": (lambda x: x.prod(0), ROWS),
+    "renorm": (lambda x: x.renorm(2, 0, 6), ROWS),
     "trace": (torch.trace, (9, 9)),
     "variance": (lambda x: x.var(0) + x.std(0, correction=0) + sum(torch.var_mean(x, 0) + torch.std_mean(x, 0)), ROWS),
     **{f"norm {n}": (lambda x, n=n: x.norm(n, 1), ROWS) for n in (0, 1, 2, 3, torch.inf)},
@@ -96,6 +97,7 @@ REDUCTIONS = {
 PRODUCTS = {
     "mm": (torch.mm, (33, 700), (700, 20)),
     "long mm": (torch.mm, (3, 40_000), (40_000, 4)),
+    "very long mm": (torch.mm, (2, 600_000), (600_000, 2)),
     "bmm": (torch.bmm, (3, 5, 17), (3, 17, 6)),
     "addmm": (lambda c, a, b: c.addmm(a, b, beta=0.5, alpha=3), (6,), (5, 17), (17, 6)),
     "baddbmm": (torch.baddbmm, (3, 1, 6), (3, 5, 17), (3, 17, 6)),
@@ -199,9 +201,9 @@ def portably():
 
 
 def bell_shaped(shape, seed):
-    """Sums of whole numbers, which are the same everywhere."""
+    """From sums of whole numbers, which are the same everywhere."""
     whole = np.random.default_rng(seed).integers(-(2**21), 2**21, (3, *shape)).sum(0)
-    return torch.tensor(np.asarray(whole / 2**21), dtype=torch.float32)
+    return torch.tensor(np.asarray(whole / (2**21 - 1.3)), dtype=torch.float32)
 
 
 def operands_of(name):
