@@ -81,13 +81,13 @@ def _compare(name: str, scratch: Path) -> dict[str, _Result]:
     for peer in ["catboost", "lightgbm", *os.environ.get("PEERS", "").split()]:
         found[peer] = _Result(*_timed("-m", __name__, peer, cwd=scratch))
     if "SEARCH" in os.environ:
-        config.write_text(re.sub(r"(?m)^# (?=search:|evaluation:|  )", "", config.read_text()))
+        config.write_text(re.sub(r"(?m)^# (?=grid:|evaluation:|  )", "", config.read_text()))
         _, seconds = _timed(CLI, "sweep", config, "--out", scratch / f"{name}-search", "--json", cwd=scratch)
         assessed, _ = python(
             CLI, "assess", f"{name}-search", "--trial", "ensemble", "--baselines", "none", "--json", cwd=scratch
         )
         found["search and ensemble"] = _Result(assessed["score"]["value"], seconds)
-    print(name, found, file=sys.stderr, flush=True)
+    print(name, {side: tuple(own) for side, own in found.items()}, file=sys.stderr, flush=True)
     return found
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
@@ -22,6 +21,7 @@ from parallel_trainer.exact import (  # noqa: F401  (they fill the table)
     resampling,
     scattering,
 )
+from parallel_trainer.exact.composites import in_ordinary_operators
 from parallel_trainer.exact.rules import ONE_ANSWER, RULES, NoExactForm, aten
 from parallel_trainer.support import private_api
 from parallel_trainer.support.errors import InputError
@@ -42,7 +42,7 @@ def switch(on: bool) -> None:
     """It holds for this thread, and for the processes that are forked from it."""
     if on and not is_on():
         _switched_on.append(stack := ExitStack())
-        _unfuse(stack)
+        stack.enter_context(in_ordinary_operators())
         stack.enter_context(in_this_thread())
     elif is_on() and not on:
         _switched_on.pop().close()
@@ -59,20 +59,6 @@ def replacement(operator: Any, keywords: Mapping[str, Any]) -> Kernel | None:
     if operator.overloadpacket in (aten.add, aten.add_, aten.sub, aten.sub_) and not is_scaled:
         return None
     return None if (kernel := _kernel(operator)) is operator else kernel
-
-
-def _unfuse(stack: ExitStack) -> None:
-    """Have recurrent layers, attention and compiled code call ordinary operators."""
-    backends: Any = torch.backends
-    stack.callback(setattr, backends.mkldnn, "enabled", backends.mkldnn.enabled)
-    stack.callback(backends.cuda.enable_flash_sdp, backends.cuda.flash_sdp_enabled())  # which is the CPU's too
-    stack.callback(backends.mha.set_fastpath_enabled, backends.mha.get_fastpath_enabled())
-    backends.mkldnn.enabled = False
-    backends.cuda.enable_flash_sdp(False)
-    backends.mha.set_fastpath_enabled(False)
-    if "TORCHDYNAMO_DISABLE" not in os.environ:
-        os.environ["TORCHDYNAMO_DISABLE"] = "1"
-        stack.callback(os.environ.pop, "TORCHDYNAMO_DISABLE")
 
 
 def _call(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

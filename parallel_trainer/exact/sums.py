@@ -143,7 +143,13 @@ def _running(combine: np.ufunc, x: Tensor, axis: int, dtype: torch.dtype | None)
 
 
 cumsum = rule("cumsum")(lambda x, axis, dtype=None: _running(np.add, x, axis, dtype))
-rule("cumprod")(lambda x, axis, dtype=None: _running(np.multiply, x, axis, dtype))
+
+
+@rule("cumprod")
+def _cumprod(x: Tensor, axis: int, *, dtype: torch.dtype | None = None) -> Tensor:
+    if x.requires_grad:  # torch has changed its formula between versions
+        raise NoExactForm("a tensor that needs a gradient")
+    return _running(np.multiply, x, axis, dtype)
 
 
 @rule("logsumexp")

@@ -145,7 +145,9 @@ class Table(nn.Module):
         if self.categories is not None:
             self.register_buffer("first_codes", torch.tensor([0, *categories[:-1]]).cumsum(0))
             with torch.no_grad():
-                self.categories.weight.mul_(0.01)[self.first_codes] = 0  # no training row has an unknown category
+                for rows in self.categories.weight.split(categories):
+                    rows.mul_(min(0.1, 0.5 / len(rows)))  # among many labels, the rare ones would keep their noise
+                    rows[0] = 0  # no training row has an unknown category
         width = 4 * numbers + 8 * len(categories)
         self.scales = nn.Parameter(torch.zeros(numbers + len(categories), 1))
         self.layers = nn.Sequential()

@@ -42,14 +42,9 @@ _MOST_EMBEDDED = 200  # columns
 _SEARCH = """\
 # For a search, uncomment these lines. Then give `--trial ensemble` to assess, predict and export.
 # evaluation: {rank_by: %s}
-# search:
-#   trials: 8
-#   space:
-#     optimizer.lr: {log_uniform: [0.004, 0.03]}
-#     optimizer.weight_decay: {log_uniform: [0.01, 0.5]}
-#     model.args.hidden: {choice: [[96, 96], [64, 64, 64], [192]]}
-#     model.args.dropout: {choice: [0, 0.15]}
-#     model.args.pieces: {choice: [2, 8, 32, 64]}
+# grid:
+#   model.args.hidden: [[96, 96], [256, 256]]
+#   model.args.pieces: [32, 96]
 """
 
 

@@ -16,6 +16,7 @@ from parallel_trainer import exact
 
 ROWS, IMAGES, VOLUMES = (9, 37), (3, 4, 9, 10), (2, 4, 5, 6, 7)
 PICKS = torch.tensor([3, 0, 3, 8, 3, 1, 0, 5, 3])
+SIGNS = PICKS % 2 * 2 - 1
 
 
 def layer(build, *shapes):
@@ -86,10 +87,11 @@ REDUCTIONS = {
     "nansum": (lambda x: x.nansum(0), ROWS),
     "prod": (lambda x: x.prod(0), ROWS),
     "renorm": (lambda x: x.renorm(2, 0, 6), ROWS),
+    "cumprod": (lambda x: x.detach().cumprod(1), ROWS),
     "trace": (torch.trace, (9, 9)),
     "variance": (lambda x: x.var(0) + x.std(0, correction=0) + sum(torch.var_mean(x, 0) + torch.std_mean(x, 0)), ROWS),
     **{f"norm {n}": (lambda x, n=n: x.norm(n, 1), ROWS) for n in (0, 1, 2, 3, torch.inf)},
-    **{name: (lambda x, f=name: getattr(x, f)(1), ROWS) for name in "cumsum cumprod logsumexp logcumsumexp".split()},
+    **{name: (lambda x, f=name: getattr(x, f)(1), ROWS) for name in "cumsum logsumexp logcumsumexp".split()},
     **{name: (lambda x, f=name: getattr(x, f)(1), IMAGES) for name in "softmax log_softmax amax amin".split()},
     "sort": (lambda x: x.sort(0).values[:3] + x.topk(3, 0).values + x.max(0).values + x.min(), ROWS),
     "ranges": (lambda x: x + torch.linspace(-1, 0.3, 37) + torch.arange(0.1, 3.75, 0.1), ROWS),
@@ -100,6 +102,7 @@ PRODUCTS = {
     "very long mm": (torch.mm, (2, 600_000), (600_000, 2)),
     "bmm": (torch.bmm, (3, 5, 17), (3, 17, 6)),
     "addmm": (lambda c, a, b: c.addmm(a, b, beta=0.5, alpha=3), (6,), (5, 17), (17, 6)),
+    "einsum": (lambda a, b: torch.einsum("ij,ik,jk->i", a, a, b), ROWS, (37, 37)),
     "baddbmm": (torch.baddbmm, (3, 1, 6), (3, 5, 17), (3, 17, 6)),
     "vectors": (lambda a, u, v: u.addmv(a, v) + a @ v + v @ v + a.addr(u, v)[:, 0], ROWS, (9,), (37,)),
     "conv1d": layer(lambda: nn.Conv1d(4, 6, 3, 2, 2, 2), (3, 4, 20)),
@@ -125,6 +128,14 @@ LAYERS = {
     "prelu": layer(lambda: nn.PReLU(4), IMAGES),
     "lstm": layer(lambda: nn.LSTM(6, 7, 2, bidirectional=True), (5, 3, 6)),
     "packed lstm": layer(lambda: PackedLstm(6, 7), (5, 3, 6)),
+    "rnn": layer(lambda: nn.RNN(6, 7), (5, 3, 6)),
+    "cells": (
+        lambda x, h, w, u: torch.lstm_cell(x, (h, h), w, u)[0] + torch.gru_cell(x, h, w[:9], u[:9]),
+        (5, 6),
+        (5, 3),
+        (12, 6),
+        (12, 3),
+    ),
     "gru": layer(lambda: nn.GRU(6, 7, batch_first=True), (3, 5, 6)),
     "attention": (lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True), *[(2, 2, 7, 8)] * 3),
     "encoder": layer(lambda: nn.TransformerEncoderLayer(8, 2, 12, 0.0, batch_first=True).eval(), (3, 5, 8)),
@@ -163,6 +174,12 @@ LOSSES = {
         *(ROWS, ROWS, (37,)),
     ),
     "kl": (lambda x, y: F.kl_div(x.log_softmax(1), y.softmax(1), reduction="batchmean"), ROWS, ROWS),
+    "kl of logs": (lambda x, y: F.kl_div(x, y, reduction="sum", log_target=True), ROWS, ROWS),
+    "soft cross entropy": (lambda x, y: F.cross_entropy(x, y.softmax(1), label_smoothing=0.1), ROWS, ROWS),
+    "poisson": (lambda x, y: F.poisson_nll_loss(x, y), ROWS, ROWS),
+    "poisson of rates": (lambda x, y: F.poisson_nll_loss(x, y.abs() + 0.5, False, True, eps=9), ROWS, ROWS),
+    "hinge": (lambda x, y: F.hinge_embedding_loss(x, SIGNS) + F.margin_ranking_loss(x, y, SIGNS.to(x)), (9,), (9,)),
+    "cosine embedding": (lambda x, y: F.cosine_embedding_loss(x, y, SIGNS), ROWS, ROWS),
     "cosine": (F.cosine_similarity, ROWS, ROWS),
     "triplet": (F.triplet_margin_loss, ROWS, ROWS, ROWS),
 }
@@ -210,18 +227,19 @@ def operands_of(name):
     return [bell_shaped(shape, at) for at, shape in enumerate(CASES[name][1:])]
 
 
-def results_of(name, operands):
-    """Return the result, and the operands' gradients."""
+def results_of(name, operands, *, used_again=False):
+    """Return the result, and the operands' gradients. A further use shows the order in which those are added."""
     operands = [own.detach().requires_grad_() for own in operands]
     result = CASES[name][0](*operands)
     if result.requires_grad:
-        result.backward(bell_shaped(result.shape, 99).to(result.dtype))
+        ends = [result, *(own * 3 for own in operands if used_again)]
+        torch.autograd.backward(ends, [bell_shaped(own.shape, 99).to(own.dtype) for own in ends])
     return [result.detach(), *(own.grad for own in operands if own.grad is not None)]
 
 
 def digests():
     with portably():
-        found = {name: results_of(name, operands_of(name)) for name in CASES}
+        found = {name: results_of(name, operands_of(name), used_again=True) for name in CASES}
         for name, draw in DRAWS.items():
             torch.manual_seed(0)
             found[name] = [draw(1000)]
