@@ -9,14 +9,15 @@ constraints=$(grep -v '^torch=' "$(dirname "$0")/../constraints.txt")
 python=$(realpath --no-symlinks "$2")
 mkdir -p "$1" && cd "$1"
 
+# Outside a folder called site-packages, packages would count as the code of an experiment.
 install() {
     local folder=$1 && shift
-    "$python" -m pip install --quiet --target "$folder.partial" --constraint <(echo "$constraints") "$@"
+    "$python" -m pip install --quiet --target "$folder.partial/site-packages" --constraint <(echo "$constraints") "$@"
     mv "$folder.partial" "$folder"
 }
 
 for version in 2.11.0 2.14.1; do
-    [ -d "torch-$version" ] || install "torch-$version" --no-compile "torch==$version"
+    [ -d "torch-$version" ] || install "torch-$version" "torch==$version"
 done
 
 if [ ! -d arm-system ]; then

@@ -52,15 +52,18 @@ class Platform(NamedTuple):
 
 
 def platforms(folder):
-    system = folder / "arm-system"
+    system, for_arm = folder / "arm-system", f"{folder}/arm-torch/site-packages:{folder}/arm-packages/site-packages"
     return {
         "own": Platform(),
         "sse": Platform(variables=SSE_ALONE),
         "threads": Platform(options=("--set", "train.math_threads=3")),
-        **{own.name: Platform(variables={"PYTHONPATH": str(own)}) for own in sorted(folder.glob("torch-*"))},
+        **{
+            own.name: Platform(variables={"PYTHONPATH": f"{own}/site-packages"})
+            for own in sorted(folder.glob("torch-*"))
+        },
         "arm": Platform(
             ("qemu-aarch64-static", "-cpu", "neoverse-n1", "-L", system, system / "usr/bin/python3.11"),
-            {"PYTHONHOME": str(system / "usr"), "PYTHONPATH": f"{folder}/arm-torch:{folder}/arm-packages"},
+            {"PYTHONHOME": str(system / "usr"), "PYTHONPATH": for_arm},
         ),
     }
 
