@@ -153,6 +153,7 @@ class _Trainer(BaseEstimator):
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.three_d_array = tags.input_tags.sparse = True
+        tags.input_tags.allow_nan = self.model == "table"
         return tags
 
     def _fit(self, X: Any, y: np.ndarray, sample_weight: Any, of_the_task: dict[str, Any]) -> Self:
@@ -199,7 +200,11 @@ class _Trainer(BaseEstimator):
 
     def _checked(self, X: Any, *, reset: bool) -> Any:
         """A DataFrame stays one, for the trainer's own handling of text and missing values."""
-        X = validate_data(self, dense(X), reset=reset, skip_check_array=is_frame(X), allow_nd=True)
+        finite = "allow-nan" if self.model == "table" else True
+        X = validate_data(
+            self, dense(X), reset=reset, skip_check_array=is_frame(X), allow_nd=True, ensure_all_finite=finite
+        )
+        X = pd.DataFrame(X) if self.model == "table" and X.ndim == 2 and reset else X
         if reset:
             self._columns = list(X.columns) if is_frame(X) else None
             return X

@@ -24,7 +24,7 @@ from parallel_trainer.storage.results.decisions import read_decisions
 from parallel_trainer.storage.results.folds import common_epochs, folder_of, pruned_result, stored_results
 from parallel_trainer.storage.results.summary import chosen_trial
 from parallel_trainer.storage.run.folder import RunFolder
-from parallel_trainer.storage.run.provenance import is_portable
+from parallel_trainer.storage.run.provenance import changed_surroundings, is_portable
 from parallel_trainer.storage.run.record import differences
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.support.text import counted, listing
@@ -85,6 +85,8 @@ def replay_run(request: ModelRequest, threads: int | None, gpus: GpuChoice, expe
         folds = [(paused if result.status == "pruned" else finished)[_job_of(result)] for result in searched]
         prints = [replace(result, fingerprint=fold.fingerprint) for result, fold in zip(searched, folds, strict=True)]
         whole = RunResult(run.path, prints, [])
+    if is_portable(run.record["platform"]) and any(fold.differences for fold in folds):
+        platform += changed_surroundings(run.record)
     return Replay(run.path, whole.fingerprint, folds, platform, expected)
 
 

@@ -75,7 +75,17 @@ def _sort(x: Tensor, dim: int = -1, descending: bool = False, stable: bool | Non
 
 @rule("topk")
 def _topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Tensor, ...]:
-    return tuple(own.narrow(dim, 0, k).clone(memory_format=torch.contiguous_format) for own in _sort(x, dim, largest))
+    firsts = (own.narrow(dim, 0, k) if x.ndim else own for own in _sort(x, dim, largest))
+    return tuple(own.clone(memory_format=torch.contiguous_format) for own in firsts)
+
+
+@rule("median")
+def _median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    """It is the lower of two middle values, or NaN, which is sorted last."""
+    values, indices = _sort(x.flatten() if dim is None else x, axis := dim or 0)
+    middle = torch.where(values.isnan().any(axis, True), values.shape[axis] - 1, (values.shape[axis] - 1) // 2)
+    found = tuple(own.gather(axis, middle).squeeze(() if keepdim else (axis,)) for own in (values, indices))
+    return found[0] if dim is None else found
 
 
 @rule("arange")

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
@@ -21,15 +22,23 @@ from parallel_trainer.exact import (  # noqa: F401  (they fill the table)
     resampling,
     scattering,
 )
-from parallel_trainer.exact.composites import in_ordinary_operators
+from parallel_trainer.exact.composites import COMPOSITES, in_ordinary_operators
 from parallel_trainer.exact.rules import ONE_ANSWER, RULES, NoExactForm, aten
 from parallel_trainer.support import private_api
 from parallel_trainer.support.errors import InputError
+from parallel_trainer.support.nested import map_leaves
 
 Kernel = Callable[..., Any]
 
 _FLOATS = torch.float32, torch.float64
 _SORTS = "sort", "topk"  # whose order of ties matters for whole numbers too
+_IF_REAL = frozenset(["abs", "div", "mul", "reciprocal", "sgn"])  # they have one answer, but not for complex numbers
+_WITHOUT_ARITHMETIC = "profiler", "c10d", "prim"
+
+# The rules do not check their arguments, so an operator's first calls are also tried on torch's kernel. That is not
+# needed where torch itself makes the call, or where the rule calls that kernel.
+_TRIALS = 256
+_NEEDS_NO_TRIAL = re.compile("backward|^_fused|mm$|^convolution")
 
 _switched_on: list[ExitStack] = []
 
@@ -56,7 +65,8 @@ def in_this_thread() -> AbstractContextManager[Any]:
 def replacement(operator: Any, keywords: Mapping[str, Any]) -> Kernel | None:
     """Return what to call in an operator's place where no call is intercepted; or None if it is exact as it is."""
     is_scaled = "alpha" in keywords or operator is aten.add.Scalar or operator is aten.sub.Scalar
-    if operator.overloadpacket in (aten.add, aten.add_, aten.sub, aten.sub_) and not is_scaled:
+    name = operator.overloadpacket.__name__.removesuffix("_")
+    if name in _IF_REAL or (name in ("add", "sub") and not is_scaled):
         return None
     return None if (kernel := _kernel(operator)) is operator else kernel
 
@@ -68,41 +78,55 @@ def _call(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 @functools.cache
 def _kernel(operator: Any) -> Kernel:
     name, is_aten = operator.overloadpacket.__name__, operator.namespace == "aten"
-    if (
-        operator.namespace in ("profiler", "c10d", "prim")
-        or operator.is_view
-        or torch.Tag.inplace_view in operator.tags
-    ):
+    plain = name.removesuffix("_")
+    if operator.namespace in _WITHOUT_ARITHMETIC or operator.is_view or torch.Tag.inplace_view in operator.tags:
         return operator
-    if is_aten and name.removesuffix("_") in ONE_ANSWER:
+    if is_aten and plain in ONE_ANSWER - _IF_REAL:
         return operator
     found = _rule_for(name) if is_aten else None
-    if found is None and private_api.is_composite(operator):  # these come whole where autograd is skipped
-        return functools.partial(_decomposed, operator)
-    is_exact_on_whole_numbers = (
-        is_aten and torch.Tag.nondeterministic_seeded not in operator.tags and name not in _SORTS
-    )
+    if found is None and (name in COMPOSITES or private_api.is_composite(operator)):  # where autograd is skipped
+        return functools.partial(_intercepted, COMPOSITES.get(name, operator.decompose))
+    has_one_answer_for_whole_numbers = is_aten and not _draws(operator) and name not in _SORTS
+    outs = [own.name for own in private_api.schema_of(operator).arguments if own.is_out]
+    trials = iter(range(0 if _NEEDS_NO_TRIAL.search(name) or plain in _IF_REAL else _TRIALS))
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         tensors = _tensors(args)
         if tensors[0].is_meta if tensors else str(kwargs.get("device")) == "meta":  # which have no values
             return operator(*args, **kwargs)
-        if is_exact_on_whole_numbers and _is_whole(tensors):
+        if has_one_answer_for_whole_numbers and _is_whole(tensors):
             result = operator(*args, **kwargs)
             if _is_whole(_tensors([result])):
                 return result
         try:
-            _check_kinds(tensors)
+            _check_kinds(tensors, kwargs.get("dtype"))
             if found is None:
                 raise NoExactForm
-            if (out := kwargs.pop("out", None)) is None:
-                return found(*args, **kwargs)
-            result = found(*args, **kwargs)
-            return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
+            if next(trials, None) is not None:
+                _try(operator, args, kwargs)
+            places = [kwargs.pop(own) for own in outs]
+            return _written(found(*args, **kwargs), places) if places else found(*args, **kwargs)
         except NoExactForm as limit:
             raise _refusal(name, limit) from None
 
     return kernel
+
+
+def _draws(operator: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in operator.tags
+
+
+def _try(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Have torch's own kernel raise its error for arguments that are wrong. Its result is thrown away."""
+    args, kwargs = map_leaves(lambda own: own.clone() if isinstance(own, Tensor) else own, (args, kwargs))
+    with torch.random.fork_rng([], _draws(operator)):
+        operator(*args, **kwargs | ({"generator": None} if "generator" in kwargs else {}))
+
+
+def _written(results: Any, places: list[Tensor]) -> Any:
+    for place, result in zip(places, _tensors([results]), strict=True):
+        (place if place.shape == result.shape else place.resize_(result.shape)).copy_(result)
+    return tuple(places) if len(places) > 1 else places[0]
 
 
 def _rule_for(name: str) -> Kernel | None:
@@ -122,9 +146,9 @@ def _for_each(each: Kernel, in_place: bool, *args: Any, **kwargs: Any) -> list[T
     return None if in_place else results
 
 
-def _decomposed(operator: Any, *args: Any, **kwargs: Any) -> Any:
+def _intercepted(function: Kernel, *args: Any, **kwargs: Any) -> Any:
     with in_this_thread():
-        return operator.decompose(*args, **kwargs)
+        return function(*args, **kwargs)
 
 
 def _tensors(values: Iterable[Any]) -> list[Tensor]:
@@ -144,10 +168,11 @@ def _is_whole(tensors: list[Tensor]) -> bool:
     return True
 
 
-def _check_kinds(tensors: list[Tensor]) -> None:
+def _check_kinds(tensors: list[Tensor], wanted: torch.dtype | None) -> None:
+    for dtype in [*(tensor.dtype for tensor in tensors), wanted or torch.float32]:
+        if dtype not in _FLOATS and (dtype.is_floating_point or dtype.is_complex):
+            raise NoExactForm(f"{str(dtype).removeprefix('torch.')} numbers")
     for tensor in tensors:
-        if tensor.dtype not in _FLOATS and not _is_whole([tensor]):
-            raise NoExactForm(f"{str(tensor.dtype).removeprefix('torch.')} numbers")
         if not tensor.is_cpu or tensor.layout != torch.strided:
             raise NoExactForm("sparse tensors" if tensor.is_cpu else f"tensors on {tensor.device}")
 

@@ -9,7 +9,7 @@ import torch
 from torch import Generator, Tensor
 
 from parallel_trainer.exact.functions import cos, log, sqrt
-from parallel_trainer.exact.rules import rule
+from parallel_trainer.exact.rules import array, rule
 from parallel_trainer.exact.sums import cumsum
 from parallel_trainer.support.random_bits import is_common, outcomes, random_words
 
@@ -85,6 +85,8 @@ def _randperm(
 
 @rule("multinomial")
 def _multinomial(shares: Tensor, count: int, replaces: bool = False, *, generator: Generator | None = None) -> Tensor:
+    if not array((shares >= 0).all() & shares.isfinite().all() & (shares > 0).any(-1).all()):
+        raise RuntimeError("multinomial needs probabilities that are finite, not negative, and not all 0.")
     if replaces:
         edges = cumsum(shares, -1, torch.float64)
         drawn = _fractions((*shares.shape[:-1], count), generator, torch.float64) * edges[..., -1:]

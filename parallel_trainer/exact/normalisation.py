@@ -69,46 +69,6 @@ def _layer_norm_backward(
     )
 
 
-@rule("native_group_norm")
-def _group_norm(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    rows: int,
-    channels: int,
-    places: int,
-    groups: int,
-    eps: float,
-) -> tuple[Tensor, ...]:
-    centred, centre, variance = _moments(x.contiguous().view(rows, groups, channels // groups * places), [2])
-    scale = rsqrt(variance.add_(eps))
-    result = _scale_and_shift(centred.mul_(scale).view(x.shape), _optional(weight, x), _optional(bias, x))
-    return result, centre.squeeze(2), scale.squeeze(2)
-
-
-@rule("native_group_norm_backward")
-def _group_norm_backward(
-    gradient: Tensor,
-    x: Tensor,
-    centre: Tensor,
-    scale: Tensor,
-    weight: Tensor | None,
-    rows: int,
-    channels: int,
-    places: int,
-    groups: int,
-    wanted: Sequence[bool],
-) -> Gradients:
-    shape, scale = (rows, groups, channels // groups * places), scale[..., None]
-    normed = (x.reshape(shape) - centre[..., None]).mul_(scale)
-    inner = (gradient if weight is None else gradient * _by_channel(weight, x)).reshape(shape)
-    return (
-        _through_moments(inner, normed, scale, [2]).reshape(x.shape) if wanted[0] else None,
-        total(gradient * normed.reshape(x.shape), _but_channels(x)) if wanted[1] else None,
-        total(gradient, _but_channels(x)) if wanted[2] else None,
-    )
-
-
 def _batch_moments(
     x: Tensor, running_mean: Tensor | None, running_variance: Tensor | None, momentum: float
 ) -> tuple[Tensor, Tensor, Tensor]:

@@ -72,7 +72,8 @@ def _adaptive_windows(before: int, after: int) -> _Links:
 
 
 def _nearest(before: int, after: int, scale: float | None, *, offset: float) -> _Links:
-    """Torch finds the input in float32."""
+    """Torch finds the input in float32. Where the size stays or doubles, its plain "nearest" ignores the scale."""
+    scale = None if after in (before, 2 * before) and not offset else scale
     step = np.float32(1 / scale) if scale else np.float32(before) / np.float32(after)
     inputs = ((np.arange(after, dtype=np.float32) + np.float32(offset)) * step).astype(np.int64)
     return _Links(inputs.clip(max=before - 1)[:, None], np.ones((after, 1)))

@@ -49,9 +49,16 @@ def with_table_training(config: Config, data: Description) -> Config:
     if is_of_values and config.data.dataset is None and (config.loss is None or config.loss.name in ("mse", "l1")):
         values["data.normalize_targets"] = "standard"
     if config.split.inner is None and config.evaluation.outputs:
-        units = data.rows if data.groups is None else len(np.unique(data.groups))
-        values["split.bag"] = max(2, min(8 if data.rows < _FEW_ROWS else 5, units // 2))
+        values["split.bag"] = bag_size(data, 8 if data.rows < _FEW_ROWS else 5)
     return _where_open(config, values)
+
+
+def bag_size(data: Description, wanted: int) -> int:
+    """Half of the groups, and half of the largest class, must be enough to give each member some."""
+    units = data.rows if data.groups is None else len(np.unique(data.groups))
+    if data.targets.strata is not None:
+        units = min(units, int(np.unique(data.targets.strata[data.labelled], return_counts=True)[1].max()))
+    return max(2, min(wanted, units // 2))
 
 
 def _where_open(config: Config, values: Mapping[str, Any]) -> Config:

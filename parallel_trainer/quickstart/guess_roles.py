@@ -175,7 +175,10 @@ def _choose_groups(candidates: Mapping[str, np.ndarray], data: Data, roles: Role
         )
     if widest:
         roles.settings["groups"] = widest[0]
-        roles.notes.append(f'Rows with the same "{widest[0]}" stay on one side of each split.')
+        roles.notes.append(
+            f'Rows with the same "{widest[0]}" stay on one side of each split, and it is no input. If new rows will '
+            "share its values, run init with --set data.groups=null."
+        )
 
 
 def _repeats_as_an_id(name: str, labels: np.ndarray) -> bool:

@@ -22,6 +22,7 @@ from parallel_trainer.data.loading import load_source
 from parallel_trainer.data.source import Description
 from parallel_trainer.data.splitter import default_kind
 from parallel_trainer.experiment.experiment import prepare
+from parallel_trainer.experiment.recipe import bag_size
 from parallel_trainer.interface.events import Emit, Notice
 from parallel_trainer.parts.loader import PartLoader
 from parallel_trainer.quickstart.guess_roles import Roles, giveaways, guess_roles
@@ -38,7 +39,7 @@ _COMMENTS = {
     "data.normalize_targets": "scores and predictions stay in the data's units",
     "data.images": "height and width",
 }
-_MOST_EMBEDDED = 200  # columns
+_MOST_EMBEDDED, _FEW_ROWS = 200, 500  # columns; rows
 _SEARCH = """\
 # For a search, uncomment these lines. Then give `--trial ensemble` to assess, predict and export.
 # evaluation: {rank_by: %s}
@@ -115,6 +116,8 @@ def _design(source: ArraySource, keys: dict[str, Any], roles: Roles) -> dict[str
     if len(source.inputs) > 1 or len(shape) > 1 or math.prod(shape) > _MOST_EMBEDDED:
         document["model"], batch_size, steps = _model(source.inputs, shape, data.rows)
         epochs = min(100, max(round(steps * batch_size / (0.8 * data.rows)), 8))
+        if data.rows < _FEW_ROWS:  # whose inner rows are too few for one model to stop in time
+            document["split"] = _split(data) | {"bag": bag_size(data, 5)}
         document |= {
             "train": {"epochs": epochs, "batch_size": batch_size},
             "early_stopping": {"patience": max(5, epochs // 3)},

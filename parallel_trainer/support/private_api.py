@@ -137,6 +137,14 @@ def without_interception() -> Any:
     return torch._C._DisableTorchDispatch()
 
 
+def swap_truncated_normal(function: Callable[..., "Tensor"]) -> Callable[..., "Tensor"]:
+    """Put `function` behind `nn.init.trunc_normal_`, however that was imported. Returns the one that was there."""
+    from torch.nn import init
+
+    before, init._no_grad_trunc_normal_ = init._no_grad_trunc_normal_, function
+    return before
+
+
 def is_in_backward_pass() -> bool:
     import torch
 

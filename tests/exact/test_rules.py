@@ -16,7 +16,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from parallel_trainer import exact
-from parallel_trainer.exact import functions, products
+from parallel_trainer.exact import dispatch, functions, products
 from parallel_trainer.support import elementary
 from parallel_trainer.support.errors import InputError
 from tests.support.exact_cases import (
@@ -26,11 +26,13 @@ from tests.support.exact_cases import (
     LAYERS,
     PRODUCTS,
     REDUCTIONS,
+    TWICE,
     bell_shaped,
     digests,
     operands_of,
     portably,
     results_of,
+    second_gradients,
 )
 from tests.support.lab import ROOT
 
@@ -186,12 +188,46 @@ class Spectrum(nn.Module):
         (lambda x: x.long().lgamma(), "calls lgamma, which has no exact form. Compute"),
         (lambda x: x.double().tanh(), "calls tanh, which has no exact form for float64 numbers"),
         (lambda x: x.bfloat16() @ x.bfloat16(), "calls mm, which has no exact form for bfloat16 numbers"),
+        (lambda x: 1 / torch.view_as_complex(x.view(8, 2)), "for complex64 numbers"),
+        (lambda x: torch.randn(3, dtype=torch.complex64), "for complex64 numbers"),
         (lambda x: torch.empty(3).cauchy_(), "calls cauchy_"),
     ],
 )
 def test_an_operator_without_a_rule_is_refused(call, expected):
     with portably(), pytest.raises(InputError, match=expected):
         call(torch.ones(4, 4))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: x.prod(2),
+        lambda x: x.index_add(0, torch.tensor([1, 1]), x[:1]),
+        lambda x: x.normal_(0, -1),
+        lambda x: torch.multinomial(x * 0, 2, True),
+        lambda x: torch.expm1(x, out=x.long()),
+    ],
+)
+def test_arguments_that_torch_refuses_are_refused(call):
+    dispatch._kernel.cache_clear()
+    with portably(), pytest.raises((RuntimeError, IndexError)):
+        call(torch.ones(2, 3))
+
+
+def test_results_go_to_the_places_that_are_given():
+    x, values, indices = torch.tensor([2.0, 1, 2]), torch.empty(0), torch.empty(0, dtype=torch.int64)
+    with portably():
+        torch.topk(x, 2, out=(values, indices))
+        torch.mul(x, 2, out=x)
+    assert (values.tolist(), indices.tolist(), x.tolist()) == ([2, 2], [0, 2], [4, 2, 4])
+
+
+@pytest.mark.parametrize("name", TWICE)
+def test_the_gradient_of_a_gradient_is_torchs(name):
+    with portably():
+        ours = second_gradients(name)
+    for own, plain in zip(ours, second_gradients(name), strict=True):
+        assert (own - plain).norm() <= 1e-3 * max(one.norm() for one in ours)
 
 
 def test_it_holds_in_inference_mode_and_on_threads_that_join_and_ends_when_switched_off():

@@ -79,6 +79,8 @@ ELEMENTWISE = {
     "addcmul": (lambda x, y, z: x.addcmul(y, z, value=0.3).addcmul_(y, z).addcdiv(y, z), ROWS, ROWS, ROWS),
     "lerp": (lambda x, y, z: x.lerp(y, 0.3) + x.lerp(y, z), ROWS, ROWS, ROWS),
     "clamp": (lambda x: x.clamp(-1, 0) + x.clamp_min(0) * x.clamp_max(0), ROWS),
+    "clamp by tensors": (lambda x, y: x.clamp(max=y) + (x * y).clamp_(0), ROWS, ROWS),
+    "one answer": (lambda x, y: x.abs() / y + y.reciprocal() + x % 0.75 + F.softshrink(x, 1), ROWS, ROWS),
 }
 REDUCTIONS = {
     "sum": (torch.sum, IMAGES),
@@ -88,6 +90,7 @@ REDUCTIONS = {
     "prod": (lambda x: x.prod(0), ROWS),
     "renorm": (lambda x: x.renorm(2, 0, 6), ROWS),
     "cumprod": (lambda x: x.detach().cumprod(1), ROWS),
+    "median": (lambda x: x.median(1).values + x.median(), ROWS),
     "trace": (torch.trace, (9, 9)),
     "variance": (lambda x: x.var(0) + x.std(0, correction=0) + sum(torch.var_mean(x, 0) + torch.std_mean(x, 0)), ROWS),
     **{f"norm {n}": (lambda x, n=n: x.norm(n, 1), ROWS) for n in (0, 1, 2, 3, torch.inf)},
@@ -125,6 +128,7 @@ LAYERS = {
     "instance norm": layer(lambda: nn.InstanceNorm3d(4, affine=True), VOLUMES),
     "moments": (lambda x: torch.stack(torch.batch_norm_update_stats(x.detach(), None, None, 0.0)), IMAGES),
     "weight norm": (lambda v, g: torch._weight_norm(v, g), ROWS, (9, 1)),
+    "bilinear layer": layer(lambda: nn.Bilinear(4, 5, 3), (9, 4), (9, 5)),
     "prelu": layer(lambda: nn.PReLU(4), IMAGES),
     "lstm": layer(lambda: nn.LSTM(6, 7, 2, bidirectional=True), (5, 3, 6)),
     "packed lstm": layer(lambda: PackedLstm(6, 7), (5, 3, 6)),
@@ -157,6 +161,7 @@ LAYERS = {
     "adaptive average pool": (lambda x: F.adaptive_avg_pool2d(x, (4, 3)), IMAGES),
     "adaptive average pool 3d": (lambda x: F.adaptive_avg_pool3d(x, 3), VOLUMES),
     "nearest": resized(IMAGES, scale_factor=1.7),
+    "nearest, nearly doubled": resized(IMAGES, scale_factor=2.05),
     "nearest exact": resized((3, 4, 20), size=7, mode="nearest-exact"),
     "linear": resized((3, 4, 20), size=33, mode="linear", align_corners=True),
     "bilinear": resized(IMAGES, scale_factor=(2, 0.7), mode="bilinear"),
@@ -180,6 +185,11 @@ LOSSES = {
     "poisson of rates": (lambda x, y: F.poisson_nll_loss(x, y.abs() + 0.5, False, True, eps=9), ROWS, ROWS),
     "hinge": (lambda x, y: F.hinge_embedding_loss(x, SIGNS) + F.margin_ranking_loss(x, y, SIGNS.to(x)), (9,), (9,)),
     "cosine embedding": (lambda x, y: F.cosine_embedding_loss(x, y, SIGNS), ROWS, ROWS),
+    "margins": (
+        lambda x, y: F.soft_margin_loss(x, y.detach()) + F.multi_margin_loss(x, PICKS, 2) + x.dist(y),
+        ROWS,
+        ROWS,
+    ),
     "cosine": (F.cosine_similarity, ROWS, ROWS),
     "triplet": (F.triplet_margin_loss, ROWS, ROWS, ROWS),
 }
@@ -191,12 +201,18 @@ OPTIMIZERS = {
     "rmsprop by lists": stepped("RMSprop", foreach=True),
 }
 CASES = ELEMENTWISE | REDUCTIONS | PRODUCTS | LAYERS | LOSSES | OPTIMIZERS
+TWICE = "conv2d", "transposed conv2d", "addmm", "layer norm", "group norm", "batch norm", "instance norm", "lstm"
+TWICE += "leaky_relu", "tanh", "sigmoid", "gelu", "silu", "elu", "softplus", "softmax", "norm 2", "bilinear", "max pool"
 
 DRAWS = {
     "uniform": lambda n: torch.empty(n).uniform_(-2, 3),
     "rand": torch.rand,
     "normal": lambda n: torch.normal(torch.ones(n), 2.0),
     "randn": lambda n: torch.randn_like(torch.randn(n)),
+    "truncated normal": lambda n: nn.init.trunc_normal_(torch.empty(n), 0.5, 2),
+    "other initialisers": lambda n: (
+        nn.init.kaiming_normal_(torch.empty(n, 1)) + nn.init.xavier_uniform_(torch.empty(n, 1))
+    ),
     "exponential": lambda n: torch.empty(n).exponential_(2),
     "randint": lambda n: torch.randint(-2, 5, (n,)),
     "randperm": torch.randperm,
@@ -237,15 +253,26 @@ def results_of(name, operands, *, used_again=False):
     return [result.detach(), *(own.grad for own in operands if own.grad is not None)]
 
 
+def second_gradients(name):
+    """Of a penalty on the gradient."""
+    operands = [own.requires_grad_() for own in operands_of(name)]
+    result = CASES[name][0](*operands)
+    (gradient,) = torch.autograd.grad(result, operands[0], result * bell_shaped(result.shape, 99), create_graph=True)
+    return torch.autograd.grad(gradient.square().sum(), operands, materialize_grads=True)
+
+
 def digests():
+    """Whole numbers bring ties and zeros, where a gradient is a convention. NaN has many forms."""
     with portably():
         found = {name: results_of(name, operands_of(name), used_again=True) for name in CASES}
+        for name in CASES:
+            found[name] += results_of(name, [own.round() + 0 for own in operands_of(name)])
+        found |= {f"{name}, twice": second_gradients(name) for name in TWICE}
         for name, draw in DRAWS.items():
             torch.manual_seed(0)
             found[name] = [draw(1000)]
-    return {
-        name: hashlib.sha256(b"".join(own.numpy().tobytes() for own in found[name])).hexdigest()[:8] for name in found
-    }
+    contents = {name: b"".join(own.nan_to_num(7).numpy().tobytes() for own in found[name]) for name in found}
+    return {name: hashlib.sha256(content).hexdigest()[:8] for name, content in contents.items()}
 
 
 if __name__ == "__main__":

@@ -42,10 +42,10 @@ def test_a_number_is_embedded_by_interpolating_between_quantiles_of_the_distinct
 
 
 def test_a_missing_value_is_information_also_in_the_export(lab):
-    configured(lab, {"targets": "label", "exclude": ["cost"]}, train={"epochs": 6})
+    configured(lab, {"targets": "label", "exclude": ["cost"]}, train={"epochs": 20})
     done = lab.sweep()
     assert "Stacked: 16 of 16" in done.stderr
-    assert all(fold["metrics"]["accuracy"] > 0.95 for fold in done.json["folds"])
+    assert all(fold["metrics"]["accuracy"] > 0.98 for fold in done.json["folds"])
     new = visits(20, 1)
     new.loc[0, "ward"], new.loc[1, "age"] = "never seen", np.nan
     new.to_csv(lab.path / "new.csv", index=False)
@@ -73,7 +73,14 @@ def test_the_config_overrides_what_the_model_implies(lab):
 
 def test_the_estimators_take_it_by_name():
     known, new = visits(), visits(30, 1)
-    classifier = pt.TrainerClassifier("table", epochs=4).fit(known[["test", "age", "ward"]], known.label)
-    assert len(classifier.module_) == 8 and classifier.score(new[["test", "age", "ward"]], new.label) > 0.9
-    x = known[["age", "cost"]].to_numpy()
+    classifier = pt.TrainerClassifier("table", epochs=20).fit(known[["test", "age", "ward"]], known.label)
+    assert len(classifier.module_) == 8 and classifier.score(new[["test", "age", "ward"]], new.label) > 0.95
+    x = known[["age", "test"]].to_numpy()  # with NaN
     assert pt.TrainerRegressor("table", epochs=8).fit(x, known.age).score(x, known.age) > 0.9
+
+
+def test_the_bag_is_no_larger_than_the_classes_allow(lab):
+    visits(40).assign(label=np.arange(40) % 8).to_csv(lab.path / "few.csv", index=False)
+    lab.command("init", "few.csv", "--target", "label", "--set", "data.task=classification", "--output", "few.yaml")
+    done = lab.command("train", "few.yaml", "--threads", 1, "--json", "--set", "train.epochs=1")
+    assert json.loads((done.run / "trial-1/config.json").read_text())["split"]["bag"] == 2

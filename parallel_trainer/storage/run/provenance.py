@@ -61,6 +61,17 @@ def surroundings() -> Surroundings:
     return {"python": platform.python_version(), "system": system, "packages": dict(sorted(packages.items()))}
 
 
+def changed_surroundings(record: RunRecord) -> list[str]:
+    """Say what is no part of a portable run's platform, but may reach its bits through code that stays outside."""
+    now = surroundings()
+    pairs = {
+        "torch": (record["packages"].get("torch"), now["packages"].get("torch")),
+        "python": (record["python"], now["python"]),
+        "system": (record["system"], now["system"]),
+    }
+    return [f"{name}: {old} → {new}" for name, (old, new) in pairs.items() if old != new]
+
+
 def git_state(folder: Path) -> tuple[GitState | None, str]:
     """Return the commit and status of the repository that holds `folder`, if any, and its uncommitted diff."""
 
