@@ -1,5 +1,6 @@
 """Hands each call of an operator to its rule, or refuses it."""
 
+import atexit
 import functools
 import inspect
 import re
@@ -55,6 +56,9 @@ def switch(on: bool) -> None:
         stack.enter_context(in_this_thread())
     elif is_on() and not on:
         _switched_on.pop().close()
+
+
+atexit.register(switch, False)  # while torch is still there to be restored
 
 
 def in_this_thread() -> AbstractContextManager[Any]:

@@ -101,3 +101,13 @@ def test_the_api_trains_portably_in_its_own_process_and_in_another(tmp_path):
     assert torch.backends.mkldnn.enabled
     assert parallel_trainer.train(config, out=tmp_path / "there", threads=2, **given).fingerprint == here.fingerprint
     assert parallel_trainer.verify(config, threads=[1, 2], **given).ok
+
+
+@slow
+def test_the_real_command_ends_cleanly_and_ignores_compilation(lab):
+    lab.write("compiled.py", "import torch\n\ndef model():\n    return torch.compile(torch.nn.Linear(6, 3))\n")
+    lab.write("plain.py", "import torch\n\ndef model():\n    return torch.nn.Linear(6, 3)\n")
+    lab.config(PORTABLE)
+    done = lab.python(ROOT / "cli.py", *lab.arguments(settings={"model": "compiled.py:model"}))
+    assert "Traceback" not in done.stderr
+    assert done.json["fingerprint"] == lab.train(settings={"model": "plain.py:model"}).json["fingerprint"]
