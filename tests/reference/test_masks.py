@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from parallel_trainer.support import random_bits
 from parallel_trainer.support.seeds import Purpose, seed_torch
 from parallel_trainer.training.model import masks
 
@@ -41,7 +42,7 @@ def test_the_counts_of_dropped_values_are_binomial(rate):
 
 
 def test_a_rate_between_two_levels_is_met_on_average(monkeypatch):
-    monkeypatch.setattr(masks, "_LEVELS", 4)  # of which 65,536 values are all the same, so that rounding shows
+    monkeypatch.setattr(random_bits, "_LEVELS", 4)  # of which 65,536 values are all the same, so that rounding shows
     shares = [kept(0.3, 2**20, at).sum() * 2**16 / 2**20 for at in range(100)]
     assert np.mean(shares) == pytest.approx(4 * 0.7, abs=0.2)
 
