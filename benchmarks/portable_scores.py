@@ -1,4 +1,4 @@
-"""The shipped recipes in portable mode, beside the default arithmetic with several seeds. Each trains its first fold."""
+"""The shipped recipes in portable mode, beside the default arithmetic with several seeds, on their first fold."""
 
 import statistics
 from pathlib import Path

@@ -94,6 +94,7 @@ def _kernel(operator: Any) -> Kernel:
     outs = [own.name for own in private_api.schema_of(operator).arguments if own.is_out]
     trials = iter(range(0 if _NEEDS_NO_TRIAL.search(name) or plain in _IF_REAL else _TRIALS))
 
+    @functools.wraps(operator, (), ())
     def kernel(*args: Any, **kwargs: Any) -> Any:
         tensors = _tensors(args)
         if tensors[0].is_meta if tensors else str(kwargs.get("device")) == "meta":  # which have no values

@@ -61,15 +61,24 @@ class Bilinear:
     as_matrices: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]] = _as_they_are
 
     def __call__(self, a: Tensor, b: Tensor) -> Tensor:
-        if a.dtype != torch.float32:
+        return self.by(b)(a)
+
+    def by(self, b: Tensor) -> Callable[[Tensor], Tensor]:
+        """Return a function of the left operand alone. The right one is rounded once."""
+        if b.dtype != torch.float32:
             raise NoExactForm("float64 numbers")
-        (left, of_left), (right, of_right) = map(_on_grid, (a.double(), b.double()), self.reaches, _BITS)
-        result = self.function(left, right)
-        tries = (self._is_accurate(own, of_left, of_right) for own in (result[..., :_SAMPLE], result))
-        if not any((rows := own).all() for own in tries):
-            kept = torch.from_numpy(rows).view(*rows.shape, *[1] * (result.ndim - rows.ndim))
-            result = torch.where(kept, result, self._in_pieces(a.double(), b.double()))
-        return result.float().add_(0.0)  # a kernel may give 0 or -0
+        right, of_right = _on_grid(b.double(), self.reaches[1], _BITS[1])
+
+        def multiply(a: Tensor) -> Tensor:
+            left, of_left = _on_grid(a.double(), self.reaches[0], _BITS[0])
+            result = self.function(left, right)
+            tries = (self._is_accurate(own, of_left, of_right) for own in (result[..., :_SAMPLE], result))
+            if not any((rows := own).all() for own in tries):
+                kept = torch.from_numpy(rows).view(*rows.shape, *[1] * (result.ndim - rows.ndim))
+                result = torch.where(kept, result, self._in_pieces(a.double(), b.double()))
+            return result.float().add_(0.0)  # a kernel may give 0 or -0
+
+        return multiply
 
     def _is_accurate(self, results: Tensor, of_left: Tensor, of_right: Tensor) -> np.ndarray:
         sizes, of_rows, of_columns = self.as_matrices(results, of_left, of_right)

@@ -225,7 +225,8 @@ def test_a_single_fold_that_cannot_be_stacked_trains_without_a_word(lab):
     assert done.fold["fingerprint"] == lab.train("--debug").fold["fingerprint"]
 
 
-def test_idle_cores_take_part_in_large_products_and_change_no_bit(lab, monkeypatch):
+@pytest.mark.parametrize("portable", [False, True])
+def test_idle_cores_take_part_in_large_products_and_change_no_bit(lab, monkeypatch, portable):
     def always_faster():
         times = itertools.count()
         threads._timed = lambda call: -next(times)
@@ -238,9 +239,11 @@ def test_idle_cores_take_part_in_large_products_and_change_no_bit(lab, monkeypat
 
     monkeypatch.setattr(local, "usable_cpus", lambda: 3)
     monkeypatch.setattr(driver, "_STEPS_THAT_PAY", 1)
-    lab.config({"model": part("traceable:wide"), "train": {"epochs": 6, "batch_size": 32, "shard_size": 32}})
+    train = {"epochs": 6, "batch_size": 32, "shard_size": 32, "portable": portable}
+    lab.config({"model": part("traceable:wide"), "train": train})
     expected = lab.train().bits()
-    for hook, used in ((always_faster, ("1", "3")), (with_other_bits, ("1",))):  # a library may sum otherwise on three
+    if_faster = ("3",) if portable else ("1", "3")  # a library may sum otherwise on three
+    for hook, used in ((always_faster, if_faster), (with_other_bits, ("1",))):
         assert lab.train(threads=3, hook=hook).bits() == expected
         assert (lab.path / "threads.txt").read_text() in used
         (lab.path / "struck").unlink()

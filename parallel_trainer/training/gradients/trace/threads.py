@@ -5,6 +5,7 @@ and then the order of their sums stays. Each product is tried on random numbers,
 """
 
 import functools
+import inspect
 import math
 import time
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from parallel_trainer.support import private_api
 from parallel_trainer.training.gradients.trace.program import Step, Trace, View, fastest, name_of, same_bits, with_views
 
 _PRODUCTS = frozenset(["mm", "addmm", "bmm", "baddbmm"])
@@ -25,7 +27,8 @@ _TIMINGS = 3
 
 def on_threads(trace: Trace, threads: int) -> tuple[Trace, int]:
     """Return too the most threads that any step uses."""
-    chosen = [_threads_for(step, threads) for step in trace.steps]
+    with private_api.without_interception():  # in portable mode the steps call their rules themselves
+        chosen = [_threads_for(step, threads) for step in trace.steps]
     steps = [
         replace(step, function=functools.partial(call_on, count, fastest(step.function))) if count > 1 else step
         for step, count in zip(trace.steps, chosen, strict=True)
@@ -42,7 +45,7 @@ def call_on(threads: int, function: Callable[..., Any], *args: Any, **kwargs: An
 
 
 def _threads_for(step: Step, most: int) -> int:
-    if most == 1 or name_of(step.function) not in _PRODUCTS:
+    if most == 1 or name_of(inspect.unwrap(step.function)) not in _PRODUCTS:
         return 1
     left, right = step.args[-2:]
     results = math.prod(left.shape[:-1]) * right.shape[-1]
