@@ -16,6 +16,7 @@ from parallel_trainer.checks import preprocess
 from parallel_trainer.checks.assumptions import check_precision
 from parallel_trainer.checks.augmentation import check_augmentation
 from parallel_trainer.checks.channels_last import suits_channels_last
+from parallel_trainer.checks.exact_steps import check_steps_are_exact
 from parallel_trainer.checks.findings import Findings
 from parallel_trainer.checks.rehearsal.batch import rehearsal_fold
 from parallel_trainer.checks.rehearsal.passes import PlainModel
@@ -57,6 +58,7 @@ def check_trial(fold: Fold, gpu: str | None = None) -> Findings:
     findings.channels_last = channels_last
     findings.has_batch_norm |= built_in is not None and bool(batch_norm_layers(built_in))
     _check_optimizers(fold.trial, findings)
+    check_steps_are_exact(fold)
     check_precision(fold.trial, findings)
     for key, message in interpolation_warnings(fold.config.model_dump(exclude_defaults=True)):
         findings.fault(message, key)

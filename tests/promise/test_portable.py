@@ -73,9 +73,16 @@ def test_the_saved_models_give_their_recorded_outputs_and_the_report_says_how_to
     assert f"replay {done.run.name} --expect {done.json['fingerprint']}" in (lab.path / "report.html").read_text()
 
 
-def test_an_operator_without_an_exact_form_is_refused_before_training(lab):
-    settings = {**PORTABLE, "model": part("portable:Spectral"), "train.strict": False}
-    assert 'The layer "1" (Spectrum) calls _fft_r2c' in lab.refusal(settings=settings, out="refused")
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"model": part("portable:Spectral")}, 'The layer "1" (Spectrum) calls _fft_r2c'),
+        ({"optimizer": {"name": part("portable:Smoothed")}}, "Smoothed.step calls _fft_r2c"),
+        ({"optimizer.constraint": part("portable:whiten")}, "whiten calls _linalg_svd"),
+    ],
+)
+def test_an_operator_without_an_exact_form_is_refused_before_training(lab, settings, words):
+    assert words in lab.refusal(settings={**PORTABLE, **settings, "train.strict": False}, out="refused")
     assert not (lab.path / "refused").exists()
 
 

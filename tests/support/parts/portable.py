@@ -52,3 +52,15 @@ class Spectral(nn.Sequential):
 class Spectrum(nn.Module):
     def forward(self, x):
         return torch.fft.rfft(x).abs()
+
+
+class Smoothed(torch.optim.SGD):
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.grad.copy_(torch.fft.irfft(torch.fft.rfft(parameter.grad)[..., :2], parameter.shape[-1]))
+        super().step()
+
+
+def whiten(model):
+    left, _, right = torch.linalg.svd(weight := next(model.parameters()), full_matrices=False)
+    weight.copy_(left @ right)
