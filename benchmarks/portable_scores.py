@@ -33,7 +33,7 @@ def _data_settings(scratch: Path) -> dict[str, list[str] | None]:
     return {
         "regimes": [f"data={{path: {path}, inputs: x, targets: {{embeddings: e, outcomes: y}}}}"],
         "sonar/sonar": [f"data.path={sonar}", "grid.model.args.hidden=[12]"] if sonar else None,
-        "reviews/cnn_rand": [f"data.path={reviews}"] if reviews else None,
+        "reviews/cnn_rand": [f"data.path={reviews}", "train.epochs=3"] if reviews else None,
     }
 
 
