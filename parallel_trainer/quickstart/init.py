@@ -44,8 +44,8 @@ _SEARCH = """\
 # For a search, uncomment these lines. Then give `--trial ensemble` to assess, predict and export.
 # evaluation: {rank_by: %s}
 # grid:
-#   model.args.hidden: [[96, 96], [256, 256]]
-#   model.args.pieces: [32, 96]
+#   model.args.pieces: [32, 2]
+#   optimizer: [{lr: 0.01}, {lr: 0.01, weight_decay: 1}, {lr: 0.03, weight_decay: 0.1}]
 """
 
 

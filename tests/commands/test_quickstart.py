@@ -1,5 +1,7 @@
 """`inspect` and `init`."""
 
+import re
+
 import h5py
 import numpy as np
 import pandas as pd
@@ -50,6 +52,16 @@ def test_init_leaves_out_what_is_no_input_and_warns_of_a_giveaway(tmp_path):
     }
     assert ['taken to be "fate"' in warnings[0], '"boat" alone gives' in warnings[1], len(warnings)] == [True, True, 2]
     assert '# "ticket" is left out' in (tmp_path / "first.yaml").read_text()
+
+
+def test_the_search_that_init_offers_begins_with_the_default(lab):
+    PASSENGERS.to_csv(lab.path / "t.csv", index=False)
+    init(lab.path / "t.csv", "fate", **{"split.bag": 2, "train.epochs": 1})
+    lab.write("search.yaml", re.sub(r"(?m)^# (?=grid:|evaluation:|  )", "", (lab.path / "first.yaml").read_text()))
+    alone, searched = (lab.command("sweep", own, "--folds", 1, "--json").json for own in ("first.yaml", "search.yaml"))
+    fingerprints = {fold["trial"]: fold["fingerprint"] for fold in searched["folds"]}
+    assert len(set(fingerprints.values())) == 6
+    assert fingerprints[1] == alone["folds"][0]["fingerprint"]
 
 
 def test_init_does_not_hide_one_bad_cell(tmp_path):
