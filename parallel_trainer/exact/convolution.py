@@ -27,10 +27,6 @@ def _rows_in_a_turn(x: Tensor) -> int:
     return max(1, _PLACES_IN_A_TURN // math.prod(x.shape[2:]))
 
 
-def _in_turns(function: Callable[[Tensor], Tensor], x: Tensor, rows: int) -> Tensor:
-    return function(x) if len(x) <= rows else torch.cat([function(own) for own in x.split(rows)])
-
-
 def _through_weight(
     function: Callable[[Tensor, Tensor], Tensor], x: Tensor, weight: Tensor, groups: int, summed: int
 ) -> Tensor:
@@ -47,7 +43,8 @@ def _through_weight(
 
     kernel = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
     exact = Bilinear(on_groups, (Reach([2], kernel.shape[3]), Reach([summed, 3])), as_matrices).by(kernel)
-    return _in_turns(exact, _grouped(x, groups), _rows_in_a_turn(x)).view(len(x), *shapes[0])
+    turns = [exact(_grouped(own, groups)) for own in x.split(_rows_in_a_turn(x))]
+    return torch.cat(turns).view(len(x), *shapes[0])
 
 
 @rule("convolution")
@@ -64,7 +61,7 @@ def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any)
 def _forward(settings: Sequence[Any], x: Tensor, weight: Tensor) -> Tensor:
     """Torch unfolds all rows before it multiplies any, which would leave the cache."""
     rows = max(1, _UNFOLDED_VALUES // (x[0].numel() * math.prod(weight.shape[2:])))
-    return _in_turns(lambda own: torch.convolution(own, weight, None, *settings), x, rows)
+    return torch.cat([torch.convolution(own, weight, None, *settings) for own in x.split(rows)])
 
 
 @rule("convolution_backward")

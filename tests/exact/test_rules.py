@@ -10,6 +10,7 @@ import mpmath
 import numpy as np
 import pytest
 import torch
+from parallel_trainer.exact.rules import RULES
 from scipy import stats
 from torch import nn
 from torch.nn import functional
@@ -228,6 +229,13 @@ def test_the_gradient_of_a_gradient_is_torchs(name):
         ours = second_gradients(name)
     for own, plain in zip(ours, second_gradients(name), strict=True):
         assert (own - plain).norm() <= 1e-3 * max(one.norm() for one in ours)
+
+
+@pytest.mark.parametrize("rows", [2, 200])
+def test_a_convolutions_result_lies_alike_for_any_number_of_rows(rows):
+    x = torch.ones(rows, 4, 8, 8).contiguous(memory_format=torch.channels_last)
+    settings = [1, 1], [1, 1], [1, 1], False, [0, 0], 1
+    assert RULES["convolution"](x, torch.ones(6, 4, 3, 3), None, *settings).is_contiguous()
 
 
 def test_it_holds_in_inference_mode_and_on_threads_that_join_and_ends_when_switched_off():
