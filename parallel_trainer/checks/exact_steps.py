@@ -3,12 +3,12 @@
 import torch
 
 from parallel_trainer.checks.rehearsal.batch import rehearsal_fold
+from parallel_trainer.engine.devices import flatten
 from parallel_trainer.optim.method import LossAndGradient
 from parallel_trainer.support.errors import InputError
 from parallel_trainer.training.fold.fold import Fold
-from parallel_trainer.training.fold.freezing import frozen_parameters
 from parallel_trainer.training.loop.state import FoldState
-from parallel_trainer.training.model.flat_model import FlatModel
+from parallel_trainer.training.model.flat_model import private_memory
 
 
 def check_steps_are_exact(fold: Fold) -> None:
@@ -22,8 +22,7 @@ def check_steps_are_exact(fold: Fold) -> None:
 
 
 def _take_a_step(fold: Fold) -> None:
-    model = fold.build_model()
-    flat_model = FlatModel(model, fold.trial.dtype, frozen=frozen_parameters(fold.trial, model))
+    flat_model = flatten(fold, fold.build_model(), None, private_memory)
     state = FoldState(fold, flat_model)
 
     def made_up() -> LossAndGradient:
