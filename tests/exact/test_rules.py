@@ -10,7 +10,6 @@ import mpmath
 import numpy as np
 import pytest
 import torch
-from parallel_trainer.exact.rules import RULES
 from scipy import stats
 from torch import nn
 from torch.nn import functional
@@ -18,6 +17,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from parallel_trainer import exact
 from parallel_trainer.exact import dispatch, functions, products
+from parallel_trainer.exact.rules import RULES
+from parallel_trainer.processes.forked_call import call_in_fork
 from parallel_trainer.support import elementary
 from parallel_trainer.support.errors import InputError
 from tests.support.exact_cases import (
@@ -82,13 +83,10 @@ def test_infinities_and_nan_reach_the_results_that_they_reach_in_float64(name):
 
 
 def test_the_bits_are_the_stored_ones_on_any_number_of_threads():
-    stored, threads = json.loads((ROOT / "tests/stored/exact-rules.json").read_text()), torch.get_num_threads()
-    try:
-        for count in (1, 3):
-            torch.set_num_threads(count)
-            assert digests() == stored
-    finally:
-        torch.set_num_threads(threads)
+    stored = json.loads((ROOT / "tests/stored/exact-rules.json").read_text())
+    assert digests() == stored
+    # Once OpenMP has started threads in this process, a later test's fork would hang on its own.
+    assert call_in_fork(lambda: (torch.set_num_threads(3), digests())[1], "calls the rules") == stored
 
 
 @pytest.mark.parametrize("terms", [1, 2, 1000])
